@@ -1,0 +1,112 @@
+"""A nested state as `state.json` plus safetensors files. Nothing here can run code on loading.
+
+In the JSON, scalars and lists stand for themselves, and anything else is `{kind: content}`.
+"""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+
+# Tensors that need a copy (on a GPU, strided or overlapping) are staged one file at a time.
+SHARD_BYTES = 1 << 30
+
+
+def write(folder: Path, state: Any) -> None:
+    encoder = _Encoder()
+    tree = encoder.encode(state, "state")
+    (folder / "state.json").write_text(json.dumps(tree, allow_nan=False))
+    for index, shard in enumerate(_shards(encoder.tensors)):
+        save_file(_staged(shard), folder / f"tensors-{index:05d}.safetensors")
+
+
+def read(folder: Path, *, copy: bool) -> Any:
+    """The state, on the CPU. Without `copy` its tensors are mapped from the files."""
+    tensors: dict[str, torch.Tensor] = {}
+    for file in folder.glob("tensors-*.safetensors"):
+        tensors |= {name: t.clone() if copy else t for name, t in load_file(file).items()}
+    return _decode(json.loads((folder / "state.json").read_text()), tensors)
+
+
+class _Encoder:
+    def __init__(self) -> None:
+        self.tensors: dict[str, torch.Tensor] = {}
+        self._names: dict[tuple[Any, ...], str] = {}
+
+    def encode(self, value: Any, path: str) -> Any:
+        if isinstance(value, np.generic):
+            value = value.item()
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"float": str(value)}
+        if value is None or isinstance(value, (int, float, str)):
+            return value
+        if isinstance(value, torch.Tensor):
+            return {"tensor": self._store(value.detach(), path)}
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+            data = torch.from_numpy(np.require(value, requirements="CW").reshape(-1).view(np.uint8))
+            return {"array": [self._store(data, path), value.dtype.str, value.shape]}
+        if isinstance(value, Mapping):
+            pairs = [
+                [self.encode(k, path), self.encode(v, f"{path}/{k}")] for k, v in value.items()
+            ]
+            return {"dict": pairs}
+        if isinstance(value, (list, tuple)):
+            items = [self.encode(item, f"{path}/{i}") for i, item in enumerate(value)]
+            return {"tuple": items} if isinstance(value, tuple) else items
+        raise TypeError(f"a checkpoint cannot hold {path}, which is a {type(value).__name__}")
+
+    def _store(self, tensor: torch.Tensor, name: str) -> str:
+        """Tied tensors are stored once, and come back as one tensor."""
+        view = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        if view not in self._names:
+            while name in self.tensors:  # the keys 1 and "1" have one path
+                name += "_"
+            self._names[view], self.tensors[name] = name, tensor
+        return self._names[view]
+
+
+def _decode(node: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    match node:
+        case list():
+            return [_decode(item, tensors) for item in node]
+        case {"dict": pairs}:
+            return dict(_decode(pairs, tensors))
+        case {"tuple": items}:
+            return tuple(_decode(items, tensors))
+        case {"float": text}:
+            return float(text)
+        case {"tensor": name}:
+            return tensors[name]
+        case {"array": [name, dtype, shape]}:
+            return np.frombuffer(tensors[name].numpy(), dtype).reshape(shape)
+    return node
+
+
+def _shards(tensors: dict[str, torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:
+    shard: dict[str, torch.Tensor] = {}
+    size = 0
+    for name, tensor in tensors.items():
+        if shard and size + tensor.nbytes > SHARD_BYTES:
+            yield shard
+            shard, size = {}, 0
+        shard[name] = tensor
+        size += tensor.nbytes
+    if shard:
+        yield shard
+
+
+def _staged(shard: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The tensors as safetensors takes them: on the host, contiguous and not overlapping."""
+    staged = {name: tensor.cpu().contiguous() for name, tensor in shard.items()}
+    end = 0
+    for name, tensor in sorted(staged.items(), key=lambda item: item[1].data_ptr()):
+        if tensor.data_ptr() < end or not tensor.numel():
+            staged[name] = tensor.clone()
+        else:
+            end = tensor.data_ptr() + tensor.nbytes
+    return staged

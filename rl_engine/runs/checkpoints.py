@@ -1,0 +1,124 @@
+"""`checkpoints/step-N/`: a manifest, and the files whose sizes and checksums it lists."""
+
+import json
+import os
+import re
+import warnings
+import zlib
+from pathlib import Path
+from typing import Any
+
+from rl_engine.errors import UserError
+from rl_engine.runs import _disk
+
+FORMAT_VERSION = 1
+
+
+class _DamagedError(Exception):
+    pass
+
+
+def read_checkpoint(path: str | os.PathLike[str]) -> tuple[int, Any] | None:
+    """The newest whole checkpoint of a run as `(step, state)`, or None if it has none yet.
+
+    Safe while the run is training: it takes no lock and writes nothing. Tensors are mapped from
+    the files, so those that are never used cost no memory.
+    """
+    return load(Path(path).expanduser(), owner=False)
+
+
+def save(run: Path, step: int, state: Any, keep: int | None) -> Path:
+    from rl_engine.runs import _state
+
+    if keep is not None and keep < 1:
+        raise ValueError(f"keep must be at least 1, or None for all; got {keep}")
+    path = run / "checkpoints" / f"step-{step:08d}"
+    with _disk.replace_folder(path) as folder:
+        _state.write(folder, state)
+        files = {file.name: _describe(file) for file in sorted(folder.iterdir())}
+        manifest = {"format_version": FORMAT_VERSION, "step": step, "files": files}
+        (folder / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n")
+    with _disk.writing(run):
+        _disk.sync(run)  # `checkpoints` itself may be new
+        older = [folder for number, folder in _newest_first(run) if number < step]
+        for folder in older[keep - 1 :] if keep else []:
+            _disk.remove_folder(folder)
+    return path
+
+
+def load(run: Path, *, owner: bool) -> tuple[int, Any] | None:
+    """The owner, who holds the lock, gets its own copy and moves damaged checkpoints aside."""
+    from rl_engine.runs import _state
+
+    damaged: dict[Path, str] = {}
+    for step, folder in _newest_first(run):
+        try:
+            _verify(folder, step)
+            state = _state.read(folder, copy=owner)
+        except Exception as error:
+            if not folder.exists():  # a live run pruned it, so there is a newer one
+                return load(run, owner=owner)
+            if not isinstance(error, _DamagedError):
+                raise
+            damaged[folder] = f"checkpoint {folder} is damaged ({error})"
+            continue
+        for bad, report in damaged.items():
+            warnings.warn(f"{report}; using step {step} instead", stacklevel=3)
+            if owner:
+                _set_aside(bad)
+        return step, state
+    if damaged:
+        raise UserError(
+            f"{'; '.join(damaged.values())}. There is no other to use; "
+            f"delete {run / 'checkpoints'} to resume from the beginning"
+        )
+    return None
+
+
+def check_version(version: int, source: Path) -> None:
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{source} has format_version {version}, and this rl-engine reads up to "
+            f"{FORMAT_VERSION}. Upgrade it: pip install -U rl-engine"
+        )
+
+
+def _newest_first(run: Path) -> list[tuple[int, Path]]:
+    found = [(re.fullmatch(r"step-(\d+)", path.name), path) for path in run.glob("checkpoints/*")]
+    return sorted(((int(m[1]), path) for m, path in found if m and path.is_dir()), reverse=True)
+
+
+def _verify(folder: Path, step: int) -> None:
+    try:
+        manifest = json.loads((folder / "manifest.json").read_bytes())
+        check_version(manifest["format_version"], folder)
+        if manifest["step"] != step:
+            raise _DamagedError(f"its manifest is for step {manifest['step']}")
+        for name, expected in manifest["files"].items():
+            if _describe(folder / name) != expected:
+                raise _DamagedError(f"{name} does not match its size and checksum")
+    except UserError:
+        raise
+    except FileNotFoundError as error:
+        raise _DamagedError(f"{Path(error.filename).name} is missing") from error
+    except OSError as error:  # no permission, or a mount that is down: the data may be fine
+        raise UserError(f"cannot read {folder}: {error.strerror}") from error
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise _DamagedError("manifest.json is not valid") from error
+
+
+def _describe(path: Path) -> dict[str, int]:
+    checksum = 0
+    with open(path, "rb", buffering=0) as file:
+        while block := file.read(1 << 18):
+            checksum = zlib.crc32(block, checksum)
+        return {"bytes": file.tell(), "crc32": checksum}
+
+
+def _set_aside(folder: Path) -> None:
+    """Keep it for inspection, under a name that does not count among the newest few."""
+    aside = folder.with_name(f"damaged-{folder.name}")
+    with _disk.writing(aside):
+        if aside.exists():
+            _disk.remove_folder(aside)
+        folder.rename(aside)

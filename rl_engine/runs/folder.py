@@ -1,0 +1,175 @@
+"""The folder of one run, and the lock that gives it a single writer."""
+
+import json
+import os
+import platform
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rl_engine import __version__
+from rl_engine.errors import UserError
+from rl_engine.runs import _disk, _jsonl, checkpoints
+from rl_engine.runs._lock import Lock
+
+if TYPE_CHECKING:
+    from rl_engine.runs._events import EventFile
+
+_LOGS = ("metrics.jsonl", "samples.jsonl")
+_WRITTEN = ("config.json", *_LOGS, "checkpoints", "model")
+
+
+def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """A run's `config.json`. Takes no lock."""
+    file = Path(path).expanduser() / "config.json"
+    try:
+        config = json.loads(file.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        cause = "it has no config.json" if file.parent.is_dir() else "there is no such folder"
+        raise UserError(f"{path} holds no run: {cause}") from None
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read {file}: {error}") from None
+    if not isinstance(config, dict) or not isinstance(config.get("format_version"), int):
+        raise UserError(f"{path} holds no run: its config.json was not written by rl-engine")
+    checkpoints.check_version(config["format_version"], file)
+    return config
+
+
+def read_metrics(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    """The whole lines of a run's `metrics.jsonl`. Takes no lock."""
+    return _jsonl.read(Path(path).expanduser() / "metrics.jsonl")
+
+
+class RunFolder:
+    """Writes one run. Make it with `create` or `open`; it holds the lock until it is closed."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.config: dict[str, Any] = {}
+        self._events: EventFile | None = None
+        with _disk.writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = Lock(self.path)
+
+    @staticmethod
+    def check_free(path: str | os.PathLike[str]) -> None:
+        """Raise unless a new run can start in `path` without replacing anything."""
+        folder = Path(path).expanduser().absolute()
+        nearest = next(place for place in (folder, *folder.parents) if os.path.lexists(place))
+        if not nearest.is_dir():
+            raise UserError(f"cannot write a run to {path}: {nearest} is a file, not a folder")
+        if not os.access(nearest, os.W_OK | os.X_OK):
+            raise UserError(f"cannot write a run to {path}: no permission to write in {nearest}")
+        if taken := [name for name in _WRITTEN if os.path.lexists(folder / name)]:
+            try:
+                read_config(folder)
+            except UserError:
+                raise UserError(
+                    f"{path} already holds {', '.join(taken)}, which a new run would overwrite. "
+                    "Choose another folder"
+                ) from None
+            raise UserError(
+                f"{path} already holds a run. Continue it with `rl-engine resume {path}` "
+                "(resume=True in Python), or choose another folder"
+            )
+
+    @classmethod
+    def create(cls, path: str | os.PathLike[str], config: Mapping[str, Any]) -> "RunFolder":
+        """Start a run. `config.json` also gets `format_version` and the libraries' `versions`."""
+        import torch
+
+        cls.check_free(path)
+        versions = {
+            "rl_engine": __version__,
+            "torch": str(torch.__version__),
+            "python": platform.python_version(),
+            **config.get("versions", {}),
+        }
+        run = cls(path)
+        try:
+            cls.check_free(path)  # another process may have come and gone before we had the lock
+            run.update_config(
+                {**config, "format_version": checkpoints.FORMAT_VERSION, "versions": versions}
+            )
+        except BaseException:
+            run.close()
+            raise
+        return run
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> "RunFolder":
+        """Take over an existing run. Follow with `load_checkpoint` and `rewind`."""
+        read_config(path)  # leave no lock file in a folder that is not a run
+        run = cls(path)
+        try:
+            run.config = read_config(path)
+            with _disk.writing(run.path):
+                _disk.recover(run.path)
+                _disk.recover(run.path / "checkpoints")
+        except BaseException:
+            run.close()
+            raise
+        return run
+
+    def update_config(self, changes: Mapping[str, Any]) -> None:
+        """Replace these top-level keys of `config.json`, atomically."""
+        text = json.dumps({**self.config, **changes}, indent=2, default=_jsonl.plain)
+        _disk.replace_file(self._file("config.json"), text.encode() + b"\n")
+        self.config = json.loads(text)
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        """Add a line, which must have a `step`, to `metrics.jsonl` and to TensorBoard."""
+        row = _jsonl.plain(metrics)
+        events = self._events or self._start_events(row["step"])
+        _jsonl.append(self._file("metrics.jsonl"), [row])
+        events.log(row)
+
+    def log_samples(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Add lines, which must each have a `step`, to `samples.jsonl`."""
+        _jsonl.append(self._file("samples.jsonl"), rows)
+
+    def save_checkpoint(self, step: int, state: Any, keep: int | None = None) -> Path:
+        """Save nested dicts, lists and tuples of tensors, arrays and JSON values.
+
+        Only once it is whole on the disk are all but the newest `keep` checkpoints deleted.
+        """
+        with _disk.writing(self.path):
+            for log in filter(Path.exists, map(self._file, _LOGS)):
+                _disk.sync(log)  # so that no checkpoint is ever ahead of the logs
+        return checkpoints.save(self.path, step, state, keep)
+
+    def load_checkpoint(self) -> tuple[int, Any] | None:
+        """The newest whole checkpoint as `(step, state)` on the CPU, or None if there is none."""
+        return checkpoints.load(self.path, owner=True)
+
+    def rewind(self, step: int) -> None:
+        """Drop what was logged after `step`, and any torn last line."""
+        with _disk.writing(self.path):
+            for name in _LOGS:
+                _jsonl.rewind(self._file(name), step)
+        self._start_events(step + 1)
+
+    def publish(self, name: str) -> AbstractContextManager[Path]:
+        """Yield an empty folder that replaces `<run>/<name>` once the block has filled it."""
+        return _disk.replace_folder(self._file(name))
+
+    def close(self) -> None:
+        self._lock.release()
+
+    def __enter__(self) -> "RunFolder":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _file(self, name: str) -> Path:
+        if not self._lock.held:
+            raise RuntimeError(f"the run folder {self.path} is closed")
+        return self.path / name
+
+    def _start_events(self, first_step: int) -> "EventFile":
+        from rl_engine.runs._events import EventFile
+
+        self._events = EventFile(self._file("."), first_step)
+        return self._events

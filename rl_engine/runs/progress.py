@@ -1,0 +1,137 @@
+"""What a run shows while it trains: a live display on a terminal, plain lines anywhere else."""
+
+import math
+import os
+import re
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+# metric -> (label, format). Those that a run does not have are left out.
+_SHOWN = {
+    "reward": ("reward", ".3f"),
+    "loss": ("loss", ".3g"),
+    "kl": ("kl", ".2g"),
+    "tokens_per_second": ("tokens/s", ",.0f"),
+}
+_SAMPLE_LENGTH = 100
+
+# Control codes but for tab and newline, line separators, bidirectional overrides, surrogates.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str, *, one_line: bool = False) -> str:
+    """`text` with whatever a terminal would act on, or fail to encode, spelled as an escape."""
+    if one_line:
+        text = text.replace("\n", "\\n").replace("\t", "\\t")
+    text = _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+class Progress:
+    """Shows a run going from step `start` to step `total`. Use it as a context manager."""
+
+    def __init__(self, total: int, start: int = 0) -> None:
+        self._total, self._start, self._step = total, start, start
+        self._began = time.monotonic()
+        self._reward_history: list[float] = []
+        self._sample = ""
+        self._live: Live | None = None
+
+    def __enter__(self) -> "Progress":
+        self._began = time.monotonic()
+        console = Console(markup=False, highlight=False, emoji=False)
+        if console.file.isatty() and console.is_interactive:
+            self._live = Live(
+                self._panel("", ""),
+                console=console,
+                refresh_per_second=2,
+                redirect_stderr=sys.stderr.isatty(),
+            )
+            self._live.start(refresh=True)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._live:
+            self._live.stop()
+            self._live = None
+
+    def update(self, metrics: Mapping[str, Any], sample: str | None = None) -> None:
+        """Show a finished step's metrics and, if given, one of its completions."""
+        self._step = metrics.get("step", self._step + 1)
+        figures = "  ".join(
+            f"{label} {metrics[name]:{spec}}"
+            for name, (label, spec) in _SHOWN.items()
+            if metrics.get(name) is not None
+        )
+        if sample is not None:
+            shortened = sample[:_SAMPLE_LENGTH] + "..." * (len(sample) > _SAMPLE_LENGTH)
+            self._sample = printable(shortened, one_line=True)
+        if self._live:
+            if metrics.get("reward") is not None and math.isfinite(metrics["reward"]):
+                self._reward_history = [*self._reward_history[-39:], metrics["reward"]]
+            self._live.update(self._panel(figures, self._timing()))
+        else:
+            parts = [self._position(), figures, self._timing()]
+            _write("  ".join(parts) + (f"  | {self._sample}" if sample is not None else ""))
+
+    def note(self, text: str) -> None:
+        """Print a line that stays, above the live display."""
+        if self._live:
+            self._live.console.print(Text(printable(text)))
+        else:
+            _write(printable(text))
+
+    def _position(self) -> str:
+        return f"step {self._step}/{self._total}"
+
+    def _timing(self) -> str:
+        spent = time.monotonic() - self._began
+        if self._step >= self._total:
+            return f"took {_clock(spent)}"
+        per_step = spent / max(self._step - self._start, 1)
+        return f"{_clock(per_step * (self._total - self._step))} left"
+
+    def _panel(self, figures: str, timing: str) -> Group:
+        bar = Table.grid(padding=(0, 2))
+        bar.add_row(
+            Text(self._position(), "bold"),
+            ProgressBar(self._total, self._step, width=40),
+            Text(timing, "cyan"),
+        )
+        lines = [Text(figures)] if figures else []
+        if len(self._reward_history) > 1:
+            lines.append(
+                Text.assemble(("reward  ", "dim"), (_spark(self._reward_history), "green"))
+            )
+        if self._sample:
+            lines.append(Text.assemble(("sample  ", "dim"), self._sample))
+        return Group(bar, *lines)
+
+
+def _spark(values: list[float]) -> str:
+    levels = "▁▂▃▄▅▆▇█" if printable("▁") == "▁" else "_.-=+*%#"
+    low, span = min(values), max(values) - min(values)
+    return "".join(levels[round(7 * (value - low) / span) if span else 0] for value in values)
+
+
+def _clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
+
+
+def _write(line: str) -> None:
+    try:
+        print(line, flush=True)
+    except BrokenPipeError:  # Ctrl-C also ends `| tee`, and the checkpoint is still to be saved
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
