@@ -1,0 +1,203 @@
+"""Settings of language-model runs. Nothing here loads torch, so `--help` and mistakes are quick."""
+
+import math
+import numbers
+import types
+import typing
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+from rl_engine.errors import UserError
+
+__all__ = ["GRPOConfig", "LoopConfig"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopConfig:
+    """What the training loop needs, whatever its objective."""
+
+    steps: int = 100
+    """Optimiser steps in the whole run."""
+    seed: int = 0
+    """Seeds the order of the prompts, the sampler and the global generators."""
+
+    prompts_per_step: int = 8
+    """Prompts in each rollout."""
+    group_size: int = 8
+    """Completions sampled for each prompt."""
+    updates_per_rollout: int = 1
+    """Optimiser steps on each rollout; each uses all of it."""
+    shuffle: bool = True
+    """Take the prompts in a new random order on each pass."""
+    max_prompt_tokens: int | None = None
+    """Longest prompt allowed; the model's context less max_new_tokens is always a limit."""
+    long_prompts: Literal["refuse", "skip"] = "refuse"
+    """What to do with a prompt over the limit. It is never cut."""
+
+    rollout: Literal["builtin"] = "builtin"
+    """The engine that samples completions."""
+    rollout_batch_size: int = 64
+    """Most completions decoded at once; lower it to save memory."""
+    max_new_tokens: int = 256
+    """Longest completion."""
+    temperature: float = 1.0
+    """Temperature of the policy, in sampling and in the loss."""
+    top_k: int | None = None
+    """Sample among this many likeliest tokens."""
+    top_p: float = 1.0
+    """Sample among the likeliest tokens that hold this much probability."""
+    min_p: float = 0.0
+    """Drop tokens less likely than this share of the likeliest."""
+
+    reward_weights: tuple[float, ...] | None = None
+    """One weight for each reward function; 1 each by default."""
+    reward_timeout: float | None = None
+    """Seconds that one call of a reward function may take."""
+
+    lr: float = 1e-6
+    """Peak learning rate of AdamW."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """Decay after the warm-up, over the steps that the run was started with."""
+    warmup_steps: int = 0
+    """Steps over which the learning rate rises to its peak."""
+    final_lr_fraction: float = 0.0
+    """Share of the peak at which a decay ends."""
+    betas: tuple[float, float] = (0.9, 0.999)
+    """Decay rates of AdamW's moments."""
+    adam_eps: float = 1e-8
+    """Added to AdamW's denominator."""
+    weight_decay: float = 0.0
+    """Decoupled weight decay; biases and norm scales get none."""
+    max_grad_norm: float | None = 1.0
+    """Clip the gradient to this norm."""
+
+    micro_batch_tokens: int = 4096
+    """Most tokens in one forward pass of the update, padding included; it only bounds memory."""
+    gradient_checkpointing: bool = False
+    """Recompute each layer in the backward pass to save memory."""
+    device: str = "auto"
+    """A torch device such as cpu or cuda:1; auto takes a GPU if there is one."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """Precision of the matrix products; auto is bf16 on a GPU. Weights are always fp32."""
+
+    eval_every: int = 0
+    """Steps between held-out evaluations; with 0, only eval data is scored, at the end."""
+    eval_prompts: int | None = None
+    """Evaluate on this many of the first held-out prompts; all by default."""
+    eval_samples: int = 1
+    """Completions for each held-out prompt."""
+    eval_temperature: float = 0.0
+    """Temperature of evaluation; 0 is greedy."""
+
+    checkpoint_every: int = 50
+    """Steps between checkpoints; with 0, only at the end and on SIGINT or SIGTERM."""
+    keep_checkpoints: int = 2
+    """How many of the newest checkpoints stay."""
+
+    def __post_init__(self) -> None:
+        hints = typing.get_type_hints(type(self))
+        for field in fields(self):
+            value, hint = getattr(self, field.name), hints[field.name]
+            try:
+                object.__setattr__(self, field.name, _conform(value, hint))
+            except TypeError:
+                raise UserError(f"{field.name} must be {_describe(hint)}, got {value!r}") from None
+
+        self._at_least(1, "steps", "prompts_per_step", "group_size", "updates_per_rollout")
+        self._at_least(1, "max_prompt_tokens", "rollout_batch_size", "max_new_tokens", "top_k")
+        self._at_least(1, "micro_batch_tokens", "eval_prompts", "eval_samples", "keep_checkpoints")
+        self._at_least(0, "seed", "lr", "warmup_steps", "weight_decay")
+        self._at_least(0, "eval_every", "eval_temperature", "checkpoint_every")
+        for name in ("temperature", "reward_timeout", "adam_eps", "max_grad_norm"):
+            value = getattr(self, name)
+            self._require(name, value is None or value > 0, "above 0")
+        self._require("seed", self.seed < 2**63, "below 2**63")
+        self._require("top_p", 0 < self.top_p <= 1, "above 0 and at most 1")
+        self._require("min_p", 0 <= self.min_p <= 1, "between 0 and 1")
+        self._require("final_lr_fraction", 0 <= self.final_lr_fraction <= 1, "between 0 and 1")
+        self._require("betas", all(0 <= b < 1 for b in self.betas), "at least 0 and below 1")
+
+    def _require(self, name: str, holds: bool, rule: str) -> None:
+        if not holds:
+            raise UserError(f"{name} must be {rule}, got {getattr(self, name)!r}")
+
+    def _at_least(self, low: int, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            self._require(name, value is None or value >= low, f"at least {low}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GRPOConfig(LoopConfig):
+    """Group relative policy optimisation (Shao et al., 2024)."""
+
+    baseline: Literal["mean", "leave_one_out"] = "mean"
+    """What is taken off each reward: its group's mean, or the mean of the others."""
+    advantage_scale: Literal["group", "batch", "none"] = "group"
+    """Whose standard deviation divides the advantages."""
+    objective: Literal["clip", "gspo", "cispo"] = "clip"
+    """The surrogate of the policy gradient."""
+    clip_low: float = 0.2
+    """The ratio is clipped below at 1 - clip_low."""
+    clip_high: float = 0.2
+    """The ratio is clipped above at 1 + clip_high."""
+    dual_clip: float | None = None
+    """Bound on the ratio where the advantage is negative."""
+    reduction: Literal["token_mean", "sequence_mean", "constant"] = "token_mean"
+    """Average over tokens, over completions, or over max_new_tokens for each completion."""
+    kl_coef: float = 0.0
+    """Weight of the KL to the starting model; with 0, no reference is kept."""
+    kl: Literal["k1", "k2", "k3"] = "k3"
+    """The estimator of that KL."""
+    kl_importance: bool = False
+    """Multiply the KL by the ratio."""
+    entropy_coef: float = 0.0
+    """Weight of the entropy bonus."""
+    correction: Literal[
+        "none", "token_truncate", "token_mask", "sequence_truncate", "sequence_mask"
+    ] = "none"
+    """Importance weights for the gap between the sampler's and the trainer's log-probs."""
+    correction_bounds: tuple[float, float] = (0.0, 2.0)
+    """Where those weights are truncated or masked."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require("group_size", self.group_size >= 2, "at least 2 to compare completions")
+        self._at_least(0, "clip_high", "kl_coef")
+        self._require("clip_low", 0 <= self.clip_low <= 1, "between 0 and 1")
+        if self.dual_clip is not None:
+            self._require("dual_clip", self.dual_clip > 1, "above 1")
+            self._require("dual_clip", self.objective != "cispo", "unset with objective cispo")
+        low, high = self.correction_bounds
+        self._require("correction_bounds", 0 <= low <= high, "in order and at least 0")
+
+
+def _conform(value: Any, hint: Any) -> Any:
+    """`value` as the plain type `hint`, so that JSON's lists and NumPy's numbers compare equal."""
+    origin, args = typing.get_origin(hint), typing.get_args(hint)
+    if origin is types.UnionType:
+        return None if value is None else _conform(value, args[0])
+    if origin is Literal and value in args:
+        return value
+    if origin is tuple and isinstance(value, list | tuple):
+        if args[-1] is ... or len(value) == len(args):
+            return tuple(_conform(item, args[0]) for item in value)
+    elif hint in (bool, str) and isinstance(value, hint):
+        return value
+    elif not isinstance(value, bool):
+        if hint is int and isinstance(value, numbers.Integral):
+            return int(value)
+        if hint is float and isinstance(value, numbers.Real) and math.isfinite(value):
+            return float(value)
+    raise TypeError
+
+
+def _describe(hint: Any) -> str:
+    origin, args = typing.get_origin(hint), typing.get_args(hint)
+    if origin is types.UnionType:
+        return f"{_describe(args[0])} or None"
+    if origin is Literal:
+        return "one of " + ", ".join(map(repr, args))
+    if origin is tuple:
+        return "a list of finite numbers" if args[-1] is ... else f"{len(args)} finite numbers"
+    return {int: "an integer", float: "a finite number", bool: "true or false", str: "text"}[hint]

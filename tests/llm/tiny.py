@@ -1,0 +1,78 @@
+"""Tiny random language models and a character-level tokenizer, made with no network."""
+
+import string
+
+import torch
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+EOS = 2
+_SPECIAL = ["<unk>", "<s>", "</s>"]
+# "ab" is one token, so tokenising sampled text again would change the ids.
+_TOKENS = [*_SPECIAL, *string.ascii_lowercase, *string.digits, *" \n+-*=?.:", "ab"]
+VOCAB_SIZE = len(_TOKENS)
+
+_CHAT_TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>a:{% endif %}"
+)
+_SIZES = {
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 128,
+    "initializer_range": 0.15,
+}
+_LLAMA = {**_SIZES, "intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
+FAMILIES = {
+    "llama": _LLAMA,
+    "qwen2": {**_LLAMA, "tie_word_embeddings": True},
+    "qwen3_moe": {
+        **_LLAMA,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+    },
+    "mistral": {**_LLAMA, "sliding_window": 4},
+    "gemma2": {**_LLAMA, "final_logit_softcapping": 1.5, "sliding_window": 4},
+    "granite": {**_LLAMA, "logits_scaling": 3.0},
+    "cohere": {**_LLAMA, "logit_scale": 0.35},
+    "phi": {**_SIZES, "intermediate_size": 48},
+    "gpt2": _SIZES,
+    "opt": {**_SIZES, "ffn_dim": 48, "word_embed_proj_dim": 16, "init_std": 0.15},
+    "bloom": _SIZES,
+    "lfm2": {**_LLAMA, "layer_types": ["conv", "full_attention"]},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+    "rwkv": {"hidden_size": 32, "num_hidden_layers": 3, "rescale_every": 2},
+}
+
+
+def tokenizer():
+    """Lower-case letters, digits and a few signs. The pad token is the EOS."""
+    vocabulary = {token: index for index, token in enumerate(_TOKENS)}
+    core = Tokenizer(models.BPE(vocabulary, merges=[("a", "b")], unk_token="<unk>"))
+    core.decoder = decoders.Fuse()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        unk_token="<unk>",
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="</s>",
+        chat_template=_CHAT_TEMPLATE,
+    )
+
+
+def model(family="llama", *, seed=0, **overrides):
+    """A model of one of `FAMILIES`; `overrides` go to its config."""
+    tokens = {"vocab_size": VOCAB_SIZE, "bos_token_id": 1, "eos_token_id": EOS, "pad_token_id": 0}
+    config = AutoConfig.for_model(family, **{**tokens, **FAMILIES[family], **overrides})
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        return AutoModelForCausalLM.from_config(config)
+
+
+def save(folder, family="llama", **overrides):
+    """Write a model and the tokenizer to `folder`, and return its path as text."""
+    model(family, **overrides).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return str(folder)
