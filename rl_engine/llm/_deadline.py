@@ -1,0 +1,106 @@
+"""Runs a user's function, plain or async, with a time limit."""
+
+import asyncio
+import concurrent.futures
+import functools
+import os
+import signal
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_REPEAT_SECONDS = 0.05  # a bare `except:` in the user's loop can swallow one interruption
+
+
+class Expired(BaseException):
+    """Not an Exception, so that `except Exception: return 0` cannot turn it into a score."""
+
+
+def call(function: Callable[[], T], seconds: float | None) -> T:
+    """`function()`, or `Expired` once it has taken `seconds`."""
+    if seconds is None:
+        return function()
+    if threading.current_thread() is threading.main_thread() and hasattr(signal, "SIGVTALRM"):
+        return _call_under_signal(function, seconds)
+    # No signal reaches this thread, so the function gets one that can be left behind.
+    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="reward", daemon=True).start()
+    return wait(future, seconds)
+
+
+def start(awaitable: Awaitable[T]) -> "concurrent.futures.Future[T]":
+    """Begin `awaitable` on a background event loop; follow with `wait`."""
+
+    async def run() -> T:
+        try:
+            return await awaitable
+        except (SystemExit, KeyboardInterrupt) as error:  # these would stop the loop itself
+            raise RuntimeError(f"it tried to exit: {error!r}") from error
+
+    return asyncio.run_coroutine_threadsafe(run(), _event_loop(os.getpid()))
+
+
+def wait(future: "concurrent.futures.Future[T]", seconds: float | None) -> T:
+    try:
+        future.exception(seconds)
+    except concurrent.futures.TimeoutError:
+        raise Expired from None
+    return future.result()
+
+
+@functools.cache
+def _event_loop(process: int) -> asyncio.AbstractEventLoop:
+    """One for the life of the process, because users' clients and semaphores bind to theirs."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="async rewards", daemon=True).start()
+    return loop
+
+
+def _call_under_signal(function: Callable[[], T], seconds: float) -> T:
+    """Run on the main thread, where the function may use SIGALRM itself (math-verify does).
+
+    SIGVTALRM has two senders. A thread sends it by the clock, which ends a blocked call. The
+    kernel sends it by CPU time, which ends a regular expression that never yields to that thread.
+    """
+    deadline = time.monotonic() + seconds
+    running, interrupted = True, False
+    finished = threading.Event()
+    main = threading.get_ident()
+
+    def interrupt(number: int, frame: Any) -> None:
+        nonlocal interrupted
+        if running and time.monotonic() >= deadline:
+            interrupted = True
+            raise Expired
+
+    def watch() -> None:
+        delay = seconds
+        while not finished.wait(delay):
+            signal.pthread_kill(main, signal.SIGVTALRM)
+            delay = _REPEAT_SECONDS
+
+    watcher = threading.Thread(target=watch, name="reward deadline", daemon=True)
+    previous = signal.signal(signal.SIGVTALRM, interrupt)
+    try:
+        watcher.start()
+        signal.setitimer(signal.ITIMER_VIRTUAL, seconds, _REPEAT_SECONDS)
+        result = function()
+    finally:
+        running = False
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        finished.set()
+        watcher.join()
+        signal.signal(signal.SIGVTALRM, signal.SIG_DFL if previous is None else previous)
+    if interrupted:
+        raise Expired
+    return result

@@ -1,0 +1,59 @@
+"""Built-in generated tasks, for trying the trainer with no data of your own."""
+
+import random
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+__all__ = ["TASKS", "Task"]
+
+_HELD_OUT = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """Its name in `TASKS` serves both as the data and as the reward."""
+
+    train: Callable[[], list[dict[str, Any]]]
+    held_out: Callable[[], list[dict[str, Any]]]
+    reward: Callable[..., list[float]]
+
+
+def arithmetic(completions: list[Any], answer: list[Any]) -> list[float]:
+    """1 for the bare right number, a little under 0.5 for a sentence that ends in it, else 0."""
+    texts = [c if isinstance(c, str) else c[-1]["content"] for c in completions]
+    return [_score(text.strip(), str(right)) for text, right in zip(texts, answer, strict=True)]
+
+
+def _score(text: str, answer: str) -> float:
+    if text == answer:
+        return 1.0
+    last = re.search(r"(-?\d[\d,.]*?)[.!\s]*$", text)
+    if last is None or last[1] != answer:
+        return 0.0
+    return max(0.5 - 0.005 * (len(text) - len(answer)), 0.1)
+
+
+def _sums(held_out: bool) -> list[dict[str, Any]]:
+    # 7 + 5 and 5 + 7 are one problem, so both fall on the same side of the split.
+    pairs = [(a, b) for a in range(1, 20) for b in range(a, 20)]
+    random.Random(0).shuffle(pairs)
+    if held_out:
+        problems = [(a, b) if i % 2 else (b, a) for i, (a, b) in enumerate(pairs[:_HELD_OUT])]
+    else:
+        problems = pairs[_HELD_OUT:] + [(b, a) for a, b in pairs[_HELD_OUT:] if a != b]
+    return [
+        {
+            "prompt": [
+                {"role": "user", "content": f"What is {a} + {b}? Answer with just the number."}
+            ],
+            "answer": str(a + b),
+        }
+        for a, b in problems
+    ]
+
+
+TASKS = {
+    "arithmetic": Task(train=lambda: _sums(False), held_out=lambda: _sums(True), reward=arithmetic)
+}
