@@ -1,0 +1,142 @@
+"""The one selector behind every op, `use` and `explain`."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from rl_engine.backends import _extension, _support
+
+NAMES = ("torch", "native", "triton", "flash_attn")
+VARIABLE = "RL_ENGINE_BACKEND"
+
+Refusals = tuple[tuple[str, str], ...]
+
+
+class BackendError(RuntimeError):
+    """A forced back end cannot run the call."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The back end that runs a call, and why each other one of that op does not."""
+
+    backend: str
+    rejected: dict[str, str]
+
+
+class _Explained(Exception):
+    """Leaves an op once it has chosen, so that `explain` runs its checks but no kernel."""
+
+    def __init__(self, choice: Choice) -> None:
+        self.choice = choice
+
+
+class _State(threading.local):
+    def __init__(self) -> None:
+        self.forced: str | None = None
+        self.explaining = False
+        self.records: list[dict[str, set[str]]] = []
+
+
+_state = _State()
+
+
+def _known(name: object, source: str) -> None:
+    if name not in NAMES:
+        raise ValueError(f"{source} must be one of {', '.join(NAMES)}; got {name!r}")
+
+
+@contextmanager
+def use(backend: str) -> Iterator[None]:
+    """Forces `backend` in this thread, for every op that has it."""
+    _known(backend, "backend")
+    previous, _state.forced = _state.forced, backend
+    try:
+        yield
+    finally:
+        _state.forced = previous
+
+
+def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Choice:
+    """Says which back end `op(*args, **kwargs)` would use, without running it."""
+    if not getattr(op, "__module__", "").startswith("rl_engine.ops"):
+        raise TypeError(f"op must be a function of rl_engine.ops; got {op!r}")
+    _state.explaining = True
+    try:
+        op(*args, **kwargs)
+    except _Explained as explained:
+        return explained.choice
+    finally:
+        _state.explaining = False
+    raise TypeError(f"op must be a function of rl_engine.ops that has back ends; got {op!r}")
+
+
+@contextmanager
+def record() -> Iterator[dict[str, set[str]]]:
+    """Collects, by op name, the back ends that this thread selects inside the block."""
+    used: dict[str, set[str]] = {}
+    _state.records.append(used)
+    try:
+        yield used
+    finally:
+        # By identity, since records may be equal and generators close them in any order.
+        _state.records = [other for other in _state.records if other is not used]
+
+
+def forced() -> str | None:
+    return _state.forced or os.environ.get(VARIABLE) or None
+
+
+def select(
+    op: str,
+    order: tuple[str, ...],
+    device: torch.device,
+    dtype: torch.dtype,
+    refusals: Refusals = (),
+) -> str:
+    """The first back end of `order` that can run this call.
+
+    `refusals` are the (back end, reason) pairs that follow from the call's shapes and options.
+    """
+    return _choose(op, order, forced(), device, dtype, refusals)
+
+
+def _choose(
+    op: str,
+    order: tuple[str, ...],
+    wanted: str | None,
+    device: torch.device,
+    dtype: torch.dtype,
+    refusals: Refusals,
+) -> str:
+    def refusal(name: str) -> str | None:
+        return _support.refusal(name, device, dtype) or dict(refusals).get(name)
+
+    if wanted in order:
+        backend, others = wanted, f"{wanted!r} is forced"
+        if reason := refusal(backend):
+            mend = f". {_extension.remedy()}" if reason == _extension.failure else ""
+            raise BackendError(f"back end {backend!r} cannot run {op}: {reason}{mend}")
+    else:
+        if wanted is not None:
+            _known(wanted, VARIABLE)
+        backend = next(name for name in order if refusal(name) is None)
+        others = f"{backend!r} is preferred"
+        if _extension.failure is not None and backend == "torch" and "native" in order:
+            _extension.warn_once()
+    if _state.explaining:
+        rejected = {name: refusal(name) or others for name in order if name != backend}
+        raise _Explained(Choice(backend, rejected))
+    for used in _state.records:
+        used.setdefault(op, set()).add(backend)
+    return backend
+
+
+# What torch.compiler.assume_constant_result sets, without its import of the compiler: a trace
+# runs the function once and guards on its arguments.
+_choose._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -1,0 +1,23 @@
+"""The hot paths of reinforcement learning, each on the fastest back end that can run the call."""
+
+from rl_engine.ops.advantages import group_advantages
+from rl_engine.ops.linear import linear_logprob_entropy, linear_policy_loss
+from rl_engine.ops.logprob import LogprobEntropy, logprob_entropy
+from rl_engine.ops.losses import PolicyLoss, policy_loss
+from rl_engine.ops.sampling import Sampled, sample
+from rl_engine.ops.scans import AdvantagesReturns, gae, vtrace
+
+__all__ = [
+    "AdvantagesReturns",
+    "LogprobEntropy",
+    "PolicyLoss",
+    "Sampled",
+    "gae",
+    "group_advantages",
+    "linear_logprob_entropy",
+    "linear_policy_loss",
+    "logprob_entropy",
+    "policy_loss",
+    "sample",
+    "vtrace",
+]

@@ -1,0 +1,24 @@
+"""The C++ row kernels."""
+
+from torch import Tensor
+
+from rl_engine.ops._native import kernels, stream
+from rl_engine.ops.logprob.rows import RowStats, Targets, Transform
+
+
+def forward(logits: Tensor, targets: Targets, transform: Transform, out: RowStats) -> None:
+    kernels.logprob_forward_kernel.default(logits, *targets, *transform, *out, stream(logits))
+
+
+def backward(
+    logits: Tensor,
+    targets: Targets,
+    transform: Transform,
+    stats: RowStats,
+    d_logprobs: Tensor,
+    d_entropy: Tensor,
+    out: Tensor,
+) -> None:
+    kernels.logprob_backward_kernel.default(
+        logits, *targets, *transform, *stats[1:], d_logprobs, d_entropy, out, stream(logits)
+    )

@@ -1,0 +1,53 @@
+"""What the row kernels of every back end take and give. All per-row tensors are flat."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rl_engine.ops import _checks as check
+
+
+class Transform(NamedTuple):
+    """`z = gain * x`, or `z = gain * tanh(squash * x)` when `squash` is not 0."""
+
+    gain: float
+    squash: float
+
+
+def make_transform(temperature: float, scale: float, softcap: float | None) -> Transform:
+    temperature = check.number("temperature", temperature, 0.0, above=True)
+    scale = check.number("scale", scale, 0.0, above=True)
+    if softcap is None:
+        return Transform(scale / temperature, 0.0)
+    softcap = check.number("softcap", softcap, 0.0, above=True)
+    return Transform(softcap / temperature, scale / softcap)
+
+
+class Targets(NamedTuple):
+    tokens: Tensor
+    mask: Tensor | None
+
+
+def make_targets(tokens: Tensor, mask: Tensor | None, rows: Tensor, vocab: int) -> Targets:
+    """Checks `tokens` and `mask` against the leading dimensions of `rows`."""
+    mask = check.flags("mask", mask, rows.shape[:-1], rows.device)
+    tokens = check.tokens(tokens, rows.shape[:-1], rows.device, vocab, mask)
+    return Targets(tokens.view(-1), None if mask is None else mask.contiguous().view(-1))
+
+
+class RowStats(NamedTuple):
+    """A row's results, and the softmax's two constants for the backward pass.
+
+    With `y = z / gain`: `log p = gain * (y - peak) - log_sum`. The two stay apart because their
+    sum would round `log_sum` away beside large logits.
+    """
+
+    logprobs: Tensor
+    entropy: Tensor
+    peak: Tensor
+    log_sum: Tensor
+
+
+def empty_stats(tokens: Tensor, dtype: torch.dtype) -> RowStats:
+    return RowStats(*[torch.empty_like(tokens, dtype=dtype) for _ in range(4)])

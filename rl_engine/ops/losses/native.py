@@ -1,0 +1,20 @@
+"""The C++ policy-loss kernel."""
+
+from torch import Tensor
+
+from rl_engine.ops._native import kernels, stream
+from rl_engine.ops.losses.terms import Batch, Objective
+
+
+def terms(
+    logprobs: Tensor,
+    entropy: Tensor | None,
+    batch: Batch,
+    objective: Objective,
+    sums: Tensor,
+    d_logprobs: Tensor,
+    d_entropy: Tensor,
+) -> None:
+    kernels.policy_terms_kernel.default(
+        logprobs, entropy, *batch, *objective, sums, d_logprobs, d_entropy, stream(logprobs)
+    )

@@ -1,0 +1,124 @@
+"""The PyTorch path, which defines the loss. Each term comes with its derivative."""
+
+import torch
+from torch import Tensor
+
+from rl_engine.ops.losses.terms import KL_ESTIMATORS, MAX_LOG_RATIO, OBJECTIVES, Batch, Objective
+
+
+class RowIndex:
+    """Moves values between the tokens of a flat batch and its rows."""
+
+    def __init__(self, batch: Batch, like: Tensor) -> None:
+        self.length, self.lengths, self.tokens = batch.row_length, None, like.shape[0]
+        if batch.offsets is not None:
+            self.lengths = batch.offsets.diff().to(like.device, non_blocking=True)
+
+    def sum(self, x: Tensor) -> Tensor:
+        if self.lengths is None:
+            return x.view(-1, self.length).sum(1)
+        # Unlike a scatter, this adds in the same order on every run.
+        return torch.segment_reduce(x, "sum", lengths=self.lengths, unsafe=True, initial=0.0)
+
+    def spread(self, x: Tensor) -> Tensor:
+        if self.lengths is None:
+            return x[:, None].expand(-1, self.length).reshape(-1)
+        return x.repeat_interleave(self.lengths, output_size=self.tokens)
+
+
+def terms(
+    logprobs: Tensor,
+    entropy: Tensor | None,
+    batch: Batch,
+    objective: Objective,
+    sums: Tensor,
+    d_logprobs: Tensor,
+    d_entropy: Tensor,
+) -> None:
+    if logprobs.numel() == 0:
+        sums.zero_()
+        return
+    mask = torch.ones_like(logprobs, dtype=torch.bool) if batch.mask is None else batch.mask
+    rows, kept = RowIndex(batch, logprobs), mask.to(logprobs.dtype)
+    kind = OBJECTIVES[objective.kind]
+    if objective.sequence_mean or kind == "gspo":
+        counts = rows.sum(kept)
+        share = rows.spread(1 / counts.clamp(min=1))
+
+    advantages = rows.spread(batch.advantages) if batch.row_advantages else batch.advantages
+    if batch.old_logprobs is None:
+        log_ratio, free = torch.zeros_like(logprobs), mask
+    else:
+        log_ratio, free = _clamped(logprobs - batch.old_logprobs, mask)
+    ratio = log_ratio.exp()
+
+    # The policy term, and its slope in the log of the ratio that it uses.
+    r = (rows.spread(rows.sum(log_ratio)) * share).exp() if kind == "gspo" else ratio
+    clipped = r.clamp(objective.ratio_low, objective.ratio_high)
+    if kind == "cispo":
+        binds = clipped != r
+        slope = -clipped * advantages
+        term = slope * logprobs
+    else:
+        floored = r.clamp(min=objective.ratio_low).clamp(max=objective.dual_clip)
+        used = torch.where(advantages < 0, floored, r.clamp(max=objective.ratio_high))
+        binds = (used != r) & (advantages != 0)
+        term = -used * advantages
+        slope = term.masked_fill(binds, 0.0)
+    for factor in (batch.weights, _correction(logprobs, batch, objective, mask, rows)):
+        if factor is not None:
+            term, slope = term * factor, slope * factor
+    if kind == "gspo":
+        slope = rows.spread(rows.sum(slope.where(mask, 0.0))) * share
+    if kind != "cispo":
+        slope = slope.where(free, 0.0)
+
+    kl = torch.zeros_like(logprobs)
+    if batch.ref_logprobs is not None:
+        kl, kl_slope = _kl(logprobs - batch.ref_logprobs, mask, objective)
+        if objective.kl_importance:
+            kl, kl_slope = kl * ratio, (kl_slope + kl * free) * ratio
+        if objective.kl_coef:
+            term, slope = term + objective.kl_coef * kl, slope + objective.kl_coef * kl_slope
+    weight = share if objective.sequence_mean else kept
+    if entropy is not None:
+        term = term - objective.entropy_coef * entropy
+        d_entropy.copy_((-objective.entropy_coef * weight).where(mask, 0.0))
+    d_logprobs.copy_((slope * weight).where(mask, 0.0))
+
+    filled = (counts > 0).sum().to(kept.dtype) if objective.sequence_mean else kept.new_zeros(())
+    approx_kl = log_ratio.expm1() - log_ratio
+    totals = [x.where(mask, 0.0).sum() for x in (term * weight, binds.to(kl.dtype), approx_kl, kl)]
+    sums.copy_(torch.stack([totals[0], kept.sum(), filled, *totals[1:]]))
+
+
+def _clamped(log_ratio: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """A log-ratio within its bounds (0 where hidden), and where a gradient passes through it."""
+    log_ratio = log_ratio.where(mask, 0.0)
+    return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO), ~(log_ratio.abs() > MAX_LOG_RATIO)
+
+
+def _kl(difference: Tensor, mask: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
+    d, free = _clamped(difference, mask)
+    estimator = KL_ESTIMATORS[objective.kl_kind]
+    if estimator == "k1":
+        return d, free.to(d.dtype)
+    if estimator == "k2":
+        return d * d / 2, d * free
+    growth = (-d).expm1()
+    return growth + d, -growth * free
+
+
+def _correction(
+    logprobs: Tensor, batch: Batch, objective: Objective, mask: Tensor, rows: RowIndex
+) -> Tensor | None:
+    if batch.sampler_logprobs is None:
+        return None
+    old = logprobs if batch.old_logprobs is None else batch.old_logprobs
+    gap, _ = _clamped(old - batch.sampler_logprobs, mask)
+    if objective.sequence_correction:
+        gap = rows.spread(rows.sum(gap).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO))
+    ratio, low, high = gap.exp(), objective.correction_low, objective.correction_high
+    if objective.mask_correction:
+        return ratio.masked_fill((ratio < low) | (ratio > high), 0.0)
+    return ratio.clamp(low, high)

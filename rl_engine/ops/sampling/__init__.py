@@ -1,0 +1,87 @@
+"""Draws tokens from logits, with top-k, top-p and min-p and without sorting."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rl_engine.backends._selection import select
+from rl_engine.ops import _checks as check
+from rl_engine.ops._opaque import load, opaque
+from rl_engine.ops.logprob import too_deep
+from rl_engine.ops.sampling import reference
+from rl_engine.ops.sampling.filters import Filters
+
+BACKENDS = ("native", "torch")
+
+
+class Sampled(NamedTuple):
+    tokens: Tensor
+    logprobs: Tensor
+
+
+def sample(
+    logits: Tensor,
+    *,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+    generator: torch.Generator | None = None,
+) -> Sampled:
+    """Draws one token per row of `logits` `[..., V]`; temperature 0 takes the first maximum.
+
+    Filters apply in the order top-k, top-p, min-p, and each keeps every token tied with the last
+    one it keeps. The log-probs are those of `logprob_entropy` at this temperature (1 when
+    greedy), before filtering, so an unchanged policy has ratio 1.
+    """
+    check.logits(logits)
+    temperature = check.number("temperature", temperature, 0.0)
+    top_k = 0 if top_k is None else check.integer("top_k", top_k, 1)
+    filters = Filters(
+        gain=1.0 / temperature if temperature else 1.0,
+        greedy=temperature == 0,
+        top_k=top_k if top_k < logits.shape[-1] else 0,
+        top_p=check.number("top_p", top_p, 0.0, 1.0, above=True),
+        min_p=check.number("min_p", min_p, 0.0, 1.0),
+    )
+    if generator is not None:
+        _check_generator(generator, logits.device)
+    backend = select("sample", BACKENDS, logits.device, logits.dtype, too_deep(logits))
+
+    # 53 random bits a row: with 24, tokens rarer than 6e-8 could never be drawn.
+    dtype = torch.float32 if logits.is_mps else torch.float64
+    count = logits.shape[:-1].numel()
+    if filters.greedy:
+        uniforms = torch.zeros(count, dtype=dtype, device=logits.device)
+    elif generator is None:
+        uniforms = torch.rand(count, dtype=dtype, device=logits.device)
+    else:
+        uniforms = torch.rand(count, dtype=dtype, device=logits.device, generator=generator)
+    tokens, logprobs = _sample(backend, logits.detach(), uniforms, filters)
+    if check.readable(logprobs) and logprobs.isnan().any():
+        row = int(logprobs.isnan().nonzero()[0])
+        raise ValueError(f"logits must allow a token and hold no NaN or +inf; row {row} does not")
+    return Sampled(tokens.view(logits.shape[:-1]), logprobs.view(logits.shape[:-1]))
+
+
+def _check_generator(generator: object, device: torch.device) -> None:
+    if not isinstance(generator, torch.Generator):
+        raise TypeError(f"generator must be a torch.Generator; got {type(generator).__name__}")
+    if generator.device.type != device.type:
+        raise ValueError(f"generator must be on {device}, like logits; got {generator.device}")
+
+
+def _allocate(logits: Tensor, uniforms: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    tokens = torch.empty_like(uniforms, dtype=torch.int64)
+    return tokens, torch.empty_like(uniforms, dtype=check.result_dtype(logits))
+
+
+@opaque("sample", _allocate)
+def _sample(
+    backend: str, logits: Tensor, uniforms: Tensor, filters: Filters
+) -> tuple[Tensor, Tensor]:
+    out = _allocate(logits, uniforms)
+    kernels = reference if backend == "torch" else load(__name__, backend)
+    kernels.sample(logits, uniforms, filters, *out)
+    return out

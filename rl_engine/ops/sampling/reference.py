@@ -1,0 +1,52 @@
+"""The PyTorch path, which defines the op: filter, then invert the CDF in token order."""
+
+import torch
+from torch import Tensor
+
+from rl_engine.ops import _checks as check
+from rl_engine.ops._rows import elementwise_chunks, take
+from rl_engine.ops.logprob import reference as logprob
+from rl_engine.ops.logprob.rows import Targets, Transform, empty_stats
+from rl_engine.ops.sampling.filters import Filters
+
+
+def sample(
+    logits: Tensor, uniforms: Tensor, filters: Filters, tokens: Tensor, logprobs: Tensor
+) -> None:
+    for rows in elementwise_chunks(logits):
+        x = take(logits, rows).to(logprobs.dtype)
+        tokens[rows] = x.argmax(1) if filters.greedy else _draw(x, uniforms[rows], filters)
+    stats = empty_stats(tokens, check.result_dtype(logits))
+    logprob.forward(logits, Targets(tokens, None), Transform(filters.gain, 0.0), stats)
+    logprobs.copy_(stats.logprobs)
+
+
+def _draw(x: Tensor, uniforms: Tensor, filters: Filters) -> Tensor:
+    weights = (x - x.amax(1, keepdim=True)).mul_(filters.gain).exp_()
+    if filters.top_k:
+        last = x.topk(filters.top_k, sorted=False).values.amin(1, keepdim=True)
+        weights.masked_fill_(x < last, 0.0)
+    if filters.top_p < 1:
+        weights.masked_fill_(weights < _nucleus_edge(weights, filters.top_p), 0.0)
+    if filters.min_p:
+        weights.masked_fill_(weights < filters.min_p, 0.0)
+    cdf = weights.cumsum(1, dtype=uniforms.dtype)
+    total = cdf[:, -1:]
+    drawn = (cdf <= uniforms[:, None] * total).sum(1)
+    # A draw that rounds up to the total belongs to the last token with any weight.
+    return torch.minimum(drawn, (cdf < total).sum(1))
+
+
+def _nucleus_edge(weights: Tensor, top_p: float) -> Tensor:
+    """The largest w such that the weights >= w hold `top_p` of the row's mass.
+
+    Non-negative floats order like their bits, so it is found one bit at a time.
+    """
+    bits, integer = (62, torch.int64) if weights.dtype == torch.float64 else (30, torch.int32)
+    wanted = top_p * weights.sum(1, keepdim=True)
+    edge = torch.zeros_like(wanted, dtype=integer)
+    for bit in reversed(range(bits)):
+        trial = edge + (1 << bit)
+        mass = (weights * (weights >= trial.view(weights.dtype))).sum(1, keepdim=True)
+        edge = torch.where(mass >= wanted, trial, edge)
+    return edge.view(weights.dtype).clamp(max=1.0)
