@@ -1,7 +1,7 @@
 """Writes that survive a kill, a power cut or a full disk: aside, synced, then renamed.
 
-Beside a `name`, `.name.new` is being written, `.name.old` is being replaced and `.name.trash`
-is being deleted. `recover` settles whichever of them a killed process left.
+Beside a `name`, `.name.rl-new` is being written, `.name.rl-old` is being replaced and
+`.name.rl-trash` is being deleted. `recover` settles whichever of them a killed process left.
 """
 
 import errno
@@ -104,9 +104,8 @@ def remove_folder(path: Path) -> None:
 
 
 def recover(folder: Path) -> None:
-    for entry in list(folder.glob(".*")):
-        if entry.suffix in (".new", ".old", ".trash") and entry.is_dir():
-            _settle(folder / entry.stem[1:])
+    for entry in list(folder.glob(".?*.rl-*")):
+        _settle(folder / entry.stem[1:])
 
 
 def _settle(path: Path) -> None:
@@ -118,4 +117,4 @@ def _settle(path: Path) -> None:
 
 
 def _beside(path: Path, state: str) -> Path:
-    return path.with_name(f".{path.name}.{state}")
+    return path.with_name(f".{path.name}.rl-{state}")

@@ -64,6 +64,7 @@ class _Encoder:
         """Tied tensors are stored once, and come back as one tensor."""
         view = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
         if view not in self._names:
+            name = name.encode(errors="replace").decode()
             while name in self.tensors:  # the keys 1 and "1" have one path
                 name += "_"
             self._names[view], self.tensors[name] = name, tensor

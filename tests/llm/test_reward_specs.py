@@ -1,0 +1,83 @@
+import pickle
+import sys
+
+import pytest
+
+from rl_engine.errors import UserError
+from rl_engine.llm.rewards import Rewards, load_reward
+
+
+@pytest.fixture(autouse=True)
+def write(tmp_path, monkeypatch):
+    """Writes a file of a project that is the working directory, and forgets its modules after."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def write_file(name, source):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(source)
+
+    yield write_file
+    for name, module in list(sys.modules.items()):
+        if str(vars(module).get("__file__") if module else "").startswith(str(tmp_path)):
+            del sys.modules[name]
+
+
+def test_a_file_imports_its_siblings_and_runs_once(write):
+    write("my code/early.py", "VALUE = 3")
+    write("my code/late.py", "VALUE = 4")
+    write(
+        "my code/judges.py",
+        "from __future__ import annotations\n"
+        "import dataclasses, early\n"
+        "@dataclasses.dataclass\nclass Result:\n    value: int\n"
+        "def first():\n    import late\n    return early.VALUE * late.VALUE\n"
+        "def second(): ...\n"
+        "if __name__ == '__main__': raise SystemExit\n",
+    )
+    first, second = (load_reward(f"my code/judges.py:{name}") for name in ("first", "second"))
+    assert first() == 12
+    assert first.__globals__ is second.__globals__
+    assert pickle.loads(pickle.dumps(first)) is first  # as a process pool needs
+
+
+def test_a_file_takes_no_other_modules_place(write):
+    write("a/judges.py", "def f(): return 'a'")
+    write("b/judges.py", "def f(): return 'b'")
+    write("b/tabnanny.py", "def f(): return 'c'")
+    results = [load_reward(f"{name}.py:f")() for name in ("a/judges", "b/judges", "b/tabnanny")]
+    assert results == ["a", "b", "c"]
+    assert hasattr(__import__("tabnanny"), "check")
+
+
+def test_specs_work_from_any_directory(write, tmp_path, monkeypatch):
+    write("project/__init__.py", "VALUE = 2")
+    write("project/judges.py", "from . import VALUE\ndef f(): return VALUE")
+    write("single.py", "class Judge:\n    def f(): return 1")
+    given = ["single.py:Judge.f", "project.judges:f", "math:sqrt", "arithmetic", len]
+    specs = Rewards(given).specs
+    assert specs[2:] == ["math:sqrt", "arithmetic", None]
+    monkeypatch.chdir("/")
+    sys.path.remove(str(tmp_path))
+    del sys.modules["project"], sys.modules["project.judges"]
+    assert [load_reward(spec)() for spec in specs[:2]] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("spec", "source", "cause"),
+    [
+        ("judges.py", "", r"must be file\.py:function.*arithmetic"),
+        ("judges.py:", "", r"must be file\.py:function"),
+        ("absent.py:f", "", "there is no file"),
+        ("absent:f", "", "No module named 'absent'"),
+        ("judges.py:f", "from os import getcwd\ndef g(): ...", "has no 'f'. It defines: g$"),
+        ("judges.py:f", "f = 3", "not a function"),
+        ("judges.py:f", "\ndef f(:", r"SyntaxError.*judges\.py, line 2"),
+        ("judges.py:f", "\nimport absent", r"No module named 'absent'.*judges\.py line 2"),
+        ("judges.py:f", "raise SystemExit(0)", "SystemExit"),
+    ],
+)
+def test_mistakes(write, spec, source, cause):
+    write("judges.py", source)
+    with pytest.raises(UserError, match=cause):
+        load_reward(spec)
