@@ -1,0 +1,116 @@
+"""Sample completions for prompts and score them, for training and for evaluation alike."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl_engine.llm.config import LoopConfig
+from rl_engine.llm.policy import Policy
+from rl_engine.llm.prompts import Codec, Prompt
+from rl_engine.llm.rewards import Rewards, TrainerState
+from rl_engine.llm.rollout import PaddedRollout, Rollout, Sampling
+from rl_engine.llm.samples import Sample
+from rl_engine.runs import derive_seed, rng_state, seed_everything, set_rng_state
+
+
+@dataclass(frozen=True)
+class Experience:
+    samples: list[Sample]
+    rewards: Tensor
+    """`[prompts, completions]` in fp64 on the host, in the order of `samples`. NaN is unscored."""
+    metrics: dict[str, Any]
+    seconds: dict[str, float]
+    """What each phase took."""
+    records: list[dict[str, Any]]
+    """The samples as lines of `samples.jsonl`."""
+
+
+class Collector:
+    def __init__(self, policy: Policy, codec: Codec, rewards: Rewards, config: LoopConfig) -> None:
+        self._codec, self._rewards, self._config = codec, rewards, config
+        self._rollout: Rollout = PaddedRollout(policy, config.rollout_batch_size)
+        self._sampling = Sampling(
+            completions=config.group_size,
+            max_new_tokens=config.max_new_tokens,
+            stop_ids=_stop_ids(policy.model, codec.tokenizer),
+            temperature=config.temperature,
+            top_k=config.top_k,
+            top_p=config.top_p,
+            min_p=config.min_p,
+        )
+
+    def collect(self, prompts: Sequence[Prompt], state: TrainerState) -> Experience:
+        """A rollout for training. Its draws depend on the run's seed and the step alone."""
+        seed = derive_seed(self._config.seed, "rollout", state.global_step)
+        return self._run(prompts, self._sampling, seed, state)
+
+    def evaluate(self, prompts: Sequence[Prompt], state: TrainerState) -> Experience:
+        """The same draws each time, and no trace left in the global generators."""
+        config = self._config
+        sampling = replace(
+            self._sampling, completions=config.eval_samples, temperature=config.eval_temperature
+        )
+        seed, outer = derive_seed(config.seed, "evaluation"), rng_state()
+        try:
+            seed_everything(seed)
+            return self._run(prompts, sampling, seed, state)
+        finally:
+            set_rng_state(outer)
+
+    def _run(
+        self, prompts: Sequence[Prompt], sampling: Sampling, seed: int, state: TrainerState
+    ) -> Experience:
+        began = time.perf_counter()
+        self._rollout.sync(state.global_step)
+        samples = self._rollout.generate([prompt.segment for prompt in prompts], sampling, seed)
+        sampled = time.perf_counter()
+
+        asked = [prompt for prompt in prompts for _ in range(sampling.completions)]
+        ids = [sample.completion_ids for sample in samples]
+        texts = [self._codec.decode(completion) for completion in ids]
+        scores = self._rewards.score([prompt.row for prompt in asked], texts, ids, state)
+        rewards = torch.tensor(scores.total, dtype=torch.float64).view(len(prompts), -1)
+        seconds = {"rollout": sampled - began, "reward": time.perf_counter() - sampled}
+
+        records = [
+            {
+                "prompt": asked[i].text,
+                "completion": texts[i],
+                "reward": scores.total[i],
+                "rewards": {name: values[i] for name, values in scores.by_function.items()},
+                "finish_reason": sample.finish_reason,
+                "weight_version": sample.weight_version,
+                "prompt_ids": sample.prompt_ids,
+                "completion_ids": ids[i],
+                "logprobs": sample.logprobs,
+            }
+            for i, sample in enumerate(samples)
+        ]
+        for name, values in scores.extras.items():
+            for record, value in zip(records, values, strict=True):
+                record[f"extra/{name}" if name in record or name == "step" else name] = value
+        metrics = _summary(samples, rewards)
+        metrics |= {name: value for name, value in scores.metrics.items() if name not in metrics}
+        return Experience(samples, rewards, metrics, seconds, records)
+
+
+def _summary(samples: list[Sample], rewards: Tensor) -> dict[str, float]:
+    mean = rewards.nanmean()
+    return {
+        "reward": float(mean),
+        "reward_std": float((rewards - mean).square().nanmean().sqrt()),
+        "completion_length": sum(len(s.logprobs) for s in samples) / len(samples),
+        "truncated_fraction": sum(s.finish_reason == "length" for s in samples) / len(samples),
+    }
+
+
+def _stop_ids(model: Any, tokenizer: Any) -> frozenset[int]:
+    """A chat model often ends its turn with a token that only one of these two names."""
+    defaults = getattr(model, "generation_config", None) or model.config.get_text_config()
+    declared = getattr(defaults, "eos_token_id", None)
+    ids = [*declared] if isinstance(declared, list | tuple) else [declared]
+    return frozenset(token for token in [*ids, tokenizer.eos_token_id] if token is not None)

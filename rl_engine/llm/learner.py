@@ -1,0 +1,154 @@
+"""One training step of any objective, and all the state that the next step depends on."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from rl_engine.llm import loading, samples
+from rl_engine.llm.collection import Collector
+from rl_engine.llm.config import LoopConfig
+from rl_engine.llm.objectives import Objective, Targets
+from rl_engine.llm.policy import DivergedError, Policy
+from rl_engine.llm.prompts import PromptStream
+from rl_engine.llm.rewards import TrainerState
+from rl_engine.nn import Optimizer, Schedule
+from rl_engine.runs import rng_state, set_rng_state
+
+
+@dataclass(frozen=True)
+class _Rollout:
+    samples: list[samples.Sample]
+    targets: Targets
+    metrics: dict[str, Any]
+
+
+class Learner:
+    """Rollout, reward, backward, update. It knows neither the objective nor the run folder."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        stream: PromptStream,
+        collector: Collector,
+        objective: Objective,
+        config: LoopConfig,
+        horizon: int,
+    ) -> None:
+        self.step = 0
+        self.intact = True
+        """False after an error that left a step half done."""
+        self._policy, self._stream, self._collector = policy, stream, collector
+        self._objective, self._config = objective, config
+        self._elapsed = 0.0
+        self._rollout: _Rollout | None = None
+        schedule = Schedule(
+            peak=config.lr,
+            horizon=horizon,
+            warmup_steps=config.warmup_steps,
+            decay=config.schedule,
+            final_fraction=config.final_lr_fraction,
+        )
+        self._optimizer = Optimizer(
+            policy.model.named_parameters(),
+            schedule,
+            betas=config.betas,
+            eps=config.adam_eps,
+            weight_decay=config.weight_decay,
+            max_grad_norm=config.max_grad_norm,
+        )
+
+    @property
+    def between_rollouts(self) -> bool:
+        return self._rollout is None
+
+    @property
+    def trainer_state(self) -> TrainerState:
+        return TrainerState(self.step, self._config.steps, self._stream.epoch)
+
+    def advance(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        """Take a step. Returns its metrics and, if it began a rollout, the new samples."""
+        began = time.perf_counter()
+        self._policy.model.eval()  # the caller has the model between steps
+        seconds, records = {"rollout": 0.0, "reward": 0.0}, []
+        if self._rollout is None:
+            self._rollout, seconds, records = self._collect()
+        rollout = self._rollout
+
+        self.intact = False
+        self._policy.model.zero_grad()
+        with torch.enable_grad():
+            losses = self._objective.backward(rollout.samples, rollout.targets)
+        seconds["backward"] = time.perf_counter() - began - sum(seconds.values())
+        update = self._optimizer.step()
+        if self._policy.device.type == "cuda":
+            torch.cuda.synchronize(self._policy.device)
+        seconds["optimizer"] = time.perf_counter() - began - sum(seconds.values())
+        step_seconds = sum(seconds.values())
+        self._elapsed += step_seconds
+        self.step += 1
+        if self.step % self._config.updates_per_rollout == 0:
+            self._rollout = None
+        self.intact = True
+
+        ours = {
+            "step": self.step,
+            "elapsed": self._elapsed,
+            "epoch": self._stream.epoch,
+            **update,
+            "tokens_per_second": sum(len(s.logprobs) for s in rollout.samples) / step_seconds,
+            "step_seconds": step_seconds,
+            **{f"{phase}_seconds": value for phase, value in seconds.items()},
+        }
+        # Ours win over any of the same name from a reward or a custom loss.
+        metrics = {"step": self.step, **rollout.metrics, **losses, **ours}
+        return metrics, [{"step": self.step, **record} for record in records]
+
+    def state_dict(self) -> dict[str, Any]:
+        trained = [p.detach() for p in self._policy.model.parameters() if p.requires_grad]
+        if not torch.nn.utils.get_total_norm(trained).isfinite():
+            raise DivergedError(self.step, "weights")
+        state = {
+            "step": self.step,
+            "elapsed": self._elapsed,
+            "model": self._policy.model.state_dict(),
+            "optimizer": self._optimizer.state_dict(),
+            "objective": self._objective.state_dict(),
+            "data_position": self._stream.position,
+            "rng": rng_state(),
+        }
+        if rollout := self._rollout:  # the run ended with updates on these samples still to come
+            state["rollout"] = samples.to_state(rollout.samples), rollout.targets, rollout.metrics
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.intact = False
+        loading.load_weights(self._policy.model, state["model"])
+        self._optimizer.load_state_dict(state["optimizer"])
+        self._objective.load_state_dict(state["objective"])
+        self.step, self._elapsed = state["step"], state["elapsed"]
+        self._stream.position = state["data_position"]
+        set_rng_state(state["rng"])
+        self._rollout = None
+        if "rollout" in state:
+            saved, targets, metrics = state["rollout"]
+            targets = {name: values.to(self._policy.device) for name, values in targets.items()}
+            self._rollout = _Rollout(samples.from_state(saved), targets, metrics)
+        self.intact = True
+
+    def _collect(self) -> tuple[_Rollout, dict[str, float], list[dict[str, Any]]]:
+        """All or nothing, so that the steps before a bad row or a failing reward can be saved."""
+        position, rng = self._stream.position, rng_state()
+        try:
+            state = self.trainer_state
+            prompts = self._stream.take(self._config.prompts_per_step)
+            experience = self._collector.collect(prompts, state)
+            targets = self._objective.prepare(experience.samples, experience.rewards)
+        except BaseException:
+            self._stream.position = position
+            set_rng_state(rng)
+            raise
+        rollout = _Rollout(experience.samples, targets, experience.metrics)
+        return rollout, dict(experience.seconds), experience.records

@@ -1,0 +1,172 @@
+"""The one training loop: steps, their logs, evaluation, checkpoints and the final model."""
+
+import logging
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from signal import Signals
+from typing import Any
+
+from rl_engine import backends
+from rl_engine.errors import UserError
+from rl_engine.llm.config import LoopConfig
+from rl_engine.llm.evaluation import Evaluation
+from rl_engine.llm.learner import Learner
+from rl_engine.llm.policy import DivergedError
+from rl_engine.runs import (
+    RunFolder,
+    StopRequest,
+    read_metrics,
+    rng_state,
+    seed_everything,
+    set_rng_state,
+)
+
+_log = logging.getLogger(__name__)
+
+
+class Loop:
+    """Drives a learner and writes its run folder. The folder is locked only while `steps` runs."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        config: LoopConfig,
+        out: Path,
+        description: dict[str, Any],
+        *,
+        resume: bool,
+        evaluate: Callable[[], Evaluation] | None,
+        save_model: Callable[[Path], None],
+    ) -> None:
+        self.stopped_by: Signals | None = None
+        self.last_completion: str | None = None
+        self._learner, self._config, self._out = learner, config, out
+        self._description, self._started = description, resume
+        self._evaluate, self._save_model = evaluate, save_model
+        self._logged = self._saved = self._published = 0  # the last step at which each was done
+        self._paused_rng: dict[str, Any] | None = None  # set while the folder and the learner agree
+        if resume:
+            with RunFolder.open(out) as folder:
+                self._restore(folder)
+            self._paused_rng = rng_state()
+
+    def steps(self) -> Generator[dict[str, Any], None, None]:
+        learner, total = self._learner, self._config.steps
+        with StopRequest() as stop, self._open() as folder:
+            while learner.step < total and not (stop.requested and learner.between_rollouts):
+                metrics = self._step(folder)
+                if learner.step == total:  # before the yield: the caller may never come back
+                    self._finish(folder)
+                elif self._checkpoint_is_due():
+                    self._checkpoint(folder)
+                try:
+                    yield metrics
+                except GeneratorExit:
+                    break
+            self._finish(folder)
+        self.stopped_by, self._paused_rng = stop.signal, rng_state()
+
+    @contextmanager
+    def _open(self) -> Iterator[RunFolder]:
+        """Lock the folder, and bring the learner to the step that the folder is at."""
+        rng, self._paused_rng = self._paused_rng, None
+        if not self._started:
+            with RunFolder.create(self._out, self._description) as folder:
+                self._started = True
+                seed_everything(self._config.seed)
+                yield folder
+            return
+        with RunFolder.open(self._out) as folder:
+            if rng is not None and len(read_metrics(self._out)) == self._learner.step:
+                set_rng_state(rng)
+            else:  # after a fault, or after another process has taken the run further
+                self._restore(folder)
+            folder.update_config({k: v for k, v in self._description.items() if k != "backends"})
+            yield folder
+
+    def _step(self, folder: RunFolder) -> dict[str, Any]:
+        learner, config = self._learner, self._config
+        with backends.record() as used, self._rescuing(folder):
+            metrics, records = learner.advance()
+            periodic = config.eval_every and learner.step % config.eval_every == 0
+            try:
+                if self._evaluate and (periodic or learner.step == config.steps):
+                    metrics |= {f"eval/{k}": v for k, v in self._evaluate().metrics.items()}
+            finally:
+                self._log(folder, metrics, records, used)
+        return metrics
+
+    def _log(
+        self,
+        folder: RunFolder,
+        metrics: dict[str, Any],
+        records: list[dict[str, Any]],
+        used: dict[str, set[str]],
+    ) -> None:
+        known = folder.config["backends"]
+        if any(not names.issubset(known.get(op, ())) for op, names in used.items()):
+            merged = {op: sorted({*names, *known.get(op, ())}) for op, names in used.items()}
+            folder.update_config({"backends": known | merged})
+        folder.log_samples(records)
+        folder.log(metrics)
+        self._logged = metrics["step"]
+        if records:
+            self.last_completion = records[0]["completion"]
+            if metrics["unscored"] == len(records):
+                _log.warning("step %d: no reward function scored any completion", metrics["step"])
+
+    def _checkpoint_is_due(self) -> bool:
+        every, learner = self._config.checkpoint_every, self._learner
+        return (
+            every > 0 and learner.between_rollouts and learner.step // every > self._saved // every
+        )
+
+    def _checkpoint(self, folder: RunFolder) -> None:
+        step = self._learner.step
+        if step > self._saved:
+            state = self._learner.state_dict()
+            folder.save_checkpoint(step, state, keep=self._config.keep_checkpoints)
+            self._saved = step
+
+    @contextmanager
+    def _rescuing(self, folder: RunFolder) -> Iterator[None]:
+        """Save the steps before a fault such as a failing reward, unless the weights may be bad."""
+        try:
+            yield
+        except Exception as error:
+            whole = self._learner.intact and self._logged == self._learner.step
+            if whole and not isinstance(error, DivergedError):
+                try:
+                    self._checkpoint(folder)
+                except UserError as second:  # the first fault is the one to raise
+                    _log.warning("%s", second)
+            raise
+
+    def _finish(self, folder: RunFolder) -> None:
+        self._checkpoint(folder)
+        if self._published != self._learner.step:
+            with folder.publish("model") as path:
+                self._save_model(path)
+            self._published = self._learner.step
+
+    def _restore(self, folder: RunFolder) -> None:
+        learner = self._learner
+        if checkpoint := folder.load_checkpoint():
+            step, state = checkpoint
+            if step > self._config.steps:
+                raise UserError(
+                    f"the run is already at step {step}, past steps={self._config.steps}. "
+                    "steps is the total, so give a larger one to go on"
+                )
+            learner.load_state_dict(state)
+        elif learner.step > 0 or not learner.intact:
+            raise UserError(
+                "this trainer failed before its first checkpoint, and its model may have changed. "
+                "Make a new one from the starting model, with resume=True"
+            )
+        else:
+            _log.warning("%s has no checkpoint yet, so the run starts from step 0", self._out)
+            seed_everything(self._config.seed)
+        self._logged = self._saved = learner.step
+        folder.rewind(learner.step)

@@ -1,0 +1,133 @@
+"""What a rollout teaches: from samples and their rewards to a gradient."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from rl_engine import ops
+from rl_engine.llm.batching import MicroBatch, micro_batches
+from rl_engine.llm.config import GRPOConfig
+from rl_engine.llm.custom import AdvantageFn, CustomLoss, custom_advantages
+from rl_engine.llm.policy import Policy
+from rl_engine.llm.samples import Sample
+
+Targets = dict[str, Tensor]
+"""What stays fixed over the updates on one rollout: a value for each of its trained tokens."""
+
+
+class Objective(Protocol):
+    def prepare(self, samples: Sequence[Sample], rewards: Tensor) -> Targets:
+        """Called once for each rollout, with the weights that sampled it."""
+
+    def backward(self, samples: Sequence[Sample], targets: Targets) -> dict[str, float]:
+        """Accumulate the gradient of one update, and return its metrics. May add to `targets`."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+class GRPOObjective:
+    def __init__(
+        self,
+        policy: Policy,
+        config: GRPOConfig,
+        advantage_fn: AdvantageFn | None = None,
+        custom_loss: CustomLoss | None = None,
+    ) -> None:
+        self._policy, self._config = policy, config
+        self._advantage_fn, self._custom_loss = advantage_fn, custom_loss
+        self._reference = policy.snapshot() if config.kl_coef else {}
+
+    def prepare(self, samples: Sequence[Sample], rewards: Tensor) -> Targets:
+        policy = self._policy
+        lengths = torch.tensor([len(sample.logprobs) for sample in samples])
+        advantages = self._advantages(rewards).flatten().repeat_interleave(lengths)
+        sampler_logprobs = [logprob for sample in samples for logprob in sample.logprobs]
+        targets = {
+            "advantages": advantages.to(policy.device),
+            "sampler_logprobs": torch.tensor(sampler_logprobs, device=policy.device),
+        }
+        if self._reference:
+            targets["ref_logprobs"] = torch.empty_like(targets["sampler_logprobs"])
+            with policy.frozen_as(self._reference):
+                for batch in micro_batches(samples, self._config.micro_batch_tokens, policy.device):
+                    targets["ref_logprobs"][batch.index] = policy.logprobs(batch)[0]
+        return targets
+
+    def backward(self, samples: Sequence[Sample], targets: Targets) -> dict[str, float]:
+        config = self._config
+        logprobs = torch.empty_like(targets["sampler_logprobs"])
+        normalizer = {
+            "token_mean": len(logprobs),
+            "sequence_mean": len(samples),
+            "constant": len(samples) * config.max_new_tokens,
+        }[config.reduction]
+
+        totals: dict[str, Any] = {"loss": 0.0}
+        for batch in micro_batches(samples, config.micro_batch_tokens, self._policy.device):
+            fixed = {name: values[batch.index] for name, values in targets.items()}
+            loss, stats = self._loss(batch, fixed, normalizer)
+            loss.backward()
+            logprobs[batch.index] = stats.pop("logprobs")
+            totals["loss"] += loss.detach()
+            share = len(batch.tokens) / len(logprobs)
+            for name, value in stats.items():
+                totals[name] = totals.get(name, 0.0) + value.mean() * share
+
+        # The first update runs on the weights that sampled, so its log-probs are the old ones.
+        old_logprobs = targets.setdefault("old_logprobs", logprobs)
+        totals["logprob_gap"] = (old_logprobs - targets["sampler_logprobs"]).abs().mean()
+        return {name: float(value) for name, value in totals.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        """The reference is saved, since a model in memory no longer has its starting weights."""
+        return {"reference": self._reference}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._reference = {n: w.to(self._policy.device) for n, w in state["reference"].items()}
+
+    def _advantages(self, rewards: Tensor) -> Tensor:
+        if self._advantage_fn is None:
+            baseline, scale = self._config.baseline, self._config.advantage_scale
+            return ops.group_advantages(rewards, baseline=baseline, scale=scale).float()
+        return custom_advantages(self._advantage_fn, rewards)
+
+    def _loss(
+        self, batch: MicroBatch, fixed: Targets, normalizer: int
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        if self._custom_loss is not None:
+            return self._custom_loss(
+                *self._policy.logprobs(batch), batch.offsets, fixed, normalizer
+            )
+        config = self._config
+        correction: dict[str, Any] = {}
+        if config.correction != "none":
+            correction = {
+                "sampler_logprobs": fixed["sampler_logprobs"],
+                "correction": config.correction,
+                "correction_bounds": config.correction_bounds,
+            }
+        loss, stats = self._policy.loss(
+            batch,
+            fixed.get("old_logprobs"),
+            fixed["advantages"],
+            offsets=batch.offsets,
+            objective=config.objective,
+            clip_low=config.clip_low,
+            clip_high=config.clip_high,
+            dual_clip=config.dual_clip,
+            ref_logprobs=fixed.get("ref_logprobs"),
+            kl_coef=config.kl_coef,
+            kl=config.kl,
+            kl_importance=config.kl_importance,
+            entropy_coef=config.entropy_coef,
+            reduction="token_mean" if config.reduction == "constant" else config.reduction,
+            normalizer=normalizer,
+            **correction,
+        )
+        if not self._reference:
+            del stats["kl"]
+        return loss, stats
