@@ -172,6 +172,7 @@ def check_normalizer(normalizer: float | Tensor | None, like: Tensor, batch: Bat
             return
         normalizer = normalizer.item()
     # 0 is the honest count of a batch with nothing in it.
-    if check.number("normalizer", normalizer, 0.0) == 0 and like.numel():
-        if batch.mask is None or (check.readable(batch.mask) and batch.mask.any()):
-            raise ValueError("normalizer must be positive when any token is unmasked; got 0")
+    if check.number("normalizer", normalizer, 0.0) > 0 or like.numel() == 0:
+        return
+    if batch.mask is None or (check.readable(batch.mask) and batch.mask.any()):
+        raise ValueError("normalizer must be positive when any token is unmasked; got 0")

@@ -1,0 +1,90 @@
+#include "bindings/launch.h"
+
+#include <torch/csrc/stable/ops.h>
+
+#include <cstdlib>
+#include <string>
+#include <vector>
+
+namespace rl::bindings {
+namespace {
+
+// What this machine can run, slowest first.
+std::vector<std::string> available_isas() {
+  std::vector<std::string> isas = {"portable"};
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  // Every processor with AVX2 also has the F16C conversions.
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return isas;
+  isas.push_back("avx2");
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+    isas.push_back("avx512");
+  }
+#elif defined(__aarch64__)
+  isas.push_back("neon");
+#endif
+  return isas;
+}
+
+// The fastest, or the one that RL_ENGINE_CPU_ISA names; empty if that one cannot run here.
+const std::string& chosen_isa() {
+  static const std::string isa = []() -> std::string {
+    const char* wanted = std::getenv("RL_ENGINE_CPU_ISA");
+    if (!wanted || !*wanted) return available_isas().back();
+    for (const std::string& name : available_isas()) {
+      if (name == wanted) return name;
+    }
+    return "";
+  }();
+  return isa;
+}
+
+template <class Args>
+using Kernel = void (*)(const Args&, const Context&);
+
+template <class Args>
+Kernel<Args> cpu_kernel() {
+#if defined(__x86_64__)
+  if (chosen_isa() == "avx512") return avx512::run;
+  if (chosen_isa() == "avx2") return avx2::run;
+#elif defined(__aarch64__)
+  if (chosen_isa() == "neon") return neon::run;
+#endif
+  return portable::run;
+}
+
+void on_torch_threads(int64_t count, int64_t grain, Context::Body body, void* closure) {
+  torch::stable::parallel_for(0, count, grain,
+                              [&](int64_t begin, int64_t end) { body(begin, end, closure); });
+}
+
+template <class Args>
+void route(const Args& args, const torch::stable::Tensor& on, int64_t stream) {
+  STD_TORCH_CHECK(on.is_cpu(), "rl_engine was built without kernels for this device");
+  static const Kernel<Args> kernel = cpu_kernel<Args>();
+  const int threads = torch::stable::get_num_threads();
+  kernel(args, Context{on_torch_threads, threads, reinterpret_cast<void*>(stream)});
+}
+
+}  // namespace
+
+#define RL_DEFINE_LAUNCH(Args)                                                     \
+  void launch(const Args& args, const torch::stable::Tensor& on, int64_t stream) { \
+    route(args, on, stream);                                                       \
+  }
+RL_FOR_EACH_KERNEL(RL_DEFINE_LAUNCH)
+
+// The facts that module.cpp reports. It finds this function by name.
+extern "C" __attribute__((visibility("default"))) const char* rl_engine_fact(const char* key) {
+  static const std::string isas = [] {
+    std::string joined;
+    for (const std::string& name : available_isas()) joined += name + " ";
+    return joined;
+  }();
+  if (std::string(key) == "isa") return chosen_isa().c_str();
+  if (std::string(key) == "available_isas") return isas.c_str();
+  return "";
+}
+
+}  // namespace rl::bindings
