@@ -1,0 +1,39 @@
+"""Checks every op, on any back end and device, against a naive fp64 oracle.
+
+    for case in verify.cases("gae"):
+        result = verify.check(case, "native", "cpu")
+        assert result.passed, result
+
+Each op has one `Table`: an input builder, an oracle written from the op's contract, and its
+cases. To cover a new op, write its table in a module of its own and list it in `TABLES`.
+"""
+
+from rl_engine.verify import advantages, linear, logprobs, losses, sampling, scans
+from rl_engine.verify.inputs import Maker
+from rl_engine.verify.runner import Result, check
+from rl_engine.verify.table import Case, Table
+
+__all__ = ["TABLES", "Case", "Maker", "Result", "Table", "cases", "check"]
+
+TABLES = {
+    table.op: table
+    for table in (
+        logprobs.LOGPROB_ENTROPY,
+        linear.LINEAR_LOGPROB_ENTROPY,
+        sampling.SAMPLE,
+        scans.GAE,
+        scans.VTRACE,
+        advantages.GROUP_ADVANTAGES,
+        losses.POLICY_LOSS,
+        linear.LINEAR_POLICY_LOSS,
+    )
+}
+
+
+def cases(op: str | None = None) -> list[Case]:
+    """The cases of one op, or of all. Only the "torch" back end takes the fp64 ones."""
+    if op is None:
+        return [case for table in TABLES.values() for case in table.cases]
+    if op not in TABLES:
+        raise ValueError(f"op must be one of {', '.join(TABLES)}; got {op!r}")
+    return list(TABLES[op].cases)

@@ -1,0 +1,97 @@
+"""Seeded inputs, and the memory layouts that a kernel must cope with."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Inputs = dict[str, Any]
+"""The arguments of one call, by keyword. Gradients are checked for those that require them."""
+
+LAYOUTS = ("sliced", "transposed", "column_strided", "misaligned")
+"""The layouts that keep a tensor's values. "expanded" repeats its first row instead."""
+
+
+class Maker:
+    """Draws on the host, so that one seed gives the same numbers for every device."""
+
+    def __init__(
+        self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32, seed: int = 0
+    ) -> None:
+        self.device = torch.device(device)
+        self.dtype = dtype
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def normal(self, shape: Sequence[int], std: float = 1.0) -> Tensor:
+        return torch.empty(shape).normal_(0, std, generator=self.generator)
+
+    def uniform(self, shape: Sequence[int], low: float = 0.0, high: float = 1.0) -> Tensor:
+        return torch.empty(shape).uniform_(low, high, generator=self.generator)
+
+    def integers(self, shape: Sequence[int], high: int) -> Tensor:
+        return torch.randint(high, tuple(shape), generator=self.generator)
+
+    def flags(self, shape: Sequence[int], share: float) -> Tensor:
+        """Bools that are true with probability `share`."""
+        return self.uniform(shape) < share
+
+    def floats(
+        self, values: Tensor, keep: Tensor | None = None, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """`values` on the device and in the dtype, with NaN wherever `keep` is false."""
+        if dtype is None:
+            dtype = self.dtype
+        elif self.dtype == torch.float64:  # The contract does not mix fp64 with narrower types.
+            dtype = torch.float64
+        values = values.to(dtype)
+        if keep is not None:
+            keep = keep.reshape(keep.shape + (1,) * (values.ndim - keep.ndim))
+            values = values.masked_fill(~keep, math.nan)
+        return values.to(self.device)
+
+    def tokens(self, ids: Tensor, keep: Tensor | None, dtype: torch.dtype = torch.int64) -> Tensor:
+        """`ids` on the device, with ids far out of range wherever `keep` is false."""
+        if keep is not None:
+            bad = torch.where(self.flags(ids.shape, 0.5), -100, torch.iinfo(dtype).max)
+            ids = torch.where(keep, ids, bad)
+        return ids.to(self.device, dtype)
+
+    def mask(self, keep: Tensor | None, dtype: torch.dtype = torch.bool) -> Tensor | None:
+        return None if keep is None else keep.to(self.device, dtype)
+
+
+def lay_out(tensor: Tensor, layout: str) -> Tensor:
+    """A copy with other strides. Its gaps hold NaN or a bad value, so reading one shows."""
+    if tensor.ndim == 0 or layout == "contiguous":
+        return tensor
+    shape = tensor.shape
+
+    def buffer(*size: int) -> Tensor:
+        return tensor.new_full(size, math.nan if tensor.is_floating_point() else 113)
+
+    if layout == "expanded":
+        return tensor.detach()[:1].expand(shape).requires_grad_(tensor.requires_grad)
+    if layout == "sliced":
+        view = buffer(*(n + 1 for n in shape))[tuple(slice(n) for n in shape)]
+    elif layout == "transposed":
+        view = buffer(*reversed(shape)).permute(*reversed(range(tensor.ndim)))
+    elif layout == "column_strided":
+        view = buffer(*shape[:-1], 2 * shape[-1])[..., ::2]
+    elif layout == "misaligned":
+        view = buffer(tensor.numel() + 2)[1:-1].view(shape)
+    else:
+        raise ValueError(f"layout must be 'expanded' or one of {LAYOUTS}; got {layout!r}")
+    return view.copy_(tensor.detach()).detach().requires_grad_(tensor.requires_grad)
+
+
+def lay_out_all(inputs: Inputs, layout: str | dict[str, str]) -> Inputs:
+    """Applies one layout to every tensor, a different one to each ("mixed"), or one by name."""
+    names = [name for name, value in inputs.items() if isinstance(value, Tensor)]
+    if layout == "mixed":
+        turns = (*LAYOUTS, "contiguous")
+        layout = {name: turns[i % len(turns)] for i, name in enumerate(names)}
+    elif isinstance(layout, str):
+        layout = dict.fromkeys(names, layout)
+    return inputs | {name: lay_out(inputs[name], kind) for name, kind in layout.items()}

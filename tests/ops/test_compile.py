@@ -1,0 +1,139 @@
+"""`torch.compile(fullgraph=True)` against the oracles, and `torch.library.opcheck`."""
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from rl_engine import backends, ops, verify
+from rl_engine.verify import Maker, logprobs, losses, sampling, scans
+
+CASES = {str(case): case for case in verify.cases()}
+COMPILED = [
+    "logprob_entropy-every_option-bfloat16",
+    "logprob_entropy-sliced-float32",
+    "linear_logprob_entropy-fp32_head-bfloat16",
+    "gae-every_option_bt-float32",
+    "vtrace-mixed_tb-bfloat16",
+    "group_advantages-leave_one_out_batch_unscored-float32",
+    "policy_loss-clip_every_option-float32",
+    "policy_loss-gspo_packed-bfloat16",
+    "policy_loss-tensor_normalizer-float32",
+    "linear_policy_loss-every_head_option-float32",
+    "linear_policy_loss-frozen_head-bfloat16",
+    "linear_policy_loss-gspo_packed-float32",
+]
+SIZES = {
+    "logprob_entropy": {"kept": 0.8, "temperature": 0.7},
+    "linear_logprob_entropy": {"kept": 0.8},
+    "gae": scans.ENDS,
+    "policy_loss": {"kept": 0.8, **losses.KL},
+    "linear_policy_loss": {"kept": 0.8},
+}
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def compile_op(monkeypatch):
+    """Replaces an op with its compiled form, which `verify.check` then finds."""
+
+    def compile_op(op, backend="aot_eager", **options):
+        compiled = torch.compile(getattr(ops, op), fullgraph=True, backend=backend, **options)
+        monkeypatch.setattr(ops, op, compiled)
+
+    return compile_op
+
+
+def runs_our_kernels(function):
+    with profile(activities=[ProfilerActivity.CPU]) as profiler:
+        function()
+    return any(event.name.startswith("rl_engine::") for event in profiler.events())
+
+
+@pytest.mark.parametrize("name", COMPILED)
+def test_compiled_case(target, compile_op, name):
+    compile_op(CASES[name].op)
+    result = verify.check(CASES[name], *target)
+    assert result.passed, str(result)
+
+
+def test_inductor(target, compile_op):
+    if target.backend == "torch":
+        case = CASES["logprob_entropy-every_option-float32"]
+    else:
+        case = CASES["linear_policy_loss-every_head_option-float32"]
+    compile_op(case.op, backend="inductor")
+    result = verify.check(case, *target)
+    assert result.passed, str(result)
+
+
+@pytest.mark.parametrize("op", SIZES)
+def test_dynamic_shapes(target, compile_op, op):
+    compile_op(op, dynamic=True)
+    for index, shape in enumerate([(4, 9), (6, 13)]):
+        # The PyTorch path of a scan is a loop over the steps, which a trace must unroll.
+        stance = "fail_on_recompile" if index and target.backend != "torch" else "default"
+        with torch.compiler.set_stance(stance):
+            result = verify.check(
+                verify.TABLES[op].case("sized", shape=shape, **SIZES[op]), *target
+            )
+        assert result.passed, str(result)
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {}, sampling.EVERY_FILTER], ids=str)
+def test_compiled_sample(target, options):
+    logits = sampling.build(Maker(target.device))["logits"]
+    results = []
+    for sample in (ops.sample, torch.compile(ops.sample, fullgraph=True, backend="aot_eager")):
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            results.append(tuple(sample(logits, **options)))
+    torch.testing.assert_close(*results)
+
+
+def test_a_compiled_op_follows_a_change_of_back_end():
+    inputs = logprobs.build(Maker())
+    compiled = torch.compile(ops.logprob_entropy, fullgraph=True, backend="aot_eager")
+    for backend in ("native", "torch", "native"):
+        with backends.use(backend):
+            compiled(**inputs)
+            assert runs_our_kernels(lambda: compiled(**inputs)) == (backend == "native")
+
+
+@pytest.mark.parametrize("bad", [-100, 5, 2**40])
+def test_a_bad_token_gives_nan_or_an_error_when_compiled(target, bad):
+    compiled = torch.compile(ops.logprob_entropy, fullgraph=True, backend="aot_eager")
+    logits = torch.zeros(2, 5, device=target.device)
+    try:
+        result = compiled(logits, torch.tensor([1, bad], device=target.device))
+    except (RuntimeError, ValueError, IndexError) as error:
+        if isinstance(error, torch._dynamo.exc.TorchDynamoException):
+            raise
+    else:
+        assert result.logprobs.isnan().tolist() == [False, True]
+
+
+def test_opcheck_on_every_registered_op(spy, monkeypatch):
+    # The ops that stand in for the kernels are called only while a trace is being made.
+    with monkeypatch.context() as patch, backends.use("native"):
+        for tracing in (False, True):
+            patch.setattr(torch.compiler, "is_compiling", lambda tracing=tracing: tracing)
+            for case in verify.cases():
+                if "quick" in case.tags and case.dtype == torch.bfloat16:
+                    inputs = case.inputs()
+                    with spy:
+                        output = getattr(ops, case.op)(**inputs)[0]
+                        if output.requires_grad:
+                            output.sum().backward()
+    calls = {op.name(): (op, args, kwargs) for op, args, kwargs, _ in spy.kernels}
+    registered = torch._C._dispatch_get_all_op_names()
+    assert set(calls) == {name for name in registered if name.startswith("rl_engine::")}
+
+    for name, (op, args, kwargs) in calls.items():
+        args = tuple(x.detach() if torch.is_tensor(x) else x for x in args)
+        # A raw kernel writes into its arguments and is never traced, so it has a schema alone.
+        only = {"test_utils": "test_schema"} if name.endswith("_kernel") else {}
+        assert set(torch.library.opcheck(op, args, kwargs, **only).values()) == {"SUCCESS"}

@@ -1,0 +1,46 @@
+"""Every case of every op, on every back end, against the fp64 oracles."""
+
+import pytest
+import torch
+
+from rl_engine import ops, verify
+
+TORCH_ONLY = {"group_advantages"}
+KERNEL_CASES = [case for case in verify.cases() if case.dtype != torch.float64]
+FP64_CASES = [case for case in verify.cases() if case.dtype == torch.float64]
+
+
+def expected_backend(case, target):
+    return "torch" if case.op in TORCH_ONLY else target.backend
+
+
+@pytest.mark.parametrize("case", KERNEL_CASES, ids=str)
+def test_case(case, target):
+    result = verify.check(case, *target)
+    assert result.passed, str(result)
+    assert result.ran == {expected_backend(case, target)}
+
+
+@pytest.mark.parametrize("case", FP64_CASES, ids=str)
+def test_case_in_fp64(case):
+    result = verify.check(case, "torch")
+    assert result.passed, str(result)
+    assert result.ran == {"torch"}
+
+
+@pytest.mark.parametrize("case", [c for c in KERNEL_CASES if "quick" in c.tags], ids=str)
+def test_the_selected_back_end_does_the_work(case, target, spy):
+    inputs = case.inputs(target.device)
+    with spy:
+        getattr(ops, case.op)(**inputs)
+    assert bool(spy.kernels) == (expected_backend(case, target) != "torch")
+
+
+def test_every_op_has_a_table_with_quick_cases():
+    public = {name for name in ops.__all__ if name.islower()}
+    assert {case.op for case in verify.cases() if "quick" in case.tags} == public
+
+
+def test_case_names_are_unique():
+    names = [str(case) for case in verify.cases()]
+    assert len(set(names)) == len(names)
