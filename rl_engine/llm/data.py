@@ -73,7 +73,7 @@ def load_prompts(data: Any) -> PromptSet:
     if isinstance(data, str) and data in TASKS:
         return _from_memory(TASKS[data].train(), data, source=data)
     if isinstance(data, (str, os.PathLike)):
-        path = Path(data).expanduser()
+        path = Path(os.path.expanduser(data))
         if not os.path.exists(path):
             raise UserError(
                 f"there is no data file {os.fspath(data)}. Give a JSON Lines file or a built-in "

@@ -1,18 +1,14 @@
 """What a run shows while it trains: a live display on a terminal, plain lines anywhere else."""
 
-import math
 import os
 import re
 import sys
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rich.console import Console, Group
-from rich.live import Live
-from rich.progress_bar import ProgressBar
-from rich.table import Table
-from rich.text import Text
+if TYPE_CHECKING:
+    from rl_engine.runs._live import LiveDisplay
 
 # metric -> (label, format). Those that a run does not have are left out.
 _SHOWN = {
@@ -42,21 +38,16 @@ class Progress:
     def __init__(self, total: int, start: int = 0) -> None:
         self._total, self._start, self._step = total, start, start
         self._began = time.monotonic()
-        self._reward_history: list[float] = []
         self._sample = ""
-        self._live: Live | None = None
+        self._live: LiveDisplay | None = None
 
     def __enter__(self) -> "Progress":
         self._began = time.monotonic()
-        console = Console(markup=False, highlight=False, emoji=False)
-        if console.file.isatty() and console.is_interactive:
-            self._live = Live(
-                self._panel("", ""),
-                console=console,
-                refresh_per_second=2,
-                redirect_stderr=sys.stderr.isatty(),
-            )
-            self._live.start(refresh=True)
+        if sys.stdout.isatty():
+            from rl_engine.runs._live import LiveDisplay
+
+            live = LiveDisplay(self._total)
+            self._live = live if live.start(self._step) else None
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -75,23 +66,19 @@ class Progress:
         if sample is not None:
             shortened = sample[:_SAMPLE_LENGTH] + "..." * (len(sample) > _SAMPLE_LENGTH)
             self._sample = printable(shortened, one_line=True)
+        timing = self._timing()
         if self._live:
-            if metrics.get("reward") is not None and math.isfinite(metrics["reward"]):
-                self._reward_history = [*self._reward_history[-39:], metrics["reward"]]
-            self._live.update(self._panel(figures, self._timing()))
+            self._live.show(self._step, figures, timing, metrics.get("reward"), self._sample)
         else:
-            parts = [self._position(), figures, self._timing()]
-            _write("  ".join(parts) + (f"  | {self._sample}" if sample is not None else ""))
+            line = f"step {self._step}/{self._total}  {figures}  {timing}"
+            _write(line if sample is None else f"{line}  | {self._sample}")
 
     def note(self, text: str) -> None:
         """Print a line that stays, above the live display."""
         if self._live:
-            self._live.console.print(Text(printable(text)))
+            self._live.note(printable(text))
         else:
             _write(printable(text))
-
-    def _position(self) -> str:
-        return f"step {self._step}/{self._total}"
 
     def _timing(self) -> str:
         spent = time.monotonic() - self._began
@@ -99,28 +86,6 @@ class Progress:
             return f"took {_clock(spent)}"
         per_step = spent / max(self._step - self._start, 1)
         return f"{_clock(per_step * (self._total - self._step))} left"
-
-    def _panel(self, figures: str, timing: str) -> Group:
-        bar = Table.grid(padding=(0, 2))
-        bar.add_row(
-            Text(self._position(), "bold"),
-            ProgressBar(self._total, self._step, width=40),
-            Text(timing, "cyan"),
-        )
-        lines = [Text(figures)] if figures else []
-        if len(self._reward_history) > 1:
-            lines.append(
-                Text.assemble(("reward  ", "dim"), (_spark(self._reward_history), "green"))
-            )
-        if self._sample:
-            lines.append(Text.assemble(("sample  ", "dim"), self._sample))
-        return Group(bar, *lines)
-
-
-def _spark(values: list[float]) -> str:
-    levels = "▁▂▃▄▅▆▇█" if printable("▁") == "▁" else "_.-=+*%#"
-    low, span = min(values), max(values) - min(values)
-    return "".join(levels[round(7 * (value - low) / span) if span else 0] for value in values)
 
 
 def _clock(seconds: float) -> str:

@@ -1,0 +1,57 @@
+"""The `rl-engine` command. Each subcommand is a module with `main(argv) -> exit code`."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+
+from rl_engine import __version__
+from rl_engine.cli._menu import choose
+from rl_engine.errors import UserError
+from rl_engine.runs import printable
+
+__all__ = ["main"]
+
+_COMMANDS = {
+    "train": "Start a run.",
+    "resume": "Continue a run from its newest checkpoint.",
+    "eval": "Score a run's latest weights on held-out data.",
+    "plot": "Draw a run's curves to a PNG.",
+    "doctor": "Show what was built, what each op will use, and how to get what is missing.",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. A user's mistake gives 2, and a signal 128 plus its number."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if arguments == ["--version"]:
+        print(f"rl-engine {__version__}")
+        return 0
+    format_warning, warnings.formatwarning = warnings.formatwarning, _format_warning
+    try:
+        command = choose("rl-engine", "command", _COMMANDS, arguments)
+        return import_module(f"{__name__}.{command}").main(arguments[1:])
+    except UserError as error:
+        if os.environ.get("RL_ENGINE_TRACEBACK") == "1":
+            raise
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as in `| head`; without this, the flush at exit fails again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except SystemExit as stop:  # how the parsers end `--help` and a bad flag
+        if not isinstance(stop.code, int):
+            raise
+        return stop.code
+    finally:
+        warnings.formatwarning = format_warning
+
+
+def _format_warning(
+    message: Warning | str, category: type[Warning], filename: str, lineno: int, line: object = None
+) -> str:
+    return f"warning: {printable(str(message))}\n"
