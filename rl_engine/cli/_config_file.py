@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -54,4 +54,9 @@ def _yaml(text: str) -> Any:
     return {} if table is None else table
 
 
-_PARSERS = {".json": json.loads, ".toml": _toml, ".yaml": _yaml, ".yml": _yaml}
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    ".json": json.loads,
+    ".toml": _toml,
+    ".yaml": _yaml,
+    ".yml": _yaml,
+}

@@ -17,7 +17,7 @@ def _plot(run: Path, /, out: Path | None = None, metrics: tuple[str, ...] = ()) 
     Args:
         run: The run's folder.
         out: Where to write it; curves.png in the run's folder by default.
-        metrics: Which metrics to draw; all by default.
+        metrics: Which metrics to draw; the main ones by default.
     """
     print(runs.printable(str(runs.plot(run, out, metrics))))
     return 0

@@ -74,6 +74,8 @@ def _parse(line: str) -> Any:
         byte = ord(line[error.start]) & 0xFF
         raise UserError(f"byte {byte:#x} is not UTF-8. Save the file as UTF-8") from None
     except json.JSONDecodeError as error:
+        if line.startswith("["):
+            raise UserError(f"a JSON array starts here, but {_FORM}") from None
         cause = error.msg.removesuffix(" at")
         raise UserError(f"not valid JSON ({cause} at column {error.colno}). {_FORM}") from None
     except RecursionError:

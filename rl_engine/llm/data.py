@@ -4,6 +4,8 @@ import copy
 import hashlib
 import json
 import os
+import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,8 @@ from rl_engine.llm._json_lines import DECODER, MAX_DEPTH, check_depth, read_rows
 from rl_engine.llm.tasks import TASKS
 
 __all__ = ["PromptSet", "load_eval_prompts", "load_prompts"]
+
+_ROLES = ("user", "system", "assistant", "tool")
 
 
 class PromptSet:
@@ -155,6 +159,11 @@ def _check_message(message: Any, name: str) -> None:
         raise UserError(
             f'{name} must be like {{"role": "user", "content": "..."}}; got {message!r:.60}'
         )
+    if (role := message["role"]) not in _ROLES:
+        # A chat template drops a misspelt role, or writes it out, without a word.
+        meant = re.sub(r"\W", "", unicodedata.normalize("NFKC", role)).lower()
+        if meant in _ROLES:
+            raise UserError(f"{name} has the role {role!r}; chat templates expect {meant!r}")
     content = message.get("content")
     if isinstance(content, str):
         _check_text(content, name)

@@ -95,7 +95,10 @@ def evaluate(run: Path, data: str | None, device: str | None) -> Report:
 
 def _train(inputs: Inputs, config: llm.GRPOConfig, **options: Any) -> int:
     data = load_prompts(inputs.data)
-    held_out = None if inputs.eval_data is None else load_prompts(inputs.eval_data)
+    if held_out := load_eval_prompts(inputs.eval_data):
+        held_out.source = inputs.eval_data  # a task's name, which here means its held-out split
+    elif inputs.eval_data is not None:
+        held_out = load_prompts(inputs.eval_data)
     _check(inputs.reward, config, data, held_out)
     trainer = llm.GRPOTrainer(
         inputs.model,

@@ -87,6 +87,9 @@ def replace_folder(path: Path) -> Iterator[Path]:
             new.mkdir(parents=True)
             yield new
             for entry in [*new.rglob("*"), new]:
+                if entry.suffix == ".safetensors":  # made private, whatever the umask says
+                    with suppress(OSError):
+                        entry.chmod(new.stat().st_mode & 0o666)
                 sync(entry)
             if path.exists():
                 path.rename(old)

@@ -48,7 +48,8 @@ class _Encoder:
         if isinstance(value, torch.Tensor):
             return {"tensor": self._store(value.detach(), path)}
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-            data = torch.from_numpy(np.require(value, requirements="CW").reshape(-1).view(np.uint8))
+            flat = np.require(value, requirements=["C", "W"]).reshape(-1)
+            data = torch.from_numpy(flat.view(np.uint8))
             return {"array": [self._store(data, path), value.dtype.str, value.shape]}
         if isinstance(value, Mapping):
             pairs = [

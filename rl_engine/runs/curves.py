@@ -13,8 +13,11 @@ from rl_engine.runs import _disk
 from rl_engine.runs.folder import read_config, read_metrics
 from rl_engine.runs.progress import printable
 
-_FIRST = ("reward", "eval/reward", "loss", "grad_norm", "entropy", "kl", "logprob_gap")
-_MAX_PANELS = 24
+_HEADLINES = (
+    *("reward", "eval/reward", "loss", "grad_norm", "entropy", "kl"),
+    *("logprob_gap", "completion_length", "tokens_per_second"),
+)
+_MAX_PANELS = 12
 
 
 def plot(
@@ -22,7 +25,7 @@ def plot(
     out: str | os.PathLike[str] | None = None,
     metrics: Sequence[str] = (),
 ) -> Path:
-    """Draw `metrics` (by default all, up to 24) of the run in `path` to `<run>/curves.png`."""
+    """Draw `metrics` (by default the main ones) of the run in `path` to `<run>/curves.png`."""
     read_config(path)
     curves = _curves(read_metrics(path))
     if not curves:
@@ -33,11 +36,17 @@ def plot(
     target = run / "curves.png" if out is None else Path(out).expanduser()
     if target.suffix.lower() != ".png":
         raise UserError(f"the plot is a PNG, so its name must end in .png; got {out}")
-    if not metrics:
-        metrics = [name for name in dict.fromkeys([*_FIRST, *curves]) if name in curves]
-        metrics = metrics[:_MAX_PANELS]
-    _disk.replace_file(target, _draw(run.name, {name: curves[name] for name in metrics}))
+    chosen = {name: curves[name] for name in metrics or _main_metrics(curves)}
+    _disk.replace_file(target, _draw(run.name, chosen))
     return target
+
+
+def _main_metrics(curves: dict[str, dict[int, float]]) -> list[str]:
+    """The headlines, the parts of a reward that has several, then whatever else moves."""
+    parts = [name for name in curves if name.startswith("reward/")]
+    moving = [name for name in curves if name not in parts and len({*curves[name].values()}) > 1]
+    names = dict.fromkeys([*_HEADLINES, *(parts if len(parts) > 1 else []), *moving])
+    return ([name for name in names if name in curves] or list(curves))[:_MAX_PANELS]
 
 
 def _curves(rows: list[dict[str, Any]]) -> dict[str, dict[int, float]]:

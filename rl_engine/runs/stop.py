@@ -2,7 +2,9 @@
 
 import os
 import signal
+import sys
 import threading
+from contextlib import suppress
 from signal import Signals
 from typing import Any
 
@@ -18,6 +20,7 @@ class StopRequest:
         self.signal: Signals | None = None
         self._previous: dict[Signals, Any] = {}
         self._pid = os.getpid()
+        self._notice: threading.Thread | None = None
 
     @property
     def requested(self) -> bool:
@@ -33,15 +36,25 @@ class StopRequest:
         while self._previous:
             number, handler = self._previous.popitem()
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if self._notice:
+            self._notice.join(timeout=1)
 
     def _handle(self, number: int, frame: object) -> None:
         if os.getpid() != self._pid:
             # A forked worker inherits this handler. It must still die of `terminate()`, and must
             # outlive the Ctrl-C that the terminal sends to the whole group, to finish the step.
             if number == signal.SIGTERM:
-                self.__exit__()
+                signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)
         elif self.signal is None:
             self.signal = Signals(number)
+            # From a thread, as the code that was interrupted may itself be printing.
+            self._notice = threading.Thread(target=_acknowledge, daemon=True)
+            self._notice.start()
         elif number == signal.SIGINT:
             raise KeyboardInterrupt
+
+
+def _acknowledge() -> None:
+    with suppress(OSError):
+        print("finishing this step to save it; Ctrl-C now quits without saving", file=sys.stderr)

@@ -11,6 +11,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rl_engine import llm
+from rl_engine.llm.tasks import TASKS
 from rl_engine.runs import read_checkpoint, read_config, read_metrics
 from tests.cli.processes import Command
 from tests.llm import tiny
@@ -212,9 +213,15 @@ def test_eval_scores_the_latest_weights_and_writes_nothing(project, start, whole
 
 
 def test_a_built_in_task(project, start):
+    (project / "split.py").write_text("def size(prompts): return [len(prompts)] * len(prompts)")
+    task = ["--data", "arithmetic", "--eval-data", "arithmetic"]
     start(
-        *TRAIN[:4], "--data", "arithmetic", "--reward", "arithmetic", *TRAIN[10:], "--steps", 1
+        *TRAIN[:4], *TRAIN[10:], *task, "--reward", "arithmetic", "split.py:size", "--steps", 1
     ).finish()
+    assert read_metrics(project / "run")[0]["eval/reward/size"] == len(
+        TASKS["arithmetic"].held_out()
+    )
+    assert read_config(project / "run")["eval_data"] == "arithmetic"
     assert "the held-out prompts of arithmetic" in start("eval", "run", "--show", 0).finish()
     assert start("plot", "run").finish().strip() == str(project / "run" / "curves.png")
     assert (project / "run" / "curves.png").read_bytes().startswith(b"\x89PNG")

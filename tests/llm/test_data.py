@@ -51,6 +51,8 @@ def test_a_file_as_people_save_it(load, content):
         (b'{"prompt": "a"} {"prompt": "b"}', "Extra data"),
         (b"prompt,answer", "one whole object on each line"),
         (b'[{"prompt": "a"}]', "a row must be an object"),
+        (b"[", "a JSON array starts here"),
+        (b'{"prompt": [{"role": "User ", "content": "a"}]}', "chat templates expect 'user'"),
         (b'{"Prompt": "a"}', "no \"prompt\". Its keys are ['Prompt']"),
         (b'{"prompt": null}', "text or a list of messages; got None"),
         (b'{"prompt": ""}', "empty"),
@@ -63,7 +65,7 @@ def test_a_file_as_people_save_it(load, content):
         (b'{"prompt": "a", "x": ' + b"[" * 64 + b"]" * 64 + b"}", "more than 64 levels"),
         (b"[" * 200_000, "more than 64 levels"),
     ],
-    ids=range(16),
+    ids=range(18),
 )
 def test_a_bad_row_is_named_by_file_and_line(load, line, cause):
     with pytest.raises(UserError, match=r"train\.jsonl line 4: ") as error:

@@ -86,6 +86,11 @@ def test_an_object_is_refused_rather_than_pickled(run):
     assert os.listdir(run.path / "checkpoints") == []
 
 
+def test_whoever_can_read_the_manifest_can_read_the_tensors(run):
+    (folder,) = save_steps(run, 1)
+    assert len({file.stat().st_mode for file in folder.iterdir()}) == 1
+
+
 def test_the_newest_few_are_kept(run):
     save_steps(run, 9, 10, 99_999_999, 100_000_000, 100_000_000, keep=2)
     assert set(os.listdir(run.path / "checkpoints")) == {"step-99999999", "step-100000000"}

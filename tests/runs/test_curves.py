@@ -5,9 +5,11 @@ from rl_engine.errors import UserError
 from rl_engine.runs import plot
 
 
-def test_a_panel_for_each_numeric_metric_whatever_its_name(run, recwarn):
+def test_a_panel_for_each_metric_that_moves_whatever_its_name(run, recwarn):
     for step in range(1, 61):
-        run.log({"step": step, "reward": step / 60, r"$\nope{$ 日本\ud800": 1, "a": None, "b": "x"})
+        run.log(
+            {"step": step, "reward": step / 60, r"$\nope{$ 日本\ud800": -step, "a": 1, "b": "x"}
+        )
     both = imread(plot(run.path))
     one = imread(plot(run.path, run.path / "one.png", ["reward"]))
     assert both.shape[1] == 2 * one.shape[1]

@@ -9,7 +9,7 @@ from rl_engine.runs import StopRequest
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_becomes_a_request(number):
+def test_a_signal_becomes_a_request(number, capsys):
     before = signal.getsignal(number)
     with StopRequest() as stop:
         assert not stop.requested
@@ -17,6 +17,7 @@ def test_a_signal_becomes_a_request(number):
         signal.raise_signal(signal.SIGTERM)  # schedulers repeat it
     assert (stop.requested, stop.signal) == (True, number)
     assert signal.getsignal(number) == before
+    assert capsys.readouterr().err.count("finishing this step") == 1
 
 
 def test_a_second_ctrl_c_interrupts():
