@@ -34,7 +34,8 @@ def loss_oracle(**inputs: Any) -> dict[str, Tensor]:
     per_token = logprob_oracle(**{name: inputs[name] for name in HEAD if name in inputs})
     rest = {name: value for name, value in inputs.items() if name not in HEAD}
     stats = {f"stats.{name}": value.detach() for name, value in per_token.items()}
-    return losses.oracle(mask=inputs.get("mask"), **per_token | rest) | stats
+    rest.update(per_token, mask=inputs.get("mask"))
+    return losses.oracle(**rest) | stats
 
 
 def build_head(

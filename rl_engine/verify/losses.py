@@ -235,6 +235,7 @@ add("square", shape=(5, 5), row_advantages=True)
 for steps in (1, 3, 4, 5, 8, 15, 16, 17, 31, 32, 33, 1023, 1025, 2049):
     add(f"steps_{steps}", DTYPES[:2], shape=(3, steps), kept=0.9, **EVERY_OPTION)
 add("many_tokens", tag="heavy", shape=(67, 1031), kept=0.9, row_advantages=True, **KL)
+add("one_long_row", DTYPES[:1], tag="heavy", shape=(1, 200_003), kept=0.9, **KL)
 add("long_gspo_rows", shape=(7, 301), objective="gspo", dual_clip=5.0)
 
 for objective in ("clip", "gspo", "cispo"):

@@ -24,7 +24,6 @@ COMPILED = [
 ]
 SIZES = {
     "logprob_entropy": {"kept": 0.8, "temperature": 0.7},
-    "linear_logprob_entropy": {"kept": 0.8},
     "gae": scans.ENDS,
     "policy_loss": {"kept": 0.8, **losses.KL},
     "linear_policy_loss": {"kept": 0.8},
@@ -74,7 +73,7 @@ def test_inductor(target, compile_op):
 def test_dynamic_shapes(target, compile_op, op):
     compile_op(op, dynamic=True)
     for index, shape in enumerate([(4, 9), (6, 13)]):
-        # The PyTorch path of a scan is a loop over the steps, which a trace must unroll.
+        # The PyTorch paths loop over steps or chunks, which a trace unrolls for each size.
         stance = "fail_on_recompile" if index and target.backend != "torch" else "default"
         with torch.compiler.set_stance(stance):
             result = verify.check(

@@ -221,3 +221,27 @@ def test_vtrace_does_not_read_the_next_episode(tensor):
     values, zeros = tensor([2.0, 2, 50, 50]), tensor([0.0] * 4)
     options = {"dim": 0, "gamma": 1.0, "next_values": values, "truncated": tensor([0, 1, 0, 0])}
     close(ops.vtrace(zeros, values, zeros, **options).advantages, [0, 0, 0, 0])
+
+
+@pytest.mark.parametrize("softcap", [None, 30.0])
+def test_an_unmasked_nan_logit_shows_in_its_own_row_alone(tensor, softcap):
+    logits = tensor([[0.0] * 40 + [NAN] + [0.0] * 40, [0.0] * 81])
+    for output in ops.logprob_entropy(logits, tensor([0, 0]), softcap=softcap):
+        assert output.isnan().tolist() == [True, False]
+
+
+@pytest.mark.parametrize("objective", ["clip", "gspo", "cispo"])
+@pytest.mark.parametrize(
+    "name", ["logprobs", "old_logprobs", "advantages", "ref_logprobs", "sampler_logprobs"]
+)
+def test_no_clamp_hides_an_unmasked_nan(tensor, objective, name):
+    names = "logprobs", "old_logprobs", "advantages", "ref_logprobs", "sampler_logprobs"
+    inputs = dict.fromkeys(names, tensor([[-1.0] * 3])) | {name: tensor([[-1, NAN, -1]])}
+    assert ops.policy_loss(**inputs, objective=objective, kl_coef=0.1).loss.isnan()
+
+
+def test_a_nan_stays_inside_its_episode(tensor):
+    rewards, zeros = tensor([1, 1, NAN]), tensor([0.0] * 3)
+    options = {"dim": 0, "gamma": 0.5, "lam": 1.0, "terminated": tensor([0, 1, 0])}
+    close(ops.gae(rewards, zeros, **options).returns[:2], [1.5, 1])
+    close(ops.vtrace(rewards, zeros, zeros, **options).returns[:2], [1.5, 1])
