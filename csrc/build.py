@@ -16,8 +16,8 @@ SOURCES = Path(__file__).resolve().parent
 # No contraction, so that only explicit fused multiply-adds round once and results are repeatable.
 FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off"]
 FLAGS += ["-fno-math-errno", f"-I{SOURCES}", "-Wall", "-Wno-psabi"]
-# GCC 12 raises this inside its own AVX-512 header; Clang does not know the flag.
-FLAGS += ["-Wno-maybe-uninitialized", "-Wno-unknown-warning-option"]
+# GCC 12 raises these inside its own AVX-512 header; Clang does not know the second.
+FLAGS += ["-Wno-uninitialized", "-Wno-maybe-uninitialized", "-Wno-unknown-warning-option"]
 
 # torch's stable ABI as of 2.11: one build loads on that release and every later one.
 STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020b000000000000"
@@ -39,6 +39,10 @@ def compiler() -> list[str]:
     return shlex.split(os.environ.get("CXX") or "c++")
 
 
+def _version() -> str:
+    return subprocess.check_output([*compiler(), "--version"], text=True, stderr=subprocess.STDOUT)
+
+
 def package_dir(name: str) -> Path | None:
     spec = importlib.util.find_spec(name)
     return Path(spec.origin).parent if spec and spec.origin else None
@@ -51,7 +55,7 @@ def obstacle() -> str | None:
     if package_dir("torch") is None:
         return "torch is not visible to the build, as is usual without --no-build-isolation"
     try:
-        subprocess.run([*compiler(), "--version"], check=True, capture_output=True)
+        _version()
     except (OSError, subprocess.CalledProcessError):
         return f"there is no working C++ compiler ({shlex.join(compiler())})"
     return None
@@ -112,6 +116,9 @@ def _shell(words: Sequence[str]) -> str:
 def cpu_objects(plan: Plan, isa: str, command: Sequence[str], name: str = "") -> list[str]:
     """Every CPU kernel for one instruction set, in the namespace `name` if given."""
     command = [*command, *ISA_FLAGS[isa], f"-DRL_ISA={name or isa}"]
+    if isa.startswith("avx") and "Free Software Foundation" in _version():
+        # On x86 GCC leaves long dependency chains uninterleaved by default, which costs a tenth.
+        command += ["-fschedule-insns", "-fsched-pressure"]
     return [plan.compile(x, name or isa, command) for x in sorted(SOURCES.glob("cpu/*.cpp"))]
 
 

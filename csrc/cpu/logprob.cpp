@@ -46,7 +46,7 @@ void backward_row(const LogprobBackward& a, int64_t r) {
   const double per_weight = -std::exp(-log_sum);
   const Vec constant = splat(per_weight * (d_logprob + d_entropy * (a.entropy[r] - log_sum)));
   const Vec slope = splat(per_weight * d_entropy * kLn2);
-  const Vec peak = splat(a.peak[r]), gain2 = splat(base2(a.transform.gain));
+  const Vec peak = splat(a.peak[r]), gain2 = splat(a.transform.gain * kLog2e);
   const auto through_cap = [](Vec d, Vec y) {
     y = max(splat(-1.0f), y);
     return Capped ? d * fma(-y, y, splat(1.0f)) : d;

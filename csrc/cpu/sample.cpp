@@ -1,5 +1,7 @@
 // Reads each row from memory once; its other passes run from the cache, and bound the time.
 // Top-k and top-p are cut-offs on the logit, found by bisection over a shrinking set: no sort.
+#include <array>
+
 #include "cpu/softmax.h"
 #include "cpu/threads.h"
 
@@ -41,16 +43,40 @@ Split split(const Tokens& tokens, float pivot) {
   return result;
 }
 
+#if defined(RL_AVX2)
+// For each set of lanes, their numbers in order, one a byte.
+constexpr auto kSetLanes = [] {
+  std::array<uint64_t, 256> table = {};
+  for (int set = 0; set < 256; ++set) {
+    for (int lane = 7; lane >= 0; --lane) {
+      if (set >> lane & 1) table[set] = table[set] << 8 | lane;
+    }
+  }
+  return table;
+}();
+#endif
+
+// The lanes in `set`, moved to the front.
+RL_INLINE Vec compress(Vec v, uint32_t set) {
+#if defined(RL_AVX512)
+  return _mm512_maskz_compress_ps(set, v);
+#elif defined(RL_AVX2)
+  return _mm256_permutevar8x32_ps(v, _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kSetLanes[set])));
+#else
+  float lanes[kLanes] = {};
+  for (int i = 0, n = 0; i < kLanes; n += set >> i++ & 1) lanes[n] = v[i];
+  return load(lanes);
+#endif
+}
+
 // Moves the tokens with logits in [low, high] to `to`, which may be where they are.
 Tokens compact(const Tokens& from, float low, float high, Tokens to) {
   to.n = 0;
   for (int64_t i = 0; i < from.n; i += kLanes) {
-    const Vec y = load(from.y + i);
-    for (uint32_t bits = to_bits((y >= low) & (y <= high)); bits; bits &= bits - 1) {
-      const int64_t at = i + __builtin_ctz(bits);
-      to.y[to.n] = from.y[at];
-      to.w[to.n++] = from.w[at];
-    }
+    const Vec y = load(from.y + i), w = load(from.w + i);
+    const uint32_t set = to_bits((y >= low) & (y <= high));
+    store(to.y + to.n, compress(y, set)), store(to.w + to.n, compress(w, set));
+    to.n += __builtin_popcount(set);
   }
   for (; to.n % kLanes; ++to.n) to.y[to.n] = -kInf, to.w[to.n] = 0;
   return to;
@@ -71,7 +97,7 @@ float cutoff(Tokens tokens, const Tokens& spare, float low, float high, bool by_
     } else {
       high = s.below, over_high = s.count, measure_over_high = measure;
     }
-    if ((from_low - over_high) * 12 <= tokens.n && tokens.n > 16 * kLanes) {
+    if ((from_low - over_high) * 3 <= tokens.n && tokens.n > 16 * kLanes) {
       tokens = compact(tokens, low, high, spare);
       wanted -= measure_over_high;
       from_low = tokens.n, over_high = 0, measure_over_high = 0;
@@ -130,7 +156,7 @@ int64_t choose(const Sample& a, const LogitRow& row, const Softmax& softmax, dou
   const int64_t vocab = a.logits.vocab, n = round_up(vocab, kStep);
   float* memory = scratch(4 * n);
   const Tokens tokens{memory, memory + n, n}, spare{memory + 2 * n, memory + 3 * n, 0};
-  const float gain2 = base2(a.gain);
+  const float gain2 = a.gain * kLog2e;
   for (int64_t begin = 0; begin < vocab; begin += kBlock) {
     const int64_t count = std::min(kBlock, vocab - begin);
     const float* block = row.block(begin, count, tokens.y + begin);

@@ -1,130 +1,212 @@
-// Reads each input once and writes two outputs; bound by the cache's bandwidth. A lane follows
-// one row backwards in time. Rows that lie along time are transposed in square tiles on the way in
-// and out, so every layout runs the same arithmetic and gives the same bits.
+// Reads each input once and writes two outputs; bound by the cache's bandwidth.
+//
+// Both scans are x[t] = term[t] + decay[t] * x[t + 1]. A block of the batch takes three phases
+// while it is in L1: form term and decay, solve, write out. The outer two stream along whichever
+// axis is contiguous. The solve gives each row a lane, transposing if need be, so every layout
+// runs the same arithmetic and gives the same bits.
 #include "cpu/math.h"
 #include "cpu/threads.h"
 
 namespace rl::RL_ISA {
 namespace {
 
-// `rows` rows from row b, `steps` steps from step t. In a tile, tile[step] holds a row per lane.
-struct Window {
+constexpr int64_t kBlockSize = 2048;
+
+// Rows [b, b + rows) at steps [t, t + steps), as lines along the contiguous axis. A buffer holds
+// line i from i * pitch.
+struct Block {
+  bool along_time;
   int64_t b, t, rows, steps;
+  int64_t lines = along_time ? rows : steps, length = along_time ? steps : rows;
+  int64_t pitch = round_up(length, kLanes);
+
+  template <class T>
+  T* start(const Series<T>& x, int64_t line) const {
+    return along_time ? &x.at(b + line, t) : &x.at(b, t + line);
+  }
+
+  template <class T>
+  int64_t stride(const Series<T>& x) const {
+    return along_time ? x.time_stride : x.batch_stride;
+  }
 };
 
-template <class T, int Steps>
-__attribute__((noinline)) void gather(const Series<const T>& x, Window w, Vec (&tile)[Steps]) {
-  for (int s = 0; s < w.steps; ++s) {
-    T lanes[kLanes] = {};
-    for (int r = 0; r < w.rows; ++r) lanes[r] = x.at(w.b + r, w.t + s);
-    tile[s] = (Vec)load(lanes);
+// One line of an input: in place if it is contiguous, else copied. Null if the input is absent.
+template <class T>
+struct Input {
+  const T* data = nullptr;
+  T copy[kBlockSize];
+
+  RL_INLINE Input(const Series<const T>& x, const Block& block, int64_t line) {
+    if (!x.data) return;
+    data = block.start(x, line);
+    if (block.stride(x) == 1) return;
+    for (int64_t i = 0; i < block.length; ++i) copy[i] = data[i * block.stride(x)];
+    data = copy;
   }
+};
+
+// One line of an output, likewise. It is complete once this goes out of scope.
+struct Output {
+  float *const target, *const data;
+  const int64_t stride, length;
+  float copy[kBlockSize];
+
+  RL_INLINE Output(const Series<float>& x, const Block& block, int64_t line)
+      : target(block.start(x, line)),
+        data(block.stride(x) == 1 ? target : copy),
+        stride(block.stride(x)),
+        length(block.length) {}
+
+  RL_INLINE ~Output() {
+    for (int64_t i = 0; stride != 1 && i < length; ++i) target[i * stride] = copy[i];
+  }
+};
+
+// Calls body(i, n) over a line, with n a constant for all but the last vector.
+template <class Body>
+RL_INLINE void sweep(int64_t length, const Body& body) {
+  int64_t i = 0;
+  for (; i + kLanes <= length; i += kLanes) body(i, std::integral_constant<int64_t, kLanes>{});
+  if (i < length) body(i, length - i);
 }
 
-template <class T, int Steps>
-RL_INLINE void read(const Series<const T>& x, Window w, Vec (&tile)[Steps]) {
-  const T* corner = &x.at(w.b, w.t);
-  if (x.batch_stride == 1 && w.rows == kLanes) {
-    for (int s = 0; s < w.steps; ++s) tile[s] = (Vec)load(corner + s * x.time_stride);
-    return;
-  }
-  if constexpr (Steps == kLanes) {
-    if (x.time_stride == 1 && w.steps == kLanes) {
-#pragma GCC unroll 16
-      for (int r = 0; r < kLanes; ++r) {
-        tile[r] = (Vec)load(corner + std::min<int64_t>(r, w.rows - 1) * x.batch_stride);
+// a + factor * x, where a factor of 0 stops a NaN, so one episode cannot spoil another.
+RL_INLINE Vec add_scaled(Vec a, Vec factor, Vec x) { return factor != 0 ? fma(factor, x, a) : a; }
+
+// Solves the recurrence backwards from `carry`. Leaves x[t] in `term`, and with Later also
+// x[t + 1] in `decay`.
+template <bool Later>
+void solve(const Block& block, float* term, float* decay, float* carry) {
+  const int64_t pitch = block.pitch;
+  if (!block.along_time) {
+    for (int64_t at = (block.lines - 1) * pitch; at >= 0; at -= pitch) {
+      for (int64_t i = 0; i < pitch; i += kLanes) {
+        const Vec later = load(carry + i);
+        const Vec x = add_scaled(load(term + at + i), load(decay + at + i), later);
+        store(carry + i, x), store(term + at + i, x);
+        if (Later) store(decay + at + i, later);
       }
-      return transpose(tile);
     }
-  }
-  Vec gathered[Steps];  // Apart from `tile`, so that a one-step tile can live in a register.
-  gather(x, w, gathered);
-  for (int s = 0; s < w.steps; ++s) tile[s] = gathered[s];
-}
-
-template <int Steps>
-RL_INLINE void write(const Series<float>& x, Window w, Vec (&tile)[Steps]) {
-  float* corner = &x.at(w.b, w.t);
-  if (x.batch_stride == 1 && w.rows == kLanes) {
-    for (int s = 0; s < w.steps; ++s) store(corner + s * x.time_stride, tile[s]);
     return;
   }
-  if constexpr (Steps == kLanes) {
-    if (x.time_stride == 1 && w.steps == kLanes) {
-      transpose(tile);
-      for (int r = 0; r < w.rows; ++r) store(corner + r * x.batch_stride, tile[r]);
-      return;
+  std::fill(term + block.lines * pitch, term + kLanes * pitch, 0.0f);
+  std::fill(decay + block.lines * pitch, decay + kLanes * pitch, 0.0f);
+  Vec x = load(carry);
+  for (int64_t t = pitch - kLanes; t >= 0; t -= kLanes) {
+    Vec terms[kLanes], decays[kLanes];
+    for (int r = 0; r < kLanes; ++r) terms[r] = load(term + r * pitch + t);
+    transpose(terms);
+    for (int r = 0; r < kLanes; ++r) decays[r] = load(decay + r * pitch + t);
+    transpose(decays);
+    for (int s = kLanes - 1; s >= 0; --s) {
+      const Vec later = x;
+      terms[s] = x = add_scaled(terms[s], decays[s], later);
+      decays[s] = later;
     }
+    transpose(terms);
+    for (int r = 0; r < kLanes; ++r) store(term + r * pitch + t, terms[r]);
+    if (!Later) continue;
+    transpose(decays);
+    for (int r = 0; r < kLanes; ++r) store(decay + r * pitch + t, decays[r]);
   }
-  for (int s = 0; s < w.steps; ++s) {
-    float lanes[kLanes];
-    store(lanes, tile[s]);
-    for (int r = 0; r < w.rows; ++r) x.at(w.b + r, w.t + s) = lanes[r];
-  }
+  store(carry, x);
 }
 
-// What the next unmasked step hands back: its value, and its return less that value.
-struct Carry {
-  Vec value, excess;
+struct Buffers {
+  float term[kBlockSize], decay[kBlockSize];
+  float own[kBlockSize], onward[kBlockSize];  // V-trace's advantage is own + onward * x[t + 1]
+  float value_carry[kBlockSize], excess_carry[kBlockSize];
 };
 
-template <int Steps>
-RL_INLINE void scan_tile(const Scan& a, Window w, Carry& carry) {
-  using Tile = Vec[Steps];
-  Tile rewards, values, next_values, discounts, log_ratios, terminated, truncated, mask;
-  read(a.rewards, w, rewards);
-  read(a.values, w, values);
-  if (a.next_values.data) read(a.next_values, w, next_values);
-  if (a.discounts.data) read(a.discounts, w, discounts);
-  if (a.log_ratios.data) read(a.log_ratios, w, log_ratios);
-  if (a.terminated.data) read(a.terminated, w, terminated);
-  if (a.truncated.data) read(a.truncated, w, truncated);
-  if (a.mask.data) read(a.mask, w, mask);
-
-  Tile advantages, returns;
-  Carry c = carry;
-  for (int s = w.steps - 1; s >= 0; --s) {
-    const Vec gamma = a.discounts.data ? discounts[s] : splat(a.gamma);
-    const Ints alive = a.terminated.data ? ~(Ints)terminated[s] : ~Ints{};
-    const Ints onward = a.truncated.data ? alive & ~(Ints)truncated[s] : alive;
-    const Vec next_value = keep(alive, a.next_values.data ? next_values[s] : c.value);
-    const Vec delta = fma(gamma, next_value, rewards[s]) - values[s];
-    const Vec later = keep(onward, c.excess);
-    Vec excess, advantage;
-    if (a.log_ratios.data) {
-      const Vec ratio = exp(log_ratios[s]), rho = min(splat(a.rho_clip), ratio);
-      excess = fma(gamma * a.lam * min(splat(a.c_clip), ratio), later, rho * delta);
-      advantage = rho * fma(gamma, later, delta);
-    } else {
-      advantage = excess = fma(gamma * a.lam, later, delta);
-    }
-    if (a.mask.data) {
-      const Ints shown = (Ints)mask[s];
-      advantages[s] = keep(shown, advantage), returns[s] = keep(shown, excess + values[s]);
-      c = {shown < 0 ? values[s] : c.value, shown < 0 ? excess : c.excess};
-    } else {
-      advantages[s] = advantage, returns[s] = excess + values[s];
-      c = {values[s], excess};
-    }
+// Leaves the next unmasked step's value in `decay`: a hidden step passes on the one after it.
+void find_next_values(const Scan& a, const Block& block, Buffers& m) {
+  for (int64_t line = 0; line < block.lines; ++line) {
+    const Input<float> values(a.values, block, line);
+    const Input<bool> mask(a.mask, block, line);
+    const int64_t at = line * block.pitch;
+    sweep(block.length, [&](int64_t i, auto n) {
+      const Ints shown = mask.data ? load(mask.data + i, n) : ~Ints{};
+      store(m.term + at + i, keep(shown, load(values.data + i, n)));
+      store(m.decay + at + i, keep(~shown, splat(1.0f)));
+    });
   }
-  carry = c;
-  write(a.advantages, w, advantages);
-  write(a.returns, w, returns);
+  solve<true>(block, m.term, m.decay, m.value_carry);
 }
 
-constexpr int64_t kMaxStrip = 2048;
+template <bool VTrace>
+void form_terms(const Scan& a, const Block& block, Buffers& m) {
+  const Vec constant_gamma = splat(a.gamma), lam = splat(a.lam);
+  for (int64_t line = 0; line < block.lines; ++line) {
+    const Input<float> rewards(a.rewards, block, line), values(a.values, block, line),
+        given_next(a.next_values, block, line), discounts(a.discounts, block, line),
+        log_ratios(a.log_ratios, block, line);
+    const Input<bool> terminated(a.terminated, block, line), truncated(a.truncated, block, line),
+        mask(a.mask, block, line);
+    const int64_t at = line * block.pitch;
+    const float *r = rewards.data, *v = values.data, *gammas = discounts.data;
+    const float* next = given_next.data ? given_next.data : m.decay + at;
+    const bool *dead = terminated.data, *cut = truncated.data, *shown = mask.data;
+    sweep(block.length, [&, at](int64_t i, auto n) __attribute__((always_inline)) {
+      const Vec gamma = gammas ? load(gammas + i, n) : constant_gamma;
+      Vec next_value = load(next + i, n), onward = gamma;
+      if (dead) {
+        const Ints alive = ~load(dead + i, n);
+        next_value = keep(alive, next_value), onward = keep(alive, onward);
+      }
+      if (cut) onward = keep(~load(cut + i, n), onward);
+      Vec term = fma(gamma, next_value, load(r + i, n)) - load(v + i, n), decay = onward * lam;
+      if (VTrace) {
+        const Vec ratio = exp(load(log_ratios.data + i, n)), rho = min(splat(a.rho_clip), ratio);
+        term *= rho, decay *= min(splat(a.c_clip), ratio);
+        store(m.own + at + i, term), store(m.onward + at + i, rho * onward);
+      }
+      // A hidden step hands x on unchanged, and so does the padding after the last step.
+      if (shown || n < kLanes) {
+        const Ints used = shown ? load(shown + i, n) : first_lanes(n);
+        term = keep(used, term), decay = used ? decay : splat(1.0f);
+      }
+      store(m.term + at + i, term), store(m.decay + at + i, decay);
+    });
+  }
+}
 
-// `a` is a copy, so that the compiler knows that no store changes it.
-template <int Steps>
-void scan_strip(const Scan a, int64_t begin, int64_t end) {
-  Carry carries[Steps == 1 ? kMaxStrip / kLanes : 1];
-  std::fill_n(carries, ceil_div(end - begin, kLanes), Carry{});
-  for (int64_t t = (a.time - 1) / Steps * Steps; t >= 0; t -= Steps) {
-    const int64_t steps = Steps == 1 ? 1 : std::min<int64_t>(Steps, a.time - t);
-    Carry* carry = carries;
-    for (int64_t b = begin; b < end; b += kLanes) {
-      scan_tile<Steps>(a, {b, t, std::min<int64_t>(kLanes, end - b), steps}, *carry++);
-    }
+template <bool VTrace>
+void write_results(const Scan& a, const Block& block, const Buffers& m) {
+  for (int64_t line = 0; line < block.lines; ++line) {
+    const Input<float> values(a.values, block, line);
+    const Input<bool> mask(a.mask, block, line);
+    const Output advantages(a.advantages, block, line), returns(a.returns, block, line);
+    const int64_t at = line * block.pitch;
+    const float* v = values.data;
+    const bool* shown = mask.data;
+    float *const to_advantages = advantages.data, *const to_returns = returns.data;
+    sweep(block.length, [&, at](int64_t i, auto n) __attribute__((always_inline)) {
+      Vec advantage = load(m.term + at + i), target = advantage + load(v + i, n);
+      if (VTrace) {
+        advantage =
+            add_scaled(load(m.own + at + i), load(m.onward + at + i), load(m.decay + at + i));
+      }
+      if (shown) {
+        const Ints used = load(shown + i, n);
+        advantage = keep(used, advantage), target = keep(used, target);
+      }
+      store(to_advantages + i, advantage, n), store(to_returns + i, target, n);
+    });
+  }
+}
+
+template <bool VTrace>
+void scan_rows(const Scan& a, bool along_time, int64_t b, int64_t rows) {
+  alignas(64) Buffers m;
+  const int64_t lanes = round_up(rows, kLanes), span = kBlockSize / lanes;
+  std::fill_n(m.value_carry, lanes, 0.0f), std::fill_n(m.excess_carry, lanes, 0.0f);
+  for (int64_t t = (a.time - 1) / span * span; t >= 0; t -= span) {
+    const Block block{along_time, b, t, rows, std::min(span, a.time - t)};
+    if (!a.next_values.data) find_next_values(a, block, m);
+    form_terms<VTrace>(a, block, m);
+    solve<VTrace>(block, m.term, m.decay, m.excess_carry);
+    write_results<VTrace>(a, block, m);
   }
 }
 
@@ -135,10 +217,10 @@ void run(const Scan& a, const Context& context) {
   // Where rows lie side by side, a thread sweeps many at once to read whole runs of memory.
   const bool along_time = a.rewards.time_stride == 1 && a.time > 1;
   const int64_t share = round_up(ceil_div(a.batch, context.threads), 16);
-  const int64_t strip = along_time ? kLanes : std::min(share, kMaxStrip);
+  const int64_t strip = along_time ? kLanes : std::min(share, kBlockSize);
   parallel(context, ceil_div(a.batch, strip), strip * a.time, [&](int64_t i) {
-    const int64_t begin = i * strip, end = std::min(begin + strip, a.batch);
-    along_time ? scan_strip<kLanes>(a, begin, end) : scan_strip<1>(a, begin, end);
+    const int64_t b = i * strip, rows = std::min(strip, a.batch - b);
+    (a.log_ratios.data ? scan_rows<true> : scan_rows<false>)(a, along_time, b, rows);
   });
 }
 

@@ -61,23 +61,18 @@ RL_INLINE Vec log2_weight(Vec y, Vec peak, Vec gain2) {
   return max(splat(kExp2Floor), (y - peak) * gain2);
 }
 
-// The gain in base 2, kept finite so that the peak's own 0 * gain stays 0.
-inline float base2(float gain) { return std::min(gain * kLog2e, -kLowest); }
-
 struct Softmax {
   float peak;
   double total;  // of exp(gain * (y - peak)); NaN for a row with NaN, +inf or no allowed token
   double entropy;
 
-  float logprob(float y, float gain) const {
-    return (y == peak ? 0.0 : (double{y} - peak) * gain) - std::log(total);
-  }
+  float logprob(float y, float gain) const { return (double{y} - peak) * gain - std::log(total); }
 };
 
 template <bool WithEntropy>
 Softmax reduce(const LogitRow& row, int64_t vocab, float gain) {
   alignas(64) float buffer[kBlock];
-  const float gain2 = base2(gain);
+  const float gain2 = gain * kLog2e;
   float peak = kLowest;
   double total = 0, moment = 0;  // sums of w and of w * log2(w)
   for (int64_t begin = 0; begin < vocab; begin += kBlock) {

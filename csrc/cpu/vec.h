@@ -51,27 +51,48 @@ RL_INLINE To bit_cast(const From& from) {
 
 RL_INLINE Vec splat(float x) { return x - Vec{}; }
 
-RL_INLINE Vec load(const float* from) {
-  Vec v;
-  std::memcpy(&v, from, sizeof v);
-  return v;
+// Unlike a memcpy, a store through this can alias only floats, so pointers stay in registers.
+typedef float Unaligned __attribute__((vector_size(4 * kLanes), aligned(4)));
+
+RL_INLINE Vec load(const float* from) { return *reinterpret_cast<const Unaligned*>(from); }
+
+RL_INLINE void store(float* to, Vec v) { *reinterpret_cast<Unaligned*>(to) = v; }
+
+RL_INLINE Ints lane_index() {
+  Ints index;
+  for (int i = 0; i < kLanes; ++i) index[i] = i;
+  return index;
 }
 
-RL_INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
+RL_INLINE Ints first_lanes(int64_t n) {
+  return lane_index() < static_cast<int32_t>(std::min<int64_t>(n, kLanes));
+}
 
 // The first n lanes; the others are 0 on loading, and left alone on storing.
 RL_INLINE Vec load(const float* from, int64_t n) {
   if (n >= kLanes) return load(from);
+#if defined(RL_AVX512)
+  return _mm512_maskz_loadu_ps((1u << n) - 1, from);
+#elif defined(RL_AVX2)
+  return _mm256_maskload_ps(from, (__m256i)first_lanes(n));
+#else
   float lanes[kLanes] = {};
   std::memcpy(lanes, from, n * sizeof(float));
   return load(lanes);
+#endif
 }
 
 RL_INLINE void store(float* to, Vec v, int64_t n) {
   if (n >= kLanes) return store(to, v);
+#if defined(RL_AVX512)
+  _mm512_mask_storeu_ps(to, (1u << n) - 1, v);
+#elif defined(RL_AVX2)
+  _mm256_maskstore_ps(to, (__m256i)first_lanes(n), v);
+#else
   float lanes[kLanes];
   store(lanes, v);
   std::memcpy(to, lanes, n * sizeof(float));
+#endif
 }
 
 RL_INLINE Ints load(const bool* from) {
@@ -89,19 +110,9 @@ RL_INLINE Ints load(const bool* from) {
 
 RL_INLINE Ints load(const bool* from, int64_t n) {
   if (n >= kLanes) return load(from);
-  bool lanes[kLanes] = {};
-  std::memcpy(lanes, from, n);
-  return load(lanes);
-}
-
-RL_INLINE Ints lane_index() {
-  Ints index;
-  for (int i = 0; i < kLanes; ++i) index[i] = i;
-  return index;
-}
-
-RL_INLINE Ints first_lanes(int64_t n) {
-  return lane_index() < static_cast<int32_t>(std::min<int64_t>(n, kLanes));
+  int32_t bits = 0;
+  for (int i = 0; i < n; ++i) bits |= from[i] << i;
+  return (bits & (Ints{} + 1) << lane_index()) != 0;
 }
 
 // a * b + c. The build turns contraction off, so this is the only fused form and a lane's result

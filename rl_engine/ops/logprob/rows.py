@@ -15,13 +15,18 @@ class Transform(NamedTuple):
     squash: float
 
 
+def bounded(gain: float) -> float:
+    """A gain that fp32 can hold, so that the peak's own `0 * gain` stays 0."""
+    return min(max(gain, 1e-30), 1e38)
+
+
 def make_transform(temperature: float, scale: float, softcap: float | None) -> Transform:
     temperature = check.number("temperature", temperature, 0.0, above=True)
     scale = check.number("scale", scale, 0.0, above=True)
     if softcap is None:
-        return Transform(scale / temperature, 0.0)
+        return Transform(bounded(scale / temperature), 0.0)
     softcap = check.number("softcap", softcap, 0.0, above=True)
-    return Transform(softcap / temperature, scale / softcap)
+    return Transform(bounded(softcap / temperature), scale / softcap)
 
 
 class Targets(NamedTuple):

@@ -9,6 +9,7 @@ from rl_engine.backends._selection import select
 from rl_engine.ops import _checks as check
 from rl_engine.ops._opaque import load, opaque
 from rl_engine.ops.logprob import too_deep
+from rl_engine.ops.logprob.rows import bounded
 from rl_engine.ops.sampling import reference
 from rl_engine.ops.sampling.filters import Filters
 
@@ -39,7 +40,7 @@ def sample(
     temperature = check.number("temperature", temperature, 0.0)
     top_k = 0 if top_k is None else check.integer("top_k", top_k, 1)
     filters = Filters(
-        gain=1.0 / temperature if temperature else 1.0,
+        gain=bounded(1.0 / temperature) if temperature else 1.0,
         greedy=temperature == 0,
         top_k=top_k if top_k < logits.shape[-1] else 0,
         top_p=check.number("top_p", top_p, 0.0, 1.0, above=True),

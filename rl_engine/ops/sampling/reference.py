@@ -27,7 +27,7 @@ def _draw(x: Tensor, uniforms: Tensor, filters: Filters) -> Tensor:
         last = x.topk(filters.top_k, sorted=False).values.amin(1, keepdim=True)
         weights.masked_fill_(x < last, 0.0)
     if filters.top_p < 1:
-        weights.masked_fill_(weights < _nucleus_edge(weights, filters.top_p), 0.0)
+        weights.masked_fill_(x < _nucleus_edge(x, weights, filters.top_p), 0.0)
     if filters.min_p:
         weights.masked_fill_(weights < filters.min_p, 0.0)
     cdf = weights.cumsum(1, dtype=uniforms.dtype)
@@ -37,16 +37,26 @@ def _draw(x: Tensor, uniforms: Tensor, filters: Filters) -> Tensor:
     return torch.minimum(drawn, (cdf < total).sum(1))
 
 
-def _nucleus_edge(weights: Tensor, top_p: float) -> Tensor:
-    """The largest w such that the weights >= w hold `top_p` of the row's mass.
+def _nucleus_edge(x: Tensor, weights: Tensor, top_p: float) -> Tensor:
+    """The highest logit such that the tokens at or above it hold `top_p` of the row's mass.
 
-    Non-negative floats order like their bits, so it is found one bit at a time.
+    Floats of one sign order like their bits, so it is found one bit at a time.
     """
-    bits, integer = (62, torch.int64) if weights.dtype == torch.float64 else (30, torch.int32)
+    bits, integer = (63, torch.int64) if x.dtype == torch.float64 else (31, torch.int32)
     wanted = top_p * weights.sum(1, keepdim=True)
-    edge = torch.zeros_like(wanted, dtype=integer)
+
+    def enough(edge: Tensor) -> Tensor:
+        return (weights * (x >= edge)).sum(1, keepdim=True) >= wanted
+
+    positive = enough(torch.zeros_like(wanted))
+    rank = torch.zeros_like(wanted, dtype=integer)
+
+    def logit(rank: Tensor) -> Tensor:
+        # A negative float rises as its bits fall. The lowest ranks are then NaN, and mean -inf.
+        negative = (~rank).view(x.dtype).nan_to_num(-torch.inf, neginf=-torch.inf)
+        return torch.where(positive, rank.view(x.dtype), negative)
+
     for bit in reversed(range(bits)):
-        trial = edge + (1 << bit)
-        mass = (weights * (weights >= trial.view(weights.dtype))).sum(1, keepdim=True)
-        edge = torch.where(mass >= wanted, trial, edge)
-    return edge.view(weights.dtype).clamp(max=1.0)
+        trial = rank + (1 << bit)
+        rank = torch.where(enough(logit(trial)), trial, rank)
+    return logit(rank)
