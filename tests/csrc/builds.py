@@ -1,0 +1,40 @@
+"""Other builds of the kernels, kept under build/ so that a second test run is quick."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from csrc import build
+
+ROOT = Path(__file__).resolve().parents[2]
+FOLDER = ROOT / "build" / "tests"
+SANITIZERS = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+
+
+def tool(name):
+    path = shutil.which(name)
+    assert path, f"{name} is missing: run scripts/install_test_tools.sh"
+    return path
+
+
+def package_with(libraries, folder):
+    """A copy of the package under `folder` whose extension is `libraries`."""
+    ignored = shutil.ignore_patterns("*.so", "__pycache__")
+    shutil.copytree(ROOT / "rl_engine", folder / "rl_engine", ignore=ignored)
+    for name, library in libraries.items():
+        shutil.copy(library, folder / f"{name.replace('.', '/')}.so")
+    return folder
+
+
+def run_sanitized(script, package, *args, **variables):
+    """Runs Python on `package` with the sanitizers' runtime, which must be loaded first."""
+    runtimes = [
+        subprocess.check_output([*build.compiler(), f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    env = os.environ | variables
+    env |= {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    command = [sys.executable, "-c", script, *args]
+    return subprocess.run(command, cwd=package, env=env, capture_output=True, text=True)

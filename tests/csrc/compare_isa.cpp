@@ -1,0 +1,190 @@
+// Runs every kernel built as `tested` beside the portable build, on the same random inputs.
+//
+// The case tables hold the portable build to the fp64 oracles. This carries that over to code that
+// cannot be loaded into this Python: NEON under an emulator, and 16 lanes without AVX-512.
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <deque>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "api/kernels.h"
+
+RL_DECLARE_KERNELS(tested)
+
+using namespace rl;
+
+namespace {
+
+std::mt19937 random_bits(1);
+std::deque<std::vector<char>> arena;
+int comparisons = 0, failures = 0;
+
+template <class T, class Draw>
+T* array(int64_t n, Draw draw) {
+  T* data = reinterpret_cast<T*>(arena.emplace_back(n * sizeof(T)).data());
+  for (int64_t i = 0; i < n; ++i) data[i] = draw();
+  return data;
+}
+
+float uniform() { return (random_bits() >> 8) * 0x1p-24f; }
+float* floats(int64_t n, float spread = 2) {
+  return array<float>(n, [&] { return spread * (2 * uniform() - 1); });
+}
+bool* flags(int64_t n, float share) {
+  return array<bool>(n, [&] { return uniform() < share; });
+}
+
+double value_at(const void* data, DType dtype, int64_t i) {
+  if (dtype == DType::kFloat32) return static_cast<const float*>(data)[i];
+  const int bits = static_cast<const uint16_t*>(data)[i];
+  const int width = dtype == DType::kFloat16 ? 10 : 7, bias = dtype == DType::kFloat16 ? 15 : 127;
+  const int exponent = (bits & 0x7fff) >> width, fraction = bits & ((1 << width) - 1);
+  const double size =
+      std::ldexp(fraction + (exponent ? 1 << width : 0), std::max(exponent, 1) - bias - width);
+  return bits >> 15 ? -size : size;
+}
+
+struct Output {
+  void* data;
+  int64_t count;
+  DType dtype = DType::kFloat32;
+};
+
+template <class Args>
+void compare(const std::string& name, const Args& args, const std::vector<Output>& outputs) {
+  const Context serial{[](int64_t n, int64_t, Context::Body body, void* c) { body(0, n, c); }, 2};
+  std::vector<double> results[2];
+  for (int side = 0; side < 2; ++side) {
+    for (const Output& o : outputs)
+      std::memset(o.data, 0x70 + side, o.count * element_bytes(o.dtype));
+    side ? tested::run(args, serial) : portable::run(args, serial);
+    for (const Output& o : outputs) {
+      for (int64_t i = 0; i < o.count; ++i) results[side].push_back(value_at(o.data, o.dtype, i));
+    }
+  }
+  const double relative = outputs[0].dtype == DType::kFloat32 ? 2e-5 : 1e-2;
+  ++comparisons;
+  for (size_t i = 0; i < results[0].size(); ++i) {
+    const double expected = results[0][i], got = results[1][i];
+    if (std::abs(got - expected) <= 1e-5 + relative * std::abs(expected)) continue;
+    std::printf("%s: element %zu is %g, not %g\n", name.c_str(), i, got, expected);
+    ++failures;
+    return;
+  }
+}
+
+// Values between 1/2 and 4 in size, of either sign.
+Logits random_logits(int64_t rows, int64_t vocab, DType dtype) {
+  const bool half = dtype == DType::kFloat16;
+  const void* data = floats(rows * vocab, 4);
+  if (dtype != DType::kFloat32) {
+    data = array<uint16_t>(rows * vocab, [&] {
+      return (random_bits() & 0x8000) + (half ? 0x3800 : 0x3f00) +
+             random_bits() % (half ? 3072 : 384);
+    });
+  }
+  return {data, dtype, rows, vocab, 1, 1, {rows}, {vocab}};
+}
+
+void row_kernels(int64_t vocab, DType dtype) {
+  const int64_t rows = 6;
+  const Logits logits = random_logits(rows, vocab, dtype);
+  const int64_t* tokens = array<int64_t>(rows, [&] { return random_bits() % vocab; });
+  float* stats = floats(4 * rows);
+  for (const Transform transform : {Transform{1.4f, 0}, Transform{5.0f, 0.3f}}) {
+    const bool* mask = flags(rows, 0.8f);
+    float *entropy = stats + rows, *peak = stats + 2 * rows, *log_sum = stats + 3 * rows;
+    compare("logprob forward",
+            LogprobForward{logits, transform, tokens, mask, stats, entropy, peak, log_sum},
+            {{stats, 4 * rows}});
+    float* gradient = floats(rows * vocab);
+    compare("logprob backward",
+            LogprobBackward{logits, transform, tokens, mask, entropy, peak, log_sum, floats(rows),
+                            floats(rows), gradient, dtype},
+            {{gradient, rows * vocab, dtype}});
+  }
+  // A token is compared through its log-prob.
+  const double* uniforms = array<double>(rows, uniform);
+  int64_t* drawn = array<int64_t>(rows, [] { return 0; });
+  for (int options = 0; options < 9; ++options) {
+    compare("sample",
+            Sample{logits, uniforms, 1.4f, options == 8, options & 1 ? 40 : 0,
+                   options & 2 ? 0.7 : 1.0, options & 4 ? 0.1f : 0.0f, drawn, stats},
+            {{stats, rows}});
+  }
+}
+
+void scans(int64_t batch, int64_t time, bool along_time) {
+  const int64_t n = batch * time, across = along_time ? time : 1, along = along_time ? 1 : batch;
+  float* out = floats(2 * n);
+  for (int options = 0; options < 8; ++options) {
+    const auto numbers = [&](bool given) {
+      return Series<const float>{given ? floats(n) : nullptr, across, along};
+    };
+    const auto marks = [&](bool given, float share) {
+      return Series<const bool>{given ? flags(n, share) : nullptr, across, along};
+    };
+    compare("scan",
+            Scan{batch,
+                 time,
+                 numbers(true),
+                 numbers(true),
+                 numbers(options & 1),
+                 {},
+                 numbers(options & 2),
+                 marks(true, 0.05f),
+                 marks(options & 1, 0.05f),
+                 marks(options & 4, 0.7f),
+                 0.9f,
+                 0.8f,
+                 1.2f,
+                 0.9f,
+                 {out, across, along},
+                 {out + n, across, along}},
+            {{out, 2 * n}});
+  }
+}
+
+void losses(int64_t rows, int64_t length) {
+  const int64_t n = rows * length;
+  float* out = floats(kSums + 2 * n);
+  for (int options = 0; options < 36; ++options) {
+    const bool by_row = options & 1, other = options & 2;
+    const Objective objective{Surrogate(options % 3),
+                              0.8f,
+                              1.3f,
+                              1.6f,
+                              KlEstimator(options / 12),
+                              0.1f,
+                              other,
+                              0.02f,
+                              by_row,
+                              other,
+                              0.5f,
+                              2.0f,
+                              by_row};
+    const auto near = [&] { return floats(n, 0.4f); };
+    compare(
+        "policy terms",
+        PolicyTerms{n, rows, nullptr, length, near(), near(), near(), near(), near(), near(),
+                    near(), flags(n, 0.8f), by_row, objective, out, out + kSums, out + kSums + n},
+        {{out, kSums + 2 * n}});
+  }
+}
+
+}  // namespace
+
+int main() {
+  for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
+    for (const int64_t vocab : {1, 7, 64, 67, 2048, 4133}) row_kernels(vocab, dtype);
+  }
+  for (const bool along_time : {false, true}) {
+    scans(1, 5, along_time), scans(37, 21, along_time), scans(16, 600, along_time);
+  }
+  losses(3, 5), losses(5, 67);
+  std::printf("%d comparisons, %d failures\n", comparisons, failures);
+  return failures != 0;
+}

@@ -1,0 +1,47 @@
+"""The case tables, through the real bindings, under AddressSanitizer and UBSan."""
+
+import pytest
+
+from csrc import build
+from rl_engine import _C
+from tests.csrc import builds
+
+TABLES = """
+import os, torch
+from rl_engine import _C, verify
+assert _C.__file__.startswith(os.getcwd()), _C.__file__
+count = 0
+for case in verify.cases():
+    if case.dtype in (torch.float32, torch.float16) and "heavy" not in case.tags:
+        result = verify.check(case, "native")
+        assert result.passed, result
+        count += 1
+print(_C.isa(), count)
+"""
+
+OVERRUN = """
+import torch
+from rl_engine import ops
+logits = torch.zeros(4, 4096)
+logits.untyped_storage().resize_(4 * 4096 * 4 - 512)
+ops.logprob_entropy(logits, torch.zeros(4, dtype=torch.long))
+"""
+
+
+@pytest.fixture(scope="module")
+def package(tmp_path_factory):
+    libraries = build.build(builds.FOLDER / "sanitized", builds.SANITIZERS)
+    return builds.package_with(libraries, tmp_path_factory.mktemp("sanitized"))
+
+
+@pytest.mark.parametrize("isa", _C.available_isas())
+def test_the_tables_run_clean(package, isa):
+    done = builds.run_sanitized(TABLES, package, RL_ENGINE_CPU_ISA=isa)
+    assert done.returncode == 0, done.stderr[-4000:]
+    used, count = done.stdout.split()
+    assert used == isa
+    assert int(count) > 300
+
+
+def test_an_overrun_would_be_caught(package):
+    assert "heap-buffer-overflow" in builds.run_sanitized(OVERRUN, package).stderr
