@@ -1,0 +1,110 @@
+"""How a benchmark is timed, checked and printed."""
+
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+Run = Callable[[], Sequence[Tensor]]
+
+
+@dataclass
+class Row:
+    """One workload: our op, its peers, and the least work that any implementation must do."""
+
+    name: str
+    ours: Run
+    peers: dict[str, Run]
+    limit: tuple[str, Callable[[], object]]
+    at_least: dict[str, float] = field(default_factory=dict)
+    """Targets: the speed-up over a peer, by its name or as "fastest"."""
+    within: float | None = None
+    """Target: our time as a multiple of the limit's."""
+    tolerance: float = 1e-3
+    agree: Callable[[Sequence[Tensor], Sequence[Tensor]], bool] | None = None
+
+
+def seconds(run: Callable[[], object], calls: int = 1) -> float:
+    """The mean time of a call, the device's work included."""
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    wait()
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    wait()
+    return (time.perf_counter() - start) / calls
+
+
+def medians(runs: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Times warm `runs` in turn, so that a slow spell of the machine hits them all alike."""
+    calls = {name: max(1, round(0.05 / seconds(run))) for name, run in runs.items()}
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(rounds):
+        for name, run in runs.items():
+            times[name].append(seconds(run, calls[name]))
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def close(ours: Sequence[Tensor], theirs: Sequence[Tensor], tolerance: float) -> bool:
+    return all(
+        (a.float().flatten() - b.float().flatten()).norm() <= tolerance * b.float().norm()
+        for a, b in zip(ours, theirs, strict=True)
+    )
+
+
+def report(row: Row, rounds: int) -> bool:
+    """Checks that every side gives the same answer, times them, and says if the targets are met."""
+    ours = row.ours()
+    for name, peer in row.peers.items():
+        if not (row.agree(ours, peer()) if row.agree else close(ours, peer(), row.tolerance)):
+            raise AssertionError(f"{row.name}: rl_engine and {name} give different answers")
+    del ours
+    limit_name, limit = row.limit
+    limit()
+    times = medians({"rl_engine": row.ours, **row.peers, limit_name: limit}, rounds)
+    fastest = min(row.peers, key=times.__getitem__)
+    at_least = {fastest if name == "fastest" else name: x for name, x in row.at_least.items()}
+
+    print(f"\n{row.name}\n  {'rl_engine':<34}{times['rl_engine'] * 1e3:>10.3f} ms")
+    verdicts = []
+    for name in (*row.peers, limit_name):
+        ratio = times[name] / times["rl_engine"]
+        if name == limit_name:
+            label, text = f"limit: {name}", f"we take {1 / ratio:.2f}x"
+            target = row.within and (f"<= {row.within}x", 1 / ratio <= row.within)
+        else:
+            label, text = name, f"we are {ratio:.2f}x as fast"
+            target = name in at_least and (f">= {at_least[name]}x", ratio >= at_least[name])
+        if target:
+            verdicts.append(target[1])
+            text += f"  (target {target[0]}: {'met' if target[1] else 'MISSED'})"
+        print(f"  {label:<34}{times[name] * 1e3:>10.3f} ms   {text}", flush=True)
+    return all(verdicts)
+
+
+def resident_megabytes(key: str) -> float:
+    """`VmRSS` (now) or `VmHWM` (the peak) of this process. Linux only."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(key)) * 1024 / 1e6
+
+
+def reset_peak_memory() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+def machine() -> str:
+    from rl_engine import _C
+
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
+    return (
+        f"{names[0] if names else platform.machine()}, {torch.get_num_threads()} threads of "
+        f"{os.cpu_count()}, {_C.isa()}, torch {torch.__version__}"
+    )
