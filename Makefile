@@ -1,0 +1,54 @@
+# Every target sets up what it needs, in its own environment under .venv.
+PYTHON ?= python3
+VENV ?= .venv
+# Any torch from 2.11 works; this is the one that the figures in the docs were measured with.
+TORCH ?= torch==2.13.0
+
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+CPP := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: build demo test lint format bench docs system-tools
+
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) "$(TORCH)" "setuptools>=70.1" ninja pybind11
+	touch $@
+
+$(VENV)/.%-extra: $(VENV)/.torch pyproject.toml
+	$(PIP) --no-build-isolation -e ".[$*]"
+	touch $@
+
+# Rebuilds only the kernels whose source has changed.
+build: $(VENV)/.llm-extra
+	$(BIN)/python -W ignore setup.py --quiet build_ext --inplace
+	$(BIN)/python -c "from rl_engine import _C"
+
+system-tools:
+	scripts/install_test_tools.sh
+
+demo: build
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.dev-extra build system-tools
+	$(BIN)/python -m pytest -q -n 2
+
+lint: $(VENV)/.dev-extra
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+	$(BIN)/lint-imports
+
+format: $(VENV)/.dev-extra
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CPP)
+
+bench: $(VENV)/.bench-extra build
+	$(BIN)/python -m benchmarks.cpu_kernels
+
+docs: $(VENV)/.docs-extra
+	$(BIN)/mkdocs build --strict
