@@ -54,7 +54,7 @@ class Optimizer:
         self._schedule = schedule
         self._max_grad_norm = max_grad_norm
         self._steps = 0
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in self._parameters.values() if p.ndim >= 2]},
             {"params": [p for p in self._parameters.values() if p.ndim < 2], "weight_decay": 0.0},
         ]
@@ -95,7 +95,7 @@ class Optimizer:
 
     def _clip(self) -> float:
         grads = {name: p.grad for name, p in self._parameters.items() if p.grad is not None}
-        norm = float(torch.nn.utils.get_total_norm(list(grads.values())))
+        norm = _norm(list(grads.values()))
         if not math.isfinite(norm):
             bad = [name for name, grad in grads.items() if not grad.isfinite().all()]
             where = f"in {bad[0]}" if bad else "its norm overflows"
@@ -107,6 +107,15 @@ class Optimizer:
         if self._max_grad_norm is not None and norm > self._max_grad_norm:
             torch._foreach_mul_(list(grads.values()), self._max_grad_norm / norm)
         return norm
+
+
+def _norm(grads: list[torch.Tensor]) -> float:
+    # The CPU adds a tensor's squares in one fp32 run, and is 1% short on a large embedding.
+    parts = [
+        torch.linalg.vector_norm(grad, dim=-1).double() if grad.is_cpu and grad.ndim > 1 else grad
+        for grad in grads
+    ]
+    return float(torch.nn.utils.get_total_norm(parts))
 
 
 def _laid_out_like(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
