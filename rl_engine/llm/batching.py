@@ -41,15 +41,15 @@ def micro_batches(
         rows = max(budget // width, 1)
         taken, order = order[:rows], order[rows:]
 
-        input_ids, predictors, tokens, index, offsets = [], [], [], [], [0]
+        input_ids, predictors, tokens, offsets = [], [], [], [0]
         for row, i in enumerate(taken):
             ids = samples[i].ids
             trained = [t for t, chosen in enumerate(samples[i].loss_mask) if chosen]
             input_ids.append(ids[:-1] + ids[-1:] * (width + 1 - len(ids)))
             predictors.extend([row * width + t - 1 for t in trained])
             tokens.extend([ids[t] for t in trained])
-            index.extend(range(starts[i], starts[i + 1]))
             offsets.append(len(tokens))
+        index = [place for i in taken for place in range(starts[i], starts[i + 1])]
         yield MicroBatch(
             input_ids=torch.tensor(input_ids, device=device),
             predictors=torch.tensor(predictors, device=device),

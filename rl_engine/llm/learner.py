@@ -72,7 +72,8 @@ class Learner:
         """Take a step. Returns its metrics and, if it began a rollout, the new samples."""
         began = time.perf_counter()
         self._policy.model.eval()  # the caller has the model between steps
-        seconds, records = {"rollout": 0.0, "reward": 0.0}, []
+        seconds = {"rollout": 0.0, "reward": 0.0}
+        records: list[dict[str, Any]] = []
         if self._rollout is None:
             self._rollout, seconds, records = self._collect()
         rollout = self._rollout

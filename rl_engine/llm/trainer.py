@@ -74,9 +74,7 @@ class Trainer:
             "eval_data": held_out.source if held_out else None,
             "rewards": rewards.specs,
             "reward_names": rewards.names,
-            "custom": {
-                k: f and getattr(f, "__name__", type(f).__name__) for k, f in custom.items()
-            },
+            "custom": {role: _name(function) for role, function in custom.items()},
             "config": json.loads(json.dumps(dataclasses.asdict(config))),
             "schedule_horizon": config.steps,
             "backends": {},
@@ -156,3 +154,7 @@ class Trainer:
 def _evaluate(collector: Collector, learner: Learner, prompts: list[Prompt]) -> Evaluation:
     experience = collector.evaluate(prompts, learner.trainer_state)
     return Evaluation(experience.metrics, experience.records)
+
+
+def _name(function: Callable[..., Any] | None) -> str | None:
+    return None if function is None else getattr(function, "__name__", type(function).__name__)

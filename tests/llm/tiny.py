@@ -76,3 +76,25 @@ def save(folder, family="llama", **overrides):
     model(family, **overrides).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+PROMPTS = [{"prompt": "what is " * (1 + i % 3) + f"{i}?", "answer": str(i)} for i in range(8)]
+
+
+def spread(completion_ids):
+    """A reward that differs between almost any two completions."""
+    return [0.35 + sum(ids) % 11 / 7 for ids in completion_ids]
+
+
+def trainer(out, policy=None, data=PROMPTS, rewards=(spread,), **options):
+    """A small run. `options` are settings of `GRPOConfig` or arguments of `GRPOTrainer`."""
+    from rl_engine.llm import GRPOConfig, GRPOTrainer
+
+    names = ("tokenizer", "eval_data", "advantage_fn", "loss_fn", "resume")
+    arguments = {name: options.pop(name) for name in names if name in options}
+    if not isinstance(policy, str):
+        arguments.setdefault("tokenizer", tokenizer())
+    small = {"steps": 2, "prompts_per_step": 2, "group_size": 3, "max_new_tokens": 6, "lr": 3e-3}
+    config = GRPOConfig(**{**small, "temperature": 0.7, "device": "cpu", **options})
+    policy = model() if policy is None else policy
+    return GRPOTrainer(policy, data, rewards=list(rewards), config=config, out=out, **arguments)
