@@ -21,18 +21,16 @@ class Task:
 
 
 def arithmetic(completions: list[Any], answer: list[Any]) -> list[float]:
-    """1 for the bare right number, a little under 0.5 for a sentence that ends in it, else 0."""
+    """1 for the right number, less 0.01 for each other character if the text ends in it; else 0."""
     texts = [c if isinstance(c, str) else c[-1]["content"] for c in completions]
     return [_score(text.strip(), str(right)) for text, right in zip(texts, answer, strict=True)]
 
 
 def _score(text: str, answer: str) -> float:
-    if text == answer:
-        return 1.0
     last = re.search(r"(-?\d[\d,.]*?)[.!\s]*$", text)
     if last is None or last[1] != answer:
         return 0.0
-    return max(0.5 - 0.005 * (len(text) - len(answer)), 0.1)
+    return max(1 - 0.01 * (len(text) - len(answer)), 0.5)
 
 
 def _sums(held_out: bool) -> list[dict[str, Any]]:
