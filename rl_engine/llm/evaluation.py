@@ -9,7 +9,7 @@ from rl_engine.errors import UserError
 from rl_engine.llm import loading
 from rl_engine.llm.collection import Collector
 from rl_engine.llm.config import GRPOConfig, LoopConfig
-from rl_engine.llm.data import PromptSet, load_prompts
+from rl_engine.llm.data import PromptSet, load_eval_prompts, load_prompts
 from rl_engine.llm.policy import Policy
 from rl_engine.llm.prompts import Codec, Prompt
 from rl_engine.llm.rewards import Rewards, TrainerState
@@ -37,7 +37,7 @@ def evaluate(
     what rewards see as `trainer_state.global_step`. The other arguments are as for `GRPOTrainer`.
     """
     config = config or GRPOConfig()
-    data = load_prompts(data)
+    data = load_held_out(data)
     rewards = Rewards(rewards, config.reward_weights, config.reward_timeout)
     rewards.check(data.columns)
     model_config = loading.load_config(model)
@@ -50,6 +50,12 @@ def evaluate(
     collector = Collector(Policy(model, config), codec, rewards, config)
     experience = collector.evaluate(prompts, TrainerState(step, config.steps))
     return Evaluation(experience.metrics, experience.records)
+
+
+def load_held_out(data: Any) -> PromptSet:
+    """As data to evaluate on, a built-in task's name means its held-out split."""
+    split = load_eval_prompts(data) if isinstance(data, str) else None
+    return split or load_prompts(data)
 
 
 def held_out_prompts(data: PromptSet, codec: Codec, config: LoopConfig) -> list[Prompt]:

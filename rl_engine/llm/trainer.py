@@ -19,7 +19,7 @@ from rl_engine.llm.collection import Collector
 from rl_engine.llm.config import LoopConfig
 from rl_engine.llm.data import load_eval_prompts, load_prompts
 from rl_engine.llm.description import resumed
-from rl_engine.llm.evaluation import Evaluation, held_out_prompts
+from rl_engine.llm.evaluation import Evaluation, held_out_prompts, load_held_out
 from rl_engine.llm.learner import Learner
 from rl_engine.llm.loop import Loop
 from rl_engine.llm.objectives import Objective
@@ -58,7 +58,7 @@ class Trainer:
         if not resume:
             RunFolder.check_free(out)
         data = load_prompts(data)
-        held_out = load_eval_prompts(data) if eval_data is None else load_prompts(eval_data)
+        held_out = load_eval_prompts(data) if eval_data is None else load_held_out(eval_data)
         if config.eval_every and held_out is None:
             raise UserError("eval_every is set, but there is no eval data to evaluate on")
         rewards = Rewards(rewards, config.reward_weights, config.reward_timeout)

@@ -6,6 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rl_engine.llm import evaluate
+from rl_engine.llm.data import load_eval_prompts
 from rl_engine.runs import read_checkpoint
 from tests.llm import naive, tiny
 
@@ -121,6 +122,14 @@ def test_evaluation_leaves_training_alone_and_can_be_repeated_from_a_checkpoint(
     again = evaluate(tiny.model(), tiny.PROMPTS, [noisy], watched.config, tiny.tokenizer(), weights)
     assert again.metrics["reward"] == metrics[-1]["eval/reward"]
     assert len(again.samples) == 6
+
+
+def test_a_task_named_as_eval_data_is_its_held_out_split(tmp_path):
+    trainer = tiny.trainer(tmp_path, eval_data="arithmetic")
+    alone = evaluate(tiny.model(), "arithmetic", [tiny.spread], trainer.config, tiny.tokenizer())
+    assert trainer.evaluate().samples == alone.samples
+    asked = [row["prompt"][0]["content"] for row in load_eval_prompts("arithmetic")]
+    assert all(text in row["prompt"] for text, row in zip(asked, alone.samples, strict=True))
 
 
 def test_a_loaded_model_finds_its_tokenizer(tmp_path):
