@@ -1,6 +1,7 @@
 // Runs a loop on the caller's threads, and gives each thread memory to work in.
 #pragma once
 
+#include <atomic>
 #include <memory>
 
 #include "cpu/vec.h"
@@ -17,6 +18,15 @@ void parallel(const Context& context, int64_t count, int64_t cost, const Body& b
   };
   const int64_t grain = ceil_div(kElementsPerThread, std::max<int64_t>(cost, 1));
   if (count > 0) context.parallel_for(count, grain, range, const_cast<Body*>(&body));
+}
+
+// The same for large tasks of unequal cost: a thread takes the next one when it is free.
+template <class Body>
+void parallel_uneven(const Context& context, int64_t count, const Body& body) {
+  std::atomic<int64_t> next{0};
+  parallel(context, std::min<int64_t>(context.threads, count), INT32_MAX, [&](int64_t) {
+    for (int64_t i = next++; i < count; i = next++) body(i);
+  });
 }
 
 // This thread's buffer of at least n floats, on a cache line. It is kept between calls, because

@@ -6,12 +6,15 @@ from rl_engine.ops.logprob import LogprobEntropy, logprob_entropy
 from rl_engine.ops.losses import PolicyLoss, policy_loss
 from rl_engine.ops.sampling import Sampled, sample
 from rl_engine.ops.scans import AdvantagesReturns, gae, vtrace
+from rl_engine.ops.tree_attention import attention, decode_attention
 
 __all__ = [
     "AdvantagesReturns",
     "LogprobEntropy",
     "PolicyLoss",
     "Sampled",
+    "attention",
+    "decode_attention",
     "gae",
     "group_advantages",
     "linear_logprob_entropy",

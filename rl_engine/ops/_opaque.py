@@ -29,11 +29,14 @@ def load(package: str, backend: str) -> ModuleType:
     return importlib.import_module(f"{package}.{backend}")
 
 
-def opaque(name: str, allocate: Callable[..., tuple[Tensor, ...]]) -> Callable[[F], F]:
+def opaque(
+    name: str, allocate: Callable[..., tuple[Tensor, ...]], *, reads_values: bool = False
+) -> Callable[[F], F]:
     """Makes `fn(backend, *args) -> new tensors` the custom op `rl_engine::<name>` when traced.
 
     `allocate(*args)` gives empty tensors like the results. Arguments may be named tuples; the op
-    takes their fields. Eager calls and the "torch" back end go straight to `fn`.
+    takes their fields. Eager calls go straight to `fn`. So does the "torch" back end in a trace,
+    unless it `reads_values` of tensors to shape its work, which no trace can follow.
     """
 
     def decorate(fn: F) -> F:
@@ -62,7 +65,7 @@ def opaque(name: str, allocate: Callable[..., tuple[Tensor, ...]]) -> Callable[[
         op.register_fake(lambda *flat: list(allocate(*regroup(flat)[1:])))
 
         def call(backend: str, *args: Any) -> tuple[Tensor, ...]:
-            if backend == "torch" or not torch.compiler.is_compiling():
+            if (backend == "torch" and not reads_values) or not torch.compiler.is_compiling():
                 return fn(backend, *args)
             flat = [x for arg in args for x in (arg if isinstance(arg, tuple) else (arg,))]
             return tuple(op(backend, *flat))

@@ -1,0 +1,82 @@
+// Arguments of the attention kernels: over a tree of packed segments, and for one decoding step.
+#pragma once
+
+#include "api/types.h"
+
+namespace rl {
+
+// [tokens, heads, dim], with the last axis contiguous.
+struct Heads {
+  const void* data;
+  int64_t token_stride, head_stride;
+
+  RL_HOST_DEVICE int64_t offset(int64_t token, int64_t head) const {
+    return token * token_stride + head * head_stride;
+  }
+};
+
+// Query head h reads key and value head h / group().
+struct Attention {
+  DType dtype;
+  int64_t queries, keys, q_heads, kv_heads, dim;
+  Heads q, k, v;
+  float scale, softcap;  // a softcap of 0 is none
+  int64_t window;        // 0 is none
+
+  RL_HOST_DEVICE int64_t group() const { return q_heads / kv_heads; }
+};
+
+struct Segment {
+  int64_t start, end;
+  int64_t parent;    // an earlier segment, or -1
+  int64_t position;  // of its first token, along the path from its root
+};
+
+struct Tree {
+  const Segment* segments;
+  int64_t count;
+  bool causal;
+};
+
+// Outputs are contiguous and have the inputs' dtype, but for log_sum [queries, q_heads].
+struct AttentionForward {
+  Attention in;
+  Tree tree;
+  void* out;
+  float* log_sum;
+};
+
+struct AttentionBackward {
+  Attention in;
+  Tree tree;
+  Heads out, d_out;
+  const float* log_sum;
+  void *d_q, *d_k, *d_v;
+};
+
+struct Span {
+  int64_t start, end;
+};
+
+// Each query sees its spans of the cache, oldest first. The last key is its own.
+struct Decode {
+  Attention in;
+  const Span* spans;  // [queries, spans_per_query]
+  int64_t spans_per_query;
+  void* out;
+
+  // The part of a span that lies within the cache and the window.
+  RL_HOST_DEVICE Span visible(int64_t query, int64_t index) const {
+    int64_t room = in.window ? in.window : INT64_MAX;
+    for (int64_t i = spans_per_query - 1;; --i) {
+      Span s = spans[query * spans_per_query + i];
+      s.end = s.end < 0 ? 0 : s.end < in.keys ? s.end : in.keys;
+      s.start = s.start < 0 ? 0 : s.start < s.end ? s.start : s.end;
+      if (s.end - s.start > room) s.start = s.end - room;
+      if (i == index) return s;
+      room -= s.end - s.start;
+    }
+  }
+};
+
+}  // namespace rl

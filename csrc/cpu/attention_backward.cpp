@@ -1,0 +1,174 @@
+// Attention's backward pass. Bound by the multiply-add units: five products for each block of keys.
+// A task takes a run of query tiles and sums their key and value gradients in a buffer of its own.
+// The buffers are then added in order, so the result is the same on every run.
+#include <memory>
+
+#include "cpu/attention.h"
+
+namespace rl::RL_ISA {
+namespace {
+
+// Tiles [begin, end) of one key head, and their gradients for `keys`.
+struct Task {
+  int64_t kv_head, begin, end;
+  Span keys;
+  float *d_k = nullptr, *d_v = nullptr;
+};
+
+class TileGradient {
+ public:
+  Sight sight;
+
+  TileGradient(const AttentionBackward& a, Lanes lanes) : a_(a), move_{a.in, lanes} {
+    move_.read_queries(a.out, q_), move_.read_queries(a.d_out, d_out_);
+    for (int64_t i = 0; i < lanes.count; ++i) {
+      Vec dot = {};
+      for (int64_t at = i * wide_; at < (i + 1) * wide_; at += kLanes) {
+        dot = fma(load(q_ + at), load(d_out_ + at), dot);
+      }
+      delta_[i] = sum_lanes(dot);
+      log2_sum_[i] = a.log_sum[move_.row(i)] / kLn2;
+    }
+    move_.read_queries(a.in.q, q_);
+    move_.to_lanes(q_, q_lanes_), move_.to_lanes(d_out_, d_out_lanes_);
+    std::fill_n(d_q_lanes_, a.in.dim * kPitch, 0.0f);
+  }
+
+  void visit(Span keys, const Task& task) {
+    const int64_t count = move_.lanes.count, padded = round_up(count, kLanes);
+    for (int64_t start = keys.start; start < keys.end; start += kKeys) {
+      const Span block{start, std::min(start + kKeys, keys.end)};
+      move_.read_keys(a_.in.k, block, k_), move_.read_keys(a_.in.v, block, v_);
+      for (int64_t lane = 0; lane < padded; lane += kTileColumns) {
+        through_panel({sight, lane, std::min<int64_t>(kTileColumns, padded - lane), block}, block);
+      }
+      const int64_t at = (start - task.keys.start) * wide_, rows = block.end - start;
+      product({weights_, kPitch, 1}, d_out_, wide_, task.d_v + at, wide_, rows, wide_, count, true);
+      product({d_scores_, kPitch, 1}, q_, wide_, task.d_k + at, wide_, rows, wide_, count, true);
+    }
+  }
+
+  void finish() { move_.write_queries(d_q_lanes_, q_, a_.d_q); }
+
+ private:
+  // Fills the panel's columns of `weights_` and `d_scores_`, and adds to the queries' gradient.
+  void through_panel(const Panel& panel, Span block) {
+    for (int64_t key = block.start; key < block.end; ++key) {
+      if (key >= panel.begin && key < panel.end) continue;
+      const int64_t at = (key - block.start) * kPitch + panel.lane;
+      for (int64_t i = at; i < at + panel.width; i += kLanes) {
+        store(weights_ + i, Vec{}), store(d_scores_ + i, Vec{});
+      }
+    }
+    const int64_t keys = panel.keys(), skip = panel.begin - block.start, dim = a_.in.dim;
+    if (keys <= 0) return;
+    const float *k = k_ + skip * wide_, *v = v_ + skip * wide_;
+    float* weights = weights_ + skip * kPitch + panel.lane;
+    float* d_scores = d_scores_ + skip * kPitch + panel.lane;
+    product({k, wide_, 1}, q_lanes_ + panel.lane, kPitch, weights, kPitch, keys, panel.width, dim,
+            false);
+    product({v, wide_, 1}, d_out_lanes_ + panel.lane, kPitch, d_scores, kPitch, keys, panel.width,
+            dim, false);
+
+    const Scoring scoring(a_.in);
+    const float scale = a_.in.scale;
+    for (int64_t i = 0; i < panel.width; i += kLanes) {
+      const Vec log2_sum = load(log2_sum_ + panel.lane + i), delta = load(delta_ + panel.lane + i);
+      for (int64_t j = 0, at = i; j < keys; ++j, at += kPitch) {
+        const Vec y = scoring.capped(load(weights + at));
+        Vec weight = exp2(clamp(y * scoring.gain2 - log2_sum, kExp2Floor, 1.0f));
+        if (!panel.open) weight = keep(sight.sees(panel.lane + i, panel.begin + j), weight);
+        Vec d_score = weight * ((load(d_scores + at) - delta) * scale);
+        if (scoring.squash) d_score *= fma(-y, y, splat(1.0f));
+        store(weights + at, weight), store(d_scores + at, d_score);
+      }
+    }
+    product({k, 1, wide_}, d_scores, kPitch, d_q_lanes_ + panel.lane, kPitch, dim, panel.width,
+            keys, true);
+  }
+
+  const AttentionBackward& a_;
+  const Mover move_;
+  const int64_t wide_ = move_.wide;
+  Workspace memory_{wide_ * (3 * kPitch + 2 * kQueries + 2 * kKeys) + 2 * kKeys * kPitch};
+  float *const q_ = memory_.take(wide_ * kQueries), *const d_out_ = memory_.take(wide_ * kQueries);
+  float* const q_lanes_ = memory_.take(wide_ * kPitch);
+  float* const d_out_lanes_ = memory_.take(wide_ * kPitch);
+  float* const d_q_lanes_ = memory_.take(wide_ * kPitch);
+  float *const k_ = memory_.take(wide_ * kKeys), *const v_ = memory_.take(wide_ * kKeys);
+  float* const weights_ = memory_.take(kKeys * kPitch);
+  float* const d_scores_ = memory_.take(kKeys * kPitch);
+  float delta_[kQueries] = {}, log2_sum_[kQueries] = {};
+};
+
+// Cuts the tiles into runs of equal cost, as few as keep every thread busy. One key head's.
+std::vector<Task> split(const AttentionBackward& a, const std::vector<Lanes>& tiles, int threads) {
+  int64_t runs = 1;
+  while (a.in.kv_heads * runs % threads && a.in.kv_heads * runs < 4 * threads) ++runs;
+  std::vector<double> cost(tiles.size() + 1);
+  std::vector<Span> reach(tiles.size(), Span{INT64_MAX, 0});
+  for (size_t t = 0; t < tiles.size(); ++t) {
+    cost[t + 1] = cost[t];
+    walk_path(a.in, a.tree, tiles[t], nullptr, [&](Span keys) {
+      cost[t + 1] += double(keys.end - keys.start + 8) * (tiles[t].count + 8);
+      reach[t] = {std::min(reach[t].start, keys.start), std::max(reach[t].end, keys.end)};
+    });
+  }
+  std::vector<Task> tasks;
+  for (int64_t t = 0, current = -1; t < static_cast<int64_t>(tiles.size()); ++t) {
+    const int64_t run = (cost[t] + cost[t + 1]) / 2 / cost.back() * runs;
+    if (std::exchange(current, run) != run) tasks.push_back({0, t, t, reach[t]});
+    Task& task = tasks.back();
+    task.end = t + 1;
+    task.keys = {std::min(task.keys.start, reach[t].start), std::max(task.keys.end, reach[t].end)};
+  }
+  return tasks;
+}
+
+}  // namespace
+
+void run(const AttentionBackward& a, const Context& context) {
+  const std::vector<Lanes> tiles = query_tiles(a.in, a.tree);
+  const std::vector<Task> runs = split(a, tiles, context.threads);
+  const int64_t wide = round_up(a.in.dim, kLanes), heads = a.in.kv_heads;
+  const auto floats = [&](const Task& task) { return (task.keys.end - task.keys.start) * wide; };
+
+  int64_t total = 0;
+  for (const Task& run : runs) total += 2 * heads * floats(run);
+  const std::unique_ptr<float[]> memory(new float[total]);
+  std::vector<Task> tasks;
+  for (int64_t head = 0, used = 0; head < heads; ++head) {
+    for (Task task : runs) {
+      task.kv_head = head, task.d_k = memory.get() + used, task.d_v = task.d_k + floats(task);
+      used += 2 * floats(task);
+      tasks.push_back(task);
+    }
+  }
+
+  parallel_uneven(context, tasks.size(), [&](int64_t i) {
+    const Task& task = tasks[i];
+    std::fill_n(task.d_k, 2 * floats(task), 0.0f);
+    for (int64_t t = task.begin; t < task.end; ++t) {
+      Lanes lanes = tiles[t];
+      lanes.kv_head = task.kv_head;
+      TileGradient tile(a, lanes);
+      walk_path(a.in, a.tree, lanes, &tile.sight, [&](Span keys) { tile.visit(keys, task); });
+      tile.finish();
+    }
+  });
+
+  parallel(context, a.in.keys * heads, 2 * wide, [&](int64_t row) {
+    float *d_k = scratch(2 * wide), *d_v = d_k + wide;
+    std::fill_n(d_k, 2 * wide, 0.0f);
+    for (size_t r = 0; r < runs.size(); ++r) {
+      const Task& task = tasks[row % heads * runs.size() + r];
+      const int64_t key = row / heads, at = (key - task.keys.start) * wide;
+      if (key < task.keys.start || key >= task.keys.end) continue;
+      for (int64_t d = 0; d < wide; ++d) d_k[d] += task.d_k[at + d], d_v[d] += task.d_v[at + d];
+    }
+    write(d_k, a.in.dim, a.d_k, a.in.dtype, row * a.in.dim);
+    write(d_v, a.in.dim, a.d_v, a.in.dtype, row * a.in.dim);
+  });
+}
+
+}  // namespace rl::RL_ISA

@@ -1,0 +1,188 @@
+"""Attention over packed segments that share their ancestors, and its decoding step."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from rl_engine.backends._selection import select
+from rl_engine.ops import _checks as check
+from rl_engine.ops._opaque import load, opaque
+from rl_engine.ops.tree_attention import reference
+from rl_engine.ops.tree_attention.tree import Heads, Scoring, tree_of
+
+BACKENDS = ("native", "torch")
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: Tensor,
+    *,
+    parents: Tensor | None = None,
+    causal: bool = True,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+) -> Tensor:
+    """Attention of packed `q` `[N, Hq, D]` over `k` and `v` `[N, Hkv, D]`, in memory linear in N.
+
+    Segment `i` is rows `offsets[i]:offsets[i + 1]`. It sees itself and all of its ancestors, where
+    `parents[i]` is an earlier segment or -1; both tensors are on the host. `window=w` keeps the
+    last `w` keys along that path, the query's own included. Scores are `scale * q . k` (by default
+    `D ** -0.5`), and `softcap * tanh(score / softcap)` with a cap.
+    """
+    scoring = _check(q, k, v, scale, window, softcap)
+    if k.shape[0] != q.shape[0]:
+        raise ValueError(f"k must have {q.shape[0]} tokens, like q; got shape {list(k.shape)}")
+    offsets = check.host_integers("offsets", offsets)
+    if parents is not None:
+        parents = check.host_integers("parents", parents)
+        if parents.shape[0] != offsets.shape[0] - 1:
+            raise ValueError(
+                f"parents must have one entry for each of the {offsets.shape[0] - 1} segments of "
+                f"offsets; got {parents.shape[0]}"
+            )
+    if not torch.compiler.is_compiling():  # A traced call is checked when it runs.
+        tree_of(offsets, parents, q.shape[0])
+    backend = select("attention", BACKENDS, q.device, q.dtype)
+    if torch.compiler.is_compiling() and (k is q or v is q or v is k):
+        k, v = k.view_as(k), v.view_as(v)  # A trace refuses one tensor in two places.
+    return _Attention.apply(q, k, v, offsets, parents, bool(causal), scoring, backend)
+
+
+def decode_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    spans: Tensor,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+) -> Tensor:
+    """One new token's attention for each row of `q` `[R, Hq, D]`, over a cache `[S, Hkv, D]`.
+
+    `spans` `[R, P, 2]` are int64 on the device of `q`: the `(start, end)` runs of the cache that a
+    row sees, oldest first, ending with its own key. Rows may share runs, and do best side by side.
+    Runs are cut to the cache, and a row that sees nothing gets 0. There is no gradient. The other
+    arguments are those of `attention`.
+    """
+    scoring = _check(q, k, v, scale, window, softcap)
+    check.tensor("spans", spans, device=q.device)
+    if spans.dtype != torch.int64:
+        raise TypeError(f"spans must be int64; got {spans.dtype}")
+    if spans.ndim != 3 or spans.shape[0] != q.shape[0] or spans.shape[1] < 1 or spans.shape[2] != 2:
+        raise ValueError(f"spans must have shape [{q.shape[0]}, P, 2]; got {list(spans.shape)}")
+    backend = select("decode_attention", BACKENDS, q.device, q.dtype)
+    heads = Heads(*[x.detach() if x.requires_grad else x for x in (q, k, v)])
+    return _decode(backend, heads, spans, scoring)[0]
+
+
+def _check(
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None, softcap: float | None
+) -> Scoring:
+    check.floating("q", q)
+    check.floating("k", k, device=q.device)
+    check.floating("v", v, k.shape, q.device)
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if x.ndim != 3 or x.shape[1] == 0 or x.shape[2] == 0:
+            raise ValueError(f"{name} must have shape [tokens, heads, D]; got {list(x.shape)}")
+        if x.dtype != q.dtype:
+            raise TypeError(f"{name} must have the dtype of q, {q.dtype}; got {x.dtype}")
+    if k.shape[2] != q.shape[2] or q.shape[1] % k.shape[1]:
+        raise ValueError(
+            f"k must have the D of q, {list(q.shape)}, and a number of heads that divides its; "
+            f"got {list(k.shape)}"
+        )
+    return Scoring(
+        q.shape[2] ** -0.5 if scale is None else check.number("scale", scale),
+        0 if window is None else min(check.integer("window", window, 1), 2**31 - 1),
+        0.0 if softcap is None else check.number("softcap", softcap, 0.0, above=True),
+    )
+
+
+def _kernels(backend: str) -> ModuleType:
+    return reference if backend == "torch" else load(__name__, backend)
+
+
+def _rows_contiguous(x: Tensor) -> Tensor:
+    return x if x.stride(2) == 1 else x.contiguous()
+
+
+def _allocate(heads: Heads, *_: Any) -> tuple[Tensor, Tensor]:
+    q = heads.q
+    return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=check.result_dtype(q))
+
+
+@opaque("attention", _allocate, reads_values=True)
+def _forward(
+    backend: str,
+    heads: Heads,
+    offsets: Tensor,
+    parents: Tensor | None,
+    causal: bool,
+    scoring: Scoring,
+) -> tuple[Tensor, Tensor]:
+    """The output, and the log of each query's softmax denominator."""
+    out, tree = _allocate(heads), tree_of(offsets, parents, heads.q.shape[0])
+    _kernels(backend).forward(Heads(*map(_rows_contiguous, heads)), tree, causal, scoring, *out)
+    return out
+
+
+def _allocate_gradients(heads: Heads, *_: Any) -> Heads:
+    return Heads(*[x.new_empty(x.shape) for x in heads])
+
+
+@opaque("attention_backward", _allocate_gradients, reads_values=True)
+def _backward(
+    backend: str,
+    heads: Heads,
+    offsets: Tensor,
+    parents: Tensor | None,
+    causal: bool,
+    scoring: Scoring,
+    out: Tensor,
+    log_sum: Tensor,
+    d_out: Tensor,
+) -> tuple[Tensor, ...]:
+    gradients, tree = _allocate_gradients(heads), tree_of(offsets, parents, heads.q.shape[0])
+    saved = Heads(*map(_rows_contiguous, heads)), tree, causal, scoring, out, log_sum
+    _kernels(backend).backward(*saved, _rows_contiguous(d_out), gradients)
+    return gradients
+
+
+@opaque("decode_attention", lambda heads, *_: _allocate(heads)[:1], reads_values=True)
+def _decode(backend: str, heads: Heads, spans: Tensor, scoring: Scoring) -> tuple[Tensor]:
+    out = heads.q.new_empty(heads.q.shape)
+    _kernels(backend).decode(Heads(*map(_rows_contiguous, heads)), spans.contiguous(), scoring, out)
+    return (out,)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        offsets: Tensor,
+        parents: Tensor | None,
+        causal: bool,
+        scoring: Scoring,
+        backend: str,
+    ) -> Tensor:
+        out, log_sum = _forward(backend, Heads(q, k, v), offsets, parents, causal, scoring)
+        ctx.save_for_backward(q, k, v, offsets, parents, out, log_sum)
+        ctx.causal, ctx.scoring, ctx.backend = causal, scoring, backend
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, offsets, parents, out, log_sum = ctx.saved_tensors
+        saved = Heads(q, k, v), offsets, parents, ctx.causal, ctx.scoring, out, log_sum
+        return *_backward(ctx.backend, *saved, d_out), None, None, None, None, None

@@ -1,0 +1,61 @@
+"""The tree of segments and the settings that the attention kernels of every back end take."""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rl_engine.ops import _checks as check
+
+
+class Heads(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+
+
+class Scoring(NamedTuple):
+    scale: float
+    window: int  # 0 is none
+    softcap: float  # 0 is none
+
+
+class Segment(NamedTuple):
+    start: int
+    end: int
+    parent: int
+    position: int  # of its first token, along the path from its root
+
+
+class Tree:
+    """Checked segments. Every layer of a model gets the same object, with what it has cached."""
+
+    def __init__(self, offsets: tuple[int, ...], parents: tuple[int, ...], tokens: int) -> None:
+        with torch.inference_mode(False):
+            check.offsets(torch.tensor(offsets, dtype=torch.int64, device="cpu"), tokens)
+            self.segments: list[Segment] = []
+            for i, parent in enumerate(parents):
+                if not -1 <= parent < i:
+                    raise ValueError(
+                        f"parents must hold -1 or an earlier segment; got {parent} at index {i}"
+                    )
+                above = self.segments[parent] if parent >= 0 else Segment(0, 0, -1, 0)
+                position = above.position + above.end - above.start
+                self.segments.append(Segment(offsets[i], offsets[i + 1], parent, position))
+            self.table = torch.tensor(self.segments, dtype=torch.int64, device="cpu").view(-1, 4)
+
+    def path(self, segment: Segment) -> Iterator[Segment]:
+        """The segment and then its ancestors, nearest first."""
+        yield segment
+        while segment.parent >= 0:
+            yield (segment := self.segments[segment.parent])
+
+
+_cached_tree = functools.lru_cache(maxsize=16)(Tree)
+
+
+def tree_of(offsets: Tensor, parents: Tensor | None, tokens: int) -> Tree:
+    above = (-1,) * (len(offsets) - 1) if parents is None else tuple(parents.tolist())
+    return _cached_tree(tuple(offsets.tolist()), above, tokens)
