@@ -39,10 +39,6 @@ def compiler() -> list[str]:
     return shlex.split(os.environ.get("CXX") or "c++")
 
 
-def _version() -> str:
-    return subprocess.check_output([*compiler(), "--version"], text=True, stderr=subprocess.STDOUT)
-
-
 def package_dir(name: str) -> Path | None:
     spec = importlib.util.find_spec(name)
     return Path(spec.origin).parent if spec and spec.origin else None
@@ -55,7 +51,7 @@ def obstacle() -> str | None:
     if package_dir("torch") is None:
         return "torch is not visible to the build, as is usual without --no-build-isolation"
     try:
-        _version()
+        subprocess.run([*compiler(), "--version"], check=True, capture_output=True)
     except (OSError, subprocess.CalledProcessError):
         return f"there is no working C++ compiler ({shlex.join(compiler())})"
     return None
@@ -116,9 +112,6 @@ def _shell(words: Sequence[str]) -> str:
 def cpu_objects(plan: Plan, isa: str, command: Sequence[str], name: str = "") -> list[str]:
     """Every CPU kernel for one instruction set, in the namespace `name` if given."""
     command = [*command, *ISA_FLAGS[isa], f"-DRL_ISA={name or isa}"]
-    if isa.startswith("avx") and "Free Software Foundation" in _version():
-        # On x86 GCC leaves long dependency chains uninterleaved by default, which costs a tenth.
-        command += ["-fschedule-insns", "-fsched-pressure"]
     return [plan.compile(x, name or isa, command) for x in sorted(SOURCES.glob("cpu/*.cpp"))]
 
 

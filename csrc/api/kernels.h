@@ -8,10 +8,10 @@
 #include "api/sample.h"
 #include "api/scan.h"
 
-#define RL_FOR_EACH_KERNEL(X)                                                                  \
-  X(LogprobForward)                                                                            \
-  X(LogprobBackward) X(Sample) X(Scan) X(PolicyTerms) X(AttentionForward) X(AttentionBackward) \
-      X(Decode) X(Matmul)
+#define RL_FOR_EACH_KERNEL(X) \
+  X(LogprobForward)           \
+  X(LogprobBackward)          \
+  X(Sample) X(Scan) X(PolicyTerms) X(AttentionForward) X(AttentionBackward) X(Decode) X(Matmul)
 
 #define RL_DECLARE_RUN(Args) void run(const Args& args, const Context& context);
 

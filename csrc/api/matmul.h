@@ -1,4 +1,4 @@
-// Arguments of the CPU's fp32 matrix product.
+// Arguments of the CPU's fp32 matrix product for decoding: few rows, and a transposed weight.
 #pragma once
 
 #include "api/types.h"

@@ -13,7 +13,6 @@ Matrix<T> matrix(const Tensor& x, int64_t rows, int64_t columns) {
 void matmul_kernel(Tensor a, Tensor b, bool add, Tensor out) {
   STD_TORCH_CHECK(a.dim() == 2 && b.dim() == 2, "expected matrices");
   const int64_t m = a.size(0), k = a.size(1), n = b.size(1);
-  if (!add) expect_write(out);
   launch(Matmul{m, n, k, matrix<const float>(a, m, k), matrix<const float>(b, k, n),
                 matrix<float>(out, m, n), add},
          out, 0);

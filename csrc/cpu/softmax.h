@@ -61,6 +61,19 @@ RL_INLINE Vec log2_weight(Vec y, Vec peak, Vec gain2) {
   return max(splat(kExp2Floor), (y - peak) * gain2);
 }
 
+// Stores the log2 weights of a block, and returns the higher of its peak and the one given.
+RL_INLINE float log2_weights(const float* y, int64_t n, float peak, float gain2, float* to) {
+  Vec top[4] = {splat(peak), splat(peak), splat(peak), splat(peak)};
+  for (int64_t i = 0; i < n; i += kStep) {
+    for (int j = 0; j < 4; ++j) {
+      const Vec v = load(y + i + j * kLanes);
+      top[j] = max(v, top[j]);
+      store(to + i + j * kLanes, log2_weight(v, splat(peak), splat(gain2)));
+    }
+  }
+  return max_lanes(max(max(top[0], top[1]), max(top[2], top[3])));
+}
+
 struct Softmax {
   float peak;
   double total;  // of exp(gain * (y - peak)); NaN for a row with NaN, +inf or no allowed token
@@ -71,7 +84,7 @@ struct Softmax {
 
 template <bool WithEntropy>
 Softmax reduce(const LogitRow& row, int64_t vocab, float gain) {
-  alignas(64) float buffer[kBlock];
+  alignas(64) float buffer[kBlock], t[kBlock];
   const float gain2 = gain * kLog2e;
   float peak = kLowest;
   double total = 0, moment = 0;  // sums of w and of w * log2(w)
@@ -79,28 +92,24 @@ Softmax reduce(const LogitRow& row, int64_t vocab, float gain) {
     const int64_t n = std::min(kBlock, vocab - begin);
     const float* y = row.block(begin, n, buffer);
 
-    // Raise the peak to this block's, and rescale what has been summed under the old one.
-    Vec top[4] = {splat(peak), splat(peak), splat(peak), splat(peak)};
-    for (int64_t i = 0; i < n; i += kStep) {
-      for (int j = 0; j < 4; ++j) top[j] = max(load(y + i + j * kLanes), top[j]);
-    }
-    const float raised = max_lanes(max(max(top[0], top[1]), max(top[2], top[3])));
-    if (raised > peak && total != 0) {
+    // Measure the block against the peak so far. If it holds a higher one, which is rare after
+    // the first few blocks, rescale what has been summed and measure it again.
+    const float raised = log2_weights(y, n, peak, gain2, t);
+    if (raised > peak) {
       const double shift = (double{peak} - raised) * gain2, factor = std::exp2(shift);
       moment = factor * (moment + shift * total);
       total *= factor;
+      log2_weights(y, n, peak = raised, gain2, t);
     }
-    peak = raised;
 
     Vec totals[2] = {}, moments[2] = {};
     for (int64_t i = 0; i < n; i += kStep) {
       row.prefetch(begin + kBlock + i);
 #pragma GCC unroll 4
       for (int j = 0; j < 4; ++j) {
-        const Vec t = log2_weight(load(y + i + j * kLanes), splat(peak), splat(gain2));
-        const Vec w = exp2(t);
+        const Vec log2_w = load(t + i + j * kLanes), w = exp2(log2_w);
         totals[j % 2] += w;
-        if (WithEntropy) moments[j % 2] = fma(w, t, moments[j % 2]);
+        if (WithEntropy) moments[j % 2] = fma(w, log2_w, moments[j % 2]);
       }
     }
     total += sum_lanes(totals[0] + totals[1]);

@@ -45,11 +45,6 @@ void multiply_tile(const Tile& t) {
     }
     a += along, b += pitch;
   };
-  for (int r = 0; r < Rows; ++r) {
-    for (int line = 0; line < Vecs * kLanes; line += 16) {
-      __builtin_prefetch(t.c + r * t.c_pitch + line, 1);
-    }
-  }
   int64_t k = t.depth;
   for (uintptr_t ahead = reinterpret_cast<uintptr_t>(t.ahead); k >= 2;
        k -= 2, ahead += t.ahead_step) {
