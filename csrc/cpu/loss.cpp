@@ -2,7 +2,6 @@
 // and by its exponentials. Row-level options add a pass over the row while it is in the cache.
 // Rows are summed in groups that do not depend on the thread count, so neither does the loss.
 #include <array>
-#include <cmath>
 
 #include "cpu/math.h"
 #include "cpu/threads.h"
@@ -34,8 +33,9 @@ struct Lanes {
   RL_INLINE Vec of(const float* x) const { return load(x + i, n); }
 
   RL_INLINE LogRatio step() const {
-    if (!a.old_logprobs) return {Vec{}, ~Ints{}};
-    return log_ratio(of(a.logprobs) - of(a.old_logprobs), shown);
+    const Vec now = of(a.logprobs);
+    // With no old log-probs the ratio is 1, but a NaN must still reach the loss.
+    return log_ratio(a.old_logprobs ? now - of(a.old_logprobs) : keep(now != now, now), shown);
   }
 
   RL_INLINE Vec sampler_gap() const {
@@ -52,7 +52,7 @@ RL_INLINE Vec correction(const Objective& o, Vec gap) {
 
 // What a token needs to know of its row.
 struct Row {
-  float advantage = 0, share = 1, ratio = 1, correction = 1;
+  float advantage = 0, share = 1, log_ratio = 0, correction = 1;
 };
 
 Row summarise(const PolicyTerms& a, int64_t begin, int64_t end) {
@@ -73,7 +73,7 @@ Row summarise(const PolicyTerms& a, int64_t begin, int64_t end) {
   }
   Row row;
   row.share = 1 / std::max(count, 1.0);
-  row.ratio = std::exp(step / std::max(count, 1.0));
+  row.log_ratio = step / std::max(count, 1.0);
   row.correction = correction(o, clamp(splat(gap), -kMaxLogRatio, kMaxLogRatio))[0];
   return row;
 }
@@ -99,45 +99,42 @@ RL_INLINE void add_tokens(const Lanes& x, const Row& row, float weight, Totals& 
   if (a.entropy) store(a.d_entropy + x.i, keep(x.shown, splat(-o.entropy_coef * weight)), x.n);
   if (!to_bits(x.shown)) return store(a.d_logprobs + x.i, Vec{}, x.n);
 
-  const LogRatio step = x.step();
-  Vec ratio = splat(1.0f);
-  if (a.old_logprobs) {
-    const Exponential e(step.value);
-    ratio = e.value();
-    totals.approx_kl += e.minus_one() - step.value;
-  }
+  const bool gspo = o.kind == Surrogate::kGspo;
+  const LogRatio step = gspo ? LogRatio{keep(x.shown, splat(row.log_ratio)), x.shown} : x.step();
+  const Exponential growth(step.value);
+  const Vec ratio = growth.value();
+  totals.approx_kl += growth.minus_one() - step.value;
 
-  // The policy term, and its slope in the log of the ratio that it uses.
   const Vec advantage = a.row_advantages ? splat(row.advantage) : x.of(a.advantages);
   Vec pull = a.weights ? -advantage * x.of(a.weights) : -advantage;
   if (a.sampler_logprobs) {
     pull *= o.sequence_correction ? splat(row.correction) : correction(o, x.sampler_gap());
   }
-  Term term;
+  Term term = {};
+  Vec by_ratio = {};  // the slope in log r, which is apart from the slope in the log-prob itself
   Ints binds;
   if (o.kind == Surrogate::kCispo) {
     const Vec clipped = clamp(ratio, o.ratio_low, o.ratio_high);
     binds = clipped != ratio;
     term = {clipped * pull * x.of(a.logprobs), clipped * pull};
   } else {
-    const Vec r = o.kind == Surrogate::kGspo ? splat(row.ratio) : ratio;
     const Vec used =
-        advantage < 0 ? clamp(r, o.ratio_low, o.dual_clip) : min(splat(o.ratio_high), r);
-    binds = ((used < r) | (used > r)) & (advantage != 0);
-    term = {used * pull, keep(~binds & step.free, used * pull)};
-    if (o.kind == Surrogate::kGspo) {
-      totals.row_slope += keep(x.shown & ~binds, term.value);
-      term.slope = Vec{};
-    }
+        advantage < 0 ? clamp(ratio, o.ratio_low, o.dual_clip) : min(splat(o.ratio_high), ratio);
+    binds = ((used < ratio) | (used > ratio)) & (advantage != 0);
+    term.value = used * pull, by_ratio = keep(~binds, term.value);
   }
 
   if (a.ref_logprobs) {
     Term kl = kl_term(o.kl_kind, log_ratio(x.of(a.logprobs) - x.of(a.ref_logprobs), x.shown));
-    if (o.kl_importance) kl = {kl.value * ratio, (kl.slope + keep(step.free, kl.value)) * ratio};
+    if (o.kl_importance) kl = {kl.value * ratio, kl.slope * ratio};
     totals.kl += kl.value;
-    const Vec coef = splat(o.kl_coef);
-    if (o.kl_coef) term = {fma(coef, kl.value, term.value), fma(coef, kl.slope, term.slope)};
+    if (o.kl_coef) {
+      const Vec coef = splat(o.kl_coef);
+      term = {fma(coef, kl.value, term.value), fma(coef, kl.slope, term.slope)};
+      if (o.kl_importance) by_ratio = fma(coef, kl.value, by_ratio);
+    }
   }
+  (gspo ? totals.row_slope : term.slope) += keep(step.free, by_ratio);
   if (a.entropy) term.value = fma(splat(-o.entropy_coef), x.of(a.entropy), term.value);
 
   store(a.d_logprobs + x.i, keep(x.shown, term.slope * weight), x.n);

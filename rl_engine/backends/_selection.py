@@ -23,7 +23,7 @@ class BackendError(RuntimeError):
 
 @dataclass(frozen=True)
 class Choice:
-    """The back end that runs a call, and why each other one of that op does not."""
+    """The back end that runs a call, and the reason for each of the op's others that cannot."""
 
     backend: str
     rejected: dict[str, str]
@@ -46,15 +46,11 @@ class _State(threading.local):
 _state = _State()
 
 
-def _known(name: object, source: str) -> None:
-    if name not in NAMES:
-        raise ValueError(f"{source} must be one of {', '.join(NAMES)}; got {name!r}")
-
-
 @contextmanager
 def use(backend: str) -> Iterator[None]:
     """Forces `backend` in this thread, for every op that has it."""
-    _known(backend, "backend")
+    if backend not in NAMES:
+        raise ValueError(f"backend must be one of {', '.join(NAMES)}; got {backend!r}")
     previous, _state.forced = _state.forced, backend
     try:
         yield
@@ -92,6 +88,16 @@ def forced() -> str | None:
     return _state.forced or os.environ.get(VARIABLE) or None
 
 
+def forced_obstacle() -> str | None:
+    """Why the forced back end can run nothing at all here, if that is so."""
+    wanted = forced()
+    if wanted is not None and wanted not in NAMES:
+        return f"{VARIABLE} must be one of {', '.join(NAMES)}; got {wanted!r}"
+    if wanted == "native" and _extension.failure is not None:
+        return f"back end 'native' is forced, but {_extension.failure}. {_extension.remedy()}"
+    return None
+
+
 def select(
     op: str,
     order: tuple[str, ...],
@@ -118,19 +124,18 @@ def _choose(
         return _support.refusal(name, device, dtype) or dict(refusals).get(name)
 
     if wanted in order:
-        backend, others = wanted, f"{wanted!r} is forced"
+        backend = wanted
         if reason := refusal(backend):
             mend = f". {_extension.remedy()}" if reason == _extension.failure else ""
             raise BackendError(f"back end {backend!r} cannot run {op}: {reason}{mend}")
     else:
-        if wanted is not None:
-            _known(wanted, VARIABLE)
+        if wanted is not None and wanted not in NAMES:
+            raise ValueError(forced_obstacle())
         backend = next(name for name in order if refusal(name) is None)
-        others = f"{backend!r} is preferred"
         if _extension.failure is not None and backend == "torch" and "native" in order:
             _extension.warn_once()
     if _state.explaining:
-        rejected = {name: refusal(name) or others for name in order if name != backend}
+        rejected = {name: why for name in order if name != backend and (why := refusal(name))}
         raise _Explained(Choice(backend, rejected))
     for used in _state.records:
         used.setdefault(op, set()).add(backend)

@@ -58,7 +58,7 @@ def _choices() -> Iterator[str]:
                 yield f"  {op:<24}fails: {error}"
                 continue
             why = "; ".join(f"not {name}: {reason}" for name, reason in choice.rejected.items())
-            yield f"  {op:<24}{choice.backend:<8}{why or 'its only back end'}"
+            yield f"  {op:<24}{choice.backend:<8}{why or 'its first choice'}"
 
 
 def _extras() -> Iterator[str]:

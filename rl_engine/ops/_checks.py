@@ -113,7 +113,11 @@ def offsets(x: Tensor, total: int) -> Tensor:
             raise ValueError(
                 f"offsets must not decrease; got {int(x[at])} then {int(x[at + 1])} at index {at}"
             )
-    return x
+        return x
+    sound = (x[0] == 0) & (x[-1] == total) & (x[1:] >= x[:-1]).all()
+    torch._assert_async(sound, "offsets must rise from 0 to the number of tokens")
+    # A compiler may run the assertion late, so what reads the offsets gets harmless ones.
+    return x.where(sound, torch.arange(x.shape[0], device="cpu").sign() * total)
 
 
 def number(

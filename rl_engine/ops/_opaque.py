@@ -3,7 +3,7 @@
 import functools
 import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, TypeVar, cast
 
@@ -41,13 +41,11 @@ def opaque(
 
     def decorate(fn: F) -> F:
         hints = {key: p.annotation for key, p in inspect.signature(fn).parameters.items()}
-        schema = ", ".join(
-            f"{_SCHEMA_TYPES[kind]} {label}"
-            for key, hint in hints.items()
-            for label, kind in _fields(key, hint).items()
-        )
+        fields = [field for key, hint in hints.items() for field in _fields(key, hint).items()]
+        schema = ", ".join(f"{_SCHEMA_TYPES[kind]} {label}" for label, kind in fields)
+        floats = [i for i, (_, kind) in enumerate(fields) if kind is float]
 
-        def regroup(flat: tuple[Any, ...]) -> list[Any]:
+        def regroup(flat: Sequence[Any]) -> list[Any]:
             values = iter(flat)
             return [
                 next(values)
@@ -56,19 +54,31 @@ def opaque(
                 for hint in hints.values()
             ]
 
+        def run(varying: Tensor | None, *flat: Any) -> list[Tensor]:
+            actual = {} if varying is None else dict(zip(floats, varying.tolist(), strict=True))
+            return list(fn(*regroup([actual.get(i, x) for i, x in enumerate(flat)])))
+
         op = torch.library.custom_op(
             f"rl_engine::{name}",
-            lambda *flat: list(fn(*regroup(flat))),
+            run,
             mutates_args=(),
-            schema=f"({schema}) -> Tensor[]",
+            schema=f"(Tensor? varying, {schema}) -> Tensor[]",
         )
-        op.register_fake(lambda *flat: list(allocate(*regroup(flat)[1:])))
+        op.register_fake(lambda _, *flat: list(allocate(*regroup(flat)[1:])))
 
         def call(backend: str, *args: Any) -> tuple[Tensor, ...]:
             if (backend == "torch" and not reads_values) or not torch.compiler.is_compiling():
                 return fn(backend, *args)
-            flat = [x for arg in args for x in (arg if isinstance(arg, tuple) else (arg,))]
-            return tuple(op(backend, *flat))
+            from torch.fx.experimental.symbolic_shapes import has_static_value
+
+            flat: list[Any] = [backend]
+            flat += [x for arg in args for x in (arg if isinstance(arg, tuple) else (arg,))]
+            if all(has_static_value(flat[i]) for i in floats):
+                return tuple(op(None, *flat))
+            # An annealed coefficient would cost a compilation per value as a float argument.
+            one = torch.ones((), dtype=torch.float64, device="cpu")
+            varying = torch.stack([one * flat[i] for i in floats])
+            return tuple(op(varying, *[0.0 if i in floats else x for i, x in enumerate(flat)]))
 
         return cast(F, call)
 

@@ -10,7 +10,7 @@ from rl_engine.ops._checks import readable
 Rows = slice | Tensor
 
 
-def chunks(count: int, size: int, mask: Tensor | None) -> Iterator[Rows]:
+def chunks(count: int, size: int, mask: Tensor | None, device: torch.device) -> Iterator[Rows]:
     """Splits `count` rows into even chunks of at most `size`.
 
     Rows that the flat `mask` hides are left out where the mask can be read without a stall.
@@ -24,8 +24,11 @@ def chunks(count: int, size: int, mask: Tensor | None) -> Iterator[Rows]:
     pieces = (count + size - 1) // size
     size = (count + pieces - 1) // pieces
     for piece in range(pieces):
-        rows = slice(piece * size, min((piece + 1) * size, count))
-        yield rows if kept is None else kept[rows]
+        start, stop = piece * size, count if piece == pieces - 1 else (piece + 1) * size
+        if torch.compiler.is_compiling():  # A slice would tie the trace to this very count.
+            yield torch.arange(start, stop, device=device)
+        else:
+            yield slice(start, stop) if kept is None else kept[start:stop]
 
 
 def elementwise_chunks(x: Tensor, mask: Tensor | None = None) -> Iterator[Rows]:
@@ -33,7 +36,7 @@ def elementwise_chunks(x: Tensor, mask: Tensor | None = None) -> Iterator[Rows]:
     if torch.compiler.is_compiling():  # The compiler fuses the chain, so nothing large is made.
         return iter([slice(None)])
     elements = 1 << 19 if x.is_cpu else 1 << 25
-    return chunks(x.shape[:-1].numel(), max(1, elements // x.shape[-1]), mask)
+    return chunks(x.shape[:-1].numel(), max(1, elements // x.shape[-1]), mask, x.device)
 
 
 def take(x: Tensor, rows: Rows) -> Tensor:

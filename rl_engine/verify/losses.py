@@ -51,7 +51,9 @@ def oracle(
         per_token = advantages.shape == logprobs.shape
         a = (advantages.take(at) if per_token else advantages[row]).detach()
         log_ratio = (logp - old).clamp(-20, 20)
-        r = (log_ratio.mean().expand(len(at)) if objective == "gspo" else log_ratio).exp()
+        if objective == "gspo":
+            log_ratio = log_ratio.mean().expand(len(at))
+        r = log_ratio.exp()
         c = r.detach().clamp(1 - clip_low, 1 + clip_high)
         if objective == "cispo":
             term, binds = -c * a * logp, c != r

@@ -61,7 +61,7 @@ def test_explain_follows_use():
     with backends.use("torch"):
         choice = backends.explain(ops.gae, **scan())
     assert choice.backend == "torch"
-    assert "forced" in choice.rejected["native"]
+    assert "native" not in choice.rejected
 
 
 def test_explain_checks_the_arguments_and_leaves_no_trace():

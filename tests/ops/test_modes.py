@@ -119,3 +119,9 @@ def test_fp16_gradients_survive_loss_scaling(target, op, options, loss_scale):
     want = torch.autograd.grad(loss * loss_scale, leaves(exact))
     assert all(gradient.abs().max() > 0.1 for gradient in want)
     torch.testing.assert_close([x.cpu().double() for x in got], list(want), rtol=2e-3, atol=2e-3)
+
+
+def test_weights_may_be_one_a_row(target):
+    logprobs = torch.zeros(2, 3, device=target.device)
+    weights = torch.tensor([0.25, 1.0], device=target.device)
+    assert ops.policy_loss(logprobs, None, logprobs + 1, weights=weights).loss == -0.625

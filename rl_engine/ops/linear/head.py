@@ -58,11 +58,13 @@ def logit_chunks(head: Head, mask: Tensor | None) -> Iterator[Chunk]:
         else (_GPU_CHUNK_BYTES, _GPU_MIN_ROWS)
     )
     buffer = None
-    for rows in chunks(head.hidden.shape[0], max(least, budget // (4 * vocab)), mask):
+    for rows in chunks(
+        head.hidden.shape[0], max(least, budget // (4 * vocab)), mask, head.hidden.device
+    ):
         hidden = head.hidden[rows].to(dtype)
         if mask is not None and not check.readable(mask):
             hidden = hidden.where(mask[rows, None], 0.0)  # 0 * NaN would spoil the weight gradient.
-        if buffer is None:
+        if buffer is None or torch.compiler.is_compiling():
             buffer = hidden.new_empty(hidden.shape[0], vocab)
         logits = buffer[: hidden.shape[0]]
         for part, weight in _slabs(head.weight, dtype):

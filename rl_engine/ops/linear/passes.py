@@ -11,7 +11,7 @@ from rl_engine.ops._opaque import opaque
 from rl_engine.ops._rows import pick
 from rl_engine.ops.linear.head import Chunk, Gradients, Head, Wanted, empty_gradients, logit_chunks
 from rl_engine.ops.logprob.rows import RowStats, Targets, Transform, empty_stats
-from rl_engine.ops.losses.reference import RowIndex
+from rl_engine.ops.losses.row_index import RowIndex
 from rl_engine.ops.losses.terms import Batch, Objective
 
 
@@ -56,6 +56,10 @@ def backward(
 ) -> tuple[Tensor, ...]:
     """Three products: the logits again, then the head's gradients."""
     gradients = Gradients(head, wanted)
+    if torch.compiler.is_compiling():
+        # Were this product the same as the forward one, the compiler would keep all those logits.
+        hidden = head.hidden.masked_fill(d_logprobs.isnan()[:, None], torch.nan)
+        head = Head(hidden, head.weight, head.bias)
     for chunk in logit_chunks(head, targets.mask):
         part = RowStats(*[x[chunk.rows] for x in stats])
         upstream = d_logprobs[chunk.rows].contiguous(), d_entropy[chunk.rows].contiguous()
@@ -87,7 +91,7 @@ def fused(
         return stats.logprobs, stats.entropy, *gradients.result()
 
     # A chunk cuts through rows, so whatever belongs to a row is given to its tokens first.
-    rows = RowIndex(batch, stats.logprobs)
+    rows = RowIndex(batch.offsets, batch.row_length, tokens)
     advantages = rows.spread(batch.advantages) if batch.row_advantages else batch.advantages
     share = None
     if objective.sequence_mean:

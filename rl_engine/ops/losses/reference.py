@@ -3,27 +3,8 @@
 import torch
 from torch import Tensor
 
+from rl_engine.ops.losses.row_index import RowIndex
 from rl_engine.ops.losses.terms import KL_ESTIMATORS, MAX_LOG_RATIO, OBJECTIVES, Batch, Objective
-
-
-class RowIndex:
-    """Moves values between the tokens of a flat batch and its rows."""
-
-    def __init__(self, batch: Batch, like: Tensor) -> None:
-        self.length, self.lengths, self.tokens = batch.row_length, None, like.shape[0]
-        if batch.offsets is not None:
-            self.lengths = batch.offsets.diff().to(like.device, non_blocking=True)
-
-    def sum(self, x: Tensor) -> Tensor:
-        if self.lengths is None:
-            return x.view(-1, self.length).sum(1)
-        # Unlike a scatter, this adds in the same order on every run.
-        return torch.segment_reduce(x, "sum", lengths=self.lengths, unsafe=True, initial=0.0)
-
-    def spread(self, x: Tensor) -> Tensor:
-        if self.lengths is None:
-            return x[:, None].expand(-1, self.length).reshape(-1)
-        return x.repeat_interleave(self.lengths, output_size=self.tokens)
 
 
 def terms(
@@ -39,47 +20,50 @@ def terms(
         sums.zero_()
         return
     mask = torch.ones_like(logprobs, dtype=torch.bool) if batch.mask is None else batch.mask
-    rows, kept = RowIndex(batch, logprobs), mask.to(logprobs.dtype)
+    rows, kept = RowIndex(batch.offsets, batch.row_length, logprobs), mask.to(logprobs.dtype)
     kind = OBJECTIVES[objective.kind]
     if objective.sequence_mean or kind == "gspo":
         counts = rows.sum(kept)
         share = rows.spread(1 / counts.clamp(min=1))
 
     advantages = rows.spread(batch.advantages) if batch.row_advantages else batch.advantages
-    if batch.old_logprobs is None:
-        log_ratio, free = torch.zeros_like(logprobs), mask
+    if batch.old_logprobs is None:  # The ratio is 1, but a NaN must still reach the loss.
+        log_ratio, free = _clamped(logprobs.where(logprobs.isnan(), 0.0), mask)
     else:
         log_ratio, free = _clamped(logprobs - batch.old_logprobs, mask)
+    if kind == "gspo":
+        log_ratio = rows.spread(rows.sum(log_ratio)) * share
     ratio = log_ratio.exp()
 
-    # The policy term, and its slope in the log of the ratio that it uses.
-    r = (rows.spread(rows.sum(log_ratio)) * share).exp() if kind == "gspo" else ratio
-    clipped = r.clamp(objective.ratio_low, objective.ratio_high)
-    if kind == "cispo":
-        binds = clipped != r
-        slope = -clipped * advantages
-        term = slope * logprobs
-    else:
-        floored = r.clamp(min=objective.ratio_low).clamp(max=objective.dual_clip)
-        used = torch.where(advantages < 0, floored, r.clamp(max=objective.ratio_high))
-        binds = (used != r) & (advantages != 0)
-        term = -used * advantages
-        slope = term.masked_fill(binds, 0.0)
+    # A term has two slopes: `by_ratio` in log r, and `slope` in the log-prob itself.
+    pull = -advantages
     for factor in (batch.weights, _correction(logprobs, batch, objective, mask, rows)):
         if factor is not None:
-            term, slope = term * factor, slope * factor
-    if kind == "gspo":
-        slope = rows.spread(rows.sum(slope.where(mask, 0.0))) * share
-    if kind != "cispo":
-        slope = slope.where(free, 0.0)
+            pull = pull * factor
+    zero = torch.zeros_like(logprobs)
+    if kind == "cispo":
+        clipped = ratio.clamp(objective.ratio_low, objective.ratio_high)
+        binds = clipped != ratio
+        term, slope, by_ratio = clipped * pull * logprobs, clipped * pull, zero
+    else:
+        floored = ratio.clamp(min=objective.ratio_low).clamp(max=objective.dual_clip)
+        used = torch.where(advantages < 0, floored, ratio.clamp(max=objective.ratio_high))
+        binds = ((used < ratio) | (used > ratio)) & (advantages != 0)
+        term = used * pull
+        slope, by_ratio = zero, term.masked_fill(binds, 0.0)
 
-    kl = torch.zeros_like(logprobs)
+    kl = zero
     if batch.ref_logprobs is not None:
         kl, kl_slope = _kl(logprobs - batch.ref_logprobs, mask, objective)
         if objective.kl_importance:
-            kl, kl_slope = kl * ratio, (kl_slope + kl * free) * ratio
+            kl, kl_slope = kl * ratio, kl_slope * ratio
         if objective.kl_coef:
             term, slope = term + objective.kl_coef * kl, slope + objective.kl_coef * kl_slope
+            if objective.kl_importance:
+                by_ratio = by_ratio + objective.kl_coef * kl
+    if kind == "gspo":  # Each token moves the ratio that its whole row shares.
+        by_ratio = rows.spread(rows.sum(by_ratio.where(mask, 0.0))) * share
+    slope = slope + by_ratio.where(free, 0.0)
     weight = share if objective.sequence_mean else kept
     if entropy is not None:
         term = term - objective.entropy_coef * entropy

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rl_engine.ops import _checks as check
+from rl_engine.ops.losses.row_index import RowIndex
 
 # The kernels know each choice by its position here.
 OBJECTIVES = ("clip", "gspo", "cispo")
@@ -66,8 +67,6 @@ def make_objective(
     check.one_of("kl", kl, KL_ESTIMATORS)
     check.one_of("correction", correction, CORRECTIONS)
     check.one_of("reduction", reduction, ("token_mean", "sequence_mean"))
-    if dual_clip is not None and objective == "cispo":
-        raise ValueError(f"dual_clip does not apply to objective 'cispo'; got {dual_clip}")
     if not isinstance(correction_bounds, (tuple, list)) or len(correction_bounds) != 2:
         raise ValueError(f"correction_bounds must be (low, high); got {correction_bounds!r}")
     low = check.number("correction_bounds[0]", correction_bounds[0], 0.0)
@@ -136,13 +135,17 @@ def make_batch(
             option = option or "reduction 'sequence_mean'"
             raise ValueError(f"{option} needs rows: give [B, T] inputs, or offsets with [N]")
 
-    check.floating("advantages", advantages, device=device)
-    per_row = advantages.shape != shape
-    if per_row and (rows is None or advantages.shape not in ((rows,), (rows, 1))):
-        other = " (or give offsets for one a row)" if rows is None else f" or [{rows}]"
-        raise ValueError(
-            f"advantages must have shape {list(shape)}{other}; got {list(advantages.shape)}"
-        )
+    def by_row(name: str, x: Tensor) -> bool:
+        check.floating(name, x, device=device)
+        if x.shape != shape and (rows is None or x.shape not in ((rows,), (rows, 1))):
+            other = " (or give offsets for one a row)" if rows is None else f" or [{rows}]"
+            raise ValueError(f"{name} must have shape {list(shape)}{other}; got {list(x.shape)}")
+        return x.shape != shape
+
+    row_length = shape[1] if like.ndim == 2 else 0
+    if weights is not None and by_row("weights", weights):
+        weights = RowIndex(offsets, row_length, like).spread(weights.flatten()).view(shape)
+    row_advantages = by_row("advantages", advantages)
     mask = check.flags("mask", mask, shape, device)
     return Batch(
         flat("old_logprobs", old_logprobs),
@@ -152,8 +155,8 @@ def make_batch(
         flat("sampler_logprobs", sampler_logprobs),
         None if mask is None else mask.contiguous().view(-1),
         offsets,
-        shape[1] if like.ndim == 2 else 0,
-        per_row,
+        row_length,
+        row_advantages,
     )
 
 
