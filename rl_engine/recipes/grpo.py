@@ -100,6 +100,7 @@ def _train(inputs: Inputs, config: llm.GRPOConfig, **options: Any) -> int:
     elif inputs.eval_data is not None:
         held_out = load_prompts(inputs.eval_data)
     _check(inputs.reward, config, data, held_out)
+    _check_backend()
     trainer = llm.GRPOTrainer(
         inputs.model,
         data,
@@ -123,10 +124,21 @@ def _train(inputs: Inputs, config: llm.GRPOConfig, **options: Any) -> int:
 
 def _check(specs: Any, config: llm.GRPOConfig, *data: PromptSet | None) -> None:
     if importlib.util.find_spec("transformers") is None:
-        raise UserError("language models need the llm extra: pip install 'rl-engine[llm]'")
+        raise UserError(
+            "language models need the llm extra, rl-engine[llm]. In the checkout, run: "
+            "pip install --no-build-isolation -e '.[llm]'"
+        )
     rewards = Rewards(specs, config.reward_weights, config.reward_timeout)
     for prompts in filter(None, data):
         rewards.check(prompts.columns)
+
+
+def _check_backend() -> None:
+    """A misspelt or missing forced back end would otherwise stop the first step."""
+    from rl_engine.backends._selection import forced_obstacle
+
+    if obstacle := forced_obstacle():
+        raise UserError(obstacle)
 
 
 def _config(saved: dict[str, Any], **flags: Any) -> llm.GRPOConfig:
