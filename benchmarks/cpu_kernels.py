@@ -1,6 +1,6 @@
 """Each CPU kernel beside its peers and its limit.
 
-python -m benchmarks.cpu_kernels [logprob linear memory sample gae loss]
+python -m benchmarks.cpu_kernels [logprob linear memory sample gae loss attention]
 """
 
 import argparse
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import measure, peers
+from benchmarks.attention import attention_row
 from benchmarks.measure import Row
 from rl_engine import ops
 from rl_engine.verify import TABLES, Maker
@@ -198,7 +199,13 @@ def loss() -> Iterator[Row]:
     )
 
 
-ROWS = {rows.__name__: rows for rows in (logprob, linear, sample, gae, loss)}
+def attention() -> Iterator[Row]:
+    shape = {"prompt": 1024, "completions": 8, "length": 128, "heads": (9, 3), "dim": 64}
+    yield attention_row(Maker(), **shape, shared=True, target=2.5)
+    yield attention_row(Maker(), **shape, shared=False, target=0.9)
+
+
+ROWS = {rows.__name__: rows for rows in (logprob, linear, sample, gae, loss, attention)}
 
 
 def main() -> int:

@@ -1,0 +1,75 @@
+"""Attention on a group of completions, beside SDPA on the whole sequences."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from benchmarks.measure import Row, close
+from rl_engine import ops
+from rl_engine.verify import Maker
+
+
+def attention_row(
+    make: Maker,
+    *,
+    prompt: int,
+    completions: int,
+    length: int,
+    heads: tuple[int, int],
+    dim: int,
+    shared: bool,
+    target: float,
+) -> Row:
+    """With `shared` we get the prompt once; without, the same whole sequences as the peer."""
+    tokens, whole = prompt + completions * length, prompt + length
+    tree = [make.floats(make.normal((tokens, h, dim))) for h in (*heads, heads[1], heads[0])]
+    own = prompt + torch.arange(completions * length).view(completions, length)
+    index = torch.cat([torch.arange(prompt).expand(completions, -1), own], 1).to(make.device)
+    *batch, d_batch = (x[index] for x in tree)
+    d_batch[1:, :prompt] = 0  # so that the copies' gradients add up to the shared prompt's
+
+    if shared:
+        *packed, d_packed = tree
+        offsets = torch.tensor([0, *range(prompt, tokens + 1, length)])
+        parents = torch.tensor([-1] + [0] * completions)
+        pairs = prompt**2 / 2 + completions * length * (prompt + length / 2)
+    else:
+        *packed, d_packed = (x.flatten(0, 1) for x in (*batch, d_batch))
+        offsets, parents = torch.arange(completions + 1) * whole, None
+        pairs = completions * whole**2 / 2
+    packed = [x.detach().requires_grad_() for x in packed]
+    batch = [x.transpose(1, 2).contiguous().requires_grad_() for x in batch]
+    d_batch = d_batch.transpose(1, 2).contiguous()
+
+    def ours() -> Sequence[Tensor]:
+        return torch.autograd.grad(
+            ops.attention(*packed, offsets, parents=parents), packed, d_packed
+        )
+
+    def sdpa() -> Sequence[Tensor]:
+        out = torch.nn.functional.scaled_dot_product_attention(
+            *batch, is_causal=True, enable_gqa=True
+        )
+        return torch.autograd.grad(out, batch, d_batch)
+
+    def agree(got: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
+        rows = [x.transpose(1, 2).flatten(0, 1).float() for x in theirs]
+        if shared:
+            rows = [
+                x.new_zeros(tokens, *x.shape[1:]).index_add_(0, index.flatten(), x) for x in rows
+            ]
+        return close(got, rows, 1e-4 if make.dtype == torch.float32 else 2e-2)
+
+    # Two products forward and five backward, done here as one square product of as many FLOPs.
+    side = round((7 * pairs * heads[0] * dim) ** (1 / 3) / 64) * 64
+    square, out = make.floats(make.normal((2, side, side)))
+    return Row(
+        f"attention with backward, a prompt of {prompt} and {completions} x {length} tokens, "
+        f"{heads[0]} heads over {heads[1]}, D {dim}, {'shared' if shared else 'not shared'}",
+        ours,
+        {"SDPA": sdpa},
+        ("its FLOPs", lambda: torch.mm(square, square, out=out)),
+        {"SDPA": target},
+        agree=agree,
+    )
