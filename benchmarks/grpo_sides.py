@@ -1,0 +1,174 @@
+"""The same GRPO steps on our trainer and on TRL's, timed from outside. Run one side a process."""
+
+import json
+import os
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import measure
+
+PROMPTS, GROUP = 4, 8
+LR = 1e-8  # Too small to change what the model says, so the lengths stay comparable.
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    questions: list[str]
+    """`PROMPTS` for each step, in order. The first step is the warm-up."""
+    max_new_tokens: int
+    trl_micro_batch: int
+    threads: int
+
+    @property
+    def steps(self) -> int:
+        return len(self.questions) // PROMPTS
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        return [{"prompt": [{"role": "user", "content": text}]} for text in self.questions]
+
+
+@dataclass(frozen=True)
+class Step:
+    seconds: float
+    prompt_tokens: int
+    """Of the step's prompts, each counted once."""
+    completion_lengths: list[int]
+    phases: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    steps: list[Step]
+    """Without the warm-up."""
+    peak_megabytes: float
+    """Of the whole process, from the first step to the end of the last."""
+    saving_peak_megabytes: float | None = None
+    """The same while the final checkpoint and model are written, which is not timed."""
+
+
+def rank_in_group(completions: Sequence[Any], **_: Any) -> list[float]:
+    """Differs within a group even if its completions are equal, so no work can be skipped."""
+    return [i % GROUP / GROUP for i in range(len(completions))]
+
+
+def rl_engine(job: Job, folder: Path) -> Measurement:
+    from rl_engine.llm import GRPOConfig, GRPOTrainer
+
+    config = GRPOConfig(
+        steps=job.steps + 1,  # The last step would save the run, so it is never taken.
+        prompts_per_step=PROMPTS,
+        group_size=GROUP,
+        max_new_tokens=job.max_new_tokens,
+        lr=LR,
+        shuffle=False,
+        device="cpu",
+        precision="fp32",
+        checkpoint_every=0,
+    )
+    rows = job.rows + job.rows[:PROMPTS]
+    trainer = GRPOTrainer(job.model, rows, [rank_in_group], config, out=folder / "run")
+    running, timed = trainer.steps(), []
+    measure.reset_peak_memory()
+    for _ in range(job.steps):
+        began = time.perf_counter()
+        metrics = next(running)
+        timed.append((time.perf_counter() - began, metrics))
+    peak = measure.resident_megabytes("VmHWM")
+    measure.reset_peak_memory()
+    running.close()
+    saving_peak = measure.resident_megabytes("VmHWM")
+
+    with (folder / "run" / "samples.jsonl").open() as lines:
+        samples = [json.loads(line) for line in lines]
+    steps = []
+    for seconds, metrics in timed[1:]:
+        own = [sample for sample in samples if sample["step"] == metrics["step"]]
+        groups = [own[i : i + GROUP] for i in range(0, len(own), GROUP)]
+        assert all(len({sample["reward"] for sample in group}) > 1 for group in groups)
+        assert metrics["grad_norm"] > 0
+        phases = {
+            name.removesuffix("_seconds"): value
+            for name, value in metrics.items()
+            if name.endswith("_seconds") and name != "step_seconds"
+        }
+        phases["logging"] = seconds - metrics["step_seconds"]
+        prompt_tokens = sum(len(group[0]["prompt_ids"]) for group in groups)
+        steps.append(Step(seconds, prompt_tokens, [len(s["completion_ids"]) for s in own], phases))
+    return Measurement(steps, peak, saving_peak)
+
+
+def trl(job: Job, folder: Path) -> Measurement:
+    from datasets import Dataset
+    from transformers import PrinterCallback, TrainerCallback, TrainerState
+    from trl import GRPOConfig, GRPOTrainer
+
+    lengths: list[int] = []
+    steps: list[Step] = []
+
+    def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        lengths[:] = map(len, completion_ids)
+        return rank_in_group(completion_ids)
+
+    class Clock(TrainerCallback):
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            measure.reset_peak_memory()
+            self.began, self.seen = time.perf_counter(), 0
+
+        def on_step_end(self, _: Any, state: TrainerState, *__: Any, **___: Any) -> None:
+            now, seen = time.perf_counter(), state.num_input_tokens_seen
+            prompt_tokens = (seen - self.seen - sum(lengths)) // GROUP
+            steps.append(Step(now - self.began, prompt_tokens, list(lengths)))
+            self.began, self.seen = now, seen
+
+    # With one rollout to an optimiser step and no KL, TRL makes no extra pass for old or reference
+    # log-probs. Its loss, clipping and AdamW settings are by default the same as ours.
+    config = GRPOConfig(
+        output_dir=str(folder),
+        max_steps=job.steps,
+        num_generations=GROUP,
+        per_device_train_batch_size=job.trl_micro_batch,
+        gradient_accumulation_steps=PROMPTS * GROUP // job.trl_micro_batch,
+        max_completion_length=job.max_new_tokens,
+        generation_kwargs={"use_cache": True},
+        learning_rate=LR,
+        lr_scheduler_type="constant",
+        optim="adamw_torch_fused",
+        beta=0.0,
+        shuffle_dataset=False,
+        use_cpu=True,
+        bf16=False,
+        model_init_kwargs={"dtype": torch.float32},
+        activation_checkpointing=False,
+        save_strategy="no",
+        logging_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    data = Dataset.from_list(job.rows)
+    trainer = GRPOTrainer(job.model, reward, config, train_dataset=data, callbacks=[Clock()])
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+    assert trainer.model.dtype == torch.float32
+    assert not trainer.model.is_activation_checkpointing
+    assert trainer.state.log_history[-1]["frac_reward_zero_std"] == 0
+    return Measurement(steps[1:], measure.resident_megabytes("VmHWM"))
+
+
+SIDES = {"rl_engine": rl_engine, "trl": trl}
+
+
+def run(side: str, job: Job) -> Measurement:
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    torch.set_num_threads(job.threads)
+    with tempfile.TemporaryDirectory() as folder:
+        measurement = SIDES[side](job, Path(folder))
+    assert torch.get_num_threads() == job.threads
+    return measurement
