@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from rl_engine.llm.config import LoopConfig
 from rl_engine.llm.policy import Policy
 from rl_engine.llm.prompts import Codec, Prompt
 from rl_engine.llm.rewards import Rewards, TrainerState
-from rl_engine.llm.rollout import PaddedRollout, Rollout, Sampling
+from rl_engine.llm.rollout import PackedRollout, PaddedRollout, Rollout, Sampling, StopStrings
 from rl_engine.llm.samples import Sample
 from rl_engine.runs import derive_seed, rng_state, seed_everything, set_rng_state
 
@@ -32,11 +33,13 @@ class Experience:
 class Collector:
     def __init__(self, policy: Policy, codec: Codec, rewards: Rewards, config: LoopConfig) -> None:
         self._codec, self._rewards, self._config = codec, rewards, config
-        self._rollout: Rollout = PaddedRollout(policy, config.rollout_batch_size)
+        engine = PackedRollout if policy.packs else PaddedRollout
+        self._rollout: Rollout = engine(policy, config.rollout_batch_size)
         self._sampling = Sampling(
             completions=config.group_size,
             max_new_tokens=config.max_new_tokens,
             stop_ids=_stop_ids(policy.model, codec.tokenizer),
+            stop_strings=StopStrings(config.stop_strings, partial(codec.decode, special=True)),
             temperature=config.temperature,
             top_k=config.top_k,
             top_p=config.top_p,

@@ -40,6 +40,8 @@ class LoopConfig:
     """Most completions decoded at once; lower it to save memory."""
     max_new_tokens: int = 256
     """Longest completion."""
+    stop_strings: tuple[str, ...] = ()
+    """A completion also ends with the token that completes one of these."""
     temperature: float = 1.0
     """Temperature of the policy, in sampling and in the loss."""
     top_k: int | None = None
@@ -51,7 +53,7 @@ class LoopConfig:
 
     reward_weights: tuple[float, ...] | None = None
     """One weight for each reward function; 1 each by default."""
-    reward_timeout: float | None = None
+    reward_timeout: float | None = 600.0
     """Seconds that one call of a reward function may take."""
 
     lr: float = 1e-6
@@ -71,8 +73,10 @@ class LoopConfig:
     max_grad_norm: float | None = 1.0
     """Clip the gradient to this norm."""
 
-    micro_batch_tokens: int = 4096
-    """Most tokens in one forward pass of the update, padding included; it only bounds memory."""
+    micro_batch_tokens: int | None = None
+    """Most tokens in one forward pass, which only bounds memory; by default it suits the device."""
+    packing: bool = True
+    """Compute each prompt once for its group, with no padding, if the model allows it."""
     gradient_checkpointing: bool = False
     """Recompute each layer in the backward pass to save memory."""
     device: str = "auto"
@@ -111,6 +115,7 @@ class LoopConfig:
         for name in ("temperature", "reward_timeout", "adam_eps", "max_grad_norm"):
             value = getattr(self, name)
             self._require(name, value is None or value > 0, "above 0")
+        self._require("stop_strings", all(self.stop_strings), "free of empty strings")
         self._require("seed", self.seed < 2**63, "below 2**63")
         self._require("top_p", 0 < self.top_p <= 1, "above 0 and at most 1")
         self._require("min_p", 0 <= self.min_p <= 1, "between 0 and 1")
@@ -198,6 +203,8 @@ def _describe(hint: Any) -> str:
         return f"{_describe(args[0])} or None"
     if origin is Literal:
         return "one of " + ", ".join(map(repr, args))
+    if origin is tuple and args[0] is str:
+        return "a list of strings"
     if origin is tuple:
         return "a list of finite numbers" if args[-1] is ... else f"{len(args)} finite numbers"
     return {int: "an integer", float: "a finite number", bool: "true or false", str: "text"}[hint]

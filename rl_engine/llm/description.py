@@ -16,7 +16,7 @@ _FREE = {
 # These leave the algorithm alone too, but change the rounding or the draws.
 _INEXACT = {
     *("micro_batch_tokens", "gradient_checkpointing", "rollout_batch_size"),
-    *("device", "precision"),
+    *("device", "precision", "packing"),
 }
 
 

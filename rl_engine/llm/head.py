@@ -50,7 +50,7 @@ def hidden_states(layer: nn.Module, forward: Forward) -> Tensor:
 
 def logits_at(layer: nn.Module, forward: Forward, places: Tensor) -> Tensor:
     """The model's own logits `[N, V]`, computed only at `places` of the flattened input."""
-    with _editing_input(layer, lambda hidden: hidden.flatten(0, 1)[places][None]):
+    with _editing_input(layer, lambda hidden: hidden.flatten(0, 1).index_select(0, places)[None]):
         return forward()[0]
 
 

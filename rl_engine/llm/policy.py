@@ -1,20 +1,25 @@
 """A causal language model as a policy: log-probs and losses for the tokens that it chose."""
 
+import logging
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rl_engine import ops
+from rl_engine import backends, ops
+from rl_engine.backends._selection import forced
 from rl_engine.errors import UserError
-from rl_engine.llm import head
-from rl_engine.llm.batching import MicroBatch
+from rl_engine.llm import bridge, checkpointing, head, packability
+from rl_engine.llm.batching import MicroBatch, padded_batches
+from rl_engine.llm.budget import default_budget
 from rl_engine.llm.config import LoopConfig
+from rl_engine.llm.packing import packed_batches
+from rl_engine.llm.samples import Sample
+
+_log = logging.getLogger(__name__)
 
 
 class DivergedError(UserError):
@@ -28,55 +33,117 @@ class DivergedError(UserError):
 
 
 class Policy:
-    """Holds the model in eval mode, so that no dropout sets the trainer apart from the sampler."""
+    """Holds the model in eval mode, so that no dropout sets the trainer apart from the sampler.
+
+    Attributes:
+        dtype: that of the matrix products and of attention.
+        key_shapes: `[Hkv, D]` for each attention call of a pass; empty unless samples are packed.
+        rope_threshold: a sequence longer than this changes the result of those batched with it.
+        budget: the tokens in one forward pass.
+    """
 
     def __init__(self, model: Any, config: LoopConfig) -> None:
         self.model = model.eval()
         self.device: torch.device = model.device
-        self._temperature = config.temperature
-        self._bf16 = config.precision == "bf16" or (
+        self._config = config
+        bf16 = config.precision == "bf16" or (
             config.precision == "auto"
             and self.device.type == "cuda"
             and torch.cuda.is_bf16_supported(including_emulation=False)
         )
-
-        layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
-        if config.gradient_checkpointing and not layers:
-            raise UserError(f"{type(model).__name__} does not support gradient_checkpointing")
-        self._recomputed = [
-            layer
-            for layer in layers
-            if config.gradient_checkpointing or layer.gradient_checkpointing
-        ]
+        self.dtype = torch.bfloat16 if bf16 else torch.float32
+        self._model_configs = bridge.configs_of(model)
+        self._recomputed = checkpointing.layers_to_recompute(model, config.gradient_checkpointing)
 
         self._output_layer = model.get_output_embeddings()
-        with torch.no_grad():
+        with self.probing():
             ids = self.probe_ids(2, 5)
-            forward = partial(self._forward, ids)
+            forward = partial(self.logits, ids)
             logits = forward()
             _check_logits(logits, ids)
             self.linear_head = head.find_linear_head(self._output_layer, forward, logits)
             self._can_select = self.linear_head is not None or head.can_select(
                 self._output_layer, forward, logits
             )
+            self.key_shapes = self._probe_packing() if config.packing else []
+        self.rope_threshold = packability.rope_threshold(model)
+        self.budget = config.micro_batch_tokens or default_budget(
+            model, recomputed=bool(self._recomputed), holds_logits=self.linear_head is None
+        )
+
+    @property
+    def packs(self) -> bool:
+        return bool(self.key_shapes)
+
+    def run(self, attend: bridge.Attend | None = None, **inputs: Any) -> Any:
+        """The one place that calls the model. With `attend`, that is its attention."""
+        context = partial(self._running, attend is not None, forced())
+        layers = self._recomputed if torch.is_grad_enabled() else []
+        with (
+            context(),
+            checkpointing.recomputing(layers, context),
+            bridge.attending(attend, self.dtype) if attend else nullcontext(),
+        ):
+            return self.model(**inputs, return_dict=True)
+
+    @contextmanager
+    def _running(self, bridged: bool, backend: str | None) -> Iterator[None]:
+        """Surrounds every call of the model, and each layer that the backward pass recomputes."""
+        with ExitStack() as stack:
+            if backend is not None:
+                stack.enter_context(backends.use(backend))
+            if bridged:
+                stack.enter_context(bridge.implementation(self._model_configs, bridge.NAME))
+            if self.dtype != torch.float32:
+                # A cached cast would outlive a change of weights, or dangle in a CUDA graph.
+                stack.enter_context(
+                    torch.autocast(self.device.type, self.dtype, cache_enabled=False)
+                )
+            yield
+
+    def logits(
+        self, ids: Tensor, positions: Tensor | None = None, attend: bridge.Attend | None = None
+    ) -> Tensor:
+        """`[B, T, V]` with no cache: of rows padded on the right, or of one packed row."""
+        # A mask that hides nothing keeps the causal kernel, and spares transformers a search of
+        # the positions for packed sequences, which would wait for the device.
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
+        if positions is not None:
+            inputs["position_ids"] = positions
+        return getattr(self.run(attend, **inputs), "logits", None)  # type: ignore[return-value]
+
+    def logits_at(self, forward: head.Forward, places: Tensor) -> Tensor:
+        """`[N, V]`: the logits of `forward` at `places` of its flattened input."""
+        if self._can_select:
+            return head.logits_at(self._output_layer, forward, places)
+        return forward().flatten(0, 1).index_select(0, places)
+
+    def micro_batches(self, places: dict[Sample, range]) -> Iterator[MicroBatch]:
+        """Of the samples in `places`, which is all or part of `batching.token_places`."""
+        if not self.packs:
+            return padded_batches(places, self.budget, self.device, self.rope_threshold)
+        budget = self.budget
+        if self._config.micro_batch_tokens is None and self.device.type == "cpu":
+            # Or the parts of a group with a long prompt would be little but copies of it.
+            budget = max([budget, *(2 * len(sample.prompt_ids) for sample in places)])
+        return packed_batches(places, budget, self.device)
 
     def hidden_states(self, batch: MicroBatch) -> Tensor:
         """`[N, H]`: the input of the head at the places that predict the trained tokens."""
-        with self.autocast(), self._checkpointing():
-            hidden = head.hidden_states(self._output_layer, partial(self._forward, batch.input_ids))
-        hidden = hidden.flatten(0, 1)[batch.predictors]
-        return hidden.bfloat16() if self._bf16 else hidden
+        hidden = head.hidden_states(self._output_layer, self._forward(batch))
+        # Places repeat, and on the CPU only index_select adds their gradients in a fixed order.
+        return hidden.flatten(0, 1).index_select(0, batch.predictors).to(self.dtype)
 
     def logprobs(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         """Differentiable log-probs and entropies `[N]` of the trained tokens."""
         if (linear := self.linear_head) is None:
-            logits = self._logits(batch)
-            return ops.logprob_entropy(logits, batch.tokens, temperature=self._temperature)
+            logits = self.logits_at(self._forward(batch), batch.predictors)
+            return ops.logprob_entropy(logits, batch.tokens, temperature=self._config.temperature)
         return ops.linear_logprob_entropy(
             self.hidden_states(batch),
             linear.layer.weight,
             batch.tokens,
-            temperature=self._temperature,
+            temperature=self._config.temperature,
             **linear.options,
         )
 
@@ -96,7 +163,7 @@ class Policy:
             batch.tokens,
             old_logprobs,
             advantages,
-            temperature=self._temperature,
+            temperature=self._config.temperature,
             **linear.options,
             **options,
         )
@@ -119,8 +186,15 @@ class Policy:
             for parameter, data, _ in own:
                 parameter.data = data
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, torch.bfloat16) if self._bf16 else nullcontext()
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        """For experiments on the model: fp32, no gradients, and no kernel whose error to hide."""
+        dtype, self.dtype = self.dtype, torch.float32
+        try:
+            with torch.no_grad(), backends.use("torch"):
+                yield
+        finally:
+            self.dtype = dtype
 
     def probe_ids(self, rows: int, length: int) -> Tensor:
         """Fixed tokens for experiments on the model, from the ordinary part of its vocabulary."""
@@ -128,35 +202,19 @@ class Policy:
         ids = torch.arange(rows * length, device=self.device) * 7 % max(size // 2, 1) + size // 8
         return ids.view(rows, length)
 
-    def _forward(self, input_ids: Tensor) -> Tensor:
-        # With padding on the right, a mask that hides nothing is exact and keeps the causal kernel.
-        mask = torch.ones_like(input_ids)
-        output = self.model(
-            input_ids=input_ids, attention_mask=mask, use_cache=False, return_dict=True
-        )
-        return getattr(output, "logits", None)  # type: ignore[return-value]
+    def _forward(self, batch: MicroBatch) -> head.Forward:
+        if (tree := batch.tree) is None:
+            return partial(self.logits, batch.input_ids)
+        attend = partial(ops.attention, offsets=tree.offsets, parents=tree.parents)
+        return partial(self.logits, batch.input_ids, tree.positions, attend)
 
-    def _logits(self, batch: MicroBatch) -> Tensor:
-        forward = partial(self._forward, batch.input_ids)
-        with self.autocast(), self._checkpointing():
-            if self._can_select:
-                return head.logits_at(self._output_layer, forward, batch.predictors)
-            return forward().flatten(0, 1)[batch.predictors]
-
-    @contextmanager
-    def _checkpointing(self) -> Iterator[None]:
-        """transformers' own checkpointing needs train mode, which would bring dropout with it."""
-        layers = self._recomputed if torch.is_grad_enabled() else []
-        patched = [vars(layer).get("forward") for layer in layers]
-        for layer in layers:
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    def _probe_packing(self) -> list[torch.Size]:
+        tokens = self.probe_ids(1, packability.PROBE_TOKENS)[0]
         try:
-            yield
-        finally:
-            for layer, forward in zip(layers, patched, strict=True):
-                del layer.forward
-                if forward is not None:
-                    layer.forward = forward
+            return packability.key_shapes(self.model, self.logits, tokens)
+        except bridge.UnpackableError as reason:
+            _log.warning("this model cannot be packed, so it runs padded and slower: %s", reason)
+            return []
 
 
 def _check_logits(logits: Tensor | None, ids: Tensor) -> None:

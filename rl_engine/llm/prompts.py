@@ -77,10 +77,10 @@ class Codec:
     def encode_all(self, data: PromptSet, indices: Iterable[int]) -> list[Prompt]:
         return [prompt for index in indices if (prompt := self.encode(data, index))]
 
-    def decode(self, ids: list[int]) -> str:
+    def decode(self, ids: list[int], special: bool = False) -> str:
         """An embedding may have spare rows. Their ids can be sampled, and have no text."""
         known = [token for token in ids if token <= self._last_id]
-        return self.tokenizer.decode(known, skip_special_tokens=True)
+        return self.tokenizer.decode(known, skip_special_tokens=not special)
 
     def _tokenize(self, prompt: Any, where: str) -> tuple[str, list[int]]:
         tokenizer = self.tokenizer

@@ -1,6 +1,6 @@
 """Sampled sequences as trees of segments: a prompt, and the completions that share it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -53,6 +53,14 @@ class Sample:
     @property
     def completion_ids(self) -> list[int]:
         return self.ids[len(self.prompt_ids) :]
+
+
+def by_prompt(samples: Iterable[Sample]) -> list[list[Sample]]:
+    """The groups of samples that share a prompt."""
+    groups: dict[Segment, list[Sample]] = {}
+    for sample in samples:
+        groups.setdefault(sample.segments[0], []).append(sample)
+    return list(groups.values())
 
 
 def to_state(samples: Sequence[Sample]) -> dict[str, Any]:

@@ -2,7 +2,10 @@
 
 import json
 
+import pytest
 import torch
+
+from rl_engine.llm.batching import token_places
 
 
 def logprobs(model, prompt_ids, completion_ids, temperature=1.0):
@@ -29,6 +32,39 @@ def assert_same_gradients(actual, expected):
     largest = max(float(gradient.abs().max()) for gradient in expected.values())
     assert largest > 1e-4
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=2e-5 * largest)
+
+
+def assert_trainer_matches(policy, samples):
+    """Log-probs, entropies, the fused loss and every gradient, at a temperature of 0.7."""
+    columns = []
+    for sample in samples:
+        chosen = torch.tensor(sample.loss_mask[1:])
+        whole = logprobs(policy.model, sample.ids[:1], sample.ids[1:], 0.7)
+        columns.append([column[chosen].float() for column in whole])
+    alone, entropy = map(torch.cat, zip(*columns, strict=True))
+    upstream = torch.linspace(-1.0, 2.0, len(alone))
+    (-upstream * alone - 0.3 * entropy).sum().backward()
+    expected = gradients(policy.model)
+
+    batches = list(policy.micro_batches(token_places(samples)))
+    for batch in batches:
+        ours = policy.logprobs(batch)
+        torch.testing.assert_close(ours[0], alone[batch.index], rtol=0, atol=2e-5)
+        torch.testing.assert_close(ours[1], entropy[batch.index], rtol=0, atol=2e-5)
+        (-upstream[batch.index] * ours[0] - 0.3 * ours[1]).sum().backward()
+    assert_same_gradients(gradients(policy.model), expected)
+
+    for batch in batches:
+        loss, _ = policy.loss(batch, None, upstream[batch.index], entropy_coef=0.3, normalizer=1)
+        loss.backward()
+    assert_same_gradients(gradients(policy.model), expected)
+    return expected
+
+
+def assert_sampler_matches(model, samples, tolerance=2e-5):
+    for sample in samples:
+        expected = logprobs(model, sample.prompt_ids, sample.completion_ids, 0.7)[0]
+        assert sample.logprobs == pytest.approx(expected.tolist(), abs=tolerance)
 
 
 def read_lines(path):

@@ -175,4 +175,4 @@ def test_a_smaller_micro_batch_is_allowed_and_noted(tmp_path, caplog):
         tmp_path, steps=2, updates_per_rollout=2, micro_batch_tokens=9, resume=True
     ).train()
     assert last["logprob_gap"] < 1e-5
-    assert "micro_batch_tokens was 4096 and is now 9" in caplog.text
+    assert "micro_batch_tokens was None and is now 9" in caplog.text

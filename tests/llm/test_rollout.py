@@ -1,9 +1,9 @@
+"""What both engines promise."""
+
 import pytest
 import torch
 
-from rl_engine.llm import GRPOConfig, loading
-from rl_engine.llm.policy import Policy
-from rl_engine.llm.rollout import PaddedRollout, Sampling
+from rl_engine.llm.rollout import PackedRollout, PaddedRollout, Sampling, sampler
 from rl_engine.llm.samples import Segment
 from tests.llm import naive, tiny
 
@@ -16,9 +16,9 @@ PROMPTS = [
 STOP_IDS = frozenset(range(2, 10))  # many, so that rows finish at different times
 
 
-def make_rollout(model, batch_size=64):
-    policy = Policy(loading.load_model(model, torch.device("cpu")), GRPOConfig())
-    return PaddedRollout(policy, batch_size)
+@pytest.fixture(params=[PackedRollout, PaddedRollout])
+def make_rollout(request):
+    return lambda model, size=64, **settings: request.param(tiny.policy(model, **settings), size)
 
 
 def generate(rollout, seed=1, **options):
@@ -26,30 +26,29 @@ def generate(rollout, seed=1, **options):
     return rollout.generate(PROMPTS, Sampling(**defaults | options), seed)
 
 
-def watch_shapes(model):
-    shapes = []
-    model.get_input_embeddings().register_forward_pre_hook(
-        lambda _, args: shapes.append(tuple(args[0].shape))
-    )
-    return shapes
-
-
 def assert_exact(model, samples):
     assert [s.leaf.parent for s in samples] == [prompt for prompt in PROMPTS for _ in range(3)]
+    naive.assert_sampler_matches(model, samples)
     for sample in samples:
         ids = sample.completion_ids
-        expected = naive.logprobs(model, sample.prompt_ids, ids, 0.7)[0]
-        assert sample.logprobs == pytest.approx(expected.tolist(), abs=2e-5)
         assert not STOP_IDS.intersection(ids[:-1])
         assert sample.finish_reason == ("stop" if ids[-1] in STOP_IDS else "length")
         assert sample.finish_reason == "stop" or len(ids) == 7
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_logprobs_are_those_of_each_sequence_alone(family):
+@pytest.mark.parametrize("family", tiny.PACKABLE)
+def test_packed_logprobs_are_those_of_each_sequence_alone(family):
     model = tiny.model(family)
-    rollout = make_rollout(model)
-    shapes = watch_shapes(model)
+    samples = generate(PackedRollout(tiny.policy(model), 5))
+    assert len({len(sample.logprobs) for sample in samples}) > 1
+    assert_exact(model, samples)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_padded_logprobs_are_those_of_each_sequence_alone(family):
+    model = tiny.model(family)
+    rollout = PaddedRollout(tiny.policy(model, packing=False), 64)
+    shapes = tiny.watch_shapes(model)
     samples = generate(rollout)
     if family != "rwkv":  # whose state is a bare list, so that it runs with no cache
         assert shapes[-1][1] == 1
@@ -57,29 +56,41 @@ def test_logprobs_are_those_of_each_sequence_alone(family):
     assert_exact(model, samples)
 
 
-def test_each_prompt_is_prefilled_once_and_finished_rows_leave():
+def test_each_prompt_is_prefilled_once_and_finished_rows_leave(make_rollout):
     model = tiny.model()
     rollout = make_rollout(model)
-    shapes = watch_shapes(model)
+    shapes, head_rows = tiny.watch_shapes(model), []
+    model.lm_head.register_forward_hook(lambda _, args, out: head_rows.append(out[..., 0].numel()))
     lengths = [len(sample.logprobs) for sample in generate(rollout)]
-    assert shapes == [(4, 8)] + [(sum(n > t for n in lengths), 1) for t in range(1, max(lengths))]
+    running = [sum(n > t for n in lengths) for t in range(1, max(lengths))]
+    if isinstance(rollout, PackedRollout):
+        assert shapes == [(1, 3 + 8 + 1 + 3)] + [(1, rows) for rows in running]
+    else:
+        assert shapes == [(4, 8)] + [(rows, 1) for rows in running]
+    assert head_rows == [4, *running]
 
 
-@pytest.mark.parametrize("batch_size", [2, 7])
-def test_the_batch_is_bounded(batch_size):
+@pytest.mark.parametrize("batch_size", [1, 2, 7])
+def test_the_batch_is_bounded(batch_size, make_rollout):
     model = tiny.model("gpt2")
-    rollout = make_rollout(model, batch_size)
-    shapes = watch_shapes(model)
-    samples = generate(rollout)
-    assert max(rows for rows, _ in shapes) <= batch_size
+    rollout, rows = make_rollout(model, batch_size), []
+    with model.lm_head.register_forward_hook(lambda _, args, out: rows.append(out[..., 0].numel())):
+        samples = generate(rollout)
+    assert max(rows) <= batch_size
     assert_exact(model, samples)
 
 
-def test_rows_that_run_on_between_checks_are_cut_at_their_stop():
+def test_rows_that_run_on_between_checks_are_cut_at_their_stop(make_rollout, monkeypatch):
+    monkeypatch.setattr(sampler, "_CPU_BURST", 4)  # as on a GPU
+    model = tiny.model("gpt2", max_position_embeddings=8 + 7)
+    assert_exact(model, generate(make_rollout(model, 5)))
+
+
+def test_one_new_token_needs_no_decoding(make_rollout):
     model = tiny.model()
-    rollout = make_rollout(model)
-    rollout._check_every = 3  # as on a GPU
-    assert_exact(model, generate(rollout))
+    samples = generate(make_rollout(model, 2), max_new_tokens=1)
+    assert [len(sample.logprobs) for sample in samples] == [1] * 12
+    naive.assert_sampler_matches(model, samples)
 
 
 def test_a_model_that_ignores_the_mask_gets_no_padding():
@@ -87,10 +98,39 @@ def test_a_model_that_ignores_the_mask_gets_no_padding():
     model.register_forward_pre_hook(
         lambda _, args, kwargs: (args, kwargs | {"attention_mask": None}), with_kwargs=True
     )
-    assert_exact(model, generate(make_rollout(model)))
+    assert_exact(model, generate(PaddedRollout(tiny.policy(model), 64)))
 
 
-def test_greedy_decoding_matches_generate_and_ignores_the_models_defaults():
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+def test_bf16_reads_fresh_copies_of_the_products_weights(family, make_rollout):
+    model = tiny.model(family)
+    rollout, own, seen = make_rollout(model, precision="bf16"), list(model.parameters()), set()
+    generate(rollout)
+    with torch.no_grad():
+        model.lm_head.weight.mul_(1.5)
+    embedding = model.get_input_embeddings()
+    with model.lm_head.register_forward_pre_hook(
+        lambda head, _: seen.add((head.weight.dtype, embedding.weight.dtype))
+    ):
+        samples = generate(rollout)
+    assert seen == {(torch.bfloat16, torch.float32)}
+    assert all(a is b for a, b in zip(model.parameters(), own, strict=True))
+    naive.assert_sampler_matches(model, samples, tolerance=0.2)
+
+
+def test_a_product_that_insists_on_fp32_keeps_its_weights(make_rollout):
+    class InFp32(torch.nn.Linear):
+        def forward(self, x):
+            with torch.autocast("cpu", enabled=False):
+                return x.float() @ self.weight.T
+
+    model = tiny.model()
+    model.model.layers[0].mlp.up_proj.__class__ = InFp32
+    samples = generate(make_rollout(model, precision="bf16"))
+    naive.assert_sampler_matches(model, samples, tolerance=0.2)
+
+
+def test_greedy_decoding_matches_generate_and_ignores_the_models_defaults(make_rollout):
     model = tiny.model().eval()
     expected = [
         model.generate(torch.tensor([p.ids]), max_new_tokens=7, do_sample=False, eos_token_id=None)
@@ -104,7 +144,7 @@ def test_greedy_decoding_matches_generate_and_ignores_the_models_defaults():
 
 
 @pytest.mark.parametrize("narrow", [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1.0}])
-def test_filters_shape_the_draw_but_not_the_logprobs(narrow):
+def test_filters_shape_the_draw_but_not_the_logprobs(narrow, make_rollout):
     model = tiny.model()
     rollout = make_rollout(model)
     samples = generate(rollout, **narrow)
@@ -112,7 +152,7 @@ def test_filters_shape_the_draw_but_not_the_logprobs(narrow):
     assert_exact(model, samples)
 
 
-def test_draws_depend_on_the_seed_alone_and_follow_the_weights():
+def test_draws_depend_on_the_seed_alone_and_follow_the_weights(make_rollout):
     model = tiny.model("qwen2")
     rollout = make_rollout(model)
     state = torch.get_rng_state()

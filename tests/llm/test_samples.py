@@ -1,7 +1,9 @@
+from dataclasses import replace
+
 import torch
 
 from rl_engine.llm import samples
-from rl_engine.llm.batching import micro_batches
+from rl_engine.llm.batching import padded_batches, token_places
 from rl_engine.llm.samples import Sample, Segment
 
 PROMPT = Segment([10, 11])
@@ -13,7 +15,7 @@ LONG = Sample(
 
 
 def test_a_micro_batch_holds_the_chosen_tokens_and_where_they_are_predicted():
-    (batch,) = micro_batches([SHORT, LONG], 10, torch.device("cpu"))
+    (batch,) = padded_batches(token_places([SHORT, LONG]), 10, torch.device("cpu"))
     assert batch.input_ids[0].tolist() == [10, 11, 3, 4, 5]
     assert batch.input_ids[1, :2].tolist() == [10, 11]
     assert batch.tokens.tolist() == [3, 5, 6, 2]
@@ -23,7 +25,8 @@ def test_a_micro_batch_holds_the_chosen_tokens_and_where_they_are_predicted():
 
 
 def test_the_budget_counts_padding_and_a_sample_over_it_runs_alone():
-    batches = micro_batches([SHORT, LONG, SHORT, SHORT], 4, torch.device("cpu"))
+    places = token_places([SHORT, LONG, replace(SHORT), replace(SHORT)])
+    batches = padded_batches(places, 4, torch.device("cpu"))
     assert [tuple(batch.input_ids.shape) for batch in batches] == [(1, 5), (2, 2), (1, 2)]
 
 

@@ -1,5 +1,6 @@
 import json
 import random
+import re
 
 import pytest
 import torch
@@ -44,7 +45,12 @@ def test_the_run_folder(tmp_path, monkeypatch, capsys):
     assert (config["model"], config["data"]) == (f"{tmp_path}/start", f"{tmp_path}/data.jsonl")
     assert config["rewards"] == [None, f"{tmp_path}/mine.py:one"]
     assert type(trainer.config)(**config["config"]) == trainer.config
-    assert config["backends"].keys() == {"sample", "group_advantages", "linear_policy_loss"}
+    assert config["backends"].keys() >= {
+        "sample",
+        "attention",
+        "decode_attention",
+        "linear_policy_loss",
+    }
 
     samples, metrics = (naive.read_lines(run / f"{n}.jsonl") for n in ("samples", "metrics"))
     assert [(row["step"], row["weight_version"]) for row in samples] == [(1, 0)] * 32 + [
@@ -68,6 +74,7 @@ def test_the_run_folder(tmp_path, monkeypatch, capsys):
 
     saved = AutoModelForCausalLM.from_pretrained(run / "model")
     torch.testing.assert_close(saved.state_dict(), trainer.model.state_dict(), rtol=0, atol=0)
+    assert "rl_engine" not in (run / "model/config.json").read_text()
     assert (saved.generation_config.top_k, saved.generation_config.eos_token_id) == (1, [2, 9])
     assert AutoTokenizer.from_pretrained(run / "model").chat_template == tokenizer.chat_template
 
@@ -82,6 +89,22 @@ def test_sampled_ids_are_not_tokenised_again(tmp_path):
     ]
     assert rows
     assert all(len(row["completion_ids"]) == len(row["completion"]) == 6 for row in rows)
+    assert metrics["logprob_gap"] < 1e-5
+
+
+@pytest.mark.parametrize("packing", [True, False])
+def test_stop_strings_end_completions_and_their_last_token_is_trained(packing, tmp_path):
+    model = tiny.model("phi")
+    with torch.no_grad():
+        model.lm_head.bias[[3, 4, 5, tiny.VOCAB_SIZE - 1]] = 20  # "a", "b", "c" and "ab"
+    settings = {"stop_strings": ["ca", "bbb"], "temperature": 2.0, "group_size": 16}
+    (metrics,) = tiny.trainer(tmp_path, model, steps=1, packing=packing, **settings).steps()
+    rows, decode = naive.read_lines(tmp_path / "samples.jsonl"), tiny.tokenizer().decode
+    for row in rows:
+        assert not re.search("ca|bbb", decode(row["completion_ids"][:-1]))
+        assert bool(re.search("ca|bbb", row["completion"])) == (row["finish_reason"] == "stop")
+    assert any(row["completion"].endswith("cab") for row in rows)
+    assert 0 < metrics["truncated_fraction"] < 1
     assert metrics["logprob_gap"] < 1e-5
 
 

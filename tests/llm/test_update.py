@@ -8,6 +8,7 @@ import torch
 
 from rl_engine import ops
 from rl_engine.nn import Optimizer
+from rl_engine.runs import curves
 from tests.llm import naive, tiny
 
 # Many stop ids give completions of uneven lengths.
@@ -36,7 +37,7 @@ def with_weights(model, weights):
 
 
 def naive_loss(model, old_model, reference, rows, config):
-    rewards = torch.tensor([row["reward"] for row in rows]).view(-1, config.group_size)
+    rewards = torch.tensor([row["reward"] for row in rows]).double().view(-1, config.group_size)
     advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-6)
     terms = []
     for row, advantage in zip(rows, advantages.flatten(), strict=True):
@@ -72,6 +73,8 @@ def naive_loss(model, old_model, reference, rows, config):
         ("gemma2", {"micro_batch_tokens": 60, "objective": "gspo", "clip_low": 0.02}),
         ("gpt2", {"reduction": "constant", "objective": "cispo", "gradient_checkpointing": True}),
         ("cohere", {"correction": "token_truncate", "correction_bounds": (0.0, 0.6)}),
+        ("mistral", {"micro_batch_tokens": 30, "gradient_checkpointing": True, "kl_coef": 0.3}),
+        ("llama", {"micro_batch_tokens": 60, "kl_coef": 0.3, "packing": False}),
         ("lora", {"micro_batch_tokens": 60, "kl_coef": 0.3}),
     ],
 )
@@ -100,6 +103,62 @@ def test_every_update_matches_a_naive_implementation(family, settings, updates, 
         assert metrics[i]["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
         assert metrics[i]["logprob_gap"] < 1e-5
     assert [line["approx_kl"] > 0 for line in metrics] == [False, True, False, True]
+
+
+def flat_first_group(completion_ids):
+    return [0.35] * 3 + tiny.spread(completion_ids)[3:]
+
+
+@pytest.mark.parametrize(
+    ("settings", "skips"),
+    [
+        ({}, True),
+        ({"reduction": "sequence_mean", "packing": False}, True),
+        ({"kl_coef": 0.3}, False),
+        ({"entropy_coef": 0.05}, False),
+        (
+            {
+                "loss_fn": lambda logprobs, advantages: (
+                    -(logprobs - logprobs.detach()).exp() * advantages
+                )
+            },
+            False,
+        ),
+    ],
+)
+def test_a_group_of_equal_rewards_is_skipped_but_counted(settings, skips, updates, tmp_path):
+    model = tiny.model(**STOPS)
+    start = copy.deepcopy(model)
+    trainer = tiny.trainer(tmp_path, model, rewards=[flat_first_group], steps=1, **settings)
+    shapes = tiny.watch_shapes(model)
+    (metrics,) = trainer.steps()
+    rows = naive.read_lines(tmp_path / "samples.jsonl")
+    naive_loss(start, start, start, rows, trainer.config).backward()
+    naive.assert_same_gradients(updates[0][1], naive.gradients(start))
+    assert metrics["logprob_gap"] < 1e-5
+
+    run = rows[3:] if skips else rows
+    prompts = sum(len(row["prompt_ids"]) for row in run[::3])
+    tokens = prompts + sum(len(row["completion_ids"]) - 1 for row in run)
+    assert shapes[-1] == (1, tokens) if trainer.config.packing else shapes[-1][0] == len(run)
+
+
+def test_a_step_with_nothing_to_learn_is_an_adamw_step_with_zero_gradients(tmp_path, capsys):
+    def only_once(completion_ids, trainer_state):
+        return [r * (trainer_state.global_step == 1) for r in tiny.spread(completion_ids)]
+
+    settings = {"rewards": [only_once], "steps": 3, "weight_decay": 0.1, "adam_eps": 1e-3}
+    skipping = tiny.trainer(tmp_path / "a", **settings)
+    skipping.train()
+    running = tiny.trainer(tmp_path / "b", loss_fn=per_token, **settings)
+    running.train()
+    torch.testing.assert_close(skipping.model.state_dict(), running.model.state_dict())
+
+    lines = naive.read_lines(tmp_path / "a/metrics.jsonl")
+    assert [line["logprob_gap"] is None for line in lines] == [True, False, True]
+    assert (lines[2]["loss"], lines[2]["grad_norm"]) == (0, 0)
+    assert "step 3/3" in capsys.readouterr().out
+    assert curves.plot(tmp_path / "a", metrics=["logprob_gap"]).exists()
 
 
 def per_token(logprobs, old_logprobs, advantages):

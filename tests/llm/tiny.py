@@ -24,22 +24,32 @@ _SIZES = {
     "initializer_range": 0.15,
 }
 _LLAMA = {**_SIZES, "intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
-FAMILIES = {
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_MIXED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+PACKABLE = {
     "llama": _LLAMA,
     "qwen2": {**_LLAMA, "tie_word_embeddings": True},
-    "qwen3_moe": {
-        **_LLAMA,
-        "num_experts": 4,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 16,
-    },
+    "qwen3": {**_LLAMA, **_MIXED, "use_sliding_window": True},
+    "qwen3_moe": {**_LLAMA, **_EXPERTS},
     "mistral": {**_LLAMA, "sliding_window": 4},
-    "gemma2": {**_LLAMA, "final_logit_softcapping": 1.5, "sliding_window": 4},
-    "granite": {**_LLAMA, "logits_scaling": 3.0},
+    "gemma2": {
+        **_LLAMA,
+        **_MIXED,
+        "final_logit_softcapping": 1.5,
+        "attn_logit_softcapping": 0.7,
+        "query_pre_attn_scalar": 5,
+        "attn_implementation": "eager",
+    },
+    "granite": {**_LLAMA, "logits_scaling": 3.0, "attention_multiplier": 0.2},
     "cohere": {**_LLAMA, "logit_scale": 0.35},
     "phi": {**_SIZES, "intermediate_size": 48},
-    "gpt2": _SIZES,
+    "gpt2": {**_SIZES, "scale_attn_by_inverse_layer_idx": True},
     "opt": {**_SIZES, "ffn_dim": 48, "word_embed_proj_dim": 16, "init_std": 0.15},
+    # Its window reaches attention only through the mask.
+    "phimoe": {**_LLAMA, "sliding_window": 4, "num_local_experts": 4},
+}
+FAMILIES = {
+    **PACKABLE,
     "bloom": _SIZES,
     "lfm2": {**_LLAMA, "layer_types": ["conv", "full_attention"]},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
@@ -63,12 +73,29 @@ def tokenizer():
 
 
 def model(family="llama", *, seed=0, **overrides):
-    """A model of one of `FAMILIES`; `overrides` go to its config."""
+    """A model of one of `FAMILIES`, or of another like the Llama; `overrides` go to its config."""
     tokens = {"vocab_size": VOCAB_SIZE, "bos_token_id": 1, "eos_token_id": EOS, "pad_token_id": 0}
-    config = AutoConfig.for_model(family, **{**tokens, **FAMILIES[family], **overrides})
+    config = AutoConfig.for_model(family, **{**tokens, **FAMILIES.get(family, _LLAMA), **overrides})
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         return AutoModelForCausalLM.from_config(config)
+
+
+def policy(model, **settings):
+    from rl_engine.llm import GRPOConfig, loading
+    from rl_engine.llm.policy import Policy
+
+    config = GRPOConfig(temperature=0.7, **settings)
+    return Policy(loading.load_model(model, torch.device("cpu")), config)
+
+
+def watch_shapes(model):
+    """The shape of the token ids in each forward pass from now on."""
+    shapes = []
+    model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, args: shapes.append(tuple(args[0].shape))
+    )
+    return shapes
 
 
 def save(folder, family="llama", **overrides):

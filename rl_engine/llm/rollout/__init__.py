@@ -1,6 +1,8 @@
 """Engines that turn prompts into samples."""
 
+from rl_engine.llm.rollout.packed import PackedRollout
 from rl_engine.llm.rollout.padded import PaddedRollout
 from rl_engine.llm.rollout.protocol import Rollout, Sampling
+from rl_engine.llm.rollout.stop_strings import StopStrings
 
-__all__ = ["PaddedRollout", "Rollout", "Sampling"]
+__all__ = ["PackedRollout", "PaddedRollout", "Rollout", "Sampling", "StopStrings"]

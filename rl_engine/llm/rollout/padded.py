@@ -2,25 +2,25 @@
 
 import inspect
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rl_engine import ops
 from rl_engine.llm.head import PROBE_FAILURES, agree
-from rl_engine.llm.policy import DivergedError, Policy
+from rl_engine.llm.policy import Policy
 from rl_engine.llm.rollout.protocol import Sampling
+from rl_engine.llm.rollout.sampler import Completion, Sampler
+from rl_engine.llm.rollout.weights import CastWeights
 from rl_engine.llm.samples import Sample, Segment
 
 _log = logging.getLogger(__name__)
 # The keyword of the cache depends on the model and on the version of transformers.
 _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
-# Asking a GPU which rows have finished stalls it, so they run on for a few tokens.
-_GPU_TOKENS_BETWEEN_CHECKS = 8
 
 
 @dataclass(frozen=True)
@@ -39,98 +39,61 @@ class PaddedRollout:
         self._policy = policy
         self._batch_size = batch_size
         self._weight_version = 0
-        self._check_every = 1 if policy.device.type == "cpu" else _GPU_TOKENS_BETWEEN_CHECKS
-        self._mode = _fastest_exact_mode(policy)
+        self._weights = CastWeights(policy)
+        with policy.probing():
+            self._mode = _fastest_exact_mode(policy)
 
     def sync(self, weight_version: int) -> None:
         self._weight_version = weight_version
 
     def generate(self, prompts: Sequence[Segment], sampling: Sampling, seed: int) -> list[Sample]:
-        generator = torch.Generator(self._policy.device).manual_seed(seed)
-        groups: list[list[Sample]] = [[] for _ in prompts]
-        # One autocast block for all of it, so that the weights are cast once.
-        with torch.no_grad(), self._policy.autocast():
-            for batch in self._batches(prompts, sampling.completions):
-                samples = self._complete([prompts[i] for i in batch], sampling, generator)
-                for i, sample in zip(batch, samples, strict=True):
-                    groups[i].append(sample)
-        return [sample for group in groups for sample in group]
+        sampler = Sampler(sampling, seed, self._policy.device, self._weight_version)
+        groups = [sampler.group(prompt) for prompt in prompts]
+        with torch.no_grad(), self._weights.installed(keep=False):
+            for rows in self._batches(groups, sampling):
+                self._complete(rows, sampler)
+        return sampler.samples(groups)
 
-    def _batches(self, prompts: Sequence[Segment], completions: int) -> Iterator[list[int]]:
-        """The prompt of each row. Like lengths go together, and groups stay whole if they fit."""
-        size = self._batch_size // completions * completions or self._batch_size
-        order = sorted(range(len(prompts)), key=lambda i: -len(prompts[i].ids))
-        for _, alike in groupby(order, lambda i: self._mode.padding or len(prompts[i].ids)):
-            rows = [i for i in alike for _ in range(completions)]
+    def _batches(
+        self, groups: list[list[Completion]], sampling: Sampling
+    ) -> Iterator[list[Completion]]:
+        """Like lengths go together, and groups stay whole if they fit."""
+        threshold = self._policy.rope_threshold or math.inf
+
+        def kind(row: Completion) -> int | None:
+            length = len(row.prompt.ids)
+            mixes = self._mode.padding and length + sampling.max_new_tokens <= threshold
+            return None if mixes else length
+
+        size = self._batch_size // sampling.completions * sampling.completions or self._batch_size
+        order = sorted(chain(*groups), key=lambda row: -len(row.prompt.ids))
+        for _, alike in groupby(order, kind):
+            rows = list(alike)
             yield from (rows[start : start + size] for start in range(0, len(rows), size))
 
-    def _complete(
-        self, prompts: list[Segment], sampling: Sampling, generator: torch.Generator
-    ) -> list[Sample]:
-        """One completion for each entry of `prompts`."""
-        device, limit = self._policy.device, sampling.max_new_tokens
-        distinct = {prompt: i for i, prompt in enumerate(dict.fromkeys(prompts))}
+    def _complete(self, rows: list[Completion], sampler: Sampler) -> None:
+        device = self._policy.device
+        distinct = {prompt: i for i, prompt in enumerate(dict.fromkeys(r.prompt for r in rows))}
         decoder = _Decoder(self._policy, self._mode, [prompt.ids for prompt in distinct])
-        copies = torch.tensor([distinct[prompt] for prompt in prompts], device=device)
+        copies = torch.tensor([distinct[row.prompt] for row in rows], device=device)
         logits = decoder.next_logits()[copies]
         decoder.keep(copies)
-
-        stop_ids = torch.tensor(sorted(sampling.stop_ids), dtype=torch.long, device=device)
-        tokens = torch.zeros(len(prompts), limit, dtype=torch.long, device=device)
-        logprobs = torch.zeros(len(prompts), limit, device=device)
-        rows = torch.arange(len(prompts), device=device)
-        running = torch.ones_like(rows, dtype=torch.bool)
-        for t in range(limit):
-            drawn, drawn_logprobs = self._draw(logits, sampling, generator)
-            tokens[rows, t], logprobs[rows, t] = drawn, drawn_logprobs
-            if t + 1 == limit:
-                break
-            decoder.append(drawn)
-            running &= (drawn[:, None] != stop_ids).all(1)
-            if (t + 1) % self._check_every == 0 and len(left := running.nonzero()[:, 0]) < len(
-                rows
-            ):
-                if len(left) == 0:
-                    break
-                decoder.keep(left)
-                rows, running = rows[left], running[left]
-            logits = decoder.next_logits()
-
-        if not logprobs.isfinite().all():  # where a check would stall, ops.sample gives NaN
-            raise DivergedError(self._weight_version, "logits")
-        results = zip(prompts, tokens.tolist(), logprobs.tolist(), strict=True)
-        return [self._sample(*result, sampling.stop_ids) for result in results]
-
-    def _draw(
-        self, logits: Tensor, sampling: Sampling, generator: torch.Generator
-    ) -> tuple[Tensor, Tensor]:
-        try:
-            return ops.sample(
-                logits,
-                temperature=sampling.temperature,
-                top_k=sampling.top_k,
-                top_p=sampling.top_p,
-                min_p=sampling.min_p,
-                generator=generator,
-            )
-        except ValueError as error:
-            if logits.amax(1).isfinite().all():
-                raise
-            raise DivergedError(self._weight_version, "logits") from error
-
-    def _sample(
-        self, prompt: Segment, ids: list[int], logprobs: list[float], stop_ids: frozenset[int]
-    ) -> Sample:
-        end = next((t + 1 for t, token in enumerate(ids) if token in stop_ids), None)
-        leaf = Segment(ids[:end], prompt, logprobs[:end])
-        return Sample(leaf, "length" if end is None else "stop", self._weight_version)
+        decoder.append(sampler.draw(logits))
+        sampler.deliver(rows)
+        while left := [i for i, row in enumerate(rows) if not row.finish_reason]:
+            if len(left) < len(rows):
+                decoder.keep(torch.tensor(left, device=device))
+                rows = [rows[i] for i in left]
+            for _ in range(sampler.burst(rows)):
+                decoder.append(sampler.draw(decoder.next_logits()))
+            sampler.deliver(rows)
 
 
 class _Decoder:
     """A batch of growing sequences, and the model's cache of them."""
 
     def __init__(self, policy: Policy, mode: _Mode, prompts: list[list[int]]) -> None:
-        self._model, self._mode = policy.model, mode
+        self._policy, self._mode = policy, mode
         width = max(map(len, prompts))
         # The mask hides the padding, so any token will do, and no pad id is needed.
         padded = [ids[:1] * (width - len(ids)) + ids for ids in prompts]
@@ -141,7 +104,8 @@ class _Decoder:
 
     def next_logits(self) -> Tensor:
         """`[B, V]`, for the token after each sequence."""
-        mode, inputs = self._mode, {}
+        mode = self._mode
+        inputs: dict[str, Any] = {}
         if mode.padding or mode.cache is None:
             inputs["attention_mask"] = self._mask
         if mode.padding and "position_ids" in mode.keywords:
@@ -149,13 +113,10 @@ class _Decoder:
             inputs["position_ids"] = positions[:, -self._uncached.shape[1] :]
         if mode.cache is not None:
             inputs[mode.cache] = self._cache
-        last_only = {"logits_to_keep": 1} if "logits_to_keep" in mode.keywords else {}
-        output = self._model(
-            input_ids=self._uncached,
-            use_cache=mode.cache is not None,
-            return_dict=True,
-            **inputs,
-            **last_only,
+        if "logits_to_keep" in mode.keywords:
+            inputs["logits_to_keep"] = 1
+        output = self._policy.run(
+            input_ids=self._uncached, use_cache=mode.cache is not None, **inputs
         )
         if mode.cache is not None:
             self._cache, self._uncached = getattr(output, mode.cache), self._uncached[:, :0]
@@ -186,7 +147,6 @@ def _fastest_exact_mode(policy: Policy) -> _Mode:
     return uncached
 
 
-@torch.no_grad()
 def _is_exact(policy: Policy, mode: _Mode, plain: _Mode) -> bool:
     """Prefill, repeat, decode, drop a row and decode again, against each sequence run alone."""
     ids = policy.probe_ids(3, 7)

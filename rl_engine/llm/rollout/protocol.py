@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from rl_engine.llm.rollout.stop_strings import StopStrings
 from rl_engine.llm.samples import Sample, Segment
 
 
@@ -14,6 +15,7 @@ class Sampling:
     completions: int
     max_new_tokens: int
     stop_ids: frozenset[int]
+    stop_strings: StopStrings | None = None
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float = 1.0
@@ -27,6 +29,7 @@ class Rollout(Protocol):
     def generate(self, prompts: Sequence[Segment], sampling: Sampling, seed: int) -> list[Sample]:
         """The completions of the first prompt, then those of the second, and so on.
 
-        A completion ends with its stop id, if it reached one. Its log-probs are those at the
-        temperature, before any filter. No random state is used but `seed`.
+        A completion that stops keeps its last token: the stop id, or the one that completes a stop
+        string. Its log-probs are those at the temperature, before any filter. No random state is
+        used but `seed`.
         """

@@ -1,0 +1,121 @@
+"""Runs a transformers model's attention through a function of ours, with no code for any one model.
+
+A model asks transformers for a mask, hands it down to its layers, and gives it to the attention
+function that its config names. Ours makes no mask. It returns a `_Mask` that holds the layer's
+window and the function to call, so both travel with the layer's arguments and are still there when
+a checkpointed layer runs again.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+from transformers.masking_utils import causal_mask_function, sliding_window_causal_mask_function
+
+NAME = "rl_engine"
+
+Attend = Callable[..., Tensor]
+"""`(q, k, v, *, scale, window, softcap) -> out`, with the shapes of `ops.attention`."""
+
+_POSITIONS = ("position_ids", "cache_position")
+_SINKS = ("s_aux", "sinks")
+_current: ContextVar[tuple[Attend, torch.dtype]] = ContextVar("attend")
+
+
+class UnpackableError(RuntimeError):
+    """The model asks for something that tree attention does not do."""
+
+
+@dataclass(frozen=True)
+class _Mask:
+    attend: Attend
+    dtype: torch.dtype
+    window: int | None
+
+
+def configs_of(model: nn.Module) -> list[Any]:
+    """Every config from which a part of the model reads the name of its attention."""
+    configs = (vars(module).get("config") for module in model.modules())
+    return list({id(c): c for c in configs if isinstance(c, PreTrainedConfig)}.values())
+
+
+@contextmanager
+def implementation(configs: Sequence[Any], name: str) -> Iterator[None]:
+    """Name another attention function in these configs, for the length of the block."""
+    # The public setter also overwrites sub-configs, which could then not be put back.
+    before = [config._attn_implementation for config in configs]
+    try:
+        for config in configs:
+            config._attn_implementation_internal = name
+        yield
+    finally:
+        for config, own in zip(configs, before, strict=True):
+            config._attn_implementation_internal = own
+
+
+@contextmanager
+def attending(attend: Attend, dtype: torch.dtype) -> Iterator[None]:
+    """The masks that a model makes in the block lead to `attend`, which gets inputs of `dtype`."""
+    token = _current.set((attend, dtype))
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def _mask(*, mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> _Mask:
+    """The window is read here, since the mask is all that a model's eager attention obeys."""
+    plain = sliding_window_causal_mask_function(local_size) if local_size else causal_mask_function
+    if not _same(mask_function, plain):
+        raise UnpackableError("its attention is chunked, or masked in some other way of its own")
+    return _Mask(*_current.get(), window=local_size or None)
+
+
+def _same(a: Any, b: Any) -> bool:
+    """Whether two closures are the same code around the same values."""
+    if isinstance(a, FunctionType) and isinstance(b, FunctionType):
+        cells = [tuple(cell.cell_contents for cell in f.__closure__ or ()) for f in (a, b)]
+        return a.__code__ is b.__code__ and _same(*cells)
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return type(a) is type(b) and a == b
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes `[1, heads, N, D]` and returns `[1, N, heads, D]`."""
+    if not isinstance(attention_mask, _Mask):
+        raise UnpackableError("it builds its own attention mask or bias")
+    for name, other in others.items():
+        if isinstance(other, Tensor) and name not in _POSITIONS:
+            what = "sinks" if name in _SINKS else f"the extra input {name}"
+            raise UnpackableError(f"its attention has {what}")
+    if value.shape != key.shape:
+        raise UnpackableError("its value heads differ in size from its key heads")
+    if len(query) != 1 or key.shape[2] != query.shape[2]:
+        raise UnpackableError("its attention does not have one key for each token")
+    # Under autocast, a rotation or a norm leaves some of the three in fp32.
+    q, k, v = (x.squeeze(0).transpose(0, 1).to(attention_mask.dtype) for x in (query, key, value))
+    out = attention_mask.attend(
+        q, k, v, scale=scaling, window=attention_mask.window, softcap=softcap
+    )
+    return out.unsqueeze(0), None
+
+
+AttentionInterface.register(NAME, _attention)
+AttentionMaskInterface.register(NAME, _mask)

@@ -1,0 +1,48 @@
+"""Gradient checkpointing in eval mode. transformers' own needs train mode, and so dropout."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from rl_engine.errors import UserError
+
+
+def layers_to_recompute(model: nn.Module, everywhere: bool) -> list[nn.Module]:
+    """All the model's layers, or else those for which its owner has turned checkpointing on."""
+    layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+    if everywhere and not layers:
+        raise UserError(f"{type(model).__name__} does not support gradient_checkpointing")
+    return [layer for layer in layers if everywhere or layer.gradient_checkpointing]
+
+
+@contextmanager
+def recomputing(
+    layers: Sequence[nn.Module], context: Callable[[], AbstractContextManager[None]]
+) -> Iterator[None]:
+    """Layers that run in the block run again in the backward pass, each inside `context()`.
+
+    By then the block has ended, and on a GPU the thread is another, so `context` must restore
+    whatever the first run depended on.
+    """
+    ended = False
+
+    def run(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with context() if ended else nullcontext():
+            return forward(*args, **kwargs)
+
+    patched = [vars(layer).get("forward") for layer in layers]
+    for layer in layers:
+        layer.forward = partial(checkpoint, partial(run, layer.forward), use_reentrant=False)
+    try:
+        yield
+    finally:
+        ended = True
+        for layer, forward in zip(layers, patched, strict=True):
+            del layer.forward
+            if forward is not None:
+                layer.forward = forward

@@ -1,0 +1,89 @@
+"""The built-in engine: continuous batching over a cache that holds each prompt once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from rl_engine.backends._selection import forced
+from rl_engine.llm.policy import Policy
+from rl_engine.llm.rollout.decoder import Decoder
+from rl_engine.llm.rollout.graphs import Graphs
+from rl_engine.llm.rollout.protocol import Sampling
+from rl_engine.llm.rollout.sampler import Sampler
+from rl_engine.llm.rollout.schedule import Schedule
+from rl_engine.llm.rollout.weights import CastWeights
+from rl_engine.llm.samples import Sample, Segment
+
+
+class PackedRollout:
+    """Shares the policy's weights. Between rollouts it holds memory only for its CUDA graphs."""
+
+    def __init__(self, policy: Policy, batch_size: int) -> None:
+        self._policy, self._batch_size = policy, batch_size
+        self._weight_version = 0
+        self._weights = CastWeights(policy)
+        self._graphs = Graphs(policy.device)
+        self._decoder: Decoder | None = None
+        self._captured_for: list[Any] = []
+
+    def sync(self, weight_version: int) -> None:
+        self._weight_version = weight_version
+
+    def generate(self, prompts: Sequence[Segment], sampling: Sampling, seed: int) -> list[Sample]:
+        if not prompts:
+            return []
+        sampler = Sampler(sampling, seed, self._policy.device, self._weight_version)
+        groups = [sampler.group(prompt) for prompt in prompts]
+        schedule = Schedule(groups, self._batch_size, sampling.max_new_tokens)
+        try:
+            decoder = self._decoder_with(schedule.slots)
+            with torch.no_grad(), self._weights.installed(keep=True):
+                while self._step(schedule, decoder, sampler):
+                    pass
+        finally:
+            if not self._graphs.enabled:
+                self._release()
+        return sampler.samples(groups)
+
+    def _step(self, schedule: Schedule, decoder: Decoder, sampler: Sampler) -> bool:
+        """Prefill the groups that can join, or else decode a few tokens. False when all is done."""
+        if groups := schedule.admit(self._policy.budget):
+            logits = decoder.prefill([group[0] for group in groups])
+            sampler.draw(logits.repeat_interleave(len(groups[0]), 0))
+            sampler.deliver([row.completion for group in groups for row in group])
+        elif rows := schedule.batch():
+            completions = [row.completion for row in rows]
+            decoder.load(rows)
+            for _ in range(sampler.burst(completions)):
+                decoder.append(sampler.draw(decoder.next_logits()))
+            sampler.deliver(completions)
+        else:
+            return False
+        return True
+
+    def _decoder_with(self, slots: int) -> Decoder:
+        """The last rollout's decoder, and so its graphs, if they still fit."""
+        if self._graphs.enabled:
+            state = _what_graphs_fix(self._policy.model)
+            if state != self._captured_for or (self._decoder and self._decoder.slots < slots):
+                self._release()
+            self._captured_for = state
+            slots += slots // 4  # so that slightly longer prompts need no new capture
+        if self._decoder is None:
+            self._decoder = Decoder(self._policy, slots, self._batch_size, self._graphs)
+        return self._decoder
+
+    def _release(self) -> None:
+        self._graphs.clear()
+        self._weights.release()
+        self._decoder = None
+
+
+def _what_graphs_fix(model: nn.Module) -> list[Any]:
+    """The optimiser changes weights in place, which a graph follows. These it would not follow."""
+    # peft switches an adapter on and off together with its requires_grad.
+    tensors = [(t.data_ptr(), t.requires_grad) for t in (*model.parameters(), *model.buffers())]
+    modules = [(id(m), *m._forward_pre_hooks, *m._forward_hooks) for m in model.modules()]
+    return [forced(), tensors, modules]

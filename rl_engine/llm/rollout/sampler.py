@@ -1,0 +1,95 @@
+"""Draw tokens on the device, and hand them to their completions on the host a few at a time."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from rl_engine import ops
+from rl_engine.llm.policy import DivergedError
+from rl_engine.llm.rollout.protocol import Sampling
+from rl_engine.llm.samples import Sample, Segment
+
+# Asking a GPU which rows have finished stalls it, so they run on for a few tokens.
+_CPU_BURST, _GPU_BURST = 1, 8
+
+
+@dataclass(eq=False)
+class Completion:
+    prompt: Segment
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    finish_reason: Literal["stop", "length"] | None = None
+
+
+class Sampler:
+    """The draws of one rollout."""
+
+    def __init__(
+        self, sampling: Sampling, seed: int, device: torch.device, weight_version: int
+    ) -> None:
+        self._sampling, self._weight_version = sampling, weight_version
+        self._generator = torch.Generator(device).manual_seed(seed)
+        self._burst = _CPU_BURST if device.type == "cpu" else _GPU_BURST
+        self._pending: list[tuple[Tensor, Tensor]] = []
+
+    def group(self, prompt: Segment) -> list[Completion]:
+        return [Completion(prompt) for _ in range(self._sampling.completions)]
+
+    def burst(self, rows: Sequence[Completion]) -> int:
+        """How many tokens to draw before the next `deliver`. No row passes its length limit."""
+        longest = max(len(row.ids) for row in rows)
+        return min(self._burst, self._sampling.max_new_tokens - longest)
+
+    def draw(self, logits: Tensor) -> Tensor:
+        """A token for each row of `logits` `[R, V]`, without waiting for the device."""
+        sampling = self._sampling
+        try:
+            drawn = ops.sample(
+                logits,
+                temperature=sampling.temperature,
+                top_k=sampling.top_k,
+                top_p=sampling.top_p,
+                min_p=sampling.min_p,
+                generator=self._generator,
+            )
+        except ValueError as error:
+            if logits.amax(1).isfinite().all():
+                raise
+            raise DivergedError(self._weight_version, "logits") from error
+        self._pending.append(drawn)
+        return drawn.tokens
+
+    def deliver(self, rows: Sequence[Completion]) -> None:
+        """Give these R rows what was drawn since the last call, each up to its end."""
+        tokens, logprobs = (torch.stack(x, 1).tolist() for x in zip(*self._pending, strict=True))
+        self._pending.clear()
+        for row, *drawn in zip(rows, tokens, logprobs, strict=True):
+            for token, logprob in zip(*drawn, strict=True):
+                if not row.finish_reason:
+                    self._append(row, token, logprob)
+
+    def samples(self, groups: Sequence[Sequence[Completion]]) -> list[Sample]:
+        return [
+            Sample(
+                Segment(row.ids, row.prompt, row.logprobs),
+                row.finish_reason or "length",
+                self._weight_version,
+            )
+            for group in groups
+            for row in group
+        ]
+
+    def _append(self, row: Completion, token: int, logprob: float) -> None:
+        if not math.isfinite(logprob):  # where a check would stall, ops.sample gives NaN
+            raise DivergedError(self._weight_version, "logits")
+        row.ids.append(token)
+        row.logprobs.append(logprob)
+        strings = self._sampling.stop_strings
+        if token in self._sampling.stop_ids or (strings and strings.completed(row.ids)):
+            row.finish_reason = "stop"
+        elif len(row.ids) == self._sampling.max_new_tokens:
+            row.finish_reason = "length"

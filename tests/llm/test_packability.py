@@ -1,0 +1,109 @@
+"""Models that cannot be packed are found out, say why, and are right on the padded path."""
+
+import peft
+import pytest
+import torch
+from transformers import masking_utils
+from transformers.models.llama import modeling_llama
+
+from rl_engine.llm.rollout import PaddedRollout, Sampling
+from rl_engine.llm.samples import Sample, Segment
+from tests.llm import naive, tiny
+
+PROMPTS = [Segment([4, 5, 6, 7, 8, 9, 10]), Segment([11, 12])]
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "factor": 8.0,
+    "original_max_position_embeddings": 16,
+    "short_factor": [1.0] * 4,
+    "long_factor": [3.0] * 4,
+}
+DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
+LATENT = {
+    **{"q_lora_rank": 8, "kv_lora_rank": 8, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8},
+    **{"v_head_dim": 4, "num_key_value_heads": 4, "first_k_dense_replace": 2},
+}
+CHUNKED = {"attention_chunk_size": 64, "moe_layers": [], "intermediate_size_mlp": 48}
+
+
+def deaf_to_positions(**overrides):
+    model = tiny.model(**overrides)
+    model.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, kwargs | {"position_ids": None}), with_kwargs=True
+    )
+    return model
+
+
+def with_running_sum():
+    model = tiny.model()
+    model.model.norm.register_forward_hook(lambda _, args, out: out + 0.01 * out.cumsum(1))
+    return model
+
+
+def with_idle_convolution():
+    model = tiny.model()
+    model.model.layers[0].mixer = torch.nn.Conv1d(32, 32, 2)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: tiny.model("mamba"), "recurrent|linear_attention"),
+        (lambda: tiny.model("rwkv"), "recurrent|attention interface"),
+        (lambda: tiny.model("lfm2"), "conv"),
+        (lambda: tiny.model("bloom"), "ALiBi"),
+        (lambda: tiny.model("gpt_oss", num_local_experts=4, num_experts_per_tok=2), "sinks"),
+        (lambda: tiny.model("llama4_text", **CHUNKED), "chunked"),
+        (lambda: tiny.model("deepseek_v3", **LATENT), "value heads"),
+        (lambda: tiny.model(rope_parameters=dict(DYNAMIC)), "rotary"),
+        (lambda: tiny.model(rope_parameters=dict(LONGROPE)), "rotary"),
+        (deaf_to_positions, "position_ids"),
+        (lambda: deaf_to_positions(initializer_range=1e-3), "position_ids"),
+        (with_running_sum, "alone"),
+        (with_idle_convolution, "convolutional"),
+    ],
+)
+def test_it_is_detected_and_right(make, reason, caplog):
+    policy = tiny.policy(make())
+    (line,) = [r.getMessage() for r in caplog.records if r.name.startswith("rl_engine")]
+    assert not policy.packs
+    assert "cannot be packed" in line
+    assert "\n" not in line
+    assert any(word in line for word in reason.split("|"))
+
+    sampling = Sampling(completions=2, max_new_tokens=4, stop_ids=frozenset(), temperature=0.7)
+    samples = PaddedRollout(policy, 64).generate(PROMPTS, sampling, seed=0)
+    naive.assert_sampler_matches(policy.model, samples)
+    naive.assert_trainer_matches(policy, samples)
+
+
+def test_chunks_that_only_the_mask_knows_of_are_not_taken_for_a_window(monkeypatch, caplog):
+    chunked = masking_utils.create_chunked_causal_mask
+    monkeypatch.setattr(modeling_llama, "create_causal_mask", chunked)
+    assert not tiny.policy(tiny.model(attention_chunk_size=64)).packs
+    assert "chunked" in caplog.text
+
+
+def test_a_long_sequence_does_not_change_the_rotary_embedding_of_a_short_one():
+    policy = tiny.policy(tiny.model(rope_parameters=dict(LONGROPE)))
+    prompts = [Segment(list(range(3, 3 + n))) for n in (20, 14, 13, 2)]
+    samples = [Sample(Segment([5, 6, 7], p, [0.0] * 3), "stop", 0) for p in prompts]
+    naive.assert_trainer_matches(policy, samples)
+
+    sampling = Sampling(completions=2, max_new_tokens=3, stop_ids=frozenset(), temperature=0.7)
+    sampled = PaddedRollout(policy, 64).generate([prompts[0], *prompts[2:]], sampling, seed=0)
+    naive.assert_sampler_matches(policy.model, sampled)
+
+
+def test_an_adapter_that_waits_for_certain_tokens_is_not_packed():
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", r=2, alora_invocation_tokens=[40, 41])
+    assert not tiny.policy(peft.get_peft_model(tiny.model(), lora)).packs
+
+
+def test_a_fixed_rope_scaling_is_packed_and_the_switch_is_silent(caplog):
+    linear = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}
+    assert tiny.policy(tiny.model(rope_parameters=linear)).packs
+    assert not tiny.policy(tiny.model(), packing=False).packs
+    assert "packed" not in caplog.text
