@@ -8,7 +8,16 @@ Each op has one `Table`: an input builder, an oracle written from the op's contr
 cases. To cover a new op, write its table in a module of its own and list it in `TABLES`.
 """
 
-from rl_engine.verify import advantages, linear, logprobs, losses, sampling, scans
+from rl_engine.verify import (
+    advantages,
+    attention,
+    decoding,
+    linear,
+    logprobs,
+    losses,
+    sampling,
+    scans,
+)
 from rl_engine.verify.inputs import Maker
 from rl_engine.verify.runner import Result, check
 from rl_engine.verify.table import Case, Table
@@ -26,6 +35,8 @@ TABLES = {
         advantages.GROUP_ADVANTAGES,
         losses.POLICY_LOSS,
         linear.LINEAR_POLICY_LOSS,
+        attention.ATTENTION,
+        decoding.DECODE_ATTENTION,
     )
 }
 

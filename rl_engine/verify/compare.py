@@ -1,5 +1,6 @@
 """Compares an op's outputs and gradients with those of its oracle."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -17,12 +18,17 @@ PRECISION = {torch.float32: 1e-5, torch.float64: 1e-11}
 
 
 def error(
-    got: Tensor, want: Tensor, precision: float, floor: float = 1.0, exact_zeros: bool = True
+    got: Tensor,
+    want: Tensor,
+    precision: float,
+    floor: float = 1.0,
+    exact_zeros: bool = True,
+    slack: Tensor | float = 0.0,
 ) -> float:
     """The worst difference as a multiple of its tolerance, so anything over 1 fails.
 
     An element may be off by `precision` times the sum of its own size and the typical size (at
-    least `floor`), and by one rounding to `got`'s dtype. NaN never passes.
+    least `floor`), by its `slack`, and by one rounding to `got`'s dtype. NaN never passes.
     """
     if got.shape != want.shape:
         return math.inf
@@ -32,7 +38,7 @@ def error(
     got, want = got.detach().cpu().double(), want.detach()
     size = want.abs().nan_to_num(posinf=0.0)
     typical = max(size.square().mean().sqrt().item(), floor)
-    tolerance = precision * (size + typical) + 0.6 * info.eps * (size + info.tiny)
+    tolerance = precision * (size + typical) + 0.6 * info.eps * (size + info.tiny) + slack
     if exact_zeros:
         tolerance = tolerance * (want != 0)
     ratios = torch.where(got == want, 0.0, (got - want).abs() / tolerance)
@@ -59,6 +65,7 @@ def named_outputs(result: Any) -> dict[str, Tensor]:
 def in_fp64(inputs: Inputs) -> Inputs:
     """The oracle's own copy of the arguments: contiguous, on the host, floats in fp64."""
 
+    @functools.cache  # A tensor that is given twice stays one tensor.
     def copy(tensor: Tensor) -> Tensor:
         dtype = torch.float64 if tensor.is_floating_point() else tensor.dtype
         plain = torch.empty(tensor.shape, dtype=dtype).copy_(tensor.detach())
@@ -89,6 +96,13 @@ class Against:
     oracle: Callable[..., dict[str, Tensor]]
     multiplies: str | None = None
     """The argument in whose dtype a GPU does the op's matrix products."""
+    slack: Callable[[Inputs, Inputs, dict[str, Tensor]], dict[str, Tensor]] | None = None
+    """What more each element may be off by, from the inputs, their fp64 copy and the upstream
+    gradients."""
+    narrow: bool = False
+    """Whether the outputs keep the dtype of 16-bit inputs."""
+    cancels: bool = False
+    """Whether terms may cancel in any case, so that a 0 need not be exact."""
 
     def precision(self, case: Case, inputs: Inputs) -> float:
         precision = PRECISION[result_dtype(case)]
@@ -103,30 +117,36 @@ class Against:
         exact = in_fp64(inputs)
         want, got = self.oracle(**exact), named_outputs(op(**inputs))
         precision = self.precision(case, inputs)
+        dtype = case.dtype if self.narrow else result_dtype(case)
+        exact_zeros = case.exact_zeros and not self.cancels
+
+        make = Maker(seed=case.seed + 1)
+        upstream = {
+            name: (make.uniform(x.shape, 0.3, 1.7) * make.normal(x.shape).sign()).to(dtype).double()
+            for name, x in want.items()
+            if x.requires_grad and name not in case.unused
+        }
+        with torch.no_grad():
+            slack = self.slack(inputs, exact, upstream) if self.slack else {}
+
+        def off(name: str, got: Tensor, want: Tensor, floor: float) -> float:
+            return error(got, want, precision, floor, exact_zeros, slack.get(name, 0.0))
 
         errors = {}
         for name in want:
             if name not in got:
                 errors[f"{name} is missing"] = math.inf
-            elif got[name].dtype != result_dtype(case):
+            elif got[name].dtype != dtype:
                 errors[f"{name} is {got[name].dtype}"] = math.inf
             elif got[name].requires_grad != want[name].requires_grad:
                 errors[f"{name} has requires_grad={got[name].requires_grad}"] = math.inf
             else:
-                errors[name] = error(got[name], want[name], precision, 1.0, case.exact_zeros)
+                errors[name] = off(name, got[name], want[name], 1.0)
 
-        make = Maker(seed=case.seed + 1)
-        upstream = {
-            name: make.uniform(value.shape, 0.3, 1.7) * make.normal(value.shape).sign()
-            for name, value in want.items()
-            if value.requires_grad and name not in case.unused
-        }
         if upstream and math.inf not in errors.values():
             # Gradients are often far below 1, so only one that cancels to 0 keeps that floor.
-            floor = 0.0 if case.exact_zeros else 1.0
+            floor = 0.0 if exact_zeros else 1.0
             expected = gradients(want, upstream, exact)
             for name, grad in gradients(got, upstream, inputs).items():
-                errors[f"{name}.grad"] = error(
-                    grad, expected[name], precision, floor, case.exact_zeros
-                )
+                errors[f"{name}.grad"] = off(f"{name}.grad", grad, expected[name], floor)
         return errors
