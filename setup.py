@@ -5,6 +5,7 @@ import runpy
 import shutil
 import sys
 from pathlib import Path
+from typing import Any
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
@@ -12,12 +13,26 @@ from setuptools.errors import CompileError
 
 ROOT = Path(__file__).resolve().parent
 kernels = runpy.run_path(str(ROOT / "csrc" / "build.py"))
+toolchains = runpy.run_path(str(ROOT / "csrc" / "toolchains.py"))
+
+
+def gpu_toolchain() -> Any:
+    try:
+        toolchain = toolchains["find"](kernels["package_dir"]("torch"))
+    except toolchains["Absent"] as reason:
+        print(f"rl-engine: building the CPU kernels only: {reason}", file=sys.stderr)
+        return None
+    except ValueError as error:
+        raise CompileError(str(error)) from None
+    print(f"rl-engine: building for {toolchain.target}: {toolchain.command[0]}", file=sys.stderr)
+    return toolchain
 
 
 class BuildWithNinja(build_ext):
     def build_extensions(self) -> None:
+        folder = ROOT / "build" / sys.implementation.cache_tag
         try:
-            built = kernels["build"](ROOT / "build" / sys.implementation.cache_tag)
+            built = kernels["build"](folder, gpu=gpu_toolchain())
         except kernels["BuildError"] as error:
             raise CompileError(str(error)) from None
         for name, library in built.items():

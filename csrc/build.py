@@ -10,6 +10,10 @@ import sys
 import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from csrc.toolchains import Toolchain
 
 SOURCES = Path(__file__).resolve().parent
 
@@ -115,7 +119,13 @@ def cpu_objects(plan: Plan, isa: str, command: Sequence[str], name: str = "") ->
     return [plan.compile(x, name or isa, command) for x in sorted(SOURCES.glob("cpu/*.cpp"))]
 
 
-def build(folder: Path, extra_flags: Sequence[str] = ()) -> dict[str, Path]:
+def gpu_objects(plan: Plan, gpu: "Toolchain") -> list[str]:
+    return [plan.compile(x, "gpu", gpu.command) for x in sorted(SOURCES.glob("gpu/*.cu"))]
+
+
+def build(
+    folder: Path, extra_flags: Sequence[str] = (), gpu: "Toolchain | None" = None
+) -> dict[str, Path]:
     """Builds both libraries under `folder`, and returns their paths by module name."""
     torch, pybind11 = package_dir("torch"), package_dir("pybind11")
     if torch is None or pybind11 is None:
@@ -130,10 +140,16 @@ def build(folder: Path, extra_flags: Sequence[str] = ()) -> dict[str, Path]:
 
     with_torch = [*cxx, "-O1", STABLE_ABI, "-isystem", str(torch / "include")]
     bindings = [x for x in sorted(SOURCES.glob("bindings/*.cpp")) if x.stem != "module"]
+    # torch's folder comes first, so that ROCm's runtime is the copy that torch brings.
+    libraries = [f"-L{torch / 'lib'}", "-ltorch_cpu"]
+    if gpu:
+        with_torch.append(f'-DRL_GPU="{gpu.target}"')
+        libraries += gpu.libraries
     objects = [plan.compile(x, "bindings", with_torch) for x in bindings]
+    objects += gpu_objects(plan, gpu) if gpu else []
     for isa in host_isas():
         objects += cpu_objects(plan, isa, cxx)
-    kernels = plan.link("_kernels.so", objects, link, [f"-L{torch / 'lib'}", "-ltorch_cpu"])
+    kernels = plan.link("_kernels.so", objects, link, libraries)
 
     headers = ["-isystem", str(pybind11 / "include"), "-isystem", sysconfig.get_path("include")]
     entry = plan.compile(SOURCES / "bindings/module.cpp", "python", [*cxx, "-O1", *headers])
