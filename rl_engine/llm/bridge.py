@@ -37,6 +37,8 @@ class _Mask:
     attend: Attend
     dtype: torch.dtype
     window: int | None
+    plain: bool
+    """Causal, with the window and nothing else. A model may make masks that no layer uses."""
 
 
 def configs_of(model: nn.Module) -> list[Any]:
@@ -72,9 +74,7 @@ def attending(attend: Attend, dtype: torch.dtype) -> Iterator[None]:
 def _mask(*, mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> _Mask:
     """The window is read here, since the mask is all that a model's eager attention obeys."""
     plain = sliding_window_causal_mask_function(local_size) if local_size else causal_mask_function
-    if not _same(mask_function, plain):
-        raise UnpackableError("its attention is chunked, or masked in some other way of its own")
-    return _Mask(*_current.get(), window=local_size or None)
+    return _Mask(*_current.get(), window=local_size or None, plain=_same(mask_function, plain))
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -101,6 +101,8 @@ def _attention(
     """Takes `[1, heads, N, D]` and returns `[1, N, heads, D]`."""
     if not isinstance(attention_mask, _Mask):
         raise UnpackableError("it builds its own attention mask or bias")
+    if not attention_mask.plain:
+        raise UnpackableError("its attention is chunked, or masked in some other way of its own")
     for name, other in others.items():
         if isinstance(other, Tensor) and name not in _POSITIONS:
             what = "sinks" if name in _SINKS else f"the extra input {name}"

@@ -8,8 +8,8 @@ import torch
 _LAYER_BYTES, _RECOMPUTED_LAYER_BYTES = 80, 4
 _LOGIT_BYTES = 12
 # A CPU's products are at full speed by a few hundred rows, so more memory would buy nothing.
-_CPU_BYTES = 1 << 30
-_FEWEST, _MOST = 512, 32768
+_CPU_BYTES, _CPU_MOST = 1 << 30, 2048
+_FEWEST, _GPU_MOST = 512, 32768
 
 
 def default_budget(model: Any, *, recomputed: bool, holds_logits: bool) -> int:
@@ -22,10 +22,11 @@ def default_budget(model: Any, *, recomputed: bool, holds_logits: bool) -> int:
         per_width = layers * _RECOMPUTED_LAYER_BYTES + 2 * _LAYER_BYTES
     per_token = width * per_width + holds_logits * config.vocab_size * _LOGIT_BYTES
 
-    memory = _CPU_BYTES
+    memory, most = _CPU_BYTES, _CPU_MOST
     if model.device.type == "cuda":
         # A weight, and a bf16 copy each for the rollout and the update; then a gradient, two
         # moments and a reference. The total is used, not what is free, so that runs repeat.
         fixed = sum(p.numel() * (8 + 16 * p.requires_grad) for p in model.parameters())
         memory = (torch.cuda.get_device_properties(model.device).total_memory - fixed) // 2
-    return min(max(memory // per_token, _FEWEST), _MOST)
+        most = _GPU_MOST
+    return min(max(memory // per_token, _FEWEST), most)

@@ -119,7 +119,8 @@ def test_graphs_serve_later_steps_and_follow_the_weights(family, precision, deco
         naive.assert_sampler_matches(model, samples, 0.2 if precision == "bf16" else 2e-5)
         return len(decoders), len(captures)
 
-    assert check(prompts(6)) == (1, 2)
+    with torch.inference_mode():
+        assert check(prompts(6)) == (1, 2)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.mul_(0.8)

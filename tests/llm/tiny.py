@@ -29,6 +29,8 @@ _MIXED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attent
 PACKABLE = {
     "llama": _LLAMA,
     "qwen2": {**_LLAMA, "tie_word_embeddings": True},
+    # It makes a mask with a window of 0, which no layer uses.
+    "qwen2_moe": {**_LLAMA, **_EXPERTS, "shared_expert_intermediate_size": 16},
     "qwen3": {**_LLAMA, **_MIXED, "use_sliding_window": True},
     "qwen3_moe": {**_LLAMA, **_EXPERTS},
     "mistral": {**_LLAMA, "sliding_window": 4},

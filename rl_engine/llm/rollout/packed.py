@@ -38,10 +38,12 @@ class PackedRollout:
         groups = [sampler.group(prompt) for prompt in prompts]
         schedule = Schedule(groups, self._batch_size, sampling.max_new_tokens)
         try:
-            decoder = self._decoder_with(schedule.slots)
-            with torch.no_grad(), self._weights.installed(keep=True):
-                while self._step(schedule, decoder, sampler):
-                    pass
+            # What is kept for the graphs must stay writable outside a caller's inference mode.
+            with torch.inference_mode(False), torch.no_grad():
+                decoder = self._decoder_with(schedule.slots)
+                with self._weights.installed(keep=True):
+                    while self._step(schedule, decoder, sampler):
+                        pass
         finally:
             if not self._graphs.enabled:
                 self._release()
