@@ -29,17 +29,21 @@ struct Lanes {
 struct Sight {
   int32_t low[kQueries], high[kQueries];
 
-  RL_INLINE Ints sees(int64_t lane, int64_t key) const {
-    Ints from, to;
-    std::memcpy(&from, low + lane, sizeof from), std::memcpy(&to, high + lane, sizeof to);
-    return (from <= static_cast<int32_t>(key)) & (to > static_cast<int32_t>(key));
+  static RL_INLINE Ints of(const int32_t* bounds, int64_t lane) {
+    Ints x;
+    std::memcpy(&x, bounds + lane, sizeof x);
+    return x;
+  }
+
+  RL_INLINE Ints sees(int64_t lane, int32_t key) const {
+    return (of(low, lane) <= key) & (of(high, lane) > key);
   }
 };
 
 // The part of a block of keys that some lane of a panel sees, and whether all of them see it all.
 struct Panel {
   int64_t lane, width, begin, end;
-  bool open;
+  bool open, blind = false;  // `blind`: some lane sees nothing
 
   Panel(const Sight& sight, int64_t lane, int64_t width, Span block)
       : lane(lane), width(width), begin(block.end), end(block.start) {
@@ -47,6 +51,7 @@ struct Panel {
     for (int64_t i = lane; i < lane + width; ++i) {
       const int64_t low = sight.low[i], high = sight.high[i];
       all_from = std::max(all_from, low), all_to = std::min(all_to, high);
+      blind |= low >= high;
       if (low < high) begin = std::min(begin, low), end = std::max(end, high);
     }
     begin = std::max(begin, block.start), end = std::min(end, block.end);
@@ -154,8 +159,7 @@ class Attender {
         product({k_ + skip, move_.wide, 1}, q_ + lane, kPitch, scores_, kTileColumns, panel.keys(),
                 panel.width, in_.dim, false);
         for (int64_t i = 0; i < panel.width; i += kLanes) weigh(panel, i);
-        product({v_ + skip, 1, move_.wide}, scores_, kTileColumns, out_ + lane, kPitch, in_.dim,
-                panel.width, panel.keys(), true);
+        mix(panel, {v_ + skip, 1, move_.wide});
       }
     }
   }
@@ -176,6 +180,22 @@ class Attender {
   RL_INLINE void rescale(int64_t lane, Vec factor) {
     for (float *at = out_ + lane, *end = at + in_.dim * kPitch; at < end; at += kPitch) {
       store(at, load(at) * factor);
+    }
+  }
+
+  // Adds the weighted values to the output. A lane that sees none of these keys belongs to another
+  // sequence, and is kept clear of the 0 * NaN that a bad value would give it.
+  RL_INLINE void mix(const Panel& panel, Matrix<const float> values) {
+    float* out = out_ + panel.lane;
+    product(values, scores_, kTileColumns, panel.blind ? rows_ : out,
+            panel.blind ? kTileColumns : kPitch, in_.dim, panel.width, panel.keys(), !panel.blind);
+    for (int64_t i = 0; panel.blind && i < panel.width; i += kLanes) {
+      const Ints sighted =
+          sight.of(sight.low, panel.lane + i) < sight.of(sight.high, panel.lane + i);
+      for (int64_t d = 0; d < in_.dim; ++d) {
+        float* at = out + d * kPitch + i;
+        store(at, load(at) + keep(sighted, load(rows_ + d * kTileColumns + i)));
+      }
     }
   }
 

@@ -16,15 +16,19 @@ constexpr float kRounder = 12582912.0f + 127.0f;
 
 RL_INLINE Vec power_of_two(Vec rounded) { return (Vec)((Bits)rounded << 23); }
 
-// 2^x for x in [kExp2Floor, 127], to 2e-7 relative: a minimax quintic on [-1/2, 1/2], 1 at 0.
-RL_INLINE Vec exp2(Vec x) {
-  const Vec rounded = x + kRounder;
-  const Vec f = x - (rounded - kRounder);
+// 2^f for f in [-1/2, 1/2], to 2e-7 relative: a minimax quintic that is 1 at 0.
+RL_INLINE Vec exp2_fraction(Vec f) {
   Vec p = fma(splat(1.3264735462e-3f), f, splat(9.6715176478e-3f));
   p = fma(p, f, splat(5.5507339537e-2f));
   p = fma(p, f, splat(2.4022242427e-1f));
   p = fma(p, f, splat(6.9314700365e-1f));
-  return fma(p, f, splat(1.0f)) * power_of_two(rounded);
+  return fma(p, f, splat(1.0f));
+}
+
+// 2^x for x in [kExp2Floor, 127].
+RL_INLINE Vec exp2(Vec x) {
+  const Vec rounded = x + kRounder;
+  return exp2_fraction(x - (rounded - kRounder)) * power_of_two(rounded);
 }
 
 // e^x = scale * (1 + rest), with x clamped to [-88, 88]; scale is 0 at the lower end.

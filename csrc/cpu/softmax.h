@@ -61,17 +61,40 @@ RL_INLINE Vec log2_weight(Vec y, Vec peak, Vec gain2) {
   return max(splat(kExp2Floor), (y - peak) * gain2);
 }
 
-// Stores the log2 weights of a block, and returns the higher of its peak and the one given.
-RL_INLINE float log2_weights(const float* y, int64_t n, float peak, float gain2, float* to) {
-  Vec top[4] = {splat(peak), splat(peak), splat(peak), splat(peak)};
+struct BlockSums {
+  float total, moment;  // of w and of -w * log2(w)
+  bool sound;           // false if a logit is NaN or above the peak, which spoils the sums
+};
+
+// The multiply-add units bound this, so integer operations on the bits stand in wherever they can.
+template <bool WithEntropy>
+RL_INLINE BlockSums weigh(const LogitRow& row, const float* y, int64_t begin, int64_t n, float peak,
+                          float gain2) {
+  alignas(64) float depths[kBlock];  // -log2(w), which is never negative under the true peak
+  const Bits floor = (Bits)splat(-kExp2Floor);
+  Bits deepest = {};
+#pragma GCC unroll 4
+  for (int64_t i = 0, padded = round_up(n, kStep); i < padded; i += kLanes) {
+    const Bits depth = (Bits)((peak - load(y + i)) * gain2);
+    deepest = depth > deepest ? depth : deepest;
+    store(depths + i, (Vec)(depth < floor ? depth : floor));
+  }
+  if (to_bits(deepest > (Bits)splat(kInf))) return {0, 0, false};
+
+  constexpr float kRound = kRounder - 127.0f;
+  Vec totals[2] = {}, moments[2] = {};
   for (int64_t i = 0; i < n; i += kStep) {
+    row.prefetch(begin + kBlock + i);
+#pragma GCC unroll 4
     for (int j = 0; j < 4; ++j) {
-      const Vec v = load(y + i + j * kLanes);
-      top[j] = max(v, top[j]);
-      store(to + i + j * kLanes, log2_weight(v, splat(peak), splat(gain2)));
+      const Vec depth = load(depths + i + j * kLanes), rounded = kRound - depth;
+      const Vec fraction = exp2_fraction((kRound - rounded) - depth);
+      const Vec w = (Vec)((Bits)fraction + ((Bits)rounded << 23));
+      totals[j % 2] += w;
+      if (WithEntropy) moments[j % 2] = fma(w, depth, moments[j % 2]);
     }
   }
-  return max_lanes(max(max(top[0], top[1]), max(top[2], top[3])));
+  return {sum_lanes(totals[0] + totals[1]), sum_lanes(moments[0] + moments[1]), true};
 }
 
 struct Softmax {
@@ -84,39 +107,29 @@ struct Softmax {
 
 template <bool WithEntropy>
 Softmax reduce(const LogitRow& row, int64_t vocab, float gain) {
-  alignas(64) float buffer[kBlock], t[kBlock];
+  alignas(64) float buffer[kBlock];
   const float gain2 = gain * kLog2e;
   float peak = kLowest;
-  double total = 0, moment = 0;  // sums of w and of w * log2(w)
+  double total = 0, moment = 0;
   for (int64_t begin = 0; begin < vocab; begin += kBlock) {
     const int64_t n = std::min(kBlock, vocab - begin);
     const float* y = row.block(begin, n, buffer);
-
-    // Measure the block against the peak so far. If it holds a higher one, which is rare after
-    // the first few blocks, rescale what has been summed and measure it again.
-    const float raised = log2_weights(y, n, peak, gain2, t);
-    if (raised > peak) {
-      const double shift = (double{peak} - raised) * gain2, factor = std::exp2(shift);
-      moment = factor * (moment + shift * total);
-      total *= factor;
-      log2_weights(y, n, peak = raised, gain2, t);
+    BlockSums sums = {};
+    if (begin > 0) sums = weigh<WithEntropy>(row, y, begin, n, peak, gain2);
+    if (!sums.sound) {
+      // A new peak, which is rare after the first few blocks: rescale what has been summed.
+      Vec top = splat(peak);
+      for (int64_t i = 0; i < n; i += kLanes) top = max(load(y + i), top);
+      const float raised = max_lanes(top) + 0.0f;  // never -0, whose depth would look negative
+      const double shift = (double{raised} - peak) * gain2, factor = std::exp2(-shift);
+      moment = factor * (moment + shift * total), total *= factor, peak = raised;
+      sums = weigh<WithEntropy>(row, y, begin, n, peak, gain2);
+      if (!sums.sound) total = kNaN;
     }
-
-    Vec totals[2] = {}, moments[2] = {};
-    for (int64_t i = 0; i < n; i += kStep) {
-      row.prefetch(begin + kBlock + i);
-#pragma GCC unroll 4
-      for (int j = 0; j < 4; ++j) {
-        const Vec log2_w = load(t + i + j * kLanes), w = exp2(log2_w);
-        totals[j % 2] += w;
-        if (WithEntropy) moments[j % 2] = fma(w, log2_w, moments[j % 2]);
-      }
-    }
-    total += sum_lanes(totals[0] + totals[1]);
-    moment += sum_lanes(moments[0] + moments[1]);
+    total += sums.total, moment += sums.moment;
   }
   if (!(total > 0)) total = kNaN;
-  return {peak, total, std::log(total) - kLn2 * moment / total};
+  return {peak, total, std::log(total) + kLn2 * moment / total};
 }
 
 }  // namespace rl::RL_ISA
