@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from signal import Signals
 from typing import Any
@@ -21,6 +21,7 @@ from rl_engine.runs import (
     seed_everything,
     set_rng_state,
 )
+from rl_engine.runs.heap import reusing_memory
 
 _log = logging.getLogger(__name__)
 
@@ -53,7 +54,8 @@ class Loop:
 
     def steps(self) -> Generator[dict[str, Any], None, None]:
         learner, total = self._learner, self._config.steps
-        with StopRequest() as stop, self._open() as folder:
+        heap = reusing_memory() if self._description["device"] == "cpu" else nullcontext()
+        with StopRequest() as stop, self._open() as folder, heap:
             while learner.step < total and not (stop.requested and learner.between_rollouts):
                 metrics = self._step(folder)
                 if learner.step == total:  # before the yield: the caller may never come back

@@ -135,7 +135,7 @@ def test_a_run_that_this_version_cannot_read(algorithm, cause, capsys):
 def test_a_missing_extra_names_its_install_command(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert main(TRAIN) == 2
-    assert "pip install 'rl-engine[llm]'" in capsys.readouterr().err
+    assert "pip install --no-build-isolation -e '.[llm]'" in capsys.readouterr().err
 
 
 def test_the_traceback_can_be_asked_for(monkeypatch):

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from rl_engine.backends._selection import forced
+from rl_engine.llm import fast_layers
 from rl_engine.llm.policy import Policy
 from rl_engine.llm.rollout.decoder import Decoder
 from rl_engine.llm.rollout.graphs import Graphs
@@ -41,7 +42,9 @@ class PackedRollout:
             # What is kept for the graphs must stay writable outside a caller's inference mode.
             with torch.inference_mode(False), torch.no_grad():
                 decoder = self._decoder_with(schedule.slots)
-                with self._weights.installed(keep=True):
+                policy = self._policy
+                layers = fast_layers.for_decoding(policy.model, policy.device, policy.dtype)
+                with self._weights.installed(keep=True), fast_layers.replacing(layers):
                     while self._step(schedule, decoder, sampler):
                         pass
         finally:
