@@ -1,4 +1,5 @@
-// The list of kernels. Each instruction set, and the GPU, provides `run` for all of them.
+// The list of kernels. Each instruction set provides `run` for all of them, and the GPU for all
+// but the matrix product, which there is the vendor's.
 #pragma once
 
 #include "api/attention.h"
@@ -8,10 +9,12 @@
 #include "api/sample.h"
 #include "api/scan.h"
 
-#define RL_FOR_EACH_KERNEL(X) \
-  X(LogprobForward)           \
-  X(LogprobBackward)          \
-  X(Sample) X(Scan) X(PolicyTerms) X(AttentionForward) X(AttentionBackward) X(Decode) X(Matmul)
+#define RL_FOR_EACH_GPU_KERNEL(X)                                                              \
+  X(LogprobForward)                                                                            \
+  X(LogprobBackward) X(Sample) X(Scan) X(PolicyTerms) X(AttentionForward) X(AttentionBackward) \
+      X(Decode)
+
+#define RL_FOR_EACH_KERNEL(X) RL_FOR_EACH_GPU_KERNEL(X) X(Matmul)
 
 #define RL_DECLARE_RUN(Args) void run(const Args& args, const Context& context);
 
@@ -24,3 +27,7 @@ RL_DECLARE_KERNELS(portable)
 RL_DECLARE_KERNELS(avx2)
 RL_DECLARE_KERNELS(avx512)
 RL_DECLARE_KERNELS(neon)
+
+namespace rl::gpu {
+RL_FOR_EACH_GPU_KERNEL(RL_DECLARE_RUN)
+}

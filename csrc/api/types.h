@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#if defined(__CUDACC__) || defined(__HIP__)
+#if defined(__CUDACC__) || (defined(__HIP__) && defined(__clang__))
 #define RL_HOST_DEVICE __attribute__((host)) __attribute__((device))
 #else
 #define RL_HOST_DEVICE
@@ -25,6 +25,9 @@ struct Context {
   void (*parallel_for)(int64_t count, int64_t grain, Body body, void* closure);
   int threads;
   void* stream;
+  // On a GPU: device memory that `owner` keeps until the op returns.
+  void* (*allocate)(void* owner, int64_t bytes) = nullptr;
+  void* owner = nullptr;
 };
 
 // Logits [..., V] with any strides, seen as numbered rows. Strides count elements.

@@ -1,8 +1,10 @@
 #include "bindings/launch.h"
 
+#include <torch/csrc/stable/accelerator.h>
 #include <torch/csrc/stable/ops.h>
 
 #include <cstdlib>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -59,12 +61,45 @@ void on_torch_threads(int64_t count, int64_t grain, Context::Body body, void* cl
                               [&](int64_t begin, int64_t end) { body(begin, end, closure); });
 }
 
+#if defined(RL_GPU)
+// Workspaces come from torch's allocator, which knows about streams and graph capture.
+struct Workspaces {
+  const torch::stable::Tensor& on;
+  std::vector<torch::stable::Tensor> held;
+
+  static void* allocate(void* owner, int64_t bytes) {
+    Workspaces& self = *static_cast<Workspaces*>(owner);
+    const auto type = torch::headeronly::ScalarType::Byte;
+    return self.held.emplace_back(torch::stable::new_empty(self.on, {bytes}, type)).data_ptr();
+  }
+};
+
 template <class Args>
-void route(const Args& args, const torch::stable::Tensor& on, int64_t stream) {
+void run_on_gpu(const Args& args, const torch::stable::Tensor& on, int64_t stream) {
+  std::optional<torch::stable::accelerator::DeviceGuard> guard;
+  if (!on.is_cpu()) guard.emplace(on.get_device_index());
+  Workspaces memory{on, {}};
+  gpu::run(args, {nullptr, 0, reinterpret_cast<void*>(stream), Workspaces::allocate, &memory});
+}
+
+// The tests build the GPU sources against an emulator, which takes CPU tensors.
+#if defined(RL_GPU_TAKES_CPU_TENSORS)
+bool for_gpu(const torch::stable::Tensor&) { return true; }
+#else
+bool for_gpu(const torch::stable::Tensor& x) { return x.is_cuda(); }
+#endif
+#endif
+
+template <class Args>
+void route(const Args& args, const torch::stable::Tensor& on, [[maybe_unused]] int64_t stream) {
+#if defined(RL_GPU)
+  if constexpr (!std::is_same_v<Args, Matmul>) {
+    if (for_gpu(on)) return run_on_gpu(args, on, stream);
+  }
+#endif
   STD_TORCH_CHECK(on.is_cpu(), "rl_engine was built without kernels for this device");
   static const Kernel<Args> kernel = cpu_kernel<Args>();
-  const int threads = torch::stable::get_num_threads();
-  kernel(args, Context{on_torch_threads, threads, reinterpret_cast<void*>(stream)});
+  kernel(args, {on_torch_threads, static_cast<int>(torch::stable::get_num_threads()), nullptr});
 }
 
 }  // namespace
@@ -84,6 +119,9 @@ extern "C" __attribute__((visibility("default"))) const char* rl_engine_fact(con
   }();
   if (std::string(key) == "isa") return chosen_isa().c_str();
   if (std::string(key) == "available_isas") return isas.c_str();
+#if defined(RL_GPU)
+  if (std::string(key) == "gpu") return RL_GPU;
+#endif
   return "";
 }
 

@@ -25,6 +25,8 @@ void logprob_backward_kernel(Tensor x, Tensor tokens, Optional mask, double gain
   const Logits logits = logits_of(x);
   const auto in = [&](const Tensor& t) { return flat<const float>(t, logits.rows, x); };
   check_flat(d_logits, x.numel(), x);
+  STD_TORCH_CHECK(logits.dtype == DType::kFloat32 || logits.dtype == float_type(d_logits),
+                  "16-bit logits have a gradient of their own dtype");
   expect_write(d_logits);
   launch(LogprobBackward{logits,
                          {static_cast<float>(gain), static_cast<float>(squash)},

@@ -40,5 +40,9 @@ PYBIND11_MODULE(_C, m) {
   m.def(
       "available_isas", [fact] { return py::str(fact("available_isas")).attr("split")(); },
       "The instruction sets that this machine can run, slowest first.");
+  m.def(
+      "gpu", [fact] { return fact("gpu"); },
+      "The GPU platform and architectures that were built, such as 'cuda 8.0 9.0'; empty for "
+      "none.");
   m.def("compiler", [] { return __VERSION__; }, "The version of the C++ compiler.");
 }

@@ -17,9 +17,11 @@
 #include "bindings/launch.h"
 
 // Registers `function` as the op of that name, for every device that has kernels.
-#define RL_REGISTER(function, schema)                                      \
-  STABLE_TORCH_LIBRARY_FRAGMENT(rl_engine, m) { m.def(#function schema); } \
-  STABLE_TORCH_LIBRARY_IMPL(rl_engine, CPU, m) { m.impl(#function, TORCH_BOX(&function)); }
+// ROCm's tensors have the CUDA key too.
+#define RL_REGISTER(function, schema)                                                       \
+  STABLE_TORCH_LIBRARY_FRAGMENT(rl_engine, m) { m.def(#function schema); }                  \
+  STABLE_TORCH_LIBRARY_IMPL(rl_engine, CPU, m) { m.impl(#function, TORCH_BOX(&function)); } \
+  STABLE_TORCH_LIBRARY_IMPL(rl_engine, CUDA, m) { m.impl(#function, TORCH_BOX(&function)); }
 
 namespace rl::bindings {
 

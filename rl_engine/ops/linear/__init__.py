@@ -122,4 +122,6 @@ def _make_head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
         )
     if bias is not None:
         check.floating("bias", bias, torch.Size(weight.shape[:1]), hidden.device)
+    if hidden.is_cuda and hidden.dtype == torch.float32 and torch.is_autocast_enabled("cuda"):
+        hidden = hidden.to(torch.get_autocast_dtype("cuda"))  # as the model's own head would
     return Head(hidden.reshape(-1, weight.shape[1]), weight, bias)

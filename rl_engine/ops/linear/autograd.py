@@ -25,6 +25,13 @@ def _narrowed(gradients: Sequence[Tensor], head: Head, wanted: Wanted) -> list[T
     ]
 
 
+def _scaled(gradient: Tensor, upstream: Tensor, like: Tensor | None) -> Tensor:
+    """In one pass: in place, or straight into a narrower dtype where that needs no temporary."""
+    if like is None or like.dtype == gradient.dtype or gradient.is_cpu:
+        return gradient.mul_(upstream)
+    return torch.mul(gradient, upstream, out=torch.empty_like(gradient, dtype=like.dtype))
+
+
 class Recomputed(torch.autograd.Function):
     """Log-probs and entropies whose backward pass forms the logits again."""
 
@@ -107,5 +114,5 @@ class Fused(torch.autograd.Function):
                 early = passes.fused(
                     backend, head, ctx.wanted, saved[0], transform, batch, objective
                 )[2:]
-            gradients = [x.mul_(upstream) for x in early]
+            gradients = [_scaled(x, upstream, like) for x, like in zip(early, head, strict=True)]
         return *_narrowed(gradients, head, ctx.wanted), *[None] * (5 + len(Batch._fields))

@@ -1,17 +1,19 @@
 """The matrix products of a language model's head, one chunk of tokens at a time."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rl_engine.ops import _checks as check
+from rl_engine.ops._opaque import constant_when_traced
 from rl_engine.ops._rows import Rows, chunks
 
 # A chunk's logits fill about this much, but a chunk keeps enough rows for the products to run at
 # full speed: each one reads the whole weight.
-_CPU_CHUNK_BYTES, _CPU_MIN_ROWS = 64 << 20, 256
+_CPU_CHUNK_BYTES, _CPU_MIN_ROWS = 80 << 20, 256
 _GPU_CHUNK_BYTES, _GPU_MIN_ROWS = 1 << 30, 2048
 
 # A 16-bit weight is widened this many elements at a time rather than copied whole.
@@ -32,6 +34,12 @@ class Wanted(NamedTuple):
     bias: bool
 
 
+class Chunk(NamedTuple):
+    rows: Rows
+    hidden: Tensor
+    logits: Tensor  # wider than the vocabulary, with -inf in the columns beyond
+
+
 def empty_gradients(head: Head, wanted: Wanted) -> tuple[Tensor, Tensor, Tensor]:
     """Gradients in fp32 or wider, whatever the inputs are; an unwanted one has no elements."""
     dtype = check.result_dtype(*head)
@@ -43,77 +51,138 @@ def empty_gradients(head: Head, wanted: Wanted) -> tuple[Tensor, Tensor, Tensor]
     return d_hidden, d_weight, d_bias
 
 
-class Chunk(NamedTuple):
-    rows: Rows
-    hidden: Tensor
-    logits: Tensor
-
-
-def logit_chunks(head: Head, mask: Tensor | None) -> Iterator[Chunk]:
-    """The logits of each chunk in turn, all in one buffer."""
-    dtype, vocab = check.result_dtype(*head), head.weight.shape[0]
-    budget, least = (
-        (_CPU_CHUNK_BYTES, _CPU_MIN_ROWS)
-        if head.hidden.is_cpu
-        else (_GPU_CHUNK_BYTES, _GPU_MIN_ROWS)
-    )
-    buffer = None
-    for rows in chunks(
-        head.hidden.shape[0], max(least, budget // (4 * vocab)), mask, head.hidden.device
-    ):
-        hidden = head.hidden[rows].to(dtype)
-        if mask is not None and not check.readable(mask):
-            hidden = hidden.where(mask[rows, None], 0.0)  # 0 * NaN would spoil the weight gradient.
-        if buffer is None or torch.compiler.is_compiling():
-            buffer = hidden.new_empty(hidden.shape[0], vocab)
-        logits = buffer[: hidden.shape[0]]
-        for part, weight in _slabs(head.weight, dtype):
-            _product(logits[:, part], hidden, weight.T, add=False)
-        if head.bias is not None:
-            logits.add_(head.bias)
-        yield Chunk(rows, hidden, logits)
-
-
-class Gradients:
-    """Sums the head's gradients over chunks."""
+class Products:
+    """One pass over a head: each chunk's logits, and then the gradients from that chunk."""
 
     def __init__(self, head: Head, wanted: Wanted) -> None:
-        self.head, self.wanted, self.started = head, wanted, False
-        self.hidden, self.weight, self.bias = empty_gradients(head, wanted)
-        self.hidden.zero_()
-        self.bias.zero_()
+        self.head, self.wanted, self.vocab = head, wanted, head.weight.shape[0]
+        self.wide = self.operand = check.result_dtype(*head)
+        self.weight = head.weight
+        if self.wide == torch.float32 and _has_narrow_products(
+            head.hidden.device, head.hidden.dtype
+        ):
+            self.operand, self.weight = head.hidden.dtype, head.weight.to(head.hidden.dtype)
+        self.d_hidden, self.d_weight, self.d_bias = empty_gradients(head, wanted)
+        self.d_hidden.zero_()
+        self.d_bias.zero_()
+        self.started = False
+        self.unit: Tensor | None = None  # what 1 stands for in fp16 gradients, and in `d_weight`
 
-    def add(self, chunk: Chunk, d_logits: Tensor) -> None:
+    def chunks(self, mask: Tensor | None) -> Iterator[Chunk]:
+        """The logits of each chunk in turn, all in one buffer."""
+        hidden, vocab = self.head.hidden, self.vocab
+        if hidden.is_cpu:
+            size = max(_CPU_MIN_ROWS, _CPU_CHUNK_BYTES // (4 * vocab))
+        else:
+            size = max(_GPU_MIN_ROWS, _GPU_CHUNK_BYTES // (4 * vocab))
+        buffer = None
+        for rows in chunks(hidden.shape[0], size, mask, hidden.device):
+            x = hidden[rows].to(self.operand)
+            if mask is not None and not check.readable(mask):
+                x = x.where(mask[rows, None], 0.0)  # 0 * NaN would spoil the weight's gradient.
+            if buffer is None or torch.compiler.is_compiling():
+                buffer = x.new_empty(x.shape[0], _pitch(vocab, x), dtype=self.wide)
+            logits = buffer[: x.shape[0]]
+            for part, weight in self._slabs():
+                _product(logits[:, part], x, weight.T, add=False)
+            if self.head.bias is not None:
+                logits[:, :vocab].add_(self.head.bias)
+            if logits.shape[1] > vocab:
+                logits[:, vocab:] = -torch.inf
+            yield Chunk(rows, x, logits)
+
+    def add_gradients(
+        self,
+        chunk: Chunk,
+        row_backward: Callable[[Tensor, Tensor, Tensor], None],
+        d_logprobs: Tensor,
+        d_entropy: Tensor,
+        gain: float,
+    ) -> None:
+        """`row_backward(d_logprobs, d_entropy, out)` gives the gradient of the chunk's logits."""
+        if self.operand == torch.float16:
+            unit = self._rescale(d_logprobs, d_entropy, gain)
+            d_logprobs, d_entropy = d_logprobs / unit, d_entropy / unit
+        d_logits = chunk.logits
+        if self.operand != self.wide:
+            d_logits = torch.empty_like(d_logits, dtype=self.operand)
+        row_backward(d_logprobs.contiguous(), d_entropy.contiguous(), d_logits)
+        d_logits = d_logits[:, : self.vocab]
+
         if self.wanted.hidden:
-            d_hidden = chunk.hidden.new_empty(chunk.hidden.shape)
-            for part, weight in _slabs(self.head.weight, d_logits.dtype):
+            d_hidden = torch.empty_like(
+                chunk.hidden, dtype=self.wide, memory_format=torch.contiguous_format
+            )
+            for part, weight in self._slabs():
                 _product(d_hidden, d_logits[:, part], weight, add=part.start > 0)
-            self.hidden[chunk.rows] = d_hidden
+            self.d_hidden[chunk.rows] = d_hidden if self.unit is None else d_hidden * self.unit
         if self.wanted.weight:
-            _product(self.weight, d_logits.T, chunk.hidden, add=self.started)
+            _product(self.d_weight, d_logits.T, chunk.hidden, add=self.started)
         if self.wanted.bias:
-            self.bias.add_(d_logits.sum(0))
+            d_bias = d_logits.sum(0, dtype=self.wide)
+            self.d_bias.add_(d_bias if self.unit is None else d_bias * self.unit)
         self.started = True
 
-    def result(self) -> tuple[Tensor, Tensor, Tensor]:
+    def gradients(self) -> tuple[Tensor, Tensor, Tensor]:
         if not self.started:
-            self.weight.zero_()
-        return self.hidden, self.weight, self.bias
+            self.d_weight.zero_()
+        elif self.unit is not None:
+            self.d_weight.mul_(self.unit)
+        return self.d_hidden, self.d_weight, self.d_bias
+
+    def _rescale(self, d_logprobs: Tensor, d_entropy: Tensor, gain: float) -> Tensor:
+        """Puts the largest gradient so far near the top of fp16, so that small ones survive."""
+        largest = (d_logprobs.abs() + 16 * d_entropy.abs()).nan_to_num(0.0).amax() * gain
+        unit = (largest * 2.0**-15).clamp(min=1e-30)
+        if self.unit is not None:
+            unit = unit.maximum(self.unit)
+            self.d_weight.mul_(self.unit / unit)
+        self.unit = unit
+        return unit
+
+    def _slabs(self) -> Iterator[tuple[slice, Tensor]]:
+        weight, vocab = self.weight, self.vocab
+        size = vocab if weight.dtype == self.operand else max(1, _SLAB_ELEMENTS // weight.shape[1])
+        for start in range(0, vocab, size):
+            part = slice(start, min(start + size, vocab))
+            yield part, weight[part].to(self.operand)
 
 
-def _slabs(weight: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
-    vocab = weight.shape[0]
-    size = vocab if weight.dtype == dtype else max(1, _SLAB_ELEMENTS // weight.shape[1])
-    for start in range(0, vocab, size):
-        yield slice(start, start + size), weight[start : start + size].to(dtype)
+def _pitch(vocab: int, like: Tensor) -> int:
+    """Aligns the rows of logits. On the CPU it also keeps them from being a power of two apart,
+    where they would share cache sets and cost the products a fifth of their speed."""
+    if torch.compiler.is_compiling():
+        return vocab
+    pitch = (vocab + 31) // 32 * 32
+    return pitch + 32 if like.is_cpu and pitch % 256 == 0 else pitch
 
 
 def _product(out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
     """`out = a @ b` or `out += a @ b`. Being in place, it is also out of autocast's reach."""
+    widen = {} if a.dtype == out.dtype else {"out_dtype": out.dtype}
     if torch.compiler.is_compiling():
         with torch.autocast(out.device.type, enabled=False):
-            out.copy_(out + a @ b if add else a @ b)
+            product = torch.mm(a, b, **widen)
+        out.copy_(out + product if add else product)
     elif add:
-        out.addmm_(a, b)
+        torch.addmm(out, a, b, **widen, out=out)
     else:
-        torch.mm(a, b, out=out)
+        torch.mm(a, b, **widen, out=out)
+
+
+@constant_when_traced
+def _has_narrow_products(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cuda" and dtype.itemsize == 2 and _try_widening(device, dtype)
+
+
+@functools.cache
+def _try_widening(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the BLAS multiplies 16-bit matrices into fp32. Old GPUs and ROCm builds do not."""
+    x = torch.zeros(8, 8, device=device, dtype=dtype)
+    try:
+        torch.mm(x, x, out_dtype=torch.float32, out=x.float())
+    except RuntimeError as error:
+        if "support" not in str(error):
+            raise
+        return False
+    return True

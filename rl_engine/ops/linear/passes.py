@@ -1,5 +1,6 @@
 """The passes of the linear ops: the head's products around any back end's row kernels."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from rl_engine.ops import _checks as check
 from rl_engine.ops import logprob, losses
 from rl_engine.ops._opaque import opaque
 from rl_engine.ops._rows import pick
-from rl_engine.ops.linear.head import Chunk, Gradients, Head, Wanted, empty_gradients, logit_chunks
+from rl_engine.ops.linear.head import Chunk, Head, Products, Wanted, empty_gradients
 from rl_engine.ops.logprob.rows import RowStats, Targets, Transform, empty_stats
 from rl_engine.ops.losses.row_index import RowIndex
 from rl_engine.ops.losses.terms import Batch, Objective
@@ -19,8 +20,11 @@ def _allocate_stats(head: Head, targets: Targets, *_: Any) -> RowStats:
     return RowStats(*[x.zero_() for x in empty_stats(targets.tokens, check.result_dtype(*head))])
 
 
-def _targets_of(chunk: Chunk, targets: Targets) -> Targets:
-    return Targets(targets.tokens[chunk.rows], pick(targets.mask, chunk.rows))
+def _targets_of(chunk: Chunk, targets: Targets, vocab: int) -> Targets:
+    tokens = targets.tokens[chunk.rows]
+    if not check.readable(tokens):  # A bad id must not pass for one of the padding columns.
+        tokens = tokens.where(tokens < vocab, -1)
+    return Targets(tokens, pick(targets.mask, chunk.rows))
 
 
 def _reduce(
@@ -37,9 +41,9 @@ def _reduce(
 @opaque("linear_logprob_entropy", _allocate_stats)
 def forward(backend: str, head: Head, targets: Targets, transform: Transform) -> tuple[Tensor, ...]:
     """One product: the row stats of every token."""
-    stats = _allocate_stats(head, targets)
-    for chunk in logit_chunks(head, targets.mask):
-        _reduce(backend, chunk, _targets_of(chunk, targets), transform, stats)
+    stats, products = _allocate_stats(head, targets), Products(head, Wanted(False, False, False))
+    for chunk in products.chunks(targets.mask):
+        _reduce(backend, chunk, _targets_of(chunk, targets, products.vocab), transform, stats)
     return stats
 
 
@@ -55,19 +59,18 @@ def backward(
     d_entropy: Tensor,
 ) -> tuple[Tensor, ...]:
     """Three products: the logits again, then the head's gradients."""
-    gradients = Gradients(head, wanted)
     if torch.compiler.is_compiling():
         # Were this product the same as the forward one, the compiler would keep all those logits.
         hidden = head.hidden.masked_fill(d_logprobs.isnan()[:, None], torch.nan)
         head = Head(hidden, head.weight, head.bias)
-    for chunk in logit_chunks(head, targets.mask):
+    products = Products(head, wanted)
+    for chunk in products.chunks(targets.mask):
         part = RowStats(*[x[chunk.rows] for x in stats])
-        upstream = d_logprobs[chunk.rows].contiguous(), d_entropy[chunk.rows].contiguous()
-        logprob.kernels(backend).backward(
-            chunk.logits, _targets_of(chunk, targets), transform, part, *upstream, chunk.logits
-        )
-        gradients.add(chunk, chunk.logits)
-    return gradients.result()
+        saved = chunk.logits, _targets_of(chunk, targets, products.vocab), transform, part
+        upstream = d_logprobs[chunk.rows], d_entropy[chunk.rows]
+        row_backward = partial(logprob.kernels(backend).backward, *saved)
+        products.add_gradients(chunk, row_backward, *upstream, transform.slope)
+    return products.gradients()
 
 
 def _allocate_fused(head: Head, wanted: Wanted, tokens: Tensor, *_: Any) -> tuple[Tensor, ...]:
@@ -86,9 +89,9 @@ def fused(
 ) -> tuple[Tensor, ...]:
     """Three products: log-probs, entropies, and the head's gradients of the summed loss."""
     targets = Targets(tokens, batch.mask)
-    stats, gradients = _allocate_stats(head, targets), Gradients(head, wanted)
+    stats, products = _allocate_stats(head, targets), Products(head, wanted)
     if tokens.numel() == 0:
-        return stats.logprobs, stats.entropy, *gradients.result()
+        return stats.logprobs, stats.entropy, *products.gradients()
 
     # A chunk cuts through rows, so whatever belongs to a row is given to its tokens first.
     rows = RowIndex(batch.offsets, batch.row_length, tokens)
@@ -102,8 +105,8 @@ def fused(
     by_token = Objective(*objective[:-1], sequence_mean=False)
     constants = batch.old_logprobs, advantages.contiguous(), *batch[2:6]
 
-    for chunk in logit_chunks(head, batch.mask):
-        part_targets = _targets_of(chunk, targets)
+    for chunk in products.chunks(batch.mask):
+        part_targets = _targets_of(chunk, targets, products.vocab)
         part = _reduce(backend, chunk, part_targets, transform, stats)
         inputs: list[Any] = [pick(x, chunk.rows) for x in constants] + [None, 0, False]
         _, *upstream = losses.policy_terms(
@@ -111,8 +114,7 @@ def fused(
         )
         if share is not None:
             upstream = [x * share[chunk.rows] for x in upstream]
-        logprob.kernels(backend).backward(
-            chunk.logits, part_targets, transform, part, *upstream, chunk.logits
-        )
-        gradients.add(chunk, chunk.logits)
-    return stats.logprobs, stats.entropy, *gradients.result()
+        saved = chunk.logits, part_targets, transform, part
+        row_backward = partial(logprob.kernels(backend).backward, *saved)
+        products.add_gradients(chunk, row_backward, upstream[0], upstream[1], transform.slope)
+    return stats.logprobs, stats.entropy, *products.gradients()

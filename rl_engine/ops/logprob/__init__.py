@@ -20,7 +20,7 @@ from rl_engine.ops.logprob.rows import (
     make_transform,
 )
 
-BACKENDS = ("native", "torch")
+BACKENDS = ("native", "triton", "torch")
 MAX_DIMS = 7  # The kernels' RowLayout holds six leading dimensions.
 
 
@@ -58,7 +58,7 @@ def logprob_entropy(
 def too_deep(logits: Tensor) -> tuple[tuple[str, str], ...]:
     if logits.ndim <= MAX_DIMS:
         return ()
-    return (("native", f"takes logits of at most {MAX_DIMS} dimensions"),)
+    return tuple((name, f"takes logits of at most {MAX_DIMS} dimensions") for name in BACKENDS[:-1])
 
 
 def kernels(backend: str) -> ModuleType:

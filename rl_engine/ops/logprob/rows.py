@@ -14,6 +14,11 @@ class Transform(NamedTuple):
     gain: float
     squash: float
 
+    @property
+    def slope(self) -> float:
+        """The largest `dz / dx`."""
+        return self.gain * (self.squash or 1.0)
+
 
 def bounded(gain: float) -> float:
     """A gain that fp32 can hold, so that the peak's own `0 * gain` stays 0."""

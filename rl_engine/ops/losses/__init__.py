@@ -21,7 +21,7 @@ from rl_engine.ops.losses.terms import (
     make_objective,
 )
 
-BACKENDS = ("native", "torch")
+BACKENDS = ("native", "triton", "torch")
 
 
 class PolicyLoss(NamedTuple):

@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
+from rl_engine.ops._upload import upload
+
 
 class RowIndex:
     """The rows of `like` `[N]`: those that `offsets` mark, or else equal ones of `length`."""
 
     def __init__(self, offsets: Tensor | None, length: int, like: Tensor) -> None:
         self.length, self.tokens = length, like.numel()
-        self.lengths = (
-            None if offsets is None else offsets.diff().to(like.device, non_blocking=True)
-        )
+        self.lengths = None if offsets is None else upload(offsets.diff(), like.device)
 
     def sum(self, x: Tensor) -> Tensor:
         if self.lengths is None:

@@ -13,7 +13,7 @@ from rl_engine.ops.logprob.rows import bounded
 from rl_engine.ops.sampling import reference
 from rl_engine.ops.sampling.filters import Filters
 
-BACKENDS = ("native", "torch")
+BACKENDS = ("native", "triton", "torch")
 
 
 class Sampled(NamedTuple):

@@ -12,7 +12,7 @@ from rl_engine.ops._opaque import load, opaque
 from rl_engine.ops.scans import reference
 from rl_engine.ops.scans.steps import Steps, Trace
 
-BACKENDS = ("native", "torch")
+BACKENDS = ("native", "triton", "torch")
 
 
 class AdvantagesReturns(NamedTuple):

@@ -1,13 +1,14 @@
 """The tree of segments and the settings that the attention kernels of every back end take."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rl_engine.ops import _checks as check
+from rl_engine.ops._upload import capturing, upload
 
 
 class Heads(NamedTuple):
@@ -33,6 +34,7 @@ class Tree:
     """Checked segments. Every layer of a model gets the same object, with what it has cached."""
 
     def __init__(self, offsets: tuple[int, ...], parents: tuple[int, ...], tokens: int) -> None:
+        self._tables: dict[object, list[Tensor]] = {}
         with torch.inference_mode(False):
             check.offsets(torch.tensor(offsets, dtype=torch.int64, device="cpu"), tokens)
             self.segments: list[Segment] = []
@@ -45,6 +47,19 @@ class Tree:
                 position = above.position + above.end - above.start
                 self.segments.append(Segment(offsets[i], offsets[i + 1], parent, position))
             self.table = torch.tensor(self.segments, dtype=torch.int64, device="cpu").view(-1, 4)
+
+    def cached(
+        self, name: object, device: torch.device, build: Callable[[], Sequence[Tensor]]
+    ) -> list[Tensor]:
+        """The host tensors that `build` makes from this tree, on `device`."""
+        if name not in self._tables:
+            self._tables[name] = list(build())
+        if device.type != "cuda" or capturing(device):  # A graph must hold its own copy.
+            return [upload(x, device) for x in self._tables[name]]
+        key = name, torch.cuda.current_stream(device)
+        if key not in self._tables:
+            self._tables[key] = [upload(x, device) for x in self._tables[name]]
+        return self._tables[key]
 
     def path(self, segment: Segment) -> Iterator[Segment]:
         """The segment and then its ancestors, nearest first."""
