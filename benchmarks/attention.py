@@ -1,17 +1,18 @@
 """Attention on a group of completions, beside SDPA on the whole sequences."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from benchmarks.measure import Row, close
 from rl_engine import ops
-from rl_engine.verify import Maker
 
 
 def attention_row(
-    make: Maker,
+    device: str,
+    dtype: torch.dtype,
     *,
     prompt: int,
     completions: int,
@@ -19,13 +20,14 @@ def attention_row(
     heads: tuple[int, int],
     dim: int,
     shared: bool,
-    target: float,
+    target: float | None,
 ) -> Row:
     """With `shared` we get the prompt once; without, the same whole sequences as the peer."""
     tokens, whole = prompt + completions * length, prompt + length
-    tree = [make.floats(make.normal((tokens, h, dim))) for h in (*heads, heads[1], heads[0])]
+    normal = partial(torch.randn, device=device, dtype=dtype)
+    tree = [normal(tokens, h, dim) for h in (*heads, heads[1], heads[0])]
     own = prompt + torch.arange(completions * length).view(completions, length)
-    index = torch.cat([torch.arange(prompt).expand(completions, -1), own], 1).to(make.device)
+    index = torch.cat([torch.arange(prompt).expand(completions, -1), own], 1).to(device)
     *batch, d_batch = (x[index] for x in tree)
     d_batch[1:, :prompt] = 0  # so that the copies' gradients add up to the shared prompt's
 
@@ -59,17 +61,17 @@ def attention_row(
             rows = [
                 x.new_zeros(tokens, *x.shape[1:]).index_add_(0, index.flatten(), x) for x in rows
             ]
-        return close(got, rows, 1e-4 if make.dtype == torch.float32 else 2e-2)
+        return close(got, rows, 1e-4 if dtype == torch.float32 else 2e-2)
 
     # Two products forward and five backward, done here as one square product of as many FLOPs.
     side = round((7 * pairs * heads[0] * dim) ** (1 / 3) / 64) * 64
-    square, out = make.floats(make.normal((2, side, side)))
+    square, out = normal(2, side, side)
     return Row(
         f"attention with backward, a prompt of {prompt} and {completions} x {length} tokens, "
         f"{heads[0]} heads over {heads[1]}, D {dim}, {'shared' if shared else 'not shared'}",
         ours,
         {"SDPA": sdpa},
         ("its FLOPs", lambda: torch.mm(square, square, out=out)),
-        {"SDPA": target},
+        {"SDPA": target} if target else {},
         agree=agree,
     )

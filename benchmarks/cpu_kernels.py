@@ -201,8 +201,8 @@ def loss() -> Iterator[Row]:
 
 def attention() -> Iterator[Row]:
     shape = {"prompt": 1024, "completions": 8, "length": 128, "heads": (9, 3), "dim": 64}
-    yield attention_row(Maker(), **shape, shared=True, target=2.5)
-    yield attention_row(Maker(), **shape, shared=False, target=0.9)
+    yield attention_row("cpu", torch.float32, **shape, shared=True, target=2.5)
+    yield attention_row("cpu", torch.float32, **shape, shared=False, target=0.9)
 
 
 ROWS = {rows.__name__: rows for rows in (logprob, linear, sample, gae, loss, attention)}

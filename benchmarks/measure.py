@@ -26,6 +26,10 @@ class Row:
     """Targets: the speed-up over a peer, by its name or as "fastest"."""
     within: float | None = None
     """Target: our time as a multiple of the limit's."""
+    at_most_ms: float | None = None
+    """Target: our time."""
+    others: dict[str, Run] = field(default_factory=dict)
+    """Our op on the back ends that were not chosen."""
     tolerance: float = 1e-3
     agree: Callable[[Sequence[Tensor], Sequence[Tensor]], bool] | None = None
 
@@ -61,30 +65,34 @@ def close(ours: Sequence[Tensor], theirs: Sequence[Tensor], tolerance: float) ->
 def report(row: Row, rounds: int) -> bool:
     """Checks that every side gives the same answer, times them, and says if the targets are met."""
     ours = row.ours()
-    for name, peer in row.peers.items():
+    for name, peer in (row.peers | row.others).items():
         if not (row.agree(ours, peer()) if row.agree else close(ours, peer(), row.tolerance)):
             raise AssertionError(f"{row.name}: rl_engine and {name} give different answers")
     del ours
     limit_name, limit = row.limit
     limit()
-    times = medians({"rl_engine": row.ours, **row.peers, limit_name: limit}, rounds)
-    fastest = min(row.peers, key=times.__getitem__)
-    at_least = {fastest if name == "fastest" else name: x for name, x in row.at_least.items()}
+    times = medians({"rl_engine": row.ours, **row.others, **row.peers, limit_name: limit}, rounds)
+    own, verdicts = times["rl_engine"], []
 
-    print(f"\n{row.name}\n  {'rl_engine':<34}{times['rl_engine'] * 1e3:>10.3f} ms")
-    verdicts = []
-    for name in (*row.peers, limit_name):
-        ratio = times[name] / times["rl_engine"]
-        if name == limit_name:
-            label, text = f"limit: {name}", f"we take {1 / ratio:.2f}x"
-            target = row.within and (f"<= {row.within}x", 1 / ratio <= row.within)
-        else:
-            label, text = name, f"we are {ratio:.2f}x as fast"
-            target = name in at_least and (f">= {at_least[name]}x", ratio >= at_least[name])
-        if target:
-            verdicts.append(target[1])
-            text += f"  (target {target[0]}: {'met' if target[1] else 'MISSED'})"
-        print(f"  {label:<34}{times[name] * 1e3:>10.3f} ms   {text}", flush=True)
+    def line(label: str, time: float, text: str = "", target: str = "", met: bool = True) -> None:
+        verdicts.append(met)
+        verdict = target and f"  (target {target}: {'met' if met else 'MISSED'})"
+        print(f"  {label:<36}{time * 1e3:>10.3f} ms   {text}{verdict}".rstrip(), flush=True)
+
+    print(f"\n{row.name}")
+    most = row.at_most_ms
+    line("rl_engine", own, "", f"<= {most} ms" if most else "", not most or own * 1e3 <= most)
+    for name in row.others:
+        line(f"rl_engine on {name}", times[name])
+    for name in row.peers:
+        fastest = times[name] == min(times[peer] for peer in row.peers)
+        least = row.at_least.get(name) or (fastest and row.at_least.get("fastest"))
+        ratio = times[name] / own
+        target = f">= {least}x" if least else ""
+        line(name, times[name], f"we are {ratio:.2f}x as fast", target, ratio >= (least or 0))
+    ratio, most = own / times[limit_name], row.within
+    target, met = f"<= {most:.3g}x" if most else "", not most or ratio <= most
+    line(f"limit: {limit_name}", times[limit_name], f"we take {ratio:.2f}x", target, met)
     return all(verdicts)
 
 
