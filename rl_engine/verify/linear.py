@@ -150,7 +150,7 @@ for name, loss in losses.OPTIONS.items():
 LINEAR_POLICY_LOSS.add("packed_without_rows", shape=(23,), kept=0.8)
 
 # More logits than one chunk holds on the CPU, and a 16-bit weight too large to widen at once.
-CHUNKS: Inputs = {"tag": "heavy", "shape": (3, 93), "vocab": 65_537, "width": 33, "kept": 0.97}
+CHUNKS: Inputs = {"tag": "heavy", "shape": (3, 113), "vocab": 65_537, "width": 33, "kept": 0.97}
 LINEAR_LOGPROB_ENTROPY.add("two_chunks", [torch.bfloat16], bias=True, **CHUNKS)
 LINEAR_POLICY_LOSS.add(
     "two_chunks",

@@ -54,7 +54,8 @@ struct Output {
 };
 
 template <class Args>
-void compare(const std::string& name, const Args& args, const std::vector<Output>& outputs) {
+void compare(const std::string& name, const Args& args, const std::vector<Output>& outputs,
+             double absolute = 1e-5) {
   const Context serial{[](int64_t n, int64_t, Context::Body body, void* c) { body(0, n, c); }, 2};
   std::vector<double> results[2];
   for (int side = 0; side < 2; ++side) {
@@ -69,7 +70,7 @@ void compare(const std::string& name, const Args& args, const std::vector<Output
   ++comparisons;
   for (size_t i = 0; i < results[0].size(); ++i) {
     const double expected = results[0][i], got = results[1][i];
-    if (std::abs(got - expected) <= 1e-5 + relative * std::abs(expected)) continue;
+    if (std::abs(got - expected) <= absolute + relative * std::abs(expected)) continue;
     std::printf("%s: element %zu is %g, not %g\n", name.c_str(), i, got, expected);
     ++failures;
     return;
@@ -77,21 +78,18 @@ void compare(const std::string& name, const Args& args, const std::vector<Output
 }
 
 // Values between 1/2 and 4 in size, of either sign.
-Logits random_logits(int64_t rows, int64_t vocab, DType dtype) {
+void* values(int64_t n, DType dtype) {
+  if (dtype == DType::kFloat32) return floats(n, 4);
   const bool half = dtype == DType::kFloat16;
-  const void* data = floats(rows * vocab, 4);
-  if (dtype != DType::kFloat32) {
-    data = array<uint16_t>(rows * vocab, [&] {
-      return (random_bits() & 0x8000) + (half ? 0x3800 : 0x3f00) +
-             random_bits() % (half ? 3072 : 384);
-    });
-  }
-  return {data, dtype, rows, vocab, 1, 1, {rows}, {vocab}};
+  return array<uint16_t>(n, [&] {
+    return (random_bits() & 0x8000) + (half ? 0x3800 : 0x3f00) +
+           random_bits() % (half ? 3072 : 384);
+  });
 }
 
 void row_kernels(int64_t vocab, DType dtype) {
   const int64_t rows = 6;
-  const Logits logits = random_logits(rows, vocab, dtype);
+  const Logits logits{values(rows * vocab, dtype), dtype, rows, vocab, 1, 1, {rows}, {vocab}};
   const int64_t* tokens = array<int64_t>(rows, [&] { return random_bits() % vocab; });
   float* stats = floats(4 * rows);
   for (const Transform transform : {Transform{1.4f, 0}, Transform{5.0f, 0.3f}}) {
@@ -175,16 +173,76 @@ void losses(int64_t rows, int64_t length) {
   }
 }
 
+// A prompt of 100 tokens, two completions with an empty turn before one, and a second tree.
+void attention(int64_t group, int64_t dim, DType dtype) {
+  const Segment segments[] = {{0, 100, -1, 0},
+                              {100, 117, 0, 100},
+                              {117, 117, 0, 100},
+                              {117, 120, 2, 100},
+                              {120, 125, -1, 0}};
+  const Span spans[] = {{0, 100}, {100, 117}, {0, 100}, {117, 120}, {0, 0}, {120, 125}};
+  const int64_t n = 125, q_size = n * group * dim, kv_size = n * dim;
+  const auto heads = [&](int64_t count) {
+    return Heads{values(n * count * dim, dtype), count * dim, dim};
+  };
+  void *out = values(q_size, dtype), *d_q = values(q_size, dtype);
+  void *d_k = values(kv_size, dtype), *d_v = values(kv_size, dtype);
+  float* log_sum = floats(n * group);
+  for (int options = 0; options < 3; ++options) {
+    Attention in{dtype,
+                 n,
+                 n,
+                 group,
+                 1,
+                 dim,
+                 heads(group),
+                 heads(1),
+                 heads(1),
+                 0.2f / std::sqrt(float(dim)),
+                 options == 1 ? 2.5f : 0,
+                 options == 1 ? 40 : 0};
+    const Tree tree{segments, 5, options != 2};
+    compare("attention forward", AttentionForward{in, tree, out, log_sum},
+            {{out, q_size, dtype}, {log_sum, n * group}});
+    compare(
+        "attention backward",
+        AttentionBackward{in, tree, {out, group * dim, dim}, heads(group), log_sum, d_q, d_k, d_v},
+        {{d_q, q_size, dtype}, {d_k, kv_size, dtype}, {d_v, kv_size, dtype}}, 1e-4);
+    in.queries = 3;
+    compare("decode", Decode{in, spans, 2, out}, {{out, 3 * group * dim, dtype}});
+  }
+}
+
+// Every choice of row or column major for the three matrices.
+void products(int64_t m, int64_t n, int64_t k) {
+  const float *a = floats(m * k, 0.5f), *b = floats(k * n, 0.5f);
+  float* c = floats(m * n);
+  for (int major = 0; major < 8; ++major) {
+    const bool ta = major & 1, tb = major & 2, tc = major & 4;
+    compare("matmul",
+            Matmul{m,
+                   n,
+                   k,
+                   {a, ta ? 1 : k, ta ? m : 1},
+                   {b, tb ? 1 : n, tb ? k : 1},
+                   {c, tc ? 1 : n, tc ? m : 1},
+                   false},
+            {{c, m * n}});
+  }
+}
+
 }  // namespace
 
 int main() {
   for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
     for (const int64_t vocab : {1, 7, 64, 67, 2048, 4133}) row_kernels(vocab, dtype);
+    attention(3, 19, dtype), attention(1, 64, dtype);
   }
   for (const bool along_time : {false, true}) {
     scans(1, 5, along_time), scans(37, 21, along_time), scans(16, 600, along_time);
   }
   losses(3, 5), losses(5, 67);
+  products(1, 1, 1), products(13, 67, 9), products(101, 200, 5), products(7, 190, 320);
   std::printf("%d comparisons, %d failures\n", comparisons, failures);
   return failures != 0;
 }

@@ -1,4 +1,4 @@
-"""The case tables, through the real bindings, under AddressSanitizer and UBSan."""
+"""The case tables and the matrix product, through the real bindings, under ASan and UBSan."""
 
 import pytest
 
@@ -7,8 +7,9 @@ from rl_engine import _C
 from tests.csrc import builds
 
 TABLES = """
-import os, torch
+import itertools, os, torch
 from rl_engine import _C, verify
+from tests.csrc import products
 assert _C.__file__.startswith(os.getcwd()), _C.__file__
 count = 0
 for case in verify.cases():
@@ -16,6 +17,9 @@ for case in verify.cases():
         result = verify.check(case, "native")
         assert result.passed, result
         count += 1
+for threads, size in zip(itertools.cycle((1, 3)), products.SIZES):
+    torch.set_num_threads(threads)
+    products.check_every_layout(size)
 print(_C.isa(), count)
 """
 
@@ -36,7 +40,7 @@ def package(tmp_path_factory):
 
 @pytest.mark.parametrize("isa", _C.available_isas())
 def test_the_tables_run_clean(package, isa):
-    done = builds.run_sanitized(TABLES, package, RL_ENGINE_CPU_ISA=isa)
+    done = builds.run_sanitized(TABLES, package, RL_ENGINE_CPU_ISA=isa, PYTHONPATH=str(builds.ROOT))
     assert done.returncode == 0, done.stderr[-4000:]
     used, count = done.stdout.split()
     assert used == isa

@@ -5,7 +5,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from rl_engine import backends, ops, verify
-from rl_engine.verify import Maker, logprobs, losses, sampling, scans
+from rl_engine.verify import Maker, attention, decoding, logprobs, losses, sampling, scans
 
 CASES = {str(case): case for case in verify.cases()}
 COMPILED = [
@@ -21,6 +21,10 @@ COMPILED = [
     "linear_policy_loss-every_head_option-float32",
     "linear_policy_loss-frozen_head-bfloat16",
     "linear_policy_loss-gspo_packed-float32",
+    "attention-mixed-bfloat16",
+    "attention-one_tensor-float32",
+    "attention-packed_not_causal-float32",
+    "decode_attention-every_option-bfloat16",
 ]
 SIZES = {
     "logprob_entropy": {"kept": 0.8, "temperature": 0.7},
@@ -82,6 +86,25 @@ def test_dynamic_shapes(target, compile_op, op):
         assert result.passed, str(result)
 
 
+@pytest.mark.parametrize(
+    ("op", "shapes"),
+    [
+        (
+            "attention",
+            [attention.group(9, 4, 7), attention.tree((5, 0, 8, 1, 9), (-1, 0, 1, -1, 2))],
+        ),
+        ("decode_attention", [{"spans": decoding.groups((n, *range(n)))} for n in (5, 7)]),
+    ],
+    ids=["attention", "decode_attention"],
+)
+def test_one_trace_serves_every_tree(target, compile_op, op, shapes):
+    compile_op(op, dynamic=True)
+    for stance, shape in zip(("default", "fail_on_recompile"), shapes, strict=True):
+        with torch.compiler.set_stance(stance):
+            result = verify.check(verify.TABLES[op].case("sized", window=11, **shape), *target)
+        assert result.passed, str(result)
+
+
 @pytest.mark.parametrize("options", [{"temperature": 0}, {}, sampling.EVERY_FILTER], ids=str)
 def test_compiled_sample(target, options):
     logits = sampling.build(Maker(target.device))["logits"]
@@ -127,6 +150,10 @@ def test_opcheck_on_every_registered_op(spy, monkeypatch):
                         output = getattr(ops, case.op)(**inputs)[0]
                         if output.requires_grad:
                             output.sum().backward()
+    with spy:
+        torch.ops.rl_engine.matmul_kernel(
+            torch.ones(2, 3), torch.ones(3, 5), True, torch.ones(2, 5)
+        )
     calls = {op.name(): (op, args, kwargs) for op, args, kwargs, _ in spy.kernels}
     registered = torch._C._dispatch_get_all_op_names()
     assert set(calls) == {name for name in registered if name.startswith("rl_engine::")}

@@ -1,14 +1,16 @@
 """What the ops promise about memory and work, and the chunks that keep those promises."""
 
 import itertools
+import sys
 
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from rl_engine import ops, verify
+from benchmarks import measure
+from rl_engine import backends, ops, verify
 from rl_engine.ops.linear import head
-from rl_engine.verify import Maker, linear, logprobs
+from rl_engine.verify import Maker, attention, decoding, linear, logprobs
 
 LINEAR = ["linear_logprob_entropy", "linear_policy_loss"]
 SMALL_LINEAR_CASES = [
@@ -51,6 +53,13 @@ def forward_and_backward(op, inputs):
 def test_case_in_many_chunks(case, target):
     result = verify.check(case, *target)
     assert result.passed, str(result)
+
+
+@pytest.mark.parametrize("op", LINEAR)
+def test_the_two_chunks_cases_overflow_one_chunk(op):
+    inputs = next(case for case in verify.cases(op) if case.name == "two_chunks").inputs()
+    rows, vocab = int(inputs["mask"].sum()), len(inputs["weight"])
+    assert rows > max(head._CPU_MIN_ROWS, head._CPU_CHUNK_BYTES // (4 * vocab))
 
 
 @pytest.mark.parametrize("op", LINEAR)
@@ -111,10 +120,10 @@ def test_no_gradient_is_formed_under_no_grad(spy, op):
 
 
 def multiplications(spy):
-    products = [
-        args for op, args, *_ in spy.calls if op.name().split(".")[0].endswith(("mm", "mm_"))
-    ]
-    return sum(a.numel() * b.shape[-1] for *_, a, b in products)
+    calls = [(op.name().split(".")[0], args) for op, args, *_ in spy.calls]
+    products = [args[-2:] for name, args in calls if name.endswith(("mm", "mm_"))]
+    products += [args[:2] for name, args in calls if name == "rl_engine::matmul_kernel"]
+    return sum(a.numel() * b.shape[-1] for a, b in products)
 
 
 @pytest.mark.usefixtures("on_cpu")
@@ -124,3 +133,40 @@ def test_backward_keeps_only_the_logits_and_a_few_numbers_a_row():
         ops.logprob_entropy(**inputs)
     large = {x.data_ptr() for x in saved if x.numel() > 16 * 4}
     assert large == {inputs["logits"].data_ptr()}
+
+
+TREES = {
+    "one_sequence": lambda tokens: attention.tree([tokens]),
+    "group": lambda tokens: attention.group(tokens // 2, *[128] * (tokens // 256)),
+}
+
+
+@pytest.mark.parametrize("tree", TREES)
+@pytest.mark.usefixtures("on_cpu")
+def test_attention_holds_tensors_linear_in_the_tokens(tree):
+    def peak(tokens):
+        inputs = attention.build(Maker(), **TREES[tree](tokens), heads=(1, 1), dim=4)
+        return peak_bytes(lambda: forward_and_backward("attention", inputs))
+
+    small, large = peak(2048), peak(4096)
+    assert small < large < 2.2 * small
+    assert large < 4096**2  # The bytes of an N x N mask.
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("tree", TREES)
+def test_the_attention_kernels_own_buffers_are_small(tree):
+    """They are not tensors, so only the process's resident size shows them."""
+    inputs = attention.build(Maker(), **TREES[tree](16_384), heads=(1, 1), dim=4)
+    with backends.use("native"):
+        forward_and_backward("attention", attention.build(Maker()))  # Loads what backward needs.
+        measure.reset_peak_memory()
+        before = measure.resident_megabytes("VmRSS")
+        forward_and_backward("attention", inputs)
+    assert measure.resident_megabytes("VmHWM") - before < 16  # A bit for each pair would take 34.
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_decoding_does_not_copy_a_shared_prompt_for_every_row():
+    inputs = decoding.build(Maker(), decoding.groups((4096, *[1] * 64)), heads=(2, 2), dim=64)
+    assert peak_bytes(lambda: ops.decode_attention(**inputs)) < 64 * inputs["k"].nbytes / 3

@@ -13,6 +13,8 @@ TOKENS = zeros(2, 3, dtype=torch.int64)
 HEAD = {"hidden": zeros(2, 3, 4), "weight": zeros(5, 4), "tokens": TOKENS}
 SCAN = {"rewards": zeros(2, 3), "values": zeros(2, 3), "dim": 1, "gamma": 0.9, "lam": 0.9}
 LOSS = {"old_logprobs": zeros(2, 3), "advantages": zeros(2)}
+HEADS = {"q": zeros(6, 4, 8), "k": zeros(6, 2, 8), "v": zeros(6, 2, 8)}
+SPANS = tensor([[[0, 2]]] * 6)
 GOOD = {
     "logprob_entropy": {"logits": zeros(2, 3, 5), "tokens": TOKENS},
     "linear_logprob_entropy": HEAD,
@@ -22,12 +24,15 @@ GOOD = {
     "group_advantages": {"rewards": zeros(2, 3)},
     "policy_loss": LOSS | {"logprobs": zeros(2, 3)},
     "linear_policy_loss": LOSS | HEAD,
+    "attention": HEADS | {"offsets": tensor([0, 2, 3, 6]), "parents": tensor([-1, 0, 0])},
+    "decode_attention": HEADS | {"spans": SPANS},
 }
 
 LINEAR = ["linear_logprob_entropy", "linear_policy_loss"]
 LOGPROBS = ["logprob_entropy", *LINEAR]
 SCANS = ["gae", "vtrace"]
 LOSSES = ["policy_loss", "linear_policy_loss"]
+ATTENTION = ["attention", "decode_attention"]
 
 # The ops, the argument, its bad value, and what the message must quote of it.
 BAD = [
@@ -102,6 +107,37 @@ BAD = [
     (LOSSES, "normalizer", -3, "-3"),
     (LOSSES, "normalizer", 0, "0"),
     (LOSSES, "normalizer", ones(2), "2"),
+    (ATTENTION, "q", zeros(6, 32), "6, 32"),
+    (ATTENTION, "q", zeros(6, 0, 8), "6, 0, 8"),
+    (ATTENTION, "q", zeros(6, 3, 8), "6, 3, 8"),
+    (ATTENTION, "q", zeros(6, 4, 7), "6, 4, 7"),
+    (ATTENTION, "q", zeros(6, 4, 8, dtype=torch.int64), "int64"),
+    (ATTENTION, "k", zeros(6, 2, 8, dtype=torch.bfloat16), "bfloat16"),
+    (ATTENTION, "k", zeros(6, 2, 8, device="meta"), "meta"),
+    (ATTENTION, "v", zeros(6, 2, 8, dtype=torch.float16), "float16"),
+    (ATTENTION, "v", zeros(6, 2, 4), "6, 2, 4"),
+    (ATTENTION, "v", zeros(5, 2, 8), "5, 2, 8"),
+    (ATTENTION, "scale", NAN, "nan"),
+    (ATTENTION, "scale", INF, "inf"),
+    (ATTENTION, "window", 0, "0"),
+    (ATTENTION, "window", 2.5, "float"),
+    (ATTENTION, "softcap", 0.0, "0"),
+    (ATTENTION, "softcap", -1.0, "-1"),
+    (["attention"], "q", zeros(5, 4, 8), "5"),
+    (["attention"], "offsets", [0, 2, 3, 6], "list"),
+    (["attention"], "offsets", tensor([0.0, 2, 3, 6]), "float32"),
+    (["attention"], "offsets", tensor([[0, 2, 3, 6]]), "1, 4"),
+    (["attention"], "offsets", tensor([0, 2, 3, 6], device="meta"), "meta"),
+    (["attention"], "parents", [-1, 0, 0], "list"),
+    (["attention"], "parents", tensor([-1.0, 0, 0]), "float32"),
+    (["attention"], "parents", tensor([-1, 0, 0], device="meta"), "meta"),
+    (["attention"], "parents", tensor([-1, 0]), "2"),
+    (["decode_attention"], "spans", SPANS.int(), "int32"),
+    (["decode_attention"], "spans", SPANS[:5], "5, 1, 2"),
+    (["decode_attention"], "spans", SPANS[:, 0], "6, 2"),
+    (["decode_attention"], "spans", SPANS[:, :0], "6, 0, 2"),
+    (["decode_attention"], "spans", SPANS[..., :1], "6, 1, 1"),
+    (["decode_attention"], "spans", SPANS.to("meta"), "meta"),
 ]
 ROWS = [(op, *rest) for names, *rest in BAD for op in names]
 
@@ -126,6 +162,40 @@ def test_a_bad_argument_is_named(call, op, name, value, quoted):
     with pytest.raises((ValueError, TypeError), match=rf"\b{name}\b") as caught:
         call(op, **{name: value})
     assert quoted in str(caught.value)
+
+
+MALFORMED_TREES = [
+    ("offsets", [1, 2, 3, 6], "1 to 6"),
+    ("offsets", [0, 2, 3, 5], "0 to 5"),
+    ("offsets", [0, 2, 3, 2**32 + 6], str(2**32 + 6)),
+    ("offsets", [0, 4, 3, 6], "4 then 3"),
+    ("offsets", [0, -1, 3, 6], "-1"),
+    ("offsets", [0, 2, 9, 6], "9 then 6"),
+    ("parents", [0, 0, 0], "0 at index 0"),
+    ("parents", [-1, 2, 1], "2 at index 1"),
+    ("parents", [-1, 0, 2], "2 at index 2"),
+    ("parents", [-1, -2, 0], "-2 at index 1"),
+    ("parents", [-1, 0, 2**32], f"{2**32} at index 2"),
+]
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_a_malformed_tree_is_refused(target, compiled):
+    op = ops.attention
+    if compiled:
+        torch.compiler.reset()
+        op = torch.compile(op, fullgraph=True, backend="aot_eager")
+    good = GOOD["attention"] | {name: x.to(target.device) for name, x in HEADS.items()}
+    op(**good)
+    for name, values, quoted in MALFORMED_TREES:
+        with pytest.raises(ValueError, match=f"{name}.*{quoted}"):
+            op(**good | {name: tensor(values)})
+
+
+@pytest.mark.parametrize("offsets", [[], [0], [6]], ids=str)
+def test_offsets_without_a_segment_cannot_cover_tokens(call, offsets):
+    with pytest.raises(ValueError, match="offsets"):
+        call("attention", offsets=tensor(offsets, dtype=torch.int64), parents=None)
 
 
 def packed(op):

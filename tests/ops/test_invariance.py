@@ -69,15 +69,11 @@ def test_the_layout_does_not_matter(inputs, run):
         assert_identical([output.T for output in run(time_major)], want)
 
 
-def test_the_threads_do_not_matter(inputs, run):
+def test_the_threads_do_not_matter(inputs, run, set_threads):
     one_row = each_tensor(inputs, lambda x: x[:1])
-    original = torch.get_num_threads()
     results = []
-    try:
-        for threads in (1, 2, 5):
-            torch.set_num_threads(threads)
-            results.append(run(inputs) + run(one_row))
-    finally:
-        torch.set_num_threads(original)
+    for threads in (1, 2, 5):
+        set_threads(threads)
+        results.append(run(inputs) + run(one_row))
     assert_identical(results[1], results[0])
     assert_identical(results[2], results[0])

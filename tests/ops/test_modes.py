@@ -13,7 +13,8 @@ from rl_engine.verify.compare import in_fp64, named_outputs
 DIFFERENTIABLE = ["logprob_entropy", "linear_logprob_entropy", "policy_loss", "linear_policy_loss"]
 QUICK = [c for c in verify.cases() if "quick" in c.tags and c.dtype == torch.float32]
 GSPO = verify.TABLES["linear_policy_loss"].case("gspo", kept=0.8, loss={"objective": "gspo"})
-WITH_GRADIENTS = [*(case for case in QUICK if case.op in DIFFERENTIABLE), GSPO]
+UNSAVED_RESULTS = [*(case for case in QUICK if case.op in DIFFERENTIABLE), GSPO]
+WITH_GRADIENTS = UNSAVED_RESULTS + [case for case in QUICK if case.op == "attention"]
 
 
 def leaves(inputs):
@@ -21,6 +22,8 @@ def leaves(inputs):
 
 
 def total(result):
+    if torch.is_tensor(result):
+        return result.sum()
     return sum(x.sum() for x in result if torch.is_tensor(x))
 
 
@@ -78,7 +81,7 @@ def test_activation_checkpointing(target, case, reentrant):
     assert_identical([x.grad for x in leaves(inputs)], list(want))
 
 
-@pytest.mark.parametrize("case", WITH_GRADIENTS, ids=str)
+@pytest.mark.parametrize("case", UNSAVED_RESULTS, ids=str)
 def test_results_may_be_changed_in_place(target, case):
     inputs = case.inputs(target.device)
     want = torch.autograd.grad(2 * getattr(ops, case.op)(**inputs)[0].sum(), leaves(inputs)[0])

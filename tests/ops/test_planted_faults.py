@@ -100,6 +100,16 @@ FAULTS = [
     ("sample-top_p_wide-float32", changing(top_p=lambda p: p + 0.01), "inverse CDF"),
     ("sample-cold-float32", editing("logprobs", lambda x: x * 0.999), "logprobs"),
     ("sample-cold-float32", editing("tokens", lambda x: x + 67), "out of range"),
+    ("attention-defaults-bfloat16", changing(parents=lambda p: p.clamp(max=0)), "out"),
+    ("attention-long_window_193-float32", changing(window=lambda w: w + 1), "out"),
+    ("attention-every_option-float16", changing(softcap=lambda c: c * 1.002), "out"),
+    ("attention-large_scores-float32", changing(scale=lambda _: 1.0001 * 19**-0.5), "out"),
+    ("attention-defaults-bfloat16", lambda op, inputs: op(**inputs).float(), "is torch.float32"),
+    ("attention-long-float32", changing(k=with_gradient(lambda g: g * 1.0002)), "k.grad"),
+    ("attention-long-bfloat16", changing(q=with_gradient(lambda g: g * 1.02)), "q.grad"),
+    ("decode_attention-long_window_200-float32", changing(window=lambda w: w - 1), "out"),
+    ("decode_attention-defaults-float32", changing(spans=lambda s: s + 1), "out"),
+    ("decode_attention-all_blind-float32", lambda op, inputs: op(**inputs) + 1e-9, "out"),
 ]
 
 

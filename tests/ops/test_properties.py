@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from rl_engine import ops, verify
-from rl_engine.verify import Maker, linear, logprobs, losses, scans
+from rl_engine.verify import Maker, attention, linear, logprobs, losses, scans
 from rl_engine.verify.inputs import LAYOUTS
 
 seeded = settings(
@@ -33,7 +33,8 @@ TRANSFORM = {
     "kept": KEPT,
 }
 HEAD = TRANSFORM | {
-    "shape": st.tuples(st.integers(1, 5), SIZE),
+    # A gradient's tolerance follows its typical size, which a lone element that cancels lacks.
+    "shape": st.tuples(st.integers(1, 5), st.integers(3, 20)),
     "width": SIZE,
     "vocab": st.integers(9, 150),
     "bias": st.booleans(),
@@ -65,6 +66,32 @@ SCAN = {
     "terminations": one_of(0.0, 0.3),
     "kept": KEPT,
 }
+SCORING = {
+    "heads": one_of((1, 1), (3, 1), (4, 2), (10, 2)),
+    "dim": st.integers(1, 40),
+    "scale": one_of(None, 0.6),
+    "window": st.none() | st.integers(1, 120),
+    "softcap": one_of(None, 2.0),
+}
+SPAN = st.tuples(st.integers(-5, 150), st.integers(0, 150))
+
+
+@st.composite
+def forests(draw):
+    lengths = draw(st.lists(one_of(0, 1, 2) | st.integers(3, 70), min_size=1, max_size=7))
+    parents = [draw(st.integers(-1, i - 1)) for i in range(len(lengths))]
+    return {"lengths": lengths, "parents": parents, "causal": draw(one_of(True, True, False))}
+
+
+@st.composite
+def caches(draw):
+    """Rows that take their spans from a few, so that they share some, and may repeat one."""
+    span = st.sampled_from(draw(st.lists(SPAN, min_size=1, max_size=5)))
+    row = st.tuples(*[span] * draw(st.integers(1, 3)))
+    return {"spans": draw(st.lists(row, min_size=1, max_size=9)), "slots": 140}
+
+
+SHAPES = {"attention": forests(), "decode_attention": caches()}
 OPTIONS = {
     "logprob_entropy": TRANSFORM
     | {"shape": st.tuples(SIZE, st.integers(24, 2200)), "banned": one_of(None, "inf", "min")},
@@ -88,6 +115,8 @@ OPTIONS = {
     },
     "policy_loss": LOSS | {"shape": st.tuples(SIZE, st.integers(1, 70)), "kept": KEPT},
     "linear_policy_loss": HEAD | {"loss": st.fixed_dictionaries(LOSS)},
+    "attention": SCORING,
+    "decode_attention": SCORING,
 }
 
 
@@ -100,6 +129,7 @@ def test_any_combination_matches_the_oracle(target, op, data):
         dtype=data.draw(one_of(torch.float32, torch.bfloat16, torch.float16), "dtype"),
         layout=data.draw(one_of("contiguous", "mixed", *LAYOUTS), "layout"),
         **data.draw(st.fixed_dictionaries(OPTIONS[op]), "options"),
+        **data.draw(SHAPES.get(op, st.just({})), "shape"),
     )
     result = verify.check(case, *target)
     assert result.passed, str(result)
@@ -141,3 +171,16 @@ def test_micro_batches_add_up(target, seed, cut, loss):
     whole, parts = part(slice(None)), part(slice(cut)) + part(slice(cut, None))
     torch.testing.assert_close(parts, whole)
     torch.testing.assert_close(*(torch.autograd.grad(x, leaves) for x in (parts, whole)))
+
+
+@seeded
+@given(
+    length=st.integers(1, 120),
+    cuts=st.lists(st.floats(0, 1)),
+    scoring=st.fixed_dictionaries(SCORING),
+)
+def test_cutting_a_sequence_into_a_chain_changes_nothing(target, length, cuts, scoring):
+    whole = attention.build(Maker(target.device), **attention.tree([length]), **scoring)
+    offsets = torch.tensor([0, *sorted(round(cut * length) for cut in cuts), length])
+    chain = whole | {"offsets": offsets, "parents": torch.arange(-1, len(cuts))}
+    torch.testing.assert_close(ops.attention(**chain), ops.attention(**whole))

@@ -1,0 +1,51 @@
+"""The CPU's fp32 matrix product."""
+
+import math
+
+import pytest
+import torch
+
+from tests.csrc import products
+
+matmul = torch.ops.rl_engine.matmul_kernel
+
+
+@pytest.mark.parametrize("size", products.SIZES, ids=str)
+def test_against_fp64(size):
+    products.check_every_layout(size)
+
+
+@pytest.mark.parametrize("size", [(230, 400, 310), (32, 1000, 300), (700, 20, 200)], ids=str)
+@pytest.mark.parametrize("layouts", products.ROW_OR_COLUMN_MAJOR, ids="-".join)
+def test_the_threads_change_no_bit(size, layouts, set_threads):
+    results = []
+    for threads in (1, 2, 3, 8):
+        set_threads(threads)
+        results.append(products.check(size, layouts, add=True))
+    assert all(torch.equal(result, results[0]) for result in results[1:])
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_a_bad_value_reaches_only_its_row_or_column(bad):
+    a, b, out = torch.ones(13, 9), torch.ones(9, 21), torch.empty(13, 21)
+    a[12, 8] = b[0, 20] = bad
+    matmul(a, b, False, out)
+    torch.testing.assert_close(out, a @ b, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"b": torch.ones(4, 5)},
+        {"out": torch.ones(2, 4)},
+        {"a": torch.ones(3)},
+        {"a": torch.ones(2, 3, dtype=torch.bfloat16)},
+        {"out": torch.ones(2, 5, dtype=torch.float64)},
+    ],
+    ids=["depth", "out_shape", "vector", "bfloat16", "float64"],
+)
+def test_mismatched_operands_are_refused(change):
+    good = {"a": torch.ones(2, 3), "b": torch.ones(3, 5), "add": False, "out": torch.ones(2, 5)}
+    matmul(**good)
+    with pytest.raises(RuntimeError):
+        matmul(**good | change)
