@@ -54,7 +54,7 @@ class Measurement:
     """The same while the final checkpoint and model are written, which is not timed."""
 
 
-def rank_in_group(completions: Sequence[Any], **_: Any) -> list[float]:
+def rank_in_group(completions: Sequence[Any], **_: Any) -> list[float | None]:
     """Differs within a group even if its completions are equal, so no work can be skipped."""
     return [i % GROUP / GROUP for i in range(len(completions))]
 
@@ -113,7 +113,7 @@ def trl(job: Job, folder: Path) -> Measurement:
     lengths: list[int] = []
     steps: list[Step] = []
 
-    def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    def reward(completion_ids: list[list[int]], **_: Any) -> list[float | None]:
         lengths[:] = map(len, completion_ids)
         return rank_in_group(completion_ids)
 
@@ -122,7 +122,7 @@ def trl(job: Job, folder: Path) -> Measurement:
             measure.reset_peak_memory()
             self.began, self.seen = time.perf_counter(), 0
 
-        def on_step_end(self, _: Any, state: TrainerState, *__: Any, **___: Any) -> None:
+        def on_step_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
             now, seen = time.perf_counter(), state.num_input_tokens_seen
             prompt_tokens = (seen - self.seen - sum(lengths)) // GROUP
             steps.append(Step(now - self.began, prompt_tokens, list(lengths)))
@@ -153,7 +153,7 @@ def trl(job: Job, folder: Path) -> Measurement:
         disable_tqdm=True,
     )
     data = Dataset.from_list(job.rows)
-    trainer = GRPOTrainer(job.model, reward, config, train_dataset=data, callbacks=[Clock()])
+    trainer: Any = GRPOTrainer(job.model, reward, config, train_dataset=data, callbacks=[Clock()])
     trainer.remove_callback(PrinterCallback)
     trainer.train()
     assert trainer.model.dtype == torch.float32
