@@ -52,9 +52,8 @@ def tanh(x):
     """Keeps its relative accuracy near 0, which a large soft cap magnifies."""
     u = x * x
     # A least-squares fit of tanh(x) / x - 1 over [0, 0.625], good to 1e-8.
-    fit = (
-        ((-0.00570354857 * u + 0.020637437) * u - 0.0537390321) * u + 0.133314303
-    ) * u - 0.333332812
+    fit = (-0.00570354857 * u + 0.020637437) * u - 0.0537390321
+    fit = (fit * u + 0.133314303) * u - 0.333332812
     far = 1.0 - 2.0 / (tl.exp2(tl.abs(x) * (2 * LOG2E)) + 1.0)
     return tl.where(tl.abs(x) < 0.625, x + x * u * fit, tl.where(x < 0, -far, far))
 

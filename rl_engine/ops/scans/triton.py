@@ -9,13 +9,12 @@ from torch import Tensor
 from rl_engine.ops._triton import ceil_div, launch
 from rl_engine.ops.scans.steps import Steps, Trace
 
-# Tiles of LANES series by STEPS steps, by which of the two is adjacent in memory. The batch's size
-# plays no part, so that a series' result does not depend on it.
-SHORT_SERIES = 256
+# Tiles of LANES series by STEPS steps, by which of the two is adjacent in memory. STEPS alone sets
+# the order of the additions, so a series' result depends on neither its batch nor its layout.
+STEPS = 128
 CONFIGS = {
-    "long rows": {"LANES": 1, "STEPS": 1024, "STAGES": 1, "num_warps": 4},
-    "short rows": {"LANES": 8, "STEPS": 64, "STAGES": 1, "num_warps": 4},
-    "columns": {"LANES": 16, "STEPS": 128, "STAGES": 3, "num_warps": 8},
+    "rows": {"LANES": 4, "STAGES": 3, "num_warps": 4},
+    "columns": {"LANES": 16, "STAGES": 3, "num_warps": 8},
 }
 
 
@@ -30,16 +29,13 @@ def scan(steps: Steps, trace: Trace, advantages: Tensor, returns: Tensor) -> Non
         return
     time, batch = trace.dim, 1 - trace.dim
     lanes, length = returns.shape[batch], returns.shape[time]
-    if returns.stride(batch) <= returns.stride(time):
-        config = CONFIGS["columns"]
-    else:
-        config = CONFIGS["short rows" if length <= SHORT_SERIES else "long rows"]
+    config = CONFIGS["columns" if returns.stride(batch) < returns.stride(time) else "rows"]
     series = [
         None if x is None else Series(x, x.stride(batch), x.stride(time))
         for x in (*steps, advantages, returns)
     ]
     grid = (ceil_div(lanes, config["LANES"]),)
-    launch(_scan, grid, returns.device, *series, lanes, length, *trace[1:], **config)
+    launch(_scan, grid, returns.device, *series, lanes, length, *trace[1:], STEPS=STEPS, **config)
 
 
 @triton.jit
@@ -59,15 +55,26 @@ def _pairs(x):
 
 
 @triton.jit
+def _later(x, steps, beyond):
+    """`x[t + steps]`, and `beyond` past the tile's end."""
+    at = tl.broadcast_to(tl.arange(0, x.shape[1])[None, :] + steps, x.shape)
+    return tl.where(at < x.shape[1], tl.gather(x, at % x.shape[1], 1), beyond)
+
+
+@triton.jit
 def _recur(term, decay, beyond):
     """Solves `x[t] = term[t] + decay[t] * x[t + 1]` over a tile, given the `x` just `beyond` it.
 
-    Returns `x[t + 1]` for every step, and `x[0]`. Merging neighbours halves the problem. Unlike
-    `tl.associative_scan`, that fixes the order of the additions whatever the layout.
+    Returns `x[t + 1]` for every step, and `x[0]`. Each thread merges its neighbouring steps until
+    32 are left, which a warp solves by doubling. `tl.associative_scan` would add in an order that
+    depends on the alignment, and so on the batch.
     """
-    if term.shape[1] == 1:
-        later = beyond
-        first = term + _times(decay, beyond)
+    if term.shape[1] == 32:
+        for level in tl.static_range(5):
+            term += _times(decay, _later(term, 1 << level, 0.0))
+            decay = _times(decay, _later(decay, 1 << level, 1.0))
+        x = term + _times(decay, beyond)
+        later, first = _later(x, 1, beyond), tl.gather(x, tl.zeros(beyond.shape, tl.int32), 1)
     else:
         even_term, odd_term = _pairs(term)
         even_decay, odd_decay = _pairs(decay)

@@ -80,13 +80,14 @@ def query_gradients(
                 d_scores = tl.exp2(scores - log_sum[:, None]) * (d_weights - mean[:, None]) * slope
                 total = product(d_scores, keys, total)
         index = node.parent
+    own = queries_of(nodes, tiles, group, abreast, TILE)[0]
     store_rows(d_q, own.tokens, own.heads, own.valid, total * scoring.scale)
 
 
 @triton.jit
-def _read_notes(notes, at, valid):
+def _read_notes(notes, first, valid, BLOCK: tl.constexpr):
     """Both floats in one load: every thread needs those of many queries."""
-    pairs = notes.to(tl.pointer_type(tl.int64)) + at
+    pairs = notes.to(tl.pointer_type(tl.int64)) + first + tl.arange(0, BLOCK)
     both = tl.load(pairs) if valid is None else tl.load(pairs, valid, 0)
     log_sum, mean = both.to(tl.int32), (both >> 32).to(tl.int32)
     return log_sum.to(tl.float32, bitcast=True), mean.to(tl.float32, bitcast=True)
@@ -141,9 +142,8 @@ def key_gradients(
                 valid = rows < blocks.end if masked else None
                 queries = load_rows(q, node.start + rows, head, valid, DIM)
                 upstream = load_rows(d_out, node.start + rows, head, valid, DIM)
-                log_sum, mean = _read_notes(
-                    notes, head.to(tl.int64) * tokens + node.start + rows, valid
-                )
+                at = head.to(tl.int64) * tokens + node.start + first
+                log_sum, mean = _read_notes(notes, at, valid, BLOCK)
 
                 scores, slope = scores_of(keys, queries, scoring)
                 if masked:
@@ -153,5 +153,6 @@ def key_gradients(
                 d_values = product(weights, upstream, d_values)
                 d_weights = product(values, tl.trans(upstream), None)
                 d_keys = product(weights * (d_weights - mean[None, :]) * slope, queries, d_keys)
+    steps = tl.load(tile + 1, volatile=True) + tl.arange(0, TILE)  # Afresh, as in `queries_of`.
     store_rows(d_k, own.start + steps, share, steps < own.length, d_keys * scoring.scale)
     store_rows(d_v, own.start + steps, share, steps < own.length, d_values)

@@ -59,6 +59,7 @@ def attend(
                     scores = hide(scores, places, blocks.end - first, back, forth)
                 peak, total, weighted = absorb(peak, total, weighted, scores, values)
         index = node.parent
+    own = queries_of(nodes, tiles, group, abreast, TILE)[0]
     store_rows(out, own.tokens, own.heads, own.valid, weighted * (1.0 / total)[:, None])
     at = own.tokens.to(tl.int64) * q_heads + own.heads
     tl.store(log_sums + at, (peak + tl.log2(total)) * LN2, own.valid)

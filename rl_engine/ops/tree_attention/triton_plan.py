@@ -23,7 +23,7 @@ KERNELS = ("forward", "d_q", "d_kv", "decode")
 # (family, bytes an element, largest head size) -> a Tiling for each of KERNELS. The "cuda" rows
 # fit the 99 KB of shared memory of the smaller chips, and the "hip" rows 64 KB.
 TILINGS = {
-    ("hopper", 2, 64): ((128, 64, 8, 3), (128, 64, 8, 3), (64, 64, 4, 3), (16, 64, 4, 3)),
+    ("hopper", 2, 64): ((64, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3), (16, 64, 4, 3)),
     ("hopper", 2, 128): ((128, 128, 8, 3), (128, 64, 8, 3), (128, 64, 8, 3), (16, 64, 4, 3)),
     ("hopper", 2, 256): ((128, 32, 8, 3), (128, 32, 8, 2), (32, 32, 8, 2), (16, 32, 4, 3)),
     ("hopper", 4, 64): ((64, 32, 4, 2), (64, 32, 4, 2), (32, 32, 4, 2), (16, 32, 4, 2)),

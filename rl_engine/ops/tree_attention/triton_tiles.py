@@ -64,10 +64,14 @@ def node_at(nodes, index):
 
 @triton.jit
 def queries_of(nodes, tiles, group, abreast, TILE: tl.constexpr):
-    """This program's tile, in a grid of (tiles * abreast, key heads / abreast)."""
+    """This program's tile, in a grid of (tiles * abreast, key heads / abreast).
+
+    A kernel asks again when it stores its results. The load is volatile so that the compiler does
+    not keep the first answer in registers instead, which the loops between need.
+    """
     tile = tiles + tl.program_id(0) // abreast * 2
     key_head = tl.program_id(1) * abreast + tl.program_id(0) % abreast
-    index, first = tl.load(tile), tl.load(tile + 1)
+    index, first = tl.load(tile), tl.load(tile + 1, volatile=True)
     node = node_at(nodes, index)
     rows = first + tl.arange(0, TILE)
     steps, heads = rows // group, key_head * group + rows % group
@@ -112,9 +116,16 @@ def hide(scores, own, count, back, forth):
 
 
 @triton.jit
+def _offset(index, stride):
+    """A 64-bit product, which takes one instruction if neither factor can be negative."""
+    tl.assume(stride >= 0)
+    return index.to(tl.uint32).to(tl.int64) * stride
+
+
+@triton.jit
 def _addresses(x, tokens, heads, valid, DIM: tl.constexpr):
     columns = tl.arange(0, DIM)[None, :]
-    rows = x.data + heads.to(tl.int64) * x.head_stride + tokens.to(tl.int64) * x.token_stride
+    rows = x.data + _offset(heads, x.head_stride) + _offset(tokens, x.token_stride)
     inside = columns < x.dim
     if valid is not None:
         inside &= valid[:, None]
