@@ -1,9 +1,11 @@
 from typing import NamedTuple
 
 import pytest
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rl_engine import backends
+from rl_engine.backends import _selection, _support, _verdicts
 
 
 class Target(NamedTuple):
@@ -11,11 +13,30 @@ class Target(NamedTuple):
     device: str
 
 
-@pytest.fixture(params=[Target("torch", "cpu"), Target("native", "cpu")], ids="-".join)
+# The attention libraries turn many calls down, so they have tests of their own in tests/gpu.
+TARGETS = [Target("torch", "cpu"), Target("native", "cpu")]
+if torch.cuda.is_available():
+    TARGETS += [Target(backend, "cuda") for backend in ("torch", "native", "triton")]
+
+
+@pytest.fixture(params=TARGETS, ids="-".join)
 def target(request):
     """Runs the test once on each back end and device, with that back end forced."""
-    with backends.use(request.param.backend):
+    backend, device = request.param
+    if device == "cuda" and (
+        reason := _support.refusal(backend, torch.device(device), torch.float32, True)
+    ):
+        pytest.skip(f"{backend} {reason}")
+    with backends.use(backend), _selection.unchecked():
         yield request.param
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache_folder(tmp_path_factory):
+    """Keeps the self-check's verdicts on planted faults out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(_verdicts.VARIABLE, str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 class Spy(TorchDispatchMode):

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from rl_engine.backends import _extension, _support
+from rl_engine.backends import _extension, _self_check, _support
 
-NAMES = ("torch", "native", "triton", "flash_attn")
+NAMES = ("torch", "native", "triton", "flash_attn", "sdpa")
 VARIABLE = "RL_ENGINE_BACKEND"
 
 Refusals = tuple[tuple[str, str], ...]
@@ -40,6 +40,7 @@ class _State(threading.local):
     def __init__(self) -> None:
         self.forced: str | None = None
         self.explaining = False
+        self.checking = True
         self.records: list[dict[str, set[str]]] = []
 
 
@@ -56,6 +57,16 @@ def use(backend: str) -> Iterator[None]:
         yield
     finally:
         _state.forced = previous
+
+
+@contextmanager
+def unchecked() -> Iterator[None]:
+    """Neither runs nor heeds the self-check in this thread, for code that examines a kernel."""
+    previous, _state.checking = _state.checking, False
+    try:
+        yield
+    finally:
+        _state.checking = previous
 
 
 def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Choice:
@@ -89,12 +100,16 @@ def forced() -> str | None:
 
 
 def forced_obstacle() -> str | None:
-    """Why the forced back end can run nothing at all here, if that is so."""
+    """Why the back end that the user asked for can run nothing at all here, if that is so."""
     wanted = forced()
     if wanted is not None and wanted not in NAMES:
         return f"{VARIABLE} must be one of {', '.join(NAMES)}; got {wanted!r}"
     if wanted == "native" and _extension.failure is not None:
         return f"back end 'native' is forced, but {_extension.failure}. {_extension.remedy()}"
+    try:
+        _support.rocm_attention()
+    except ValueError as error:
+        return str(error)
     return None
 
 
@@ -109,7 +124,7 @@ def select(
 
     `refusals` are the (back end, reason) pairs that follow from the call's shapes and options.
     """
-    return _choose(op, order, forced(), device, dtype, refusals)
+    return _choose(op, order, forced(), device, dtype, refusals, torch.compiler.is_compiling())
 
 
 def _choose(
@@ -119,9 +134,16 @@ def _choose(
     device: torch.device,
     dtype: torch.dtype,
     refusals: Refusals,
+    tracing: bool,
 ) -> str:
-    def refusal(name: str) -> str | None:
-        return _support.refusal(name, device, dtype) or dict(refusals).get(name)
+    def refusal(name: str, candidate: bool = True) -> str | None:
+        reason = _support.refusal(name, device, dtype, name == wanted)
+        if reason is None and refusals:
+            reason = dict(refusals).get(name)
+        if reason is None and name != "torch" and device.type == "cuda" and _state.checking:
+            kernel = op, name, device, dtype
+            reason = _self_check.fault(kernel, tracing) if candidate else _self_check.known(kernel)
+        return reason or None
 
     if wanted in order:
         backend = wanted
@@ -131,11 +153,14 @@ def _choose(
     else:
         if wanted is not None and wanted not in NAMES:
             raise ValueError(forced_obstacle())
-        backend = next(name for name in order if refusal(name) is None)
+        for backend in order:
+            if refusal(backend) is None:
+                break
         if _extension.failure is not None and backend == "torch" and "native" in order:
             _extension.warn_once()
     if _state.explaining:
-        rejected = {name: why for name in order if name != backend and (why := refusal(name))}
+        others = (name for name in order if name != backend)
+        rejected = {name: why for name in others if (why := refusal(name, candidate=False))}
         raise _Explained(Choice(backend, rejected))
     for used in _state.records:
         used.setdefault(op, set()).add(backend)

@@ -1,18 +1,110 @@
 """What each back end can run on this machine, whatever the op."""
 
+import functools
+import importlib
+import importlib.util
+import os
+
 import torch
 
 from rl_engine.backends import _extension
+from rl_engine.errors import UserError
+
+NEEDS_GPU = "needs a GPU tensor"
+ROCM_VARIABLE = "RL_KERNEL_ROCM_ATTN_BACKEND"
 
 
-def refusal(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
+def refusal(backend: str, device: torch.device, dtype: torch.dtype, forced: bool) -> str | None:
     """Why `backend` cannot take tensors of this kind, or None if it can."""
     if backend == "torch":
         return None
-    if _extension.failure is not None:
-        return _extension.failure
-    if device.type != "cpu":
-        return f"has no kernels for {device.type} tensors"
-    if dtype == torch.float64:
+    if backend == "native":
+        reason = _native(device)
+    elif backend == "triton":
+        reason = _triton(device, forced)
+    elif device.type != "cuda":
+        reason = NEEDS_GPU
+    else:
+        reason = _sdpa(device, dtype) if backend == "sdpa" else _flash_attn(device, dtype, forced)
+    if reason is None and dtype == torch.float64:
         return "float64 runs on the PyTorch path only"
+    return reason
+
+
+def _native(device: torch.device) -> str | None:
+    if _extension.module is None:
+        return _extension.failure
+    if device.type == "cpu" or (device.type == "cuda" and _extension.module.gpu()):
+        return None
+    return f"was built without kernels for {device.type} tensors"
+
+
+def _triton(device: torch.device, forced: bool) -> str | None:
+    # The interpreter is for testing, and far too slow to be chosen unasked.
+    if device.type != "cuda" and not (forced and os.environ.get("TRITON_INTERPRET") == "1"):
+        return NEEDS_GPU
+    return None if _installed("triton") else "needs the triton package"
+
+
+def _sdpa(device: torch.device, dtype: torch.dtype) -> str | None:
+    if dtype == torch.bfloat16 and _before_ampere(device):
+        return "takes bfloat16 on NVIDIA GPUs only from Ampere on"
     return None
+
+
+def _flash_attn(device: torch.device, dtype: torch.dtype, forced: bool) -> str | None:
+    if rocm_attention() == "sdpa" and not forced:
+        return f"{ROCM_VARIABLE} selects sdpa"
+    if reason := flash_attn_failure():
+        return reason
+    if _before_ampere(device):
+        return "needs an NVIDIA GPU from Ampere on"
+    return None if dtype.itemsize == 2 else "takes bfloat16 and float16 only"
+
+
+def rocm_attention() -> str | None:
+    """The attention library that the user prefers on ROCm; None on any other platform."""
+    if not torch.version.hip:
+        return None
+    wanted = os.environ.get(ROCM_VARIABLE) or "flash_attn"
+    if wanted not in ("flash_attn", "sdpa"):
+        raise UserError(f"{ROCM_VARIABLE} must be flash_attn or sdpa; got {wanted!r}")
+    return wanted
+
+
+@functools.cache
+def flash_attn_failure() -> str | None:
+    """Why the flash-attn package cannot be used. Only an import shows a build for another torch."""
+    try:
+        package = importlib.import_module("flash_attn")
+        interface = importlib.import_module("flash_attn.flash_attn_interface")
+        major, minor = map(int, package.__version__.split(".")[:2])
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and (error.name or "").startswith("flash_attn"):
+            return f"needs the flash-attn package ({error})"
+        return f"the flash-attn package failed to load ({error})"
+    if major != 2 or minor < 7:
+        return f"needs flash-attn 2.7 or a later 2.x; found {package.__version__}"
+    if getattr(interface, "USE_TRITON_ROCM", False):
+        return "needs flash-attn's default ROCm kernels, as its Triton ones ignore windows"
+    return None
+
+
+def torch_has_flash(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether torch's own variable-length FlashAttention serves such tensors."""
+    if device.type != "cuda" or dtype.itemsize != 2 or torch.version.hip:
+        return False
+    return not _before_ampere(device) and torch.backends.cuda.is_flash_attention_available()
+
+
+torch_has_flash._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _before_ampere(device: torch.device) -> bool:
+    return not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0)
+
+
+@functools.cache
+def _installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None

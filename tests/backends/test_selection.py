@@ -105,8 +105,9 @@ def test_backward_stays_on_the_back_end_of_forward(spy):
 
 
 def test_an_op_that_the_forced_back_end_lacks_is_selected_as_usual():
-    with backends.use("flash_attn"):
-        assert selected() == "native"
+    for backend in ("flash_attn", "sdpa"):
+        with backends.use(backend):
+            assert selected() == "native"
 
 
 def test_an_unknown_back_end_is_refused():

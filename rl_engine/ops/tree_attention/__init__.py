@@ -9,11 +9,14 @@ from torch.autograd.function import once_differentiable
 
 from rl_engine.backends._selection import select
 from rl_engine.ops import _checks as check
+from rl_engine.ops import _trials  # noqa: F401 (gives the self-check its inputs)
 from rl_engine.ops._opaque import load, opaque
-from rl_engine.ops.tree_attention import reference
+from rl_engine.ops.tree_attention import limits, reference
 from rl_engine.ops.tree_attention.tree import Heads, Scoring, tree_of
 
-BACKENDS = ("native", "torch")
+# Best first. On the CPU, all but the last two turn the call down.
+BACKENDS = ("flash_attn", "sdpa", "triton", "native", "torch")
+DECODE_BACKENDS = ("triton", "native", "torch")
 
 
 def attention(
@@ -46,9 +49,10 @@ def attention(
                 f"parents must have one entry for each of the {offsets.shape[0] - 1} segments of "
                 f"offsets; got {parents.shape[0]}"
             )
-    if not torch.compiler.is_compiling():  # A traced call is checked when it runs.
-        tree_of(offsets, parents, q.shape[0])
-    backend = select("attention", BACKENDS, q.device, q.dtype)
+    # A traced call is checked when it runs.
+    tree = None if torch.compiler.is_compiling() else tree_of(offsets, parents, q.shape[0])
+    refusals = limits.of_libraries(q, offsets, parents, tree, scoring) + limits.of_heads(q)
+    backend = select("attention", BACKENDS, q.device, q.dtype, refusals)
     if torch.compiler.is_compiling() and (k is q or v is q or v is k):
         k, v = k.view_as(k), v.view_as(v)  # A trace refuses one tensor in two places.
     return _Attention.apply(q, k, v, offsets, parents, bool(causal), scoring, backend)
@@ -77,7 +81,7 @@ def decode_attention(
         raise TypeError(f"spans must be int64; got {spans.dtype}")
     if spans.ndim != 3 or spans.shape[0] != q.shape[0] or spans.shape[1] < 1 or spans.shape[2] != 2:
         raise ValueError(f"spans must have shape [{q.shape[0]}, P, 2]; got {list(spans.shape)}")
-    backend = select("decode_attention", BACKENDS, q.device, q.dtype)
+    backend = select("decode_attention", DECODE_BACKENDS, q.device, q.dtype, limits.of_heads(q))
     heads = Heads(*[x.detach() if x.requires_grad else x for x in (q, k, v)])
     return _decode(backend, heads, spans, scoring)[0]
 

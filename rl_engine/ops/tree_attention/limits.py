@@ -1,0 +1,44 @@
+"""Which attention calls each back end turns down, and why."""
+
+import torch
+from torch import Tensor
+
+from rl_engine.backends import _support
+from rl_engine.backends._selection import Refusals
+from rl_engine.ops.tree_attention.decomposition import longest_shared_path
+from rl_engine.ops.tree_attention.tree import Scoring, Tree
+
+_MAX_SEGMENTS = 65_535  # The libraries give each sequence a row of their launch grid.
+
+
+def of_heads(q: Tensor) -> Refusals:
+    refusals: Refusals = ()
+    if q.shape[2] > 256:
+        reason = "takes heads of at most 256 elements"
+        refusals += (("flash_attn", reason), ("sdpa", reason), ("triton", reason))
+    if q.shape[2] > 512 and q.is_cuda:
+        refusals += (("native", "takes heads of at most 512 elements on a GPU"),)
+    return refusals
+
+
+def of_libraries(
+    q: Tensor, offsets: Tensor, parents: Tensor | None, tree: Tree | None, scoring: Scoring
+) -> Refusals:
+    """`tree` is None in a trace, whose choice must hold for any values of `offsets`."""
+    both = flash_attn = sdpa = None
+    if scoring.scale <= 0:  # They mask scores and find their maximum before they scale them.
+        both = "needs a positive scale"
+    elif offsets.shape[0] - 1 > _MAX_SEGMENTS:
+        both = f"takes at most {_MAX_SEGMENTS} segments"
+    elif scoring.window and parents is not None:
+        if tree is None:
+            both = "cannot tell in a trace whether the window hides a key of an ancestor"
+        elif scoring.window < longest_shared_path(tree):
+            both = "takes no window that hides a key of an ancestor"
+    if scoring.softcap:
+        sdpa = "has no soft cap"
+        flash_attn = "has no soft cap on ROCm" if torch.version.hip else None
+    elif scoring.window and not _support.torch_has_flash(q.device, q.dtype):
+        sdpa = "takes a window only in 16 bits, on NVIDIA GPUs from Ampere on"
+    reasons = ("flash_attn", both or flash_attn), ("sdpa", both or sdpa)
+    return tuple([(name, reason) for name, reason in reasons if reason])

@@ -1,0 +1,117 @@
+"""Which attention a call gets on simulated CUDA and ROCm machines."""
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from rl_engine import backends, ops
+from rl_engine.backends import _selection, _support
+from rl_engine.ops.tree_attention import limits
+from rl_engine.ops.tree_attention.tree import Scoring
+
+ROCM = {"name": "MI300X", "capability": (9, 4), "hip": "6.4"}
+TURING = {"name": "T4", "capability": (7, 5)}
+BARE = {"flash_attn": None}
+
+
+@pytest.fixture(autouse=True)
+def _no_self_check():
+    with _selection.unchecked():
+        yield
+
+
+def fake(*shape, dtype):
+    with FakeTensorMode():
+        return torch.empty(shape, dtype=dtype, device="cuda")
+
+
+def explain(dtype=torch.bfloat16, dim=64, **options):
+    """By default a prompt of 10 tokens, with completions of 4 and 6."""
+    x = fake(20, 2, dim, dtype=dtype)
+    tree = {"offsets": torch.tensor([0, 10, 14, 20]), "parents": torch.tensor([-1, 0, 0])}
+    return backends.explain(ops.attention, x, x, x, **tree | options)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "call", "backend", "reasons"),
+    [
+        ({}, {}, "flash_attn", {}),
+        ({}, {"softcap": 30.0}, "flash_attn", {"sdpa": "soft cap"}),
+        ({}, {"window": 16}, "flash_attn", {}),
+        ({}, {"window": 3, "parents": None}, "flash_attn", {}),
+        ({}, {"window": 15}, "triton", {"flash_attn": "ancestor", "sdpa": "ancestor"}),
+        ({}, {"scale": 0.0}, "triton", {"flash_attn": "scale", "sdpa": "scale"}),
+        ({}, {"dtype": torch.float32}, "sdpa", {"flash_attn": "float16"}),
+        (
+            {},
+            {"dtype": torch.float32, "window": 16},
+            "triton",
+            {"flash_attn": "16", "sdpa": "window"},
+        ),
+        ({}, {"dim": 264}, "native", dict.fromkeys(["flash_attn", "sdpa", "triton"], "256")),
+        (BARE, {}, "sdpa", {"flash_attn": "package"}),
+        ({"flash_attn": "2.6.3"}, {}, "sdpa", {"flash_attn": "2.6.3"}),
+        (
+            BARE | {"triton": False},
+            {"softcap": 30.0},
+            "native",
+            {"flash_attn": "package", "sdpa": "soft cap", "triton": "package"},
+        ),
+        (TURING, {"dtype": torch.float16}, "sdpa", {"flash_attn": "Ampere"}),
+        (TURING, {}, "triton", {"flash_attn": "Ampere", "sdpa": "Ampere"}),
+        (ROCM, {}, "flash_attn", {}),
+        (ROCM, {"window": 16}, "flash_attn", {"sdpa": "window"}),
+        (ROCM, {"softcap": 30.0}, "triton", {"flash_attn": "ROCm", "sdpa": "soft cap"}),
+        (ROCM | BARE, {}, "sdpa", {"flash_attn": "package"}),
+    ],
+    ids=str,
+)
+def test_the_choice_and_its_reasons(machine, gpu, call, backend, reasons):
+    machine(**gpu)
+    choice = explain(**call)
+    assert (choice.backend, choice.rejected.keys()) == (backend, reasons.keys())
+    for name, reason in reasons.items():
+        assert reason in choice.rejected[name]
+        with backends.use(name), pytest.raises(backends.BackendError, match=reason):
+            explain(**call)
+
+
+def test_more_segments_than_a_launch_grid_has_rows(machine):
+    machine()
+    assert explain(offsets=torch.arange(65_537).clamp(max=20), parents=None).backend == "triton"
+
+
+@pytest.mark.parametrize(("dim", "backend"), [(256, "triton"), (512, "native"), (513, "torch")])
+def test_decoding(machine, dim, backend):
+    machine()
+    x, spans = fake(3, 2, dim, dtype=torch.bfloat16), fake(3, 1, 2, dtype=torch.int64)
+    assert backends.explain(ops.decode_attention, x, x, x, spans).backend == backend
+
+
+def test_the_rocm_variable(machine, monkeypatch):
+    machine(**ROCM)
+    monkeypatch.setenv(_support.ROCM_VARIABLE, "sdpa")
+    assert explain().backend == "sdpa"
+    assert _support.ROCM_VARIABLE in explain().rejected["flash_attn"]
+    with backends.use("flash_attn"):
+        assert explain().backend == "flash_attn"
+
+    monkeypatch.setenv(_support.ROCM_VARIABLE, "spda")
+    with pytest.raises(
+        ValueError, match=r"RL_KERNEL_ROCM_ATTN_BACKEND.*flash_attn or sdpa.*'spda'"
+    ):
+        explain()
+    assert "'spda'" in _selection.forced_obstacle()
+    machine()
+    assert explain().backend == "flash_attn"
+
+
+def test_a_trace_takes_no_window_with_parents_whatever_their_values(machine):
+    machine()
+    q, offsets = fake(20, 2, 64, dtype=torch.bfloat16), torch.tensor([0, 10, 20])
+
+    def refused(parents):
+        return dict(limits.of_libraries(q, offsets, parents, None, Scoring(0.37, 99, 0.0))).keys()
+
+    assert refused(torch.tensor([-1, -1])) == {"flash_attn", "sdpa"}
+    assert not refused(None)
