@@ -19,6 +19,7 @@ _COMMANDS = {
     "eval": "Score a run's latest weights on held-out data.",
     "plot": "Draw a run's curves to a PNG.",
     "doctor": "Show what was built, what each op will use, and how to get what is missing.",
+    "verify": "Check each back end's kernels on this machine, and time them.",
 }
 
 

@@ -12,12 +12,24 @@ _EXTRAS = {"llm": ("transformers", "language models")}
 
 
 def main(argv: list[str]) -> int:
-    argparse.ArgumentParser(prog="rl-engine doctor", description=__doc__).parse_args(argv)
+    parser = argparse.ArgumentParser(prog="rl-engine doctor", description=__doc__)
+    parser.add_argument("--recheck", action="store_true", help="repeat the GPU kernels' self-check")
+    if parser.parse_args(argv).recheck:
+        _forget_verdicts()
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "rl_engine is using")  # The report says it already.
-        for section in (_machine, _build, _choices, _extras):
+        warnings.filterwarnings("ignore", "rl_engine (is using|WILL NOT)")  # The report says it.
+        for section in (_machine, _build, _libraries, _choices, _self_check, _extras):
             print("\n".join(section()), end="\n\n")
     return 0
+
+
+def _forget_verdicts() -> None:
+    import torch
+
+    from rl_engine.backends import _verdicts
+
+    for index in range(torch.cuda.device_count()):
+        _verdicts.forget(torch.device("cuda", index))
 
 
 def _machine() -> Iterator[str]:
@@ -31,6 +43,8 @@ def _machine() -> Iterator[str]:
 
 
 def _build() -> Iterator[str]:
+    import torch
+
     from rl_engine.backends import _extension
 
     yield "Compiled kernels"
@@ -41,24 +55,62 @@ def _build() -> Iterator[str]:
         yield f"  built with compiler {module.compiler()}: {module.__file__}"
         available = ", ".join(module.available_isas())
         yield f"  CPU: using {module.isa()} (this machine runs {available})"
+        if module.gpu():
+            yield f"  GPU: built for {module.gpu()}"
+        elif torch.version.hip or torch.version.cuda:
+            compiler = "ROCm's hipcc" if torch.version.hip else f"nvcc {torch.version.cuda}"
+            yield f"  GPU: not built; with {compiler} installed, run {_extension.BUILD_COMMAND}"
+        else:
+            yield "  GPU: not built; install a CUDA or ROCm build of torch, then build again"
+
+
+def _libraries() -> Iterator[str]:
+    from rl_engine.backends import _support, _verdicts
+
+    yield "GPU libraries"
+    missing = "missing; it comes with the GPU builds of torch for Linux, or: pip install triton"
+    yield f"  Triton: {_verdicts.triton_version() or missing}"
+    if failure := _support.flash_attn_failure():
+        yield f"  flash-attn: {failure}"
+        yield "    With a GPU build of torch, run: pip install --no-build-isolation 'flash-attn<3'"
+    else:
+        yield f"  flash-attn: {_verdicts.version('flash-attn')}"
 
 
 def _choices() -> Iterator[str]:
     import torch
 
     from rl_engine import backends, ops, verify
+    from rl_engine.backends import _support
 
     for device in ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]:
-        yield f"Back ends for float32 on {device}"
+        dtype = torch.float32 if device == "cpu" else torch.bfloat16
+        yield f"Back ends for {str(dtype).removeprefix('torch.')} on {device}"
         for op in verify.TABLES:
-            case = next(case for case in verify.cases(op) if case.dtype == torch.float32)
+            case = next(case for case in verify.cases(op) if case.dtype == dtype)
             try:
                 choice = backends.explain(getattr(ops, op), **case.inputs(device))
             except (backends.BackendError, ValueError) as error:
                 yield f"  {op:<24}fails: {error}"
                 continue
-            why = "; ".join(f"not {name}: {reason}" for name, reason in choice.rejected.items())
-            yield f"  {op:<24}{choice.backend:<8}{why or 'its first choice'}"
+            rejected = {n: why for n, why in choice.rejected.items() if why != _support.NEEDS_GPU}
+            why = "; ".join(f"not {name}: {reason}" for name, reason in rejected.items())
+            yield f"  {op:<24}{choice.backend:<12}{why}".rstrip()
+
+
+def _self_check() -> Iterator[str]:
+    import torch
+
+    from rl_engine.backends import _verdicts
+
+    yield "Self-check of the GPU kernels that have been selected here"
+    if not torch.cuda.is_available():
+        yield "  none: there is no GPU"
+        return
+    device = torch.device("cuda", torch.cuda.current_device())
+    yield f"  kept in {_verdicts.path(device)}"
+    for kernel, fault in _verdicts.read(device).items():
+        yield f"  {kernel:<44}{f'FAILED: {fault}' if fault else 'passed'}"
 
 
 def _extras() -> Iterator[str]:

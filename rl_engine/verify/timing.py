@@ -1,0 +1,48 @@
+"""Times one mid-sized call of each op, small enough for a laptop. `benchmarks/` has real sizes."""
+
+import statistics
+import time
+
+import torch
+from torch import Tensor
+
+from rl_engine import ops, verify
+from rl_engine.verify import attention, decoding
+from rl_engine.verify.compare import named_outputs
+from rl_engine.verify.inputs import Inputs, Maker
+
+_HEAD: Inputs = {"shape": (2, 128), "width": 128, "vocab": 16_384}
+_HEADS: Inputs = {"heads": (8, 2), "dim": 64}
+SIZES: dict[str, Inputs] = {
+    "logprob_entropy": {"shape": (256, 32_768)},
+    "linear_logprob_entropy": _HEAD,
+    "sample": {"shape": (32, 32_768), "top_p": 0.9},
+    "gae": {"shape": (512, 512), "terminations": 0.01},
+    "vtrace": {"shape": (512, 512), "terminations": 0.01},
+    "group_advantages": {"shape": (512, 16)},
+    "policy_loss": {"shape": (256, 1024), "reference": True, "kl_coef": 0.1},
+    "linear_policy_loss": _HEAD,
+    "attention": attention.group(1024, *[128] * 8) | _HEADS,
+    "decode_attention": {"spans": decoding.groups(*[(512, *[64] * 8)] * 4)} | _HEADS,
+}
+
+
+def dtype_on(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "cpu" else torch.bfloat16
+
+
+def seconds(op: str, device: torch.device) -> float:
+    """The median of five warm calls on the selected back end, with backward if there is one."""
+    inputs = verify.TABLES[op].build(Maker(device, dtype_on(device)), **SIZES[op])
+    leaves = [x for x in inputs.values() if isinstance(x, Tensor) and x.requires_grad]
+
+    def once() -> float:
+        start = time.perf_counter()
+        outputs = named_outputs(getattr(ops, op)(**inputs)).values()
+        if trained := [x for x in outputs if x.requires_grad]:
+            torch.autograd.grad(trained, leaves, [torch.ones_like(x) for x in trained])
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+        return time.perf_counter() - start
+
+    return statistics.median([once() for _ in range(7)][2:])
