@@ -18,10 +18,10 @@ from rl_engine.ops.logprob.triton import (
 )
 from rl_engine.ops.sampling.filters import Filters
 
-# A pass over the row narrows a cut-off PIVOTS times, and loads STAGES steps of LANES ahead.
+# A pass over the row narrows a cut-off PIVOTS times, and has STAGES steps of LANES in flight.
 CONFIGS = {
-    "small": {"LANES": 256, "PIVOTS": 8, "STAGES": 1, "num_warps": 2},
-    "large": {"LANES": 2048, "PIVOTS": 8, "STAGES": 5, "num_warps": 16},
+    "small": {"LANES": 128, "PIVOTS": 8, "STAGES": 1, "num_warps": 1},
+    "large": {"LANES": 2048, "PIVOTS": 8, "STAGES": 4, "num_warps": 16},
 }
 
 _UNDERFLOW = 104.0  # exp(-x) is 0 in fp32 from here on.
@@ -119,8 +119,8 @@ def _draw(
     rest = tl.sum(tl.where(parts == part, rests, 0.0), 0)
 
     token = 0
-    for first in range(0, length, LANES):
-        within = first + tl.arange(0, LANES)
+    for first in range(0, length, LANES // 2):
+        within = first + tl.arange(0, LANES // 2)
         ids = part * length + within
         weights = _kept_weights(logits, start, ids, peak, gain, least, min_p)
         weights = tl.where(within < length, weights, 0.0)
