@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # Any torch from 2.11 works; this is the one that the figures in the docs were measured with.
 TORCH ?= torch==2.13.0
+# For test-gpu: the CPU build of torch brings no Triton.
+TRITON ?= triton==3.9.0
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
@@ -10,7 +12,7 @@ CPP := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: build demo test lint format bench docs system-tools
+.PHONY: build demo test test-gpu lint format bench docs system-tools
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
@@ -19,6 +21,10 @@ $(VENV)/.torch:
 
 $(VENV)/.%-extra: $(VENV)/.torch pyproject.toml
 	$(PIP) --no-build-isolation -e ".[$*]"
+	touch $@
+
+$(VENV)/.triton: $(VENV)/.torch
+	$(PIP) "$(TRITON)"
 	touch $@
 
 # Rebuilds only the kernels whose source has changed.
@@ -34,6 +40,11 @@ demo: build
 
 test: $(VENV)/.dev-extra build system-tools
 	$(BIN)/python -m pytest -q -n 2
+
+# Needs no GPU. A file's tests share a build, so each file stays on one worker.
+test-gpu: $(VENV)/.dev-extra $(VENV)/.triton build
+	PYTHON=$(BIN)/python scripts/install_gpu_tools.sh
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder tests/gpu
 
 lint: $(VENV)/.dev-extra
 	$(BIN)/ruff check .

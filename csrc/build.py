@@ -113,45 +113,56 @@ def _shell(words: Sequence[str]) -> str:
     return shlex.join(words).replace("$", "$$")
 
 
-def cpu_objects(plan: Plan, isa: str, command: Sequence[str], name: str = "") -> list[str]:
-    """Every CPU kernel for one instruction set, in the namespace `name` if given."""
+def _installed(name: str) -> Path:
+    if folder := package_dir(name):
+        return folder
+    raise BuildError(f"building the kernels needs {name}: pip install {name}")
+
+
+def cpu_objects(
+    plan: Plan, isa: str, command: Sequence[str], name: str = "", sources: str = "*.cpp"
+) -> list[str]:
+    """The CPU kernels for one instruction set, in the namespace `name` if given."""
     command = [*command, *ISA_FLAGS[isa], f"-DRL_ISA={name or isa}"]
-    return [plan.compile(x, name or isa, command) for x in sorted(SOURCES.glob("cpu/*.cpp"))]
+    return [plan.compile(x, name or isa, command) for x in sorted(SOURCES.glob(f"cpu/{sources}"))]
 
 
-def gpu_objects(plan: Plan, gpu: "Toolchain") -> list[str]:
-    return [plan.compile(x, "gpu", gpu.command) for x in sorted(SOURCES.glob("gpu/*.cu"))]
+def gpu_sources() -> list[Path]:
+    return sorted(SOURCES.glob("gpu/*.cu"))
+
+
+def binding_objects(plan: Plan, command: Sequence[str]) -> list[str]:
+    command = [*command, "-O1", STABLE_ABI, "-isystem", str(_installed("torch") / "include")]
+    bindings = [x for x in sorted(SOURCES.glob("bindings/*.cpp")) if x.stem != "module"]
+    return [plan.compile(x, "bindings", command) for x in bindings]
+
+
+def torch_libraries() -> list[str]:
+    return [f"-L{_installed('torch') / 'lib'}", "-ltorch_cpu"]
 
 
 def build(
     folder: Path, extra_flags: Sequence[str] = (), gpu: "Toolchain | None" = None
 ) -> dict[str, Path]:
     """Builds both libraries under `folder`, and returns their paths by module name."""
-    torch, pybind11 = package_dir("torch"), package_dir("pybind11")
-    if torch is None or pybind11 is None:
-        raise BuildError(
-            "building the kernels needs torch and pybind11: pip install torch pybind11"
-        )
     plan = Plan(folder)
     cxx = [*compiler(), *FLAGS, *shlex.split(os.environ.get("CXXFLAGS", "")), *extra_flags]
     link = [*compiler(), "-shared", *shlex.split(os.environ.get("LDFLAGS", "")), *extra_flags]
     if sys.platform == "darwin":
         link += ["-undefined", "dynamic_lookup"]
 
-    with_torch = [*cxx, "-O1", STABLE_ABI, "-isystem", str(torch / "include")]
-    bindings = [x for x in sorted(SOURCES.glob("bindings/*.cpp")) if x.stem != "module"]
-    # torch's folder comes first, so that ROCm's runtime is the copy that torch brings.
-    libraries = [f"-L{torch / 'lib'}", "-ltorch_cpu"]
-    if gpu:
-        with_torch.append(f'-DRL_GPU="{gpu.target}"')
-        libraries += gpu.libraries
-    objects = [plan.compile(x, "bindings", with_torch) for x in bindings]
-    objects += gpu_objects(plan, gpu) if gpu else []
+    objects = binding_objects(plan, [*cxx, f'-DRL_GPU="{gpu.target}"'] if gpu else cxx)
     for isa in host_isas():
         objects += cpu_objects(plan, isa, cxx)
+    # torch's folder is searched first, so that ROCm's runtime is the copy that torch brings.
+    libraries = torch_libraries()
+    if gpu:
+        objects += [plan.compile(x, "gpu", gpu.command) for x in gpu_sources()]
+        libraries += gpu.libraries
     kernels = plan.link("_kernels.so", objects, link, libraries)
 
-    headers = ["-isystem", str(pybind11 / "include"), "-isystem", sysconfig.get_path("include")]
+    pybind11 = _installed("pybind11") / "include"
+    headers = ["-isystem", str(pybind11), "-isystem", sysconfig.get_path("include")]
     entry = plan.compile(SOURCES / "bindings/module.cpp", "python", [*cxx, "-O1", *headers])
     module = plan.link("_C.so", [entry], link, ["-ldl"])
     plan.run()

@@ -105,8 +105,8 @@ def cuda_archs(nvcc: Path) -> list[str]:
     known = sorted({f"{major}.{minor}" for major, minor in codes}, key=float)
     if not known:
         raise ValueError(f"{nvcc} does not run, or is older than CUDA 11.1")
-    if listed := [x for x in _listed("TORCH_CUDA_ARCH_LIST") if x != "native"]:
-        archs = [arch for word in listed for arch in CUDA_NAMES.get(word, word).split()]
+    if words := [x for x in listed("TORCH_CUDA_ARCH_LIST") if x != "native"]:
+        archs = [arch for word in words for arch in CUDA_NAMES.get(word, word).split()]
     elif present := [f"{gpu.major}.{gpu.minor}" for gpu in visible_gpus()]:
         # For a GPU newer than the toolkit, the driver compiles the newest PTX.
         archs = [x if float(x) <= float(known[-1]) else f"{known[-1]}+PTX" for x in present]
@@ -149,8 +149,8 @@ def rocm_known_archs(home: Path) -> list[str]:
 def rocm(home: Path) -> Toolchain:
     known = rocm_known_archs(home)
     archs = _unique(
-        _listed("PYTORCH_ROCM_ARCH")
-        or [gpu.gcnArchName.split(":")[0] for gpu in visible_gpus()]
+        listed("PYTORCH_ROCM_ARCH")
+        or visible_rocm_archs()
         or [x for x in ROCM_DEFAULTS if x in known]
     )
     if unknown := [x for x in archs or ROCM_DEFAULTS if x.split(":")[0] not in known]:
@@ -171,6 +171,10 @@ def visible_gpus() -> list[Any]:
     return [torch.cuda.get_device_properties(i) for i in range(count)]
 
 
+def visible_rocm_archs() -> list[str]:
+    return _unique(gpu.gcnArchName.split(":")[0] for gpu in visible_gpus())
+
+
 def output(program: Path | str, *arguments: str) -> str:
     """All that a program prints; nothing if it cannot be started."""
     try:
@@ -180,7 +184,7 @@ def output(program: Path | str, *arguments: str) -> str:
     return done.stdout + done.stderr
 
 
-def _listed(variable: str) -> list[str]:
+def listed(variable: str) -> list[str]:
     return re.findall(r"[^\s;,]+", os.environ.get(variable, ""))
 
 

@@ -1,0 +1,108 @@
+"""Runs in the sanitized process that tests/gpu/test_emulated.py starts, on the emulated build.
+
+It is that run's plugin too, so the tests of tests/ops that it is given get the same stream.
+"""
+
+import ctypes
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+import zlib
+
+import pytest
+import torch
+
+from rl_engine import _C, backends, ops, verify
+from rl_engine.ops import _native
+from rl_engine.ops.logprob import native, rows
+from tests.gpu import compiled
+
+LIBRARY = importlib.util.find_spec("rl_engine._kernels").origin
+STREAM = 0x7F12_3456_789A  # wider than 32 bits, as real handles are
+emulator = ctypes.CDLL(LIBRARY)
+emulator.emulator_has_run.restype = ctypes.c_bool
+
+# These take most of the time. Each of their cases runs in one dtype, and in another at the other
+# width, unless RL_ENGINE_EMULATE=all. Head sizes choose the kernel, so those run in every dtype.
+SLOW_OPS = ("attention", "sample")
+
+
+def selected(op):
+    cases = [x for x in verify.cases(op) if x.dtype != torch.float64 and "heavy" not in x.tags]
+    if op not in SLOW_OPS or os.environ.get("RL_ENGINE_EMULATE") == "all":
+        return cases
+    turn = int(os.environ["LANES"]) // 32
+
+    def has_its_turn(case):
+        variants = [x for x in cases if x.name == case.name]
+        return case is variants[(zlib.crc32(case.name.encode()) + turn) % len(variants)]
+
+    return [x for x in cases if x.name.startswith("dim_") or has_its_turn(x)]
+
+
+def pytest_collection_finish():
+    """Gives the wrappers a stream for CPU tensors. The emulator refuses a launch on any other."""
+    assert _C.gpu() == "emulated", _C.__file__
+    original = _native.stream
+    for name, module in list(sys.modules.items()):
+        if name.startswith("rl_engine") and vars(module).get("stream") is original:
+            module.stream = lambda _: STREAM
+    emulator.emulator_accept_only(ctypes.c_void_p(STREAM))
+
+
+@pytest.mark.parametrize("op", [op for op in verify.TABLES if op != "group_advantages"])
+def test_table(op):
+    before, cases = emulator.emulator_launches(), selected(op)
+    failures = []
+    for case in cases:
+        print(case, file=sys.stderr, flush=True)  # for a sanitizer's report, which ends the run
+        result = verify.check(case, "native")
+        if not result.passed or result.ran != {"native"}:
+            failures.append(str(result))
+    assert not failures, "\n".join(failures)
+    assert emulator.emulator_launches() - before > len(cases) / 2 > 20
+
+
+@pytest.mark.parametrize("softcap", [None, 3.0])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_fp32_logits_give_a_16_bit_gradient(dtype, softcap):
+    """The linear ops ask for this only on a GPU, where the products take 16-bit operands."""
+    make = verify.Maker()
+    logits, tokens = make.normal((3, 4099), 2.0).float().requires_grad_(), make.integers((3,), 4099)
+    upstream = tuple(make.normal((2, 3), 1.0).float())
+    with backends.use("torch"):
+        outputs = ops.logprob_entropy(logits, tokens, temperature=0.7, softcap=softcap)
+    (want,) = torch.autograd.grad(outputs, logits, upstream)
+
+    inputs = logits.detach(), rows.Targets(tokens, None), rows.make_transform(0.7, 1.0, softcap)
+    stats, got = rows.RowStats(*torch.empty(4, 3)), torch.empty_like(want, dtype=dtype)
+    native.forward(*inputs, stats)
+    native.backward(*inputs, stats, *upstream, got)
+    torch.testing.assert_close(got.float(), want, rtol=torch.finfo(dtype).eps, atol=2e-7)
+
+
+def test_a_refused_launch_is_raised():
+    emulator.emulator_accept_only(None)
+    try:
+        with backends.use("native"), pytest.raises(RuntimeError, match="failed: invalid stream"):
+            ops.sample(torch.zeros(2, 5))
+    finally:
+        emulator.emulator_accept_only(ctypes.c_void_p(STREAM))
+
+
+def test_every_instance_of_every_kernel_has_run():
+    listing = subprocess.check_output(["nm", "--demangle", "--defined-only", LIBRARY], text=True)
+    symbols = {name: int(at, 16) for at, name in re.findall(r"^(\w+) [tT] (.*)$", listing, re.M)}
+    base = ctypes.cast(emulator.emulator_launches, ctypes.c_void_p).value
+    base -= symbols["emulator_launches"]
+    idle = []
+    for kernel in compiled.kernel_names():
+        pattern = rf"(void )?rl::gpu::(\(anonymous namespace\)::)?{kernel}(<.*>)?\((?!.*lambda).*\)"
+        instances = [name for name in symbols if re.fullmatch(pattern, name)]
+        assert instances, kernel
+        for name in instances:
+            if not emulator.emulator_has_run(ctypes.c_void_p(base + symbols[name])):
+                idle.append(name)
+    assert not idle, "\n".join(idle)
