@@ -34,7 +34,7 @@ def launch(
     """Runs `kernel` on the current stream of `device`; Triton alone would ignore the device."""
     if 0 not in grid:
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
-            kernel[grid](*args, **options)
+            kernel[grid](*args, **options, enable_fp_fusion=True)  # Triton 3.10 drops the default.
 
 
 def ceil_div(a: int, b: int) -> int:
