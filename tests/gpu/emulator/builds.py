@@ -16,7 +16,7 @@ CXX = [*build.compiler(), *build.FLAGS, "-O1"]
 # Fresh memory is NaN, so an output or a workspace that was never written shows. Recording a stack
 # for each allocation would slow Python down.
 ASAN_OPTIONS = "detect_leaks=0 malloc_fill_byte=255 max_malloc_fill_size=16777216"
-ASAN_OPTIONS += " malloc_context_size=0 detect_stack_use_after_return=0"
+ASAN_OPTIONS += " malloc_context_size=0 quarantine_size_mb=16 detect_stack_use_after_return=0"
 
 
 @contextmanager

@@ -83,6 +83,14 @@ def test_fp32_logits_give_a_16_bit_gradient(dtype, softcap):
     torch.testing.assert_close(got.float(), want, rtol=torch.finfo(dtype).eps, atol=2e-7)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_scaling_rounds_as_torch_does(dtype):
+    x, factor = verify.Maker().normal((4099,), 2.0).float(), torch.tensor(0.35)
+    got = torch.empty_like(x, dtype=dtype)
+    _native.kernels.scale_kernel.default(x, factor, got, STREAM)
+    assert torch.equal(got, (x * factor).to(dtype))
+
+
 def test_a_refused_launch_is_raised():
     emulator.emulator_accept_only(None)
     try:
