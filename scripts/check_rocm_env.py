@@ -16,9 +16,7 @@ from typing import Any, NamedTuple
 
 toolchains = runpy.run_path(str(Path(__file__).resolve().parents[1] / "csrc" / "toolchains.py"))
 
-GET_TORCH = (
-    "install a ROCm build of torch 2.11 or later, as PyTorch's install page says"
-)
+GET_TORCH = "install a ROCm build of torch 2.11 or later, as PyTorch's install page says"
 REBUILD = "pip install --no-build-isolation -e ."
 
 
