@@ -79,8 +79,7 @@ class Learner:
         rollout = self._rollout
 
         self.intact = False
-        self._policy.model.zero_grad()
-        with torch.enable_grad():
+        with torch.enable_grad(), self._optimizer.accumulating():
             losses = self._objective.backward(rollout.samples, rollout.targets)
         seconds["backward"] = time.perf_counter() - began - sum(seconds.values())
         update = self._optimizer.step()

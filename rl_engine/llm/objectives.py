@@ -72,7 +72,7 @@ class GRPOObjective:
         if not places:
             # With no gradient at all, AdamW would pass over its momentum, decay and step count.
             for parameter in self._policy.model.parameters():
-                if parameter.requires_grad and parameter.grad is None:
+                if parameter.requires_grad:
                     parameter.grad = torch.zeros_like(parameter)
             return {"loss": 0.0, **dict.fromkeys(_TOKEN_MEANS)}
         tokens = sum(map(len, places.values()))

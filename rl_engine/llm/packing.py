@@ -1,13 +1,16 @@
 """Pack samples into micro-batches as trees, so that a shared segment is computed once."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from itertools import accumulate
+from itertools import compress, takewhile
 
 import torch
 
 from rl_engine.llm.batching import MicroBatch, Tree, assemble, integers
 from rl_engine.llm.samples import Sample, Segment, by_prompt
+
+# On a GPU a short segment still costs attention a whole tile, or a library a whole call.
+_GPU_LEAST_EXTRA = 32
 
 
 class _Pack:
@@ -16,7 +19,7 @@ class _Pack:
     def __init__(self) -> None:
         self.samples: list[Sample] = []
         self.lengths: dict[Segment, int] = {}
-        """How many tokens of each segment the model runs, parents first."""
+        """How many tokens of each segment the model runs, at most."""
         self.size = 0
 
     def cost(self, sample: Sample) -> int:
@@ -74,29 +77,40 @@ def _fill(samples: Iterable[Sample], budget: int) -> list[_Pack]:
     return packs
 
 
-def _lay_out(pack: _Pack, places: dict[Sample, range], device: torch.device) -> MicroBatch:
-    number = {segment: i for i, segment in enumerate(pack.lengths)}
-    offsets = [0, *accumulate(pack.lengths.values())]
-    parents = [-1 if segment.parent is None else number[segment.parent] for segment in number]
+def _shared(a: Sample, b: Sample, least_extra: int) -> int:
+    """How many leading tokens the two can run as one: their equal segments, and what they have in
+    common after those if that is at least `least_extra` tokens."""
+    pairs = zip(a.segments, b.segments, strict=False)
+    whole = sum(len(x.ids) for x, _ in takewhile(lambda pair: pair[0].ids == pair[1].ids, pairs))
+    rest = zip(a.ids[whole:], b.ids[whole:], strict=False)
+    extra = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], rest))
+    return min(whole + extra * (extra >= least_extra), len(a.ids) - 1, len(b.ids) - 1)
 
+
+def _lay_out(pack: _Pack, places: dict[Sample, range], device: torch.device) -> MicroBatch:
+    """In sorted order, a sample shares most with the one before it, and adds only its other tokens.
+
+    So a system prompt, or an opening that completions have in common, also runs once.
+    """
+    least_extra = 1 if device.type == "cpu" else _GPU_LEAST_EXTRA
     ids: list[int] = []
     positions: list[int] = []
-    ends: dict[Segment | None, int] = {None: 0}  # the position after each segment
-    for segment, length in pack.lengths.items():
-        first = ends[segment.parent]
-        ends[segment] = first + len(segment.ids)
-        ids += segment.ids[:length]
-        positions += range(first, first + length)
+    follows: dict[int, int] = {}  # the first row of each branch, and the row before it on its path
+    rows_of: dict[Sample, list[int]] = {}
+    before: Sample | None = None
+    for sample in sorted(pack.samples, key=lambda sample: [s.ids for s in sample.segments]):
+        rows = rows_of[before][: _shared(before, sample, least_extra)] if before else []
+        new = range(len(rows), len(sample.ids) - 1)
+        if new:
+            follows[len(ids)] = rows[-1] if rows else -1
+        rows_of[sample], before = [*rows, *range(len(ids), len(ids) + len(new))], sample
+        ids += sample.ids[new.start : new.stop]
+        positions += new
 
-    predictors: list[int] = []
-    for sample in pack.samples:
-        previous = 0
-        for segment in (segment for segment in sample.segments if segment.ids):
-            start = offsets[number[segment]]
-            last = start + len(segment.ids) - 1
-            if segment.logprobs is not None:
-                predictors += [previous, *range(start, last)]
-            previous = last
-
+    offsets = sorted({len(ids), *follows, *(row + 1 for row in follows.values())})
+    parents = [bisect_right(offsets, follows.get(start, start - 1)) - 1 for start in offsets[:-1]]
+    predictors = [
+        row for sample in pack.samples for row in compress(rows_of[sample], sample.loss_mask[1:])
+    ]
     tree = Tree(integers([positions], device), torch.tensor(offsets), torch.tensor(parents))
     return assemble([ids], tree, predictors, {s: places[s] for s in pack.samples}, device)

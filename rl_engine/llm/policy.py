@@ -12,7 +12,7 @@ from torch import Tensor
 from rl_engine import backends, ops
 from rl_engine.backends._selection import forced
 from rl_engine.errors import UserError
-from rl_engine.llm import bridge, checkpointing, head, packability
+from rl_engine.llm import bridge, checkpointing, fast_layers, head, packability
 from rl_engine.llm.batching import MicroBatch, padded_batches
 from rl_engine.llm.budget import default_budget
 from rl_engine.llm.config import LoopConfig
@@ -55,6 +55,7 @@ class Policy:
         self._model_configs = bridge.configs_of(model)
         self._recomputed = checkpointing.layers_to_recompute(model, config.gradient_checkpointing)
 
+        self._lean: fast_layers.Forwards = {}
         self._output_layer = model.get_output_embeddings()
         with self.probing():
             ids = self.probe_ids(2, 5)
@@ -66,6 +67,9 @@ class Policy:
                 self._output_layer, forward, logits
             )
             self.key_shapes = self._probe_packing() if config.packing else []
+            if not self._recomputed:
+                weight = self.linear_head.layer.weight if self.linear_head else None
+                self._lean = fast_layers.for_updating(model, self.device, weight)
         self.rope_threshold = packability.rope_threshold(model)
         self.budget = config.micro_batch_tokens or default_budget(
             model, recomputed=bool(self._recomputed), holds_logits=self.linear_head is None
@@ -82,6 +86,7 @@ class Policy:
         with (
             context(),
             checkpointing.recomputing(layers, context),
+            fast_layers.replacing(self._lean if torch.is_grad_enabled() else {}),
             bridge.attending(attend, self.dtype) if attend else nullcontext(),
         ):
             return self.model(**inputs, return_dict=True)

@@ -1,7 +1,8 @@
 """The optimiser step: check the gradient, clip it, set the learning rate, run fused AdamW."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -62,6 +63,25 @@ class Optimizer:
             groups, lr=schedule.peak, betas=betas, eps=eps, weight_decay=weight_decay, fused=True
         )
         self._adamw.zero_grad()
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Surrounds the backward passes of one step, which start from no gradient.
+
+        On the CPU the gradients are allocated together first. Born one by one among the
+        activations, they would split the heap and raise its peak by a quarter of their size.
+        """
+        self._adamw.zero_grad()
+        blank = [(p, torch.zeros_like(p)) for p in self._parameters.values() if p.is_cpu]
+        versions = [zeros._version for _, zeros in blank]
+        for parameter, zeros in blank:
+            parameter.grad = zeros
+        try:
+            yield
+        finally:
+            for (parameter, zeros), version in zip(blank, versions, strict=True):
+                if parameter.grad is zeros and zeros._version == version:
+                    parameter.grad = None  # It took no part, so AdamW must pass over it.
 
     def step(self) -> dict[str, float]:
         """Apply the gradients and free them. Returns `lr`, and `grad_norm` before clipping."""

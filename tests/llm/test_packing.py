@@ -30,11 +30,30 @@ def test_the_layout_of_a_group():
     (batch,) = pack(group([1, 2], [3, 4, 9], [5, 6, 9], [7]), 100)
     assert batch.input_ids.tolist() == [[1, 2, 3, 4, 5, 6]]
     assert batch.tree.positions.tolist() == [[0, 1, 2, 3, 2, 3]]
-    assert batch.tree.offsets.tolist() == [0, 2, 4, 6, 6]
-    assert batch.tree.parents.tolist() == [-1, 0, 0, 0]
+    assert batch.tree.offsets.tolist() == [0, 2, 4, 6]
+    assert batch.tree.parents.tolist() == [-1, 0, 0]
     assert batch.tokens.tolist() == [3, 4, 9, 5, 6, 9, 7]
     assert batch.predictors.tolist() == [1, 2, 3, 1, 4, 5, 1]
     assert batch.offsets.tolist() == [0, 3, 6, 7]
+
+
+def test_common_openings_of_prompts_and_of_completions_run_once():
+    samples = group([3, 4, 5], [7, 8, 9, 10], [7, 8, 11, 12], [7, 8, 9, 10], [7, 8])
+    samples += group([3, 4, 6], [7, 8])
+    (batch,) = pack(samples, 100)
+    assert batch.input_ids.tolist() == [[3, 4, 5, 7, 8, 9, 11, 6, 7]]
+    assert batch.tree.positions.tolist() == [[0, 1, 2, 3, 4, 5, 5, 2, 3]]
+    assert batch.tree.offsets.tolist() == [0, 2, 4, 5, 6, 7, 9]
+    assert batch.tree.parents.tolist() == [-1, 0, 1, 2, 2, 0]
+    naive.assert_trainer_matches(tiny.policy(tiny.model()), samples)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_samples_from_few_tokens_branch_everywhere_and_still_match(seed):
+    draw = random.Random(seed)
+    words = [draw.choices([3, 4], k=draw.randint(1, 6)) for _ in range(24)]
+    samples = [s for i in range(0, 24, 6) for s in group(*words[i : i + 6])]
+    naive.assert_trainer_matches(tiny.policy(tiny.model("mistral")), samples)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -51,12 +70,12 @@ def test_nothing_leaks_between_packed_samples(family, target):
 
 
 def test_groups_stay_whole_and_share_micro_batches():
-    samples = [s for n in (10, 3, 9, 2) for s in group([5] * n, [6, 7, 8], [9, 9, 9])]
+    samples = [s for n in (10, 3, 9, 2) for s in group([n] * n, [6, 7, 8], [11, 9, 9])]
     assert sizes(pack(samples, 20)) == [14 + 6, 13 + 7]
 
 
 def test_a_group_over_the_budget_is_split_evenly_and_a_sample_over_it_runs_alone():
-    samples = group([5] * 10, *[[6] * 6] * 8)
+    samples = group([5] * 10, *[[i] * 6 for i in range(8)])
     assert sizes(pack(samples, 50)) == [50]
     assert sizes(pack(samples, 49)) == [30, 30]
     assert sizes(pack(samples, 1)) == [15] * 8
@@ -69,7 +88,7 @@ def test_the_default_budget_suits_the_model_and_does_not_repeat_a_long_prompt():
     policy = tiny.policy(model)
     assert 700 < policy.budget < 800
     assert tiny.policy(model, gradient_checkpointing=True).budget == 2048
-    samples = group([5] * 1024, *[[6] * 129] * 8)
+    samples = group([5] * 1024, *[[i] * 129 for i in range(8)])
     assert sizes(policy.micro_batches(token_places(samples))) == [2048]
 
 

@@ -138,8 +138,8 @@ def test_a_group_of_equal_rewards_is_skipped_but_counted(settings, skips, update
     assert metrics["logprob_gap"] < 1e-5
 
     run = rows[3:] if skips else rows
-    prompts = sum(len(row["prompt_ids"]) for row in run[::3])
-    tokens = prompts + sum(len(row["completion_ids"]) - 1 for row in run)
+    sequences = [(*s["prompt_ids"], *s["completion_ids"]) for s in run]
+    tokens = len({ids[:n] for ids in sequences for n in range(1, len(ids))})
     assert shapes[-1] == (1, tokens) if trainer.config.packing else shapes[-1][0] == len(run)
 
 

@@ -98,3 +98,15 @@ def test_a_non_finite_gradient_is_named_and_changes_nothing(value):
 def test_a_frozen_model_is_refused():
     with pytest.raises(UserError, match="nothing to train"):
         optimizer(network().requires_grad_(False))
+
+
+def test_a_parameter_that_takes_no_part_is_left_alone():
+    used, unused = (torch.nn.Parameter(torch.ones(2, 2)) for _ in range(2))
+    named = {"used": used, "unused": unused}.items()
+    optimizer = Optimizer(named, Schedule(peak=0.1, horizon=1), weight_decay=0.5)
+    with optimizer.accumulating():
+        for _ in range(2):
+            used.sum().backward()
+    assert used.grad.tolist() == [[2, 2], [2, 2]]
+    optimizer.step()
+    assert unused.tolist() == [[1, 1], [1, 1]]

@@ -1,0 +1,55 @@
+import pytest
+import torch
+from torch import nn
+
+from rl_engine import backends
+from rl_engine.llm import fast_layers
+from tests.llm import tiny
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("shape", [(1, 19), (2, 33, 19), (500, 19), (0, 19)])
+def test_a_decoding_linear_gives_the_plain_answer(shape, spy):
+    layer, x = nn.Linear(19, 45), torch.randn(shape)
+    forwards = fast_layers.for_decoding(layer, CPU, torch.float32)
+    with torch.no_grad(), fast_layers.replacing(forwards), spy:
+        got = layer(x)
+    torch.testing.assert_close(got, layer(x))
+    assert len(spy.kernels) == (0 < x.numel() < 500 * 19)
+    assert "forward" not in vars(layer)
+
+
+def test_forcing_pytorch_leaves_the_layers_alone():
+    with backends.use("torch"):
+        assert fast_layers.for_decoding(nn.Linear(2, 2), CPU, torch.float32) == {}
+
+
+def test_a_lean_mlp_keeps_half_and_repeats_no_product(spy):
+    mlp = tiny.model().model.layers[0].mlp
+    x = torch.randn(1, 7, mlp.down_proj.out_features, requires_grad=True)
+    kept, gradients = [], []
+    for forwards in ({}, fast_layers.for_updating(mlp, CPU)):
+        saved = []
+        hooks = torch.autograd.graph.saved_tensors_hooks(
+            lambda t, saved=saved: saved.append(t) or t, lambda t: t
+        )
+        with spy:
+            with fast_layers.replacing(forwards), hooks:
+                y = mlp(x)
+            gradients.append(torch.autograd.grad(y.square().sum(), (x, *mlp.parameters())))
+        kept.append(sum(t.numel() == 7 * mlp.down_proj.in_features for t in saved))
+    assert kept == [4, 2]
+    assert sum(call[0] == torch.ops.aten.mm.default for call in spy.calls) == 2 * 9
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+
+def test_an_mlp_with_the_same_parts_but_a_clamp_is_left_alone():
+    mlp = tiny.model().model.layers[0].mlp
+
+    class Clamped(type(mlp)):
+        def forward(self, x):
+            return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=7)) * self.up_proj(x))
+
+    mlp.__class__ = Clamped
+    assert fast_layers.for_updating(mlp, CPU) == {}
