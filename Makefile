@@ -60,6 +60,7 @@ format: $(VENV)/.dev-extra
 
 bench: $(VENV)/.bench-extra build
 	$(BIN)/python -m benchmarks.cpu_kernels
+	$(BIN)/python -m benchmarks.grpo_step $(if $(GSM8K),--gsm8k $(GSM8K))
 
 docs: $(VENV)/.docs-extra
 	$(BIN)/mkdocs build --strict

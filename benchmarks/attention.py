@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.measure import Row, close
 from rl_engine import ops
@@ -20,7 +21,7 @@ def attention_row(
     heads: tuple[int, int],
     dim: int,
     shared: bool,
-    target: float | None,
+    target: float,
 ) -> Row:
     """With `shared` we get the prompt once; without, the same whole sequences as the peer."""
     tokens, whole = prompt + completions * length, prompt + length
@@ -56,12 +57,24 @@ def attention_row(
         return torch.autograd.grad(out, batch, d_batch)
 
     def agree(got: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
+        tolerance = 1e-4 if dtype == torch.float32 else 2e-2
+        if theirs[0].ndim == 3:  # another of our own back ends
+            return close(got, theirs, tolerance)
         rows = [x.transpose(1, 2).flatten(0, 1).float() for x in theirs]
         if shared:
             rows = [
                 x.new_zeros(tokens, *x.shape[1:]).index_add_(0, index.flatten(), x) for x in rows
             ]
-        return close(got, rows, 1e-4 if dtype == torch.float32 else 2e-2)
+        return close(got, rows, tolerance)
+
+    peers = {"SDPA": sdpa}
+    if device == "cuda" and dtype != torch.float32:  # The target names torch's second choice there.
+
+        def flash() -> Sequence[Tensor]:
+            with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+                return sdpa()
+
+        peers = {"FlashAttention-2 (torch's)": flash, "SDPA's own choice": sdpa}
 
     # Two products forward and five backward, done here as one square product of as many FLOPs.
     side = round((7 * pairs * heads[0] * dim) ** (1 / 3) / 64) * 64
@@ -70,8 +83,8 @@ def attention_row(
         f"attention with backward, a prompt of {prompt} and {completions} x {length} tokens, "
         f"{heads[0]} heads over {heads[1]}, D {dim}, {'shared' if shared else 'not shared'}",
         ours,
-        {"SDPA": sdpa},
+        peers,
         ("its FLOPs", lambda: torch.mm(square, square, out=out)),
-        {"SDPA": target} if target else {},
+        {next(iter(peers)): target} if target else {},
         agree=agree,
     )

@@ -5,6 +5,7 @@ python -m benchmarks.gpu_kernels [logprob linear gae sample attention decode]
 
 import argparse
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -125,8 +126,9 @@ def attention() -> Iterator[Row]:
     shapes = (16_384, 28, 2048, (32, 8), 128), (1024, 8, 256, (14, 2), 64)
     for prompt, completions, length, heads, dim in shapes:
         sizes = {"prompt": prompt, "completions": completions, "length": length, "dim": dim}
-        target = 4 if prompt == 16_384 else None
-        yield attention_row("cuda", BF16, **sizes, heads=heads, shared=True, target=target)
+        large = prompt == 16_384
+        row = attention_row("cuda", BF16, **sizes, heads=heads, shared=True, target=4 * large)
+        yield replace(row, too_slow=("native",) if large else ())
 
 
 def decode() -> Iterator[Row]:
@@ -176,7 +178,7 @@ def with_each_backend(row: Row, names: Sequence[str]) -> Row:
     with backends.record() as default:
         row.ours()
     chosen, others = set().union(*default.values()), {}
-    for name in (name for name in names if name not in chosen):
+    for name in (name for name in names if name not in (*chosen, *row.too_slow)):
         try:
             with backends.record() as used:
                 forcing(name)
@@ -202,12 +204,16 @@ def main() -> int:
         parser.error("these benchmarks need a GPU")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     torch.manual_seed(0)
-    rows = (
-        with_each_backend(row, options.backends) for name in options.names for row in ROWS[name]()
-    )
-    met = [measure.report(row, options.rounds) for row in rows]
+    met, status = [], 0
+    for name in options.names:
+        try:
+            for row in ROWS[name]():
+                met.append(measure.report(with_each_backend(row, options.backends), options.rounds))
+        except Exception:  # The other rows are still worth having.
+            traceback.print_exc()
+            status = 1
     print(f"\n{sum(met)} of {len(met)} rows meet their targets")
-    return 0
+    return status
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import torch
 
 from benchmarks import measure
 
-PROMPTS, GROUP = 4, 8
+GROUP = 8
 LR = 1e-8  # Too small to change what the model says, so the lengths stay comparable.
 
 
@@ -21,14 +21,15 @@ LR = 1e-8  # Too small to change what the model says, so the lengths stay compar
 class Job:
     model: str
     questions: list[str]
-    """`PROMPTS` for each step, in order. The first step is the warm-up."""
+    """`prompts` for each step, in order. The first step is the warm-up."""
+    prompts: int
     max_new_tokens: int
     trl_micro_batch: int
     threads: int
 
     @property
     def steps(self) -> int:
-        return len(self.questions) // PROMPTS
+        return len(self.questions) // self.prompts
 
     @property
     def rows(self) -> list[dict[str, Any]]:
@@ -64,7 +65,7 @@ def rl_engine(job: Job, folder: Path) -> Measurement:
 
     config = GRPOConfig(
         steps=job.steps + 1,  # The last step would save the run, so it is never taken.
-        prompts_per_step=PROMPTS,
+        prompts_per_step=job.prompts,
         group_size=GROUP,
         max_new_tokens=job.max_new_tokens,
         lr=LR,
@@ -73,7 +74,7 @@ def rl_engine(job: Job, folder: Path) -> Measurement:
         precision="fp32",
         checkpoint_every=0,
     )
-    rows = job.rows + job.rows[:PROMPTS]
+    rows = job.rows + job.rows[: job.prompts]
     trainer = GRPOTrainer(job.model, rows, [rank_in_group], config, out=folder / "run")
     running, timed = trainer.steps(), []
     measure.reset_peak_memory()
@@ -135,7 +136,7 @@ def trl(job: Job, folder: Path) -> Measurement:
         max_steps=job.steps,
         num_generations=GROUP,
         per_device_train_batch_size=job.trl_micro_batch,
-        gradient_accumulation_steps=PROMPTS * GROUP // job.trl_micro_batch,
+        gradient_accumulation_steps=job.prompts * GROUP // job.trl_micro_batch,
         max_completion_length=job.max_new_tokens,
         generation_kwargs={"use_cache": True},
         learning_rate=LR,

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from benchmarks import grpo_sides, measure
-from benchmarks.grpo_sides import GROUP, PROMPTS, SIDES, Job, Measurement, Step
+from benchmarks.grpo_sides import GROUP, SIDES, Job, Measurement, Step
 
 
 @dataclass(frozen=True)
@@ -36,27 +36,25 @@ WORKLOADS = {"math": Workload(64, 8, 3, memory=0.5), "short": Workload(12, 32, 5
 
 
 def questions(workload: str, gsm8k: Path, count: int) -> list[str]:
-    """A step's prompts all differ, so that only the sharing within a group can be used."""
+    """A step's prompts all differ."""
     if workload == "math":
         texts = [json.loads(line)["question"] for line in gsm8k.read_text().splitlines()]
     else:
         sums = [(a, b) for a in (7, 8, 9, 6) for b in (5, 6, 7, 8)]
+        sums += [(a, b) for a in range(10) for b in range(10) if (a, b) not in sums]
         texts = [f"What is {a} + {b}? Answer with just the number." for a, b in sums]
     return list(islice(cycle(texts), count))
 
 
 def matrix_rate() -> float:
-    """FLOP/s on a large product, by the faster of torch's kernel and ours."""
-    a, b, out = torch.randn(2048, 576), torch.randn(1536, 576).T, torch.empty(2048, 1536)
-    products: dict[str, Callable[[], object]] = {
-        "torch": partial(torch.mm, a, b, out=out),
-        "ours": partial(torch.ops.rl_engine.matmul_kernel, a, b, False, out),
-    }
-    return 2 * a.numel() * b.shape[1] / min(measure.medians(products, 9).values())
+    """FLOP/s on a large product."""
+    a, b, out = torch.randn(2048, 1536), torch.randn(1536, 576), torch.empty(2048, 576)
+    product = partial(torch.mm, a, b, out=out)
+    return 2 * a.numel() * b.shape[1] / measure.medians({"mm": product}, 9)["mm"]
 
 
 def flop_counter(name: str) -> Callable[[Step], float]:
-    """The least arithmetic of a step for a dense model: each prompt once, and no padding."""
+    """The arithmetic of a step for a dense model, with each prompt once and no padding."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     config = AutoConfig.from_pretrained(name)
@@ -68,10 +66,11 @@ def flop_counter(name: str) -> Callable[[Step], float]:
     per_pair = 2 * config.num_hidden_layers * config.hidden_size
 
     def flops(step: Step) -> float:
-        prompt = step.prompt_tokens / PROMPTS
+        prompts = len(step.completion_lengths) // GROUP
+        prompt = step.prompt_tokens / prompts
         fed = [length - 1 for length in step.completion_lengths]  # The last token is only scored.
-        pairs = PROMPTS * prompt**2 / 2 + sum(n * (prompt + n / 2) for n in fed)
-        forward = layers * (step.prompt_tokens + sum(fed)) + head * (PROMPTS + sum(fed))
+        pairs = prompts * prompt**2 / 2 + sum(n * (prompt + n / 2) for n in fed)
+        forward = layers * (step.prompt_tokens + sum(fed)) + head * (prompts + sum(fed))
         # Two FLOPs a product; one pass to sample, one to score, and two for the gradients.
         return 2 * 4 * (forward + per_pair * pairs)
 
@@ -127,6 +126,7 @@ def parse() -> argparse.Namespace:
     add("--gsm8k", type=Path, help="GSM8K as JSON Lines, with a `question` on each line")
     add("--sides", nargs="+", choices=SIDES, default=list(SIDES))
     add("--steps", type=int, default=3, help="timed steps, after one to warm up")
+    add("--prompts", type=int, default=4, help="in a step; the targets are for 4")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--trl-micro-batch", type=int, choices=(1, 2, 4, 8, 16, 32), help="to tune the peer")
     add("--save", type=Path, help="write every figure to this JSON file")
@@ -155,14 +155,15 @@ def main() -> int:
         workload = WORKLOADS[name]
         job = Job(
             options.model,
-            questions(name, options.gsm8k, PROMPTS * (options.steps + 1)),
+            questions(name, options.gsm8k, options.prompts * (options.steps + 1)),
+            options.prompts,
             workload.max_new_tokens,
             options.trl_micro_batch or workload.trl_micro_batch,
             torch.get_num_threads(),
         )
         print(
-            f"\n{name}: {PROMPTS} prompts x {GROUP} completions of up to {job.max_new_tokens} "
-            f"tokens; TRL in micro-batches of {job.trl_micro_batch}",
+            f"\n{name}: {options.prompts} prompts x {GROUP} completions of up to "
+            f"{job.max_new_tokens} tokens; TRL in micro-batches of {job.trl_micro_batch}",
             flush=True,
         )
         sides, saved[name] = {}, {"trl_micro_batch": job.trl_micro_batch}

@@ -28,6 +28,8 @@ class Row:
     """Target: our time as a multiple of the limit's."""
     at_most_ms: float | None = None
     """Target: our time."""
+    too_slow: tuple[str, ...] = ()
+    """Back ends that would take minutes."""
     others: dict[str, Run] = field(default_factory=dict)
     """Our op on the back ends that were not chosen."""
     tolerance: float = 1e-3
