@@ -7,12 +7,13 @@
 #include "api/loss.h"
 #include "api/matmul.h"
 #include "api/sample.h"
+#include "api/scale.h"
 #include "api/scan.h"
 
-#define RL_FOR_EACH_GPU_KERNEL(X)                                                              \
-  X(LogprobForward)                                                                            \
-  X(LogprobBackward) X(Sample) X(Scan) X(PolicyTerms) X(AttentionForward) X(AttentionBackward) \
-      X(Decode)
+#define RL_FOR_EACH_GPU_KERNEL(X) \
+  X(LogprobForward)               \
+  X(LogprobBackward)              \
+  X(Sample) X(Scale) X(Scan) X(PolicyTerms) X(AttentionForward) X(AttentionBackward) X(Decode)
 
 #define RL_FOR_EACH_KERNEL(X) RL_FOR_EACH_GPU_KERNEL(X) X(Matmul)
 

@@ -46,6 +46,10 @@ void multiply_columns(const Matmul& x, int64_t begin, int64_t end) {
 
 void run(const Matmul& x, const Context& context) {
   if (x.m == 0 || x.n == 0) return;
+  if (x.k == 0) {
+    for (int64_t i = 0; !x.add && i < x.m * x.n; ++i) x.c.at(i / x.n, i % x.n) = 0;
+    return;
+  }
   const int64_t share = round_up(ceil_div(x.n, context.threads), kTileRows);
   parallel(context, ceil_div(x.n, share), share * x.k, [&](int64_t task) {
     for (int64_t i = 0; i < x.m; i += kBatch) {

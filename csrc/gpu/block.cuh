@@ -37,7 +37,7 @@ RL_DEVICE void store(T* to, int64_t stride, int64_t n, const float (&values)[N])
   using P = Pack<T, N>;
   P pack;
 #pragma unroll
-  for (int i = 0; i < N; ++i) narrow(values[i], pack.values[i]);
+  for (int i = 0; i < N; i += 2) narrow_pair(values[i], values[i + 1], pack.values + i);
   if (stride == 1 && n >= N && aligned_for<P>(to)) {
     *reinterpret_cast<P*>(to) = pack;
     return;

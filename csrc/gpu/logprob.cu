@@ -7,6 +7,7 @@ namespace rl::gpu {
 namespace {
 
 constexpr int kBatch = 4;
+constexpr int kRounds = 4;  // batches to a thread in backward, which spreads the cost of starting
 constexpr int kForwardThreads = 256, kBackwardThreads = 256;
 
 template <class T, bool Capped>
@@ -33,11 +34,12 @@ struct Backward : LogprobBackward {
 
 // dz = d_logprob * (onehot - p) - d_entropy * p * (log p + entropy)
 template <class T, class Out, bool Capped>
-__global__ void __launch_bounds__(kBackwardThreads, 1) logprob_backward(const Backward a) {
+__global__ void __launch_bounds__(kBackwardThreads, 3) logprob_backward(const Backward a) {
   constexpr int kN = kPack<T>;
   const int64_t r = blockIdx.x / a.slices, vocab = a.logits.vocab, step = blockDim.x * kN;
-  const int64_t begin = blockIdx.x % a.slices * kBatch * step, first = begin + threadIdx.x * kN;
-  const int64_t end = least(begin + kBatch * step, vocab);
+  const int64_t begin = blockIdx.x % a.slices * kRounds * kBatch * step,
+                first = begin + threadIdx.x * kN;
+  const int64_t end = least(begin + kRounds * kBatch * step, vocab);
   Out* out = static_cast<Out*>(a.d_logits) + r * vocab;
   if (a.mask && !a.mask[r]) {
     const float zeros[kN] = {};
@@ -59,15 +61,18 @@ __global__ void __launch_bounds__(kBackwardThreads, 1) logprob_backward(const Ba
 #pragma unroll
     for (int b = 0; b < kBatch; ++b) {
       const int64_t column = start + b * step;
-      const int chosen = token >= column && token < column + kN ? token - column : -1;
       float d[kN];
 #pragma unroll
       for (int i = 0; i < kN; ++i) {
         const float log2_p = fmaf(y[b][i] - peak, gain2, -log2_sum);
         d[i] = fast_exp2(log2_p) * fmaf(slope, fmaxf(log2_p, kLog2Floor), constant);
-        if (i == chosen) d[i] += d_logprob;
-        if (Capped) d[i] *= fmaxf(fmaf(-y[b][i], y[b][i], 1.0f), 0.0f);
       }
+      if (static_cast<uint64_t>(token) - column < kN) {
+#pragma unroll
+        for (int i = 0; i < kN; ++i) d[i] += token == column + i ? d_logprob : 0.0f;
+      }
+#pragma unroll
+      for (int i = 0; Capped && i < kN; ++i) d[i] *= fmaxf(fmaf(-y[b][i], y[b][i], 1.0f), 0.0f);
       if (column < end) store(out + column, 1, end - column, d);
     }
   });
@@ -76,7 +81,7 @@ __global__ void __launch_bounds__(kBackwardThreads, 1) logprob_backward(const Ba
 template <class T, class Out>
 void launch_backward(const LogprobBackward& a, const Context& context) {
   const int threads = threads_for(a.logits.vocab, kBatch * kPack<T>, kBackwardThreads);
-  const uint32_t slices = ceil_div(a.logits.vocab, threads * kBatch * kPack<T>);
+  const uint32_t slices = ceil_div(a.logits.vocab, threads * kRounds * kBatch * kPack<T>);
   launch(a.transform.squash ? logprob_backward<T, Out, true> : logprob_backward<T, Out, false>,
          {a.logits.rows * slices, threads}, context, Backward{a, slices});
 }

@@ -14,6 +14,7 @@
 #include <cstring>
 #include <stdexcept>
 #include <string>
+#include <type_traits>
 
 #include "api/kernels.h"
 
@@ -103,6 +104,24 @@ RL_DEVICE void narrow(float x, BFloat16& to) {
   to.bits = __bfloat16_as_ushort(__float2bfloat16_rn(x));
 }
 #endif
+
+// NVIDIA's conversion of a pair runs at full rate, and that of one value at a fraction of it.
+template <class T>
+RL_DEVICE void narrow_pair(float x, float y, T* to) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(T) == 2) {
+    uint32_t pair;
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(y), "f"(x));
+    } else {
+      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(y), "f"(x));
+    }
+    to[0].bits = pair, to[1].bits = pair >> 16;
+    return;
+  }
+#endif
+  narrow(x, to[0]), narrow(y, to[1]);
+}
 
 // Calls body with a value of the storage type that `dtype` names.
 template <class Body>

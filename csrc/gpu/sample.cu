@@ -6,11 +6,17 @@ namespace rl::gpu {
 namespace {
 
 constexpr int kThreads = 1024;
-constexpr int kBatch = 2;
+constexpr int kStash = 11;
+
+struct Memory {
+  Slots slots;
+  float stash[kStash * kThreads];
+};
 
 template <class T>
 struct Sampler {
   static constexpr int kN = kPack<T>;
+  static constexpr int kBatch = 8 / kN;  // what 1024 threads have registers for
   using Batch = const float (&)[kBatch][kN];
 
   LogitRow<T> row;
@@ -22,39 +28,54 @@ struct Sampler {
     return clamp(peak + log2_weight / gain2, -FLT_MAX, peak);
   }
 
-  struct Split {
-    float measure;       // the mass, or the number, of the tokens at or above the pivot
-    float above, below;  // the logits nearest to the pivot on each side
-  };
-
-  template <bool ByMass>
-  RL_DEVICE Split split(float pivot) const {
-    Split s{0, kInf, -kInf};
-    row.template sweep<kBatch>([&](int64_t, Batch ys) {
-      float measure = 0;
+  template <class Body>
+  RL_DEVICE void for_each(const Body& body) const {
+    row.template sweep<kBatch>([&](int64_t, Batch y) {
 #pragma unroll
-      for (int i = 0; i < kBatch * kN; ++i) {
-        const float y = ys[i / kN][i % kN], w = ByMass ? weight(y) : 1.0f;
-        if (y >= pivot) measure += w, s.above = fminf(s.above, y);
-        if (y < pivot) s.below = fmaxf(s.below, y);
-      }
-      s.measure += measure;
+      for (int i = 0; i < kBatch * kN; ++i) body(y[i / kN][i % kN]);
     });
-    return {block_reduce(s.measure, Add{}), block_reduce(s.above, Min{}),
-            block_reduce(s.below, Max{})};
   }
 
-  // The highest logit from `low` up such that the tokens at or above it reach `wanted`. Bounds snap
-  // to real logits, so ties and outliers cost one pass each.
+  RL_DEVICE float mass_from(float low) const {
+    float mass = 0;
+    for_each([&](float y) { mass += y >= low ? weight(y) : 0.0f; });
+    return block_reduce(mass, Add{});
+  }
+
+  // The highest logit from `low` up such that the tokens at or above it reach `wanted`, in mass or
+  // in number. Bounds snap to real logits, so ties and outliers cost one pass each. Once every
+  // thread's remaining candidates fit its stash, passes read that instead of the row.
   template <bool ByMass>
   RL_DEVICE float cutoff(float low, float wanted) const {
-    for (float high = peak; low < high;) {
-      const float middle = low / 2 + high / 2;
-      const Split s = split<ByMass>(middle > low ? fminf(middle, high) : high);
-      if (s.measure >= wanted) {
-        low = s.above;
+    float* stash = shared<Memory>().stash + threadIdx.x;
+    int count = 0;
+    float settled = 0;  // this thread's tokens above those stashed
+    for (float high = peak, stashed = kInf; low < high;) {
+      const float middle = low / 2 + high / 2, pivot = middle > low ? fminf(middle, high) : high;
+      float measure = 0, above = kInf, below = -kInf;  // the last two: the pivot's neighbours
+      const auto visit = [&](float y, float w) {
+        if (y >= pivot) measure += w, above = fminf(above, y);
+        if (y < pivot) below = fmaxf(below, y);
+      };
+      if (stashed <= kStash) {
+        for (int i = 0; i < count; ++i)
+          visit(stash[i * kThreads], ByMass ? weight(stash[i * kThreads]) : 1);
       } else {
-        high = s.below;
+        count = 0, settled = 0;
+        for_each([&](float y) {
+          const float w = ByMass ? weight(y) : 1;
+          const bool over = y > high, candidate = !over && y >= low;
+          settled += over ? w : 0.0f;
+          visit(over ? -kInf : y, w);
+          if (candidate && count < kStash) stash[count * kThreads] = y;
+          count += candidate;
+        });
+        stashed = block_reduce(static_cast<float>(count), Max{});
+      }
+      if (block_reduce(settled + measure, Add{}) >= wanted) {
+        low = fminf(block_reduce(above, Min{}), high);
+      } else {
+        high = block_reduce(below, Max{});
       }
     }
     return low;
@@ -120,7 +141,7 @@ template <class T>
 __global__ void __launch_bounds__(kThreads) sample(const Sample a) {
   const int64_t r = blockIdx.x;
   const LogitRow<T> row(a.logits, r, 0.0f);
-  const Softmax softmax = reduce<kBatch>(row, a.gain);
+  const Softmax softmax = reduce<2>(row, a.gain);
   const Sampler<T> sampler{row, softmax.peak, a.gain * kLog2e};
   int64_t token = 0;
   if (softmax.total > 0 && a.greedy) {
@@ -129,7 +150,7 @@ __global__ void __launch_bounds__(kThreads) sample(const Sample a) {
     float cut = sampler.logit_of(-127.0f);
     if (a.top_k) cut = sampler.template cutoff<false>(cut, a.top_k);
     if (a.top_p < 1) {
-      const float mass = a.top_k ? sampler.template split<true>(cut).measure : softmax.total;
+      const float mass = a.top_k ? sampler.mass_from(cut) : softmax.total;
       // Tokens lighter than this hold less than 1 - top_p of the mass even all together.
       const float light = log2f(static_cast<float>(1 - a.top_p) * mass / row.vocab) - 1;
       cut = sampler.template cutoff<true>(fmaxf(cut, sampler.logit_of(light)), a.top_p * mass);
@@ -145,7 +166,7 @@ void run(const Sample& a, const Context& context) {
   // `draw` needs two warps to split a range between.
   const int threads = most(threads_for(a.logits.vocab, 32, kThreads), 128);
   with_type(a.logits.dtype, [&](auto type) {
-    launch(sample<decltype(type)>, {a.logits.rows, threads, sizeof(Slots)}, context, a);
+    launch(sample<decltype(type)>, {a.logits.rows, threads, sizeof(Memory)}, context, a);
   });
 }
 

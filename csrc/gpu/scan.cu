@@ -36,15 +36,17 @@ struct Launch : Scan {
 // Given each thread's map, finds the x that enters it from the steps after.
 class Solver {
  public:
-  // `own` numbers this thread's steps: by row, and then by time.
-  RL_DEVICE Solver(int own, int tiles) : own_(own), tiles_(tiles) {}
+  // `own` numbers this thread's steps: by row, and then by time. If they are `in_order`, that
+  // is every thread's own number, and no map need change hands.
+  RL_DEVICE Solver(int own, int tiles, bool in_order)
+      : own_(own), tiles_(tiles), in_order_(in_order) {}
 
   RL_DEVICE float operator()(Map map) {
     Exchange& memory = shared<Exchange>();
     const auto slot = [](int i) { return i + i / 32; };  // against bank conflicts
-    memory.maps[slot(own_)] = map;
+    if (!in_order_) memory.maps[slot(own_)] = map;
     __syncthreads();
-    map = memory.maps[slot(threadIdx.x)];
+    if (!in_order_) map = memory.maps[slot(threadIdx.x)];
     const auto from_lane = [&](int i) {
       return Map{shuffle(map.term, i % kWarp), shuffle(map.decay, i % kWarp)};
     };
@@ -58,17 +60,20 @@ class Solver {
     if (lane() == 0) memory.tiles[warp()] = map;
     __syncthreads();
     float entering = 0;
-    for (int first = warp() / tiles_ * tiles_, tile = first + tiles_ - 1; tile >= first; --tile) {
+    for (int first = warp() & -tiles_, tile = first + tiles_ - 1; tile >= first; --tile) {
       if (tile == warp()) entering = carry_;
       carry_ = memory.tiles[tile](carry_);
     }
-    memory.inputs[slot(threadIdx.x)] = lane() + 1 < kWarp ? rest(entering) : entering;
+    if (lane() + 1 < kWarp) entering = rest(entering);
+    if (in_order_) return entering;
+    memory.inputs[slot(threadIdx.x)] = entering;
     __syncthreads();
     return memory.inputs[slot(own_)];
   }
 
  private:
   const int own_, tiles_;
+  const bool in_order_;
   float carry_ = 0;
 };
 
@@ -79,8 +84,10 @@ RL_DEVICE Map compose(const Map (&steps)[kSteps]) {
   return map;
 }
 
-template <bool VTrace>
-__global__ void __launch_bounds__(kMaxThreads, VTrace ? 1 : 2) scan(const Launch a) {
+// Plain is the common case of GAE with no mask and one gamma, lean enough for two blocks at a time.
+template <bool VTrace, bool Plain>
+__global__ void __launch_bounds__(kMaxThreads, Plain ? 2 : 1) scan(Launch a) {
+  if (Plain) a.mask.data = nullptr, a.discounts.data = nullptr;
   const int rows = least(a.rows_per_block, warps()), per_row = blockDim.x / rows;
   const int row = a.along_time ? threadIdx.x / per_row : threadIdx.x % rows;
   const int place = a.along_time ? threadIdx.x % per_row : threadIdx.x / rows;
@@ -89,12 +96,13 @@ __global__ void __launch_bounds__(kMaxThreads, VTrace ? 1 : 2) scan(const Launch
   // With 64 lanes a block may have fewer warps than rows, and takes those in turns.
   for (int turn = 0; turn < a.rows_per_block; turn += rows) {
     const int64_t b = int64_t{blockIdx.x} * a.rows_per_block + turn + row;
-    Solver next_value_of(row * per_row + place, per_row / kWarp), excess_of = next_value_of;
+    Solver next_value_of(row * per_row + place, per_row / kWarp, a.along_time),
+        excess_of = next_value_of;
     for (int64_t t = (a.time - 1) / span * span + place * kSteps; t >= 0; t -= span) {
       const int n = b < a.batch ? most<int64_t>(least<int64_t>(a.time - t, kSteps), 0) : 0;
       const auto read = [&](const auto& x) {
-        const bool present = x.data && n > 0;
-        return load<kSteps>(present ? &x.at(b, t) : x.data, x.time_stride, present ? n : 0);
+        decltype(load<kSteps>(x.data, 1, 0)) none = {};
+        return x.data && n > 0 ? load<kSteps>(&x.at(b, t), x.time_stride, n) : none;
       };
       const auto rewards = read(a.rewards), values = read(a.values), discounts = read(a.discounts);
       const auto log_ratios = VTrace ? read(a.log_ratios) : Pack<float, kSteps>{};
@@ -104,7 +112,12 @@ __global__ void __launch_bounds__(kMaxThreads, VTrace ? 1 : 2) scan(const Launch
       const auto shown = [&](int s) { return a.mask.data ? mask.values[s] : s < n; };
 
       Map steps[kSteps], advantage[kSteps];
-      if (!a.next_values.data) {  // A hidden step passes on the value that follows it.
+      if (!a.next_values.data && !a.mask.data) {
+#pragma unroll
+        for (int s = 1; s < kSteps; ++s) next_values.values[s - 1] = values.values[s];
+        if (n > 0 && t + kSteps < a.time)
+          next_values.values[kSteps - 1] = a.values.at(b, t + kSteps);
+      } else if (!a.next_values.data) {  // A hidden step passes on the value that follows it.
 #pragma unroll
         for (int s = 0; s < kSteps; ++s) steps[s] = shown(s) ? Map{values.values[s], 0} : Map{0, 1};
         float value = next_value_of(compose(steps));
@@ -155,8 +168,10 @@ void run(const Scan& a, const Context& context) {
     for (rows = 1; rows * 32 < threads && threads / rows * kSteps >= 2 * a.time;) rows *= 2;
   }
   while (rows >= 2 * a.batch && rows > 1) rows /= 2;
-  launch(a.log_ratios.data ? scan<true> : scan<false>,
-         {ceil_div(a.batch, rows), threads, sizeof(Exchange)}, context,
+  void (*kernel)(Launch) = scan<false, true>;
+  if (a.mask.data || a.discounts.data) kernel = scan<false, false>;
+  if (a.log_ratios.data) kernel = scan<true, false>;
+  launch(kernel, {ceil_div(a.batch, rows), threads, sizeof(Exchange)}, context,
          Launch{a, along_time, rows});
 }
 

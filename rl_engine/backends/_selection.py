@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from rl_engine.backends import _extension, _self_check, _support
+from rl_engine.backends._tracing import constant_when_traced
 
 NAMES = ("torch", "native", "triton", "flash_attn", "sdpa")
 VARIABLE = "RL_ENGINE_BACKEND"
@@ -127,6 +128,7 @@ def select(
     return _choose(op, order, forced(), device, dtype, refusals, torch.compiler.is_compiling())
 
 
+@constant_when_traced
 def _choose(
     op: str,
     order: tuple[str, ...],
@@ -165,8 +167,3 @@ def _choose(
     for used in _state.records:
         used.setdefault(op, set()).add(backend)
     return backend
-
-
-# What torch.compiler.assume_constant_result sets, without its import of the compiler: a trace
-# runs the function once and guards on its arguments.
-_choose._dynamo_marked_constant = True  # type: ignore[attr-defined]

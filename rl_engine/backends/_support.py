@@ -8,6 +8,7 @@ import os
 import torch
 
 from rl_engine.backends import _extension
+from rl_engine.backends._tracing import constant_when_traced
 from rl_engine.errors import UserError
 
 NEEDS_GPU = "needs a GPU tensor"
@@ -90,6 +91,7 @@ def flash_attn_failure() -> str | None:
     return None
 
 
+@constant_when_traced
 def torch_has_flash(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether torch's own variable-length FlashAttention serves such tensors."""
     if device.type != "cuda" or dtype.itemsize != 2 or torch.version.hip:
@@ -97,7 +99,9 @@ def torch_has_flash(device: torch.device, dtype: torch.dtype) -> bool:
     return not _before_ampere(device) and torch.backends.cuda.is_flash_attention_available()
 
 
-torch_has_flash._dynamo_marked_constant = True  # type: ignore[attr-defined]
+@constant_when_traced
+def is_hopper(device: torch.device) -> bool:
+    return not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
 
 
 @functools.cache

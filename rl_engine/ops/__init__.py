@@ -1,5 +1,6 @@
 """The hot paths of reinforcement learning, each on the fastest back end that can run the call."""
 
+from rl_engine.ops import _trials  # noqa: F401 (gives the self-check its inputs)
 from rl_engine.ops.advantages import group_advantages
 from rl_engine.ops.linear import linear_logprob_entropy, linear_policy_loss
 from rl_engine.ops.logprob import LogprobEntropy, logprob_entropy

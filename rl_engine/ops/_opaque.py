@@ -10,7 +10,6 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-C = TypeVar("C", bound=Callable[..., Any])
 F = TypeVar("F", bound=Callable[..., tuple[Tensor, ...]])
 
 _SCHEMA_TYPES: dict[Any, str] = {
@@ -28,12 +27,6 @@ _SCHEMA_TYPES: dict[Any, str] = {
 def load(package: str, backend: str) -> ModuleType:
     """An op's module for `backend`, imported on first use so that Triton is only paid for then."""
     return importlib.import_module(f"{package}.{backend}")
-
-
-def constant_when_traced(fn: C) -> C:
-    """`torch.compiler.assume_constant_result`, without its import of the compiler."""
-    fn._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return fn
 
 
 def opaque(

@@ -35,7 +35,7 @@ def test_the_selected_back_end_does_the_work(case, target, spy):
     inputs = case.inputs(target.device)
     with spy:
         getattr(ops, case.op)(**inputs)
-    assert bool(spy.kernels) == (expected_backend(case, target) != "torch")
+    assert bool(spy.kernels) == (expected_backend(case, target) == "native")
 
 
 def test_every_op_has_a_table_with_quick_cases():

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from rl_engine.ops import losses
+from rl_engine.ops._native import kernels, stream
 from rl_engine.ops.linear import passes
 from rl_engine.ops.linear.head import Head, Wanted
 from rl_engine.ops.logprob.rows import RowStats, Targets, Transform
@@ -25,11 +26,13 @@ def _narrowed(gradients: Sequence[Tensor], head: Head, wanted: Wanted) -> list[T
     ]
 
 
-def _scaled(gradient: Tensor, upstream: Tensor, like: Tensor | None) -> Tensor:
-    """In one pass: in place, or straight into a narrower dtype where that needs no temporary."""
-    if like is None or like.dtype == gradient.dtype or gradient.is_cpu:
+def _scaled(backend: str, gradient: Tensor, upstream: Tensor, like: Tensor | None) -> Tensor:
+    """In place, or on the native back end straight into the dtype of `like`."""
+    if backend != "native" or like is None or like.dtype == gradient.dtype:
         return gradient.mul_(upstream)
-    return torch.mul(gradient, upstream, out=torch.empty_like(gradient, dtype=like.dtype))
+    out = torch.empty_like(gradient, dtype=like.dtype)
+    kernels.scale_kernel.default(gradient, upstream, out, stream(out))
+    return out
 
 
 class Recomputed(torch.autograd.Function):
@@ -108,11 +111,13 @@ class Fused(torch.autograd.Function):
             # The early gradients are scaled in place and given away, which saves a copy of the
             # weight's. A second backward pass over a retained graph forms them again.
             early, ctx.early = ctx.early, None
+            backend, transform, rows, objective = ctx.settings
             if early is None:
-                backend, transform, rows, objective = ctx.settings
                 batch = Batch(*saved[1:], *rows)
                 early = passes.fused(
                     backend, head, ctx.wanted, saved[0], transform, batch, objective
                 )[2:]
-            gradients = [_scaled(x, upstream, like) for x, like in zip(early, head, strict=True)]
+            gradients = [
+                _scaled(backend, x, upstream, like) for x, like in zip(early, head, strict=True)
+            ]
         return *_narrowed(gradients, head, ctx.wanted), *[None] * (5 + len(Batch._fields))

@@ -2,19 +2,19 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from rl_engine.backends._tracing import constant_when_traced
 from rl_engine.ops import _checks as check
-from rl_engine.ops._opaque import constant_when_traced
 from rl_engine.ops._rows import Rows, chunks
 
 # A chunk's logits fill about this much, but a chunk keeps enough rows for the products to run at
 # full speed: each one reads the whole weight.
 _CPU_CHUNK_BYTES, _CPU_MIN_ROWS = 80 << 20, 256
-_GPU_CHUNK_BYTES, _GPU_MIN_ROWS = 1 << 30, 2048
+_GPU_CHUNK_BYTES, _GPU_MIN_ROWS = 2 << 30, 2048
 
 # A 16-bit weight is widened this many elements at a time rather than copied whole.
 _SLAB_ELEMENTS = 1 << 21
@@ -159,7 +159,7 @@ def _pitch(vocab: int, like: Tensor) -> int:
 
 def _product(out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
     """`out = a @ b` or `out += a @ b`. Being in place, it is also out of autocast's reach."""
-    widen = {} if a.dtype == out.dtype else {"out_dtype": out.dtype}
+    widen: dict[str, Any] = {} if a.dtype == out.dtype else {"out_dtype": out.dtype}
     if torch.compiler.is_compiling():
         with torch.autocast(out.device.type, enabled=False):
             product = torch.mm(a, b, **widen)

@@ -8,14 +8,16 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from rl_engine.backends._selection import select
+from rl_engine.backends._support import is_hopper
 from rl_engine.ops import _checks as check
-from rl_engine.ops import _trials  # noqa: F401 (gives the self-check its inputs)
 from rl_engine.ops._opaque import load, opaque
 from rl_engine.ops.tree_attention import limits, reference
 from rl_engine.ops.tree_attention.tree import Heads, Scoring, tree_of
 
 # Best first. On the CPU, all but the last two turn the call down.
 BACKENDS = ("flash_attn", "sdpa", "triton", "native", "torch")
+# Measured on Hopper, where our Triton kernels beat torch's fused ones in every dtype.
+HOPPER_BACKENDS = ("flash_attn", "triton", "sdpa", "native", "torch")
 DECODE_BACKENDS = ("triton", "native", "torch")
 
 
@@ -52,7 +54,8 @@ def attention(
     # A traced call is checked when it runs.
     tree = None if torch.compiler.is_compiling() else tree_of(offsets, parents, q.shape[0])
     refusals = limits.of_libraries(q, offsets, parents, tree, scoring) + limits.of_heads(q)
-    backend = select("attention", BACKENDS, q.device, q.dtype, refusals)
+    order = HOPPER_BACKENDS if q.is_cuda and is_hopper(q.device) else BACKENDS
+    backend = select("attention", order, q.device, q.dtype, refusals)
     if torch.compiler.is_compiling() and (k is q or v is q or v is k):
         k, v = k.view_as(k), v.view_as(v)  # A trace refuses one tensor in two places.
     return _Attention.apply(q, k, v, offsets, parents, bool(causal), scoring, backend)

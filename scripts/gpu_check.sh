@@ -1,0 +1,65 @@
+#!/usr/bin/env bash
+# Checks and times everything on this machine's GPU, offline and in under 9 minutes.
+#
+#   scripts/gpu_check.sh [verify] [sanitize] [test] [bench] [step]      all of them by default
+#
+# It needs torch, Triton, transformers, pybind11, ninja, pytest and the GPU's toolkit, and installs
+# nothing. Logs go to $LOGS (build/gpu-check). A failed stage does not stop the others.
+set -uo pipefail
+cd "$(dirname "$0")/.." || exit
+export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
+python=${PYTHON:-python3}
+logs=${LOGS:-build/gpu-check}
+wanted=" ${*:-verify sanitize test bench step} "
+jobs=$(($(nproc) > 4 ? $(nproc) - 4 : 1))
+
+for name in $wanted; do
+  [[ " verify sanitize test bench step " == *" $name "* ]] || { echo "no such stage: $name" >&2; exit 2; }
+done
+mkdir -p "$logs"
+
+# stage NAME SECONDS COMMAND...: shows the end of the log, and returns the command's status.
+stage() {
+  local name=$1 limit=$2 began=$SECONDS status
+  shift 2
+  [[ $name == build || $wanted == *" $name "* ]] || return 0
+  timeout --kill-after=5 "$limit" "$@" >"$logs/$name.log" 2>&1
+  status=$?
+  printf '\n=== %s: exit %d after %d s\n%s\n' "$name" $status $((SECONDS - began)) \
+    "$(tail -n "${LINES_SHOWN:-60}" "$logs/$name.log" | cut -c1-200)"
+  return $status
+}
+
+LINES_SHOWN=5 stage build 75 "$python" -W ignore setup.py --quiet build_ext --inplace || exit
+"$python" -c '
+import sys, torch
+from rl_engine import _C
+if not (torch.cuda.is_available() and _C.gpu()):
+    sys.exit("needs a GPU and a build with GPU kernels; see `rl-engine doctor`")
+print(torch.cuda.get_device_name(), "| torch", torch.__version__, "|", _C.gpu())' || exit
+
+# Without the caching allocator each tensor is its own allocation, so an overrun shows.
+sanitize='
+for tool in memcheck racecheck; do
+  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $tool --error-exitcode 1 \
+    --kernel-name kns=N2rl3gpu "$0" -c "
+from rl_engine import verify
+cases = [c for c in verify.cases() if \"quick\" in c.tags and c.dtype.itemsize < 8]
+failed = [r for c in cases if not (r := verify.check(c, \"native\", \"cuda\")).passed]
+print(f\"{len(cases)} cases\", *failed, sep=\"\\n\")
+raise SystemExit(bool(failed))" || exit
+done'
+command -v compute-sanitizer >/dev/null || sanitize='echo "compute-sanitizer is not on PATH"; exit 1'
+
+failed=0
+# The checks share the GPU. The timings then have it to themselves.
+stage verify 215 "$python" -m rl_engine verify --jobs $jobs --time-limit 200 &
+stage sanitize 215 bash -c "$sanitize" "$python" &
+LINES_SHOWN=25 stage test 215 "$python" -m pytest -q --tb=short -k "not cpu" \
+  tests/ops/test_{pitfalls,invariance}.py tests/gpu/test_{*_on_hardware,sdpa_and_flash_attn}.py &
+for pid in $(jobs -p); do wait "$pid" || failed=1; done
+stage bench 130 "$python" -m benchmarks.gpu_kernels || failed=1
+stage step 100 "$python" -m benchmarks.gpu_step || failed=1
+
+echo -e "\nFinished in $SECONDS s$( ((failed)) && echo ', with failures')."
+exit $failed
