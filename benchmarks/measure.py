@@ -49,7 +49,9 @@ def seconds(run: Callable[[], object], calls: int = 1) -> float:
 
 def medians(runs: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
     """Times warm `runs` in turn, so that a slow spell of the machine hits them all alike."""
-    calls = {name: max(1, round(0.05 / seconds(run))) for name, run in runs.items()}
+    # A GPU's calls are queued several deep, as in training, so that it is not left waiting.
+    span = 0.2 if torch.cuda.is_initialized() else 0.05
+    calls = {name: max(1, round(span / seconds(run))) for name, run in runs.items()}
     times: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():

@@ -1,5 +1,7 @@
 """Log-probs and losses straight from hidden states, without ever holding all the logits."""
 
+import operator
+
 import torch
 from torch import Tensor
 
@@ -122,6 +124,8 @@ def _make_head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
         )
     if bias is not None:
         check.floating("bias", bias, torch.Size(weight.shape[:1]), hidden.device)
+    # A trace fixes the vocabulary's size in any case. torch 2.11 fails if that happens part-way.
+    operator.index(weight.shape[0])
     if hidden.is_cuda and hidden.dtype == torch.float32 and torch.is_autocast_enabled("cuda"):
         hidden = hidden.to(torch.get_autocast_dtype("cuda"))  # as the model's own head would
     return Head(hidden.reshape(-1, weight.shape[1]), weight, bias)

@@ -14,7 +14,7 @@ from rl_engine.ops.scans.steps import Steps, Trace
 STEPS = 128
 CONFIGS = {
     "rows": {"LANES": 4, "STAGES": 3, "num_warps": 4},
-    "columns": {"LANES": 16, "STAGES": 3, "num_warps": 16},
+    "columns": {"LANES": 16, "STAGES": 1, "num_warps": 8},
 }
 
 
