@@ -79,7 +79,9 @@ class Learner:
         rollout = self._rollout
 
         self.intact = False
-        with torch.enable_grad(), self._optimizer.accumulating():
+        segments = {segment for sample in rollout.samples for segment in sample.segments}
+        several = sum(len(segment.ids) for segment in segments) > self._policy.budget
+        with torch.enable_grad(), self._optimizer.accumulating(several=several):
             losses = self._objective.backward(rollout.samples, rollout.targets)
         seconds["backward"] = time.perf_counter() - began - sum(seconds.values())
         update = self._optimizer.step()

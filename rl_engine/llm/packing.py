@@ -1,16 +1,14 @@
 """Pack samples into micro-batches as trees, so that a shared segment is computed once."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from itertools import compress, takewhile
+from itertools import chain, compress
 
 import torch
 
-from rl_engine.llm.batching import MicroBatch, Tree, assemble, integers
+from rl_engine.llm import trie
+from rl_engine.llm.batching import MicroBatch, assemble
 from rl_engine.llm.samples import Sample, Segment, by_prompt
-
-# On a GPU a short segment still costs attention a whole tile, or a library a whole call.
-_GPU_LEAST_EXTRA = 32
 
 
 class _Pack:
@@ -77,40 +75,9 @@ def _fill(samples: Iterable[Sample], budget: int) -> list[_Pack]:
     return packs
 
 
-def _shared(a: Sample, b: Sample, least_extra: int) -> int:
-    """How many leading tokens the two can run as one: their equal segments, and what they have in
-    common after those if that is at least `least_extra` tokens."""
-    pairs = zip(a.segments, b.segments, strict=False)
-    whole = sum(len(x.ids) for x, _ in takewhile(lambda pair: pair[0].ids == pair[1].ids, pairs))
-    rest = zip(a.ids[whole:], b.ids[whole:], strict=False)
-    extra = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], rest))
-    return min(whole + extra * (extra >= least_extra), len(a.ids) - 1, len(b.ids) - 1)
-
-
 def _lay_out(pack: _Pack, places: dict[Sample, range], device: torch.device) -> MicroBatch:
-    """In sorted order, a sample shares most with the one before it, and adds only its other tokens.
-
-    So a system prompt, or an opening that completions have in common, also runs once.
-    """
-    least_extra = 1 if device.type == "cpu" else _GPU_LEAST_EXTRA
-    ids: list[int] = []
-    positions: list[int] = []
-    follows: dict[int, int] = {}  # the first row of each branch, and the row before it on its path
-    rows_of: dict[Sample, list[int]] = {}
-    before: Sample | None = None
-    for sample in sorted(pack.samples, key=lambda sample: [s.ids for s in sample.segments]):
-        rows = rows_of[before][: _shared(before, sample, least_extra)] if before else []
-        new = range(len(rows), len(sample.ids) - 1)
-        if new:
-            follows[len(ids)] = rows[-1] if rows else -1
-        rows_of[sample], before = [*rows, *range(len(ids), len(ids) + len(new))], sample
-        ids += sample.ids[new.start : new.stop]
-        positions += new
-
-    offsets = sorted({len(ids), *follows, *(row + 1 for row in follows.values())})
-    parents = [bisect_right(offsets, follows.get(start, start - 1)) - 1 for start in offsets[:-1]]
-    predictors = [
-        row for sample in pack.samples for row in compress(rows_of[sample], sample.loss_mask[1:])
-    ]
-    tree = Tree(integers([positions], device), torch.tensor(offsets), torch.tensor(parents))
+    sequences = [[segment.ids for segment in sample.segments] for sample in pack.samples]
+    ids, tree, rows = trie.lay_out(sequences, device, drop_last=True)
+    trained = (sample.loss_mask[1:] for sample in pack.samples)
+    predictors = [*chain(*map(compress, rows, trained))]
     return assemble([ids], tree, predictors, {s: places[s] for s in pack.samples}, device)

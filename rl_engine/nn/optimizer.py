@@ -65,14 +65,16 @@ class Optimizer:
         self._adamw.zero_grad()
 
     @contextmanager
-    def accumulating(self) -> Iterator[None]:
+    def accumulating(self, *, several: bool) -> Iterator[None]:
         """Surrounds the backward passes of one step, which start from no gradient.
 
-        On the CPU the gradients are allocated together first. Born one by one among the
-        activations, they would split the heap and raise its peak by a quarter of their size.
+        For `several` passes on the CPU, the gradients are allocated together first. Born one by
+        one among activations, they would split the heap for later passes and raise its peak.
         """
         self._adamw.zero_grad()
-        blank = [(p, torch.zeros_like(p)) for p in self._parameters.values() if p.is_cpu]
+        blank = [
+            (p, torch.zeros_like(p)) for p in self._parameters.values() if several and p.is_cpu
+        ]
         versions = [zeros._version for _, zeros in blank]
         for parameter, zeros in blank:
             parameter.grad = zeros

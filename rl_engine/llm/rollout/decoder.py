@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rl_engine import ops
+from rl_engine.llm import trie
 from rl_engine.llm.batching import integers
 from rl_engine.llm.policy import Policy
 from rl_engine.llm.rollout.graphs import Graphs, padded_size
@@ -40,20 +40,17 @@ class Decoder:
     def prefill(self, rows: Sequence[Row]) -> Tensor:
         """Store the prompts of these R rows, and return the logits `[R, V]` that follow them."""
         policy, device = self._policy, self._policy.device
-        ids = [token for row in rows for token in row.completion.prompt.ids]
-        positions = [position for row in rows for position in range(len(row.prompt))]
+        ids, tree, places = trie.lay_out([[row.completion.prompt.ids] for row in rows], device)
+        sources = integers([place for own in places for place in own], device)
         slots = integers([slot for row in rows for slot in row.prompt], device)
-        offsets = [0, *accumulate(len(row.prompt) for row in rows)]
-        layers, bounds = iter(self._cache), torch.tensor(offsets)
+        layers = iter(self._cache)
 
         def attend(q: Tensor, k: Tensor, v: Tensor, **scoring: Any) -> Tensor:
-            _store(next(layers), slots, k, v)
-            return ops.attention(q, k, v, bounds, **scoring)
+            _store(next(layers), slots, k.index_select(0, sources), v.index_select(0, sources))
+            return ops.attention(q, k, v, tree.offsets, parents=tree.parents, **scoring)
 
-        forward = partial(
-            policy.logits, integers([ids], device), integers([positions], device), attend
-        )
-        return policy.logits_at(forward, integers([end - 1 for end in offsets[1:]], device))
+        forward = partial(policy.logits, integers([ids], device), tree.positions, attend)
+        return policy.logits_at(forward, integers([own[-1] for own in places], device))
 
     def load(self, rows: Sequence[Row]) -> None:
         """Make these rows the batch. The newest token of each is the one still to be run."""
