@@ -83,7 +83,7 @@ def find_nvcc(torch: Path, cuda_version: str) -> Path:
 def cuda(nvcc: Path) -> Toolchain:
     archs = cuda_archs(nvcc)
     command = [str(nvcc), *FLAGS, "-lineinfo", "-Xcompiler=-fPIC,-fvisibility=hidden"]
-    if host := shlex.split(os.environ.get("CXX", "")):
+    if host := [x for x in shlex.split(os.environ.get("CXX", "")) if not x.startswith("-")]:
         command += ["-ccbin", host[-1]]
     for arch in archs:
         code = arch.removesuffix("+PTX").replace(".", "")

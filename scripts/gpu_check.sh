@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks and times everything on this machine's GPU, offline and in under 9 minutes.
+# Checks and times everything on this machine's GPU, offline, in under 9 minutes with 16 cores.
 #
 #   scripts/gpu_check.sh [verify] [sanitize] [test] [bench] [step]      all of them by default
 #
@@ -30,13 +30,14 @@ stage() {
   return $status
 }
 
-LINES_SHOWN=5 stage build 75 "$python" -W ignore setup.py --quiet build_ext --inplace || exit
-"$python" -c '
+LINES_SHOWN=5 stage build $(($(nproc) < 8 ? 600 : 60)) "$python" -W ignore setup.py --quiet build_ext --inplace || exit
+gpu=$("$python" -c '
 import sys, torch
 from rl_engine import _C
 if not (torch.cuda.is_available() and _C.gpu()):
     sys.exit("needs a GPU and a build with GPU kernels; see `rl-engine doctor`")
-print(torch.cuda.get_device_name(), "| torch", torch.__version__, "|", _C.gpu())' || exit
+print(torch.cuda.get_device_name(), "| torch", torch.__version__, "|", _C.gpu())') || exit
+echo "$gpu"
 
 # Without the caching allocator each tensor is its own allocation, so an overrun shows.
 sanitize='
@@ -50,16 +51,18 @@ print(f\"{len(cases)} cases\", *failed, sep=\"\\n\")
 raise SystemExit(bool(failed))" || exit
 done'
 command -v compute-sanitizer >/dev/null || sanitize='echo "compute-sanitizer is not on PATH"; exit 1'
+[[ $gpu == *"| rocm"* ]] && sanitize='echo "not run: compute-sanitizer is for CUDA alone"'
 
+flash=$("$python" -c 'import flash_attn; print("flash_attn")' 2>/dev/null)
 failed=0
 # The checks share the GPU. The timings then have it to themselves.
-stage verify 215 "$python" -m rl_engine verify --jobs $jobs --time-limit 200 &
-stage sanitize 215 bash -c "$sanitize" "$python" &
-LINES_SHOWN=25 stage test 215 "$python" -m pytest -q --tb=short -k "not cpu" \
+stage verify 250 "$python" -m rl_engine verify --backend native triton sdpa $flash --jobs $jobs --time-limit 240 &
+stage sanitize 250 bash -c "$sanitize" "$python" &
+LINES_SHOWN=25 stage test 250 "$python" -m pytest -q --tb=short -k "not cpu" \
   tests/ops/test_{pitfalls,invariance}.py tests/gpu/test_{*_on_hardware,sdpa_and_flash_attn}.py &
 for pid in $(jobs -p); do wait "$pid" || failed=1; done
-stage bench 130 "$python" -m benchmarks.gpu_kernels || failed=1
-stage step 100 "$python" -m benchmarks.gpu_step || failed=1
+stage bench 120 "$python" -m benchmarks.gpu_kernels || failed=1
+stage step 90 "$python" -m benchmarks.gpu_step || failed=1
 
 echo -e "\nFinished in $SECONDS s$( ((failed)) && echo ', with failures')."
 exit $failed

@@ -30,7 +30,8 @@ install_rocm() {
 # Side by side, since each mostly unpacks on one core.
 [ -e $cuda/.installed ] || install_cuda &
 cuda_job=$!
-[ -e $rocm/.installed ] || install_rocm &
+# ROCm exists for x86-64 alone.
+[ -e $rocm/.installed ] || [ "$(uname -m)" != x86_64 ] || install_rocm &
 rocm_job=$!
 status=0
 wait $cuda_job || status=1

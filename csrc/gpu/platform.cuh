@@ -148,7 +148,13 @@ struct Grid {
 template <class Args>
 void launch(void (*kernel)(Args), Grid grid, const Context& context, Args args) {
   if (grid.blocks == 0) return;
-  if (grid.blocks > INT32_MAX) throw std::length_error("rl_engine: too many blocks for one launch");
+#if defined(__HIP__)
+  const int64_t most_blocks = UINT32_MAX / grid.threads;  // ROCm counts a launch in threads.
+#else
+  const int64_t most_blocks = INT32_MAX;
+#endif
+  if (grid.blocks > most_blocks)
+    throw std::length_error("rl_engine: too many blocks for one launch");
   void* parameters[] = {&args};
   const dim3 blocks(grid.blocks), threads(grid.threads);
 #if defined(__HIP__)

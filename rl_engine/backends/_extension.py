@@ -28,5 +28,5 @@ def warn_once() -> None:
     global _warned
     if not _warned:
         _warned = True
-        message = f"rl_engine is using its slower PyTorch path: {failure}. {remedy()}"
+        message = f"rl_engine is using slower back ends than its own kernels: {failure}. {remedy()}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)

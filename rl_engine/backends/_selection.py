@@ -158,7 +158,7 @@ def _choose(
         for backend in order:
             if refusal(backend) is None:
                 break
-        if _extension.failure is not None and backend == "torch" and "native" in order:
+        if _extension.failure is not None and "native" in order[: order.index(backend)]:
             _extension.warn_once()
     if _state.explaining:
         others = (name for name in order if name != backend)

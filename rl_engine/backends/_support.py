@@ -4,6 +4,9 @@ import functools
 import importlib
 import importlib.util
 import os
+import shutil
+import sysconfig
+from pathlib import Path
 
 import torch
 
@@ -44,7 +47,18 @@ def _triton(device: torch.device, forced: bool) -> str | None:
     # The interpreter is for testing, and far too slow to be chosen unasked.
     if device.type != "cuda" and not (forced and os.environ.get("TRITON_INTERPRET") == "1"):
         return NEEDS_GPU
-    return None if _installed("triton") else "needs the triton package"
+    if not _installed("triton"):
+        return "needs the triton package"
+    return triton_launcher_failure() if device.type == "cuda" else None
+
+
+@functools.cache
+def triton_launcher_failure() -> str | None:
+    """Triton needs no GPU toolkit, but compiles a small launcher of its own in C."""
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if compiler and Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists():
+        return None
+    return "needs a C compiler and Python's headers (on Debian: apt install gcc python3-dev)"
 
 
 def _sdpa(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -97,6 +111,11 @@ def torch_has_flash(device: torch.device, dtype: torch.dtype) -> bool:
     if device.type != "cuda" or dtype.itemsize != 2 or torch.version.hip:
         return False
     return not _before_ampere(device) and torch.backends.cuda.is_flash_attention_available()
+
+
+@constant_when_traced
+def is_before_ampere(device: torch.device) -> bool:
+    return _before_ampere(device)
 
 
 @constant_when_traced

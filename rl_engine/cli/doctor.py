@@ -28,7 +28,7 @@ def _forget_verdicts() -> None:
 
     from rl_engine.backends import _verdicts
 
-    for index in range(torch.cuda.device_count()):
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         _verdicts.forget(torch.device("cuda", index))
 
 
@@ -38,6 +38,9 @@ def _machine() -> Iterator[str]:
     yield f"rl-engine {rl_engine.__version__}"
     yield f"  Python {platform.python_version()}, torch {torch.__version__}"
     yield f"  CPU: {platform.machine()}, {torch.get_num_threads()} threads"
+    if torch.cuda.device_count() and not torch.cuda.is_available():
+        yield "  GPU: present, but torch cannot start it; is the driver too old for this torch?"
+        return
     names = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
     yield f"  GPU: {', '.join(names) or 'none visible to torch'}"
 
@@ -70,6 +73,8 @@ def _libraries() -> Iterator[str]:
     yield "GPU libraries"
     missing = "missing; it comes with the GPU builds of torch for Linux, or: pip install triton"
     yield f"  Triton: {_verdicts.triton_version() or missing}"
+    if _verdicts.triton_version() and (failure := _support.triton_launcher_failure()):
+        yield f"    It {failure}"
     if failure := _support.flash_attn_failure():
         yield f"  flash-attn: {failure}"
         yield "    With a GPU build of torch, run: pip install --no-build-isolation 'flash-attn<3'"

@@ -24,6 +24,7 @@ def machine(monkeypatch, tmp_path):
         for module in ("flash_attn", "flash_attn.flash_attn_interface"):
             monkeypatch.setitem(sys.modules, module, package if flash_attn else None)
         monkeypatch.setattr(_support, "_installed", lambda _: triton)
+        monkeypatch.setattr(_support, "triton_launcher_failure", lambda: None)
         monkeypatch.setattr(_extension, "module", SimpleNamespace(gpu=lambda: "cuda 9.0"))
         monkeypatch.setattr(torch.version, "hip", hip)
         monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)

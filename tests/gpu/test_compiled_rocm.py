@@ -1,5 +1,6 @@
 """The GPU sources, compiled for gfx942 by the build's own command, and linked. None runs here."""
 
+import platform
 import re
 
 import pytest
@@ -9,6 +10,8 @@ from tests.csrc import builds
 from tests.gpu import compiled
 
 HOME = builds.ROOT / "build/tools/rocm"
+
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="ROCm is for x86-64 alone")
 
 
 @pytest.fixture(scope="module")

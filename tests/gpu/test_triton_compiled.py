@@ -57,6 +57,7 @@ ATTENTION_CALLS = {
     "bf16_128": partial(attend, BF16, 128, heads=(4, 4)),  # No heads to split between programs.
     "fp16_256_capped": partial(attend, FP16, 256, softcap=50.0),
     "fp32_64": partial(attend, FP32, 64),
+    "fp32_128": partial(attend, FP32, 128),
 }
 
 

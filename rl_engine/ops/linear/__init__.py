@@ -39,7 +39,7 @@ def linear_logprob_entropy(
     head = _make_head(hidden, weight, bias)
     transform = make_transform(temperature, scale, softcap)
     targets = make_targets(tokens, mask, hidden, weight.shape[0])
-    backend = select("linear_logprob_entropy", BACKENDS, hidden.device, check.result_dtype(*head))
+    backend = select("linear_logprob_entropy", BACKENDS, hidden.device, _kind(head))
     logprobs, entropy = Recomputed.apply(
         *head, *targets, transform, wanted_gradients(head), backend
     )
@@ -96,7 +96,7 @@ def linear_policy_loss(
     constants = old_logprobs, advantages, ref_logprobs, weights, sampler_logprobs
     batch = make_batch(tokens, dtype, settings, *constants, mask, offsets)
     check_normalizer(normalizer, tokens, batch)
-    backend = select("linear_policy_loss", BACKENDS, hidden.device, dtype)
+    backend = select("linear_policy_loss", BACKENDS, hidden.device, _kind(head))
 
     wanted = wanted_gradients(head)
     if any(wanted) and whole_row_option(settings, sampler_logprobs) is None:
@@ -110,6 +110,11 @@ def linear_policy_loss(
     stats["logprobs"] = logprobs.detach().view(tokens.shape)
     stats["entropy"] = entropy.detach().view(tokens.shape)
     return PolicyLoss(loss, stats)
+
+
+def _kind(head: Head) -> torch.dtype:
+    """The dtype that decides which kernels run."""
+    return torch.float64 if check.result_dtype(*head) == torch.float64 else head.hidden.dtype
 
 
 def _make_head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Head:

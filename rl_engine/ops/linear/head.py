@@ -14,7 +14,8 @@ from rl_engine.ops._rows import Rows, chunks
 # A chunk's logits fill about this much, but a chunk keeps enough rows for the products to run at
 # full speed: each one reads the whole weight.
 _CPU_CHUNK_BYTES, _CPU_MIN_ROWS = 80 << 20, 256
-_GPU_CHUNK_BYTES, _GPU_MIN_ROWS = 2 << 30, 2048
+_GPU_CHUNK_BYTES, _GPU_MIN_ROWS = 2 << 30, 1024
+_GPU_SHARE = 32  # On a smaller GPU, they fill this fraction of its memory.
 
 # A 16-bit weight is widened this many elements at a time rather than copied whole.
 _SLAB_ELEMENTS = 1 << 21
@@ -74,7 +75,8 @@ class Products:
         if hidden.is_cpu:
             size = max(_CPU_MIN_ROWS, _CPU_CHUNK_BYTES // (4 * vocab))
         else:
-            size = max(_GPU_MIN_ROWS, _GPU_CHUNK_BYTES // (4 * vocab))
+            budget = min(_GPU_CHUNK_BYTES, _memory_of(hidden.device) // _GPU_SHARE)
+            size = max(_GPU_MIN_ROWS, budget // (4 * vocab))
         buffer = None
         for rows in chunks(hidden.shape[0], size, mask, hidden.device):
             x = hidden[rows].to(self.operand)
@@ -168,6 +170,11 @@ def _product(out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
         torch.addmm(out, a, b, **widen, out=out)
     else:
         torch.mm(a, b, **widen, out=out)
+
+
+@constant_when_traced
+def _memory_of(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
 
 
 @constant_when_traced

@@ -98,6 +98,9 @@ def _run(
     mask = check.flags("mask", given.mask, shape, device)
     terminated = check.flags("terminated", given.terminated, shape, device, mask)
     truncated = check.flags("truncated", given.truncated, shape, device, mask)
+    if isinstance(gamma, Tensor) and gamma.ndim == 0 and check.readable(gamma):
+        check.floating("gamma", gamma)
+        gamma = gamma.item()  # Moving it to a GPU would wait for the device.
     if isinstance(gamma, Tensor):
         discounts, gamma = _discounts(gamma, given.rewards, dim, mask), 0.0
     else:

@@ -16,6 +16,10 @@ def of_heads(q: Tensor) -> Refusals:
     if q.shape[2] > 256:
         reason = "takes heads of at most 256 elements"
         refusals += (("flash_attn", reason), ("sdpa", reason), ("triton", reason))
+    elif q.is_cuda and _support.is_before_ampere(q.device):  # Its tiles outgrow their memory.
+        refusals += (("triton", "has attention on NVIDIA GPUs only from Ampere on"),)
+    elif q.is_cuda and q.shape[2] > 128 and q.dtype == torch.float32:  # They would spill.
+        refusals += (("triton", "takes float32 heads of at most 128 elements"),)
     if q.shape[2] > 512 and q.is_cuda:
         refusals += (("native", "takes heads of at most 512 elements on a GPU"),)
     return refusals
