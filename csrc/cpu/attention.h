@@ -129,7 +129,7 @@ struct Scoring {
   float gain2, squash;
 
   explicit Scoring(const Attention& in)
-      : gain2((in.softcap ? in.softcap : in.scale) * kLog2e),
+      : gain2((in.softcap && in.scale ? in.softcap : in.scale) * kLog2e),
         squash(in.softcap ? in.scale / in.softcap : 0) {}
 
   RL_INLINE Vec capped(Vec product) const { return squash ? tanh(product * squash) : product; }

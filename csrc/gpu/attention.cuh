@@ -188,7 +188,7 @@ struct Scoring {
   float gain2, squash;
 
   RL_DEVICE explicit Scoring(const Attention& in)
-      : gain2((in.softcap ? in.softcap : in.scale) * kLog2e),
+      : gain2((in.softcap && in.scale ? in.softcap : in.scale) * kLog2e),
         squash(in.softcap ? in.scale / in.softcap : 0) {}
 
   RL_DEVICE float capped(float product) const { return squash ? tanhf(product * squash) : product; }

@@ -68,10 +68,18 @@ def _lean_gated_mlp(mlp: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
     def finish(gate: Tensor, up: Tensor) -> Tensor:
         return mlp.down_proj(mlp.act_fn(gate) * up)
 
+    if not _is_plain_linear(mlp.down_proj) or _hooked(mlp.act_fn) or _hooked(mlp.down_proj):
+        return type(mlp).forward(mlp, *args, **kwargs)  # A user's hook must run once.
     (x,) = (*args, *kwargs.values())
     # Recomputation stops once the product's operands are back, so the product is not repeated.
     gate, up = mlp.gate_proj(x), mlp.up_proj(x)
     return checkpoint(finish, gate, up, use_reentrant=False, preserve_rng_state=False)
+
+
+def _hooked(module: nn.Module) -> bool:
+    registry = nn.modules.module
+    everywhere = registry._global_forward_hooks or registry._global_forward_pre_hooks
+    return bool(module._forward_hooks or module._forward_pre_hooks or everywhere)
 
 
 def _is_gated_mlp(module: Any) -> bool:
@@ -80,6 +88,8 @@ def _is_gated_mlp(module: Any) -> bool:
     if parts != {"gate_proj", "up_proj", "down_proj", "act_fn"} or [*module.parameters(False)]:
         return False
     if not _is_plain_linear(module.down_proj) or len(signature(module.forward).parameters) != 1:
+        return False
+    if _hooked(module.act_fn) or _hooked(module.down_proj):  # The experiment would prove nothing.
         return False
     width, generator = module.down_proj.out_features, torch.Generator().manual_seed(0)
     x = torch.randn(1, 5, width, generator=generator) * torch.logspace(-1, 3, 5)[:, None]

@@ -1,7 +1,8 @@
 """One training step of any objective, and all the state that the next step depends on."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,7 +82,8 @@ class Learner:
         self.intact = False
         segments = {segment for sample in rollout.samples for segment in sample.segments}
         several = sum(len(segment.ids) for segment in segments) > self._policy.budget
-        with torch.enable_grad(), self._optimizer.accumulating(several=several):
+        ordered = _ordered_sums() if self._policy.device.type == "cpu" else nullcontext()
+        with torch.enable_grad(), ordered, self._optimizer.accumulating(several=several):
             losses = self._objective.backward(rollout.samples, rollout.targets)
         seconds["backward"] = time.perf_counter() - began - sum(seconds.values())
         update = self._optimizer.step()
@@ -154,3 +156,20 @@ class Learner:
             raise
         rollout = _Rollout(experience.samples, targets, experience.metrics)
         return rollout, dict(experience.seconds), experience.records
+
+
+@contextmanager
+def _ordered_sums() -> Iterator[None]:
+    """By default the CPU's threads add the gradients of repeated indices, as in expert routing,
+    in whatever order they arrive, and a resumed run would differ in its last bits."""
+    if torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    settings: Any = torch.utils.deterministic
+    fill, settings.fill_uninitialized_memory = settings.fill_uninitialized_memory, False
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+        settings.fill_uninitialized_memory = fill

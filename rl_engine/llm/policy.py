@@ -62,7 +62,7 @@ class Policy:
             forward = partial(self.logits, ids)
             logits = forward()
             _check_logits(logits, ids)
-            self.linear_head = head.find_linear_head(self._output_layer, forward, logits)
+            self._linear_head = head.find_linear_head(self._output_layer, forward, logits)
             self._can_select = self.linear_head is not None or head.can_select(
                 self._output_layer, forward, logits
             )
@@ -74,6 +74,12 @@ class Policy:
         self.budget = config.micro_batch_tokens or default_budget(
             model, recomputed=bool(self._recomputed), holds_logits=self.linear_head is None
         )
+
+    @property
+    def linear_head(self) -> head.LinearHead | None:
+        """None also while a hook that the user has added since may change the head's output."""
+        found = self._linear_head
+        return None if found is None or found.layer._forward_hooks else found
 
     @property
     def packs(self) -> bool:

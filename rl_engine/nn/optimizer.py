@@ -72,6 +72,7 @@ class Optimizer:
         one among activations, they would split the heap for later passes and raise its peak.
         """
         self._adamw.zero_grad()
+        fresh = self._reserve_moments() if self._steps == 0 else []
         blank = [
             (p, torch.zeros_like(p)) for p in self._parameters.values() if several and p.is_cpu
         ]
@@ -84,6 +85,9 @@ class Optimizer:
             for (parameter, zeros), version in zip(blank, versions, strict=True):
                 if parameter.grad is zeros and zeros._version == version:
                     parameter.grad = None  # It took no part, so AdamW must pass over it.
+            for parameter in fresh:
+                if parameter.grad is None:
+                    del self._adamw.state[parameter]
 
     def step(self) -> dict[str, float]:
         """Apply the gradients and free them. Returns `lr`, and `grad_norm` before clipping."""
@@ -114,6 +118,15 @@ class Optimizer:
             p = self._parameters[name]
             # The fused kernel walks raw memory, so each moment needs its parameter's layout.
             self._adamw.state[p] = {key: _laid_out_like(p, value) for key, value in moments.items()}
+
+    def _reserve_moments(self) -> list[torch.nn.Parameter]:
+        """Left to AdamW, the CPU's moments would fill the memory that the first backward pass has
+        just freed, and the second would have to fault in as much again."""
+        fresh = [p for p in self._parameters.values() if p.is_cpu and p not in self._adamw.state]
+        for p in fresh:
+            moments = {name: torch.zeros_like(p) for name in ("exp_avg", "exp_avg_sq")}
+            self._adamw.state[p] = {"step": p.new_zeros((), dtype=torch.float32), **moments}
+        return fresh
 
     def _clip(self) -> float:
         grads = {name: p.grad for name, p in self._parameters.items() if p.grad is not None}

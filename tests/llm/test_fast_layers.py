@@ -53,3 +53,12 @@ def test_an_mlp_with_the_same_parts_but_a_clamp_is_left_alone():
 
     mlp.__class__ = Clamped
     assert fast_layers.for_updating(mlp, CPU) == {}
+
+
+def test_a_hook_inside_an_mlp_runs_once_a_pass(tmp_path):
+    trainer, calls = tiny.trainer(tmp_path / "run", steps=1), []
+    trainer.model.model.layers[0].mlp.down_proj.register_forward_pre_hook(
+        lambda *_: calls.append(torch.is_grad_enabled())
+    )
+    trainer.train()
+    assert sum(calls) == 1

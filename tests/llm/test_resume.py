@@ -176,3 +176,16 @@ def test_a_smaller_micro_batch_is_allowed_and_noted(tmp_path, caplog):
     ).train()
     assert last["logprob_gap"] < 1e-5
     assert "micro_batch_tokens was None and is now 9" in caplog.text
+
+
+def test_routing_to_many_experts_repeats_on_several_threads(tmp_path):
+    threads, results = torch.get_num_threads(), []
+    torch.set_num_threads(4)
+    try:
+        for name in "ab":
+            model = tiny.model("qwen3_moe", num_experts=8, num_experts_per_tok=6)
+            tiny.trainer(tmp_path / name, model, steps=2, group_size=24, max_new_tokens=20).train()
+            results.append(outcome(tmp_path / name))
+    finally:
+        torch.set_num_threads(threads)
+    assert results[0] == results[1]

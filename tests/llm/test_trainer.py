@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from rl_engine.errors import UserError
 from rl_engine.llm import evaluate
 from rl_engine.llm.data import load_eval_prompts
 from rl_engine.runs import read_checkpoint
@@ -160,3 +161,18 @@ def test_a_loaded_model_finds_its_tokenizer(tmp_path):
     trainer = tiny.trainer(tmp_path / "run", model, tokenizer=None)
     assert trainer.model is model
     assert trainer.tokenizer.get_vocab() == tiny.tokenizer().get_vocab()
+
+
+def test_a_hook_added_to_the_head_later_reaches_the_loss(tmp_path):
+    trainer = tiny.trainer(tmp_path / "run", steps=1)
+    trainer.model.lm_head.register_forward_hook(lambda _, __, logits: logits * 2)
+    assert trainer.train()["logprob_gap"] < 1e-5
+
+
+def test_prefix_tuning_refuses_gradient_checkpointing(tmp_path):
+    import peft
+
+    config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model = peft.get_peft_model(tiny.model(), config)
+    with pytest.raises(UserError, match="prefix or prompt tuning"):
+        tiny.trainer(tmp_path / "run", model, gradient_checkpointing=True)

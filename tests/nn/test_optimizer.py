@@ -110,3 +110,4 @@ def test_a_parameter_that_takes_no_part_is_left_alone():
     assert used.grad.tolist() == [[2, 2], [2, 2]]
     optimizer.step()
     assert unused.tolist() == [[1, 1], [1, 1]]
+    assert list(optimizer.state_dict()["moments"]) == ["used"]

@@ -26,7 +26,7 @@ class Decoder:
     def __init__(self, policy: Policy, slots: int, batch_size: int, graphs: Graphs) -> None:
         self.slots = slots
         self._policy, self._graphs = policy, graphs
-        # One block, which goes back to the system whole.
+        # One block, so that it is freed whole and leaves no holes in the heap.
         sizes = [2 * slots * shape.numel() for shape in policy.key_shapes]
         block = torch.empty(sum(sizes), dtype=policy.dtype, device=policy.device)
         self._cache = [

@@ -108,7 +108,7 @@ def _check(
     return Scoring(
         q.shape[2] ** -0.5 if scale is None else check.number("scale", scale),
         0 if window is None else min(check.integer("window", window, 1), 2**31 - 1),
-        0.0 if softcap is None else check.number("softcap", softcap, 0.0, above=True),
+        0.0 if softcap is None else check.number("softcap", softcap, 0.0, 1e30, above=True),
     )
 
 
