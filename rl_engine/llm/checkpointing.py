@@ -17,7 +17,7 @@ def layers_to_recompute(model: nn.Module, everywhere: bool) -> list[nn.Module]:
     layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
     if everywhere and not layers:
         raise UserError(f"{type(model).__name__} does not support gradient_checkpointing")
-    chosen = [layer for layer in layers if everywhere or layer.gradient_checkpointing]
+    chosen: list[nn.Module] = [x for x in layers if everywhere or x.gradient_checkpointing]
     if chosen and getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
         raise UserError("gradient_checkpointing does not work with prefix or prompt tuning")
     return chosen
