@@ -38,8 +38,9 @@ system-tools:
 demo: build
 	$(BIN)/python examples/demo.py
 
+# One thread to each of two workers. A file's tests share builds, so a file stays on one worker.
 test: $(VENV)/.dev-extra build system-tools
-	$(BIN)/python -m pytest -q -n 2
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile
 
 # Needs no GPU. A file's tests share a build, so each file stays on one worker.
 test-gpu: $(VENV)/.dev-extra $(VENV)/.triton build
