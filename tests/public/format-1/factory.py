@@ -1,0 +1,5 @@
+import gymnasium
+
+
+def make(limit):
+    return gymnasium.make("CartPole-v1", max_episode_steps=limit)
