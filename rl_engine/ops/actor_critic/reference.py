@@ -25,12 +25,20 @@ def loss(
         allowed = allowed | ~mask[:, None]
     outputs, draws = _shown(outputs, mask), _shown(targets.draws, mask)
     logprobs, entropy = actions.logprob_entropy(outputs, draws, layout, log_std, allowed)
+    return loss_from_logprobs(logprobs, entropy, values, targets, c)
+
+
+def loss_from_logprobs(
+    logprobs: Tensor, entropy: Tensor, values: Tensor | None, targets: Targets, c: Coefficients
+) -> tuple[Tensor, Tensor]:
+    """The loss and the detached stats, given the `[N]` log-probs and entropies of the draws."""
+    mask = targets.mask
     advantages = _shown(targets.advantages, mask)
     if c.normalize_advantages:
         advantages = _standardized(advantages, mask)
 
     terms = -advantages * logprobs
-    kl = clipped = value = outputs.new_zeros(())
+    kl = clipped = value = logprobs.new_zeros(())
     if targets.old_logprobs is not None:
         raw = logprobs - _shown(targets.old_logprobs, mask)
         # A plain clamp would give a NaN the gradient 0, and the optimiser would not notice it.
