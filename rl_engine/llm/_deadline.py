@@ -7,7 +7,8 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -47,13 +48,37 @@ def in_thread(function: Callable[[], T]) -> "concurrent.futures.Future[T]":
 def start(awaitable: Awaitable[T]) -> "concurrent.futures.Future[T]":
     """Begin `awaitable` on a background event loop; follow with `wait`."""
 
-    async def run() -> T:
+    async def guarded() -> T:
         try:
             return await awaitable
         except (SystemExit, KeyboardInterrupt) as error:  # these would stop the loop itself
             raise RuntimeError(f"it tried to exit: {error!r}") from error
 
-    return asyncio.run_coroutine_threadsafe(run(), _event_loop(os.getpid()))
+    return asyncio.run_coroutine_threadsafe(guarded(), _shared_loop(os.getpid()).loop)
+
+
+def run(function: Callable[[], Awaitable[T]], seconds: float | None) -> T:
+    """Await `function()`, or raise `Expired` once it has taken `seconds`.
+
+    The main thread runs the event loop meanwhile if it can, so that the function may use signals.
+    """
+    on_main = threading.current_thread() is threading.main_thread()
+    if not on_main or asyncio._get_running_loop():  # a notebook's main thread has a loop of its own
+        future = start(function())
+        try:
+            return wait(future, seconds)
+        finally:
+            future.cancel()
+
+    def here() -> T:
+        with _shared_loop(os.getpid()).on_this_thread() as loop:
+            task = asyncio.ensure_future(function(), loop=loop)
+            try:
+                return loop.run_until_complete(task)
+            finally:
+                task.cancel()
+
+    return call(here, seconds)
 
 
 def wait(future: "concurrent.futures.Future[T]", seconds: float | None) -> T:
@@ -64,12 +89,36 @@ def wait(future: "concurrent.futures.Future[T]", seconds: float | None) -> T:
     return future.result()
 
 
+class _SharedLoop:
+    """The event loop of all tools and rewards, since users' clients bind to the first they meet."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self._run_in_background()
+
+    @contextmanager
+    def on_this_thread(self) -> Iterator[asyncio.AbstractEventLoop]:
+        """Stop the loop's own thread for the length of the block, so the caller can run it."""
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        try:
+            self._thread.join()
+            yield self.loop
+        finally:
+            self._run_in_background(after=self._thread)
+
+    def _run_in_background(self, after: threading.Thread | None = None) -> None:
+        def serve() -> None:
+            if after:  # which is still alive if a blocked loop made the caller give up
+                after.join()
+            self.loop.run_forever()
+
+        self._thread = threading.Thread(target=serve, name="async functions", daemon=True)
+        self._thread.start()
+
+
 @functools.cache
-def _event_loop(process: int) -> asyncio.AbstractEventLoop:
-    """One for the life of the process, because users' clients and semaphores bind to theirs."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="async rewards", daemon=True).start()
-    return loop
+def _shared_loop(process: int) -> _SharedLoop:
+    return _SharedLoop()
 
 
 def _call_under_signal(function: Callable[[], T], seconds: float) -> T:

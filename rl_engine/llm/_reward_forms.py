@@ -8,11 +8,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rl_engine.errors import UserError
+from rl_engine.llm._literals import parse_object
 from rl_engine.llm._reward_values import Shape, listed
 from rl_engine.llm._row_forms import find_column, folded
 from rl_engine.llm.readers import copied
 
 _SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+_SUPPLIED_IF_NAMED = ("turn_ranges", "raw_completions")
 # verl's names for one sample, and for a batch. A function's form is told by `solution_str`.
 _VERL = {
     "data_source": "data_sources",
@@ -32,6 +34,8 @@ class Batch:
     """The data's, without the prompt."""
     prompts: list[Any]
     texts: Sequence[str]
+    raw: Sequence[str]
+    """The texts as they were sampled, reasoning included."""
     completions: list[Any]
     completion_ids: list[list[int]]
     shapes: list[Shape]
@@ -94,7 +98,7 @@ class RewardFunction:
                 answer_column(columns)
             known = name in supplied
             if not self._verl_names:
-                known = known or name == "turn_ranges" or find_column(name, columns) is not None
+                known = known or name in _SUPPLIED_IF_NAMED or bool(find_column(name, columns))
             if parameter.kind is parameter.POSITIONAL_ONLY or not known:
                 raise UserError(
                     f"needs the argument {name!r}, which nothing supplies. "
@@ -127,12 +131,16 @@ class RewardFunction:
     def _trl_arguments(self, batch: Batch) -> dict[str, Any]:
         columns = dict(batch.columns)
         # A header `Answer` serves a function that asks for `answer`, by name or from `**kwargs`.
-        for name in [*self._parameters, *map(folded, batch.columns)]:
-            alike = [column for column in batch.columns if folded(column) == folded(name)]
-            if len(alike) == 1:
+        spellings: dict[str, list[str]] = {}
+        for column in batch.columns:
+            spellings.setdefault(folded(column), []).append(column)
+        for name in [*self._parameters, *spellings]:
+            if len(alike := spellings.get(folded(name), [])) == 1:
                 columns.setdefault(name, batch.columns[alike[0]])
         if "turn_ranges" in self._parameters:
             columns["turn_ranges"] = [list(shape.turns) for shape in batch.shapes]
+        if "raw_completions" in self._parameters:
+            columns["raw_completions"] = list(batch.raw)
         ours = (batch.prompts, batch.completions, batch.completion_ids, batch.trainer_state)
         loggers = (self.notes.log_metric, self.notes.log_extra)
         return columns | dict(zip(_SUPPLIED, (*ours, *loggers), strict=True))
@@ -156,7 +164,8 @@ def answers(columns: Mapping[str, Any], chosen: str | None = None) -> list[Any]:
     name = answer_column(columns, chosen)
     if folded(name) != "reward_model":
         return columns[name]
-    return [one.get("ground_truth") if isinstance(one, Mapping) else one for one in columns[name]]
+    cells = [parse_object(cell, name) for cell in columns[name]]
+    return [cell.get("ground_truth") if isinstance(cell, Mapping) else cell for cell in cells]
 
 
 def _verl_arguments(batch: Batch) -> tuple[Sequence[Any], ...]:

@@ -1,29 +1,41 @@
 """Rewards that need no code: exact match, a regular expression, length, and maths answers.
 
-Each is a reward function in TRL's form. `name` is what the run logs it as.
+Each is a reward function in TRL's form. `name` is what the run logs it as. Only `Length`, and a
+pattern that names the tags around it, read the model's reasoning.
 """
 
 import itertools
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, Literal
 
 from rl_engine.errors import UserError, require
+from rl_engine.llm._answers import (
+    accepted,
+    canonical,
+    names_reasoning,
+    own_messages,
+    reply,
+    tagged_answer,
+    was_split,
+)
 from rl_engine.llm._reward_forms import answer_column, answers
 
 _NUMBER = re.compile(r"\\?\$?\s*([-+]?(?:\d{1,3}(?:,\d{3}){1,30}|\d{0,99})(?:\.\d{1,99})?)\.?")
 # What follows `####` in an answer, rather than in a Markdown heading such as `#### 2. Solve`.
 _FINAL = re.compile(r"(?!\d+[.)]\s+\S)[-+\d.$\\({\[]|\S+$")
+_HEADING = re.compile(r"^[ \t]*#{1,6}[ \t]+(.*)", re.M)
+_STEP = re.compile(r"^[ \t*#_-]*step \d+\b", re.I | re.M)
 _PROSE = re.compile(r"\$.+\$|\\boxed|\\\(|\\\[|(?<![\\\w{])[A-Za-z]{2,} [A-Za-z]{2}", re.S)
 
 
 class ExactMatch:
     """1 if the completion is the right answer, white space around it aside; otherwise 0.
 
-    With a `pattern`, the first group of its last match stands for the completion. An answer that
-    is a list accepts any of its items, and a row with no answer is unscored.
+    An `<answer>` tag stands for the completion, or with a `pattern` the first group of its last
+    match does. An answer that is a list accepts any of its items, and a row with none is unscored.
     """
 
     main_thread = True  # only there can a pattern that backtracks be interrupted
@@ -42,20 +54,29 @@ class ExactMatch:
     def _check_columns(self, columns: Sequence[str]) -> None:
         answer_column(columns, self._column)
 
-    def __call__(self, completions: list[Any], **columns: Any) -> list[float | None]:
-        pairs = zip(completions, answers(columns, self._column), strict=True)
-        return [self._score(_said(completion), _accepted(right)) for completion, right in pairs]
+    def __call__(
+        self,
+        completions: list[Any],
+        prompts: list[Any] | None = None,
+        raw_completions: list[str] | None = None,
+        **columns: Any,
+    ) -> list[float | None]:
+        texts = _texts(completions, prompts, raw_completions, self._pattern)
+        pairs = zip(texts, answers(columns, self._column), strict=True)
+        return [self._score(text, accepted(right)) for text, right in pairs]
 
-    def _score(self, text: str, accepted: list[str]) -> float | None:
-        if not accepted:
+    def _score(self, text: str, rights: list[str]) -> float | None:
+        if not rights:
             return None
-        if self._pattern:
-            if not (matches := list(self._pattern.finditer(text))):
-                return 0.0
-            text = matches[-1][min(self._pattern.groups, 1)] or ""
+        if not self._pattern:
+            given = [text, tagged_answer(text) or ""]  # the row's answer may have the tags too
+        elif matches := list(self._pattern.finditer(text)):
+            given = [matches[-1][min(self._pattern.groups, 1)] or ""]
+        else:
+            return 0.0
         if self._ignore_case:
-            text, accepted = text.casefold(), [right.casefold() for right in accepted]
-        return float(text.strip() in accepted)
+            given, rights = [*map(str.casefold, given)], [*map(str.casefold, rights)]
+        return float(not {*map(canonical, given)}.isdisjoint(map(canonical, rights)))
 
 
 class Regex:
@@ -69,8 +90,13 @@ class Regex:
         self.__name__, self._full = name, full
         self._pattern = _compiled(pattern, ignore_case)
 
-    def __call__(self, completions: list[Any]) -> list[float]:
-        texts = [_said(completion) for completion in completions]
+    def __call__(
+        self,
+        completions: list[Any],
+        prompts: list[Any] | None = None,
+        raw_completions: list[str] | None = None,
+    ) -> list[float]:
+        texts = _texts(completions, prompts, raw_completions, self._pattern)
         if self._full:
             return [float(bool(self._pattern.fullmatch(text.strip()))) for text in texts]
         return [float(bool(self._pattern.search(text))) for text in texts]
@@ -109,7 +135,7 @@ class Length:
         turn_ranges: list[list[range]] | None = None,
     ) -> list[float]:
         if self._unit != "tokens":
-            lengths = [sum(map(self._count, _own_texts(one))) for one in completions]
+            lengths = [sum(map(self._count, own_messages(one))) for one in completions]
         elif turn_ranges is None:
             lengths = list(map(len, completion_ids))
         else:
@@ -118,17 +144,18 @@ class Length:
             return [-abs(n - self._target) / self._target for n in lengths]
         return [float(self._min <= n <= self._max if self._bounded else n) for n in lengths]
 
-    def _count(self, text: str) -> int:
-        return len(text.split() if self._unit == "words" else text)
+    def _count(self, message: Mapping[str, Any]) -> int:
+        texts = [message.get(key) or "" for key in ("reasoning_content", "thinking", "content")]
+        return sum(len(text.split() if self._unit == "words" else text) for text in texts)
 
 
 class MathAnswer:
     """1 if the completion's final answer equals the right one as mathematics; otherwise 0.
 
-    The final answer is what follows the last `####`, as in GSM8K, or else what math-verify finds.
-    With `marked`, one that is neither after `####` nor in `\\boxed{}` scores 0. So does one that
-    takes over `seconds` to read or compare, which is counted in `<name>/timeouts`. A row whose own
-    answer cannot be read is unscored.
+    The final answer is in an `<answer>` tag, or after the last `####` as in GSM8K, or else it is
+    what math-verify finds. With `marked`, one with neither mark nor `\\boxed{}` scores 0. So does
+    one that takes over `seconds` to read or compare, which is counted in `<name>/timeouts`. A row
+    whose own answer cannot be read is unscored.
     """
 
     main_thread = True  # math-verify's time limits are alarms
@@ -150,19 +177,25 @@ class MathAnswer:
         answer_column(columns, self._column)
 
     def __call__(
-        self, completions: list[Any], log_metric: Callable[..., None] | None = None, **columns: Any
+        self,
+        completions: list[Any],
+        log_metric: Callable[..., None] | None = None,
+        prompts: list[Any] | None = None,
+        **columns: Any,
     ) -> list[float | None]:
         scores: list[float | None] = []
         self._timeouts = 0
-        for completion, right in zip(completions, answers(columns, self._column), strict=True):
-            verdicts = [self._judge(_said(completion), one) for one in _accepted(right)]
+        texts = _texts(completions, prompts)
+        for text, right in zip(texts, answers(columns, self._column), strict=True):
+            verdicts = [self._judge(text, one) for one in accepted(right)]
             scores.append(max((float(v) for v in verdicts if v is not None), default=None))
         if log_metric:
             log_metric(f"{self.__name__}/timeouts", self._timeouts)
         return scores
 
     def _judge(self, text: str, right: str) -> bool | None:
-        right, final = _after_mark(right) or right, _after_mark(text)
+        text, right = _without_headings(text), reply(right)
+        right, final = _marked_answer(right) or right, _marked_answer(text)
         unmarked = self._marked and final is None and "\\boxed" not in text
         given, wanted = _as_number(final or text), _as_number(right)
         if wanted is not None and (unmarked or given == wanted):
@@ -203,21 +236,36 @@ def _compiled(pattern: str, ignore_case: bool) -> re.Pattern[str]:
         raise UserError(f"{pattern!r} is not a regular expression: {error}") from None
 
 
-def _accepted(answer: Any) -> list[str]:
-    options = answer if isinstance(answer, (list, tuple)) else [answer]
-    texts = [str(option).strip() for option in options if option is not None and option == option]
-    return [text for text in texts if text]
+def _texts(
+    completions: list[Any],
+    prompts: list[Any] | None,
+    raw: list[str] | None = None,
+    pattern: re.Pattern[str] | None = None,
+) -> list[str]:
+    """What is graded of each completion: its reply, or all of it for a pattern about reasoning."""
+    if pattern is None or not names_reasoning(pattern.pattern):
+        return list(map(reply, completions, prompts or [None] * len(completions)))
+    lasts = [(own_messages(completion) or [{}])[-1] for completion in completions]
+    return [
+        raw[i] if raw and was_split(last) else last.get("content") or ""
+        for i, last in enumerate(lasts)
+    ]
 
 
-def _own_texts(completion: Any) -> list[str]:
-    if isinstance(completion, str):
-        return [completion]
-    return [m.get("content") or "" for m in completion if m["role"] == "assistant"]
+def _without_headings(text: str) -> str:
+    """Drop Markdown headings and step labels, whose numbers math-verify would take for answers."""
+
+    def kept(heading: re.Match[str]) -> str:
+        title = heading[1].strip(" *\t\r")
+        answers = _FINAL.match(title) or re.search(r"answer|\\boxed|=", title, re.I)
+        return heading[0] if answers else ""
+
+    return _STEP.sub("", _HEADING.sub(kept, text))
 
 
-def _said(completion: Any) -> str:
-    """A completion's text; in a chat, the last thing that the model said."""
-    return (_own_texts(completion) or [""])[-1]
+def _marked_answer(text: str) -> str | None:
+    tagged = tagged_answer(text)
+    return _after_mark(text) if tagged is None else _after_mark(tagged) or tagged
 
 
 def _after_mark(text: str) -> str | None:

@@ -16,6 +16,8 @@ class LoopConfig(Settings):
 
     steps: int = 100
     """Optimiser steps in the whole run."""
+    schedule_steps: int | None = None
+    """Steps that the learning rate's decay runs over; by default those that a run starts with."""
     seed: int = 0
     """Seeds the order of the prompts, the sampler and the global generators."""
 
@@ -39,7 +41,7 @@ class LoopConfig(Settings):
     lr: float = 1e-6
     """Peak learning rate of AdamW."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """Decay after the warm-up, over the steps that the run was started with."""
+    """Decay after the warm-up, over schedule_steps."""
     warmup_steps: int = 0
     """Steps over which the learning rate rises to its peak."""
     final_lr_fraction: float = 0.0
@@ -98,7 +100,9 @@ class LoopConfig(Settings):
                 object.__setattr__(self, name, (one,))
         super().__post_init__()
         self._at_least(1, "steps", "prompts_per_step", "max_prompt_tokens", "lora_rank")
-        self._at_least(1, "micro_batch_tokens", "eval_prompts", "keep_checkpoints")
+        self._at_least(
+            1, "micro_batch_tokens", "eval_prompts", "keep_checkpoints", "schedule_steps"
+        )
         self._at_least(0, "seed", "lr", "warmup_steps", "weight_decay")
         self._at_least(0, "eval_every", "checkpoint_every")
         self._above(0, "adam_eps", "max_grad_norm", "lora_alpha", "rank_timeout")
@@ -164,7 +168,7 @@ class RolloutConfig(LoopConfig):
     vllm_options: str = "{}"
     """With rollout vllm, further keywords of vllm.LLM, as a JSON object."""
     max_logprob_gap: float | None = None
-    """Stop if vLLM's log-probs are further from the trainer's; by default it suits the dtype."""
+    """Stop if the sampler's log-probs are further from the trainer's; by default, by dtype."""
     max_staleness: int = 0
     """Let servers sample during updates, with weights up to this many optimiser steps old."""
 
@@ -181,6 +185,8 @@ class RolloutConfig(LoopConfig):
     """One weight for each reward function; 1 each by default."""
     reward_timeout: float | None = 600.0
     """Seconds that one call of a reward function may take."""
+    reward_threads: int = 0
+    """Run plain reward functions on this many threads; with 0, in order on the trainer's own."""
     overlong_tokens: int = 0
     """Over this many tokens before max_new_tokens, a penalty on length grows from 0."""
     overlong_penalty: float = 1.0
@@ -221,7 +227,7 @@ class RolloutConfig(LoopConfig):
         self._at_least(1, "max_new_tokens", "max_turns", "max_tool_output", "eval_samples")
         self._at_least(1, "tool_concurrency", "minibatches")
         self._at_least(0, "eval_temperature", "overlong_tokens", "overlong_penalty")
-        self._at_least(0, "clip_high", "kl_coef", "ref_sync_every")
+        self._at_least(0, "clip_high", "kl_coef", "ref_sync_every", "reward_threads")
         self._above(0, "temperature", "reward_timeout", "tool_timeout")
         self._above(1, "dual_clip")
         self._fraction("min_p", "clip_low", "ref_sync_mix")

@@ -1,6 +1,5 @@
 """A run's reward: several functions, models or built-ins, checked, weighted and each logged."""
 
-import functools
 import inspect
 import itertools
 import math
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 
 from rl_engine.errors import UserError
 from rl_engine.llm._reward_forms import Batch, Notes, RewardFunction
-from rl_engine.llm._reward_schedule import Habits, Schedule
+from rl_engine.llm._reward_schedule import call_all
 from rl_engine.llm._reward_specs import absolute_spec, load_reward
 from rl_engine.llm._reward_values import Shape, Value, read_values
 from rl_engine.llm.builtin_rewards import ExactMatch, Length, MathAnswer, Regex
@@ -71,8 +70,12 @@ class Rewards:
         *,
         device: Any = None,
         optional: bool = False,
+        threads: int = 0,
     ) -> None:
-        """`device` is for reward models. `optional` allows a run with no function at all."""
+        """`device` is for reward models. `optional` allows a run with no function at all.
+
+        `timeout` and `threads` are the settings `reward_timeout` and `reward_threads`.
+        """
         several = isinstance(functions, Iterable) and not isinstance(functions, str)
         given = [] if functions is None else [functions]
         given = list(functions) if several and not callable(functions) else given
@@ -95,8 +98,8 @@ class Rewards:
         self.specs = [absolute_spec(item) if isinstance(item, str) else None for item in given]
         self.sources = [spec or item for spec, item in zip(self.specs, given, strict=True)]
         self.caller: Caller | None = None
-        habits = {name: Habits(f.is_async, f.main_thread) for name, f in self._functions.items()}
-        self._schedule = Schedule(habits, None if timeout is None or timeout > 1e8 else timeout)
+        self._timeout = None if timeout is None or timeout > 1e8 else timeout
+        self._threads = threads
 
     def check(self, columns: Iterable[str]) -> None:
         """Raise if a function needs an argument that neither we nor the data's columns supply.
@@ -117,10 +120,10 @@ class Rewards:
 
     def call(self, batch: Batch) -> dict[str, Result]:
         self.load_models()
-        calls = {name: functools.partial(f, batch) for name, f in self._functions.items()}
+        results = call_all(self._functions, batch, self._timeout, self._threads)
         return {
             name: Result(read_values(name, result, batch.shapes), self._functions[name].notes)
-            for name, result in self._schedule.run(calls).items()
+            for name, result in results.items()
         }
 
     def score(
@@ -131,15 +134,17 @@ class Rewards:
         trainer_state: TrainerState,
         *,
         messages: Sequence[Any] | None = None,
+        raw: Sequence[str] | None = None,
         turns: Sequence[Sequence[range | tuple[int, int]]] | None = None,
         given: Mapping[str, Sequence[Sequence[float | None]]] | None = None,
         group_size: int = 1,
     ) -> Scores:
         """Score samples: `rows[i]` is the data row that `completions[i]` answers.
 
-        In a multi-turn run, `messages[i]` is that completion as a chat, and `turns[i]` has the
-        ranges of `completion_ids[i]` that the model wrote. `given` holds rewards from elsewhere,
-        with weight 1: under each name, for each sample, one for each of its first turns.
+        `messages[i]` is that completion as a chat, and `raw[i]` as it was sampled, reasoning
+        included. In a multi-turn run, `turns[i]` has the ranges of `completion_ids[i]` that the
+        model wrote. `given` holds rewards from elsewhere, with weight 1: under each name, for each
+        sample, one for each of its first turns.
         """
         shapes = _shapes(completion_ids, turns)
         names = dict.fromkeys(name for row in rows for name in row if name != "prompt")
@@ -147,6 +152,7 @@ class Rewards:
             columns={name: [row.get(name) for row in rows] for name in names},
             prompts=[row["prompt"] for row in rows],
             texts=completions,
+            raw=completions if raw is None else raw,
             completions=list(map(_completion, rows, completions) if messages is None else messages),
             completion_ids=[list(ids) for ids in completion_ids],
             shapes=shapes,
@@ -207,7 +213,10 @@ def _callable(item: Any) -> Callable[..., Any]:
     elif hasattr(function, "save_pretrained") and hasattr(function, "config"):
         function = Classifier(function)
     if not callable(function) or inspect.isclass(function):
-        raise UserError(f"a reward must be a function or a callable object; got {item!r}")
+        # A reward's arguments may be secret, so neither they nor a repr are shown.
+        kind = "a class" if inspect.isclass(function) else f"a {type(function).__name__}"
+        got = f"{item.partition('(')[0]} is {kind}" if isinstance(item, str) else f"got {kind}"
+        raise UserError(f"a reward must be a function or a callable object; {got}")
     return function
 
 

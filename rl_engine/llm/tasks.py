@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from rl_engine.llm._answers import canonical, reply, tagged_answer
+
 _HELD_OUT = 32
 
 
@@ -18,10 +20,15 @@ class Task:
     reward: Callable[..., list[float]]
 
 
-def arithmetic(completions: list[Any], answer: list[Any]) -> list[float]:
+def arithmetic(
+    completions: list[Any], answer: list[Any], prompts: list[Any] | None = None
+) -> list[float]:
     """1 for the right number, less 0.01 for each other character if the text ends in it; else 0."""
-    texts = [c if isinstance(c, str) else c[-1]["content"] for c in completions]
-    return [_score(text.strip(), str(right)) for text, right in zip(texts, answer, strict=True)]
+    texts = map(reply, completions, prompts or [None] * len(completions))
+    return [
+        _score(tagged_answer(text) or text.strip(), canonical(str(right)))
+        for text, right in zip(texts, answer, strict=True)
+    ]
 
 
 def _score(text: str, answer: str) -> float:

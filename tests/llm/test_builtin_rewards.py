@@ -1,6 +1,7 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from tokenizers import processors
@@ -31,6 +32,21 @@ def value(reward, text, **columns):
         ("exact_match", "b", ["a", "b"], 1),
         ("exact_match", "", "", None),
         ("exact_match", "PARIS", "Paris", 0),
+        ("exact_match", "12", 12.0, 1),
+        ("exact_match", "-12", "-12.00", 1),
+        ("exact_match", "12.0", 12, 1),
+        ("exact_match", "3.1", "3.10", 0),
+        ("exact_match", "0.00001", 1e-5, 1),
+        ("exact_match", "true", True, 1),
+        ("exact_match", "False", "FALSE", 1),
+        ("exact_match", "1", True, 0),
+        ("exact_match", "paris", "['Paris', 'paris']", 1),
+        ("exact_match", "it's, é", '["a", "it\'s, \\u00e9"]', 1),
+        ("exact_match", "paris", "['Paris' 'paris']", 1),
+        ("exact_match", "paris", np.array(["Paris", "paris"]), 1),
+        ("exact_match", "['a', 'b']", "['a', 'b']", 1),
+        ("exact_match", "1", "[1, 2]", 0),
+        ("exact_match", "nan", math.nan, None),
         ("exact_match(ignore_case=true)", "PARIS", "Paris", 1),
         ("exact_match(answer, pattern='<a>(.*?)</a>')", "<a>1</a> no, <a>\n2</a>", "2", 1),
         ("exact_match(pattern='<a>(.*?)</a>')", "2", "2", 0),
@@ -48,6 +64,49 @@ def value(reward, text, **columns):
 def test_worked_values(spec, text, answer, expected):
     assert value(spec, text, answer=answer) == expected
     assert value(spec, text, answer=answer, prompt=[{"role": "user", "content": "q"}]) == expected
+
+
+@pytest.mark.parametrize("spec", ["math", "exact_match", "arithmetic", r"regex(\b4\b)"])
+@pytest.mark.parametrize(
+    ("prompt", "text", "expected"),
+    [
+        ("p", r"<think>Perhaps \boxed{5}. No.</think>4", 1),
+        ("p", r"<think>Perhaps \boxed{4}. No.</think>5", 0),
+        ("p", r"<think>Perhaps \boxed{4}", 0),
+        ("p", "<think>4", 0),
+        ("p", "<think>5</think>\n4\n<think>Or 5", 1),
+        ("p", "[THINK]4[/THINK]5", 0),
+        ("p", "<reasoning>5</reasoning>\n<answer>\n4\n</answer>", 1),
+        ("p", "<think><answer>4</answer></think><answer>5</answer>", 0),
+        ("p", "Perhaps 5.</think>4", 1),
+        ("p", "Perhaps 4.</think>", 0),
+        ("A: <think>\n", "4", 0),
+        ("Q\n<think>\nLet me see.", " 4", 0),
+        ("A: <think>\n", "5</think>4", 1),
+        ("You may use <think> tags.", "4", 1),
+        ([{"role": "assistant", "content": "<think>"}], "4", 0),
+    ],
+)
+def test_reasoning_is_not_graded(spec, prompt, text, expected):
+    assert value(spec, text, prompt=prompt, answer=4) == expected
+
+
+def test_a_format_check_and_a_length_still_see_the_reasoning():
+    raw = "<think>\na b\n</think>4"
+    split = [{"role": "assistant", "reasoning_content": "a b", "content": "4"}]
+    rewards = Rewards(
+        [r"regex(<think>\n.+</think>\d, full=true)", "regex(a)", "length(unit=words)"]
+    )
+    arguments = [{"prompt": []}], ["4"], [[1]], TrainerState()
+    found = rewards.score(*arguments, messages=[split], raw=[raw]).by_function
+    assert found == {"regex": [1], "regex_2": [0], "length": [3]}
+    assert scores("regex(</think>)", [raw, "4"]).total == [1, 0]
+
+
+def test_an_answer_in_an_object():
+    assert value("exact_match", "4", reward_model='{"ground_truth": 4}') == 1
+    with pytest.raises(UserError, match=r"an object with the keys \['text'\]"):
+        value("exact_match", "4", answer={"text": ["4"]})
 
 
 GSM8K = "She has 500 * 2 = <<500*2=1000>>1000 eggs.\n#### 1,000"
@@ -72,6 +131,16 @@ GSM8K = "She has 500 * 2 = <<500*2=1000>>1000 eggs.\n#### 1,000"
         (r"\boxed{2}", "2x+1", 0),
         (r"\boxed{\sqrt{8}}", r"By Pythagoras it is $\boxed{2\sqrt2}$.", 1),
         ("4", "no one knows", None),
+        (r"<think>Perhaps \boxed{4}. No.</think> So \boxed{5}", 5, 1),
+        ("#### Step 2", 2, 0),
+        ("Let me see.\n## 2. Add them up\n**Step 2:** add", 2, 0),
+        ("#### 5\n### Check 2 things", 5, 1),
+        ("### Final answer: 5", 5, 1),
+        (r"\boxed{4} <answer>\frac{1}{2}</answer> of 3", 0.5, 1),
+        (r"\boxed{4} <answer>5</answer>", 4, 0),
+        (r"\boxed{4} <answer></answer>", 4, 0),
+        (r"<answer>So $\boxed{5}$.</answer>", r"<think>\boxed{4}</think>\boxed{5}", 1),
+        ("0.5", "['1/2', 'half of it']", 1),
     ],
 )
 def test_maths_answers(text, answer, expected):

@@ -4,15 +4,12 @@ import signal
 import sqlite3
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
-import torch
 
 from rl_engine.errors import UserError
+from rl_engine.llm import _deadline
 from rl_engine.llm.rewards import Rewards, TrainerState
-from rl_engine.runs import seed_everything
 
 
 def score(rewards):
@@ -20,35 +17,76 @@ def score(rewards):
 
 
 def slow(completions):
-    time.sleep(0.06)
+    time.sleep(0.03)
     return [1]
 
 
-def test_plain_and_async_functions_all_overlap():
-    barrier = threading.Barrier(4, timeout=10)
+@pytest.mark.parametrize("threads", [0, 1, 3])
+@pytest.mark.parametrize("fails", [False, True])
+def test_each_function_is_called_once(threads, fails):
+    calls = []
+
+    def paid(completions):
+        calls.append("paid")
+        return [random.random()]
+
+    async def remote(completions):
+        calls.append("remote")
+        return [random.random()]
+
+    def last(completions):
+        calls.append("last")
+        return [1 / (not fails)]
+
+    rewards = Rewards([slow, paid, remote, last], threads=threads)
+    if fails:
+        with pytest.raises(UserError, match="'last' raised ZeroDivisionError"):
+            score(rewards)
+        assert calls.count("paid") == calls.count("last") == 1
+    else:
+        score(rewards)
+        assert sorted(calls) == ["last", "paid", "remote"]
+
+
+def test_plain_functions_run_in_order_on_the_calling_thread_and_then_async_ones():
+    database = sqlite3.connect(":memory:")  # which serves one thread only
+
+    def late(completions):
+        time.sleep(0.03)
+        return [random.random()]
+
+    def early(completions):
+        return database.execute("select ?", [random.random()]).fetchone()
+
+    async def last(completions):
+        return [random.random()]
+
+    random.seed(3)
+    expected = {name: [random.random()] for name in ("late", "early", "last")}
+    random.seed(3)
+    assert score(Rewards([last, late, early], timeout=60)).by_function == expected
+
+
+def test_with_threads_plain_and_async_functions_all_overlap():
+    barrier = threading.Barrier(4, timeout=30)
 
     def plain(completions):
         barrier.wait()
         return [1]
 
+    def pinned(completions):
+        return [threading.current_thread() is threading.main_thread()]
+
     async def awaits(completions):
         await asyncio.to_thread(barrier.wait)
         return [10]
 
-    rewards = Rewards([awaits, plain, plain, plain], [1, 1, 2, 3])
-    assert [score(rewards).total for _ in range(3)] == [[16]] * 3
-
-
-def test_a_function_can_ask_to_stay_on_the_main_thread():
-    def pinned(completions):
-        return [threading.current_thread() is threading.main_thread()]
-
     pinned.main_thread = True
-    assert score(Rewards([slow, pinned])).total == [2]
+    rewards = Rewards([awaits, plain, plain, plain, pinned], [1, 1, 2, 3, 100], threads=3)
+    assert score(rewards).total == [116]
 
 
-def hides_its_alarm(completions, log_extra):
-    log_extra("tried", [True])
+def hides_its_alarm(completions):
     try:
         signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
     except Exception:
@@ -56,67 +94,47 @@ def hides_its_alarm(completions, log_extra):
     return [0.35]
 
 
-async def hides_it_too(completions, log_extra):
-    return hides_its_alarm(completions, log_extra)
+async def hides_it_too(completions):
+    return hides_its_alarm(completions)
 
 
-@pytest.mark.parametrize("timeout", [None, 10])
-@pytest.mark.parametrize("others", [[], [slow]])
+@pytest.mark.parametrize("timeout", [None, 60])
 @pytest.mark.parametrize("function", [hides_its_alarm, hides_it_too])
-def test_a_swallowed_signal_error_never_becomes_a_zero(function, others, timeout):
-    rewards = Rewards([*others, function], timeout=timeout)
-    for _ in range(2):
-        scores = score(rewards)
-        assert (scores.by_function[function.__name__], scores.extras) == ([0.35], {"tried": [True]})
-    with ThreadPoolExecutor(1) as pool, pytest.raises(UserError, match="only on the main thread"):
-        pool.submit(score, rewards).result()
+def test_a_function_may_use_signals_as_math_verify_does(function, timeout):
+    assert score(Rewards([slow, function], timeout=timeout)).total == [1.35]
 
 
-def test_a_function_that_fails_on_another_thread_comes_back_for_good():
-    database, calls = sqlite3.connect(":memory:"), []
+def test_async_rewards_share_their_event_loop_with_tools():
+    async def tool():
+        return id(asyncio.get_running_loop())
 
-    def looks_up(completions):
-        calls.append(None)
-        return database.execute("select 2").fetchone()
+    async def judge(completions):
+        return [await tool() == expected]
 
-    rewards = Rewards([slow, looks_up])
-    assert [score(rewards).total for _ in range(3)] == [[3]] * 3
-    assert len(calls) <= 4
-
-
-@pytest.mark.parametrize("draw", [random.random, np.random.randn, lambda: float(torch.rand(()))])
-def test_draws_from_a_global_generator_do_not_depend_on_timing_or_history(draw):
-    def late(completions):
-        time.sleep(0.05)
-        return [draw()]
-
-    def early(completions):
-        return [draw()]
-
-    async def last(completions):
-        return [draw()]
-
-    seed_everything(3)
-    expected = [draw() for _ in range(7)]
-    experienced = Rewards([last, late, early])
-    for rewards in (experienced, experienced, Rewards([last, late, early])):
-        seed_everything(3)
-        steps = [score(rewards).by_function for _ in range(2)]
-        drawn = [step[name][0] for step in steps for name in ("late", "early", "last")]
-        assert [*drawn, draw()] == expected
+    for _ in range(3):
+        expected = _deadline.wait(_deadline.start(tool()), 30)
+        assert score(Rewards(judge)).total == [1]
 
 
-def test_a_fault_elsewhere_names_its_function():
+def test_a_fault_beside_other_functions_names_its_own():
     release = threading.Event()
 
     def hangs(completions):
         release.wait(20)
 
-    def fails(completions):
+    async def waits(completions):
+        await asyncio.sleep(20)
+
+    async def blocks(completions):
+        time.sleep(20)
+
+    async def fails(completions):
         raise KeyError("k")
 
     with pytest.raises(UserError, match="'hangs' timed out"):
-        score(Rewards([slow, hangs], timeout=0.5))
+        score(Rewards([hangs, slow], timeout=0.2, threads=2))
     release.set()
+    with pytest.raises(UserError, match="'blocks' timed out"):
+        score(Rewards([blocks, waits], timeout=0.2))
     with pytest.raises(UserError, match="'fails' raised KeyError"):
-        score(Rewards([slow, fails]))
+        score(Rewards([waits, fails]))

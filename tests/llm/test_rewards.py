@@ -177,6 +177,17 @@ def test_bad_settings(functions, options, cause):
         Rewards(functions, **options)
 
 
+def test_an_error_does_not_show_a_rewards_arguments(tmp_path):
+    (tmp_path / "j.py").write_text(
+        "class Judge:\n    def __init__(self, key): self.key = key\n"
+        "    def __repr__(self): return self.key"
+    )
+    for reward in (f"{tmp_path}/j.py:Judge(key=sk-1)", {"key": "sk-1"}):
+        with pytest.raises(UserError) as error:
+            Rewards([reward])
+        assert "sk-1" not in str(error.value)
+
+
 @pytest.mark.parametrize(
     ("result", "cause"),
     [
@@ -281,5 +292,5 @@ def test_off_the_main_thread():
     with pytest.raises(UserError, match="timed out"):
         in_a_thread(score, lambda completions: release.wait(20), timeout=0.1)
     release.set()
-    with pytest.raises(UserError, match=r"'uses_an_alarm' uses signals.*main thread"):
+    with pytest.raises(UserError, match=r"'uses_an_alarm' raised .*main thread"):
         in_a_thread(score, uses_an_alarm)

@@ -16,14 +16,15 @@ from rl_engine.runs.seeds import derive_seed
 
 def pack(rewards: Rewards, config: RolloutConfig, threads: int) -> Parcel:
     remedy = "Name it as file.py:function, and each worker loads it for itself"
-    return wrap((rewards.sources, config.reward_timeout, threads), "a reward", remedy)
+    settings = {"timeout": config.reward_timeout, "threads": config.reward_threads}
+    return wrap((rewards.sources, settings, threads), "a reward", remedy)
 
 
 class RewardWorker(Actor):
     def _prepare(self, parcel: Parcel) -> None:
-        (sources, timeout, threads), here = unwrap(parcel, self._stack, "the rewards")
+        (sources, settings, threads), here = unwrap(parcel, self._stack, "the rewards")
         torch.set_num_threads(threads)
-        self._rewards = Rewards(list(map(here, sources)), timeout=timeout)
+        self._rewards = Rewards(list(map(here, sources)), **settings)
         self._rewards.load_models()
 
     def _score(self, batch: Batch, seed: int) -> list[Result]:
