@@ -13,12 +13,13 @@ import torch
 
 from rl_engine.errors import UserError
 from rl_engine.llm import GRPOConfig
+from rl_engine.llm.gap import Sampler
 from rl_engine.llm.policy import DivergedError
 from rl_engine.llm.rollout import Sampling
 from rl_engine.llm.samples import Sample, Segment
-from rl_engine.llm.vllm import choice, gap, launch, nccl
+from rl_engine.llm.vllm import choice, launch, nccl, rescoring
 from rl_engine.llm.vllm.client import Client, ServerError
-from rl_engine.llm.vllm.engine import Draw, Sampler, request
+from rl_engine.llm.vllm.engine import Draw, request
 from rl_engine.llm.vllm.pool import Pool
 from rl_engine.llm.vllm.rollout import Draws
 from rl_engine.llm.vllm.server import Server
@@ -90,33 +91,22 @@ def test_the_mass_that_filters_keep(filters):
         while left and kept < wanted:
             kept += left.pop(0)
         expected.append(kept)
-    found = gap.kept_mass(logits, sampling(temperature=0.5, **filters))
+    found = rescoring.kept_mass(logits, sampling(temperature=0.5, **filters))
     assert found.tolist() == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "granite", "phi", "mamba"])
 @pytest.mark.parametrize("linear", [True, False])
 def test_rescoring_gives_the_models_own_log_probs(family, linear, monkeypatch):
-    monkeypatch.setattr(gap, "_LOGITS_AT_ONCE", 2 * tiny.VOCAB_SIZE)
+    monkeypatch.setattr(rescoring, "_LOGITS_AT_ONCE", 2 * tiny.VOCAB_SIZE)
     policy = tiny.policy(model := tiny.model(family))
     if not linear:
         model.get_output_embeddings().register_forward_hook(lambda _, __, out: out * 1.5)
     sample = Sample(Segment([7, 8, 9], Segment([4, 5]), [0.0] * 3), "stop", 0)
     table = (model(torch.tensor([sample.ids])).logits[0, 1:-1] / 0.5).log_softmax(-1)
     expected = torch.stack([table[range(3), [7, 8, 9]], table.topk(3).values.logsumexp(-1)], 1)
-    found = gap.rescore(policy, [sample], sampling(temperature=0.5, top_k=3))[sample]
+    found = rescoring.rescore(policy, [sample], sampling(temperature=0.5, top_k=3))[sample]
     torch.testing.assert_close(torch.tensor(found), expected, atol=1e-5, rtol=0)
-
-
-def test_the_limit_suits_the_dtype_and_lets_off_one_token():
-    watch = gap.GapWatch(tiny.policy(tiny.model()), None)
-    watch.check(Sampler("half", torch.bfloat16), [0.03] * 9, 0)
-    with pytest.raises(UserError, match="does not match"):
-        watch.check(SAMPLER, [0.03] * 9, 0)
-    watch.check(SAMPLER, [1e-5] * 8 + [0.3], 0)
-    for gaps in ([1e-5] * 7 + [0.3] * 2, [0.3], [0.0, float("nan")]):
-        with pytest.raises(UserError, match="is stale"):
-            watch.check(SAMPLER, gaps, 1)
 
 
 class Scripted:

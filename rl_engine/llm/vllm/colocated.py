@@ -17,9 +17,10 @@ import torch
 from rl_engine.errors import UserError
 from rl_engine.llm import lora
 from rl_engine.llm.config import RolloutConfig
+from rl_engine.llm.gap import Sampler
 from rl_engine.llm.policy import Policy
 from rl_engine.llm.vllm import launch, weights
-from rl_engine.llm.vllm.engine import Draw, Request, Sampler
+from rl_engine.llm.vllm.engine import Draw, Request
 from rl_engine.runs import rng_state, set_rng_state
 
 # vLLM on the CPU sets these for workers that it does not have here; our children would get them.

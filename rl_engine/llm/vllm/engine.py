@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-import torch
-
+from rl_engine.llm.gap import Sampler
 from rl_engine.llm.rollout import Sampling
 
 
@@ -20,12 +19,7 @@ class Draw(NamedTuple):
     logprobs: list[float]
     """vLLM's processed ones: at the temperature, and renormalised over what the filters kept."""
     finish_reason: str
-    sampler: "Sampler"
-
-
-class Sampler(NamedTuple):
-    name: str
-    dtype: torch.dtype
+    sampler: Sampler
 
 
 class Engine(Protocol):

@@ -11,16 +11,23 @@ from weakref import WeakKeyDictionary
 import torch
 
 from rl_engine.errors import UserError
+from rl_engine.llm.gap import ENOUGH_TOKENS, GapWatch, Sampler
 from rl_engine.llm.policy import DivergedError, Policy
 from rl_engine.llm.rollout import Reply, Sampling, in_rounds
 from rl_engine.llm.samples import Sample, Segment
-from rl_engine.llm.vllm import background, gap
-from rl_engine.llm.vllm.engine import Draw, Engine, Sampler, request
+from rl_engine.llm.vllm import background, rescoring
+from rl_engine.llm.vllm.engine import Draw, Engine, request
 from rl_engine.runs.seeds import derive_seed
 
 T = TypeVar("T")
 
-_CHECKED_TOKENS = 128  # of each sampler in each rollout
+_MISMATCH = (
+    "It must have the same model config (and under an adapter, the same base), no quantisation or "
+    "logits processor, and no layer that vLLM fails to reload"
+)
+_STALE = (
+    "Some weights did not reach it, something else changed them, or it used a cache of older ones"
+)
 
 
 @dataclass
@@ -119,7 +126,7 @@ class VLLMRollout:
 
     def __init__(self, engine: Engine, policy: Policy, max_gap: float | None) -> None:
         self.draws, self.last_gap = Draws(engine), 0.0
-        self._policy, self._watch = policy, gap.GapWatch(policy, max_gap)
+        self._policy, self._watch = policy, GapWatch(policy, max_gap, _MISMATCH, _STALE)
         self._synced: tuple[int, int] | None = None
         self._running: list[Future[object]] = []
 
@@ -142,8 +149,8 @@ class VLLMRollout:
     ) -> list[Sample]:
         synced, self._synced = self._synced, None  # after a fault, the weights are sent again
         samples = self.draws.generate(prompts, sampling, seed, reply)
-        checked = samples if gap.filters(sampling) else self._some_of_each(samples)
-        scores = gap.rescore(self._policy, checked, sampling)
+        checked = samples if rescoring.filters(sampling) else self._some_of_each(samples)
+        scores = rescoring.rescore(self._policy, checked, sampling)
         gaps: dict[Sampler, list[float]] = {}
         for sample, pairs in scores.items():
             tokens = zip(self._samplers(sample), sample.logprobs, pairs, strict=True)
@@ -151,10 +158,10 @@ class VLLMRollout:
                 if sampler is not None:
                     gaps.setdefault(sampler, []).append(abs(theirs + log_mass - ours))
         for sampler, own in gaps.items():
-            self._watch.check(sampler, own, self.draws.version)
+            self._watch.check(sampler, torch.tensor(own), self.draws.version, sampling.temperature)
         self._synced = synced
         self.last_gap = sum(map(sum, gaps.values())) / max(sum(map(len, gaps.values())), 1)
-        return self._unfiltered(scores) if gap.filters(sampling) else samples
+        return self._unfiltered(scores) if rescoring.filters(sampling) else samples
 
     def in_background(self, work: Callable[[], T]) -> Future[T]:
         """For work on `draws`. It starts when the last has ended, and `sync` waits for it."""
@@ -170,9 +177,9 @@ class VLLMRollout:
 
     def adopt(self, samples: list[Sample], sampling: Sampling) -> list[Sample]:
         """Samples from `draws`, of whatever age, with the log-probs that `generate` gives."""
-        if not gap.filters(sampling):
+        if not rescoring.filters(sampling):
             return samples
-        return self._unfiltered(gap.rescore(self._policy, samples, sampling))
+        return self._unfiltered(rescoring.rescore(self._policy, samples, sampling))
 
     def _samplers(self, sample: Sample) -> list[Sampler | None]:
         """Who drew each of its chosen tokens; None for those that came with the prompt."""
@@ -184,7 +191,7 @@ class VLLMRollout:
         chosen = []
         for sample in reversed(samples):
             own = self._samplers(sample)
-            if any(counts.get(sampler, 0) < _CHECKED_TOKENS for sampler in set(own)):
+            if any(counts.get(sampler, 0) < ENOUGH_TOKENS for sampler in set(own)):
                 chosen.append(sample)
                 for sampler in own:
                     counts[sampler] = counts.get(sampler, 0) + 1

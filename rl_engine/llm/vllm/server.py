@@ -8,9 +8,10 @@ from pathlib import Path
 import torch
 
 from rl_engine.errors import UserError
+from rl_engine.llm.gap import Sampler
 from rl_engine.llm.vllm import launch
 from rl_engine.llm.vllm.client import Client, RefusedError, ServerError
-from rl_engine.llm.vllm.engine import Draw, Request, Sampler
+from rl_engine.llm.vllm.engine import Draw, Request
 
 LABEL_PREFIX = "rl-engine-"
 _UNTOUCHED = "default"  # vLLM's label for the weights that it started with

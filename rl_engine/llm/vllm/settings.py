@@ -17,7 +17,6 @@ BUILTIN: dict[str, Any] = {
     "vllm_url": (),
     "vllm_sync": "files",
     "vllm_options": "{}",
-    "max_logprob_gap": None,
     "max_staleness": 0,
 }
 """Over any run's settings, these make it need no vLLM."""
@@ -59,7 +58,6 @@ def check_settings(config: "RolloutConfig") -> None:
         require(name, unset or config.rollout == "vllm-server", "unset without rollout vllm-server")
     _check_options(config)
     if config.rollout == "builtin":
-        require("max_logprob_gap", config.max_logprob_gap is None, "unset with rollout builtin")
         return
     within = f"from {_COLDEST} to {_HOTTEST:g} with vLLM"
     require("temperature", _COLDEST <= config.temperature <= _HOTTEST, within)

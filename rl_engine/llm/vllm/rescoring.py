@@ -1,65 +1,18 @@
-"""Hold a sampler's log-probs against the trainer's, at equal weights and before any update."""
+"""The trainer's log-probs for vLLM's samples, and the probability that vLLM's filters keep."""
 
-import math
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from rl_engine import ops
-from rl_engine.errors import UserError
 from rl_engine.llm.batching import MicroBatch, token_places
 from rl_engine.llm.policy import Policy
 from rl_engine.llm.rollout import Sampling
 from rl_engine.llm.samples import Sample
-from rl_engine.llm.vllm.engine import Sampler
 
 _LOGITS_AT_ONCE = 1 << 24
 _LIKELIEST = 256  # most rows reach top_p within these, which spares sorting the vocabulary
-
-
-class GapError(UserError):
-    """The samples are not from the policy that is being trained."""
-
-
-class GapWatch:
-    def __init__(self, policy: Policy, limit: float | None) -> None:
-        self._policy, self._limit = policy, limit
-        self._agreed: dict[str, tuple[int, float]] = {}
-
-    def limit(self, sampler: Sampler) -> float:
-        """Well above what rounding alone gives: 3e-5 in fp32, and 0.03 in bf16."""
-        if self._limit is not None:
-            return self._limit
-        if {sampler.dtype, self._policy.dtype} != {torch.float32}:
-            return 0.15
-        return 1e-3 if self._policy.device.type == "cpu" else 1e-2  # a GPU kernel may use TF32
-
-    def check(self, sampler: Sampler, gaps: Sequence[float], version: int) -> None:
-        """`gaps` are absolute, one for each token."""
-        # Rounding can put a token on either side of a filter's edge, so the worst one is let off.
-        counted = sorted(gaps)[:-1] or gaps
-        if sum(counted) / len(counted) <= self.limit(sampler) and math.isfinite(sum(gaps)):
-            self._agreed[sampler.name] = version, sum(gaps) / len(gaps)
-            return
-        found = (
-            f"logprob_gap is {sum(gaps) / len(gaps):.3g} over {len(gaps)} tokens after step "
-            f"{version}, above max_logprob_gap, {self.limit(sampler):g}"
-        )
-        if sampler.name in self._agreed:
-            step, gap = self._agreed[sampler.name]
-            raise GapError(
-                f"{sampler.name} is stale: {found}, and it was {gap:.3g} after step {step}. Some "
-                "weights did not reach it, something else changed them, or it used a cache of "
-                "older ones. If the gap only crept up, as rounding can, raise max_logprob_gap"
-            )
-        raise GapError(
-            f"{sampler.name} does not match the trainer: {found}, on its first samples. It must "
-            "have the same model config (and under an adapter, the same base), no quantisation "
-            "or logits processor, and no layer that vLLM fails to reload, as experts on the CPU. "
-            f"It runs in {sampler.dtype} and the trainer in {self._policy.dtype}; to accept the "
-            "gap, raise max_logprob_gap and set correction"
-        )
 
 
 def filters(sampling: Sampling) -> bool:
