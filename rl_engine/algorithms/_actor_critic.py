@@ -16,6 +16,7 @@ from rl_engine.algorithms._rollouts import Batch, Rows, flat, minibatches
 from rl_engine.algorithms.config import ActorCriticConfig
 from rl_engine.errors import UserError
 from rl_engine.nn._custom import ModuleSource
+from rl_engine.nn.devices import batch_on
 from rl_engine.nn.sampler import Sampler
 from rl_engine.runs.seeds import derive_seed, restore_generator
 
@@ -78,6 +79,7 @@ class PolicyGradient(abc.ABC, Generic[Config]):
     def update(self, batch: Batch) -> dict[str, float]:
         """Learns from a `Collector`'s batch. The metrics are means over the gradient steps."""
         self._check(batch)
+        batch = batch_on(self.device, batch)
         self._descent.begin(self._schedule()(self._env_steps + 1))
         own = self._learn(batch)
         valid = batch.get("valid", None)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from gymnasium.spaces import Discrete
@@ -16,6 +16,7 @@ from rl_engine.algorithms._rollouts import Batch, Rows, estimate_values, flat, m
 from rl_engine.algorithms._value_norm import ValueNorm
 from rl_engine.algorithms.multi_agent_config import IPPOConfig, MAPPOConfig
 from rl_engine.envs import Step
+from rl_engine.nn.devices import ActInputs
 from rl_engine.nn.sampler import Sampler
 from rl_engine.runs.seeds import derive_seed, restore_generator
 
@@ -23,12 +24,6 @@ _CRITIC_SETTINGS = (
     *("hidden_sizes", "activation", "recurrent", "memory_size", "orthogonal_init"),
     *("entities", "entity_masks", "entity_size", "entity_heads", "entity_layers"),
 )
-
-
-class _Situation(NamedTuple):
-    observations: Nested
-    starts: Tensor
-    action_masks: Nested | None
 
 
 class CrewLearner:
@@ -71,7 +66,7 @@ class CrewLearner:
         crew, masks = self._crew, step.action_masks
         starts = crew.rows(step.starts)
         seen = self._seen(crew.rows(step.observations), starts)
-        decision = self._sampler(_Situation(seen, starts, masks and crew.rows(masks)))
+        decision = self._sampler(ActInputs(seen, starts, masks and crew.rows(masks)))
         if self._remembers:
             before, after = decision["states"]["actor"], self._sampler._states["actor"]
             after.copy_(after.where(crew.rows(step.acting)[:, None], before))

@@ -19,6 +19,7 @@ from rl_engine.algorithms.team_losses import greedy_values, lambda_targets, sequ
 from rl_engine.errors import UserError
 from rl_engine.nn._custom import ModuleSource
 from rl_engine.nn.agent_values import AgentValues
+from rl_engine.nn.devices import batch_on
 from rl_engine.runs.seeds import derive_seed
 
 if TYPE_CHECKING:
@@ -73,7 +74,7 @@ class Decomposition(abc.ABC, Generic[Config]):
 
     def update(self, batch: Sample) -> dict[str, Any]:
         """One gradient step. On a GPU the metrics are tensors."""
-        c = self.config
+        c, batch = self.config, batch_on(self.device, batch)
         with torch.enable_grad():
             values, targets = self._values_and_targets(batch)
             valid = batch["valid"][c.burn_in :]

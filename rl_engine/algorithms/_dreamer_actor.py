@@ -7,11 +7,12 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
-from rl_engine._nested import Nested, apply
+from rl_engine._nested import Nested
 from rl_engine.algorithms.dreamer_config import DreamerConfig
 from rl_engine.errors import UserError
 from rl_engine.nn import world
 from rl_engine.nn._custom import Custom, ModuleSource
+from rl_engine.nn.devices import act_on
 from rl_engine.nn.sampler import Situation
 from rl_engine.runs.seeds import restore_generator
 
@@ -98,22 +99,20 @@ class Acting:
 
     @torch.no_grad()
     def __call__(self, step: Situation) -> dict[str, Nested]:
-        rows, home = len(step.starts), self._state.device
-        observations, masks, starts = (
-            None if tree is None else apply(lambda x: x.to(home), tree)
-            for tree in (step.observations, step.action_masks, step.starts)
-        )
-        assert starts is not None
+        return act_on(self._state.device, self._decide, step)
+
+    def _decide(self, step: Situation) -> dict[str, Nested]:
+        rows = len(step.starts)
         state = self._state if len(self._state) == rows else self._actor.initial_state(rows)
         actions, self._state = self._actor.decide(
-            observations,
-            masks,
-            state.masked_fill(starts[:, None], 0.0),
+            step.observations,
+            step.action_masks,
+            state.masked_fill(step.starts[:, None], 0.0),
             deterministic=False,
             generator=self._generator,
         )
         self.steps += rows
-        return {"actions": apply(lambda x: x.to(step.starts.device), actions)}
+        return {"actions": actions}
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self.steps, "state": self._state, "generator": self._generator.get_state()}

@@ -17,6 +17,7 @@ from rl_engine.algorithms.off_policy_config import BackupConfig
 from rl_engine.collect import ExplorationConfig, Explorer
 from rl_engine.errors import UserError
 from rl_engine.nn._custom import ModuleSource
+from rl_engine.nn.devices import batch_on
 from rl_engine.nn.q_networks import Parts
 from rl_engine.nn.targets import move
 from rl_engine.nn.values import Returns
@@ -92,6 +93,7 @@ class OffPolicy(abc.ABC, Generic[Config]):
         """One gradient step. On a GPU the metrics are tensors, so that nothing waits for it."""
         if not all(map(batch.__contains__, _NEEDED)):
             raise UserError(f"the batch lacks {', '.join(k for k in _NEEDED if k not in batch)}")
+        batch = batch_on(self.device, batch)
         self._updates += 1
         if self._custom:
             with self._training(len(batch["rewards"]) > 1):

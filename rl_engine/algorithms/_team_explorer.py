@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_engine._nested import Nested, apply
+from rl_engine._nested import Nested
 from rl_engine.algorithms.cooperative_config import MixingConfig
 from rl_engine.envs import Step
 from rl_engine.nn.agent_values import AgentValues
+from rl_engine.nn.devices import act_on
 from rl_engine.runs.seeds import restore_generator
 
 
@@ -32,25 +33,23 @@ class TeamExplorer:
 
     @torch.no_grad()
     def __call__(self, step: Step) -> dict[str, Nested]:
-        actor, device, home = self._actor, self._generator.device, step.starts.device
-        given: tuple[Any, ...] = step.observations, step.action_masks, step.starts, step.acting
-        if device != home:
-            given = tuple(x if x is None else apply(lambda y: y.to(device), x) for x in given)
-        observations, masks, starts, acting = given
+        return act_on(self._generator.device, self._decide, step)
+
+    def _decide(self, step: Any) -> dict[str, Nested]:
+        actor, starts = self._actor, step.starts
         state = actor.blank_state(len(starts)) if self._state is None else self._state
         state = state.masked_fill(starts[..., None], 0.0)
-        values, memories = actor.step(observations, masks, state)
+        values, memories = actor.step(step.observations, step.action_masks, state)
 
         chance = 1.0 if self.steps < self._config.learning_starts else self._epsilon()
         shape = *starts.shape, actor.choices + 1
-        draws = torch.rand(shape, generator=self._generator, device=device)
+        draws = torch.rand(shape, generator=self._generator, device=starts.device)
         keeps = (draws[..., :1] >= chance) | (values == -math.inf)
         choices = values.where(keeps, draws[..., 1:]).argmax(2)
 
-        self._state = actor.state_after(memories, choices, acting)
+        self._state = actor.state_after(memories, choices, step.acting)
         self.steps += len(starts)
-        decided = {"actions": actor.actions(choices), "choices": choices, "states": state}
-        return decided if device == home else apply(lambda x: x.to(home), decided)
+        return {"actions": actor.actions(choices), "choices": choices, "states": state}
 
     def metrics(self) -> dict[str, float]:
         return {"epsilon": self._epsilon()}

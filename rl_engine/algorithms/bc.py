@@ -18,6 +18,7 @@ from rl_engine.algorithms.offline_config import BCConfig
 from rl_engine.algorithms.offline_losses import cloning_loss, distillation_loss
 from rl_engine.errors import UserError
 from rl_engine.nn._custom import ModuleSource
+from rl_engine.nn.devices import batch_on
 from rl_engine.nn.sampler import Sampler
 from rl_engine.ops.actions.layout import is_bounded
 from rl_engine.runs.seeds import derive_seed
@@ -88,9 +89,10 @@ class BC:
         needed = ["observations", *["actions"] * ("teacher" not in batch), *["starts"] * remembers]
         if missing := [key for key in needed if key not in batch]:
             raise UserError(f"the batch lacks {', '.join(missing)}")
+        batch = batch_on(self.device, batch)
         rows = {key: batch[key] for key in _READ if key in batch}
         if "starts" in rows:
-            rows = apply(lambda x: x.to(self.device).flatten(0, 1), rows)
+            rows = apply(lambda x: x.flatten(0, 1), rows)
         self._updates += 1
         lr = self._schedule(self._updates)
         if remembers or "teacher" in rows:

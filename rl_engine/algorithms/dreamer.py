@@ -17,6 +17,7 @@ from rl_engine.algorithms.dreamer_config import DreamerConfig
 from rl_engine.errors import UserError
 from rl_engine.nn import world
 from rl_engine.nn._custom import ModuleSource
+from rl_engine.nn.devices import batch_on
 from rl_engine.nn.targets import move
 from rl_engine.runs.seeds import derive_seed, restore_generator
 
@@ -89,7 +90,7 @@ class Dreamer:
 
     def update(self, batch: Mapping[str, Nested]) -> dict[str, float]:
         """One gradient step of the model, the actor and the critic, on `[T, B, ...]` sequences."""
-        c, stream = self.config, world.as_stream(batch)
+        c, stream = self.config, world.as_stream(batch_on(self.device, batch))
         try:
             self.model.encoder.train()  # which matters to a user's own
             states, loss, metrics = self._model_loss(stream)

@@ -22,6 +22,7 @@ from rl_engine.algorithms.ppo import PPO
 from rl_engine.envs.transforms._moments import Moments
 from rl_engine.errors import UserError
 from rl_engine.nn._custom import ModuleSource
+from rl_engine.nn.devices import to_device
 from rl_engine.runs.seeds import derive_seed, restore_generator
 
 _STEP = ("observations", "actions")
@@ -76,6 +77,7 @@ class GAIL:
         """Learns from a `Collector`'s batch, whose own rewards are never read."""
         if missing := [key for key in (*_STEP, "terminated") if key not in batch]:
             raise UserError(f"the batch lacks {', '.join(missing)}")
+        batch = to_device(batch, self.device)
         rows = {key: flat(batch[key]) for key in _STEP}
         rewards = torch.zeros_like(batch["terminated"], dtype=torch.float32).contiguous()
         counted: Any = slice(None)
@@ -137,7 +139,7 @@ class GAIL:
         taken = []
         for epoch in range(self.config.discriminator_epochs):
             drawn = self._demonstrations(count)
-            expert = apply(lambda x: x.to(self.device), {key: drawn[key] for key in _STEP})
+            expert = to_device({key: drawn[key] for key in _STEP}, self.device)
             if self.config.absorbing:
                 self._drawn += count
                 self._drawn_ends += int((drawn["discounts"] == 0).sum())

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from rl_engine import nn
-from rl_engine._nested import Nested, apply
+from rl_engine._nested import Nested
 from rl_engine.algorithms._crew_learner import CrewLearner
 from rl_engine.algorithms._crews import Crew, CrewActors, Inputs, by_team, crews_of
 from rl_engine.algorithms._rollouts import Batch
@@ -18,6 +18,7 @@ from rl_engine.algorithms.multi_agent_config import IPPOConfig, MAPPOConfig
 from rl_engine.envs import AgentSpaces, Step
 from rl_engine.errors import UserError
 from rl_engine.nn._custom import ModuleSource
+from rl_engine.nn.devices import act_on, batch_on
 from rl_engine.runs.seeds import derive_seed
 
 Config = TypeVar("Config", IPPOConfig, MAPPOConfig)
@@ -80,8 +81,9 @@ class _TeamPPO(Generic[Config]):
 
     def act(self, step: Step) -> dict[str, Nested]:
         """For a `Collector`: the actions, and under "decisions" what `update` needs with them."""
-        if step.starts.device.type != self.device.type:
-            step = Step._make(x if x is None else self._moved(x) for x in step)
+        return act_on(self.device, self._decide, step)
+
+    def _decide(self, step: Step) -> dict[str, Nested]:
         decisions = [learner.act(step) for learner in self._learners]
         actions = by_team(self._crews, [decision.pop("actions") for decision in decisions])
         named = {crew.name: x for crew, x in zip(self._crews, decisions, strict=True)}
@@ -91,7 +93,7 @@ class _TeamPPO(Generic[Config]):
         """Learns from a `Collector`'s batch. The metrics are means over the networks and their
         gradient steps, except the two counts. `samples` is of the actions in the loss."""
         self._check(batch)
-        c, batch = self.config, self._moved(batch)
+        c, batch = self.config, batch_on(self.device, batch)
         decay = nn.Schedule(
             peak=1.0, horizon=self._horizon, decay=c.schedule, final_fraction=c.final_lr_fraction
         )
@@ -122,9 +124,6 @@ class _TeamPPO(Generic[Config]):
         for learner, saved in zip(self._learners, state["crews"], strict=True):
             learner.load_state_dict(saved)
         self._env_steps = state["env_steps"]
-
-    def _moved(self, tree: Nested) -> Nested:
-        return apply(lambda x: x.to(self.device), tree)
 
     def _check(self, batch: Batch) -> None:
         states: tuple[str, ...] = (

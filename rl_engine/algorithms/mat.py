@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rl_engine import ops
-from rl_engine._nested import Nested, apply
+from rl_engine._nested import Nested
 from rl_engine.algorithms import _cooperative as cooperative
 from rl_engine.algorithms._off_policy import _seeded
 from rl_engine.algorithms._rollouts import Batch, Rows, flat, minibatches, pieces, take
@@ -19,6 +19,7 @@ from rl_engine.algorithms.cooperative_config import MATConfig
 from rl_engine.errors import UserError
 from rl_engine.nn._custom import ModuleSource
 from rl_engine.nn.agent_transformer import AgentTransformer, unless_all
+from rl_engine.nn.devices import act_on, batch_on
 from rl_engine.ops.actor_critic.reference import _standardized
 from rl_engine.ops.actor_critic.terms import STATS
 from rl_engine.replay.teams import team_ends
@@ -91,20 +92,13 @@ class MAT:
     @torch.no_grad()
     def act(self, step: "Step") -> dict[str, Nested]:
         """For a `Collector`: an env's `Step` to its actions, and what `update` needs with them."""
-        home = step.starts.device
-        masks, acting = (
-            x if x is None else self._here(x) for x in (step.action_masks, step.acting)
-        )
-        present = unless_all(acting)
-        encoded = self.actor.encode(self._here(step.observations), present)
-        joint = self.actor.sample(encoded, masks, present, generator=self._acting)._asdict()
-        return joint if home == self.device else apply(lambda x: x.to(home), joint)
+        return act_on(self.device, self._decide, step)
 
     def update(self, batch: Batch) -> dict[str, float]:
         """Learns from a `Collector`'s batch. The metrics are means over the gradient steps."""
         if missing := [key for key in _NEEDED if key not in batch]:
             raise UserError(f"the batch lacks {', '.join(missing)}")
-        c, batch = self.config, self._here(batch)
+        c, batch = self.config, batch_on(self.device, batch)
         shape, lr = batch["ended"].shape, self._schedule(self._env_steps + 1)
         rows, metrics = self._rows(batch)
         epochs = (
@@ -170,8 +164,10 @@ class MAT:
         restore_generator(self._shuffling, state["shuffling"])
         self._env_steps = state["env_steps"]
 
-    def _here(self, x: Nested) -> Nested:
-        return apply(lambda leaf: leaf.to(self.device), x)
+    def _decide(self, step: "Step") -> dict[str, Nested]:
+        masks, present = step.action_masks, unless_all(step.acting)
+        encoded = self.actor.encode(step.observations, present)
+        return self.actor.sample(encoded, masks, present, generator=self._acting)._asdict()
 
     def _values(self, observations: Nested, present: Tensor) -> tuple[Tensor, Tensor]:
         """The critic's outputs `[N, A]`, and the team's values `[N]`, which are their means."""

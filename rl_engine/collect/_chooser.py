@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_engine._nested import Nested, apply, leaves
+from rl_engine._nested import Nested, leaves
 from rl_engine.nn import Actor
+from rl_engine.nn.devices import to_device
 from rl_engine.ops.actions import SampledActions, prepared_sampler
 from rl_engine.ops.actions.layout import ActionLayout, bounds
 
@@ -118,7 +119,7 @@ class Chooser:
             draft.controls[:] = sampled.controls.numpy(force=True)
 
     def _decide(self, observations: Nested, masks: Nested | None, *, deterministic: bool) -> None:
-        head, masks = self._actor.head, None if masks is None else self._placed(masks)
+        head, masks = self._actor.head, self._placed(masks)
         actions, _ = self._actor.decide(
             self._placed(observations),
             masks,
@@ -134,4 +135,4 @@ class Chooser:
         return allowed if allowed is None else allowed.to(self._generator.device)
 
     def _placed(self, x: Nested) -> Nested:
-        return apply(lambda leaf: leaf.to(self._generator.device), x)
+        return to_device(x, self._generator.device)

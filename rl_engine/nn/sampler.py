@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from rl_engine._nested import Nested
 from rl_engine.backends._selection import forced
 from rl_engine.nn.autoregressive import AutoregressiveHead
+from rl_engine.nn.devices import act_on, inputs_on
 from rl_engine.nn.networks import ActorCritic
 from rl_engine.ops.actions import prepared_sampler
 from rl_engine.runs.seeds import restore_generator
@@ -55,7 +57,7 @@ class Sampler(PreparedAct):
     """Draws actions from `network`, and carries its memory from one call to the next.
 
     A call gives "actions" and "logprobs"; "draws" if some are real; and with a memory the "states"
-    from before the step. The next call may overwrite these tensors.
+    from before the step. They are on the env's device, and the next call may overwrite them.
     """
 
     def __init__(self, network: ActorCritic, generator: torch.Generator) -> None:
@@ -72,6 +74,12 @@ class Sampler(PreparedAct):
         self._states = {k: x.to(self._generator.device) for k, x in state["states"].items()}
 
     def _prepare(self, example: Situation) -> Callable[[Situation], dict[str, Any]]:
+        device = self._generator.device
+        if device.type == "cpu" and example.starts.is_cpu:
+            return self._prepare_on_device(example)
+        return partial(act_on, device, self._prepare_on_device(inputs_on(device, example)))
+
+    def _prepare_on_device(self, example: Situation) -> Callable[[Situation], dict[str, Any]]:
         tower, head = self._network.actor.tower, self._network.actor.head
         width, shared, recurrent = head.width, self._network.shared, bool(self._remembering)
         if isinstance(head, AutoregressiveHead):

@@ -15,6 +15,7 @@ from rl_engine.algorithms.league._roster import Roster
 from rl_engine.algorithms.ppo import PPO
 from rl_engine.collect._sides import Sides
 from rl_engine.envs import AgentSpaces, Step
+from rl_engine.nn.devices import ActInputs, to_device
 from rl_engine.runs.seeds import derive_seed
 
 
@@ -23,12 +24,6 @@ class Contestant(NamedTuple):
 
     ppos: dict[str, PPO]
     player: Player
-
-
-class _Turn(NamedTuple):
-    observations: Nested
-    starts: Tensor
-    action_masks: Nested | None
 
 
 class Referee:
@@ -78,7 +73,7 @@ class Referee:
         }
         self._unmoved &= ~acting
         device = step.starts.device
-        actions = {t: apply(lambda x: x.to(device), own.pop("actions")) for t, own in moves.items()}
+        actions = {t: to_device(own.pop("actions"), device) for t, own in moves.items()}
         noted = {"pairings": self.pairings.copy(), "begins": begins, "owners": owners}
         return {"actions": actions, "moves": moves, **apply(torch.from_numpy, noted)}
 
@@ -124,11 +119,11 @@ class Referee:
         shape, device = owners.shape, self._device
         masks = step.action_masks.get(team) if step.action_masks else None
         observations, masks = (
-            None if tree is None else apply(lambda x: x.to(device), merged(tree))
+            None if tree is None else to_device(merged(tree), device)
             for tree in (step.observations[team], masks)
         )
         first = torch.from_numpy(self._unmoved[:, self._columns[team]].flatten()).to(device)
-        turn = _Turn(observations, first, masks)
+        turn = ActInputs(observations, first, masks)
         if team not in self._blanks:
             self._blanks[team] = self._blank(team, turn)
         moves = apply(torch.clone, self._blanks[team])
@@ -142,7 +137,7 @@ class Referee:
             index, act = torch.from_numpy(rows).to(device), learner.ppos[team].act
             if memory:
                 act.load_state_dict(act.state_dict() | {"states": rows_of(memory, index)})
-            _put(moves, index, act(_Turn._make(rows_of(x, index) for x in turn)))
+            _put(moves, index, act(ActInputs._make(rows_of(x, index) for x in turn)))
             if memory:
                 _put(memory, index, act.state_dict()["states"])
         rows = np.flatnonzero(keys >= 0)
@@ -154,7 +149,7 @@ class Referee:
         moves |= {"starts": first} if memory else {}
         return apply(lambda x: x.unflatten(0, shape), moves)
 
-    def _blank(self, team: str, turn: _Turn) -> dict[str, Nested]:
+    def _blank(self, team: str, turn: ActInputs) -> dict[str, Nested]:
         """Zeros in the form of a decision for every row. Finding that form draws nothing."""
         act = next(iter(self._learners.values())).ppos[team].act
         before = act.state_dict()

@@ -18,6 +18,7 @@ from rl_engine.envs.transforms import NormalizeObservations
 from rl_engine.envs.transforms._deferred import DeferredNormalizer
 from rl_engine.loops import on_policy
 from rl_engine.loops._driver import Job, Stateful
+from rl_engine.nn.devices import to_device
 from rl_engine.recipes import _init_from, _launch
 from rl_engine.recipes._jobs.materials import (
     Materials,
@@ -119,6 +120,8 @@ class _Relay:
 
 
 def _transformed(scaled: envs.Env, batch: Batch) -> Tensor:
+    read = ("rewards", "terminated", "truncated", "valid")
+    batch = to_device({key: batch[key] for key in read if key in batch}, scaled.device)
     ended, rewards = batch["terminated"] | batch["truncated"], torch.empty_like(batch["rewards"])
     valid = batch.get("valid", [None] * len(ended))
     columns = ended, batch["rewards"], batch["terminated"], batch["truncated"]
