@@ -134,6 +134,7 @@ def test_the_kl_coefficient_adapts(target, factor):
     samples = [turns(2), turns(3)]
     objective, (_, metrics) = prepared(samples, [0, 1], kl_coef=0.2, kl_target=target, kl_horizon=4)
     assert metrics["kl_coef"] == 0.2
+    objective.after_step(1)
     assert objective.state_dict()["kl_coef"] == pytest.approx(0.2 * factor)
 
 

@@ -38,7 +38,7 @@ class PPOObjective:
         self._advantage_fn, self._custom_loss = advantage_fn, custom_loss
         self._policy, self._config, self._critic = policy, config, critic
         self._reference = surrogate.make_reference(policy, config)
-        self._kl_coef = config.kl_coef
+        self._kl_coef = self._next_kl_coef = config.kl_coef
         lr = 10 * config.lr if config.critic_lr is None else config.critic_lr
         self._optimizer = make_optimizer(critic.named_parameters(), lr)
 
@@ -81,15 +81,16 @@ class PPOObjective:
             advantages = surrogate.whiten(advantages, kept)
         if config.kl_target:
             error = metrics["kl"] * len(kept) / len(samples) / config.kl_target - 1
-            self._kl_coef *= 1 + max(-0.2, min(error, 0.2)) * min(
-                len(samples) / config.kl_horizon, 1
-            )
+            change = max(-0.2, min(error, 0.2)) * min(len(samples) / config.kl_horizon, 1)
+            # It takes effect with the step, since a rollout may still be dropped before that.
+            self._next_kl_coef = self._kl_coef * (1 + change)
         return targets | {"advantages": advantages, "returns": returns, "values": values}, metrics
 
     def split(self, whole: Minibatch) -> list[Minibatch]:
         return surrogate.split(self._policy, whole, self._config.minibatches, surrogate.kept_places)
 
     def backward(self, samples: Sequence[Sample], targets: Targets) -> Metrics:
+        self._optimizer._free_gradients()  # an update that was dropped leaves its own
         critic, places = self._critic, surrogate.kept_places(samples, targets)
         tokens = sum(map(len, places.values()))
         metrics = surrogate.accumulate(self._policy, places, targets, partial(self._loss, tokens))
@@ -105,6 +106,7 @@ class PPOObjective:
         return metrics
 
     def after_step(self, step: int) -> Metrics:
+        self._kl_coef = self._next_kl_coef
         if self._reference:
             self._reference.after_step(step)
         return {"critic_grad_norm": self._optimizer.step()["grad_norm"]}
@@ -122,7 +124,7 @@ class PPOObjective:
             self._reference.load(state["reference"])
         self._critic.load_state_dict(state["critic"])
         self._optimizer.load_state_dict(state["optimizer"])
-        self._kl_coef = state["kl_coef"]
+        self._kl_coef = self._next_kl_coef = state["kl_coef"]
 
     def _loss(
         self, tokens: int, batch: MicroBatch, fixed: Targets
