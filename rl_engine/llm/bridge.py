@@ -40,6 +40,12 @@ class _Mask:
     plain: bool
     """Causal, with the window and nothing else. A model may make masks that no layer uses."""
 
+    def __getitem__(self, index: tuple[Any, ...]) -> "_Mask":
+        """Gemma 4 cuts its masks down to the queries that it needs, which here are all of them."""
+        if all(isinstance(part, slice) and part in (slice(None), slice(0, None)) for part in index):
+            return self
+        raise UnpackableError("it edits its attention mask")
+
 
 def configs_of(model: nn.Module) -> list[Any]:
     """Every config from which a part of the model reads the name of its attention."""

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rl_engine.errors import UserError
 from rl_engine.llm import loading
+from rl_engine.llm.borrowing import borrowed
 from rl_engine.llm.config import LoopConfig, RolloutConfig
 from rl_engine.llm.method_configs import DPOConfig, GRPOConfig, SFTConfig
 from rl_engine.llm.objectives.dpo import DPOObjective
@@ -38,7 +39,8 @@ def evaluate(
 
     With an `SFTConfig` or a `DPOConfig` it measures the data's own completions, and takes no
     rewards. `state` holds weights to load first, such as a checkpoint's `state["model"]`, and
-    `step` is what rewards see as `trainer_state.global_step`. The rest is as for `GRPOTrainer`.
+    `step` is what rewards see as `trainer_state.global_step`. The rest is as for `GRPOTrainer`,
+    but a loaded model is left as it was, with its own weights.
     """
     given = {"rewards": rewards, "tools": tools, "environment": environment}
     return evaluate_saved(model, data, config or GRPOConfig(), tokenizer, state, step, **given)
@@ -76,14 +78,16 @@ def evaluate_saved(
 
     # An adapter is added only to take the weights of one.
     adapted = None if state is None else config
-    model = loading.load_model(model, loading.pick_device(config.device, model), adapted)
-    if state is not None:
-        loading.load_weights(model, state)
-    policy, objective = Policy(model, config), None
-    regime.attach(policy)
-    names = dict(model.named_parameters()).keys()
-    # An adapter that had a name of its own has lost it, so its reference would match no weight.
-    if isinstance(config, DPOConfig) and dpo_state and dpo_state["reference"].keys() <= names:
-        objective = DPOObjective(policy, config)
-        objective.load_state_dict(dpo_state)
-    return regime.evaluate(rows, TrainerState(step, config.steps), objective)
+    with borrowed(model, copy_weights=state is not None):
+        device = loading.pick_device(config.device, model)
+        model = loading.load_model(model, device, adapted, state)
+        if state is not None:
+            loading.load_weights(model, state)
+        policy, objective = Policy(model, config), None
+        regime.attach(policy)
+        names = dict(model.named_parameters()).keys()
+        # An adapter that had a name of its own has lost it, so its reference would match no weight.
+        if isinstance(config, DPOConfig) and dpo_state and dpo_state["reference"].keys() <= names:
+            objective = DPOObjective(policy, config)
+            objective.load_state_dict(dpo_state)
+        return regime.evaluate(rows, TrainerState(step, config.steps), objective)

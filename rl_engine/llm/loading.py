@@ -1,20 +1,46 @@
 """Read a model and its tokenizer from a name, a folder or memory, and write them back."""
 
+import copy
 import json
 import os
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 import transformers
 
 from rl_engine.errors import UserError
-from rl_engine.llm import head, lora
+from rl_engine.llm import adapter_base, head, lora, model_files, towers
 from rl_engine.llm.config import LoopConfig
 from rl_engine.llm.ranks import shards
+from rl_engine.runs import _disk, read_checkpoint
+
+_INITIAL_ADAPTER = "initial-adapter"
+_FINDING_A_BASE = (
+    "Set base_model_name_or_path in its adapter_config.json, or pass a loaded PeftModel"
+)
+
+
+class _Base(NamedTuple):
+    """Where a model's own files are, the keywords to read them with, and what errors call it."""
+
+    name: str
+    options: dict[str, Any]
+    what: str
+
+
+class _Origin(NamedTuple):
+    """How `load_model` came by a model."""
+
+    just_read: bool
+    had_adapter: bool
+
+
+_origins: "WeakKeyDictionary[Any, _Origin]" = WeakKeyDictionary()
 
 
 def location(source: Any) -> str | None:
@@ -42,7 +68,7 @@ def load_config(model: Any) -> Any:
     elif Path(name, "metrics.jsonl").is_file() and Path(name, "model").is_dir():
         raise UserError(f"{model} is a run's folder; its model is {Path(model, 'model')}")
     else:
-        base, options, what = _base(name, _adapter_settings(name))
+        base, options, what = _bases(name, _adapter_settings(name))[0]
         with _loading(what):
             config = transformers.AutoConfig.from_pretrained(base, **options)
     return config
@@ -59,35 +85,84 @@ def load_tokenizer(tokenizer: Any, model: Any) -> Any:
             raise UserError(
                 f"tokenizer must be a name, a folder or a tokenizer, got {type(tokenizer).__name__}"
             )
-        return tokenizer
+        return _with_processor_template(tokenizer, getattr(tokenizer, "name_or_path", ""))
     adapter = _adapter_settings(name)
     if adapter is not None and _file_of(name, "tokenizer_config.json"):
         adapter = None
-    name, options, _ = _base(name, adapter)
+    name, options, _ = _bases(name, adapter)[0]
     with _loading(f"the tokenizer of {name}"):
-        loaded = transformers.AutoTokenizer.from_pretrained(name, **options)
+        # Where mistral-common is installed, its tokenizer would be chosen, which has no template.
+        loaded = transformers.AutoTokenizer.from_pretrained(name, mistral_format=False, **options)
     # With no tokenizer files, transformers may return one that has only its special tokens.
     if len(loaded) <= len(loaded.all_special_ids) + 1:
         raise UserError(f"{name} holds no tokenizer; save one there with save_pretrained")
-    return loaded
+    return _with_processor_template(loaded, name)
 
 
-def load_model(model: Any, device: torch.device, config: LoopConfig | None = None) -> Any:
+def load_model(
+    model: Any,
+    device: torch.device,
+    config: LoopConfig | None = None,
+    saved: Mapping[str, torch.Tensor] | None = None,
+    *,
+    needs_head: bool = True,
+) -> Any:
     """The model with fp32 weights, where small updates survive. A loaded one changes in place.
 
-    An adapter comes on its base. Any other model gets the new adapter that `config` may ask for.
+    An adapter comes on its base. Any other model gets the new adapter that `config` may ask for,
+    on the same layers as the one in `saved`, if that is a checkpoint's. Towers for images and
+    sound are frozen.
     """
     if config is not None and config.lora_rank is not None:
         lora.check_installed()
     if (name := location(model)) is not None:
-        model = _read_model(name, config)
+        model = _read_model(name, config, needs_head)
     if getattr(model, "is_quantized", False):
         raise UserError("a quantised model cannot be trained; load its unquantised weights")
+    inner = model.get_base_model() if lora.has_adapter(model) else model
+    if type(inner).forward is torch.nn.Module.forward:
+        raise UserError(
+            f"{type(inner).__name__} is a chain of models with no forward pass of its own. Load "
+            "the part that writes text, and pass that"
+        )
+    if name is not None or config is not None:  # or else it is only to be run
+        with _loading(f"the other files of {inner.name_or_path}"):
+            model_files.read_carried(inner, download=name is not None)
+        _origins[inner] = _Origin(name is not None, bool(getattr(model, "peft_config", None)))
     if "flash" in (model.config._attn_implementation or ""):
         model.set_attn_implementation("sdpa")  # the probes run in fp32, which flash attention lacks
     if getattr(model.config, "rescale_every", 0):
         model.config.rescale_every = 0  # or RWKV rewrites its weights whenever dropout is off
-    return lora.adapted(model.float(), config).to(device)
+    model = lora.adapted(model.float(), config, saved)
+    towers.freeze(inner)
+    return model.to(device)
+
+
+def saved_adapter(run: Path, config: LoopConfig, part: str = "model") -> Any:
+    """A part of the run's newest checkpoint, if `config` asks for a new adapter. Else None."""
+    checkpoint = None if config.lora_rank is None else read_checkpoint(run, only=part)
+    return checkpoint and checkpoint[1][part]
+
+
+def keep_base(model: Any, tokenizer: Any, run: Path) -> None:
+    """Put into the run's folder what an adapter's run needs and might not find again.
+
+    That is the adapter that it began with, and a base that lies in another run or only in memory.
+    """
+    if not lora.has_adapter(model):
+        return
+    origin = _origins[model.get_base_model()]
+    with _no_progress_bars():
+        adapter_base.keep(model, tokenizer, run, just_read=origin.just_read)
+    if origin.had_adapter and not (run / _INITIAL_ADAPTER).exists():
+        with _disk.replace_folder(run / _INITIAL_ADAPTER) as folder:
+            save_model(model, tokenizer, folder)
+
+
+def starting_point(run: Path) -> str | None:
+    """What `keep_base` left in a run's folder to load in place of the model that it began with."""
+    folders = (run / name for name in (_INITIAL_ADAPTER, adapter_base.KEPT_BASE))
+    return next((str(folder) for folder in folders if folder.is_dir()), None)
 
 
 def trained_state(model: Any) -> dict[str, torch.Tensor]:
@@ -127,21 +202,11 @@ def save_model(model: Any, tokenizer: Any, folder: Path) -> None:
     """Write a folder that transformers, or peft for an adapter, loads as it is."""
     if lora.has_adapter(model):
         lora.save(model, folder)
-        tokenizer.save_pretrained(folder)
-        return
-    # transformers loads generation defaults that it then refuses to save, such as a temperature
-    # without do_sample. They are the model's own, so they are written as they came.
-    defaults = vars(model).get("generation_config")
-    try:
-        if defaults is not None:
-            model.generation_config = transformers.GenerationConfig()
+        adapter_base.write_record(model, folder)
+        model_files.write_processor(model, folder)
+    else:
         with _no_progress_bars():
-            model.save_pretrained(folder)
-    finally:
-        if defaults is not None:
-            model.generation_config = defaults
-    if defaults is not None:
-        defaults.to_json_file(folder / "generation_config.json")
+            model_files.write(model, folder, model.state_dict())
     tokenizer.save_pretrained(folder)
 
 
@@ -172,23 +237,73 @@ def pick_device(name: str, model: Any) -> torch.device:
         raise UserError(f"cannot use device {name!r}: {_first_line(error)}") from error
 
 
-def _read_model(name: str, config: LoopConfig | None) -> Any:
-    if (adapter := _adapter_settings(name)) is not None and config is not None:
+def _read_model(name: str, config: LoopConfig | None, needs_head: bool) -> Any:
+    """A whole model, or an adapter on the first of its possible bases that fits its checksum."""
+    if (adapter := _adapter_settings(name)) is None:
+        return _read_whole(*_bases(name, None)[0], needs_head)
+    if config is not None:
         lora.check_same(adapter, config)
-    base, options, what = _base(name, adapter)
+    *others, last = _bases(name, adapter)
+    for base in others:
+        with suppress(UserError):
+            return _read_adapter(name, base, needs_head)
+    return _read_adapter(name, last, needs_head)
+
+
+def _read_whole(name: str, options: dict[str, Any], what: str, needs_head: bool) -> Any:
     with _loading(what):
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            base, dtype=torch.float32, **options
+        kind = towers.auto_class(transformers.AutoConfig.from_pretrained(name, **options))
+        model, report = kind.from_pretrained(
+            name, dtype=torch.float32, output_loading_info=True, **options
         )
-    if adapter is None:
-        return model
+    unused = towers.tower_weights(model)
+    if not needs_head and (layer := model.get_output_embeddings()) is not None:
+        own = set(layer.parameters()) - set(model.get_input_embeddings().parameters())
+        unused |= {key for key, parameter in model.named_parameters() if parameter in own}
+    if missing := sorted(
+        {*report["missing_keys"]} & dict(model.named_parameters()).keys() - unused
+    ):
+        more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+        raise UserError(
+            f"the files of {what} lack {missing[0]}{more}, which would be drawn at random. If that "
+            "is meant, load the model yourself and pass the object"
+        )
+    return model
+
+
+def _read_adapter(name: str, base: _Base, needs_head: bool) -> Any:
     import peft
 
-    with _loading(f"the adapter {name} onto {base}"), warnings.catch_warnings():
+    model = _read_whole(*base, needs_head)
+    with _loading(f"the adapter {name} onto {base.name}"), warnings.catch_warnings():
         # peft would go on without those weights, as if they had never been trained.
         warnings.filterwarnings("error", ".*Found (missing|unexpected) adapter keys")
         warnings.filterwarnings("ignore", "Model has `tie_word_embeddings")
-        return peft.PeftModel.from_pretrained(model, name, is_trainable=True, torch_device="cpu")
+        model = peft.PeftModel.from_pretrained(model, name, is_trainable=True, torch_device="cpu")
+        record = adapter_base.read_record(name)
+    if record is not None and not adapter_base.fits(lora.adapted(model, None), record):
+        raise UserError(
+            f"the adapter {name} was trained on another base: the weights of {base.name} are not "
+            f"those that it was saved with. {_FINDING_A_BASE}"
+        )
+    model.active_peft_config.base_model_name_or_path = base.name
+    return model
+
+
+def _with_processor_template(tokenizer: Any, name: str) -> Any:
+    """The tokenizer, or a copy with the chat template that only its processor's files hold."""
+    if getattr(tokenizer, "chat_template", None) or not name:
+        return tokenizer
+    with _loading(f"the chat template of {name}"):
+        if not Path(name).is_dir():  # The hub is asked only about models that have a processor.
+            config = model_files.find(name, "config.json", download=False)
+            settings = json.loads(config.read_bytes()) if config else {}
+            if not {"text_config", "vision_config", "audio_config"} & settings.keys():
+                return tokenizer
+        if (template := model_files.processor_template(name)) is not None:
+            tokenizer = copy.copy(tokenizer)
+            tokenizer.chat_template = template
+    return tokenizer
 
 
 def _adapter_settings(name: str) -> dict[str, Any] | None:
@@ -206,31 +321,32 @@ def _adapter_settings(name: str) -> dict[str, Any] | None:
     return settings
 
 
-def _base(name: str, adapter: dict[str, Any] | None) -> tuple[str, dict[str, Any], str]:
-    """Where the model's own files are, the keywords to read them with, and what errors call it."""
+def _bases(name: str, adapter: dict[str, Any] | None) -> list[_Base]:
+    """The places that may hold the model's own files, the likeliest first."""
     options = {"trust_remote_code": False}
     if adapter is None:
-        return name, options, f"model {name}"
-    remedy = "Set base_model_name_or_path in its adapter_config.json, or pass a loaded PeftModel"
-    if not isinstance(base := adapter.get("base_model_name_or_path"), str) or not base:
-        raise UserError(f"the adapter {name} does not name its base model. {remedy}")
-    try:
-        base = str(location(base))
-    except UserError as error:
-        raise UserError(f"the adapter {name} needs its base, but {error}. {remedy}") from None
-    revision = {"revision": adapter["revision"]} if adapter.get("revision") else {}
-    return base, options | revision, f"{base}, the base of the adapter {name}"
+        return [_Base(name, options, f"model {name}")]
+    with _loading(f"what the adapter {name} records of its base"):
+        record = adapter_base.read_record(name)
+    beside = adapter_base.folder_beside(name, record)
+    places: dict[str, dict[str, Any]] = {beside: options} if beside else {}
+    if isinstance(base := adapter.get("base_model_name_or_path"), str) and base:
+        revision = {"revision": adapter["revision"]} if adapter.get("revision") else {}
+        try:
+            places.setdefault(str(location(base)), options | revision)
+        except UserError as error:
+            if not places:
+                raise UserError(
+                    f"the adapter {name} needs its base, but {error}. {_FINDING_A_BASE}"
+                ) from None
+    if not places:
+        raise UserError(f"the adapter {name} does not name its base model. {_FINDING_A_BASE}")
+    return [_Base(x, own, f"{x}, the base of the adapter {name}") for x, own in places.items()]
 
 
 def _file_of(name: str, file: str) -> Path | None:
-    """A file of a folder or of a model on the hub, if it has one."""
-    if Path(name).is_dir():
-        return Path(name, file) if Path(name, file).is_file() else None
     with _loading(f"model {name}"):
-        found = transformers.utils.cached_file(
-            name, file, _raise_exceptions_for_missing_entries=False
-        )
-    return Path(found) if found else None
+        return model_files.find(name, file)
 
 
 @contextmanager

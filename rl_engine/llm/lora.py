@@ -1,25 +1,25 @@
 """LoRA adapters through peft, which is imported only for a run that has one."""
 
 import dataclasses
-import difflib
 import hashlib
-import logging
+import re
 import sys
 import warnings
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from rl_engine.errors import UserError, require
+from rl_engine.llm import lora_targets, model_files, towers
 from rl_engine.llm.config import LoopConfig
 from rl_engine.llm.ranks import shards
 
 BASE_CHECKSUM = "base_checksum"
 """The one entry of an adapter's state that is not a weight."""
-
-_log = logging.getLogger(__name__)
 
 
 def check_installed() -> None:
@@ -31,8 +31,11 @@ def has_adapter(model: Any) -> bool:
     return peft is not None and isinstance(model, peft.PeftModel)
 
 
-def adapted(model: Any, config: LoopConfig | None) -> Any:
-    """The model with its own adapter made trainable, or else with any that `config` asks for."""
+def adapted(model: Any, config: LoopConfig | None, saved: Collection[str] | None = None) -> Any:
+    """The model with its own adapter made trainable, or else with any that `config` asks for.
+
+    `saved` names the weights of a checkpoint that the new adapter must be able to take.
+    """
     if not has_adapter(model) and getattr(model, "peft_config", None):
         model = _wrapped(model)
     if has_adapter(model):
@@ -40,7 +43,13 @@ def adapted(model: Any, config: LoopConfig | None) -> Any:
             check_same(model.active_peft_config.to_dict(), config)
         _make_trainable(model)
     elif config is not None and config.lora_rank is not None:
-        model = _with_new_adapter(model, config.lora_rank, config)
+        model = _with_new_adapter(model, config.lora_rank, config, saved)
+    # peft moves a parameter that it adapts directly to the end of its module in each pass. The
+    # base's checksum follows that order, so it must be the same before the first pass.
+    for module in reversed(list(model.modules())):
+        if hasattr(module, "base_layer") and hasattr(module, "parameter_name"):
+            own = module.get_base_layer()._parameters
+            own[module.parameter_name] = own.pop(module.parameter_name)
     return model
 
 
@@ -49,9 +58,15 @@ def check_same(adapter: dict[str, Any], config: LoopConfig) -> None:
     for name, key in (("lora_rank", "r"), ("lora_alpha", "lora_alpha")):
         if getattr(config, name) not in (None, adapter.get(key)):
             raise _other_adapter(name, getattr(config, name), adapter.get(key))
-    theirs = adapter.get("target_modules") or ()
-    theirs = [theirs] if isinstance(theirs, str) else sorted(theirs)
-    if config.lora_targets and _leaves(config.lora_targets) != _leaves(theirs):
+    modules, parameters = adapter.get("target_modules") or (), adapter.get("target_parameters")
+    aliases = lora_targets.FUSED_NAMES if parameters else {}
+
+    def leaves(names: Iterable[str]) -> list[str]:
+        own = (lora_targets.leaf(name.removesuffix(".weight")) for name in names)
+        return sorted({aliases.get(name, name) for name in own})
+
+    theirs = leaves([*([modules] if isinstance(modules, str) else modules), *(parameters or ())])
+    if config.lora_targets and leaves(config.lora_targets) != theirs:
         raise _other_adapter("lora_targets", list(config.lora_targets), theirs)
 
 
@@ -73,6 +88,36 @@ def state(model: Any) -> dict[str, Tensor]:
     return weights | {BASE_CHECKSUM: torch.tensor(list(digest.digest()), dtype=torch.uint8)}
 
 
+def checksum(state: Mapping[str, Tensor]) -> str:
+    """The base's checksum in an adapter's `state`, as text."""
+    return bytes(state[BASE_CHECKSUM].tolist()).hex()
+
+
+def base_state(model: Any, *, frozen_only: bool = False) -> dict[str, Tensor]:
+    """The state dict that the base would have without its adapters. Nothing is copied."""
+    state = model.get_base_model().state_dict(keep_vars=True)
+    return model_files.without_wrappers(
+        {
+            name: tensor.detach()
+            for name, tensor in state.items()
+            if _is_of_base(model, name) and not (frozen_only and tensor.requires_grad)
+        }
+    )
+
+
+def trained_base_weights(model: Any) -> dict[str, Tensor]:
+    """The base's own weights that are trained along with the adapter, such as biases or norms."""
+    named = model.named_parameters()
+    return {name: p.detach() for name, p in named if p.requires_grad and _is_of_base(model, name)}
+
+
+def train_base_weights(model: Any, names: Collection[str]) -> None:
+    """Of the base's own weights, train these and no others."""
+    for name, parameter in model.named_parameters():
+        if _is_of_base(model, name):
+            parameter.requires_grad_(name in names)
+
+
 def save(model: Any, folder: Path) -> None:
     """Write the active adapter, with the place of its base in a form that works from anywhere."""
     active = model.active_adapters
@@ -88,6 +133,13 @@ def save(model: Any, folder: Path) -> None:
         for file in named.iterdir():
             file.rename(folder / file.name)
         named.rmdir()
+    # peft leaves these out, but loads them from its file like any others.
+    if trained := trained_base_weights(model):
+        for file in list(folder.rglob("adapter_model.safetensors")):
+            weights = load_file(file) | trained
+            own = {name: x.to("cpu", copy=True).contiguous() for name, x in weights.items()}
+            del weights  # which are mapped from the file
+            save_file(own, file, metadata={"format": "pt"})
 
 
 def merged(model: Any) -> Any:
@@ -109,45 +161,54 @@ def merged(model: Any) -> Any:
             raise UserError(f"peft cannot merge this adapter: {error}") from error
 
 
-def _with_new_adapter(model: Any, rank: int, config: LoopConfig) -> Any:
+def _with_new_adapter(
+    model: Any, rank: int, config: LoopConfig, saved: Collection[str] | None
+) -> Any:
     import peft
 
-    _check_targets(model, config.lora_targets)
-    settings = peft.LoraConfig(
-        task_type="CAUSAL_LM",
-        r=rank,
-        lora_alpha=config.lora_alpha or rank,  # type: ignore[arg-type]  # any number works
-        target_modules=list(config.lora_targets) or "all-linear",
-    )
+    targets, alpha = lora_targets.choose(model, config.lora_targets), config.lora_alpha or rank
+    # Two layers in one stack get the rank of two adapters.
+    doubled = [re.escape(name) for name in targets.parameters if name.endswith(".gate_up_proj")]
+    layers: dict[str, Any] = {
+        "target_modules": targets.patterns,
+        "target_parameters": targets.parameters or None,
+        "rank_pattern": dict.fromkeys(doubled, 2 * rank),
+        "alpha_pattern": dict.fromkeys(doubled, 2 * alpha),
+    }
+    if chosen_by_peft := bool(saved and _holders(saved) not in (targets.holders, set())):
+        # As in the runs of format 1, whose routers may be adapted.
+        layers = {"target_modules": list(config.lora_targets) or "all-linear"}
+    # With no task, peft records the base's class, and does not load it as a text-only model.
+    task = None if towers.is_multimodal(model.config) else "CAUSAL_LM"
+    settings = peft.LoraConfig(task_type=task, r=rank, lora_alpha=alpha, **layers)  # type: ignore[arg-type]
     with warnings.catch_warnings():
         # peft corrects the first itself. The second is about merging, which `merged` sees to.
         warnings.filterwarnings("ignore", "fan_in_fan_out is set|Model has `tie_word_embeddings")
         try:
-            return peft.get_peft_model(model, settings)
+            model = peft.get_peft_model(model, settings)
         except ValueError as error:
             cause = " ".join(str(error).split())
             raise UserError(
                 f"peft cannot adapt this model: {cause:.300}. Choose its layers with lora_targets"
             ) from error
+    if not chosen_by_peft:  # peft shortens the names to ones that may mean more when they are read
+        model.active_peft_config.target_modules = set(targets.patterns)
+    if saved is None and not (torch.distributed.is_initialized() and torch.distributed.get_rank()):
+        size = sum(p.numel() for p in model.parameters() if p.requires_grad)
+        print(f"LoRA of rank {rank} with {size:,} weights on {targets}", file=sys.stderr)
+    return model
 
 
-def _check_targets(model: Any, targets: tuple[str, ...]) -> None:
-    """peft passes over a name that matches nothing, as long as another matches."""
-    layers = {name: hasattr(module, "weight") for name, module in model.named_modules()}
-    known = _leaves([n for n, has in layers.items() if has and _is_matrix(model, n)])
-    for target in targets:
-        found = [name for name in layers if f".{name}".endswith(f".{target}")]
-        if not found or not all(layers[name] and _is_matrix(model, name) for name in found):
-            close = difflib.get_close_matches(target, known, n=1)
-            raise UserError(
-                f"lora_targets has {target!r}, which is no linear or embedding layer of this model"
-                + (f" (did you mean {close[0]!r}?)" if close else "")
-                + f". It has {', '.join(sorted(known))}"
-            )
+def _holders(weights: Iterable[str]) -> set[str]:
+    """The base's modules that these weights of an adapter belong to."""
+    found = (
+        re.fullmatch(r"base_model\.model\.(.+?)(\.base_layer)*\.lora_.*", name) for name in weights
+    )
+    return {match[1] for match in found if match}
 
 
-def _is_matrix(model: Any, name: str) -> bool:
-    return getattr(model.get_submodule(name).weight, "ndim", 0) >= 2
+def _is_of_base(model: Any, name: str) -> bool:
+    return model.peft_config.keys().isdisjoint(name.split("."))
 
 
 def _wrapped(model: Any) -> Any:
@@ -175,21 +236,9 @@ def _make_trainable(model: Any) -> None:
         )
     if model.active_peft_config.is_prompt_learning:
         return
-    if not any(p.requires_grad for p in model.parameters()):  # as peft loads one by default
-        model.set_requires_grad(model.active_adapters)
-    for name, parameter in model.named_parameters():
-        own = name.endswith(".bias") or not model.peft_config.keys().isdisjoint(name.split("."))
-        if parameter.requires_grad and not own:
-            _log.warning(
-                "%s is trained but is no part of the adapter, so only checkpoints will hold it. "
-                "Name its module in peft's modules_to_save",
-                name,
-            )
-            break
-
-
-def _leaves(names: Any) -> set[str]:
-    return {name.rpartition(".")[2] for name in names}
+    named = model.named_parameters()
+    if not any(p.requires_grad and not _is_of_base(model, name) for name, p in named):
+        model.set_requires_grad(model.active_adapters)  # peft loads an adapter frozen by default
 
 
 def _other_adapter(name: str, ours: Any, theirs: Any) -> UserError:

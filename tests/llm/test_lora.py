@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from rl_engine import llm
+from rl_engine import cli, llm
 from rl_engine.errors import UserError
 from rl_engine.llm import fast_layers, loading
 from rl_engine.llm.samples import Sample, Segment
@@ -237,8 +237,21 @@ def test_a_merged_adapter_and_the_wrong_kind_of_checkpoint_are_refused():
         loading.load_model(model, CPU)
 
 
-def test_a_trained_weight_that_peft_would_not_save_is_named(caplog):
-    model = with_trained_adapter(tiny.model())
-    model.get_base_model().model.norm.requires_grad_()
-    loading.load_model(model, CPU)
-    assert "model.norm.weight is trained but is no part of the adapter" in caplog.text
+def test_weights_trained_outside_the_adapter_are_saved_with_it(base, tmp_path):
+    model = with_trained_adapter(AutoModelForCausalLM.from_pretrained(base))
+    layer = model.get_base_model().model.layers[0]
+    for module in (layer.input_layernorm, layer.self_attn.q_proj.base_layer):
+        module.requires_grad_()
+    run, merged = tmp_path / "run", tmp_path / "merged"
+    config = llm.SFTConfig(steps=1, lr=0.1)
+    llm.SFTTrainer(model, [{"text": "one two"}], config, out=run).train()
+
+    assert not layer.input_layernorm.weight.eq(1).all()
+    assert cli.main(["export", str(run), str(merged)]) == 0
+    for loaded in (
+        peft.AutoPeftModelForCausalLM.from_pretrained(run / "model"),
+        AutoModelForCausalLM.from_pretrained(run / "model"),
+        loading.load_model(run / "model", CPU),
+        AutoModelForCausalLM.from_pretrained(merged),
+    ):
+        torch.testing.assert_close(logits(loaded), logits(model), rtol=0, atol=1e-4)

@@ -1,10 +1,16 @@
 """Tiny random language models and a character-level tokenizer, made with no network."""
 
+import copy
 import string
 
 import torch
 from tokenizers import Tokenizer, decoders, models
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 EOS = 2
 _SPECIAL = ["<unk>", "<s>", "</s>"]
@@ -58,6 +64,65 @@ FAMILIES = {
     "rwkv": {"hidden_size": 32, "num_hidden_layers": 3, "rescale_every": 2},
 }
 
+_VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 8,
+    "patch_size": 4,
+}
+_QWEN_VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "depth": 1,
+    "num_heads": 2,
+    "patch_size": 4,
+    "out_hidden_size": 32,
+    "num_position_embeddings": 4,
+}
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+# The text model's settings and the vision tower's.
+MULTIMODAL = {
+    "gemma3": ({**_LLAMA, **_MIXED}, _VISION),
+    "gemma4": (
+        {
+            **_LLAMA,
+            "num_hidden_layers": 4,
+            "layer_types": _MIXED["layer_types"] * 2,
+            "sliding_window": 4,
+            "num_kv_shared_layers": 2,
+            "global_head_dim": 16,
+            "vocab_size_per_layer_input": VOCAB_SIZE,
+            "hidden_size_per_layer_input": 4,
+            "final_logit_softcapping": 1.5,
+        },
+        {**_VISION, "num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4},
+    ),
+    "mistral3": (_LLAMA, {**_VISION, "head_dim": 8}),
+    "idefics3": (_LLAMA, _VISION),
+    "qwen3_vl": (
+        {**_LLAMA, "rope_parameters": _MROPE},
+        {**_QWEN_VISION, "deepstack_visual_indexes": [0]},
+    ),
+    "qwen3_5": (
+        {
+            **_LLAMA,
+            "layer_types": ["linear_attention", "full_attention"],
+            "rope_parameters": {**_MROPE, "partial_rotary_factor": 1.0},
+            "linear_key_head_dim": 8,
+            "linear_value_head_dim": 8,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 2,
+        },
+        _QWEN_VISION,
+    ),
+    "llama4": (
+        {**_LLAMA, "intermediate_size_mlp": 48, "num_local_experts": 4, "attention_chunk_size": 8},
+        {**_VISION, "vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16},
+    ),
+}
+
 
 def tokenizer():
     """Lower-case letters, digits and a few signs. The pad token is the EOS."""
@@ -75,12 +140,23 @@ def tokenizer():
 
 
 def model(family="llama", *, seed=0, **overrides):
-    """A model of one of `FAMILIES`, or of another like the Llama; `overrides` go to its config."""
+    """A model of one of `FAMILIES` or `MULTIMODAL`, or of another like the Llama.
+
+    `overrides` go to the config of its text model.
+    """
     tokens = {"vocab_size": VOCAB_SIZE, "bos_token_id": 1, "eos_token_id": EOS, "pad_token_id": 0}
-    config = AutoConfig.for_model(family, **{**tokens, **FAMILIES.get(family, _LLAMA), **overrides})
+    if family in MULTIMODAL:
+        text, vision = copy.deepcopy(MULTIMODAL[family])
+        text = {**tokens, **text, **overrides}
+        config = AutoConfig.for_model(family, text_config=text, vision_config=vision)
+        config.image_token_id = VOCAB_SIZE - 2  # so that it is sampled now and then
+        kind = AutoModelForImageTextToText
+    else:
+        settings = {**tokens, **FAMILIES.get(family, _LLAMA), **overrides}
+        config, kind = AutoConfig.for_model(family, **settings), AutoModelForCausalLM
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        return AutoModelForCausalLM.from_config(config)
+        return kind.from_config(config)
 
 
 def policy(model, **settings):

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ import transformers
 from torch import Tensor
 
 from rl_engine.errors import UserError
-from rl_engine.llm import loading
+from rl_engine.llm import loading, towers
 from rl_engine.llm.batching import MicroBatch
 from rl_engine.llm.method_configs import PPOConfig
 from rl_engine.llm.policy import Policy
@@ -23,14 +24,17 @@ _UNNAMED = ("shared", "copy")
 class Critic:
     """The head reads the state that predicts a token, so a value is from before that token."""
 
-    def __init__(self, policy: Policy, config: PPOConfig, model: Any = None) -> None:
-        """`model` is a loaded one, in place of what `config.critic` names."""
+    def __init__(
+        self, policy: Policy, config: PPOConfig, model: Any = None, resumed: Path | None = None
+    ) -> None:
+        """`model` is a loaded one, in place of what `config.critic` names. `resumed` is the run
+        whose checkpoint will be loaded."""
         source = config.critic if model is None else model
         self.shared = source == "shared"
         self.body = policy
         if not self.shared:
             with _about_the_critic():
-                own = _own_model(policy, source, config)
+                own = _own_model(policy, source, config, resumed)
                 self.body = Policy(own, config, trains_head=False, world=policy.world)
         self.head = torch.nn.utils.skip_init(
             torch.nn.Linear, self.body.hidden_size, 1, device=policy.world.device or policy.device
@@ -104,7 +108,7 @@ def _about_the_critic() -> Iterator[None]:
         raise UserError(f"critic (shared, copy or a model): {error}") from error
 
 
-def _own_model(policy: Policy, source: Any, config: PPOConfig) -> Any:
+def _own_model(policy: Policy, source: Any, config: PPOConfig, resumed: Path | None) -> Any:
     if source == "copy":
         # Frozen weights, such as an adapter's base, are not copied but shared.
         frozen = {id(p): p for p in policy.model.parameters() if not p.requires_grad}
@@ -117,10 +121,12 @@ def _own_model(policy: Policy, source: Any, config: PPOConfig) -> Any:
             raise UserError('it has weights of the policy itself; for that, set critic="shared"')
         if _has_score(source):  # It may be giving the rewards too, which must not move.
             source = _as_causal(copy.deepcopy(source))
+    objective = resumed and loading.saved_adapter(resumed, config, "objective")
+    saved = objective["critic"]["model"] if objective else None
     level = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # A reward model has no language head to report.
     try:
-        model = loading.load_model(source, policy.device, config)
+        model = loading.load_model(source, policy.device, config, saved, needs_head=False)
     finally:
         transformers.logging.set_verbosity(level)
     own, needed = (m.get_input_embeddings().weight.shape[0] for m in (model, policy.model))
@@ -131,7 +137,7 @@ def _own_model(policy: Policy, source: Any, config: PPOConfig) -> Any:
 
 def _as_causal(scorer: Any) -> Any:
     """The body of a reward model, under a language head that is never trained or read."""
-    model = transformers.AutoModelForCausalLM.from_config(scorer.config)
+    model = towers.auto_class(scorer.config).from_config(scorer.config)
     setattr(model, model.base_model_prefix, scorer.base_model)
     model.tie_weights()
     return model
