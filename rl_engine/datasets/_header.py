@@ -66,8 +66,7 @@ def needed(module: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise UserError(
-            f"datasets need {module.partition('.')[0]} ({error}). With Python 3.11 or later, run: "
-            f"{install_command('offline')}"
+            f"datasets need {module.partition('.')[0]} ({error}). Run: {install_command('offline')}"
         ) from None
 
 

@@ -84,7 +84,7 @@ def run(function: Callable[[], Awaitable[T]], seconds: float | None) -> T:
 def wait(future: "concurrent.futures.Future[T]", seconds: float | None) -> T:
     try:
         future.exception(seconds)
-    except concurrent.futures.TimeoutError:
+    except TimeoutError:
         raise Expired from None
     return future.result()
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rl_engine.errors import UserError
+from rl_engine.llm._columns import find_column, folded
 from rl_engine.llm._literals import parse_object
 from rl_engine.llm._reward_values import Shape, listed
-from rl_engine.llm._row_forms import find_column, folded
 from rl_engine.llm.readers import copied
 
 _SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")

@@ -1,15 +1,20 @@
 """The forms of row that TRL has for prompts, completions and preferences, each made uniform."""
 
-import contextlib
 import functools
-import json
-import re
-import unicodedata
-from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
 from rl_engine.errors import UserError
-from rl_engine.llm._messages import media_columns, refuse_media, text_or_messages
+from rl_engine.llm._columns import find_column, folded, spellings
+from rl_engine.llm._literals import parse_object
+from rl_engine.llm._messages import (
+    media_columns,
+    refuse_media,
+    text_or_messages,
+    tool_schemas,
+    without_nulls,
+)
+from rl_engine.llm._row_shapes import conversation, shared_prompt_length
 from rl_engine.llm.config import LoopConfig
 
 Kind = Literal["prompts", "completions", "preferences"]
@@ -21,23 +26,15 @@ _COLUMNS = {
 }
 # Columns for the chat template. Tables often keep them as JSON text.
 TEMPLATE_COLUMNS = ("chat_template_kwargs", "tools")
+_NAME_THE_COLUMN = "Name the column of prompts with --prompt-column"
 
 
-@functools.lru_cache(4096)
-def folded(name: str) -> str:
-    """A column's name without what people vary in typing it: `Ground Truth ` is `ground_truth`."""
-    words = re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", name).casefold())
-    return "_".join(words) or name
+class _Layout(NamedTuple):
+    """What must be done to the rows that have one set of keys."""
 
-
-def find_column(name: str, columns: Iterable[str]) -> str | None:
-    """The one of `columns` that is `name`, or else the only one that is typed much like it."""
-    alike = [column for column in columns if folded(column) == folded(name)]
-    if name in alike:
-        return name
-    if len(alike) > 1:
-        raise UserError(f"the columns {alike!r:.200} could each be {name!r}. Rename all but one")
-    return alike[0] if alike else None
+    renamed: list[tuple[str, str]]
+    media: list[str]
+    for_template: list[str]
 
 
 class RowForm:
@@ -60,38 +57,51 @@ class RowForm:
         self._chat = config.chat or self._system is not None
         self.settings = (kind, config.prompt_column, self._chat, self._system)
         self._finish = getattr(self, f"_{kind}")
+        self._spellings = functools.lru_cache(256)(_spellings)
         self._layout = functools.lru_cache(256)(self._lay_out)
 
     def __call__(self, given: Any) -> dict[str, Any]:
         """The uniform row. It may share values with `given`, which is left as it was."""
         if type(given) is not dict and not isinstance(given, Mapping):
             raise UserError(f'a row must be an object like {{"prompt": "..."}}; got {given!r:.60}')
-        renamed, media, for_template = self._layout(tuple(given))
-        row = dict(given)
+        row, keys = dict(given), tuple(given)
+        # A table gives a row both `answer` and `Answer`, if it has one and another row the other.
+        for group in self._spellings(keys):
+            for column in [name for name in group if row[name] is None]:
+                del row[column]
+            if not any(name in row for name in group):
+                row[group[0]] = None
+            keys = tuple(row)
+        renamed, media, for_template = self._layout(keys)
         for column in media:
             refuse_media(row[column], column)
         for name, column in renamed:
             row[name] = row.pop(column) if folded(column) == name else row[column]
-        for name in for_template:
-            row[name] = _for_template(row[name], name)
+        if "chat_template_kwargs" in for_template:
+            row["chat_template_kwargs"] = _template_variables(row["chat_template_kwargs"])
+        if "tools" in for_template:
+            row["tools"], filled = tool_schemas(row["tools"])
+            for name in row.keys() & self._names.keys() if filled else ():
+                row[name] = without_nulls(row[name])
         self._finish(row)
         return row
 
-    def _lay_out(self, columns: tuple[Any, ...]) -> tuple[list[Any], list[str], list[str]]:
-        if not all(isinstance(column, str) for column in columns):
-            raise UserError(f"column names must be text; got {list(columns)!r:.200}")
+    def _lay_out(self, columns: tuple[str, ...]) -> _Layout:
         found = {name: find_column(typed, columns) for name, typed in self._names.items()}
         if self._chosen_column and not found["prompt"]:
             raise UserError(
                 f"the row has no {self._chosen_column!r}, which prompt_column names. "
                 f"Its keys are {list(columns)!r:.200}"
             )
-        renamed = [(name, column) for name, column in found.items() if column not in (name, None)]
-        return renamed, media_columns(columns), [name for name in TEMPLATE_COLUMNS if found[name]]
+        renamed = [(name, column) for name, column in found.items() if column and column != name]
+        for_template = [name for name in TEMPLATE_COLUMNS if found[name]]
+        return _Layout(renamed, media_columns(columns), for_template)
 
     def _prompts(self, row: dict[str, Any]) -> None:
+        if row.get("prompt") is None and (messages := conversation(row)):
+            row["prompt"] = _without_last_reply(messages)
         if "prompt" not in row:
-            raise _missing(row, '"prompt"', ". Name the column of prompts with --prompt-column")
+            raise _missing(row, '"prompt"', f". {_NAME_THE_COLUMN}")
         prompt = text_or_messages(row["prompt"], "prompt")
         row["prompt"] = self._as_chat(prompt) if self._chat else prompt
 
@@ -105,6 +115,10 @@ class RowForm:
             if isinstance(messages, str):
                 raise UserError(f'"messages" must be a list of messages; got {messages!r:.60}')
             row["messages"] = self._as_chat(messages)
+        elif (not has or (self._chat and has == {"text"})) and (messages := conversation(row)):
+            if not any(message["role"] == "assistant" for message in messages):
+                raise _missing(row, '"output" or other reply of the assistant to train on')
+            has, row["messages"] = {"messages"}, self._as_chat(messages)
         elif "text" in has:
             has = {"text"}
             if not isinstance(text_or_messages(row["text"], "text"), str):
@@ -112,7 +126,10 @@ class RowForm:
             if self._chat:
                 raise UserError('chat and system_prompt need a "prompt", and this row is a "text"')
         else:
-            raise _missing(row, '"prompt" with a "completion", nor "messages", nor "text"')
+            advice = '. In Alpaca\'s shape it also needs an "input", which may be empty'
+            alpaca = find_column("instruction", row) and not has
+            wanted = '"prompt" with a "completion", nor "messages", nor "text"'
+            raise _missing(row, wanted, advice if alpaca else "")
         for name in _COLUMNS["completions"]:
             if name not in has:
                 row.pop(name, None)
@@ -121,7 +138,8 @@ class RowForm:
         for name in ("chosen", "rejected"):
             if name not in row:
                 raise _missing(row, f'"{name}"')
-            row[name] = text_or_messages(row[name], f"{name} completion", may_be_empty=True)
+            side = [row[name]] if isinstance(row[name], Mapping) else row[name]  # one message
+            row[name] = text_or_messages(side, f"{name} completion", may_be_empty=True)
         chosen, rejected, prompt = row["chosen"], row["rejected"], row.get("prompt")
         chats = isinstance(chosen, list), isinstance(rejected, list)
         # Whole conversations often come with a `prompt` that only repeats their question.
@@ -129,10 +147,15 @@ class RowForm:
         if whole and isinstance(prompt, list):
             whole = text_or_messages(prompt, "prompt") == chosen[: len(prompt)]
         if prompt is None or whole:
-            shared = _shared_length(chosen, rejected) if chats[0] == chats[1] else 0
-            if not shared:
-                raise UserError('there is no "prompt", and chosen and rejected share no beginning')
-            row.update(prompt=chosen[:shared], chosen=chosen[shared:], rejected=rejected[shared:])
+            if shared := shared_prompt_length(chosen, rejected):
+                row["prompt"] = chosen[:shared]
+                row.update(chosen=chosen[shared:], rejected=rejected[shared:])
+            elif prompt is None and (messages := conversation(row)):
+                row["prompt"] = _without_last_reply(messages)
+            else:
+                raise _missing(
+                    row, '"prompt", and chosen and rejected share no turn', f". {_NAME_THE_COLUMN}"
+                )
         self._answered(row, "chosen", "rejected")
 
     def _answered(self, row: dict[str, Any], *names: str) -> None:
@@ -154,27 +177,25 @@ class RowForm:
         return [{"role": "system", "content": self._system}, *messages]
 
 
-def _shared_length(chosen: Any, rejected: Any) -> int:
-    """How much of the two is their prompt. Each keeps something to be judged on."""
-    most = min(len(chosen), len(rejected)) - 1
-    shared = next((i for i in range(most) if chosen[i] != rejected[i]), most)
-    # Tokenizers join a space to the word after it.
-    return shared - 1 if shared > 0 and chosen[shared - 1] == " " else max(shared, 0)
+def _spellings(columns: tuple[Any, ...]) -> list[list[str]]:
+    if not all(isinstance(column, str) for column in columns):
+        raise UserError(f"column names must be text; got {list(columns)!r:.200}")
+    return spellings(columns)
 
 
-def _for_template(value: Any, name: str) -> Any:
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with contextlib.suppress(ValueError, RecursionError):
-            value = json.loads(value)
-    if name == "tools":  # other data has columns of this name, for its rewards alone
-        return value
-    if value is None or value == "":
+def _without_last_reply(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return messages[:-1] if messages[-1]["role"] == "assistant" else messages
+
+
+def _template_variables(value: Any) -> Any:
+    if value is None or (isinstance(value, str) and value.strip() in ("", "{}")):
         return None
-    if not isinstance(value, Mapping):
+    if not isinstance(value := parse_object(value, "chat_template_kwargs"), Mapping):
         raise UserError(
-            f'{name} must be an object, such as {{"enable_thinking": false}}; got {value!r:.60}'
+            'chat_template_kwargs must be an object, such as {"enable_thinking": false}; '
+            f"got {value!r:.60}"
         )
-    return value
+    return {key: item for key, item in value.items() if item is not None}
 
 
 def _missing(row: Mapping[str, Any], what: str, advice: str = "") -> UserError:

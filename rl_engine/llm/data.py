@@ -2,10 +2,11 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from rl_engine.errors import UserError
+from rl_engine.llm._columns import folded, spellings
 from rl_engine.llm._row_forms import Kind, RowForm
 from rl_engine.llm.config import LoopConfig
 from rl_engine.llm.readers import MemoryRows, Rows, open_held_out, open_rows
@@ -25,16 +26,18 @@ class PromptSet:
     def __init__(self, rows: Rows, form: RowForm, source: str | None) -> None:
         self.source = source
         self._rows, self._form = rows, form
-        columns: dict[str, Any] = {}
+        layouts: dict[tuple[str, ...], None] = {}
         digest = hashlib.sha256()
         for index, row in rows.scan(digest.update):
             try:
-                columns.update(form(row))
+                layouts[tuple(form(row))] = None
             except UserError as error:
                 raise UserError(f"{rows.where(index)}: {error}") from None
         if not len(rows):
             raise UserError(f"{rows.name} holds no prompts")
-        self.columns = tuple(columns)
+        columns = dict.fromkeys(column for layout in layouts for column in layout)
+        self._respelt = _respelt(columns, layouts)
+        self.columns = tuple(column for column in columns if column not in self._respelt)
         self.fingerprint = digest.hexdigest()
 
     def __len__(self) -> int:
@@ -43,6 +46,8 @@ class PromptSet:
     def __getitem__(self, index: int) -> dict[str, Any]:
         """A fresh copy of a row, with None for the columns that only other rows have."""
         row = self._form(self._rows[index])
+        for column in self._respelt.keys() & row.keys():
+            row[self._respelt[column]] = row[column]
         return {column: row.get(column) for column in self.columns}
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -51,6 +56,19 @@ class PromptSet:
     def where(self, index: int) -> str:
         """Where the user can find a row, as in "train.jsonl line 7"."""
         return self._rows.where(index)
+
+
+def _respelt(columns: Iterable[str], layouts: Collection[tuple[str, ...]]) -> dict[str, str]:
+    """The name to use for each column that rows spell in several ways, as `answer` and `Answer`.
+
+    Two spellings are two columns if any row has both.
+    """
+    names = {}
+    for group in spellings(columns):
+        if all(sum(name in layout for name in group) < 2 for layout in layouts):
+            kept = folded(group[0]) if folded(group[0]) in group else group[0]
+            names |= {name: kept for name in group if name != kept}
+    return names
 
 
 def load_prompts(data: Any, config: LoopConfig | None = None, kind: Kind = "prompts") -> PromptSet:
@@ -70,8 +88,8 @@ def load_prompts(data: Any, config: LoopConfig | None = None, kind: Kind = "prom
         return PromptSet(MemoryRows(TASKS[data].train(), data), form, data)
     if (rows := open_rows(data, form.columns)) is None:
         raise UserError(
-            f"there is no data file {os.fspath(data)}. Give a JSON Lines, JSON, CSV, TSV or "
-            "Parquet file, a data set on the hub as OWNER/NAME, or a built-in task "
+            f"there is no data file {os.fspath(data)}. Give a JSON Lines, JSON, CSV, TSV, "
+            "Parquet or .txt file, a data set on the hub as OWNER/NAME, or a built-in task "
             f"({', '.join(TASKS)})"
         )
     return PromptSet(rows, form, rows.source)

@@ -5,6 +5,8 @@ import sys
 import threading
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 
 from rl_engine.errors import UserError
@@ -62,7 +64,7 @@ def test_a_file_as_people_save_it(load, content):
         (b'{"prompt": []}', "empty"),
         (b'{"prompt": ["a"]}', "message 1 of the prompt must be like"),
         (b'{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', "image content"),
-        (b'{"prompt": "caf\xe9"}', "byte 0xe9 is not UTF-8"),
+        (b'{"prompt": "a", "x": {"n": 1, "n": 2}}', "the key 'n' is given more than once"),
         (b'{"prompt": "\\ud83d"}', "half of a character"),
         (b'{"prompt": "a", "n": ' + b"1" * 5000 + b"}", "too many digits"),
         (b'{"prompt": "a", "x": ' + b"[" * 64 + b"]" * 64 + b"}", "more than 64 levels"),
@@ -82,7 +84,7 @@ def test_the_limits_are_exact(load):
     longest = '{"prompt": "' + "[" * (16_000_000 - 14) + '"}'
     assert len(load(longest + "\n")) == 1
     with pytest.raises(UserError, match="line 1: the row is over 16,000,000"):
-        load(longest + " \n")
+        load(longest.replace("[", "[[", 1))
 
 
 @pytest.mark.parametrize(
@@ -239,13 +241,111 @@ def test_forms_of_preference(row):
     assert uniform(row, "preferences", system_prompt="s") == expected
 
 
-def test_an_implicit_prompt_ends_before_the_space_where_texts_part():
-    for chosen, rejected, expected in [
-        ("It is blue.", "It is green.", ("It is", " blue.", " green.")),
-        ("A: no", "A: not", ("A: n", "o", "ot")),
-    ]:
-        row = uniform({"chosen": chosen, "rejected": rejected}, "preferences")
-        assert (row["prompt"], row["chosen"], row["rejected"]) == expected
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        "\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Capital of Peru?\n\nAssistant:",
+        "<|im_start|>user\nCapital of Peru?<|im_end|>\n<|im_start|>assistant\n",
+    ],
+)
+def test_the_prompt_of_two_transcripts_ends_at_a_turn(prompt):
+    sides = {"chosen": " It is Lima\n\nHuman: Sure?\n\nAssistant: Yes", "rejected": " It is Rome"}
+    row = {name: prompt + text for name, text in sides.items()}
+    assert uniform(row, "preferences") == {"prompt": prompt, **sides}
+
+
+def test_a_prompt_is_never_guessed_from_the_words_that_answers_share():
+    row = {"question": "Capital of Peru?", "chosen": "It is Lima", "rejected": "It is Rome"}
+    for given in (row, row | {"chosen": [YES, YES], "rejected": [YES, NO]}):
+        with pytest.raises(UserError, match=r"'question'.*--prompt-column"):
+            uniform(given, "preferences")
+    named = uniform(row, "preferences", prompt_column="question")
+    assert named == row | {"prompt": "Capital of Peru?"}
+
+
+def turn(speaker, value, **more):
+    return {"from": speaker, "value": value, **more}
+
+
+CALL = {"name": "f", "arguments": {"a": 1}}
+CALLING = said("assistant", None) | {"tool_calls": [{"type": "function", "function": CALL}]}
+SHAPES = [
+    (
+        {"conversations": [turn("system", "s"), turn("human", "q"), turn("gpt", "yes")]},
+        [SYSTEM, USER],
+    ),
+    ({"system": "s", "conversations": [USER, YES]}, [SYSTEM, USER]),
+    (
+        {
+            "conversations": [
+                *(turn("Human", "q"), turn("function_call", json.dumps(CALL), weight=0)),
+                *(turn("observation", "1"), turn("gpt", "yes")),
+            ]
+        },
+        [USER, CALLING | {"weight": 0}, said("tool", "1")],
+    ),
+    ({"instruction": "q", "output": "yes"}, [USER]),
+    ({"Instruction": "q", "Input": "", "Output": "yes", "topic": "t"}, [USER]),
+    ({"instruction": "q", "input": "7", "output": "yes"}, [said("user", "q\n\n7")]),
+    (
+        {"instruction": "q", "output": "yes", "system": "s", "history": [["q", "no"]]},
+        [SYSTEM, USER, NO, USER],
+    ),
+]
+
+
+@pytest.mark.parametrize(("row", "prompt"), SHAPES)
+def test_sharegpt_and_alpaca_for_every_method(row, prompt):
+    assert uniform(row, "completions")["messages"] == [*prompt, YES]
+    assert uniform(row) == row | {"prompt": prompt}
+    pair = uniform(row | {"chosen": turn("gpt", "yes"), "rejected": "no"}, "preferences")
+    assert (pair["prompt"], pair["chosen"], pair["rejected"]) == (prompt, [YES], [NO])
+
+
+@pytest.mark.parametrize("written", [json.dumps, repr, lambda chat: json.dumps(chat, indent=2)])
+def test_a_chat_that_was_saved_as_text_is_a_chat(written):
+    asked = [{"name": "ann", **USER}]
+    row = {"prompt": written(asked), "completion": written([YES])}
+    assert uniform(row, "completions") == {"prompt": asked, "completion": [YES]}
+    assert uniform({"messages": written([turn("human", "q"), YES])}, "completions") == {
+        "messages": [USER, YES]
+    }
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[{"name": "Ann", "role": "user"}]',
+        '[{"from": "Lima", "to": "Oslo", "value": 3}]',
+        '{"name": "add", "arguments": {"role": "user"}}',
+        '[{"role": "user", "content": "hi"}] What does this JSON mean?',
+    ],
+)
+def test_other_json_stays_text(text):
+    row = {"prompt": text, "completion": text}
+    assert uniform(row, "completions") == row
+
+
+def test_a_null_that_was_meant_stays():
+    call = {"function": {"name": "f", "arguments": {"a": None}}}
+    tool = {"name": "f", "parameters": {"properties": {"a": {"default": None, "enum": [None]}}}}
+    row = {"prompt": [USER, CALLING | {"tool_calls": [call]}], "tools": [tool]}
+    assert uniform(row) == row
+
+
+def test_one_column_may_be_spelt_in_several_ways():
+    rows = [{"prompt": "a", "Answer": "1", "C++": 1}, {"Prompt": "b", "answer": "2", "C#": 2}]
+    for data in (rows, pd.DataFrame(rows), pa.Table.from_pandas(pd.DataFrame(rows))):
+        assert list(load_prompts(data)) == [
+            {"prompt": "a", "answer": "1", "C++": 1, "C#": None},
+            {"prompt": "b", "answer": "2", "C++": None, "C#": 2},
+        ]
+    both = {"prompt": "a", "x": 1, "X": 2}
+    assert list(load_prompts([both, {"prompt": "b", "X": 3}]))[1] == {
+        "prompt": "b",
+        "x": None,
+        "X": 3,
+    }
 
 
 @pytest.mark.parametrize(
@@ -261,7 +361,13 @@ def test_an_implicit_prompt_ends_before_the_space_where_texts_part():
         ({"messages": "a"}, "completions", "must be a list of messages"),
         ({"prompt": "a", "chosen": "b"}, "preferences", 'no "rejected"'),
         ({"prompt": "a", "chosen": "b", "rejected": None}, "preferences", "got None"),
-        ({"chosen": "yes", "rejected": "no"}, "preferences", "share no beginning"),
+        ({"chosen": "yes", "rejected": "no"}, "preferences", "share no turn"),
+        ({"prompt": '[{"name": "a", "role": "user", "content": "cut'}, "prompts", "like a chat"),
+        ({"prompt": json.dumps({"messages": [USER]})}, "prompts", "or a list of messages"),
+        ({"prompt": "a", "tools": '[{"name": "cut'}, "prompts", "starts like JSON"),
+        ({"conversations": [turn("ann", "q")]}, "completions", "is from 'ann'"),
+        ({"instruction": "q", "context": "c", "output": "a"}, "completions", 'needs an "input"'),
+        ({"instruction": "q", "input": "", "response": "a"}, "completions", 'no "output"'),
     ],
 )
 def test_a_row_of_the_wrong_form(row, kind, cause):

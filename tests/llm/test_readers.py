@@ -12,7 +12,7 @@ import pytest
 from rl_engine.errors import UserError
 from rl_engine.llm.config import LoopConfig
 from rl_engine.llm.data import load_eval_prompts, load_prompts
-from rl_engine.llm.readers import _arrow
+from rl_engine.llm.readers import _arrow, _csv
 
 ROWS = [
     {"prompt": 'Say "when", café;\n\nplease', "answer": "007"},
@@ -57,6 +57,7 @@ FILES = {
     "tabs.tsv": table(delimiter="\t"),
     "commas.tsv": CSV,
     "title.csv": 'Our "best; prompts,,\nPrompt\n\n' + CSV.replace("prompt,", "Prompt ,"),
+    "labels.csv": "Made by,Ann\nDate,today\n" + CSV,
     "blanks.csv": CSV.replace("007\n", "007\n\n,\n \n") + ",,,\n",
     "padded.csv": table(lineterminator=",,\n"),
     "trailing.csv": table(lineterminator=",\n").replace("answer,", "answer"),
@@ -102,6 +103,60 @@ def test_tsv_that_was_written_without_quoting(load):
         {"prompt": "a, b"},
         {"prompt": "c|prompt"},
     ]
+    assert len(load("t.tsv", 'prompt\tanswer\n"Open\t1\nb\t2\nc\t3\nA foot?\t12"\n')) == 4
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_a_tiny_file_in_any_usual_encoding(load, encoding):
+    for text in ["Café", "naïve", "£5", "3 × 4", "it’s “so” – €½", "Größe"]:  # noqa: RUF001
+        assert list(load("t.csv", f"prompt\r\n{text}".encode(encoding))) == [{"prompt": text}]
+
+
+def test_an_encoding_is_chosen_from_the_whole_file(load, caplog):
+    text = "prompt\n" + ("a" * 999 + "\n") * 300 + "Café"
+    assert load("t.csv", text.encode("cp1252"))[-1] == {"prompt": "Café"}
+    assert "t.csv is not UTF-8, and is read as cp1252" in caplog.text
+    text = "日本の首都はどこですか。"
+    assert list(load("t.csv", f"prompt\n{text}".encode("cp932"))) == [{"prompt": text}]
+
+
+def test_a_text_file_has_a_prompt_on_each_line(load):
+    lines = ['[INST] "Hi", she said; 12"', "{x} = 1", "text", "prompt", "Pick: text, prompt, no "]
+    content = "\ufeff" + "\r\n\r\n".join(lines)
+    assert list(load("t.txt", content)) == [{"prompt": line} for line in lines]
+    assert list(load("t.txt", content, None, "completions")) == [{"text": line} for line in lines]
+    assert load("t.txt", content).where(1).endswith("t.txt line 3")
+    assert list(load("t.txt", "Prompt\na, b")) == [{"prompt": "a, b"}]
+
+
+@pytest.mark.parametrize(
+    "header", ["instruction,output,type", "ask,reply,type", "ask;reply;type", "ask"]
+)
+def test_a_cell_that_says_text_is_no_header(load, header):
+    def content(header):
+        cells = header.replace(";", ",").count(",")
+        sep = ";" if ";" in header else ","
+        return "\n".join([header, *(f"a{sep}" * cells + kind for kind in ("code", "text", "x"))])
+
+    with pytest.raises(UserError, match=r"""no (header with a column )?["']prompt["']"""):
+        load("t.csv", content(header), None, "completions")
+    assert len(load("t.csv", content("prompt,completion,type"), None, "completions")) == 3
+
+
+def test_a_wide_table_takes_a_few_looks_at_each_name(load, monkeypatch):
+    looks = []
+
+    class Name(str):
+        __hash__ = str.__hash__
+
+        def __eq__(self, other):
+            looks.append(None)
+            return str.__eq__(self, other)
+
+    monkeypatch.setattr(_csv, "_stripped", lambda cells: [Name(cell.strip()) for cell in cells])
+    row = {f"column_{i}": "1" for i in range(20_000)} | {"prompt": "a"}
+    assert list(load("t.csv", table([row]))) == [row]
+    assert 0 < len(looks) < 50 * len(row)
 
 
 @pytest.mark.parametrize("written", [json.dumps, repr])
@@ -112,7 +167,7 @@ def test_a_cell_may_hold_a_chat_or_an_object(load, written):
 
 
 def test_a_file_of_one_row_is_not_taken_for_columns(load):
-    for row in [{"prompt": CHAT}, {"prompt": "a", "tests": [{"prompt": "b"}]}]:
+    for row in [{"prompt": CHAT}, {"prompt": "a", "tests": [{"input": "b"}]}]:
         assert list(load("t.json", json.dumps(row, indent=1))) == [row]
 
 
@@ -123,8 +178,17 @@ BROKEN = [
     ("t.csv", CSV + ",4\n", "line 8: the prompt is empty"),
     ("t.csv", CSV + '"open,4\nb,5\n', "line 8: a quoted cell is never closed"),
     ("t.csv", CSV + '"a" b,4\n', "line 8: a quoted cell has text after it"),
-    ("t.csv", CSV.encode() + b"caf\xe9,4", "line 8: byte 0xe9 is not UTF-8"),
-    ("t.csv", CSV + "[{'role': 'user',4\n", "line 8: in 'prompt', the cell starts like JSON"),
+    ("t.csv", CSV.encode() + "é".encode()[:1], "is cut short, damaged or in an unknown encoding"),
+    ("t.csv", bytes(range(32)), "is not a text file"),
+    ("t.csv", "Prompt:,v2\n" + CSV, "line 2: .* could be the header, and so could line 1"),
+    ("t.csv", "Prompt:,v2\nBy:,Ann\nid,prompt\n1,a\n", "line 3: .* could be the header"),
+    ("t.csv", "Prompt,v2\nid,prompt\n1,a\n", "line 2: .* could be the header"),
+    ("t.csv", CSV + "prompt,level\na,1\n", "line 8: .* could be the header"),
+    ("t.tsv", 'prompt\tn\n"Open\t1\nb\t2\nc\t3\nA foot is 12"\t4\n', "line 2: .* 1 rows, .* 4"),
+    ("t.tsv", 'prompt\n"Open\nb\nc\nA foot is 12"\n', "line 2: .* 1 rows, .* 4"),
+    ("t.txt", "ask\tanswer\na\t1\n", "has no header"),
+    ("t.txt", "ask,answer\na,1\n", "has no header"),
+    ("t.csv", CSV + "[{'role': 'user',4\n", "line 8: the prompt starts like a chat"),
     ("t.csv", "prompt\n" + "[{'role': " + "[" * 99 + "]" * 99 + "}]", "line 2: .* 64 levels"),
     ("t.csv", 'prompt\n"' + ("a" * 99_999 + "\n") * 161, "line 2: the row is over 16,000,000"),
     ("t.csv", "prompt,a,a\nx,1,2\n", "line 1: two columns are named 'a'"),
@@ -136,7 +200,10 @@ BROKEN = [
     ("t.json", '[{"prompt": "a",\n"answer": 007}]', "line 2: not valid JSON"),
     ("t.json", '[{"prompt": "a"},\n', "line 2: not valid JSON"),
     ("t.json", '[{"prompt": "a"}]\n[{"prompt": "b"}]', "line 2: .*Extra data"),
-    ("t.json", b'[\n{"prompt": "\xe9"}]', "line 2: byte 0xe9"),
+    ("t.json", '[\n{"prompt": "a", "prompt": "b"}]', "line 2: the key 'prompt' is given more"),
+    ("t.json", json.dumps({"prompt": "Answer briefly", "data": ROWS}), "could be one row"),
+    ("t.jsonl", json.dumps({"prompt": "Be brief", "mine": ROWS}), "could be one row"),
+    ("t.json", json.dumps({"prompt": "Be brief", "data": [{"q": "a"}]}), "could be one row"),
     ("t.json", "\n" + "[" * 200_000, "line 2: .* 64 levels"),
     ("t.json", json.dumps({"train": ROWS, "test": ROWS}), r"has rows under each of \['train'"),
     ("t.json", "[]", "holds no prompts"),
@@ -144,6 +211,7 @@ BROKEN = [
     ("t.parquet", [*ROWS, {"prompt": None}], "row 4: the prompt must be text"),
     ("t.parquet", [*ROWS, {"prompt": ""}], "row 4: the prompt is empty"),
     ("t.parquet", [*ROWS, {"prompt": "a" * 16_000_001}], "row 4: the row is over 16,000,000"),
+    ("t.parquet", [*ROWS, {"prompt": '[{"role": "user"'}], "row 4: the prompt starts like a chat"),
     ("t.parquet", [{"prompt": CHAT}, {"prompt": []}], "row 1: the prompt is empty"),
     ("t.parquet", [{"prompt": CHAT}, {"prompt": [None]}], "row 1: message 1"),
     ("t.parquet", [{"prompt": CHAT}, {"prompt": [{"role": "user"}]}], "row 1: message 1"),
@@ -168,18 +236,39 @@ def test_every_batch_of_a_table_is_checked_and_hashed(load, monkeypatch):
     assert load("t.csv", CSV).fingerprint != load("t.csv", table(changed)).fingerprint
     with pytest.raises(UserError, match="row 8: the prompt is empty"):
         load("t.parquet", [*ROWS, *ROWS, {"prompt": ""}])
-    pairs = [{"chosen": "a b", "rejected": "a c"}, {"chosen": "b", "rejected": "c"}]
-    with pytest.raises(UserError, match=r"row 1: .*share no beginning"):
+    pairs = [{"chosen": "[/INST] b", "rejected": "[/INST] c"}, {"chosen": "b", "rejected": "c"}]
+    with pytest.raises(UserError, match=r"row 1: .*share no turn"):
         load("t.parquet", pairs, None, "preferences")
 
 
-def test_a_chat_does_not_gain_the_keys_of_other_rows(load):
-    def calling(**arguments):
-        call = {"function": {"name": "f", "arguments": arguments}}
-        return {"prompt": [*CHAT, {"role": "assistant", "content": None, "tool_calls": [call]}]}
+@pytest.mark.parametrize("whole", [True, False])
+def test_every_source_gives_the_same_chats_and_tools(tmp_path, whole):
+    def calling(name, **arguments):
+        call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+        reply = [{"role": "assistant", "content": None, "tool_calls": [call]}]
+        properties = {key: {"type": "string", "enum": [str(v)]} for key, v in arguments.items()}
+        tools = [{"name": name, "parameters": {"properties": properties, "required": [*arguments]}}]
+        chat = {"messages": CHAT + reply} if whole else {"prompt": CHAT, "completion": reply}
+        return chat | {"tools": tools}
 
-    rows = [calling(a=1), calling(b=2)]
-    assert list(load("t.parquet", rows)) == rows
+    rows = [calling("f", a="x"), calling("g", b=["y", "z"])]
+    dataset = datasets.Dataset.from_list(rows)
+    with_json = datasets.Dataset.from_list(rows, on_mixed_types="use_json")
+    dataset.to_json(tmp_path / "filled.jsonl")
+    dataset.to_parquet(tmp_path / "a.parquet")
+    with_json.to_parquet(tmp_path / "json.parquet")
+    pd.DataFrame(rows).to_csv(tmp_path / "a.csv")
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    in_memory = [
+        rows,
+        dataset,
+        with_json,
+        dataset.to_list(),
+        dataset.to_pandas(),
+        pd.DataFrame(rows),
+    ]
+    for data in [*in_memory, *tmp_path.iterdir()]:
+        assert list(load_prompts(data, None, "completions")) == rows
 
 
 def test_tables_in_memory():

@@ -1,18 +1,23 @@
 """Parquet files and `datasets` objects. They stay in Arrow, and most checks run on columns."""
 
 import importlib
+import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from rl_engine.errors import UserError, missing
+from rl_engine.llm._columns import folded
+from rl_engine.llm._literals import MAX_DEPTH, TOO_DEEP
 from rl_engine.llm._messages import ROLES, TEXT_ONLY, media_columns
-from rl_engine.llm._row_forms import TEMPLATE_COLUMNS, folded
-from rl_engine.llm.readers._rows import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG
-from rl_engine.llm.readers._text import refuse_other_formats
+from rl_engine.llm._row_forms import TEMPLATE_COLUMNS
+from rl_engine.llm._row_shapes import SHAPE_COLUMNS
+from rl_engine.llm.readers._rows import MAX_ROW_CHARACTERS, TOO_LONG
 
 _BATCH = 10_000
+_JSON = "extension<arrow.json>"
+_MAY_BE_JSON = r"""^\s*(\[\s*["']?)?\{"""
 _MEDIA_FEATURES = ("Image", "Video", "Audio")
 
 
@@ -31,7 +36,12 @@ class ArrowRows:
         self.name, self.source = name, source
         self._length, self._table, self._rows = length, table, rows
         self._read = set(map(folded, columns))
-        self._for_model = self._read.union(TEMPLATE_COLUMNS)
+        for_model = self._read.union(TEMPLATE_COLUMNS, SHAPE_COLUMNS)
+        self._nested = [
+            (field.name, field.type)
+            for field in table(0, 1).schema
+            if field.type.num_fields and folded(field.name) in for_model
+        ]
 
     def scan(self, digest: Callable[[bytes], None]) -> Iterator[tuple[int, Any]]:
         import pyarrow as pa
@@ -59,9 +69,9 @@ class ArrowRows:
 
     def _get(self, start: int, stop: int) -> list[Any]:
         rows = self._rows(start, stop)
-        for name in [name for name in rows[0] if folded(name) in self._for_model]:
+        for name, kind in self._nested:
             for row in rows:
-                row[name] = _without_nulls(row[name])
+                row[name] = _without_filled_keys(row[name], kind)
         return rows
 
     def _check_limits(self, table: Any, start: int) -> None:
@@ -89,29 +99,24 @@ class ArrowRows:
         import pyarrow.compute as pc
 
         columns = {folded(name): table[name] for name in table.column_names}
-        unusual = [*map(folded, media_columns(table.column_names)), "chat_template_kwargs"]
+        unusual = [*map(folded, media_columns(table.column_names)), *TEMPLATE_COLUMNS]
         if any(columns[name].null_count < len(table) for name in unusual if name in columns):
             return False
-        # Where a preference's prompt ends may depend on what its two sides say.
-        if "chosen" in self._read and not (
-            self._read <= columns.keys() and _is_text(columns["chosen"])
-        ):
+        read = self._read & columns.keys()
+        if len(columns) < table.num_columns:
             return False
-        for column in (columns[name] for name in self._read & columns.keys()):
+        # Where a preference's prompt ends may depend on what its two sides say.
+        if "chosen" in self._read and not (read == self._read and _is_text(columns["chosen"])):
+            return False
+        if read <= {"completion"}:  # the rest of the row is then in another shape
+            return False
+        for column in (columns[name] for name in read):
             lengths = pc.binary_length if _is_text(column) else pc.list_value_length
             if not (_is_text(column) or _is_chat(column)) or not pc.min(lengths(column)).as_py():
                 return False
+            if _is_text(column) and pc.any(pc.match_substring_regex(column, _MAY_BE_JSON)).as_py():
+                return False
         return True
-
-
-def is_parquet(path: Path) -> bool:
-    try:
-        with open(path, "rb") as file:
-            start = file.read(32)
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
-    refuse_other_formats(start, path)
-    return start.startswith(b"PAR1")
 
 
 def from_parquet(path: Path, columns: Sequence[str]) -> ArrowRows:
@@ -155,14 +160,20 @@ def require(module: str, purpose: str) -> Any:
 
 
 def _from_table(table: Any, columns: Sequence[str], name: str, source: str | None) -> ArrowRows:
-    return ArrowRows(
-        len(table),
-        lambda a, b: table[a:b],
-        lambda a, b: table[a:b].to_pylist(),
-        columns,
-        name,
-        source,
-    )
+    # A `Dataset` parses its columns of Arrow's JSON type, and a bare table does not.
+    as_json = [(field.name, field.type) for field in table.schema if _JSON in str(field.type)]
+
+    def rows(start: int, stop: int) -> list[Any]:
+        found = table[start:stop].to_pylist()
+        for column, kind in as_json:
+            for row in found:
+                try:
+                    row[column] = _with_json_parsed(row[column], kind)
+                except (ValueError, RecursionError):
+                    raise UserError(f"{name}: the column {column!r} holds invalid JSON") from None
+        return found
+
+    return ArrowRows(len(table), lambda a, b: table[a:b], rows, columns, name, source)
 
 
 def _is_a(data: Any, module: str, kind: str) -> bool:
@@ -194,11 +205,22 @@ def _depth(kind: Any) -> int:
     return max((1 + _depth(kind.field(i).type) for i in range(kind.num_fields)), default=0)
 
 
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives an object every key of its column, and a chat template would print them all."""
-    if isinstance(value, list):
-        return [_without_nulls(item) for item in value]
+def _with_json_parsed(value: Any, kind: Any) -> Any:
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_with_json_parsed(item, kind.value_type) for item in value]
     if isinstance(value, dict):
-        kept = (pair for pair in value.items() if pair[1] is not None or pair[0] == "content")
-        return {key: _without_nulls(item) for key, item in kept}
+        return {key: _with_json_parsed(item, kind[key].type) for key, item in value.items()}
+    return json.loads(value) if isinstance(value, str) and str(kind) == _JSON else value
+
+
+def _without_filled_keys(value: Any, kind: Any) -> Any:
+    """Arrow gives an object every key of its column, and a chat template would print them all.
+
+    What is stored as JSON was not filled, so its nulls stay.
+    """
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_without_filled_keys(item, kind.value_type) for item in value]
+    if isinstance(value, dict) and kind.num_fields:
+        kept = (pair for pair in value.items() if pair[1] is not None)
+        return {key: _without_filled_keys(item, kind[key].type) for key, item in kept}
     return value

@@ -1,31 +1,30 @@
 """CSV and TSV as spreadsheets and people write them. Every cell is text, exactly as typed."""
 
-import ast
 import csv
 import itertools
 import json
 import re
-import warnings
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rl_engine.errors import UserError
-from rl_engine.llm._row_forms import folded
-from rl_engine.llm.readers._json import DECODER
-from rl_engine.llm.readers._rows import MAX_ROW_CHARACTERS, TOO_LONG, check_depth, may_be_too_deep
-from rl_engine.llm.readers._text import PADDING, read_lines
+from rl_engine.llm._columns import folded
+from rl_engine.llm._literals import parse_object
+from rl_engine.llm._row_shapes import SHAPE_COLUMNS
+from rl_engine.llm.readers._rows import MAX_ROW_CHARACTERS, PADDING, TOO_LONG
 
 _HEADER_LINES = 100
 _DELIMITERS = ",;\t|"
-_MESSAGES = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content)\1\s*:""")
-_OBJECT = re.compile(r"""\s*\[?\s*\{\s*["']""")
-# Besides chats, what TRL and verl keep as objects. A cell can hold only their text.
-_OBJECT_COLUMNS = ("chat_template_kwargs", "tools", "reward_model", "extra_info")
+# What verl keeps as objects. A cell can hold only their text.
+_OBJECT_COLUMNS = ("reward_model", "extra_info")
+_ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "reward_model", "input", "output")
 
 
-class _Header(NamedTuple):
+class Header(NamedTuple):
     line: int
     names: list[str]
     cells: int
@@ -35,31 +34,25 @@ class _Header(NamedTuple):
     """Whether a space follows each delimiter, as in `prompt, answer`."""
 
 
+class _Table(NamedTuple):
+    rows: list[tuple[str, ...]]
+    lines: Sequence[int]
+
+
 class CsvRows:
-    def __init__(self, path: Path, columns: Sequence[str]) -> None:
+    def __init__(
+        self, path: Path, lines: list[str], header: Header, columns: Sequence[str]
+    ) -> None:
         self.name = str(path)
         self.source: str | None = str(path.absolute())
-        self._path = path
-        self._header = header = _find_header(path, columns)
-        self._cells: list[tuple[str, ...]] = []
-        self._lines = array("q")
-        named = [name for name in header.names if name]
-        if repeated := next((name for name in named if named.count(name) > 1), None):
-            raise UserError(f"{path} line {header.line}: two columns are named {repeated!r:.60}")
-        patterns = dict.fromkeys(_OBJECT_COLUMNS, _OBJECT)
-        patterns |= dict.fromkeys(map(folded, columns), _MESSAGES)
-        self._nested = [(n, patterns[folded(n)]) for n in named if folded(n) in patterns]
-
-        limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
-        try:
-            try:
-                self._read(csv.QUOTE_MINIMAL)
-            except _BadQuotes:
-                if header.delimiter != "\t":
-                    raise
-                self._read(csv.QUOTE_NONE)  # many programs write TSV with no quoting at all
-        finally:
-            csv.field_size_limit(limit)
+        self._header = header
+        if repeated := [name for name, n in Counter(header.names).items() if name and n > 1]:
+            raise UserError(f"{path} line {header.line}: two columns are named {repeated[0]!r:.60}")
+        self._objects = [name for name in header.names if folded(name) in _OBJECT_COLUMNS]
+        with _long_cells():
+            read = self._read_tabs if header.delimiter == "\t" else self._read
+            self._cells, self._lines = read(lines)
+        self._refuse_second_header(_wanted(columns))
 
     def scan(self, digest: Callable[[bytes], None]) -> Iterator[tuple[int, Any]]:
         digest(json.dumps(self._header.names).encode())
@@ -73,22 +66,40 @@ class CsvRows:
     def __getitem__(self, index: int) -> Any:
         row: dict[str, Any] = dict(zip(self._header.names, self._cells[index], strict=False))
         row.pop("", None)  # pandas' index, or a margin
-        for name, pattern in self._nested:
-            if "{" in row[name] and pattern.match(row[name]):
-                try:
-                    row[name] = _parsed(row[name])
-                except UserError as error:
-                    raise UserError(f"{self.where(index)}: in {name!r}, {error}") from None
+        for name in self._objects:
+            row[name] = parse_object(row[name], f"{self.where(index)}: {name!r}")
         return row
 
     def where(self, index: int) -> str:
         return f"{self.name} line {self._lines[index]}"
 
-    def _read(self, quoting: Any) -> None:
+    def _read_tabs(self, lines: list[str]) -> _Table:
+        """Many programs write TSV with no quoting, so there a quote may be a mere character."""
+        try:
+            quoted = self._read(lines)
+        except UserError as error:
+            try:
+                return self._read(lines, csv.QUOTE_NONE)
+            except UserError:
+                raise error from None
+        rows = zip(quoted.rows, quoted.lines, strict=True)
+        if not (line := next((n for row, n in rows if "\n" in "".join(row)), None)):
+            return quoted
+        try:
+            bare = self._read(lines, csv.QUOTE_NONE)
+        except UserError:
+            return quoted
+        raise UserError(
+            f'{self.name} line {line}: if the " there opens a cell of several lines, the file has '
+            f"{len(quoted.rows)} rows, and if it is part of the text, {len(bare.rows)}. Save the "
+            "data as CSV or JSON Lines"
+        )
+
+    def _read(self, lines: list[str], quoting: Any = csv.QUOTE_MINIMAL) -> _Table:
         header = self._header
-        rows, lines = self._cells, self._lines = [], array("q")
+        rows, numbers = [], array("q")
         reader = csv.reader(
-            itertools.islice(read_lines(self._path), header.line, None),
+            itertools.islice(lines, header.line, None),
             delimiter=header.delimiter,
             skipinitialspace=header.spaced,
             quoting=quoting,
@@ -111,19 +122,20 @@ class CsvRows:
                     # Files that were joined repeat the header.
                     if last not in cells[-1] or _stripped(cells) != header.names:
                         rows.append(tuple(cells))
-                        lines.append(line)
+                        numbers.append(line)
                 line = header.line + reader.line_num + 1
         except csv.Error as error:
             if "field limit" in str(error):
                 raise UserError(f"{self.name} line {line}: {TOO_LONG}") from None
             cause = "is never closed" if "end of data" in str(error) else "has text after it"
-            raise _BadQuotes(
+            raise UserError(
                 f"{self.name} line {line}: a quoted cell {cause}. Put the whole cell in quotes, "
                 'and write a quote inside it as ""'
             ) from None
         # An empty cell too many in only some rows may have been pushed along by a `1,000`.
         if first_padded and padded < len(rows):
             raise self._misfit(*first_padded)
+        return _Table(rows, numbers)
 
     def _misfit(self, cells: list[str], line: int) -> UserError:
         names, delimiter = self._header.names, self._header.delimiter
@@ -137,67 +149,101 @@ class CsvRows:
             f"the header, on line {self._header.line}, has {len(names)}: {cells!r:.80}. {advice}"
         )
 
+    def _refuse_second_header(self, wanted: set[str]) -> None:
+        """Refuse a row that reads as a header too, as one does below the title `Prompt:,v2`."""
+        names, rows = self._header.names, self._cells
+        places = {folded(name): i for i, name in enumerate(names) if folded(name) in wanted}
+        # A label may stand several lines above the real header; another title, just above it.
+        labelled = any(names[place].endswith(":") for place in places.values())
+        rivals = [
+            index
+            for index, cells in enumerate(rows[: _HEADER_LINES if labelled else 1])
+            for cell in _stripped(cells)
+            if (folded(cell) in wanted if labelled else cell in places and cell not in names)
+        ]
+        # Files that were joined may have other columns beside the same ones.
+        alike: Sequence[int] = range(len(rows) if len(names) > 1 else min(len(rows), 1))
+        for name, place in places.items():
+            alike = [index for index in alike if rows[index][place].strip(PADDING).lower() == name]
+        if (index := min([*rivals, *alike], default=None)) is not None:
+            raise UserError(
+                f"{self.where(index)}: {list(rows[index])!r:.80} could be the header, and so could "
+                f"line {self._header.line}, {names!r:.80}. Remove one of them"
+            )
 
-class _BadQuotes(UserError):
-    pass
 
+def find_header(path: Path, lines: list[str], columns: Sequence[str]) -> Header:
+    """Find the first line that names one of `columns`, which also shows what the delimiter is.
 
-def _find_header(path: Path, columns: Sequence[str]) -> _Header:
-    """The first line that names one of `columns`, which also shows what the delimiter is."""
-    wanted = set(map(folded, columns))
-    usual = "," if path.suffix.lower() not in (".tsv", ".tab") else "\t"
-    delimiters = usual + _DELIMITERS
-    found, widest = None, [""]
-    for number, line in enumerate(itertools.islice(read_lines(path), _HEADER_LINES), 1):
-        line = line.rstrip("\n")[: csv.field_size_limit()].replace("\0", "")
-        if stated := re.fullmatch(r'"?sep=(.)"?', line.strip(" "), re.I):  # Excel's own hint
-            delimiters = stated[1]
-            continue
-        headers = []
-        for delimiter in delimiters:
-            names = _stripped(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
-            cells = len(names)
-            while names and not names[-1]:
-                names.pop()
-            widest = max(widest, names, key=len)
-            if not wanted.isdisjoint(map(folded, names)):
-                spaced = len(names) > 1 and line.count(f"{delimiter} ") >= len(names) - 1
-                headers.append(_Header(number, names, cells, delimiter, spaced))
-        if headers:
-            header = max(headers, key=lambda one: (len(one.names), one.delimiter in line))
-            if len(header.names) > 1:
-                return header
-            found = found or header  # unless a wider one is next, as after the title "Prompt"
-        elif found and line.strip(PADDING + delimiters):
-            break
-        elif widest == [""] and line.strip(PADDING):
-            widest = [line]
-    if found is not None:
+    Only titles may stand above it. A line as wide as the table is the header, whatever it names.
+    """
+    delimiters = ("\t" if path.suffix.lower() in (".tsv", ".tab", ".txt") else ",") + _DELIMITERS
+    wanted, above, found = _wanted(columns), [], None
+    with _long_cells():
+        for number, line in enumerate(lines[:_HEADER_LINES], 1):
+            if stated := re.fullmatch(r'"?sep=(.)"?', line.strip(" \n"), re.I):  # Excel's hint
+                delimiters = stated[1]
+            elif line.strip(PADDING + delimiters):
+                readings = [_as_header(line, number, delimiter) for delimiter in delimiters]
+                named = [one for one in readings if not wanted.isdisjoint(map(folded, one.names))]
+                best = max(named, key=lambda h: (len(h.names), h.delimiter in line), default=None)
+                if found:  # One name alone is a title, such as "Prompt", if a wider header follows.
+                    found = best if best and len(best.names) > 1 else found
+                    break
+                if best and len(best.names) > 1:
+                    found = best
+                    break
+                found = best
+                above += [] if best else readings
+    if found and _has_only_titles_above(found, above, lines, wanted):
         return found
-    if widest == [""]:
+    if not above:
         raise UserError(f"{path} holds no prompts")
+    likeliest = max(above, key=lambda one: len(one.names))
     raise UserError(
-        f"{path} has no header with a column {' or '.join(map(repr, columns))} in its first "
-        f"{_HEADER_LINES} lines. The likeliest is {widest!r:.200}. Add a header, or name the "
-        "column of prompts with --prompt-column"
+        f"{path} has no header with a column {' or '.join(map(repr, columns))}. The likeliest is "
+        f"{likeliest.names!r:.200}, on line {likeliest.line}. Add a header, leave a blank line "
+        "below a title, or name the column of prompts with --prompt-column"
     )
 
 
-def _stripped(cells: list[str]) -> list[str]:
+def _has_only_titles_above(
+    header: Header, above: list[Header], lines: list[str], wanted: set[str]
+) -> bool:
+    """Whether `header` is sure not to be a row of data in which one cell happens to say `text`."""
+
+    def blank(number: int) -> bool:
+        return number > len(lines) or not lines[number - 1].strip(PADDING + header.delimiter + '"')
+
+    widths = [len(one.names) for one in above if one.delimiter == header.delimiter]
+    if max(widths, default=0) < len(header.names):
+        return True
+    known = {*map(folded, header.names)} & {*wanted, *_ANSWER_COLUMNS}
+    return len(known) > 1 or (blank(header.line - 1) and not blank(header.line + 1))
+
+
+def _as_header(line: str, number: int, delimiter: str) -> Header:
+    line = line.rstrip("\n")[:MAX_ROW_CHARACTERS]
+    names = _stripped(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+    cells = len(names)
+    while names and not names[-1]:
+        names.pop()
+    spaced = len(names) > 1 and line.count(f"{delimiter} ") >= len(names) - 1
+    return Header(number, names, cells, delimiter, spaced)
+
+
+def _wanted(columns: Sequence[str]) -> set[str]:
+    return {*map(folded, columns), *SHAPE_COLUMNS}
+
+
+def _stripped(cells: Sequence[str]) -> list[str]:
     return [cell.strip(PADDING) for cell in cells]
 
 
-def _parsed(text: str) -> Any:
-    """A list or an object from its JSON, or from its `repr`, which is what pandas writes."""
+@contextmanager
+def _long_cells() -> Iterator[None]:
+    limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
     try:
-        try:
-            value = DECODER.decode(text)
-        except ValueError:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # about backslashes, which stay as they are
-                value = ast.literal_eval(text.strip())
-    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        raise UserError(f"the cell starts like JSON but is not: {text!r:.80}") from None
-    if may_be_too_deep(text):
-        check_depth([value])
-    return value
+        yield
+    finally:
+        csv.field_size_limit(limit)

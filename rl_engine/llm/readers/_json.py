@@ -7,20 +7,16 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from rl_engine._text_files import JSON
 from rl_engine.errors import UserError
-from rl_engine.llm._row_forms import folded
-from rl_engine.llm.readers._rows import (
-    MAX_ROW_CHARACTERS,
-    TOO_DEEP,
-    TOO_LONG,
-    check_depth,
-    may_be_too_deep,
-)
-from rl_engine.llm.readers._text import PADDING, check_decoded, open_text, read_lines
+from rl_engine.llm._columns import folded
+from rl_engine.llm._literals import TOO_DEEP, check_depth, may_be_too_deep
+from rl_engine.llm._row_shapes import SHAPE_COLUMNS
+from rl_engine.llm.readers._rows import MAX_ROW_CHARACTERS, PADDING, TOO_LONG
 
-DECODER = json.JSONDecoder(strict=False)  # a typed tab inside a string is not ambiguous
 _SPACE = re.compile(f"[{PADDING}]*")
 _SEPARATOR = re.compile(f"[{PADDING}]*(,?)[{PADDING}]*")
+_ROWS_KEYS = ("data", "rows", "records", "items", "examples", "instances", "train")
 _LINES_FORM = 'JSON Lines has one whole object on each line, like {"prompt": "..."}'
 
 # A line number (0 if the row has none of its own), the parsed row and its text.
@@ -30,21 +26,25 @@ _Found = Iterator[tuple[int, Any, str]]
 class JsonRows:
     """Rows stay as text, which is several times smaller. The content decides which form it is."""
 
-    def __init__(self, path: Path, columns: Sequence[str]) -> None:
+    def __init__(self, path: Path, lines: list[str], columns: Sequence[str]) -> None:
         self.name = str(path)
         self.source: str | None = str(path.absolute())
-        self._path, self._columns = path, set(map(folded, columns))
+        self._is_json, self._columns = path.suffix.lower() == ".json", set(map(folded, columns))
         self._texts: list[str] = []
         self._lines = array("q")
-        self._one_per_line = True
+        self._unread: list[str] | None = lines
+        self._one_per_line = self._is_json_lines(lines)
 
     def scan(self, digest: Callable[[bytes], None]) -> Iterator[tuple[int, Any]]:
-        texts, lines = self._texts, self._lines = [], array("q")
-        self._one_per_line = self._is_json_lines()
-        found = self._by_line() if self._one_per_line else self._by_value()
+        if (unread := self._unread) is None:
+            for index, text in enumerate(self._texts):
+                digest(text.encode())
+                yield index, self[index]
+            return
+        found = self._by_line(unread) if self._one_per_line else self._by_value("".join(unread))
         for index, (line, row, text) in enumerate(found):
-            texts.append(text)
-            lines.append(line)
+            self._texts.append(text)
+            self._lines.append(line)
             try:
                 if len(text) > MAX_ROW_CHARACTERS:
                     raise UserError(TOO_LONG)
@@ -54,12 +54,13 @@ class JsonRows:
                 raise UserError(f"{self.where(index)}: {error}") from None
             digest(text.encode())
             yield index, row
+        self._unread = None
 
     def __len__(self) -> int:
         return len(self._texts)
 
     def __getitem__(self, index: int) -> Any:
-        return DECODER.decode(self._texts[index])
+        return JSON.decode(self._texts[index])
 
     def where(self, index: int) -> str:
         line = self._lines[index]
@@ -67,37 +68,32 @@ class JsonRows:
             return f"{self.name} line {line}"
         return f"{self.name} line {line} (row {index})" if line else f"{self.name} row {index}"
 
-    def _is_json_lines(self) -> bool:
-        with open_text(self._path) as file:
-            while (start := file.readline(MAX_ROW_CHARACTERS + 2)) and not start.strip(PADDING):
-                pass
-            alone = not file.read(4096).strip(PADDING)
-        start = start.strip(PADDING)
+    def _is_json_lines(self, lines: list[str]) -> bool:
+        filled = (text for line in lines if (text := line.strip(PADDING)))
+        start, alone = next(filled, ""), next(filled, None) is None
         if start.startswith("[") or start == "{":
             return False
         try:
-            first = DECODER.decode(start)
+            first = JSON.decode(start)
         except (ValueError, RecursionError):
-            return self._path.suffix.lower() != ".json"
+            return not self._is_json
         return not (alone and self._held(first))
 
-    def _by_line(self) -> _Found:
-        for number, line in enumerate(read_lines(self._path), 1):
+    def _by_line(self, lines: list[str]) -> _Found:
+        for index, line in enumerate(lines):
+            lines[index] = ""  # or the file would be in memory twice
             if line := line.strip(PADDING):
                 try:
-                    row, end = DECODER.raw_decode(line)
+                    row, end = JSON.raw_decode(line)
                     if end < len(line):
                         raise json.JSONDecodeError("Extra data", line, end)
                 except (ValueError, RecursionError) as error:
                     advice = f". {_LINES_FORM}" * isinstance(error, json.JSONDecodeError)
-                    raise UserError(f"{self.name} line {number}: {_cause(error)}{advice}") from None
-                yield number, row, line
+                    cause = _cause(error) + advice
+                    raise UserError(f"{self.name} line {index + 1}: {cause}") from None
+                yield index + 1, row, line
 
-    def _by_value(self) -> _Found:
-        with open_text(self._path) as file:
-            text = file.read()
-        if not text.isascii():
-            check_decoded(text, self._path, 1)
+    def _by_value(self, text: str) -> _Found:
         start = _SPACE.match(text).end()  # type: ignore[union-attr]
         if text.startswith("[", start):
             yield from self._values(text, start + 1, in_array=True)
@@ -116,7 +112,7 @@ class JsonRows:
         try:
             while not text.startswith("]", start) if in_array else start < len(text):
                 line, counted = line + text.count("\n", counted, start), start
-                value, end = DECODER.raw_decode(text, start)
+                value, end = JSON.raw_decode(text, start)
                 yield line, value, text[start:end]
                 gap: Any = _SEPARATOR.match(text, end)
                 start = gap.end()
@@ -133,20 +129,27 @@ class JsonRows:
         """The rows in a file's only object, or None if it is itself a row."""
         if not isinstance(whole, dict):
             return None
-        read = [value for key, value in whole.items() if folded(key) in self._columns]
-        if read:
-            return _from_columns(whole, read[0])
+        wanted = self._columns.union(SHAPE_COLUMNS)
+        read = [key for key in whole if folded(key) in self._columns]
+        marks = read or [key for key in whole if folded(key) in wanted]
+        if marks and (rows := _from_columns(whole, whole[marks[0]])):
+            return rows
         lists = {
-            key: value
+            key: set(map(folded, value[0]))
             for key, value in whole.items()
-            if isinstance(value, list) and value and isinstance(value[0], dict)
-            if not self._columns.isdisjoint(map(folded, value[0]))
+            if key not in read and isinstance(value, list) and value and isinstance(value[0], dict)
         }
-        if len(lists) > 1:
+        held = [key for key, names in lists.items() if names & wanted]
+        if len(held) > 1:
             raise UserError(
-                f"{self.name} has rows under each of {list(lists)!r:.200}. Give a file with one"
+                f"{self.name} has rows under each of {held!r:.200}. Give a file with one"
             )
-        return next(iter(lists.values()), None)
+        if read and (doubtful := held or [key for key in lists if folded(key) in _ROWS_KEYS]):
+            raise UserError(
+                f"{self.name} could be one row, as it has a {read[0]!r}, or hold its rows under "
+                f"{doubtful[0]!r}. Give the rows as an array"
+            )
+        return whole[held[0]] if held else None
 
 
 def _from_columns(whole: dict[str, Any], prompts: Any) -> list[Any] | None:
@@ -154,7 +157,8 @@ def _from_columns(whole: dict[str, Any], prompts: Any) -> list[Any] | None:
     if not all(type(column) is type(prompts) for column in whole.values()):
         return None
     if isinstance(prompts, dict) and "role" not in prompts:
-        return [{name: column.get(key) for name, column in whole.items()} for key in prompts]
+        keys = dict.fromkeys(key for column in (prompts, *whole.values()) for key in column)
+        return [{name: column.get(key) for name, column in whole.items()} for key in keys]
     is_column = isinstance(prompts, list) and prompts and not isinstance(prompts[0], dict)
     if is_column and all(len(column) == len(prompts) for column in whole.values()):
         return [dict(zip(whole, row, strict=True)) for row in zip(*whole.values(), strict=True)]
@@ -162,6 +166,8 @@ def _from_columns(whole: dict[str, Any], prompts: Any) -> list[Any] | None:
 
 
 def _cause(error: Exception) -> str:
+    if isinstance(error, UserError):
+        return str(error)
     if isinstance(error, RecursionError):
         return TOO_DEEP
     if not isinstance(error, json.JSONDecodeError):

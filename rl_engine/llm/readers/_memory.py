@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from rl_engine.errors import UserError
-from rl_engine.llm.readers._rows import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG
+from rl_engine.llm._literals import MAX_DEPTH, TOO_DEEP
+from rl_engine.llm.readers._rows import MAX_ROW_CHARACTERS, TOO_LONG
 
 _IMMUTABLE = frozenset({str, int, float, bool, type(None)})
 _HASHED_TOGETHER = 1000
@@ -20,6 +21,8 @@ class MemoryRows:
     def __init__(self, rows: Any, name: str, source: str | None = None) -> None:
         self.name, self.source = name, source
         if hasattr(rows, "iloc") and hasattr(rows, "columns"):  # a DataFrame iterates its columns
+            if not rows.columns.is_unique:
+                raise UserError(f"{name}: two of the columns {list(rows.columns)} share a name")
             rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
         self._rows: list[Any] = []
         given = rows if isinstance(rows, Iterable) else (rows[i] for i in range(len(rows)))

@@ -1,14 +1,12 @@
 """What every reader offers, and the limits that each holds a row to."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from rl_engine.errors import UserError
-
 MAX_ROW_CHARACTERS = 16_000_000
-MAX_DEPTH = 64
 TOO_LONG = f"the row is over {MAX_ROW_CHARACTERS:,} characters long"
-TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep"
+# Around a row: white space, the byte-order mark of a joined file, and DOS's end-of-file mark.
+PADDING = " \t\n\f\xa0\u200b\ufeff\x1a"
 
 
 class Rows(Protocol):
@@ -32,17 +30,3 @@ class Rows(Protocol):
 
     def where(self, index: int) -> str:
         """Where the user can find a row, as in "train.jsonl line 7"."""
-
-
-def check_depth(value: Any, allowed: int = MAX_DEPTH) -> None:
-    if isinstance(value, (dict, list, tuple, Mapping)):
-        if not allowed:
-            raise UserError(TOO_DEEP)
-        for item in value.values() if isinstance(value, (dict, Mapping)) else value:
-            if type(item) is not str:
-                check_depth(item, allowed - 1)
-
-
-def may_be_too_deep(text: str) -> bool:
-    """A test of a row's JSON that spares nearly all rows the walk of `check_depth`."""
-    return len(text) > 2 * MAX_DEPTH and text.count("[") + text.count("{") > MAX_DEPTH
