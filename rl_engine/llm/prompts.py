@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from rl_engine.errors import UserError
-from rl_engine.llm._messages import TEXT_ONLY
 from rl_engine.llm.config import LoopConfig
 from rl_engine.llm.data import PromptSet
 from rl_engine.llm.samples import Segment
@@ -22,7 +21,6 @@ _CHECKED_AHEAD = 2000
 _OUR_TEMPLATE_ARGUMENTS = frozenset(
     {"tokenize", "add_generation_prompt", "continue_final_message", "conversation", "messages"}
 )
-_OTHER_SENSES = {"vision_config": "images", "audio_config": "sound"}
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,6 @@ class Codec:
         tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
         """`tools` are JSON schemas, for the chat template."""
-        _refuse_other_senses(model_config)
         if getattr(model_config, "is_encoder_decoder", False):
             raise UserError(
                 f"this {model_config.model_type} model has an encoder and a decoder. It must be a "
@@ -220,12 +217,3 @@ def _template_variables(given: Mapping[str, Any] | None, name: str) -> dict[str,
 def _schemas(tools: Any) -> list[Any] | None:
     """A `tools` column that holds anything else, such as names, is for the rewards alone."""
     return tools if isinstance(tools, list) and all(isinstance(t, dict) for t in tools) else None
-
-
-def _refuse_other_senses(model_config: Any) -> None:
-    for part, sense in _OTHER_SENSES.items():
-        if getattr(model_config, part, None) is not None:
-            raise UserError(
-                f"this {model_config.model_type} model takes {sense} as well as text. {TEXT_ONLY}: "
-                "give a text-only model, or save this one's language model by itself"
-            )

@@ -1,6 +1,5 @@
 import pytest
 from tokenizers import processors
-from transformers import AutoConfig
 
 from rl_engine.errors import UserError
 from rl_engine.llm import GRPOConfig
@@ -92,9 +91,3 @@ def test_template_variables_and_tools_come_from_the_run_and_the_row():
     assert codec.render([USER], data[2], "here", generation_prompt=False) == "zdg"
     with pytest.raises(UserError, match="here: chat_template_kwargs cannot set tokenize"):
         codec.render([USER], {"chat_template_kwargs": {"tokenize": 1}}, "here", generation_prompt=0)
-
-
-@pytest.mark.parametrize("family", ["llava", "gemma3", "qwen2_vl"])
-def test_a_vision_model_is_refused(family):
-    with pytest.raises(UserError, match=f"{family} model takes images.*Only text"):
-        Codec(tiny.tokenizer(), AutoConfig.for_model(family), LoopConfig())
