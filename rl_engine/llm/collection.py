@@ -58,18 +58,18 @@ class Collector:
         self._codec, self._rewards, self._config = codec, rewards, config
         remote = workers.rollout(policy, codec.tokenizer, config) if workers else None
         self.rollout = remote or own_rollout(policy, codec.tokenizer, config)
+        stop_strings = [*config.stop_strings, *codec.template.stop_strings]
         self.sampling = Sampling(
             completions=config.group_size,
             max_new_tokens=config.max_new_tokens,
-            stop_ids=_stop_ids(policy.model, codec.tokenizer),
-            stop_strings=StopStrings(config.stop_strings, partial(codec.decode, special=True)),
+            stop_ids=frozenset(codec.template.stop_ids(policy.model)),
+            stop_strings=StopStrings(stop_strings, partial(codec.decode, special=True)),
             temperature=config.temperature,
             top_k=config.top_k,
             top_p=config.top_p,
             min_p=config.min_p,
         )
-        stop_ids = self.sampling.stop_ids
-        self.episodes = Episodes(interaction, codec, stop_ids, config) if interaction else None
+        self.episodes = Episodes(interaction, codec, config) if interaction else None
 
     def collect(
         self, prompts: Sequence[Prompt], state: TrainerState, attempt: int = 0
@@ -120,7 +120,9 @@ class Collector:
         """`began` is when sampling did, by `time.perf_counter`."""
         sampled = time.perf_counter()
         ids = [sample.completion_ids for sample in samples]
-        texts = [self._codec.decode(completion) for completion in ids]
+        texts = [
+            self._codec.completion(s, e.prompt) for s, e in zip(samples, episodes, strict=True)
+        ]
         scores = self._score(samples, episodes, texts, state, len(samples) // groups)
         rewards = torch.tensor(scores.total, dtype=torch.float64).view(groups, -1)
         seconds = {"rollout": sampled - began, "reward": time.perf_counter() - sampled}
@@ -144,6 +146,9 @@ class Collector:
             metrics |= self.episodes.metrics(episodes)
             for record, sample, episode in zip(records, samples, episodes, strict=True):
                 record |= {"turns": _turns(sample), **self.episodes.record(episode)}
+        elif self._codec.template.reader.needed:
+            for record, episode in zip(records, episodes, strict=True):
+                record |= {"messages": episode.messages} if episode.messages else {}
         for name, values in scores.extras.items():
             for record, value in zip(records, values, strict=True):
                 record[f"extra/{name}" if name in record or name == "step" else name] = value
@@ -159,17 +164,41 @@ class Collector:
         group_size: int,
     ) -> Scores:
         ids = [sample.completion_ids for sample in samples]
-        score = partial(self._rewards.score, group_size=group_size)
+        score = partial(self._rewards.score, raw=texts, group_size=group_size)
         if self.episodes is None:
-            return score([e.prompt.row for e in episodes], texts, ids, state)
+            pairs = map(self._answer, samples, episodes, texts)
+            answers, messages = map(list, zip(*pairs, strict=True))
+            return score([e.prompt.row for e in episodes], answers, ids, state, messages=messages)
         rows = self.episodes.rows(episodes)
+        answers = list(map(self._dialogue, episodes, texts))
         # As with one turn, the completion of a prompt that is text is text.
-        messages: list[Any] = [
-            text if isinstance(row["prompt"], str) else episode.messages
-            for row, text, episode in zip(rows, texts, episodes, strict=True)
+        messages = [
+            answer if isinstance(row["prompt"], str) else episode.messages
+            for row, answer, episode in zip(rows, answers, episodes, strict=True)
         ]
         turns, given = list(map(_turns, samples)), self.episodes.rewards(episodes)
-        return score(rows, texts, ids, state, messages=messages, turns=turns, given=given)
+        return score(rows, answers, ids, state, messages=messages, turns=turns, given=given)
+
+    def _answer(self, sample: Sample, episode: Episode, text: str) -> tuple[str, Any]:
+        """A single turn without its reasoning: as text, and in the form of its prompt."""
+        template, prompt = self._codec.template, episode.prompt
+        cut = sample.finish_reason == "length"
+        if isinstance(prompt.row["prompt"], str):
+            answer = template.read_text(text, prompt.text, cut=cut)
+            return answer, answer
+        reply = template.read(text, prompt.text, cut=cut)
+        episode.messages = [template.message(reply)]
+        return reply.content, episode.messages
+
+    def _dialogue(self, episode: Episode, text: str) -> str:
+        """Several turns as text, without their reasoning."""
+        messages = episode.messages
+        if self._codec.keeps_markup(episode.prompt) or (
+            not isinstance(episode.prompt.row["prompt"], str)
+            and any("reasoning_content" in message for message in messages)
+        ):
+            return "\n".join(filter(None, (message["content"] for message in messages)))
+        return text
 
 
 def _turns(sample: Sample) -> list[tuple[int, int]]:
@@ -213,11 +242,3 @@ def _weight(metric: str, records: Sequence[Mapping[str, Any]]) -> int:
         return len(records)
     scores = [record["rewards"][function] for record in records]
     return sum(score is not None and not math.isnan(score) for score in scores)
-
-
-def _stop_ids(model: Any, tokenizer: Any) -> frozenset[int]:
-    """A chat model often ends its turn with a token that only one of these two names."""
-    defaults = getattr(model, "generation_config", None) or model.config.get_text_config()
-    declared = getattr(defaults, "eos_token_id", None)
-    ids = [*declared] if isinstance(declared, list | tuple) else [declared]
-    return frozenset(token for token in [*ids, tokenizer.eos_token_id] if token is not None)

@@ -2,19 +2,17 @@
 
 import itertools
 import math
-import re
 from collections.abc import Iterable
-from functools import partial
 from typing import Any, NamedTuple
 
 from rl_engine.errors import UserError
 from rl_engine.llm.data import PromptSet
 from rl_engine.llm.method_configs import DPOConfig, SFTConfig
-from rl_engine.llm.prompts import Codec
+from rl_engine.llm.prompts import Codec, located
 from rl_engine.llm.samples import Sample, Segment
 
-_TAG = re.compile(r"(<[^<>]*>)")
-_MARK = "Zq7shownHere4f9Xz"
+# The keys with which OpenAI's, Axolotl's and ms-swift's data keep a message from being trained on.
+_WEIGHT_KEYS = ("weight", "train", "training", "loss")
 
 
 class _Marked(NamedTuple):
@@ -33,28 +31,14 @@ class Demonstrations:
         self._codec, self._pairs, self._most_prompt = codec, pairs, config.max_prompt_tokens
         limits = [(config.max_tokens, "max_tokens"), (codec.context, "the model's context")]
         self._limit = min(((n, cause) for n, cause in limits if n), default=None)
-        added = codec.tokenizer.added_tokens_decoder.items()
-        self._special = {*codec.tokenizer.all_special_ids, *(i for i, t in added if t.special)}
+        self._template = codec.template
+        self._stops = frozenset(self._template.stop_ids())
 
     def encode(self, data: PromptSet, index: int) -> list[Sample] | None:
         """None for a row that is too long, if the user chose to skip such rows."""
         row, where = data[index], data.where(index)
-        if self._pairs:
-            sides = [self._mark(row, row["prompt"], row[s], where) for s in ("chosen", "rejected")]
-            if any(len(side) != 1 for side in sides):
-                raise UserError(
-                    f"{where}: the chat template rewrites earlier turns, so chosen and rejected "
-                    "must each be one assistant's message"
-                )
-            sequences = [side[0] for side in sides]
-            if all(_answers_at_once(row[side]) for side in ("chosen", "rejected")):
-                _start_together(sequences)
-        elif row.get("completion") is not None:
-            sequences = self._mark(row, row["prompt"], row["completion"], where)
-        else:
-            whole = row.get("messages") or row["text"]
-            sequences = self._mark(row, whole[:0], whole, where)
-
+        with located(where):
+            sequences = self._sequences(row)
         for ids, trained in sequences:
             trained[0] = False  # Nothing predicts it.
             if not any(trained):
@@ -76,7 +60,24 @@ class Demonstrations:
             return f"the prompt is too long, {prompt} tokens where max_prompt_tokens allows {limit}"
         return None
 
-    def _mark(self, row: dict[str, Any], prompt: Any, completion: Any, where: str) -> list[_Marked]:
+    def _sequences(self, row: dict[str, Any]) -> list[_Marked]:
+        if self._pairs:
+            sides = [self._mark(row, row["prompt"], row[side]) for side in ("chosen", "rejected")]
+            if any(len(side) != 1 for side in sides):
+                raise UserError(
+                    "the chat template rewrites earlier turns, so chosen and rejected must each "
+                    "be one assistant's message"
+                )
+            sequences = [side[0] for side in sides]
+            if isinstance(row["prompt"], str):
+                _start_together(sequences)
+            return sequences
+        if row.get("completion") is not None:
+            return self._mark(row, row["prompt"], row["completion"])
+        whole = row.get("messages") or row["text"]
+        return self._mark(row, whole[:0], whole)
+
+    def _mark(self, row: dict[str, Any], prompt: Any, completion: Any) -> list[_Marked]:
         if isinstance(completion, str):
             return [self._mark_text(prompt, completion)]
         messages = [*prompt, *completion]
@@ -84,75 +85,51 @@ class Demonstrations:
         # A turn is trained in the context that it would be sampled in. With most templates that is
         # a prefix of the whole chat; one that rewrites earlier turns needs a sequence for each.
         for i in reversed(range(len(prompt), len(messages))):
-            if messages[i]["role"] != "assistant":
+            if not _is_trained(messages[i]):
                 continue
             if i == 0:
-                raise UserError(
-                    f"{where}: the chat begins with the assistant, so nothing prompts it"
-                )
-            asked = self._codec.render(messages[:i], row, where, generation_prompt=True)
-            answered = self._codec.render(messages[: i + 1], row, where, generation_prompt=False)
-            if (messages[i].get("content") or "").strip() not in answered:
-                self._check_content_shown(messages[: i + 1], row, where)
-            if messages[i].get("tool_calls"):
-                self._check_calls_shown(messages[: i + 1], row, where)
-            before, through = map(self._codec.encode_text, (asked, answered))
-            begin = _common_length(before, through)
-            home = next((s for s in sequences if s.ids[: len(through)] == through), None)
+                raise UserError("the chat begins with the assistant, so nothing prompts it")
+            ids, begin = self._template.answer(messages[: i + 1], row)
+            ended = not self._stops.isdisjoint(ids[begin:])
+            home = next((s for s in sequences if s.ids[: len(ids)] == ids), None)
             if home is None:
-                # Some templates end a turn only by opening the next, so the last has no end.
-                if self._special.isdisjoint(through[begin:]):
-                    through = self._ended(through)
-                sequences.append(home := _Marked(through, [False] * len(through)))
-            home.trained[begin : len(through)] = [True] * (len(through) - begin)
+                ids = ids if ended else self._with_eos(ids)
+                sequences.append(home := _Marked(ids, [False] * len(ids)))
+            end = len(ids)
+            # GLM's template ends a turn only with the token that opens the next.
+            if not ended and not self._stops.isdisjoint(home.ids[end : end + 1]):
+                end += 1
+            home.trained[begin:end] = [True] * (end - begin)
         if not sequences:
-            raise UserError(f"{where}: there is no assistant's message to train on")
+            raise UserError("there is no assistant's message to train on")
         return sequences
 
-    def _check_content_shown(self, messages: list[Any], row: dict[str, Any], where: str) -> None:
-        """A template may rewrite the tags in a message, but some drop all that `<think>` holds."""
-        parts = _TAG.split(messages[-1]["content"])
-        parts[::2] = [text + _MARK if text.strip() else text for text in parts[::2]]
-        marked = {**messages[-1], "content": "".join(parts)}
-        shown = self._codec.render([*messages[:-1], marked], row, where, generation_prompt=False)
-        if shown.count(_MARK) < marked["content"].count(_MARK):
-            raise UserError(
-                f"{where}: the chat template leaves out part of the assistant's message, such as "
-                "its reasoning, so that cannot be trained on. Use a template that keeps it, give "
-                "the row as plain text, or take that part out"
-            )
-
-    def _check_calls_shown(self, messages: list[Any], row: dict[str, Any], where: str) -> None:
-        """A template that knows no tools drops the calls, and the model would learn to be mute."""
-        bare = {key: item for key, item in messages[-1].items() if key != "tool_calls"}
-        render = partial(self._codec.render, row=row, where=where, generation_prompt=False)
-        if render(messages) == render(
-            [*messages[:-1], bare | {"content": bare.get("content") or ""}]
-        ):
-            raise UserError(
-                f"{where}: the chat template leaves out tool_calls, so they cannot be trained on. "
-                "Write each call in its message's content, or use a template that has tools"
-            )
-
     def _mark_text(self, prompt: str, completion: str) -> _Marked:
-        tokenizer, text = self._codec.tokenizer, prompt + completion
-        has_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
-        before, ids = (
-            tokenizer.encode(part, add_special_tokens=not has_bos, verbose=False)
-            for part in (prompt, text)
-        )
-        ids = self._ended(ids)
+        template, text = self._template, prompt + completion
+        if prompt:
+            self._codec.note_plain_text(prompt)
+        before, ids = template.encode_text(prompt), template.encode_text(text)
+        # A template may follow the end of a turn with a line break.
+        last = (template.encode(text.rstrip()) if text[-1:].isspace() else ids)[-1:]
+        if self._stops.isdisjoint(last):
+            ids = self._with_eos(ids)
         begin = min(_common_length(before, ids), len(ids) - 1)
         return _Marked(ids, [i >= begin for i in range(len(ids))])
 
-    def _ended(self, ids: list[int]) -> list[int]:
-        """With an EOS, or the model would never learn to stop."""
+    def _with_eos(self, ids: list[int]) -> list[int]:
+        """Without an end, the model would never learn to stop."""
         eos = self._codec.tokenizer.eos_token_id
-        return ids if eos is None or ids[-1:] == [eos] else [*ids, eos]
+        return ids if eos is None else [*ids, eos]
 
 
-def _answers_at_once(completion: Any) -> bool:
-    return isinstance(completion, str) or completion[0]["role"] == "assistant"
+def _is_trained(message: dict[str, Any]) -> bool:
+    if message["role"] != "assistant":
+        return False
+    marks = {key: message[key] for key in _WEIGHT_KEYS if message.get(key) is not None}
+    for key, value in marks.items():
+        if value not in (0, 1):
+            raise UserError(f"a message's {key!r} must be 0 or 1; got {value!r:.60}")
+    return all(marks.values())
 
 
 def _start_together(sides: list[_Marked]) -> None:

@@ -1,16 +1,18 @@
 """From rows of data to prompt tokens, and the order in which a run takes them."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from rl_engine.errors import UserError
+from rl_engine.llm.chat_template import ChatTemplate, Reply
 from rl_engine.llm.config import LoopConfig
 from rl_engine.llm.data import PromptSet
-from rl_engine.llm.samples import Segment
+from rl_engine.llm.samples import Sample, Segment
 from rl_engine.runs import printable
 from rl_engine.runs.seeds import derive_seed
 
@@ -18,9 +20,6 @@ _log = logging.getLogger(__name__)
 # Rows tokenised before the model loads. The rest are checked when their turn comes, so that a large
 # file starts as quickly as a small one.
 _CHECKED_AHEAD = 2000
-_OUR_TEMPLATE_ARGUMENTS = frozenset(
-    {"tokenize", "add_generation_prompt", "continue_final_message", "conversation", "messages"}
-)
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,7 @@ class Codec:
     """Turns rows into prompts that fit the model, and sampled ids into text.
 
     Attributes:
+        template: the chat template, with the run's variables and tools.
         context: the longest sequence that the model declares, if it declares one.
     """
 
@@ -52,8 +52,8 @@ class Codec:
                 "causal language model"
             )
         self.tokenizer = tokenizer
-        self._tools = list(tools) if tools else None
-        self._variables = _template_variables(config._template_variables, "chat_template_kwargs")
+        self.template = ChatTemplate(tokenizer, config._template_variables, tools)
+        self._calls_unchecked, self._note_due = bool(tools), bool(self.template.renderer.source)
         self._skip = config.long_prompts == "skip"
         self._reported: set[str] = set()
         self._last_id = max(tokenizer.get_vocab().values())
@@ -78,7 +78,8 @@ class Codec:
     def encode(self, data: PromptSet, index: int) -> Prompt | None:
         """The prompt of a row, or None if it is too long and the user chose to skip such rows."""
         row, where = data[index], data.where(index)
-        text, ids = self._tokenize(row, where)
+        with located(where):
+            text, ids = self._tokenize(row)
         if not ids:
             raise UserError(f"{where}: the prompt has no tokens")
         self.check_ids(ids, where)
@@ -92,25 +93,38 @@ class Codec:
     def encode_all(self, data: PromptSet, indices: Iterable[int]) -> list[Prompt]:
         return [prompt for index in indices if (prompt := self.encode(data, index))]
 
-    def encode_text(self, text: str) -> list[int]:
-        """The ids of `text`, with no special tokens added."""
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-
     def decode(self, ids: list[int], special: bool = False) -> str:
         """An embedding may have spare rows. Their ids can be sampled, and have no text."""
         known = [token for token in ids if token <= self._last_id]
         return self.tokenizer.decode(known, skip_special_tokens=not special)
 
-    def render(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        row: Mapping[str, Any],
-        where: str,
-        *,
-        generation_prompt: bool,
-    ) -> str:
-        """`messages` in the chat template, with the run's tools and variables and the row's own."""
-        return self._render(messages, row, where, add_generation_prompt=generation_prompt)
+    def completion(self, sample: Sample, prompt: Prompt) -> str:
+        """All that follows the prompt, as text. It has special tokens only if it needs them."""
+        ids = sample.completion_ids
+        if not self.keeps_markup(prompt):
+            return self.decode(ids)
+        ended = sample.finish_reason == "stop" and not self.decode(ids[-1:])
+        return self.decode(ids[:-1] if ended else ids, special=True)
+
+    def keeps_markup(self, prompt: Prompt) -> bool:
+        """Whether special tokens may be all that parts the reasoning from the answer after it."""
+        is_text = isinstance(prompt.row["prompt"], str)
+        template = self.template
+        return template.has_special_markup and (not is_text or template.is_formatted(prompt.text))
+
+    def read(self, sample: Sample, prompt: str) -> Reply:
+        """What the model said in the sample's last turn, which followed the text `prompt`."""
+        text = self.decode(sample.leaf.ids, special=self.template.reads_special)
+        return self.template.read(text, prompt, cut=sample.finish_reason == "length")
+
+    def note_plain_text(self, prompt: str) -> None:
+        """Say once that a model with a chat template is being given text without it."""
+        if self._note_due and not self.template.is_formatted(prompt):
+            self._note_due = False
+            _log.warning(
+                "the prompts are plain text, so the model's chat template is not applied. An "
+                "instruct model needs it, or it may answer with nothing: pass --chat (chat=True)"
+            )
 
     def check_ids(self, ids: Sequence[int], where: str) -> None:
         if ids and max(ids) >= self._embedded:
@@ -128,32 +142,16 @@ class Codec:
             self._reported.add(where)
             _log.warning("%s; skipped", printable(problem))
 
-    def _tokenize(self, row: Mapping[str, Any], where: str) -> tuple[str, list[int]]:
-        tokenizer, prompt = self.tokenizer, row["prompt"]
+    def _tokenize(self, row: Mapping[str, Any]) -> tuple[str, list[int]]:
+        prompt = row["prompt"]
         if isinstance(prompt, str):
-            has_bos = bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)
-            return prompt, tokenizer.encode(prompt, add_special_tokens=not has_bos, verbose=False)
-        prefilled = prompt[-1]["role"] == "assistant"
-        ending = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
-        text = self._render(prompt, row, where, **ending)
-        return text, self.encode_text(text)
-
-    def _render(self, messages: Any, row: Mapping[str, Any], where: str, **ending: bool) -> str:
-        own = _template_variables(row.get("chat_template_kwargs"), f"{where}: chat_template_kwargs")
-        variables = self._variables | own
-        if not self.tokenizer.chat_template and "chat_template" not in variables:
-            raise UserError(
-                f"{where}: the prompt is a list of messages, but the tokenizer has no chat "
-                "template. Use a chat model, or prompts that are plain text"
-            )
-        if tools := self._tools or _schemas(row.get("tools")):
-            variables["tools"] = tools
-        try:
-            return self.tokenizer.apply_chat_template(
-                list(messages), tokenize=False, **ending, **variables
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise UserError(f"{where}: the chat template refused the prompt: {error}") from error
+            self.note_plain_text(prompt)
+            return prompt, self.template.encode_text(prompt)
+        text = self.template.prompt(prompt, row)
+        if self._calls_unchecked:
+            self.template.check_calls()
+            self._calls_unchecked = False
+        return text, self.template.encode(text)
 
 
 class PromptStream:
@@ -206,14 +204,10 @@ def context_of(text_config: Any) -> int | None:
     return None
 
 
-def _template_variables(given: Mapping[str, Any] | None, name: str) -> dict[str, Any]:
-    # In a table, a row has None for each variable that only other rows set.
-    variables = {key: value for key, value in (given or {}).items() if value is not None}
-    if ours := _OUR_TEMPLATE_ARGUMENTS & variables.keys():
-        raise UserError(f"{name} cannot set {min(ours)}, which the trainer decides")
-    return variables
-
-
-def _schemas(tools: Any) -> list[Any] | None:
-    """A `tools` column that holds anything else, such as names, is for the rewards alone."""
-    return tools if isinstance(tools, list) and all(isinstance(t, dict) for t in tools) else None
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    """Begin the message of a `UserError` with the place in the data that caused it."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from error

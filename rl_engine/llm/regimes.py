@@ -53,6 +53,7 @@ class FromRewards:
             config.reward_weights,
             config.reward_timeout,
             device=config.device,
+            threads=config.reward_threads,
             optional=bool(interaction and interaction.gives_rewards),
         )
         self.description = {

@@ -77,17 +77,20 @@ def test_a_token_that_the_model_lacks_is_refused():
 
 def test_template_variables_and_tools_come_from_the_run_and_the_row():
     tokenizer = tiny.tokenizer()
-    tokenizer.chat_template = "{{ a }}{{ b }}{% for t in tools or [] %}{{ t.name }}{% endfor %}"
+    tokenizer.chat_template = (
+        "{{ a }}{{ b }}{% for t in tools or [] %}{{ t.name }}{% endfor %}:{{ messages[0].content }}"
+    )
     rows = [
         {},
         {"chat_template_kwargs": {"a": None, "b": "y"}, "tools": ["a name"]},
         {"chat_template_kwargs": '{"a": "z"}', "tools": [{"name": "f"}]},
+        {"chat_template_kwargs": {"tokenize": 1}},
     ]
     data = load_prompts([{"prompt": [USER], **row} for row in rows])
     config = LoopConfig(chat_template_kwargs={"a": "c", "b": "d"})
     codec = Codec(tokenizer, tiny.model().config, config)
-    assert texts(codec.encode_all(data, range(3))) == ["cd", "cy", "zdf"]
+    assert texts(codec.encode_all(data, range(3))) == ["cd:hi", "cy:hi", "zdf:hi"]
     codec = Codec(tokenizer, tiny.model().config, config, tools=[{"name": "g"}])
-    assert codec.render([USER], data[2], "here", generation_prompt=False) == "zdg"
-    with pytest.raises(UserError, match="here: chat_template_kwargs cannot set tokenize"):
-        codec.render([USER], {"chat_template_kwargs": {"tokenize": 1}}, "here", generation_prompt=0)
+    assert codec.encode(data, 2).text == "zdg:hi"
+    with pytest.raises(UserError, match="row 3: chat_template_kwargs cannot set tokenize"):
+        codec.encode(data, 3)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from rl_engine._sources import describe
+from rl_engine.llm.chat_template import Call, Malformed, Message
 from rl_engine.llm.config import RolloutConfig
 from rl_engine.llm.prompts import Codec, Prompt
 from rl_engine.llm.readers import copied
@@ -15,10 +16,9 @@ from rl_engine.llm.rollout import Rollout, Sampling
 from rl_engine.llm.samples import Sample
 from rl_engine.llm.turns.environment import text_of
 from rl_engine.llm.turns.interaction import Interaction
-from rl_engine.llm.turns.parsing import Call, Malformed, Parsed
 from rl_engine.llm.turns.running import Runner, Task, TimedOutError
 from rl_engine.llm.turns.tools import BadArgumentsError
-from rl_engine.llm.turns.transcript import Message, Transcript
+from rl_engine.llm.turns.transcript import Transcript
 from rl_engine.runs import printable, rng_state, set_rng_state
 from rl_engine.runs.seeds import derive_seed
 
@@ -43,17 +43,11 @@ class Episode:
 
 
 class Episodes:
-    def __init__(
-        self,
-        interaction: Interaction,
-        codec: Codec,
-        stop_ids: frozenset[int],
-        config: RolloutConfig,
-    ) -> None:
+    def __init__(self, interaction: Interaction, codec: Codec, config: RolloutConfig) -> None:
         self._tools, self._environment = interaction.tools, interaction.environment
         self._gives_rewards = interaction.gives_rewards
         self._codec, self._config = codec, config
-        self._transcript = Transcript(codec, interaction.schemas, stop_ids, config)
+        self._transcript = Transcript(codec, config)
         self._runner = Runner(config.tool_timeout, config.tool_concurrency)
         self._reported: set[tuple[str, type]] = set()
 
@@ -149,7 +143,7 @@ class Episodes:
         """The tokens before the sample's next turn, or None at its end."""
         replies = yield from self._answers(episode, sample)
         if replies:
-            given = self._transcript.between(episode.prompt.row, sample.leaf.ids[-1], replies)
+            given = self._transcript.between(episode.prompt.row, sample.leaf, replies)
             if len(sample.completion_ids) + len(given) < self._config.max_new_tokens:
                 episode.messages += replies
                 episode.counts["given_tokens"] += len(given)
@@ -163,16 +157,17 @@ class Episodes:
 
     def _answers(self, episode: Episode, sample: Sample) -> Task[list[Message]]:
         """The messages that answer the sample's last turn; none if that was its end."""
-        said = self._transcript.read(sample.leaf)
-        episode.messages.append(_message(said))
+        given = sample.segments[-2]
+        before = self._codec.decode(given.ids, True) if given.parent else episode.prompt.text
+        said = self._codec.read(sample, before)
+        episode.messages.append(self._codec.template.message(said))
         episode.rewards.append(None)
         cut = sample.finish_reason == "length"
         if cut:
             episode.ended_by = "max_new_tokens"
         observation = None
         if not said.calls and self._environment and self._environment.steps:
-            action = self._codec.decode(sample.leaf.ids)
-            step = yield from self._environment.step(episode.instance, action)
+            step = yield from self._environment.step(episode.instance, said.content)
             episode.rewards[-1] = step.reward
             if step.done and not cut:
                 episode.ended_by = "environment"
@@ -241,12 +236,3 @@ class Episodes:
         if (tool, type(error)) not in self._reported:
             self._reported.add((tool, type(error)))
             _log.warning("tool %r %s; more of these are only counted", tool, printable(what))
-
-
-def _message(said: Parsed) -> Message:
-    message: Message = {"role": "assistant", "content": said.content}
-    if said.reasoning is not None:
-        message["reasoning_content"] = said.reasoning
-    if calls := [call._asdict() for call in said.calls if isinstance(call, Call)]:
-        message["tool_calls"] = [{"type": "function", "function": call} for call in calls]
-    return message

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from rl_engine.errors import UserError
-from rl_engine.llm.turns.parsing import JSON
+from rl_engine.llm.chat_template.calls import value_of
 
 _TYPES: dict[str, tuple[type, ...]] = {
     "string": (str,),
@@ -119,7 +119,7 @@ def _conformed(value: Any, schema: Mapping[str, Any]) -> Any:
     readings = [value]
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):
-            readings.append(JSON.decode({"True": "true", "False": "false"}.get(value, value)))
+            readings.append(value_of(value))
     elif type(value) in (int, float):
         readings.append(str(value))
     readings += [int(x) for x in readings if isinstance(x, float) and x.is_integer()]

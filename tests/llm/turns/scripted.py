@@ -103,8 +103,8 @@ def collector(
     tokens = tokens or tokenizer()
     config = GRPOConfig(**{"group_size": 2, "max_new_tokens": 1500, **settings})
     interaction = turns.load(tools, environment)
-    model = SimpleNamespace(config=LlamaConfig(max_position_embeddings=4096, eos_token_id=None))
-    codec = Codec(tokens, model.config, config, interaction.schemas)
+    model = SimpleNamespace(config=LlamaConfig(max_position_embeddings=16384, eos_token_id=None))
+    codec = Codec(tokens, model.config, config, interaction and interaction.schemas)
     data = load_prompts(rows or [{"prompt": [{"role": "user", "content": "hi"}]}])
     policy = SimpleNamespace(model=model, packs=True)
     with patch("rl_engine.llm.collection.PackedRollout", return_value=Script(said, tokens)):

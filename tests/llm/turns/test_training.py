@@ -78,9 +78,10 @@ class Box:
 def test_a_model_learns_to_call_a_tool_and_to_use_its_answer(tmp_path):
     """Guessing scores a half. The whole call is one token, so that chance can find it."""
     words = ["<unk>", "<s>", "</s>", "x", "y", call("peek")]
-    core = Tokenizer(models.BPE({word: i for i, word in enumerate(words)}, [], unk_token="<unk>"))
+    vocabulary = {word: i for i, word in enumerate(words)}
+    core = Tokenizer(models.BPE(vocabulary, [], unk_token="<unk>", fuse_unk=True))
     core.decoder = decoders.Fuse()
-    template = "{% for m in messages if m.role != 'system' %}</s>{{ m.content }}{% endfor %}"
+    template = "{% for m in messages %}{{ '</s>' * (m.role != 'system') + m.content }}{% endfor %}"
     tokens = PreTrainedTokenizerFast(
         tokenizer_object=core, unk_token="<unk>", eos_token="</s>", chat_template=template
     )

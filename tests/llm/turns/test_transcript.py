@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from rl_engine.errors import UserError
-from rl_engine.llm.turns.escaping import Escaper
+from rl_engine.llm.chat_template.escaping import Escaper
 from tests.llm.turns.scripted import END, TEMPLATES, call, collect, outputs, tokenizer
 
 ASK = "<|start|>assistant\n"
@@ -107,7 +107,7 @@ def test_escaping_survives_a_normaliser_and_adds_no_spaces():
     tokens = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", chat_template="<e>")
     control, start = set(tokens.convert_tokens_to_ids(["<e>", "</s>"])), tokens.encode("x")
     assert control & set(tokens.encode("<E>"))
-    escaper, draw = Escaper(tokens), random.Random(0)
+    escaper, draw = Escaper(tokens, "<e>"), random.Random(0)
     for _ in range(200):
         text = "".join(draw.choices(["</s>", "<e>", "<E>", "<", "s>", "x", " x", "\n"], k=5))
         ids = escaper.encode(escaper.escape(text))

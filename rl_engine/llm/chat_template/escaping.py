@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from rl_engine.llm.chat_template.rendering import any_of
+
 # Letters and digits pass unchanged through a template's filters, such as tojson.
 _CUT = "Zq7cutHere4f9Xz"
 
@@ -13,16 +15,17 @@ class Escaper:
     So the model sees the same characters, and text without such tokens gets its usual ids.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, template: str) -> None:
+        """`template` is the source of the chat template."""
         self._tokenizer = tokenizer
-        template, special = str(tokenizer.chat_template or ""), set(tokenizer.all_special_ids)
+        special = set(tokenizer.all_special_ids)
         added = tokenizer.added_tokens_decoder
         special |= {id_ for id_, token in added.items() if token.special}
         # Qwen's </tool_response> is not special, yet it would end the tool's message.
         marks = {i for i, t in added.items() if t.content.strip() and t.content in template}
         ids = sorted((special | marks) - {tokenizer.unk_token_id})
         self._control = dict(zip(ids, tokenizer.convert_ids_to_tokens(ids), strict=True))
-        self._special = [text for id_, text in self._control.items() if id_ in special]
+        self._special = any_of(text for id_, text in self._control.items() if id_ in special)
 
     def escape(self, text: str) -> str:
         return _CUT.join(self._pieces(text))
@@ -37,9 +40,7 @@ class Escaper:
         return text.replace(_CUT, "")
 
     def without_special(self, text: str) -> str:
-        for token in self._special:
-            text = text.replace(token, "")
-        return text
+        return self._special.sub("", text)
 
     def _pieces(self, text: str) -> list[str]:
         found = {self._control[token] for token in self._ids(text) if token in self._control}

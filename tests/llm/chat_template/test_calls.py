@@ -3,11 +3,18 @@ import random
 
 import pytest
 
-from rl_engine.llm.turns.parsing import Call, Malformed, parse
+from rl_engine.llm.chat_template import Call, ChatTemplate, Malformed
+from tests.llm.turns.scripted import tokenizer
 
 ADD = Call("add", {"a": 1, "b": "x"})
 BODY = '{"name": "add", "arguments": {"a": 1, "b": "x"}}'
 LLAMA = BODY.replace("arguments", "parameters")
+TEMPLATE = ChatTemplate(tokenizer(), tools=[{"function": {"name": "add"}}])
+
+
+def parse(text):
+    reply = TEMPLATE.read(text, "")
+    return reply._replace(calls=list(reply.calls))
 
 
 @pytest.mark.parametrize(

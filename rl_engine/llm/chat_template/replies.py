@@ -1,0 +1,120 @@
+"""Reads a sampled turn back into a message: its answer, its reasoning and its tool calls."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from rl_engine.llm.chat_template import calls as forms
+from rl_engine.llm.chat_template.calls import Call, Malformed, Schemas
+from rl_engine.llm.chat_template.layout import THINK, Layout
+from rl_engine.llm.chat_template.rendering import any_of
+
+
+class Reply(NamedTuple):
+    """What a model said in one turn."""
+
+    content: str
+    """The text outside the calls and the reasoning. A malformed call stays in it."""
+    reasoning: str | None = None
+    calls: tuple[Call | Malformed, ...] = ()
+
+
+class ReplyReader:
+    """Reads turns of one layout. With no `tools`, what looks like a call is only text.
+
+    Attributes:
+        has_own: whether the tokenizer has a response template, which then goes first.
+        needed: whether a turn can hold more than its answer.
+    """
+
+    def __init__(self, tokenizer: Any, layout: Layout, tools: Schemas) -> None:
+        self._tokenizer, self._layout, self._tools = tokenizer, layout, tools
+        # A call that is only thought about must not run, whatever the template knows.
+        self._reasoning = layout.reasoning or (THINK if tools else None)
+        self.has_own = bool(getattr(tokenizer, "response_template", None))
+        self.needed = bool(self._reasoning or layout.framing or self.has_own)
+        starts = [forms.START] if tools else []
+        if self._reasoning:
+            starts.append(f"(?P<reasoning>{re.escape(self._reasoning.opening)})")
+        self._start = re.compile("|".join(starts) or "(?!)")
+        # A channel may have other names than the dummy chat's, such as commentary for final.
+        self._framing = re.compile(re.sub(r"\w+(?=<)", r"\\w+", any_of(layout.framing).pattern))
+
+    def read(self, text: str, prompt: str, *, cut: bool, clean: Callable[[str], str]) -> Reply:
+        """The reply in `text`, which has its special tokens and follows `prompt`.
+
+        `cut` says that sampling stopped it short, and `clean` removes special tokens.
+        """
+        content, reasoning, calls = self._split(self.without_end(text), self.opened(prompt), cut)
+        # transformers' parser takes reasoning that was never closed for an answer.
+        if self.has_own and (content.strip() or calls):
+            own = self._parsed(text, prompt)
+            if own is None and self._tools and not calls:
+                calls = [Malformed(forms.UNREADABLE)]
+            elif own is not None and len(own.calls) >= len(calls):
+                content, reasoning, calls = own.content, own.reasoning or reasoning, [*own.calls]
+        content = clean(self._framing.sub("", content))
+        if reasoning is not None or calls or self._layout.framing:
+            content = content.strip()
+        else:
+            lead, trail = self._layout.padding
+            content = content.removeprefix(lead).removesuffix(trail)
+        return Reply(content, clean(reasoning or "").strip() or None, tuple(calls))
+
+    def without_end(self, text: str) -> str:
+        """The text without the marker that ends its turn."""
+        ended = text.rstrip()
+        return next((ended.removesuffix(e) for e in self._layout.ends if ended.endswith(e)), text)
+
+    def opened(self, prompt: str) -> bool:
+        """Whether the prompt leaves the model inside its reasoning."""
+        if self._reasoning is None:
+            return False
+        opening, closing = self._reasoning
+        header = self._layout.header
+        # A tag before the header is in a user's words, such as "reason inside <think>".
+        begun = prompt.rpartition(header)[2] if header and header in prompt else ""
+        return prompt.rstrip().endswith(opening) or begun.rfind(opening) > begun.rfind(closing)
+
+    def _split(
+        self, text: str, opened: bool, cut: bool
+    ) -> tuple[str, str | None, list[Call | Malformed]]:
+        opening, closing = self._reasoning or ("", "")
+        thoughts: list[str] = []
+        if opened and (cut or closing in text or not self._layout.answers_unclosed):
+            thought, _, text = text.partition(closing)
+            thoughts.append(thought.strip().removeprefix(opening))
+        content, at = "", 0
+        calls: list[Call | Malformed] = []
+        while start := self._start.search(text, at):
+            if start.lastgroup == "reasoning":
+                thought, _, rest = text[start.end() :].partition(closing)
+                thoughts.append(thought)
+                # Slicing lets a call that must open the answer do so.
+                content, text, at = content + text[: start.start()], rest, 0
+                continue
+            found, end = forms.read_calls(start, self._tools)
+            calls += found
+            if end is None:
+                at = max(start.end(), start.start() + 1)
+            else:
+                content, text, at = content + text[: start.start()], text[end:], 0
+        rest = self._framing.sub("", text).strip()
+        if (
+            cut
+            and self._layout.framing
+            and any(markup.startswith(rest) for markup in (opening, *self._layout.framing))
+        ):
+            text = ""  # It stopped inside the markup.
+        reasoning = "\n".join(thought.strip() for thought in thoughts) if thoughts else None
+        return content + text, reasoning, calls
+
+    def _parsed(self, text: str, prompt: str) -> Reply | None:
+        """What the tokenizer's own response template reads; None if it cannot."""
+        try:
+            message = self._tokenizer.parse_response(text, prefix=prompt, tools=self._tools)
+        except Exception:  # it runs the model's own patterns on whatever was sampled
+            return None
+        calls = forms.calls_of(message) if self._tools else []
+        reasoning = message.get("reasoning_content") or message.get("thinking")
+        return Reply(str(message.get("content") or ""), reasoning and str(reasoning), tuple(calls))
