@@ -7,6 +7,7 @@ import typing
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
+from rl_engine._secrets import starred
 from rl_engine.errors import UserError
 
 
@@ -21,11 +22,15 @@ class Settings:
             try:
                 object.__setattr__(self, field.name, _conform(value, hint))
             except TypeError:
-                raise UserError(f"{field.name} must be {_describe(hint)}, got {value!r}") from None
+                got = starred(repr(value))
+                raise UserError(f"{field.name} must be {_describe(hint)}, got {got}") from None
+            held = getattr(self, field.name)
+            counts = [x for x in (held if isinstance(held, tuple) else [held]) if type(x) is int]
+            self._require(field.name, max(counts, default=0) < 2**63, "below 2**63")
 
     def _require(self, name: str, holds: bool, rule: str) -> None:
         if not holds:
-            raise UserError(f"{name} must be {rule}, got {getattr(self, name)!r}")
+            raise UserError(f"{name} must be {rule}, got {starred(repr(getattr(self, name)))}")
 
     def _at_least(self, low: int, *names: str) -> None:
         for name in names:

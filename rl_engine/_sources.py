@@ -1,11 +1,13 @@
-"""Finds the object that `file.py:name` or `module:name` stands for."""
+"""Finds the object that `file.py:name` or `module:name` stands for, and its source files."""
 
+import ast
 import functools
 import hashlib
 import importlib
 import importlib.machinery
 import importlib.util
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -14,9 +16,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from rl_engine import _secrets
 from rl_engine.errors import UserError
 
 _NOT_THE_USERS = (str(Path(__file__).parent) + os.sep, os.path.dirname(os.__file__), "<frozen")
+_CALL = re.compile(r"(\w+|.+?:[\w.]+)\((.*)\)", re.S)
 
 
 def load_object(spec: str, what: str) -> Callable[..., Any]:
@@ -76,6 +80,48 @@ def absolute_spec(spec: str) -> str:
     return f"{Path(target).expanduser().absolute()}:{name}"
 
 
+def split_call(spec: str) -> tuple[str, str | None]:
+    """Split `name(arguments)` into the name and the text of its arguments, if it has any."""
+    call = _CALL.fullmatch(spec)
+    return (call[1], call[2]) if call else (spec, None)
+
+
+def source_files(spec: str) -> list[Path]:
+    """The file that an absolute `spec` names, then those beside it that it imports.
+
+    Nothing is run. The list is empty for an installed module and for a file that is missing.
+    """
+    target = Path(split_call(spec)[0].rpartition(":")[0])
+    if not target.is_absolute():
+        return []
+    root = target.parent
+    files = [target] if target.suffix == ".py" else _module_files(root, target.name)[::-1]
+    files = [file for file in files if file.is_file()]
+    for file in files:  # It grows as it is read.
+        files += [x for x in dict.fromkeys(_imported_by(file, root)) if x not in files]
+    return files
+
+
+def with_variables(value: Any) -> Any:
+    """Return text, or lists and dicts of it, with each `${NAME}` read from the environment."""
+
+    def read(reference: re.Match[str]) -> str:
+        if (found := os.environ.get(name := reference[1])) is None:
+            raise UserError(
+                f"the environment variable {name} is not set. A run stores no secrets, so it "
+                "reads this one from there"
+            )
+        if "SECRET" in name or _secrets.is_secret(name, found):
+            _secrets.remember_value(name, found)
+        return found
+
+    if isinstance(value, dict):
+        return {key: with_variables(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [with_variables(item) for item in value]
+    return _secrets.REFERENCE.sub(read, value) if isinstance(value, str) else value
+
+
 def describe(error: BaseException) -> str:
     """An exception on one line, with the last place in the user's own code that it passed."""
     frames = traceback.extract_tb(error.__traceback__)
@@ -84,9 +130,32 @@ def describe(error: BaseException) -> str:
         for frame in frames
         if not frame.filename.startswith(_NOT_THE_USERS) and "-packages" not in frame.filename
     ]
-    message = " ".join(str(error).split())
+    message = " ".join(_secrets.scrub(str(error)).split())
     place = f" ({own[-1].filename} line {own[-1].lineno})" if own else ""
     return type(error).__name__ + (f": {message:.500}" if message else "") + place
+
+
+def _imported_by(file: Path, root: Path) -> Iterator[Path]:
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (OSError, SyntaxError, ValueError):  # Running it will report that.
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                yield from _module_files(root, alias.name)
+        elif isinstance(node, ast.ImportFrom):
+            base = file.parents[min(node.level, len(file.parents)) - 1] if node.level else root
+            for alias in node.names:
+                yield from _module_files(base, f"{node.module or ''}.{alias.name}".strip("."))
+
+
+def _module_files(root: Path, name: str) -> list[Path]:
+    """The files under `root` that importing the dotted `name` runs, outermost first."""
+    parts = name.split(".")
+    places = [root.joinpath(*parts[: depth + 1]) for depth in range(len(parts))]
+    files = [x for place in places for x in (place / "__init__.py", Path(f"{place}.py"))]
+    return [file for file in files if os.path.isfile(file)]
 
 
 @functools.cache

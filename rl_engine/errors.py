@@ -4,11 +4,16 @@ import importlib.util
 import os
 from pathlib import Path
 
+from rl_engine._secrets import scrub
+
 __all__ = ["UserError"]
 
 
 class UserError(ValueError):
     """Bad input or a bad setting. The command line prints the message alone and exits with 2."""
+
+    def __str__(self) -> str:
+        return scrub(super().__str__())
 
 
 def as_path(value: object, name: str) -> Path:

@@ -34,9 +34,12 @@ def target(request):
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache_folder(tmp_path_factory):
-    """Keeps the self-check's verdicts on planted faults out of the user's cache."""
+    """Keeps the self-check's verdicts on planted faults, and the record of the tests' runs, out of
+    the user's own folders."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(_verdicts.VARIABLE, str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
+        patch.delenv("RL_ENGINE_TRUST", raising=False)
         yield
 
 

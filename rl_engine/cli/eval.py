@@ -11,6 +11,7 @@ import tyro
 from rl_engine import recipes
 from rl_engine.errors import UserError
 from rl_engine.runs import printable, read_config
+from rl_engine.runs import trust as trusting
 
 
 def main(argv: list[str]) -> int:
@@ -33,7 +34,9 @@ def _eval(
     player: str | None = None,
     opponent: str | None = None,
     data: str | None = None,
+    step: int | None = None,
     show: int = 5,
+    trust: bool = False,
 ) -> int:
     """Score a run's latest weights, in its env or on held-out data. It may still be training.
 
@@ -43,7 +46,7 @@ def _eval(
         as_json: Print one JSON object with the step, the data and the metrics, and no samples.
         episodes: For an env: how many episodes to play; 100 by default.
         seed: For an env: episode i has this seed plus i; 1000000 by default.
-        best: For an env: take the best policy of the run's periodic evaluations.
+        best: Take the weights that scored best in the run's evaluations.
         stochastic: For an env: draw the actions, rather than take the likeliest.
         env: For an env: an id or file.py:factory to use in place of the run's.
         num_envs: For an env: how many episodes to play at once; as in training by default.
@@ -52,7 +55,9 @@ def _eval(
         player: For self-play: a past policy or another learner to score, by its name in the table.
         opponent: For self-play: such a name, a run's folder or file.py:function; else random.
         data: For a language model: rows to use in place of the run's held-out data.
+        step: For a language model: take the weights that the run keeps of this step.
         show: For a language model: how many samples to print.
+        trust: Let a run folder that came from elsewhere run the code that it names.
     """
     if show < 0:
         raise UserError(f"--show must be at least 0, got {show}")
@@ -60,9 +65,10 @@ def _eval(
         **{"device": device, "episodes": episodes, "seed": seed, "best": best or None},
         **{"stochastic": stochastic or None, "env": env, "num_envs": num_envs},
         **{"max_steps": max_steps, "gif": gif, "data": data},
-        **{"player": player, "opponent": opponent},
+        **{"player": player, "opponent": opponent, "step": step},
     }
-    report = _report(run, {name: value for name, value in flags.items() if value is not None})
+    with trusting.granted(trust):
+        report = _report(run, {name: value for name, value in flags.items() if value is not None})
     if as_json:
         metrics = {
             name: v if v is not None and math.isfinite(v) else None

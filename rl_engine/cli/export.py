@@ -6,6 +6,7 @@ import tyro
 
 from rl_engine import recipes
 from rl_engine.runs import printable
+from rl_engine.runs import trust as trusting
 
 
 def main(argv: list[str]) -> int:
@@ -13,13 +14,18 @@ def main(argv: list[str]) -> int:
     return tyro.cli(_export, args=argv, prog="rl-engine export", config=pairs_off)
 
 
-def _export(run: Path, out: Path, /, best: bool = False) -> int:
+def _export(
+    run: Path, out: Path, /, best: bool = False, step: int | None = None, trust: bool = False
+) -> int:
     """Write an env's policy as ONNX, or a language model with any adapter merged in.
 
     Args:
         run: The run's folder.
         out: For an env, a file such as policy.onnx; for a language model, a new folder.
-        best: For an env: take the best policy of the run's periodic evaluations, not the latest.
+        best: Take the weights that scored best in the run's evaluations, not the latest.
+        step: For a language model: take the weights that the run keeps of this step.
+        trust: Let a run folder that came from elsewhere run the code that it names.
     """
-    print(printable(recipes.of_run(run).export(run, out, best=best)))
+    with trusting.granted(trust):
+        print(printable(recipes.of_run(run).export(run, out, best=best, step=step)))
     return 0

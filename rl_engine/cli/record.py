@@ -11,6 +11,7 @@ from rl_engine.errors import UserError
 from rl_engine.loops import RecordConfig
 from rl_engine.recipes import _saved
 from rl_engine.runs import printable, read_config, seed_everything
+from rl_engine.runs import trust as trusting
 
 
 def main(argv: list[str]) -> int:
@@ -35,6 +36,7 @@ def _record(
     num_envs: int | None = None,
     max_steps: int | None = None,
     device: str = "cpu",
+    trust: bool = False,
 ) -> int:
     """Write episodes of a run's policy as a Minari dataset.
 
@@ -52,6 +54,7 @@ def _record(
         num_envs: How many episodes to play at once; as in training by default.
         max_steps: Cut an episode short here; the run's eval_max_steps by default.
         device: A torch device to run the weights on.
+        trust: Let a run folder that came from elsewhere run the code that it names.
     """
     from rl_engine.datasets import _writing
 
@@ -85,7 +88,10 @@ def _record(
     else:
         raise UserError("give --out or --dataset-id, not both")
     _writing.check_free(folder)
-    policy = _saved.load(run, best=best, device=device)
+    with trusting.granted(trust):
+        if env is None:
+            _saved.admit(saved, run, "env")
+        policy = _saved.load(run, best=best, device=device)
     policy.env_config = made
 
     from rl_engine.loops import record

@@ -1,97 +1,113 @@
-"""`rl-engine resume DIR`."""
+"""`rl-engine resume DIR`. Its flags are the settings that may change, taken from the configs."""
 
+import dataclasses
 import inspect
+import re
+import typing
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import tyro
 
 from rl_engine import recipes
 from rl_engine.cli._counts import spelt_out
+from rl_engine.cli._parsing import parse_flags
+from rl_engine.cli.train import TRUST_HELP, gather, named_flags
 from rl_engine.errors import UserError
-from rl_engine.runs import read_config
+from rl_engine.runs import read_config, trust
+
+_DESCRIPTION = (
+    "Continue a run from its newest checkpoint. Settings that are left out keep their saved values."
+)
+# The inputs, and the settings whose meaning differs between runs or from that at the start.
+_OWN: dict[str, tuple[Any, str]] = {
+    "steps": (int, "A new total for the whole run, not a number of further steps."),
+    "schedule_steps": (int, "Stretch the schedules over this many steps."),
+    "lr": (float, "A new peak learning rate."),
+    "device": (str, "A torch device such as cpu or cuda:1, or auto."),
+    "env": (str, "Where the env is now."),
+    "module": (str, "Where the network's file.py:factory is now."),
+    "model": (str, "Where the language model that the run began with is now."),
+    "data": (tuple[str, ...], "Where the data is now."),
+    "eval_data": (str, "Where the held-out data is now, or other held-out data."),
+    "reward": (tuple[str, ...], "Where the rewards are now, or others."),
+    "tool": (tuple[str, ...], "Where the tools are now."),
+    "environment": (str, "Where the language model's environment is now."),
+    "teacher": (str, "Where the teacher's run is now."),
+    "store": (str, "The database's URL, since no password is saved."),
+    "env_kwargs": (str, "The env's arguments again, since no secret among them is saved."),
+    "eval_every": (int, "Steps between evaluations; with 0 there are none."),
+    "checkpoint_every": (int | None, "Steps between checkpoints."),
+    "collectors": (int, "A new number of Ray's workers that collect, or 0 for none."),
+}
 
 
 def main(argv: list[str]) -> int:
-    argv = spelt_out(argv, {"steps", "schedule_steps"})
-    return tyro.cli(_resume, args=argv, prog="rl-engine resume")
-
-
-def _resume(
-    run: Path,
-    /,
-    steps: int | None = None,
-    schedule_steps: int | None = None,
-    collectors: int | None = None,
-    reward_workers: int | None = None,
-    ray_address: str | None = None,
-    max_staleness: int | None = None,
-    collector_timeout: float | None = None,
-    store: str | None = None,
-    data: tuple[str, ...] = (),
-    vllm_url: tuple[str, ...] = (),
-    vllm_timeout: float | None = None,
-    vllm_retries: int | None = None,
-    max_logprob_gap: float | None = None,
-) -> int:
-    """Continue a run from its newest checkpoint, with the settings that it was started with.
-
-    Args:
-        run: The run's folder.
-        steps: A new total for the whole run, not a number of further steps.
-        schedule_steps: For an env: stretch the schedules over this many steps.
-        collectors: A new number of Ray's workers that collect, or 0 for none.
-        reward_workers: For a language model: a new number of those that score.
-        ray_address: For a run on Ray: where the cluster is now, or local.
-        max_staleness: For a run on Ray: a new bound on the age of the collectors' weights.
-        collector_timeout: For a run on Ray: new seconds after which a silent worker is replaced.
-        store: For a run through a database: its URL, since no password is saved.
-        data: For a run on Minari datasets: where they are now, if they have moved.
-        vllm_url: For a run with vLLM servers: where they are now.
-        vllm_timeout: For a run with vLLM: new seconds for one request.
-        vllm_retries: For a run with vLLM servers: a new number of further tries.
-        max_logprob_gap: For a run with vLLM: a new limit on the gap.
-    """
+    flags = _flags()
+    argv = spelt_out(argv, {name for name, (hint, _) in flags.items() if hint in (int, int | None)})
+    named = named_flags(argv)
+    lists = [name for name, (hint, _) in flags.items() if hint == tuple[str, ...]]
+    argv = gather("rl-engine resume", [name for name in lists if named.count(name) > 1], argv)
+    parsed = _parse(flags, argv)
+    given = {name: getattr(parsed, name) for name in flags if {name, f"no_{name}"} & {*named}}
     try:
-        recipe = recipes.of_run(run)
+        recipe = recipes.of_run(parsed.run)
     except UserError as error:
-        if (run.expanduser() / "config.json").exists():
+        if (parsed.run.expanduser() / "config.json").exists():
             raise
         raise UserError(
             f"{error}. A run that was killed before its first step, as while its model was "
             "loading, has left nothing to resume: repeat its `rl-engine train` command"
         ) from None
-    taken = inspect.signature(recipe.resume).parameters
-    if schedule_steps is not None and "schedule_steps" not in taken:
-        raise UserError("--schedule-steps applies only to a run in an env")
-    flags = {
-        "vllm_url": vllm_url or None,
-        "vllm_timeout": vllm_timeout,
-        "vllm_retries": vllm_retries,
-        "max_logprob_gap": max_logprob_gap,
-    }
-    vllm = {name: value for name, value in flags.items() if value is not None}
-    if vllm and not _uses_vllm(run):
-        raise UserError(f"--{min(vllm).replace('_', '-')} applies only to a run with vLLM")
-    ray = {
-        "collectors": collectors,
-        "reward_workers": reward_workers,
-        "ray_address": ray_address,
-        "max_staleness": max_staleness,
-        "collector_timeout": collector_timeout,
-    }
-    ray = {name: value for name, value in ray.items() if value is not None}
-    if max_staleness is not None and "schedule_steps" not in taken:
-        raise UserError("--max-staleness can be changed only for a run in an env")
-    if store is not None and "schedule_steps" not in taken:
-        raise UserError("--store applies only to a run in an env")
-    given: dict[str, Any] = {"schedule_steps": schedule_steps, "store": store, **ray, **vllm}
-    if data and read_config(run)["algorithm"] not in recipes.FROM_DATA:
-        raise UserError("--data applies only to a run that learns from Minari datasets")
-    given["data"] = data or None
-    return recipe.resume(run, steps, **{k: v for k, v in given.items() if v is not None})
+    if foreign := sorted(given.keys() - _changeable(recipe).keys()):
+        flag, algorithm = foreign[0].replace("_", "-"), read_config(parsed.run)["algorithm"]
+        raise UserError(f"--{flag} does not apply to resuming a run of {algorithm}")
+    with trust.granted(parsed.trust):
+        return recipe.resume(parsed.run, given)
 
 
-def _uses_vllm(run: Path) -> bool:
-    settings = read_config(run).get("config")
-    return isinstance(settings, dict) and settings.get("rollout") in ("vllm", "vllm-server")
+def _changeable(recipe: recipes.Recipe) -> dict[str, type]:
+    """Each input and setting that may change, and the dataclass that has it."""
+    kinds = [recipe.Inputs, *recipe.sections.values()]
+    homes = {field.name: kind for kind in kinds for field in dataclasses.fields(kind)}
+    return {name: kind for name, kind in homes.items() if name in recipe.changeable}
+
+
+def _flags() -> dict[str, tuple[Any, str]]:
+    """The type and the help of each flag that some method takes."""
+    flags = dict(_OWN)
+    for recipe in map(recipes.load, recipes.ALGORITHMS):
+        for name, kind in _changeable(recipe).items():
+            if name not in flags:
+                flags[name] = typing.get_type_hints(kind)[name], _docstring(kind, name)
+    return flags
+
+
+def _docstring(kind: type, name: str) -> str:
+    owner = next(base for base in kind.__mro__ if name in inspect.get_annotations(base))
+    source = Path(inspect.getfile(owner)).read_text(encoding="utf-8")
+    found = re.search(rf'(?s)class {owner.__name__}\b.*?\n    {name}: .*?"""(.*?)"""', source)
+    return " ".join(found[1].split()) if found else ""
+
+
+def _parse(flags: dict[str, tuple[Any, str]], argv: list[str]) -> Any:
+    def annotated(hint: Any, text: str, *markers: Any) -> Any:
+        return Annotated[hint, tyro.conf.arg(help=text, help_behavior_hint=""), *markers]
+
+    fields: list[Any] = [
+        ("run", annotated(Path, "The run's folder.", tyro.conf.Positional)),
+        ("trust", annotated(bool, TRUST_HELP, tyro.conf.FlagCreatePairsOff), False),
+    ]
+    # The defaults are never used, since only the flags that are named count.
+    for name, (hint, text) in flags.items():
+        fields.append((name, annotated(hint, text), _placeholder(hint)))
+    kind = dataclasses.make_dataclass("Flags", fields)
+    return parse_flags(kind, argv, prog="rl-engine resume", description=_DESCRIPTION)
+
+
+def _placeholder(hint: Any) -> Any:
+    """Any value of the type `hint`."""
+    options = typing.get_args(hint)
+    if type(None) in options:
+        return None
+    return options[0] if typing.get_origin(hint) is typing.Literal else hint()

@@ -13,16 +13,20 @@ from rl_engine import recipes
 from rl_engine.cli._config_file import read_config_file
 from rl_engine.cli._counts import spelt_out, whole
 from rl_engine.cli._menu import choose
+from rl_engine.cli._parsing import parse_flags
 from rl_engine.errors import UserError
 from rl_engine.recipes._setup import check_stored
+from rl_engine.runs import trust
 
+TRUST_HELP = "Let a run folder that came from elsewhere run the code that it names."
 _FILE_HELP = "JSON, TOML or YAML file that holds any of these options; flags win."
 
 
 def main(argv: list[str]) -> int:
     algorithm = choose("rl-engine train", "algorithm", recipes.ALGORITHMS, argv)
-    inputs, config = parse(algorithm, argv[1:])
-    return recipes.load(algorithm).train(inputs, config)
+    with trust.granted("--trust" in argv):  # Reading the settings may open a teacher's run.
+        inputs, config = parse(algorithm, argv[1:])
+        return recipes.load(algorithm).train(inputs, config)
 
 
 def parse(algorithm: str, argv: list[str]) -> tuple[Any, Any]:
@@ -31,16 +35,17 @@ def parse(algorithm: str, argv: list[str]) -> tuple[Any, Any]:
     kinds = [recipe.Inputs, *recipe.sections.values()]
     hints = {name: hint for kind in kinds for name, hint in typing.get_type_hints(kind).items()}
     counts = {name for name, hint in hints.items() if hint in (int, int | None)}
-    named = _named(argv)
+    named = named_flags(argv)
     if "store" in named:
         check_stored(algorithm)
     repeated = [n for n, hint in hints.items() if hint == tuple[str, ...] and named.count(n) > 1]
-    file, argv = _gather(f"rl-engine train {algorithm}", repeated, spelt_out(argv, counts))
+    program = f"rl-engine train {algorithm}"
+    file, argv = _take_file(program, gather(program, repeated, spelt_out(argv, counts)))
     names = [field.name for kind in kinds for field in dataclasses.fields(kind)]
     written = read_config_file(file, names) if file else {}
     written |= {name: whole(written[name]) for name in counts & written.keys()}
     defaults = _take_inputs(recipe.Inputs, written, file)
-    inputs, flags = _parse_flags(algorithm, defaults, recipe.sections, argv)
+    inputs, flags = _read_flags(algorithm, defaults, recipe.sections, argv)
     try:
         return inputs, recipe.configure(inputs, written | flags)
     except UserError as error:
@@ -49,7 +54,7 @@ def parse(algorithm: str, argv: list[str]) -> tuple[Any, Any]:
         raise
 
 
-def _parse_flags(
+def _read_flags(
     algorithm: str, inputs: Any, sections: Mapping[str, type], argv: list[str]
 ) -> tuple[Any, dict[str, Any]]:
     """The inputs, and only those settings that `argv` names."""
@@ -63,32 +68,42 @@ def _parse_flags(
     fields = [
         ("inputs", Annotated[type(inputs), tyro.conf.arg(name="")]),
         ("config", Annotated[Path | None, path]),
+        ("trust", Annotated[bool, tyro.conf.arg(help=TRUST_HELP), tyro.conf.FlagCreatePairsOff]),
         *unchecked.items(),
     ]
     flags = dataclasses.make_dataclass("Flags", fields)
-    parsed: Any = tyro.cli(
+    parsed: Any = parse_flags(
         flags,
-        args=argv,
-        default=flags(inputs, None, *(kind() for kind in unchecked.values())),
+        argv,
+        default=flags(inputs, None, False, *(kind() for kind in unchecked.values())),
         prog=f"rl-engine train {algorithm}",
         description=recipes.ALGORITHMS[algorithm],
         config=(tyro.conf.OmitArgPrefixes,),
     )
-    named = set(_named(argv))
+    named = set(named_flags(argv))
     values = {name: v for title in sections for name, v in vars(getattr(parsed, title)).items()}
     return parsed.inputs, {name: v for name, v in values.items() if {name, f"no_{name}"} & named}
 
 
-def _named(argv: list[str]) -> list[str]:
+def named_flags(argv: list[str]) -> list[str]:
     return [word[2:].partition("=")[0].replace("-", "_") for word in argv if word[:2] == "--"]
 
 
-def _gather(program: str, repeated: list[str], argv: list[str]) -> tuple[Path | None, list[str]]:
-    """Take `--config` out of `argv`, and join the values of each list whose flag is repeated."""
-    parser = argparse.ArgumentParser(
-        program, f"{program} --help", add_help=False, allow_abbrev=False
-    )
+def _parser(program: str) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(program, f"{program} --help", add_help=False, allow_abbrev=False)
+
+
+def _take_file(program: str, argv: list[str]) -> tuple[Path | None, list[str]]:
+    """Take `--config` out of `argv`."""
+    parser = _parser(program)
     parser.add_argument("--config", type=Path)
+    found, rest = parser.parse_known_args(argv)
+    return found.config, rest
+
+
+def gather(program: str, repeated: list[str], argv: list[str]) -> list[str]:
+    """Join the values of each list whose flag is repeated."""
+    parser = _parser(program)
     for name in repeated:
         spellings = {f"--{name}", f"--{name.replace('_', '-')}"}
         parser.add_argument(*spellings, dest=name, action="extend", nargs="+")
@@ -96,7 +111,7 @@ def _gather(program: str, repeated: list[str], argv: list[str]) -> tuple[Path | 
     for name in repeated:
         if values := getattr(found, name):
             rest += [f"--{name.replace('_', '-')}", *values]
-    return found.config, rest
+    return rest
 
 
 def _take_inputs(inputs: type, written: dict[str, Any], file: Path | None) -> Any:

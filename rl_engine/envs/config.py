@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from rl_engine import _secrets
 from rl_engine._settings import Settings
+from rl_engine._sources import with_variables
 from rl_engine.errors import UserError
 
 
@@ -20,7 +22,7 @@ class EnvConfig(Settings):
     native_env: bool = True
     """Step a native twin of the Gymnasium env, where there is one."""
     env_kwargs: str = "{}"
-    """Keyword arguments of the env or its factory, as a JSON object."""
+    """Keyword arguments of the env or its factory, as JSON; ${NAME} reads the environment."""
     action_masks: bool = True
     """Keep to the env's action masks, if it gives any."""
     max_episode_steps: int | None = None
@@ -55,14 +57,15 @@ class EnvConfig(Settings):
             "workers", self.workers <= self.num_envs, f"at most num_envs ({self.num_envs})"
         )
         try:
-            is_object = isinstance(self._kwargs, dict)
+            is_object = isinstance(json.loads(self.env_kwargs), dict)
         except (ValueError, RecursionError):
             is_object = False
         self._require("env_kwargs", is_object, 'a JSON object, such as {"g": 9.81}')
+        _secrets.remember(self.env_kwargs)
 
     @property
     def _kwargs(self) -> dict[str, Any]:
-        return json.loads(self.env_kwargs)
+        return with_variables(json.loads(self.env_kwargs))
 
 
 @dataclass(frozen=True, kw_only=True)

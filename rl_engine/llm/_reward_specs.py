@@ -12,8 +12,9 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
-from rl_engine import _sources
+from rl_engine import _secrets, _sources
 from rl_engine.errors import UserError
+from rl_engine.llm._reward_forms import _SUPPLIED, _VERL
 from rl_engine.llm.builtin_rewards import ExactMatch, Length, MathAnswer, Regex
 from rl_engine.llm.classifier import Classifier
 from rl_engine.llm.tasks import TASKS
@@ -25,7 +26,7 @@ _BUILT_IN: dict[str, Callable[..., Any]] = {
     "math": MathAnswer,
     "classifier": Classifier,
 }
-_CALL = re.compile(r"(\w+|.+?:[\w.]+)\((.*)\)", re.S)
+_GIVEN_TO_REWARDS = {*_SUPPLIED, *_VERL, *_VERL.values(), "turn_ranges", "environments"}
 # A quote ends a value only before a comma or the end, so a pattern needs no escapes of ours.
 _ARGUMENT = re.compile(r"""\s*(?:(\w+)\s*=\s*)?(?:r?(["'])(.*?)\2|([^,"']+?))\s*(?:,|\Z)""", re.S)
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
@@ -33,44 +34,52 @@ _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 def load_reward(spec: str) -> Callable[..., Any]:
     """The function for `file.py:name`, `module:name`, a built-in's name or a model's."""
+    _secrets.remember(spec)
     head, text = _split(spec)
     if head in _BUILT_IN:
         function = _BUILT_IN[head]
     else:
         function = TASKS[head].reward if head in TASKS else _sources.load_object(head, "reward")
-        if not text.strip() and not inspect.isclass(function):
+        if text is None and not inspect.isclass(function) and not _returns_function(function):
             return function
     try:
-        positional, keywords = _bound(function, text)
+        makes = inspect.isclass(function) or _is_factory(function, text or "")
+        positional, keywords = _bound(function, text or "", makes, head not in _BUILT_IN)
         given = functools.partial(function, *positional, **keywords)
-        return given() if inspect.isclass(function) else given
+        if not makes:
+            return given
+        if not callable(made := given()):
+            raise UserError(
+                "it takes no completions, so it was called as a factory, but it returned "
+                f"{type(made).__name__} and not a function"
+            )
+        return made
     except Exception as error:
         cause = error if isinstance(error, UserError) else f"it raised {_sources.describe(error)}"
-        raise UserError(f"reward {spec}: {cause}") from error
+        raise UserError(f"reward {_secrets.starred(spec)}: {cause}") from error
 
 
 def absolute_spec(spec: str) -> str:
     """`spec` in a form that means the same from any working directory."""
     head, text = _split(spec)
     if head == "classifier":
-        text = _ARGUMENT.sub(_with_absolute_folder, text)
+        text = _ARGUMENT.sub(_with_absolute_folder, text or "")
     elif _sources.is_spec(head):
         head = _sources.absolute_spec(head)
-    return f"{head}({text})" if text else head
+    return f"{head}({text})" if text is not None else head
 
 
-def _split(spec: str) -> tuple[str, str]:
+def _split(spec: str) -> tuple[str, str | None]:
     """What is named, and the text of its arguments."""
-    call = _CALL.fullmatch(spec)
-    head, text = call.groups() if call else (spec, "")
+    head, text = _sources.split_call(spec)
     if head in _BUILT_IN or head in TASKS or _sources.is_spec(head):
         return head, text
     is_model = re.fullmatch(r"[\w.-]+/[\w.-]+", spec) and not spec.endswith(".py")
     if is_model or os.path.isfile(os.path.join(os.path.expanduser(spec), "config.json")):
         return "classifier", f'"{spec}"'
     raise UserError(
-        f"reward {spec!r} must be file.py:function, module:function, a reward model's name or "
-        f"folder, or a built-in reward ({', '.join([*_BUILT_IN, *TASKS])})"
+        f"reward {_secrets.starred(spec)!r} must be file.py:function, module:function, a reward "
+        f"model's name or folder, or a built-in reward ({', '.join([*_BUILT_IN, *TASKS])})"
     )
 
 
@@ -83,7 +92,24 @@ def _with_absolute_folder(argument: re.Match[str]) -> str:
     return f'{named}"{os.path.abspath(folder)}"{comma}'
 
 
-def _bound(function: Callable[..., Any], text: str) -> tuple[list[Any], dict[str, Any]]:
+def _is_factory(function: Callable[..., Any], text: str) -> bool:
+    """Whether a function makes a reward: with these arguments, it needs nothing of a sample."""
+    parameters = inspect.signature(function).parameters
+    if _returns_function(function) or parameters.keys() & _GIVEN_TO_REWARDS:
+        return _returns_function(function)
+    names = [argument[1] for argument in _ARGUMENT.finditer(text)]
+    left = [p for p in list(parameters.values())[names.count(None) :] if p.name not in names]
+    return all(p.default is not p.empty or p.kind is p.VAR_POSITIONAL for p in left)
+
+
+def _returns_function(function: Callable[..., Any]) -> bool:
+    return "Callable" in str(getattr(function, "__annotations__", {}).get("return"))
+
+
+def _bound(
+    function: Callable[..., Any], text: str, makes: bool, reads_variables: bool
+) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments in `text`. Only a function that `makes` the reward takes positional ones."""
     signature = inspect.signature(function)
     names = list(signature.parameters)
     positional: list[Any] = []
@@ -91,23 +117,24 @@ def _bound(function: Callable[..., Any], text: str) -> tuple[list[Any], dict[str
     place = 0
     while text[place:].strip():
         if not (argument := _ARGUMENT.match(text, place)):
-            raise UserError(
-                f"cannot read the arguments from {text[place:]!r:.60}. Check the quotes"
-            )
+            rest = _secrets.starred(text[place:])
+            raise UserError(f"cannot read the arguments from {rest!r:.60}. Check the quotes")
         key, quote, quoted, bare = argument.groups()
-        if key is None and (keywords or not inspect.isclass(function)):
+        if key is None and (keywords or not makes):
             raise UserError(
                 f"{quoted or bare!r} needs a name, as in name=value. Quote a value that has a comma"
             )
         name = key or (names[len(positional)] if len(positional) < len(names) else "")
-        value = quoted if quote else _value(bare, name, signature.parameters.get(name))
+        written = quoted if quote else bare
+        written = _sources.with_variables(written) if reads_variables else written
+        if _secrets.is_secret(name, written):
+            _secrets.remember_value(name, written)
+        value = written if quote else _value(written, name, signature.parameters.get(name))
         positional += [value] * (key is None)
         keywords |= {key: value} if key else {}
         place = argument.end()
     try:
-        (signature.bind if inspect.isclass(function) else signature.bind_partial)(
-            *positional, **keywords
-        )
+        (signature.bind if makes else signature.bind_partial)(*positional, **keywords)
     except TypeError as error:
         raise UserError(f"{error}. Its arguments are: {', '.join(names)}") from None
     return positional, keywords

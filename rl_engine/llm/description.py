@@ -1,26 +1,33 @@
 """What `config.json` says about a run, and whether a resumed run is still the same one."""
 
+import hashlib
+import json
 import logging
+import re
 from collections.abc import Mapping
 from typing import Any
 
+from rl_engine import _secrets
 from rl_engine.errors import UserError
+from rl_engine.runs import changes, dependencies
 
 _log = logging.getLogger(__name__)
 
-# Settings that say how long, where or how closely watched a run is, but not what it learns.
-_FREE = {
-    *("steps", "checkpoint_every", "keep_checkpoints", "reward_timeout", "long_prompts"),
-    *("report_to", "tool_timeout", "rank_timeout"),
-    *("vllm_url", "vllm_sync", "vllm_sync_dir", "vllm_timeout", "vllm_retries", "max_logprob_gap"),
-    *("eval_every", "eval_prompts", "eval_samples", "eval_temperature"),
-}
-# These leave the algorithm alone too, but change the rounding or the draws.
-_INEXACT = {
-    *("micro_batch_tokens", "gradient_checkpointing", "rollout_batch_size"),
-    *("device", "precision", "packing", "parallel"),
-    *("rollout", "vllm_memory", "vllm_options"),
-}
+CHANGES = changes.Rules(
+    free={
+        *("steps", "schedule_steps", "checkpoint_every", "keep_checkpoints", "report_to"),
+        *("reward_timeout", "reward_threads", "tool_timeout", "rank_timeout", "long_prompts"),
+        *("vllm_url", "vllm_sync", "vllm_sync_dir", "vllm_timeout", "vllm_retries"),
+        *("eval_every", "eval_prompts", "eval_samples", "eval_temperature", "max_logprob_gap"),
+    },
+    noted={
+        *("lr", "critic_lr", "schedule", "final_lr_fraction", "max_prompt_tokens", "max_tokens"),
+        *("micro_batch_tokens", "gradient_checkpointing", "rollout_batch_size"),
+        *("device", "precision", "packing", "parallel", "tool_concurrency"),
+        *("rollout", "vllm_memory", "vllm_options"),
+    },
+)
+_NEW_RUN = "start a new run from this one's model folder"
 
 
 def resumed(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,31 +37,70 @@ def resumed(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
     if old["data_fingerprint"] != new["data_fingerprint"]:
         raise UserError(
             f"cannot resume: the data ({new['data'] or 'in memory'}) has changed since the run "
-            "began. Restore it, or start a new run from this one's model folder"
+            f"began. Restore it, or {_NEW_RUN}"
         )
-    changes = {
-        name: f"{name} was {old['config'][name]!r} and is now {value!r}"
-        for name, value in new["config"].items()
-        if name not in _FREE and old["config"].get(name, value) != value
-    }
-    for name, function in new["custom"].items():
-        if (old["custom"][name] is None) != (function is None):
-            changes[name] = f"{name} was {old['custom'][name]} and is now {function}"
-    for name, had, has in (
-        ("tools", len(old.get("tools", ())), len(new["tools"])),
-        ("environments", int(bool(old.get("environment"))), int(bool(new["environment"]))),
-    ):
-        if had != has:
-            changes[name] = f"the number of {name} was {had} and is now {has}"
-    if refused := [change for name, change in changes.items() if name not in _INEXACT]:
-        raise UserError(
-            f"cannot resume with other settings: {'; '.join(refused)}. Restore them, or start a "
-            "new run from this one's model folder"
+    CHANGES.compare(_settings(old), _settings(new), _NEW_RUN)
+    for change in _other_changes(old, new):
+        changes.note(change)
+    dependencies.report_changes(old, new)
+    report_held_out_change(old, new["eval_data"], new["eval_fingerprint"])
+    if old.get("eval_data_given") and not new["eval_data_given"]:
+        _log.warning(
+            "the run began with eval_data (%s) and goes on without, so it is not scored on that",
+            old["eval_data"] or "in memory",
+        )
+    # Handing over the same things in memory does not make their files unknown.
+    sources = {name: new[name] or old[name] for name in ("model", "tokenizer", "data")}
+    kept = {name: old[name] for name in ("backends", "versions")}
+    horizon = new["config"]["schedule_steps"] or old["schedule_horizon"]
+    return {**new, **sources, **kept, "schedule_horizon": horizon}
+
+
+def report_held_out_change(old: Mapping[str, Any], source: str | None, now: str | None) -> None:
+    """`now` is the fingerprint of the held-out data, which comes from `source`."""
+    if (before := old.get("eval_fingerprint")) and now and before != now:
+        _log.warning(
+            "the held-out data (%s) has changed since the run was last started (hash %.8s, now "
+            "%.8s), so its scores do not compare with the earlier ones",
+            source or "in memory",
+            before,
+            now,
         )
 
-    notes = list(changes.values())
+
+def evaluation_basis(description: Mapping[str, Any]) -> str:
+    """A hash of what held-out scores depend on, other than the weights."""
+    settings = [
+        description["config"].get(f"eval_{x}") for x in ("prompts", "samples", "temperature")
+    ]
+    inputs = [description[key] for key in ("eval_fingerprint", "reward_names", "files")]
+    return hashlib.sha256(
+        json.dumps([settings, inputs, _arguments(description)]).encode()
+    ).hexdigest()
+
+
+def _settings(description: Mapping[str, Any]) -> dict[str, Any]:
+    """The config, and which of the user's functions take part."""
+    return {
+        **description["config"],
+        **{name: x and "a function" for name, x in description["custom"].items()},
+        "the number of tools": len(description.get("tools", ())),
+        "the number of environments": int(bool(description.get("environment"))),
+    }
+
+
+def _arguments(description: Mapping[str, Any]) -> list[str]:
+    """Each reward's name and arguments, without its place on the disk or its secrets."""
+    specs = [_secrets.REFERENCE.sub("", _secrets.conceal(x or "")) for x in description["rewards"]]
+    return [re.sub(r'(^|(?<="))/[^"(]*/', "", spec) for spec in specs]
+
+
+def _other_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    notes = []
     if old["reward_names"] != new["reward_names"]:
         notes.append(f"the rewards were {old['reward_names']} and are now {new['reward_names']}")
+    elif all([*old["rewards"], *new["rewards"]]) and _arguments(old) != _arguments(new):
+        notes.append(f"the rewards were {_arguments(old)} and are now {_arguments(new)}")
     if new["model"] and old["model"] not in (None, new["model"]):
         notes.append(f"the model was {old['model']} and is now {new['model']}")
     if (ranks := old.get("world_size", 1)) != new["world_size"]:
@@ -62,23 +108,4 @@ def resumed(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
     before, now = (x.get("workers", {}).get("collectors", 0) for x in (old, new))
     if before != now:
         notes.append(f"the number of collectors was {before} and is now {now}")
-    for note in notes:
-        _log.warning("%s, so the run may differ from an uninterrupted one", note)
-
-    if old.get("eval_data_given") and not new["eval_data_given"]:
-        _log.warning(
-            "the run began with eval_data (%s) and goes on without, so it is not scored on that",
-            old["eval_data"] or "in memory",
-        )
-
-    config = new["config"]
-    if config["schedule"] != "constant" and config["steps"] > old["schedule_horizon"]:
-        _log.warning(
-            "the schedule ends at step %d, as it did at the start; later steps have lr %g",
-            old["schedule_horizon"],
-            config["lr"] * config["final_lr_fraction"],
-        )
-    # Handing over the same things in memory does not make their files unknown.
-    sources = {name: new[name] or old[name] for name in ("model", "tokenizer", "data")}
-    kept = {name: old[name] for name in ("schedule_horizon", "backends", "versions")}
-    return {**new, **sources, **kept}
+    return notes

@@ -11,6 +11,7 @@ import torch
 
 from rl_engine.llm import loading, samples
 from rl_engine.llm.config import LoopConfig
+from rl_engine.llm.gap import GapError, UpdateWatch
 from rl_engine.llm.objectives.protocol import Minibatch, Objective
 from rl_engine.llm.policy import DivergedError, Policy
 from rl_engine.llm.ranks import shards
@@ -23,6 +24,9 @@ from rl_engine.runs import rng_state, set_rng_state
 
 MakeOptimizer = Callable[[Iterable[tuple[str, torch.nn.Parameter]], float], Optimizer]
 """Takes named parameters and their peak learning rate."""
+
+_Start = tuple[int, dict[str, Any]]
+"""The position in the data and the state of the generators, before a rollout."""
 
 
 def optimizer_factory(config: LoopConfig, horizon: int, world: World = ALONE) -> MakeOptimizer:
@@ -72,6 +76,7 @@ class Learner:
         self._objective, self._config = objective, config
         self._elapsed = 0.0
         self._rollout: _Rollout | None = None
+        self._watch = UpdateWatch(policy, config)
         self._optimizer = make_optimizer(policy.model.named_parameters(), config.lr)
 
     @property
@@ -88,8 +93,10 @@ class Learner:
         self._policy.model.eval()  # the caller has the model between steps
         seconds = {"rollout": 0.0, "reward": 0.0}
         records: list[dict[str, Any]] = []
+        start = None
         if self._rollout is None:
-            self._rollout, seconds, records = self._collect()
+            start = self._stream.position, rng_state()
+            self._rollout, seconds, records = self._collect(start)
         rollout = self._rollout
         batch = rollout.minibatches[self.step % self._source.updates % len(rollout.minibatches)]
 
@@ -99,6 +106,8 @@ class Learner:
         ordered = _ordered_sums() if self._policy.device.type == "cpu" else nullcontext()
         with torch.enable_grad(), ordered, self._optimizer._accumulating(several=several):
             losses = self._objective.backward(*batch)
+        if start is not None:
+            self._check_gap(rollout, start)
         seconds["backward"] = time.perf_counter() - began - sum(seconds.values())
         update = self._optimizer.step()
         update |= self._objective.after_step(self.step + 1)
@@ -164,9 +173,22 @@ class Learner:
             self._rollout = _Rollout(minibatches, metrics)
         self.intact = True
 
-    def _collect(self) -> tuple[_Rollout, dict[str, float], list[dict[str, Any]]]:
+    def _check_gap(self, rollout: _Rollout, start: _Start) -> None:
+        """Drop a rollout that fails the check, so that the steps before it can be saved."""
+        try:
+            self._watch.check(rollout.minibatches, self.step)
+        except GapError:
+            self._policy.model.zero_grad()
+            self._rewind(start)
+            self._rollout, self.intact = None, True
+            raise
+
+    def _rewind(self, start: _Start) -> None:
+        self._stream.position, rng = start
+        set_rng_state(rng)
+
+    def _collect(self, start: _Start) -> tuple[_Rollout, dict[str, float], list[dict[str, Any]]]:
         """All or nothing, so that the steps before a bad row or a failing reward can be saved."""
-        position, rng = self._stream.position, rng_state()
         try:
             experience = self._source.take(self.trainer_state)
             targets, metrics = self._objective.prepare(experience)
@@ -174,8 +196,7 @@ class Learner:
             self._policy.world.follow_(list(targets.values()))
             minibatches = self._objective.split(Minibatch(experience.samples, targets))
         except BaseException:
-            self._stream.position = position
-            set_rng_state(rng)
+            self._rewind(start)
             raise
         rollout = _Rollout(minibatches, experience.metrics | metrics)
         return rollout, dict(experience.seconds), experience.records

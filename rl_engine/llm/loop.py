@@ -1,6 +1,8 @@
 """The one training loop: steps, their logs, evaluation, checkpoints and the final model."""
 
 import logging
+import math
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -12,8 +14,9 @@ import torch
 
 from rl_engine import backends
 from rl_engine.errors import UserError
-from rl_engine.llm import tracking
+from rl_engine.llm import idle_steps, tracking
 from rl_engine.llm.config import LoopConfig
+from rl_engine.llm.description import evaluation_basis
 from rl_engine.llm.learner import Learner
 from rl_engine.llm.policy import DivergedError, Policy
 from rl_engine.llm.ranks.folder import open_folder
@@ -21,14 +24,23 @@ from rl_engine.llm.regimes import Evaluation
 from rl_engine.runs import (
     RunFolder,
     StopRequest,
+    changes,
+    published,
     read_metrics,
     rng_state,
     seed_everything,
     set_rng_state,
 )
+from rl_engine.runs.folder import check_restart, stamped
 from rl_engine.runs.heap import reusing_memory
+from rl_engine.runs.memory import naming_lack_of_memory
 
 _log = logging.getLogger(__name__)
+
+LESS_MEMORY = (
+    "Lower --micro-batch-tokens or --rollout-batch-size, or give --gradient-checkpointing; "
+    "`rl-engine resume` takes those too. A new run can also use --lora-rank or a smaller model"
+)
 
 
 class Loop:
@@ -52,19 +64,35 @@ class Loop:
         self._policy, self._world = policy, policy.world
         self._folder = partial(open_folder, policy.world, out, sharded=policy.sharded)
         self.stopped_by: Signals | None = None
+        self.why_idle: str | None = None
+        """Set at the end of a run in which no step learnt anything."""
         self.last_completion: str | None = None
         self._learner, self._config, self._out = learner, config, out
         self._description, self._started = description, resume
         self._evaluate, self._save_model = evaluate, save_model
         self._report: Callable[[dict[str, Any]], None]
         self._logged = self._saved = self._published = 0  # the last step at which each was done
+        self._recent: deque[dict[str, Any]] = deque(maxlen=idle_steps.EARLY)
+        self._was_idle = False
+        self._best_step: int | None = None  # of a best/ that this loop wrote
+        self._callers_rng: dict[str, Any] = {}
         self._paused_rng: dict[str, Any] | None = None  # set while the folder and the learner agree
         if resume:
             with self._folder() as folder:
                 self._restore(folder)
             self._paused_rng = rng_state()
+        else:
+            self._check_schedule()
 
     def steps(self) -> Generator[dict[str, Any], None, None]:
+        """The run and the caller each have their own state of the global generators."""
+        self._callers_rng = rng_state()
+        try:
+            yield from self._steps()
+        finally:
+            set_rng_state(self._callers_rng)
+
+    def _steps(self) -> Generator[dict[str, Any], None, None]:
         learner, total = self._learner, self._config.steps
         heap = reusing_memory() if self._description["device"] == "cpu" else nullcontext()
         trackers = self._config.report_to if self._world.leads else ()
@@ -72,6 +100,7 @@ class Loop:
         left = False
         with (
             StopRequest() as stop,
+            naming_lack_of_memory(LESS_MEMORY),
             self._world.together(),
             self._open() as folder,
             tracking.reporting(trackers, folder, learner.step) as self._report,
@@ -86,11 +115,17 @@ class Loop:
                     self._finish(folder)
                 elif self._checkpoint_is_due():
                     self._checkpoint(folder)
+                own_rng = rng_state()
+                set_rng_state(self._callers_rng)
                 try:
                     yield metrics
                 except GeneratorExit:
                     left = True
+                finally:
+                    self._callers_rng = rng_state()
+                    set_rng_state(own_rng)
             self._finish(folder)
+            self._report_idle_run()
         self.stopped_by, self._paused_rng = stop.signal or signal, rng_state()
 
     def _wishes(self, stop: StopRequest, left: bool) -> tuple[Signals | None, bool]:
@@ -103,7 +138,7 @@ class Loop:
         """Lock the folder, and bring the learner to the step that the folder is at."""
         rng, self._paused_rng = self._paused_rng, None
         if not self._started:
-            with self._folder(self._description) as folder:
+            with self._folder(self._stamped()) as folder:
                 self._started = True
                 seed_everything(self._config.seed)
                 yield folder
@@ -114,8 +149,16 @@ class Loop:
                 set_rng_state(rng)
             else:  # after a fault, or after another process has taken the run further
                 self._restore(folder)
-            folder.update_config({k: v for k, v in self._description.items() if k != "backends"})
+            folder.update_config({k: v for k, v in self._stamped().items() if k != "backends"})
             yield folder
+
+    def _stamped(self) -> dict[str, Any]:
+        return stamped(self._description, self._out) if self._world.leads else self._description
+
+    def _check_schedule(self) -> None:
+        config, horizon = self._config, self._description["schedule_horizon"]
+        if self._learner.step < config.steps:
+            changes.check_decay(config.schedule, config.final_lr_fraction, horizon, config.steps)
 
     def _step(self, folder: RunFolder) -> dict[str, Any]:
         learner, config = self._learner, self._config
@@ -127,7 +170,25 @@ class Loop:
                     metrics |= {f"eval/{k}": v for k, v in self._evaluate().metrics.items()}
             finally:
                 self._log(folder, metrics, records, used)
+        self._keep_if_best(folder, metrics)
         return metrics
+
+    def _keep_if_best(self, folder: RunFolder, metrics: dict[str, Any]) -> None:
+        """Keep the weights of the top reward or the lowest loss; a tie takes the later."""
+        name = next((x for x in ("eval/reward", "eval/loss") if metrics.get(x) is not None), None)
+        if name is None:
+            return
+        sign, basis = 1 if name == "eval/reward" else -1, evaluation_basis(self._description)
+        better = False
+        with self._world.together():
+            if self._world.leads and math.isfinite(score := metrics[name]):
+                old = published.read_manifest(self._out / published.BEST)
+                if old and old.get("basis") != basis:
+                    aside = published.set_aside(self._out / published.BEST)
+                    _log.warning("new scores do not compare with the old, whose best is %s", aside)
+                better = old.get("basis") != basis or sign * score >= sign * old[name]
+        if self._world.gather("whether these weights are the best", better)[0]:
+            self._publish(folder, published.BEST, {name: metrics[name], "basis": basis})
 
     def _log(
         self,
@@ -141,6 +202,7 @@ class Loop:
         folder.log(metrics)
         self._logged = metrics["step"]
         self._report(metrics)
+        self._notice_idle_steps(metrics)
         if records:
             self.last_completion = records[0]["completion"]
             if metrics["unscored"] == len(records):
@@ -154,6 +216,20 @@ class Loop:
                     "nothing to train on",
                     metrics["step"],
                 )
+
+    def _notice_idle_steps(self, metrics: dict[str, Any]) -> None:
+        self._recent.append(metrics)
+        full = len(self._recent) == idle_steps.EARLY
+        why = idle_steps.why_idle(self._recent, self._description) if full else None
+        if why and not self._was_idle and self._world.leads:
+            self._was_idle = True
+            _log.warning("the last %d steps learnt nothing, since %s", idle_steps.EARLY, why)
+
+    def _report_idle_run(self) -> None:
+        if self._world.leads and idle_steps.why_idle(self._recent, self._description):
+            self.why_idle = idle_steps.why_idle(read_metrics(self._out), self._description)
+            if self.why_idle:
+                _log.warning("nothing was learnt in this run, since %s", self.why_idle)
 
     def _checkpoint_is_due(self) -> bool:
         every, learner = self._config.checkpoint_every, self._learner
@@ -185,13 +261,30 @@ class Loop:
 
     def _finish(self, folder: RunFolder) -> None:
         self._checkpoint(folder)
-        if self._published != self._learner.step:
-            leads = self._world.leads
-            with self._world.together(), self._policy.whole(torch.device("cpu") if leads else None):
-                if leads:
-                    with folder.publish("model") as path:
+        step = self._learner.step
+        if self._published != step:
+            with self._world.together():
+                held = published.read_manifest(self._out / published.LATEST).get("step", 0)
+            if self._world.gather("the step of the saved model", held)[0] <= step:
+                self._publish(folder, published.LATEST, {})
+            elif self._world.leads:  # Later checkpoints were lost.
+                _log.warning(
+                    "model/ stays as it was, since it was trained for longer (%d steps)", held
+                )
+            self._published = step
+
+    def _publish(self, folder: RunFolder, name: str, facts: dict[str, Any]) -> None:
+        leads, step = self._world.leads, self._learner.step
+        with self._world.together(), self._policy.whole(torch.device("cpu") if leads else None):
+            if leads:
+                with folder.publish(name) as path:
+                    if name != published.BEST and self._best_step == step:
+                        published.copy_model(self._out / published.BEST, path)
+                    else:
                         self._save_model(path)
-            self._published = self._learner.step
+                    published.write_manifest(path, {"step": step, **facts})
+        if name == published.BEST:
+            self._best_step = step
 
     def _restore(self, folder: RunFolder) -> None:
         learner = self._learner
@@ -209,7 +302,10 @@ class Loop:
                 "Make a new one from the starting model, with resume=True"
             )
         else:
+            check_restart(self._out)
             _log.warning("%s has no checkpoint yet, so the run starts from step 0", self._out)
             seed_everything(self._config.seed)
+        self._check_schedule()
         self._logged = self._saved = learner.step
+        self._best_step = None
         folder.rewind(learner.step)

@@ -65,12 +65,12 @@ class Rollouts:
         while len(groups) < wanted and len(rounds) <= self._resamples:
             rounds.append(self._collector.collect(self.stream.take(wanted), state, len(rounds)))
             if not self._resamples:
-                return self._penalized(rounds[0])
+                return _with_flat_groups(self._penalized(rounds[0]))
             groups = _informative(torch.cat([part.rewards for part in rounds]))[:wanted]
         # If no group is any use, a step on the first ones keeps the run's count of steps going.
         joined = _joined(rounds, groups or list(range(wanted)))
         joined.metrics.update(sampling_rounds=len(rounds), informative_groups=len(groups))
-        return self._penalized(joined)
+        return _with_flat_groups(self._penalized(joined))
 
     def _penalized(self, experience: Experience) -> Experience:
         config = self._config
@@ -83,6 +83,12 @@ class Rollouts:
         penalties = config.overlong_penalty * over.clamp(0, 1).view_as(experience.rewards)
         metrics = {**experience.metrics, "overlong_penalty": float(penalties.mean())}
         return replace(experience, rewards=experience.rewards - penalties, metrics=metrics)
+
+
+def _with_flat_groups(experience: Experience) -> Experience:
+    """Add the share of the groups to be trained on whose rewards do not differ."""
+    flat = 1 - len(_informative(experience.rewards)) / len(experience.rewards)
+    return replace(experience, metrics={**experience.metrics, "flat_groups": flat})
 
 
 def _informative(rewards: Tensor) -> list[int]:

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 from signal import Signals
 from typing import Any, TypeVar
 
@@ -20,14 +21,16 @@ from rl_engine.llm.config import LoopConfig
 from rl_engine.llm.data import load_eval_prompts, load_prompts
 from rl_engine.llm.description import resumed
 from rl_engine.llm.learner import Learner, MakeOptimizer, optimizer_factory
-from rl_engine.llm.loop import Loop
+from rl_engine.llm.loop import LESS_MEMORY, Loop
 from rl_engine.llm.objectives.protocol import Objective
 from rl_engine.llm.policy import Policy
 from rl_engine.llm.prompts import PromptStream
 from rl_engine.llm.ranks import joining
 from rl_engine.llm.ranks.folder import open_folder
 from rl_engine.llm.regimes import Evaluation, Regime, held_out_rows, load_held_out
-from rl_engine.runs import Progress, RunFolder, seed_everything
+from rl_engine.runs import Progress, RunFolder, dependencies, published, seed_everything
+from rl_engine.runs.memory import check_samples_fit, naming_lack_of_memory
+from rl_engine.runs.seeds import own_generators
 
 Config = TypeVar("Config", bound=LoopConfig)
 
@@ -50,6 +53,8 @@ class Trainer:
         config: the run's settings.
     """
 
+    @own_generators()
+    @naming_lack_of_memory(LESS_MEMORY)
     def __init__(
         self,
         model: Any,
@@ -74,6 +79,7 @@ class Trainer:
         joining.claim_gpu()
         regime = make_regime()
         config, kind = regime.config, regime.kind
+        check_samples_fit(config)
         data = load_prompts(data, config, kind)
         held_out = load_eval_prompts(data, config, kind) if eval_data is None else None
         held_out = held_out if eval_data is None else load_held_out(eval_data, config, kind)
@@ -88,14 +94,16 @@ class Trainer:
             "data": data.source,
             "data_fingerprint": data.fingerprint,
             "eval_data": held_out.source if held_out else None,
+            "eval_fingerprint": held_out.fingerprint if held_out else None,
             "eval_data_given": eval_data is not None,
             **regime.description,
             "custom": {role: _name(function) for role, function in (custom or {}).items()},
             "config": json.loads(json.dumps(dataclasses.asdict(config))),
-            "schedule_horizon": config.steps,
+            "schedule_horizon": config.schedule_steps or config.steps,
             "backends": {},
             "versions": {"transformers": transformers.__version__},
         }
+        description["files"] = dependencies.hashes(description)
         self._world = world = joining.join(config)
         description["world_size"] = world.size
         shared = {"algorithm": algorithm, "resume": resume, "the data's hash": data.fingerprint}
@@ -103,10 +111,12 @@ class Trainer:
         joining.check_same(world, shared | dataclasses.asdict(config))
         if resume:
             with open_folder(world, out) as folder:
-                description = resumed(folder.config, description)
+                description = resumed(dependencies.relocated(folder.config, out), description)
         if world.leads:
             tracking.check(config.report_to, folder.config.get("trackers") if resume else None)
 
+        if name := loading.location(model):
+            published.verify(Path(name))
         model_config = loading.load_config(model)
         device = world.device or loading.pick_device(config.device, model)
         self.config = config

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from signal import Signals
 from typing import Any, Protocol
@@ -17,7 +17,9 @@ from rl_engine.loops._standing import solved
 from rl_engine.loops.config import RunConfig
 from rl_engine.loops.evaluation import Evaluation
 from rl_engine.loops.policy import Policy
-from rl_engine.runs import RunFolder, StopRequest, rng_state, set_rng_state
+from rl_engine.runs import RunFolder, StopRequest, read_metrics, rng_state, set_rng_state
+from rl_engine.runs.folder import check_restart
+from rl_engine.runs.seeds import own_generators
 
 _log = logging.getLogger(__name__)
 
@@ -85,6 +87,7 @@ class Driver:
         self._unscored: list[dict[str, Any]] = []  # snapshots, of which the evaluator has the first
         self._scoring = False
         self._previous = 0  # the count before the newest iteration
+        self._published = 0  # the count of the policy that the folder held on resuming
         self._saved, self._save_at = 0, time.monotonic() + _CHECKPOINT_SECONDS
 
     @property
@@ -92,12 +95,24 @@ class Driver:
         config = self._config
         return self._count >= config.steps or solved(self.last, config.stop_at_return)
 
-    def resume(self, folder: RunFolder) -> None:
-        """Go back to the folder's newest checkpoint, and take its logs back there too."""
+    def resume(self, folder: RunFolder, *, comparable: bool = True) -> None:
+        """Go back to the folder's newest checkpoint, and take its logs back there too.
+
+        Unless new evaluations are `comparable` with the old, the best policy so far is set aside.
+        """
         if checkpoint := folder.load_checkpoint():
             self._restore(checkpoint[1])
         else:
+            check_restart(folder.path)
             _log.warning("%s has no checkpoint yet, so the run starts from step 0", folder.path)
+        self._keep_newer_weights(folder)
+        if self._best and not comparable and not self.finished:
+            name = f"best-step-{self._best['when']['step']}.safetensors"
+            self._publish(folder, name, self._best)
+            self._best = None
+            _log.warning(
+                "new evaluations do not compare with the old, whose best is kept as %s", name
+            )
         folder.rewind(self.last["step"])
 
     def run(self, *, quiet: bool) -> Signals | None:
@@ -147,6 +162,19 @@ class Driver:
         self._saved = metrics["step"]
         self._unscored = list(state.get("unscored", ())) if self._job.evaluator else []
 
+    def _keep_newer_weights(self, folder: RunFolder) -> None:
+        """If checkpoints were lost, the policy files may be ahead of the run."""
+        counter = self._job.counter
+        with suppress(UserError):  # A file that is missing or damaged is written again.
+            self._published = _weights.read(folder.path / _weights.LATEST)[1].get(counter, 0)
+        with suppress(UserError):
+            tensors, when = _weights.read(folder.path / _weights.BEST)
+            if when["step"] > self.last["step"]:
+                later = [x for x in read_metrics(folder.path) if x["step"] >= when["step"]]
+                scores = [x for line in later if (x := line.get("eval/episode_return")) is not None]
+                known = self._best["score"] if self._best else -math.inf
+                self._best = {"score": max([known, *scores]), "when": when, "tensors": tensors}
+
     def _take(self, metrics: dict[str, Any], journal: Journal) -> None:
         config, self._previous, self.last = self._config, self._count, metrics
 
@@ -174,11 +202,9 @@ class Driver:
 
     def _evaluate(self, evaluate: Callable[[Policy], Evaluation]) -> dict[str, float]:
         self._check_weights()
-        policy, rng = self._job.policy(), rng_state()
-        try:
+        policy = self._job.policy()
+        with own_generators():  # An env may draw from the global generators.
             result = evaluate(policy)
-        finally:
-            set_rng_state(rng)  # an env may draw from the global generators
         return self._scored(result, lambda: self._snapshot(policy))
 
     def _evaluate_aside(self, evaluator: Evaluator, *, due: bool) -> dict[str, float]:
@@ -220,10 +246,17 @@ class Driver:
                 self._saved = step
                 if self._job.saved:
                     self._job.saved()
-            self._publish(folder, _weights.LATEST, self._snapshot(self._job.policy()))
             self._publish(folder, _weights.BEST, self._best)
-            for name, content in (self._job.files() if self._job.files else {}).items():
-                folder.publish_file(name, content)
+            if self._count >= self._published:
+                self._publish(folder, _weights.LATEST, self._snapshot(self._job.policy()))
+                for name, content in (self._job.files() if self._job.files else {}).items():
+                    folder.publish_file(name, content)
+            elif self.finished:
+                _log.warning(
+                    "%s stays as it was, since it was trained for longer (%s steps)",
+                    _weights.LATEST,
+                    f"{self._published:,}",
+                )
         now = time.monotonic()
         self._save_at = now + max(_CHECKPOINT_SECONDS, (now - began) / _SAVING_SHARE)
 

@@ -1,12 +1,14 @@
 """A policy's weights and normaliser as one safetensors file, which needs no checkpoint."""
 
+import hashlib
 import json
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
-from torch import Tensor, contiguous_format, nn
+from torch import Tensor, contiguous_format, nn, uint8
 
 from rl_engine.errors import UserError
 from rl_engine.loops.policy import Policy
@@ -22,7 +24,13 @@ def of(policy: Policy) -> dict[str, Tensor]:
 
 def encode(tensors: dict[str, Tensor], when: Mapping[str, int]) -> bytes:
     """`when` holds the step counts at which the weights were taken."""
-    return save(tensors, {"when": json.dumps(when)})
+    # One key, since safetensors writes several in no fixed order.
+    return save(tensors, {"when": json.dumps({**when, "crc32": _checksum(tensors)})})
+
+
+def fingerprint(policy: Policy) -> str:
+    """A hash of the policy's weights and normaliser."""
+    return hashlib.sha256(save(of(policy), {"when": "{}"})).hexdigest()
 
 
 def read(file: Path) -> tuple[dict[str, Tensor], dict[str, int]]:
@@ -31,7 +39,10 @@ def read(file: Path) -> tuple[dict[str, Tensor], dict[str, int]]:
         with safe_open(file, "pt") as content:
             names = content.keys()
             tensors = {name: content.get_tensor(name) for name in names}
-            return tensors, json.loads(content.metadata()["when"])
+            when = dict(json.loads(content.metadata()["when"]))
+        if when.pop("crc32", None) not in (None, _checksum(tensors)):  # Format 1 may have none.
+            raise ValueError("it is damaged, and does not match its checksum")
+        return tensors, when
     except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(
             f"cannot read {file}: {error}. Resuming the run writes it again from its checkpoint"
@@ -44,6 +55,15 @@ def put(policy: Policy, tensors: Mapping[str, Tensor]) -> None:
     except RuntimeError as error:
         cause = " ".join(str(error).split()[6:])
         raise UserError(f"the saved weights do not fit this network: {cause:.400}") from None
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> int:
+    checksum = 0
+    for name, tensor in sorted(tensors.items()):
+        checksum = zlib.crc32(name.encode(), checksum)
+        if tensor.numel():
+            checksum = zlib.crc32(tensor.reshape(-1).view(uint8).numpy().data, checksum)
+    return checksum
 
 
 def _modules(policy: Policy) -> nn.Module:

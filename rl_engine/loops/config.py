@@ -39,7 +39,6 @@ class RunConfig(Settings):
         self._at_least(1, "steps", "schedule_steps", "keep_checkpoints")
         self._at_least(1, "eval_episodes", "eval_max_steps")
         self._at_least(0, "seed", "eval_every", "checkpoint_every")
-        self._require("seed", self.seed < 2**63, "below 2**63")
 
 
 @dataclass(frozen=True, kw_only=True)

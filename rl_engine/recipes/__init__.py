@@ -1,6 +1,6 @@
 """A recipe assembles a run from names and paths. Each is an object that fits `Recipe`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -72,8 +72,8 @@ class Recipe(Protocol):
     """A dataclass of what the run reads and where it writes."""
     sections: Mapping[str, type]
     """Dataclasses of its settings, each with a default, by the title that `--help` gives them."""
-    resume: Callable[..., int]
-    """Takes the run's folder, a new total or None, and by keyword any further flags it has."""
+    changeable: Collection[str]
+    """The inputs and settings that `resume` takes."""
     evaluate: Callable[..., Report]
     """Takes the run's folder and, by keyword, the flags of `rl-engine eval` that apply to it."""
 
@@ -83,7 +83,11 @@ class Recipe(Protocol):
 
     def train(self, inputs: Any, config: Any) -> int: ...
 
-    def export(self, run: Path, out: Path, *, best: bool) -> str:
+    def resume(self, run: Path, given: Mapping[str, Any]) -> int:
+        """`given` holds the inputs and settings that the user names anew."""
+        ...
+
+    def export(self, run: Path, out: Path, *, best: bool, step: int | None) -> str:
         """Returns what to tell the user."""
         ...
 

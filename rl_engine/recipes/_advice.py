@@ -1,10 +1,11 @@
-"""Warnings about settings that are valid, but will not do what they seem to ask for."""
+"""Finds settings that are valid, but will not do what they seem to ask for."""
 
 import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from rl_engine.recipes._setup import Setup, exact
+from rl_engine.runs import changes
 
 _log = logging.getLogger(__name__)
 
@@ -37,11 +38,10 @@ _NEEDS: dict[tuple[str, ...], tuple[str, Collection[Any]]] = {
 }
 
 
-def advise(setup: Setup, horizon: int) -> None:
-    """`horizon` is the number of env steps that the schedules run over."""
+def advise(setup: Setup, *, resumed: bool = False) -> None:
     settings = setup.flat
-    _warn_of_unused(settings, exact(setup.name, {}).flat, setup.preset)
-    _warn_of_ended_schedule(settings, horizon)
+    if not resumed:  # The defaults that a stored run has may since have changed.
+        _warn_of_unused(settings, exact(setup.name, {}).flat, setup.preset)
     if settings["steps"] <= settings.get("learning_starts", 0):
         _log.warning(
             "learning_starts is %(learning_starts)d and steps only %(steps)d, so this run makes no "
@@ -65,18 +65,8 @@ def _warn_of_unused(
             _log.warning("setting %s does nothing while %s is %s", ", ".join(given), switch, shown)
 
 
-def _warn_of_ended_schedule(settings: Mapping[str, Any], horizon: int) -> None:
-    schedule, lr, steps = settings["schedule"], settings["lr"], settings["steps"]
-    if schedule == "constant" and settings.get("actor_schedule", "same") != "same":
-        schedule, lr = settings["actor_schedule"], settings["actor_lr"] or lr
-    if schedule != "constant" and steps > horizon:
-        floor = lr * settings["final_lr_fraction"]
-        _log.warning(
-            "the %s schedule ends at %s steps, so later ones have lr %g%s. To stretch it over the "
-            "whole run, give --schedule-steps %d",
-            schedule,
-            f"{horizon:,}",
-            floor,
-            "" if floor else " and learn nothing",
-            steps,
-        )
+def check_schedule(settings: Mapping[str, Any], horizon: int) -> None:
+    """Refuse steps past the end of a decay to 0. `horizon` is the length of the schedules."""
+    decays = {settings["schedule"], settings.get("actor_schedule")} & {"linear", "cosine"}
+    if decays:
+        changes.check_decay(min(decays), settings["final_lr_fraction"], horizon, settings["steps"])

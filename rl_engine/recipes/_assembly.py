@@ -3,18 +3,16 @@
 import dataclasses
 import logging
 import shlex
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from signal import Signals
 from typing import Any, NamedTuple
 
 import gymnasium
-import torch
 
 from rl_engine import backends, envs
-from rl_engine._sources import absolute_spec, describe
+from rl_engine._sources import absolute_spec
 from rl_engine.distributed.ray.collector import count_envs, probing
 from rl_engine.distributed.store._connect import DEFAULT_NAME
 from rl_engine.envs import spaces
@@ -23,13 +21,20 @@ from rl_engine.loops import Policy, evaluate
 from rl_engine.loops._driver import Driver, Job
 from rl_engine.loops.evaluation import at_most
 from rl_engine.recipes import _agents, _launch
-from rl_engine.recipes._advice import advise
+from rl_engine.recipes._advice import advise, check_schedule
 from rl_engine.recipes._jobs import Materials, make_job
 from rl_engine.recipes._setup import Setup
-from rl_engine.runs import RunFolder, printable, seed_everything
+from rl_engine.runs import RunFolder, dependencies, printable, seed_everything, trust
+from rl_engine.runs.folder import read_description, stamped
 from rl_engine.runs.heap import reusing_memory
+from rl_engine.runs.memory import naming_lack_of_memory
+from rl_engine.runs.seeds import own_generators
 
 _log = logging.getLogger(__name__)
+
+_LESS_MEMORY = (
+    "Lower num_envs, rollout_steps, frame_stack or the size of the minibatches or the network"
+)
 
 
 class Outcome(NamedTuple):
@@ -45,16 +50,18 @@ def carry_out(
 ) -> Outcome:
     """`out` is where a new run goes, if anywhere, or the open folder of one to resume."""
     _launch.check_backend()
-    seed_everything(setup.run.seed)
-    with _naming_lack_of_memory(), ExitStack() as stack:
+    with own_generators(), naming_lack_of_memory(_LESS_MEMORY), ExitStack() as stack:
+        seed_everything(setup.run.seed)
         used = stack.enter_context(backends.record())
         config = probing(setup.env) if setup.collectors else _agents.env_config(setup)
         env = stack.enter_context(closing(envs.make(source, config)))
         _agents.check_kind(setup, env)
         description = _describe(setup, source, env, module)
+        description["files"] = dependencies.hashes(description)
         folder = out if isinstance(out, RunFolder) else None
+        old = read_description(folder.path) if folder else {}
         if folder:
-            description = _resumed(folder.config, description)
+            description = _resumed(old, description)
         path = out.path if isinstance(out, RunFolder) else out
         horizon = description["schedule_horizon"]
         job = make_job(Materials(setup, source, env, module, horizon, path), stack)
@@ -69,35 +76,26 @@ def carry_out(
                 assert isinstance(out, Path)
                 policy = job.policy()
                 late = {"device": str(policy.device), "masked": policy.masked}
-                folder = stack.enter_context(RunFolder.create(out, description | late))
+                config = stamped(description | late, out)
+                folder = stack.enter_context(RunFolder.create(out, config))
             folder._note_backends(used)
             return folder
 
         driver = Driver(job, setup.run, None if out is None else opened)
         if folder:
-            driver.resume(folder)
-            folder.update_config(description)
+            driver.resume(folder, comparable=_scores_compare(old, description))
+        if not driver.finished:
+            check_schedule(setup.flat, horizon)
+        if folder:
+            # An env in memory leaves the old one's name standing, which nobody has vouched for.
+            unchecked = () if isinstance(source, str) else trust.untrusted(old, ["env"])
+            folder.update_config(stamped(description, folder.path, unchecked))
         if not quiet:
             _announce(setup, env, driver, job)
         if not driver.finished:
-            advise(setup, horizon)
+            advise(setup, resumed=bool(old))
         stopped_by = driver.run(quiet=quiet)
         return Outcome(job.policy(), driver.last[job.counter], driver.finished, stopped_by)
-
-
-@contextmanager
-def _naming_lack_of_memory() -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        # On the CPU, torch raises a plain RuntimeError.
-        typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if not typed and "can't allocate memory" not in str(error):
-            raise
-        raise UserError(
-            "out of memory. Lower num_envs, rollout_steps, frame_stack or the size of the "
-            f"minibatches or the network. {describe(error)}"
-        ) from error
 
 
 def _evaluated(job: Job, setup: Setup, source: Any, stack: ExitStack) -> Job:
@@ -150,10 +148,20 @@ def _resumed(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
             )
     if old["env"] and new["env"] and old["env"] != new["env"]:
         _log.warning("the env was %s and is now %s", old["env"], new["env"])
+    dependencies.report_changes(old, new)
     horizon = new["config"]["schedule_steps"] or old["schedule_horizon"]
     # Handing over the same env in memory does not make its source unknown.
     kept = {name: old[name] for name in ("backends", "versions", "preset")}
+    kept["files"] = old.get("files", {}) | new["files"]
     return {**new, **kept, "schedule_horizon": horizon, "env": new["env"] or old["env"]}
+
+
+def _scores_compare(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    """Whether evaluations play the same env, for as long, as before."""
+    same_file = old.get("files", {}).get("env") in (None, new["files"].get("env"))
+    same_id = old["env_name"] == new["env_name"] or ":" in new["env_name"] or not new["env"]
+    limit = old["config"].get("eval_max_steps")
+    return same_file and same_id and limit in (None, new["config"]["eval_max_steps"])
 
 
 def _sample_command(setup: Setup, env: Any) -> str:

@@ -31,6 +31,8 @@ def with_env(name: str, env: Any, given: Mapping[str, Any]) -> tuple[Any, dict[s
         raise UserError(f"{name} needs --data, a Minari dataset's folder or id{other}")
     taught = _task_of_run(teacher) if teacher else (None, {})
     if not data:
+        if env is None:
+            _admit_env(teacher)
         if env is None and taught[0] is None:
             raise UserError(f"the run in {teacher} does not say where its env is. Give --env")
         # In any env, an action has to last as long as the teacher expects.
@@ -50,7 +52,8 @@ def with_env(name: str, env: Any, given: Mapping[str, Any]) -> tuple[Any, dict[s
         env, task = None, {}
     if env is not None and unscored and not _serves(env, task, headers):
         env, task = None, {}
-    if env is None:
+    if env is None and teacher:
+        _admit_env(teacher)
         env, task = taught
     if env is not None:
         return env, {**task, **given}
@@ -88,6 +91,11 @@ def _task_of_run(folder: Any) -> tuple[str | None, dict[str, Any]]:
     saved = _saved.description(run)
     settings = _saved.settings(saved, run).flat
     return saved["env"], {name: settings[name] for name in _TASK}
+
+
+def _admit_env(teacher: Any) -> None:
+    run = Path(str(teacher))
+    _saved.admit(_saved.description(run), run, "env")
 
 
 def _frame_skip(headers: list[Header]) -> Any:

@@ -35,14 +35,8 @@ class DataRecipe(EnvRecipe):
         out = Path(inputs.out)
         return _finish(_training.start(config, env, out), out)
 
-    def resume(
-        self, run: Path, steps: int | None, schedule_steps: int | None = None, **further: Any
-    ) -> int:
-        if _saved.description(run)["env_name"] != _data.NO_ENV:
-            return super().resume(run, steps, schedule_steps, **further)
-        flags = {"steps": steps, "schedule_steps": schedule_steps, **further}
-        given = {name: value for name, value in flags.items() if value is not None}
-        return _finish(_training.proceed(self._algorithm, None, run, given), run)
+    def _lacks_env(self, saved: Mapping[str, Any]) -> bool:
+        return saved["env"] is None and saved["env_name"] != _data.NO_ENV
 
     @functools.wraps(EnvRecipe.evaluate)  # whose signature says which flags apply
     def evaluate(self, run: Path, *args: Any, **flags: Any) -> Report:

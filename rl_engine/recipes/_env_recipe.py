@@ -1,7 +1,8 @@
 """The commands for a run in an env. What needs no network is checked before torch is imported."""
 
 import dataclasses
-from collections.abc import Mapping
+import os
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ from rl_engine.errors import UserError
 from rl_engine.loops.config import FIRST_SEED, Trial
 from rl_engine.recipes import Report, _launch, _saved, _setup, _standings, _training
 from rl_engine.runs import RunFolder, printable, read_config, seed_everything
+from rl_engine.runs.memory import check_fits
 from rl_engine.runs.outputs import check_target
 
 if TYPE_CHECKING:
@@ -30,6 +32,7 @@ class Inputs:
 
 class EnvRecipe:
     Inputs = Inputs
+    changeable: Collection[str] = frozenset({"env", *_training.CHANGES.names})
 
     def __init__(self, algorithm: str) -> None:
         self._algorithm = algorithm
@@ -46,20 +49,21 @@ class EnvRecipe:
         out = Path(inputs.out)
         return _finish(_training.start(config, inputs.env, out), out)
 
-    def resume(
-        self, run: Path, steps: int | None, schedule_steps: int | None = None, **further: Any
-    ) -> int:
+    def resume(self, run: Path, given: Mapping[str, Any]) -> int:
         with RunFolder.open(run):  # fails now if the run is still going
             saved = _saved.description(run)
+        settings = dict(given)
+        env = settings.pop("env", None)
         in_memory = [name for name, kind in saved["custom"].items() if kind]
-        if in_memory := ["env"] * (saved["env"] is None) + in_memory:
+        if in_memory := ["env"] * (env is None and self._lacks_env(saved)) + in_memory:
             raise UserError(
                 f"this run's {' and '.join(in_memory)} lived only in the memory of the script that "
                 "started it. Run that script again with rl_engine.train(..., resume=True)"
             )
-        flags = {"steps": steps, "schedule_steps": schedule_steps, **further}
-        given = {name: value for name, value in flags.items() if value is not None}
-        return _finish(_training.proceed(self._algorithm, saved["env"], run, given), run)
+        return _finish(_training.proceed(self._algorithm, env, run, settings), run)
+
+    def _lacks_env(self, saved: Mapping[str, Any]) -> bool:
+        return saved["env"] is None
 
     def evaluate(
         self,
@@ -83,6 +87,10 @@ class EnvRecipe:
                 f"{run} does not say how to make its env ({saved['env_name']}), which came from a "
                 "script's memory or through a store. Name it with --env file.py:factory"
             )
+        if env is None:
+            _saved.admit(saved, run, "env")
+        check_fits("--episodes", episodes, 64)
+        check_fits("--num-envs", min(num_envs or 0, episodes), 256)
         setup = _saved.settings(saved, run)
         if opponent is not None and setup.family != "self_play":
             raise UserError(f"--opponent does not apply to a run of {setup.name}")
@@ -123,13 +131,17 @@ class EnvRecipe:
         metrics = {**result.metrics, **{name: n for name, n in counts.items() if name != "step"}}
         return Report(counts["step"], label, metrics, [], details, text)
 
-    def export(self, run: Path, out: Path, *, best: bool) -> str:
+    def export(self, run: Path, out: Path, *, best: bool, step: int | None) -> str:
+        if step is not None:
+            raise UserError("--step applies only to a language model; give --best, or neither")
         if "agents" in _saved.description(run):
             raise UserError(
                 f"export writes a single agent's policy, and this is a run of {self._algorithm}. "
                 f"Use it from Python, with rl_engine.load({str(run)!r})"
             )
         check_target(out, ".onnx")
+        if os.path.lexists(out.expanduser()):
+            raise UserError(f"{out} already exists. Name a new file, or delete that one")
         policy, counts = _saved.load_with_counts(run, best=best, device="cpu")
 
         from rl_engine.loops import export_onnx

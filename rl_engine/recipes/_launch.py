@@ -41,7 +41,9 @@ def pick_device(name: str, auto: Any) -> Any:
         device = torch.empty(0, device=auto if name == "auto" else name).device
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).strip().partition("\n")[0]
-        raise UserError(f"cannot use device {name!r}: {cause:.300}") from error
+        raise UserError(
+            f"cannot use device {name!r}: {cause:.300}. Choose another with --device"
+        ) from error
     if device.type == "meta":
         raise UserError("cannot use device 'meta': it holds no values")
     return device

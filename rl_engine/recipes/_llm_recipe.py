@@ -3,28 +3,34 @@
 import dataclasses
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rl_engine import llm
+from rl_engine._sources import with_variables
 from rl_engine.distributed import ray as on_ray
 from rl_engine.distributed.ray import WorkerConfig
 from rl_engine.distributed.ray._cluster import check_installed as check_ray
 from rl_engine.errors import UserError, require
 from rl_engine.llm import tracking, turns
 from rl_engine.llm.data import PromptSet, load_eval_prompts, load_prompts
+from rl_engine.llm.description import CHANGES, report_held_out_change
 from rl_engine.llm.rewards import Rewards
 from rl_engine.llm.tasks import TASKS
 from rl_engine.llm.vllm import choice
 from rl_engine.llm.vllm.settings import BUILTIN
 from rl_engine.recipes import Report, _launch, _llm_saved
 from rl_engine.recipes._llm_methods import METHODS, Inputs, RolloutInputs
-from rl_engine.runs import RunFolder, _disk, printable, read_config
+from rl_engine.runs import RunFolder, _disk, dependencies, printable, published, trust
+from rl_engine.runs.folder import read_description
+from rl_engine.runs.memory import check_samples_fit, naming_lack_of_memory
 from rl_engine.runs.outputs import check_target
 
 _TRAINING_ROWS_TO_EVALUATE = 64
+_CODE = {"reward": "rewards", "tool": "tools", "environment": "environment"}  # flag: argument
+_PATHS = ("model", "data", "eval_data")
 
 
 class _Setup(NamedTuple):
@@ -33,6 +39,10 @@ class _Setup(NamedTuple):
 
 
 class LLMRecipe:
+    changeable: Collection[str] = frozenset(
+        {*CHANGES.names, *_PATHS, *_CODE, *(x.name for x in dataclasses.fields(WorkerConfig))}
+    )
+
     def __init__(self, algorithm: str) -> None:
         self._method = METHODS[algorithm]
         self._samples = issubclass(self._method.inputs, RolloutInputs)
@@ -60,16 +70,27 @@ class LLMRecipe:
         RunFolder.check_free(inputs.out)
         return self._train(inputs, config, scorers)
 
-    def resume(self, run: Path, steps: int | None, **flags: Any) -> int:
+    def resume(self, run: Path, given: Mapping[str, Any]) -> int:
         if _launch.leads():
             RunFolder.open(run).close()  # fails now if the run is still going
-        saved = read_config(run)
-        own, ray = _apart(flags)
-        if ray and not self._samples:
-            raise UserError(f"--{min(ray).replace('_', '-')} needs a method that samples")
-        config = _llm_saved.settings(saved, self._method.config, steps=steps, **own)
-        setup = _Setup(config, WorkerConfig(**_apart(saved.get("workers", {}))[1] | ray))
+        saved = read_description(run)
+        trust.check(saved, run, *{*_CODE, *trust.CONNECTIONS} - given.keys())
+        own, ray = _apart({k: v for k, v in given.items() if k not in (*_PATHS, *_CODE)})
+        before = saved.get("config", {})
+        if own.get("rollout") not in (None, before.get("rollout")):
+            own = BUILTIN | own  # The other engine's settings no longer apply.
+        elif "vllm_options" in before and "vllm_options" not in own:
+            own["vllm_options"] = with_variables(before["vllm_options"])
+        config = _llm_saved.settings(saved, self._method.config, **own)
+        workers = {k: v for k, v in _apart(saved.get("workers", {}))[1].items() if k not in ray}
+        setup = _Setup(config, WorkerConfig(**with_variables(workers), **ray))
+        if len(given.get("data", "1")) != 1:
+            raise UserError("--data takes one file or dataset for a language model")
+        paths = {name: given[name] for name in _PATHS if name in given}
+        saved |= paths | ({"data": given["data"][0]} if "data" in given else {})
         scorers, unnamed = _llm_saved.scorers(saved)
+        scorers |= {name: given[flag] for flag, name in _CODE.items() if flag in given}
+        unnamed = [name for flag, name in _CODE.items() if name in unnamed and flag not in given]
         in_memory = [name for name in ("model", "data") if not saved[name]] + unnamed
         if config.eval_every and not saved["eval_data"] and saved["data"] not in TASKS:
             in_memory.append("eval_data")
@@ -78,14 +99,23 @@ class LLMRecipe:
                 f"this run's {' and '.join(in_memory)} lived only in the memory of the script that "
                 f"started it. Run that script again with {self._method.trainer}(..., resume=True)"
             )
-        inputs = Inputs(
-            model=saved["model"], data=saved["data"], out=str(run), eval_data=saved["eval_data"]
-        )
+        model, tokenizer = _llm_saved.starting_model(run, saved, own_first=False)
+        saved["tokenizer"] = tokenizer
+        inputs = Inputs(model=model, data=saved["data"], out=str(run), eval_data=saved["eval_data"])
         return self._train(inputs, setup, scorers if self._samples else {}, saved)
 
-    def evaluate(self, run: Path, data: str | None = None, device: str | None = None) -> Report:
-        saved = read_config(run)
-        config = _llm_saved.settings(saved, self._method.config, device=device)
+    def evaluate(
+        self,
+        run: Path,
+        data: str | None = None,
+        device: str | None = None,
+        best: bool = False,
+        step: int | None = None,
+    ) -> Report:
+        saved = read_description(run)
+        trust.check(saved, run, *_CODE)
+        dependencies.report_changes(saved, saved)
+        config = _llm_saved.settings(saved, self._method.config)
         if self._samples:  # the run's servers may be gone, or still at work for it
             config = dataclasses.replace(config, **BUILTIN)
         scorers, in_memory = _llm_saved.scorers(saved)
@@ -106,29 +136,36 @@ class LLMRecipe:
             label = f"its first {count} training prompts (not held out: give those with --data)"
         else:
             raise UserError("this run's data lived only in memory, so give some with --data FILE")
+        if source and not data:
+            report_held_out_change(saved, source, rows.fingerprint)
         _check_installed(config)
         if self._samples:
             _check_scorers(config, [rows], **scorers)
 
-        model, tokenizer, step, state = _llm_saved.latest_weights(run, saved)
-        dpo_state = _llm_saved.objective_at(run, step) if saved["algorithm"] == "dpo" else None
+        model, tokenizer, step, state = _llm_saved.weights(run, saved, best=best, step=step)
+        is_dpo = saved["algorithm"] == "dpo"
+        dpo_state = _llm_saved.objective_at(run, step, config) if is_dpo else None
+
+        import torch
 
         from rl_engine.llm.evaluation import evaluate_saved
 
-        result = evaluate_saved(
-            model, rows, config, tokenizer, state, step, dpo_state=dpo_state, **scorers
-        )
+        if device or (config.device.startswith("cuda") and not torch.cuda.is_available()):
+            config = dataclasses.replace(config, device=device or "cpu")
+        with naming_lack_of_memory("Give --device cpu, or a device with more memory"):
+            result = evaluate_saved(
+                model, rows, config, tokenizer, state, step, dpo_state=dpo_state, **scorers
+            )
         shown = [{k: s[k] for k in ("prompt", "completion", "reward")} for s in result.samples]
         return Report(step, label, result.metrics, shown)
 
-    def export(self, run: Path, out: Path, *, best: bool) -> str:
-        if best:
-            raise UserError("--best applies only to a run in an env")
-        saved = read_config(run)
+    @naming_lack_of_memory("Exporting needs room for the whole model in fp32")
+    def export(self, run: Path, out: Path, *, best: bool, step: int | None) -> str:
+        saved = read_description(run)
         config = _llm_saved.settings(saved, self._method.config)
         target = _free_folder(out)
         _check_installed(config)
-        source, tokenizer, step, state = _llm_saved.latest_weights(run, saved)
+        source, tokenizer, step, state = _llm_saved.weights(run, saved, best=best, step=step)
 
         import torch
 
@@ -150,13 +187,15 @@ class LLMRecipe:
     ) -> int:
         """`saved` is the `config.json` of a run to resume."""
         config, workers = setup
+        check_samples_fit(config)
         if workers._wanted:
             workers._check_fits(config.rollout)
             check_ray()
         if inputs.model.startswith(("/", ".", "~")) and not os.path.exists(
             os.path.expanduser(inputs.model)
         ):
-            raise UserError(f"there is no model folder {inputs.model}")
+            moved = ". If it has moved, give --model" if saved else ""
+            raise UserError(f"there is no model folder {inputs.model}{moved}")
         _check_installed(config)
         kind = self._method.rows
         data = load_prompts(inputs.data, config, kind)
@@ -199,6 +238,16 @@ class LLMRecipe:
         if stopped:
             return _launch.report_stop(trainer.stopped_by, trainer.step, inputs.out)
         folder = Path(inputs.out, "model")
+        best = published.read_manifest(Path(inputs.out, published.BEST).expanduser())
+        if trainer._loop.why_idle:
+            print(
+                printable(f"nothing was learnt, so {folder} is no better than the starting model")
+            )
+            return 0
+        if best and best["step"] != trainer.step:
+            print(
+                printable(f"step {best['step']} scored best, and is in {folder.with_name('best')}")
+            )
         if (folder.expanduser() / "adapter_config.json").exists():
             print(printable(f"the trained adapter is in {folder}; `rl-engine export` merges it"))
         else:

@@ -7,7 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from rl_engine.errors import UserError, as_path
 from rl_engine.recipes import ALGORITHMS, IN_ENVS, MULTI_AGENT, _agents, _launch, _setup, _standings
-from rl_engine.runs import read_config
+from rl_engine.runs import dependencies
+from rl_engine.runs import trust as trusting
+from rl_engine.runs.folder import read_description
+from rl_engine.runs.seeds import own_generators
 
 if TYPE_CHECKING:
     from rl_engine.loops import Policy
@@ -26,15 +29,17 @@ def load(
     device: str = "cpu",
     module: Any = None,
     player: str | None = None,
+    trust: bool = False,
 ) -> "Policy":
     """The latest policy of a run, or with `best` the best of its periodic evaluations.
 
     It needs neither the env nor the checkpoints, and the run may still be training. A run that was
     given a `module` in memory needs the same kind of module here. In self-play, `player` names a
-    past policy or another learner.
+    past policy or another learner. `trust` lets a run from elsewhere run the module that it names.
     """
     folder = as_path(run, "run")
-    return load_with_counts(folder, best=best, device=device, module=module, player=player)[0]
+    with trusting.granted(trust), own_generators():
+        return load_with_counts(folder, best=best, device=device, module=module, player=player)[0]
 
 
 def load_with_counts(
@@ -47,6 +52,10 @@ def load_with_counts(
         raise UserError(f"only self-play has several players, and {run} is a run of {setup.name}")
     if player is not None and best:
         raise UserError("give best or player, not both: each says which weights to take")
+    if module is None:
+        admit(saved, run, "module")
+    elif not isinstance(module, str):
+        setup = _setup.exact(setup.name, {**setup.flat, "module": None})
     if isinstance(module, str):
         setup, module = _setup.exact(setup.name, {**setup.flat, "module": module}), None
     elif saved["custom"].get("module") and module is None:
@@ -78,7 +87,7 @@ def load_with_counts(
 
 def description(run: Path) -> dict[str, Any]:
     """The run's `config.json`, checked to be that of a run in an env."""
-    saved = read_config(run)
+    saved = read_description(run)
     algorithm = saved.get("algorithm")
     if not isinstance(algorithm, str) or algorithm not in ALGORITHMS:
         raise UserError(f"{run} holds a run of {algorithm!r}, which this rl-engine cannot load")
@@ -90,6 +99,12 @@ def description(run: Path) -> dict[str, Any]:
     if bad := [key for key, kind in _NEEDED.items() if not isinstance(saved.get(key, ...), kind)]:
         raise UserError(f"{run / 'config.json'} lacks a valid {', '.join(bad)}")
     return saved
+
+
+def admit(saved: Mapping[str, Any], run: Path, *roles: str) -> None:
+    """Check that the run may run its code in these roles, and name any that has changed."""
+    trusting.check(saved, run, *roles)
+    dependencies.report_changes(saved, saved, *roles)
 
 
 def settings(saved: Mapping[str, Any], run: Path) -> _setup.Setup:

@@ -1,36 +1,40 @@
 """Starting and resuming a run in an env. What needs no network is checked before torch loads."""
 
-import logging
 import os
 import signal
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rl_engine._sources import with_variables
 from rl_engine.errors import UserError, as_path
 from rl_engine.recipes import FROM_DATA, _saved, _setup
-from rl_engine.runs import RunFolder
+from rl_engine.runs import RunFolder, changes
+from rl_engine.runs import trust as trusting
+from rl_engine.runs.memory import check_fits
 
 if TYPE_CHECKING:
     from rl_engine.loops import Policy
     from rl_engine.recipes._assembly import Outcome
 
-_log = logging.getLogger(__name__)
-
-# Settings that say how long or how closely watched a run is.
-_FREE = {
-    *("steps", "schedule_steps", "stop_at_return", "checkpoint_every", "keep_checkpoints"),
-    *("eval_every", "eval_episodes", "eval_max_steps", "workers"),
-    *("log_every", "buffer_on"),
-    *("store", "run_name", "backlog", "backlog_mb", "max_waiting", "publish_every"),
-    "connect_seconds",
-    *("collectors", "ray_address", "max_staleness", "send_steps", "collector_cpus"),
-    *("collector_gpus", "collector_restarts", "collector_timeout"),
-}
-# These may have moved. A checkpoint has their fingerprint, or no longer needs them.
-_MOVABLE = {"data", "teacher", "init_from"}
-# These leave the algorithm alone too, but change the rounding.
-_INEXACT = {"device", "compile"}
+CHANGES = changes.Rules(
+    free={
+        *("steps", "schedule_steps", "stop_at_return", "checkpoint_every", "keep_checkpoints"),
+        *("eval_every", "eval_episodes", "eval_max_steps", "workers"),
+        *("log_every", "buffer_on", "buffer_size"),
+        *("store", "run_name", "backlog", "backlog_mb", "max_waiting", "publish_every"),
+        "connect_seconds",
+        *("collectors", "ray_address", "max_staleness", "send_steps", "collector_cpus"),
+        *("collector_gpus", "collector_restarts", "collector_timeout"),
+    },
+    noted={
+        *("device", "compile", "lr", "actor_lr", "critic_lr", "discriminator_lr"),
+        "bonus_lr",
+        *("schedule", "actor_schedule", "final_lr_fraction"),
+    },
+    movable={"data", "teacher", "init_from", "module"},
+    secret={"env_kwargs", "stages"},
+)
 
 
 def train(
@@ -42,6 +46,7 @@ def train(
     preset: bool = True,
     module: Any = None,
     quiet: bool = False,
+    trust: bool = False,
     **settings: Any,
 ) -> "Policy":
     """Train in `env`, an id or a factory, and return the final policy.
@@ -50,6 +55,7 @@ def train(
     saved. `resume` continues the run in `out` if there is one, with its own settings where none are
     given. `module` is a network of your own: an `nn.Module`, a factory of one, or
     `file.py:factory`. With `data` or a `teacher`, the env is by default the one that they name.
+    `trust` lets a run from elsewhere, to resume or to start from, run the code that it names.
 
     SIGINT and SIGTERM first save the run, and then take their usual effect.
     """
@@ -59,15 +65,16 @@ def train(
     if resume and out is None:
         raise UserError("resume=True needs out, the folder of the run")
     can_start = any(x is not None for x in (env, settings.get("data"), settings.get("teacher")))
-    if resume and out and ((out.expanduser() / "config.json").exists() or not can_start):
-        outcome = proceed(algorithm, env, out, settings, module=module, quiet=quiet)
-    else:
-        if isinstance(algorithm, str) and algorithm in FROM_DATA:
-            from rl_engine.recipes._data import with_env
+    with trusting.granted(trust):
+        if resume and out and ((out.expanduser() / "config.json").exists() or not can_start):
+            outcome = proceed(algorithm, env, out, settings, module=module, quiet=quiet)
+        else:
+            if isinstance(algorithm, str) and algorithm in FROM_DATA:
+                from rl_engine.recipes._data import with_env
 
-            env, settings = with_env(algorithm, env, settings)
-        setup = _setup.over_preset(algorithm, env if preset else None, settings)
-        outcome = start(setup, env, out, module=module, quiet=quiet)
+                env, settings = with_env(algorithm, env, settings)
+            setup = _setup.over_preset(algorithm, env if preset else None, settings)
+            outcome = start(setup, env, out, module=module, quiet=quiet)
     if outcome.stopped_by:  # or a script's loop over seeds would go on to the next
         signal.raise_signal(outcome.stopped_by)
     return outcome.policy
@@ -78,6 +85,7 @@ def start(
 ) -> "Outcome":
     if out is not None:
         RunFolder.check_free(out)
+    _check_sizes(setup)
     _setup.check_sources(setup, env)
 
     from rl_engine.recipes._assembly import carry_out
@@ -100,12 +108,14 @@ def proceed(
         if saved["algorithm"] != algorithm:
             raise UserError(f"cannot resume a run of {saved['algorithm']} as {algorithm}")
         before = _saved.settings(saved, run)
-        setup = _setup.exact(algorithm, {**before.flat, **given})
-        _compare(before.flat, setup.flat)
+        named = {*given, *["env"] * (env is not None), *["opponent"] * ("stages" in given)}
+        trusting.check(saved, run, *{"env", "module", "opponent", *trusting.CONNECTIONS} - named)
+        address = with_variables({k: v for k, v in before.flat.items() if k == "ray_address"})
+        setup = _setup.exact(algorithm, {**before.flat, **address, **given})
+        CHANGES.compare(before.flat, setup.flat, "start a new run")
         if bool(before.store) != bool(setup.store):
-            raise UserError(
-                f"cannot resume: the run began with{'out' * (not before.store)} a store"
-            )
+            how = "with" if before.store else "without"
+            raise UserError(f"cannot resume: the run began {how} a store")
         if bool(saved["custom"].get("module")) != (module is not None):
             was = saved["custom"].get("module")
             raise UserError(
@@ -131,18 +141,13 @@ def _env_of(saved: Mapping[str, Any], setup: _setup.Setup) -> Any:
     return stand_in(setup.further["data"].data)
 
 
-def _compare(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
-    changes = {
-        name: f"{name} was {old[name]!r} and is now {value!r}"
-        for name, value in new.items()
-        if name not in _FREE
-        and old[name] != value
-        and not (name in _MOVABLE and old[name] and value)
-    }
-    if refused := [change for name, change in changes.items() if name not in _INEXACT]:
-        raise UserError(
-            f"cannot resume with other settings: {'; '.join(refused)}. Restore them, or start a "
-            "new run"
-        )
-    for change in changes.values():
-        _log.warning("%s, so the run may differ from an uninterrupted one", change)
+def _check_sizes(setup: _setup.Setup) -> None:
+    """The sizes are lower bounds, in bytes: of an env, a step in a rollout, and a process."""
+    settings, count = setup.flat, setup.env.num_envs
+    if not setup.collectors:
+        check_fits("num_envs", count, 256)
+        steps = count * settings.get("rollout_steps", 1)
+        check_fits("num_envs times rollout_steps", steps, 0 if "cuda" in setup.run.device else 16)
+    check_fits("num_envs times frame_stack", count * setup.env.frame_stack, 16)
+    check_fits("workers", setup.env.workers, 10**7)
+    check_fits("eval_episodes", setup.run.eval_episodes, 64)

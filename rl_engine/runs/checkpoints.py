@@ -21,18 +21,24 @@ class _DamagedError(Exception):
 
 
 def read_checkpoint(
-    path: str | os.PathLike[str], only: str | None = None
+    path: str | os.PathLike[str], only: str | None = None, step: int | None = None
 ) -> tuple[int, Any] | None:
     """The newest whole checkpoint of a run as `(step, state)`, or None if it has none yet.
 
     Safe while the run is training: it takes no lock and writes nothing. Tensors are mapped from
     the files, so those that are never used cost no memory. Those that were sharded over ranks
     are put together in memory, so name the `only` key of the state that is wanted, if there is one.
+    With `step` it is the checkpoint of that step, or None if the run does not keep it.
     """
     from rl_engine.runs import _state
 
     read = partial(_state.read, copy=False, only=only)
-    return load(Path(path).expanduser(), owner=False, read=read)
+    return load(Path(path).expanduser(), owner=False, read=read, wanted=step)
+
+
+def steps(run: Path) -> list[int]:
+    """The steps of the checkpoints that a run keeps, oldest first."""
+    return [step for step, _ in _newest_first(run)][::-1]
 
 
 def path_of(run: Path, step: int) -> Path:
@@ -55,7 +61,7 @@ def save(
         if add_files:
             add_files(folder)
         _state.write(folder, state, with_shards=add_files is not None)
-        files = {file.name: _describe(file) for file in sorted(folder.iterdir())}
+        files = {file.name: describe(file) for file in sorted(folder.iterdir())}
         manifest = {"format_version": FORMAT_VERSION, "step": step, "files": files}
         (folder / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n")
     with _disk.writing(run):
@@ -67,19 +73,21 @@ def save(
 
 
 def load(
-    run: Path, *, owner: bool, read: Callable[[Path], Any] | None = None
+    run: Path, *, owner: bool, read: Callable[[Path], Any] | None = None, wanted: int | None = None
 ) -> tuple[int, Any] | None:
     """The owner, who holds the lock, gets its own copy and moves damaged checkpoints aside."""
     from rl_engine.runs import _state
 
     damaged: dict[Path, str] = {}
     for step, folder in _newest_first(run):
+        if wanted not in (None, step):
+            continue
         try:
             _verify(folder, step)
             state = read(folder) if read else _state.read(folder, copy=owner)
         except Exception as error:
             if not folder.exists():  # a live run pruned it, so there is a newer one
-                return load(run, owner=owner, read=read)
+                return load(run, owner=owner, read=read, wanted=wanted)
             if not isinstance(error, _DamagedError):
                 raise
             damaged[folder] = f"checkpoint {folder} is damaged ({error})"
@@ -91,9 +99,22 @@ def load(
         return step, state
     if damaged:
         raise UserError(
-            f"{'; '.join(damaged.values())}. There is no other to use; "
-            f"delete {run / 'checkpoints'} to resume from the beginning"
+            f"{'; '.join(damaged.values())}. There is no other to use. "
+            f"{way_to_start_from(run) or f'Delete {run} to train from the beginning'}"
         )
+    return None
+
+
+def way_to_start_from(run: Path) -> str | None:
+    """How a new run can start from the weights that `run` holds outside its checkpoints, if any."""
+    for name, flags in (
+        ("policy.safetensors", f"--init-from {run}"),
+        ("best.safetensors", f"--init-from {run} --init-best"),
+        ("model", f"--model {run / 'model'}"),
+        ("best", f"--model {run / 'best'}"),
+    ):
+        if (run / name).is_file() or any((run / name).glob("*.safetensors")):
+            return f"To go on from its {name}, start a new run with {flags}"
     return None
 
 
@@ -117,7 +138,7 @@ def _verify(folder: Path, step: int) -> None:
         if manifest["step"] != step:
             raise _DamagedError(f"its manifest is for step {manifest['step']}")
         for name, expected in manifest["files"].items():
-            if _describe(folder / name) != expected:
+            if describe(folder / name) != expected:
                 raise _DamagedError(f"{name} does not match its size and checksum")
     except UserError:
         raise
@@ -129,7 +150,7 @@ def _verify(folder: Path, step: int) -> None:
         raise _DamagedError("manifest.json is not valid") from error
 
 
-def _describe(path: Path) -> dict[str, int]:
+def describe(path: Path) -> dict[str, int]:
     checksum = 0
     with open(path, "rb", buffering=0) as file:
         while block := file.read(1 << 18):

@@ -3,22 +3,25 @@
 import json
 import os
 import platform
+import uuid
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from rl_engine import __version__
+from rl_engine import __version__, _secrets
 from rl_engine.errors import UserError
-from rl_engine.runs import _disk, _jsonl, checkpoints
+from rl_engine.runs import _disk, _jsonl, checkpoints, dependencies, trust
 from rl_engine.runs._events import EventFile, position
 from rl_engine.runs._lock import Lock
 
 _LOGS = ("metrics.jsonl", "samples.jsonl")
+_STARTING_POINT = ("base", "initial-adapter")
 _WRITTEN = (
-    *("config.json", *_LOGS, "checkpoints", "model"),
+    *("config.json", *_LOGS, "checkpoints", "model", "best", *_STARTING_POINT),
     *("policy.safetensors", "best.safetensors", "league.json", "pool.safetensors"),
 )
+_MAY_HOLD_SECRETS = ("env_kwargs", "stages", "vllm_url", "vllm_options", "ray_address")
 
 
 def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -35,6 +38,44 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise UserError(f"{path} holds no run: its config.json was not written by rl-engine")
     checkpoints.check_version(config["format_version"], file)
     return config
+
+
+def read_description(run: Path) -> dict[str, Any]:
+    """A run's `config.json`, with the paths of files that have moved with it brought up to date."""
+    return dependencies.relocated(read_config(run), run)
+
+
+def stamped(
+    description: Mapping[str, Any], run: Path, untrusted: Collection[str] = ()
+) -> dict[str, Any]:
+    """The `config.json` of a run that this user starts or resumes in `run`.
+
+    It has no secrets, and the code that it names is on record as trusted, but for those roles.
+    """
+    config = json.loads(json.dumps(description, default=_jsonl.plain))
+    places = [(config.get(x, {}), key) for x in ("config", "workers") for key in _MAY_HOLD_SECRETS]
+    places = [(table, key) for table, key in places if key in table]
+    rewards, code = config.get("rewards", []), dependencies.code_of(config)
+    places += [(rewards, i) for i in range(len(rewards)) if f"reward {i + 1}" in code]
+    concealed = _secrets.conceal([table[key] for table, key in places])
+    for (table, key), value in zip(places, concealed, strict=True):
+        table[key] = value
+    config |= {"id": uuid.uuid4().hex, "location": os.path.abspath(run.expanduser())}
+    trust.remember(config, but=untrusted)
+    return config
+
+
+def check_restart(run: Path) -> None:
+    """Raise if a run that has no checkpoint holds weights, which starting again would replace.
+
+    The best weights are no obstacle, since only better ones replace them.
+    """
+    if (run / "policy.safetensors").exists() or any(run.glob("model/*.safetensors")):
+        way = checkpoints.way_to_start_from(run)
+        raise UserError(
+            f"cannot resume {run}: it has no checkpoint, and starting again from step 0 would "
+            f"replace its trained weights. {way}"
+        )
 
 
 def read_metrics(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
@@ -55,7 +96,10 @@ class RunFolder:
 
     @staticmethod
     def check_free(path: str | os.PathLike[str]) -> None:
-        """Raise unless a new run can start in `path` without replacing anything."""
+        """Raise unless a new run can start in `path` without replacing anything.
+
+        A run that ended before its first step holds nothing but its settings, and may be replaced.
+        """
         folder = Path(path).expanduser().absolute()
         nearest = next(place for place in (folder, *folder.parents) if os.path.lexists(place))
         if not nearest.is_dir():
@@ -64,12 +108,15 @@ class RunFolder:
             raise UserError(f"cannot write a run to {path}: no permission to write in {nearest}")
         if taken := [name for name in _WRITTEN if os.path.lexists(folder / name)]:
             try:
-                read_config(folder)
+                config = read_config(folder)
             except UserError:
                 raise UserError(
                     f"{path} already holds {', '.join(taken)}, which a new run would overwrite. "
                     "Choose another folder"
                 ) from None
+            untrained = ("config.json", *(_STARTING_POINT if "id" in config else ()))
+            if all(name in untrained or _is_empty(folder / name) for name in taken):
+                return
             raise UserError(
                 f"{path} already holds a run. Continue it with `rl-engine resume {path}` "
                 "(resume=True in Python), or choose another folder"
@@ -90,6 +137,9 @@ class RunFolder:
         run = cls(path)
         try:
             cls.check_free(path)  # another process may have come and gone before we had the lock
+            with _disk.writing(run.path):
+                for leftover in filter(Path.is_dir, map(run._file, _STARTING_POINT)):
+                    _disk.remove_folder(leftover)
             run.update_config(
                 {**config, "format_version": checkpoints.FORMAT_VERSION, "versions": versions}
             )
@@ -193,3 +243,7 @@ class RunFolder:
     def _start_events(self, first: int) -> EventFile:
         self._events = EventFile(self._file("."), first)
         return self._events
+
+
+def _is_empty(path: Path) -> bool:
+    return not os.listdir(path) if path.is_dir() else path.is_file() and not path.stat().st_size

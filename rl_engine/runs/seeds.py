@@ -4,6 +4,8 @@ import hashlib
 import json
 import operator
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -30,6 +32,16 @@ def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.manual_seed(seed % 2**64)
+
+
+@contextmanager
+def own_generators() -> Iterator[None]:
+    """Put the global generators back after the block, as the caller left them."""
+    state = rng_state()
+    try:
+        yield
+    finally:
+        set_rng_state(state)
 
 
 def rng_state() -> dict[str, Any]:

@@ -8,8 +8,8 @@ from rl_engine.runs import RunFolder
 
 
 def make_run(path, **config):
-    names = {"algorithm": "grpo", "model": "m", "tokenizer": None, "data": "d.jsonl"}
-    rest = {"eval_data": None, "rewards": ["r.py:f"], "custom": {}, "config": config}
+    names = {"algorithm": "grpo", "model": "owner/m", "tokenizer": None, "data": "d.jsonl"}
+    rest = {"eval_data": None, "rewards": ["length"], "custom": {}, "config": config}
     RunFolder.create(path, names | rest).close()
     return str(path)
 
@@ -28,7 +28,13 @@ def test_the_limits_of_vllm_can_be_changed(tmp_path, monkeypatch):
     ]
 
 
-@pytest.mark.parametrize("flag", ["--vllm-url", "--vllm-timeout", "--max-logprob-gap"])
-def test_other_runs_refuse_them(flag, tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [
+        ("--vllm-url", "vllm_url must be unset without rollout vllm-server"),
+        ("--eval-episodes", "--eval-episodes does not apply to resuming a run of grpo"),
+    ],
+)
+def test_other_runs_refuse_them(flag, cause, tmp_path, capsys):
     assert main(["resume", make_run(tmp_path / "run"), flag, "1"]) == 2
-    assert f"{flag} applies only to a run with vLLM" in capsys.readouterr().err
+    assert cause in capsys.readouterr().err

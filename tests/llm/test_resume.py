@@ -146,16 +146,16 @@ def test_a_schedule_keeps_its_first_horizon(tmp_path, caplog):
     trainer(tmp_path, steps=4, resume=True, **settings).train()
     rates = [line["lr"] for line in naive.read_lines(tmp_path / "metrics.jsonl")]
     assert rates == pytest.approx([0.004, 0.003, 0.002, 0.002])
-    assert "the schedule ends at step 2" in caplog.text
+    assert "the linear schedule ends at 2 steps" in caplog.text
     assert json.loads((tmp_path / "config.json").read_text())["config"]["steps"] == 4
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"lr": 0.5}, "lr was 0.003 and is now 0.5"),
+        ({"kl_coef": 0.5}, "kl_coef was 0.2 and is now 0.5"),
         ({"data": tiny.PROMPTS[::-1]}, "the data .* has changed"),
-        ({"advantage_fn": torch.tanh}, "advantage_fn was None and is now tanh"),
+        ({"advantage_fn": torch.tanh}, "advantage_fn was None and is now 'a function'"),
         ({"steps": 1}, "already at step 2"),
         ({"policy": tiny.model(intermediate_size=16)}, "another model: .*down_proj"),
         ({"resume": False}, "already holds a run"),

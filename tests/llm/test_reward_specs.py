@@ -84,11 +84,42 @@ def test_mistakes(write, spec, source, cause):
 
 
 def test_a_function_or_a_class_takes_arguments(write, tmp_path):
-    write("a (1)/judges.py", "def f(n=0, s: str = '', x=0): return n, s, x")
+    write("a (1)/judges.py", "def f(score, n=0, s: str = '', x=0): return n, s, x")
     write("single.py", "class C:\n    def __init__(s, n): s.n = n\n    def __call__(s): return s.n")
     spec = Rewards("a (1)/judges.py:f(n=2.5, s=007, x='a:b, c')").specs[0]
     assert spec.startswith(str(tmp_path))
-    assert load_reward(spec)() == (2.5, "007", "a:b, c")
+    assert load_reward(spec)(score=1) == (2.5, "007", "a:b, c")
     assert load_reward("single.py:C(3)")() == 3
-    with pytest.raises(UserError, match=r"'m'\. Its arguments are: n, s, x"):
+    with pytest.raises(UserError, match=r"'m'\. Its arguments are: score, n, s, x"):
         load_reward("a (1)/judges.py:f(m=1)")
+
+
+@pytest.mark.parametrize(
+    ("spec", "reward"),
+    [
+        ("make(n=2)", 2),
+        ("make(3)", 3),
+        ("make(2, times=4)", 8),
+        ("defaults()", 5),
+        ("annotated", 6),
+        ("plain(n=7)", 7),
+        ("by_keyword(n=9)", 9),
+    ],
+)
+def test_a_factory_is_called_and_a_reward_is_not(spec, reward, write):
+    write(
+        "judges.py",
+        "from typing import Callable\n"
+        "def make(n, times=1): return lambda completions: [n * times]\n"
+        "def defaults(n=5): return make(n)\n"
+        "def annotated(**options) -> Callable: return make(6)\n"
+        "def plain(completions=None, n=0): return [n]\n"
+        "def by_keyword(n, **columns): return [n]\n",
+    )
+    assert load_reward(f"judges.py:{spec}")(completions=["a"]) == [reward]
+
+
+def test_trls_factory():
+    reward = load_reward("trl.rewards:get_repetition_penalty_reward(ngram_size=3)")
+    # Five of the six trigrams repeat the first.
+    assert reward(completion_ids=[[1] * 8, [1, 2, 3, 4]]) == pytest.approx([-5 / 6, 0])

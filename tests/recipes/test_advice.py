@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from rl_engine import algorithms, nn
+from rl_engine.errors import UserError
 from rl_engine.nn.values import Returns
-from rl_engine.recipes._advice import advise
+from rl_engine.recipes._advice import advise, check_schedule
 from rl_engine.recipes._setup import over_preset
 from rl_engine.recipes.presets import PRESETS
 
@@ -19,19 +20,24 @@ from rl_engine.recipes.presets import PRESETS
         ("sac", {"noise_std": 0.3}, "noise_std does nothing while exploration is policy"),
         ("sac", {"noise_std": 0.3, "exploration": ("policy", "gaussian")}, None),
         ("dqn", {"steps": 1000}, "learning_starts is 1000 and steps only 1000"),
-        ("td3", {"steps": 200_000, "actor_schedule": "cosine"}, "cosine schedule ends at 100,000"),
     ],
 )
 def test_settings_that_do_nothing_are_named(algorithm, given, warning, caplog):
-    advise(over_preset(algorithm, None, given), 100_000)
+    advise(over_preset(algorithm, None, given))
     assert warning in caplog.text if warning else not caplog.text
+
+
+def test_an_actors_own_decay_counts():
+    settings = over_preset("td3", None, {"steps": 200_000, "actor_schedule": "cosine"}).flat
+    with pytest.raises(UserError, match="cosine schedule ends at 100,000"):
+        check_schedule(settings, 100_000)
 
 
 def test_no_preset_is_warned_of(caplog):
     for algorithm, table in PRESETS.items():
         for env in table:
-            advise(over_preset(algorithm, env, {}), 10**7)
-    advise(over_preset("dqn", "CartPole-v1", {"exploration": "boltzmann"}), 10**7)
+            advise(over_preset(algorithm, env, {}))
+    advise(over_preset("dqn", "CartPole-v1", {"exploration": "boltzmann"}))
     assert not caplog.text
 
 

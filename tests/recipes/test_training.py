@@ -105,21 +105,23 @@ def test_steps_after_the_last_checkpoint_are_redone_and_logged_once(tmp_path):
     assert [int(path.name[5:]) for path in kept] == [3, 5, 7]
     for _ in range(3):  # the last time, none is left
         shutil.rmtree(kept.pop())
+        if not kept:  # as after a kill before the first checkpoint
+            (tmp_path / "policy.safetensors").unlink()
         copy = shutil.copytree(tmp_path, tmp_path.parent / f"{tmp_path.name}-{len(kept)}")
         rl_engine.train("ppo", "CartPole-v1", out=copy, resume=True)
         assert outcome(copy) == whole
 
 
 def test_a_longer_total_keeps_the_schedules_horizon(tmp_path, caplog):
-    train("CartPole-v1", tmp_path, schedule="linear")
+    train("CartPole-v1", tmp_path, schedule="linear", lr=0.01, final_lr_fraction=0.5)
     before = outcome(tmp_path)
     rl_engine.train("ppo", "CartPole-v1", out=tmp_path, resume=True)
     assert outcome(tmp_path) == before
     rl_engine.train("ppo", "CartPole-v1", out=tmp_path, resume=True, steps=6 * ROLLOUT)
     saved = read_config(tmp_path)
     assert (saved["config"]["steps"], saved["schedule_horizon"]) == (6 * ROLLOUT, 4 * ROLLOUT)
-    assert [line["lr"] for line in read_metrics(tmp_path)[4:]] == [0, 0]
-    assert "ends at 192 steps, so later ones have lr 0 and learn nothing" in caplog.text
+    assert [line["lr"] for line in read_metrics(tmp_path)[4:]] == [0.005, 0.005]
+    assert "ends at 192 steps, so later ones stay at 0.5 of the learning rate" in caplog.text
     assert "--schedule-steps 288" in caplog.text
 
 
@@ -251,7 +253,7 @@ def finished(tmp_path_factory):
         ({"algorithm": "a2c"}, "a run of ppo as a2c"),
         ({"algorithm": "pop"}, "unknown algorithm 'pop'"),
         ({"env": "Acrobot-v1"}, "its observation_space is Box"),
-        ({"lr": 0.35}, "lr was .* and is now 0.35"),
+        ({"gamma": 0.35}, "gamma was .* and is now 0.35"),
         ({"steps": 3 * ROLLOUT}, "already at 192 steps"),
         ({"stpes": 1}, "did you mean 'steps'"),
         ({"n_steps": 1}, "it is called 'rollout_steps' here"),
@@ -300,7 +302,7 @@ def test_a_damaged_folder_is_named(finished, tmp_path):
     saved = read_config(run)
     with pytest.raises(UserError, match="without --eval-every"):
         rl_engine.load(run, best=True)
-    for key in saved.keys() - {"native_env", "device"}:
+    for key in saved.keys() - {"native_env", "device", "id", "location", "files"}:
         for others in ({k: v for k, v in saved.items() if k != key}, saved | {key: 0.35}):
             (run / "config.json").write_text(json.dumps(others))
             with pytest.raises(UserError):

@@ -30,6 +30,7 @@ def test_config_gets_versions_and_is_updated_by_key(run):
 
 
 def test_a_run_is_never_overwritten(run):
+    run.log({"step": 1})
     run.close()
     with pytest.raises(UserError, match=r"already holds a run.*rl-engine resume"):
         RunFolder.create(run.path, {"algorithm": "other"})

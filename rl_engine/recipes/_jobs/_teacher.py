@@ -1,6 +1,5 @@
 """A trained policy that tells a student its distribution over the actions."""
 
-import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -49,8 +48,7 @@ class Teacher:
         )
         self._viewer, self._device = Viewer(policy.pipeline), policy.device
         self._state: Tensor | None = None
-        digest = hashlib.sha256(_weights.encode(_weights.of(policy), {})).hexdigest()
-        self.identity = Unchanged(f"the teacher in {run}", digest)
+        self.identity = Unchanged(f"the teacher in {run}", _weights.fingerprint(policy))
 
     @torch.no_grad()
     def __call__(self, observations: Nested, starts: Tensor) -> Tensor:

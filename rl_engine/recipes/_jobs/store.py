@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from typing import Any
 
-from rl_engine import __version__
+from rl_engine import __version__, _secrets
 from rl_engine.distributed._receiver import Receiver
 from rl_engine.distributed.store import StoreConfig, connect
 from rl_engine.distributed.store._feed import Interrupted, StoreFeed
@@ -101,7 +101,7 @@ def _describe(given: Materials, job: Job) -> dict[str, Any]:
         "env": given.source if is_id else None,
         "env_name": task.name,
         "num_envs": task.num_envs,
-        "config": settings | {"module": None},
+        "config": settings | {"module": None, "env_kwargs": _secrets.conceal(setup.env.env_kwargs)},
         "custom": {"module": "the trainer's module" if has_module else None},
         "observation_space": spaces.to_json(task.observation_space),
         "action_space": spaces.to_json(task.action_space),

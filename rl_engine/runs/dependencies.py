@@ -1,0 +1,127 @@
+"""The files that a run depends on: where they are after a move, and whether they have changed.
+
+`config.json` holds absolute paths, the `location` of the run folder when they were written, and
+under `files` a hash of each piece of code.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rl_engine import _sources
+
+_log = logging.getLogger(__name__)
+
+_PATH_KEYS = ("env", "model", "tokenizer", "data", "eval_data", "rewards", "tools", "environment")
+_PATH_SETTINGS = ("module", "data", "teacher", "init_from", "stages")
+_QUOTED_PATH = re.compile(r'(?<=")/[^"]*(?=")')  # in classifier("...") and in a stage's opponent
+_DOTTED_MODULE = re.compile(r"[A-Za-z_]\w*(\.\w+)+")
+
+
+def code_of(config: Mapping[str, Any]) -> dict[str, str]:
+    """The code that a run's config names, by role: `env`, `module`, `reward 1` and so on."""
+    settings, environment = _table(config.get("config")), _table(config.get("environment"))
+    named = {"env": config.get("env"), "module": settings.get("module")}
+    named["environment"] = environment.get("spec")
+    for role, specs in (
+        ("reward", config.get("rewards")),
+        ("tool", config.get("tools")),
+        ("opponent", _opponents(settings.get("stages"))),
+    ):
+        specs = specs if isinstance(specs, list | tuple | dict) else [specs]
+        named |= {f"{role} {number}": spec for number, spec in enumerate(specs, 1)}
+    if isinstance(env := named["env"], str) and _DOTTED_MODULE.fullmatch(env):
+        named["env"] = f"{env}:env"  # a PettingZoo module
+    return {
+        role: spec
+        for role, spec in named.items()
+        if isinstance(spec, str) and ":" in _sources.split_call(spec)[0]
+    }
+
+
+def hash_of(spec: str) -> str | None:
+    """A hash of the file that `spec` names and of those beside it that it imports."""
+    files = _sources.source_files(_sources.absolute_spec(_sources.split_call(spec)[0]))
+    digests = [
+        hashlib.sha256(file.read_bytes()).digest() for file in files if os.access(file, os.R_OK)
+    ]
+    return hashlib.sha256(b"".join(digests)).hexdigest() if digests else None
+
+
+def hashes(config: Mapping[str, Any]) -> dict[str, str]:
+    """What `config.json` holds as `files`."""
+    return {role: found for role, spec in code_of(config).items() if (found := hash_of(spec))}
+
+
+def report_changes(old: Mapping[str, Any], new: Mapping[str, Any], *roles: str) -> None:
+    """Warn of each file of `new` whose hash is not the one in `old`, among `roles` or all."""
+    known = _table(old.get("files"))
+    for role, spec in code_of(new).items():
+        wanted = role in known and (not roles or role.split()[0] in roles)
+        if wanted and (now := hash_of(spec)) not in (None, known[role]):
+            _log.warning(
+                "%s, the file of the %s, or a module beside it that it imports, has changed since "
+                "the run was last started (hash %.8s, now %.8s). It is used as it is now",
+                _sources.split_call(spec)[0].rpartition(":")[0],
+                role.split()[0],
+                known[role],
+                now,
+            )
+
+
+def relocated(config: Mapping[str, Any], run: Path) -> dict[str, Any]:
+    """The config of the run that is now in `run`, with the paths of files that moved with it.
+
+    A file that has the same place relative to the run as before wins over the original.
+    """
+    old, new = config.get("location"), os.path.abspath(run.expanduser())
+    if not isinstance(old, str) or os.path.realpath(old) == os.path.realpath(new):
+        return dict(config)
+    moves = list(
+        zip([Path(old), *Path(old).parents], [Path(new), *Path(new).parents], strict=False)
+    )
+
+    def path(text: str) -> str:
+        for before, now in moves:
+            if f"{text}/".startswith(prefix := os.path.join(before, "")):
+                beside = os.path.join(now, text[len(prefix) :]).rstrip("/")
+                return beside if _exists(beside) else text
+        return text
+
+    def walk(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: walk(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [walk(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        return path(value) if value[:1] == "/" else _QUOTED_PATH.sub(lambda m: path(m[0]), value)
+
+    moved = {**config, **{key: walk(config[key]) for key in _PATH_KEYS if key in config}}
+    if settings := _table(config.get("config")):
+        paths = {key: walk(settings[key]) for key in _PATH_SETTINGS if key in settings}
+        moved["config"] = {**settings, **paths}
+    return moved
+
+
+def _exists(text: str) -> bool:
+    """`text` is a path, a spec, or a dataset's folder with a `:subset` or an `@split`."""
+    folder = re.sub(r"[:@][^/]*$", "", text)
+    return os.path.exists(text) or os.path.isdir(folder) or bool(_sources.source_files(text))
+
+
+def _opponents(stages: Any) -> list[Any]:
+    try:
+        tables = json.loads(stages) if isinstance(stages, str) else stages
+        return [_table(stage).get("opponent") for stage in tables]
+    except (TypeError, ValueError, RecursionError):  # The settings' own check reports it.
+        return []
+
+
+def _table(value: Any) -> Mapping[str, Any]:
+    return value if isinstance(value, Mapping) else {}

@@ -1,0 +1,49 @@
+"""Turns a lack of memory into a message that names the settings to lower."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rl_engine._sources import describe
+from rl_engine.errors import UserError
+
+# torch raises a plain RuntimeError on the CPU, and sizes may overflow before they are allocated.
+_TOO_LARGE = re.compile(
+    "can't allocate memory|Cannot allocate memory|out of memory|bad_alloc|calculation overflowed"
+    "|multiplication overflow|Overflow when unpacking|array is too big|Maximum allowed dimension"
+)
+
+
+@contextmanager
+def naming_lack_of_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except (MemoryError, RuntimeError, ValueError, TypeError) as error:
+        typed = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+        if not typed and not _TOO_LARGE.search(str(error)):
+            raise
+        raise UserError(f"out of memory. {advice}. {describe(error)}") from error
+
+
+def check_fits(what: str, count: int, least_bytes: int) -> None:
+    """Refuse a `count` of things that cannot fit, before making them seems to hang."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if count * least_bytes > memory:
+        raise UserError(
+            f"{what} is {count:,}, which needs more than this machine's {memory / 1e9:,.0f} GB of "
+            "memory. Lower it"
+        )
+
+
+def check_samples_fit(config: Any) -> None:
+    """Check a language model's config. A sample's tokens, text and scores take at least 2 kB."""
+    if hasattr(config, "group_size"):
+        count = config.prompts_per_step * config.group_size
+        check_fits("prompts_per_step times group_size", count, 2000)
+        check_fits("eval_samples", config.eval_samples, 2000)
+    else:
+        check_fits("prompts_per_step", config.prompts_per_step, 2000)

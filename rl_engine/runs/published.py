@@ -1,0 +1,71 @@
+"""The language models that a run keeps as folders, `model/` and `best/`.
+
+Each has a manifest with its step and the checksums of its weights. Its other files may be edited.
+"""
+
+import itertools
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rl_engine.errors import UserError
+from rl_engine.runs import _disk, checkpoints
+
+LATEST, BEST = "model", "best"
+MANIFEST = "rl_engine.json"
+
+
+def write_manifest(folder: Path, facts: Mapping[str, Any]) -> None:
+    files = {file.name: checkpoints.describe(file) for file in sorted(folder.glob("*.safetensors"))}
+    (folder / MANIFEST).write_text(json.dumps({**facts, "files": files}, indent=2) + "\n")
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """Empty if there is no such folder, or if it has no manifest."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        return {**manifest, "step": int(manifest["step"]), "files": dict(manifest["files"])}
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise UserError(f"cannot read {folder / MANIFEST}: {error!r}") from None
+
+
+def verify(folder: Path) -> None:
+    """Raise if the folder has a manifest, and weights that do not match it."""
+    for name, expected in read_manifest(folder).get("files", {}).items():
+        file = folder / Path(name).name
+        if not file.is_file() or checkpoints.describe(file) != expected:
+            raise UserError(
+                f"{file} is damaged: it does not match its size and checksum. If you replaced it "
+                f"yourself, delete {folder / MANIFEST}"
+            )
+
+
+def set_aside(folder: Path) -> Path:
+    """Rename a model's folder after its step, so that another can take its name."""
+    name = f"{folder.name}-step-{read_manifest(folder)['step']}"
+    names = (name + f"-{n}" * (n > 1) for n in itertools.count(1))
+    aside = next(x for x in map(folder.with_name, names) if not os.path.lexists(x))
+    with _disk.writing(aside):
+        return folder.rename(aside)
+
+
+def copy_model(source: Path, target: Path) -> None:
+    """Fill `target` with the model in `source`. Its weights are hard links, if those work."""
+    for file in source.iterdir():
+        if file.is_dir():
+            shutil.copytree(file, target / file.name)
+        elif file.suffix != ".safetensors" or not _link(file, target / file.name):
+            shutil.copy(file, target)
+
+
+def _link(source: Path, target: Path) -> bool:
+    try:
+        os.link(source, target)
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,74 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rl_engine import _secrets
+from rl_engine._sources import with_variables
+from rl_engine.errors import UserError
+
+
+@pytest.fixture(autouse=True)
+def _none_seen(monkeypatch):
+    monkeypatch.setattr(_secrets, "_seen", {})
+
+
+@pytest.mark.parametrize(
+    ("text", "stored"),
+    [
+        ("j.py:f(api_key=sk-1)", "j.py:f(api_key=${RL_ENGINE_SECRET_API_KEY})"),
+        ("j.py:f(n=1, token='a,b c')", "j.py:f(n=1, token='${RL_ENGINE_SECRET_TOKEN}')"),
+        ("j.py:f(password=two words, n=1)", "j.py:f(password=${RL_ENGINE_SECRET_PASSWORD}, n=1)"),
+        ("j.py:F(sk-abc)", "j.py:F(${RL_ENGINE_SECRET_KEY})"),
+        ("j.py:f(openai_key=Zx81mQ)", "j.py:f(openai_key=${RL_ENGINE_SECRET_OPENAI_KEY})"),
+        ("j.py:f(url=http://a:pw@h/)", "j.py:f(url=http://a:${RL_ENGINE_SECRET_PASSWORD}@h/)"),
+        (
+            '{"url": "http://h/?token=t1&n=2"}',
+            '{"url": "http://h/?token=${RL_ENGINE_SECRET_TOKEN}&n=2"}',
+        ),
+        ('{"a": {"X-Api-Key": "k"}}', '{"a": {"X-Api-Key": "${RL_ENGINE_SECRET_X_API_KEY}"}}'),
+        ('{"password": 1234}', '{"password": "${RL_ENGINE_SECRET_PASSWORD}"}'),
+    ],
+)
+def test_a_secret_becomes_a_reference(text, stored):
+    assert _secrets.conceal(text) == stored
+    assert _secrets.conceal(stored) == stored
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "/home/sk-1/task-2.py:f(key=answer, max_tokens=100, stop_token=END, eos_token=</s>)",
+        '{"obs_key": "image", "use_auth": true, "token": null, "keys": 3, "passable": "a1b2"}',
+        '{"credentials": {"n": 1}, "url": "http://host:80/a@b"}',
+    ],
+)
+def test_other_arguments_stay(text):
+    assert _secrets.conceal(text) == text
+
+
+def test_two_secrets_of_one_name_get_two_variables():
+    first, second, again = _secrets.conceal([f"f(api_key={x})" for x in ("one1", "two2", "one1")])
+    assert first == again != second
+
+
+def test_the_variable_that_holds_it_is_named(monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", "sk-1")
+    assert _secrets.conceal("j.py:f(api_key=sk-1)") == "j.py:f(api_key=${JUDGE_KEY})"
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(st.text(st.characters(codec="ascii", exclude_characters="\0$<*"), min_size=6))
+def test_json_stays_json_and_gets_its_secret_back(secret):
+    kwargs = {"n": 1, "api_key": secret, "name": "x"}
+    stored = json.loads(_secrets.conceal(json.dumps(kwargs)))
+    assert stored == kwargs | {"api_key": "${RL_ENGINE_SECRET_API_KEY}"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RL_ENGINE_SECRET_API_KEY", secret)
+        assert with_variables(stored) == kwargs
+
+
+def test_an_error_hides_a_secret_wherever_it_stands():
+    _secrets.remember('{"api_key": "hunter22"}')
+    assert str(UserError("401 for hunter22, not hunter222")) == "401 for ***, not hunter222"
