@@ -4,7 +4,7 @@ They are the kernels that autograd would call, on the same numbers, so the resul
 for bit. What is saved is the graph, the allocations and the repeated checks.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,9 +12,29 @@ from torch import Tensor
 
 from rl_engine import nn
 from rl_engine.algorithms._rollouts import Rows
+from rl_engine.nn._fast_paths import is_unmodified
 from rl_engine.ops.actor_critic.native import PreparedLoss
 from rl_engine.ops.actor_critic.terms import Targets, make_coefficients
 from rl_engine.ops.perceptron.native import PreparedPasses
+
+
+def can_chain(network: torch.nn.Module, optimizer: nn.Optimizer | None = None) -> bool:
+    """Whether `network` is made of unmodified MLPs, whose weights are all that `optimizer` has."""
+    modules = list(network.modules())
+    if not is_unmodified(*modules) or any(getattr(x, "activate_last", False) for x in modules):
+        return False
+    if optimizer is None:
+        return True
+    weights = [p for x in modules if isinstance(x, nn.MLP) for p in (*x.weights, *x.biases)]
+    weights += [p for name, p in network.named_parameters() if name.endswith("head.log_std")]
+    trained = list(map(id, optimizer._parameters.values()))
+    same = trained == list(map(id, network.parameters())) and {*trained} == {*map(id, weights)}
+    return same and is_unmodified(optimizer)
+
+
+def all_learn(parameters: Iterable[Tensor]) -> bool:
+    """Whether none of them is frozen or has a hook on its gradient."""
+    return all(p.requires_grad and not p._backward_hooks for p in parameters)
 
 
 class Chain:

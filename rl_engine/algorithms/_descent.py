@@ -7,17 +7,20 @@ import torch
 from torch import Tensor
 
 from rl_engine import backends, nn, ops
-from rl_engine.algorithms._chain import Chain
+from rl_engine.algorithms._chain import Chain, all_learn, can_chain
 from rl_engine.algorithms._rollouts import Rows
 from rl_engine.backends._selection import forced
 from rl_engine.errors import UserError
+from rl_engine.nn._fast_paths import Snapshot, fast_paths_skip, is_unmodified, overrides
+from rl_engine.nn._spaces import nest
 from rl_engine.nn.values import Returns
-from rl_engine.ops.actor_critic.reference import mean
-from rl_engine.ops.actor_critic.terms import STATS
+from rl_engine.ops.actor_critic.reference import loss_from_logprobs, mean
+from rl_engine.ops.actor_critic.terms import STATS, Targets, make_coefficients
 
 _METRICS = ("loss", *STATS, "grad_norm")
 
 
+@fast_paths_skip("_through_autograd", "_plain_loss")
 class Descent:
     """`evaluate`, then `step` unless the stats speak against it; `report` closes the update.
 
@@ -44,10 +47,21 @@ class Descent:
         self._chains: dict[object, Chain | None] = {}
         """By the kinds of minibatch that have run natively. The second of a kind makes one."""
         self._taken: list[Any] = []
+        self._checked, self._plain, self._own_logprobs = Snapshot(), False, False
+        self._lr, self._chainable = 0.0, False
+        self._chain: Chain | None = None
+        self._numbers: list[float] = []
+        self._result: Any = None
 
     def begin(self, lr: float) -> None:
         self._lr, self._taken = lr, []
-        self._chainable = not self._compiled_loss and self._network._is_plain()
+        network, optimizer = self._network, self._optimizer
+        if not self._checked.matches(self, network, optimizer):
+            self._checked, self._chains = Snapshot(self, network, optimizer), {}
+            self._own_logprobs = overrides(network.actor.head, "logprob_entropy")
+            eager = not self._compiled_loss and network.value_head is None
+            self._plain = eager and is_unmodified(self) and can_chain(network, optimizer)
+        self._chainable = self._plain and all_learn(optimizer._parameters.values())
 
     def evaluate(self, rows: Rows, **options: Any) -> Mapping[str, Tensor | float]:
         """The stats of the loss on these rows, with further `options` of the op."""
@@ -77,7 +91,7 @@ class Descent:
         # Copied now, since a CUDA graph's next run overwrites its outputs.
         numbers = torch.stack([loss.detach(), *stats.values(), norm])
         self._taken.append(numbers.tolist() if numbers.is_cpu else numbers)
-        del self._result
+        self._result = None
 
     def report(self) -> dict[str, float]:
         """Means over the steps since `begin`. This alone waits for a GPU."""
@@ -113,17 +127,40 @@ class Descent:
         outputs, values = self._network(observations, states, starts)
         head, value_head = self._network.actor.head, self._network.value_head
         returns = rest.pop("returns") if value_head else None
-        result = ops.actor_critic_loss(
-            head.condition(outputs, rest["draws"]),
-            layout=head.layout,
-            log_std=head.log_std,
-            values=values if "returns" in rest else None,
-            **self._options,
-            **rest,
-        )
+        fitted = values if "returns" in rest else None
+        if self._own_logprobs:
+            result = _loss_from_head(head, outputs, fitted, self._options | rest)
+        else:
+            result = ops.actor_critic_loss(
+                head.condition(outputs, rest["draws"]),
+                layout=head.layout,
+                log_std=head.log_std,
+                values=fitted,
+                **self._options,
+                **rest,
+            )
         if value_head is None or returns is None:
             return result
         # A distribution is fitted to the lambda-return, as one sample of it.
         value_loss = mean(value_head.loss(values, Returns(returns[..., None])), rest.get("mask"))
         loss = result.loss + self._options["value_coef"] * value_loss
         return ops.PolicyLoss(loss, result.stats | {"value_loss": value_loss.detach()})
+
+
+def _loss_from_head(
+    head: nn.ActionHead, outputs: Tensor, values: Tensor | None, arguments: dict[str, Any]
+) -> ops.PolicyLoss:
+    """`ops.actor_critic_loss`, with the log-probs and entropy of a head that computes its own."""
+    targets = Targets._make(arguments.pop(name, None) for name in Targets._fields)
+    allowed, draws, masks = arguments.pop("allowed", None), targets.draws, None
+    if targets.mask is not None:  # A row that does not count may hold anything.
+        counts = targets.mask[:, None]
+        outputs, draws = outputs.where(counts, 0.0), draws.where(counts, 0.0)
+        allowed = None if allowed is None else allowed | ~counts
+    if allowed is not None:
+        sizes = {part.path: part.mask_size for part in head._parts if part.mask_size}
+        masks = nest(zip(sizes, allowed.split([*sizes.values()], 1), strict=True))
+    logprobs, entropy = head.logprob_entropy(outputs, draws, masks)
+    coefficients = make_coefficients(**arguments)
+    loss, stats = loss_from_logprobs(logprobs, entropy, values, targets, coefficients)
+    return ops.PolicyLoss(loss, dict(zip(STATS, stats.unbind(), strict=True)))

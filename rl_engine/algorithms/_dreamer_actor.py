@@ -37,7 +37,7 @@ class DreamerActor(torch.nn.Module):
         encoder: Custom | world.ObservationEncoder
         if source is None:
             encoder = world.ObservationEncoder(observation_space, **shape)
-        elif (encoder := Custom(source, observation_space, action_space, copied=False)).whole:
+        elif (encoder := Custom(source, observation_space, action_space)).whole:
             raise UserError("Dreamer needs a module that gives features, not a pair")
         state_size = sizes.memory_size + sizes.latents * sizes.classes
         self.policy = policy = world.LatentPolicy(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rl_engine import nn
+from rl_engine.algorithms._chain import can_chain
 from rl_engine.algorithms._off_policy import Sample
 from rl_engine.algorithms._td_chain import TDChain
 from rl_engine.errors import UserError
@@ -19,13 +20,8 @@ from rl_engine.ops.perceptron.native import PreparedPasses
 
 
 class QChain(TDChain):
-    def __init__(self, actor: nn.Actor, target: Tower, *, double: bool, huber: bool) -> None:
-        super().__init__(actor.tower.parameters(), huber=huber)
-        self._online, self._target, self._head = actor.tower, target, actor.head
-        self._double = double
-
-    def _is_plain(self) -> bool:
-        return self._online._is_plain()
+    def _networks(self) -> tuple[nn.Actor, Tower]:
+        return self._algorithm.actor, self._algorithm._target
 
     def __call__(
         self, sample: Sample, actions: Tensor
@@ -61,11 +57,16 @@ class QChain(TDChain):
         return online.gradients, torch.from_numpy(np.abs(errors)), metrics
 
     def _prepare(self, sample: Sample) -> bool:
-        mlps: list[Any] = [self._online.mlp, self._target.mlp]
+        actor, target = self._networks()
+        if not (can_chain(actor.tower, self._optimizers["critic"]) and can_chain(target)):
+            return False
+        self._online, self._head = actor.tower, actor.head
+        self._double = self._algorithm.config.double
+        mlps: list[Any] = [actor.tower.mlp, target.mlp]
         x, activation = self._online.encode(sample["observations"]), mlps[0].activation
         if select_mlp(x, mlps[0].weights, mlps[0].biases, activation)[0] != "native":
             return False
-        self._passes = [PreparedPasses(len(x), m.weights, m.biases, activation) for m in mlps]
+        self._passes = [PreparedPasses(len(x), m.weights, m.biases, m.activation) for m in mlps]
         self._outputs = [passes.out.numpy() for passes in self._passes]
         self._upstream = torch.empty_like(self._passes[0].out)
         self._slopes = self._upstream.numpy()

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from rl_engine import nn
+from rl_engine.algorithms._chain import can_chain
 from rl_engine.algorithms._off_policy import Sample
 from rl_engine.algorithms._td_chain import TDChain
 from rl_engine.nn.q_networks import Critics
@@ -33,26 +34,11 @@ class _Draw(NamedTuple):
 
 
 class SoftChain(TDChain):
-    """The critics must have one number for a value. It draws just what autograd's path does."""
+    """SAC's update for scalar critics. It draws the same random numbers as autograd's path."""
 
-    def __init__(
-        self,
-        actor: nn.Actor,
-        critics: Critics,
-        targets: Critics,
-        generator: torch.Generator,
-        *,
-        huber: bool,
-    ) -> None:
-        super().__init__([*actor.tower.parameters(), *critics.parameters()], huber=huber)
-        self._actor, self._generator = actor, generator
-        self._mlps: list[Any] = [actor.tower.mlp, *critics.mlps, *targets.mlps]
-        self._modules = [critics, targets, *self._mlps]
-
-    def _is_plain(self) -> bool:
-        if type(self._actor) is not SquashedGaussian or not self._actor.tower._is_plain():
-            return False
-        return not any(m._forward_hooks or m._forward_pre_hooks for m in self._modules)
+    def _networks(self) -> tuple[nn.Actor, Critics, Critics]:
+        algorithm = self._algorithm
+        return algorithm.actor, algorithm.critics, algorithm.target_critics
 
     @np.errstate(all="ignore")  # The update names what is not finite.
     def critic_gradients(
@@ -117,11 +103,17 @@ class SoftChain(TDChain):
         return np.array([critic.out.numpy()[:, 0] for critic in critics])
 
     def _prepare(self, sample: Sample) -> bool:
-        x, reals = self._actor.tower.encode(sample["observations"]), self._actor.head.layout.reals
+        (actor, critics, targets), optimizers = self._networks(), self._optimizers
+        pairs = (actor, optimizers["actor"]), (critics, optimizers["critic"]), (targets, None)
+        if type(actor) is not SquashedGaussian or not all(can_chain(*pair) for pair in pairs):
+            return False
+        self._actor, self._generator = actor, self._algorithm._generator
+        mlps: list[Any] = [actor.tower.mlp, *critics.mlps, *targets.mlps]
+        x, reals = actor.tower.encode(sample["observations"]), actor.head.layout.reals
         self._inputs = x.new_empty((len(x), x.shape[1] + reals))
         self._by_input, self._noise = torch.empty_like(self._inputs), x.new_empty((len(x), reals))
         passes: list[PreparedPasses] = []
-        for mlp in self._mlps:
+        for mlp in mlps:
             layers = mlp.weights, mlp.biases, mlp.activation
             if select_mlp(self._inputs if passes else x, *layers)[0] != "native":
                 return False

@@ -1,30 +1,36 @@
 """What DQN's and SAC's chains of kernels share: when one may serve, and the TD loss."""
 
 import abc
-from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from rl_engine.algorithms._chain import all_learn
 from rl_engine.algorithms._off_policy import Sample
 from rl_engine.backends._selection import forced
+from rl_engine.nn._fast_paths import Snapshot, is_unmodified
 
 
 class TDChain(abc.ABC):
-    def __init__(self, trained: Iterable[Tensor], *, huber: bool) -> None:
-        self._parameters, self._huber = list(trained), huber
-        self._prepared_for: object = None
-        self._native = False
+    def __init__(self, algorithm: Any) -> None:
+        self._algorithm, self._prepared_for = algorithm, Snapshot()
+        self._optimizers = {name: x for name, (x, _) in algorithm._optimizers.items()}
+        self._trained: list[Tensor] = [
+            p for x in self._optimizers.values() for p in x._parameters.values()
+        ]
 
     def fits(self, sample: Sample) -> bool:
-        """Whether the kernels can serve, and nothing is hooked or frozen."""
-        if not self._is_plain():
-            return False
-        if not all(p.requires_grad and not p._backward_hooks for p in self._parameters):
-            return False
-        if (key := (sample["rewards"].shape, forced())) != self._prepared_for:
-            self._native, self._prepared_for = self._prepare(sample), key
-        return self._native
+        """Whether the kernels can serve, and nothing that they skip is overridden or frozen."""
+        algorithm = self._algorithm
+        skipped = algorithm, algorithm.values, *self._optimizers.values()
+        key = sample["rewards"].shape, forced(), algorithm.config, *skipped, *self._networks()
+        if not self._prepared_for.matches(*key):
+            self._huber = algorithm.config.huber
+            plain = algorithm.values.width == 1 and is_unmodified(*skipped)
+            self._serves = plain and self._prepare(sample)
+            self._prepared_for = Snapshot(*key)
+        return self._serves and all_learn(self._trained)
 
     def _loss(self, errors: np.ndarray, sample: Sample) -> tuple[np.floating, np.ndarray]:
         """For `errors [N]` or `[critics, N]`: the sum of the critics' losses, and its slopes."""
@@ -36,9 +42,9 @@ class TDChain(abc.ABC):
         return np.vdot(slopes, errors - held / 2), slopes
 
     @abc.abstractmethod
-    def _is_plain(self) -> bool:
-        """Whether the networks are plain MLPs with no forward hook."""
+    def _networks(self) -> tuple[Any, ...]:
+        """The algorithm's networks that the chain stands in for."""
 
     @abc.abstractmethod
     def _prepare(self, sample: Sample) -> bool:
-        """Makes the buffers for samples of this size. False if a kernel is not native."""
+        """Make the buffers for samples of this size, or return False if the chain cannot serve."""

@@ -36,6 +36,8 @@ class WithCritics(OffPolicy[Config]):
         self._add_optimizer("actor", self.actor, *self._actor_rate, c.actor_max_grad_norm)
 
     def _learn(self, sample: Sample) -> dict[str, Any]:
+        if fused := self._learn_fused(sample):
+            return fused
         c, head, target = self.config, self.actor.head, self.targets(sample)
         with torch.enable_grad():
             features = self.critics.encode(sample["observations"])
@@ -55,6 +57,10 @@ class WithCritics(OffPolicy[Config]):
                 norm = self._descend("actor", loss)
                 metrics |= {"actor_loss": loss.detach(), "actor_grad_norm": norm, **own}
         return metrics
+
+    def _learn_fused(self, sample: Sample) -> dict[str, Any] | None:
+        """The whole update on a fast path, or None if there is none for this sample."""
+        return None
 
     @abc.abstractmethod
     def _actor_loss(self, sample: Sample, features: Tensor) -> tuple[Tensor, dict[str, Any]]:

@@ -13,11 +13,13 @@ from rl_engine.algorithms._off_policy import OffPolicy, Sample, chosen, one_choi
 from rl_engine.algorithms._q_chain import QChain
 from rl_engine.algorithms.off_policy_config import DQNConfig
 from rl_engine.errors import UserError
+from rl_engine.nn._fast_paths import fast_paths_skip
 from rl_engine.nn.networks import Tower
 from rl_engine.nn.q_networks import Parts, QTower
 from rl_engine.nn.values import Returns
 
 
+@fast_paths_skip("targets", "_fit", "_descend")
 class DQN(OffPolicy[DQNConfig]):
     """Learns the value of each action. Every discount head follows its own best next action."""
 
@@ -39,7 +41,7 @@ class DQN(OffPolicy[DQNConfig]):
         c = self.config
         self._target = self._add_target("target", self.actor.tower)
         self._add_optimizer("critic", self.actor.tower, c.lr, c.schedule, c.max_grad_norm)
-        self._chain = QChain(self.actor, self._target, double=c.double, huber=c.huber)
+        self._chain = QChain(self)
 
     @torch.no_grad()
     def targets(self, sample: Sample) -> Returns:

@@ -1,7 +1,6 @@
 """PPO for several agents: with critics that see what their agent does (de Witt et al., 2020), or
 the global state too (Yu et al., 2022)."""
 
-import copy
 import math
 import statistics
 from collections.abc import Mapping
@@ -162,10 +161,9 @@ def _policies(
     inputs = [Inputs(spaces.observation_space[x.team], x.size, ids=ids) for x in crews]
     policies = []
     for i, (crew, seen) in enumerate(zip(crews, inputs, strict=True)):
-        own = copy.deepcopy(module) if i and isinstance(module, torch.nn.Module) else module
         options: Any = {
             "seed": derive_seed(seed, f"weights {i}"),
-            "module": own,
+            "module": module,
             "with_critic": False,
         }
         try:

@@ -14,6 +14,7 @@ from rl_engine.algorithms._soft_chain import SoftChain
 from rl_engine.algorithms._with_critics import WithCritics, real_head
 from rl_engine.algorithms.off_policy_config import SACConfig, SoftConfig
 from rl_engine.errors import UserError
+from rl_engine.nn._fast_paths import fast_paths_skip
 from rl_engine.nn.q_networks import Parts
 from rl_engine.nn.squashed import SquashedFlow, SquashedGaussian
 from rl_engine.nn.values import Returns
@@ -101,6 +102,17 @@ class _Soft(WithCritics[Config]):
         return logs.exp(), logs.masked_fill(~allowed, 0.0), allowed
 
 
+@fast_paths_skip(
+    "targets",
+    "_lowest_target",
+    "_backs_up_entropy",
+    "_penalty",
+    "_fit",
+    "_actor_loss",
+    "_value",
+    "_critics_frozen",
+    "_descend",
+)
 class SAC(_Soft[SACConfig]):
     """Maximises the return plus `alpha` times the entropy. Over choices, expectations are exact."""
 
@@ -108,13 +120,12 @@ class SAC(_Soft[SACConfig]):
 
     def _build(self, parts: Parts) -> None:
         super()._build(parts)
-        networks = self.actor, self.critics, self.target_critics
-        self._chain = SoftChain(*networks, self._generator, huber=self.config.huber)
+        self._chain = SoftChain(self)
         self._alpha_gradient = torch.zeros((), dtype=torch.float32)
 
-    def _learn(self, sample: Sample) -> dict[str, Any]:
-        if self.values.kind != "scalar" or self.values.width > 1 or not self._chain.fits(sample):
-            return super()._learn(sample)
+    def _learn_fused(self, sample: Sample) -> dict[str, Any] | None:
+        if not self._chain.fits(sample):
+            return None
         chain, alpha = self._chain, float(self._log_alpha.exp())
         gradients, self.errors, metrics = chain.critic_gradients(sample, alpha, self._judges())
         metrics["grad_norm"] = self._follow("critic", gradients)

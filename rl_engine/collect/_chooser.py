@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rl_engine._nested import Nested, leaves
 from rl_engine.nn import Actor
+from rl_engine.nn._fast_paths import is_unmodified, overrides
 from rl_engine.nn.devices import to_device
 from rl_engine.ops.actions import SampledActions, prepared_sampler
 from rl_engine.ops.actions.layout import ActionLayout, bounds
@@ -83,7 +84,8 @@ class Chooser:
             for deterministic in (False, True)
         )
         # An actor with a way of its own to decide, such as a flow, has more to it than its outputs.
-        self._opaque = type(actor).decide is not Actor.decide
+        self._opaque = overrides(actor, "decide")
+        self._own_head = not is_unmodified(head)
         one_choice = len(layout.categories) == layout.discrete == 1 and not layout.reals
         self._picks = draft.choices[:, 0] if one_choice else None
         self._on_host = device.type == "cpu"
@@ -93,6 +95,8 @@ class Chooser:
         if self._opaque:
             return self._decide(observations, masks, deterministic=True)
         outputs = self._outputs(self._placed(observations) if self._moved else observations)
+        if self._own_head:
+            return self._ask_head(outputs, masks, deterministic=True)
         if masks is not None or self._picks is None:
             return self._take(self._likeliest(outputs, self._allowed(masks)))
         if outputs is not self._last[0] or not self._on_host:
@@ -100,10 +104,17 @@ class Chooser:
         self._last[1].argmax(1, self._picks)
 
     def sample(self, observations: Nested, masks: Nested | None, temperature: float = 1.0) -> None:
-        if self._opaque:
+        if self._opaque and temperature == 1:
             return self._decide(observations, masks, deterministic=False)
+        if self._opaque:
+            with self._actor.tower.register_forward_hook(
+                lambda _, __, result: (result[0] / temperature, result[1])
+            ):
+                return self._decide(observations, masks, deterministic=False)
         outputs = self._outputs(self._placed(observations) if self._moved else observations)
         outputs = outputs if temperature == 1 else outputs / temperature
+        if self._own_head:
+            return self._ask_head(outputs, masks, deterministic=False)
         self._take(self._draw(outputs, self._allowed(masks)))
 
     def uniform(
@@ -117,6 +128,12 @@ class Chooser:
             draft.choices[:] = sampled.choices.numpy(force=True)
         if draft.layout.reals:
             draft.controls[:] = sampled.controls.numpy(force=True)
+
+    def _ask_head(self, outputs: Tensor, masks: Nested | None, *, deterministic: bool) -> None:
+        head, masks = self._actor.head, self._placed(masks)
+        self._take(
+            head.sample(outputs, masks, deterministic=deterministic, generator=self._generator)
+        )
 
     def _decide(self, observations: Nested, masks: Nested | None, *, deterministic: bool) -> None:
         head, masks = self._actor.head, self._placed(masks)

@@ -14,6 +14,7 @@ from rl_engine.collect._strategies import Means, Schedule, Strategy
 from rl_engine.collect.config import ExplorationConfig
 from rl_engine.errors import UserError
 from rl_engine.nn import Actor
+from rl_engine.nn._fast_paths import overrides
 from rl_engine.nn.sampler import PreparedAct, Situation
 from rl_engine.ops import SampledActions
 from rl_engine.runs.seeds import derive_seed, restore_generator
@@ -46,6 +47,7 @@ class Explorer(PreparedAct):
         device: torch.device | str = "cpu",
     ) -> None:
         _check_fit(actor, config)
+        self._actor = actor
         self.steps = 0
         """The actions so far, over all envs. The schedules follow it."""
         self._span = np.inf if horizon is None else config.exploration_fraction * horizon
@@ -133,7 +135,7 @@ def _delivery(means: Means, draft: Draft, target: torch.device) -> Callable[[], 
         actions = head.actions(SampledActions(choices.to(home), controls.to(home), unused, unused))
         return {"actions": apply(lambda leaf: leaf.to(target), actions)}
 
-    if head.gives_views and target.type == "cpu":
+    if head.gives_views and target.type == "cpu" and not overrides(head, "actions"):
         views = deliver()
         return lambda: views
     return deliver

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.parameter import is_lazy
 
 from rl_engine._nested import Nested
 from rl_engine._sources import describe, load_object
@@ -20,21 +22,21 @@ ModuleSource: TypeAlias = nn.Module | Callable[..., nn.Module] | str
 
 
 class Custom(nn.Module):
-    """Gives `[N, features]`. If the module is `whole`, those are its outputs and then its value."""
+    """Wraps the user's module to give `[N, features]`, or if it is `whole`, outputs and a value.
+
+    Weights that the caller already holds are copied, so training never changes them.
+    """
 
     def __init__(
-        self,
-        source: ModuleSource,
-        observation_space: Space[Any],
-        action_space: Space[Any],
-        *,
-        copied: bool,
+        self, source: ModuleSource, observation_space: Space[Any], action_space: Space[Any]
     ) -> None:
         super().__init__()
-        self.module = _make(source, observation_space, action_space, copied)
+        self.module, is_new = _make(source, observation_space, action_space)
         self._name = type(self.module).__name__
+        if not is_new:
+            self.module = self.checked_copy(observation_space)
         # A stray squeeze() shows only with one row, and a fixed batch size only with another.
-        results = {rows: self._probe(observation_space, rows) for rows in (2, 1, 3)}
+        results = {rows: _probe(self.module, observation_space, rows) for rows in (2, 1, 3)}
         first = results[2][0]
         self.whole = len(results[2]) == 2
         for rows, parts in results.items():
@@ -61,25 +63,47 @@ class Custom(nn.Module):
             raise UserError(f"the module {self._name} raised {describe(error)}") from error
         return (torch.column_stack(tuple(result)) if self.whole else result).float()
 
-    def _probe(self, space: Space[Any], rows: int) -> list[Any]:
-        device = next((p.device for p in self.module.parameters()), "cpu")
-        leaves = ((path, _example(leaf, rows).to(device)) for path, leaf in leaf_spaces(space))
+    def checked_copy(self, observation_space: Space[Any]) -> nn.Module:
+        """Return a deep copy of the module. Raises if that would use the original's weights."""
         try:
-            with torch.enable_grad():
-                result = self.module.eval()(nest(leaves))
+            copied = copy.deepcopy(self.module)
         except Exception as error:
             raise UserError(
-                f"{self._name} failed on a batch of {rows} observations of {space}: "
-                f"{describe(error)}"
+                f"the module {self._name} must be copied, and copy.deepcopy raised "
+                f"{describe(error)}. Give a function that builds a new one"
             ) from error
-        return list(result) if isinstance(result, tuple | list) and len(result) == 2 else [result]
+        results = _probe(copied, observation_space, 2)
+        sums = [x.sum() for x in results if isinstance(x, Tensor) and x.requires_grad]
+        originals = [p for p in self.module.parameters() if p.requires_grad and not is_lazy(p)]
+        gradients = sums and originals and torch.autograd.grad(sums, originals, allow_unused=True)
+        if any(x is not None for x in gradients or ()):
+            raise UserError(
+                f"the module {self._name} must be copied, and its copy still uses the original's "
+                "weights. Does it call a layer through a lambda or a closure? Use a method instead"
+            )
+        return copied
 
 
-def _make(source: Any, observed: Space[Any], actions: Space[Any], copied: bool) -> nn.Module:
+def _probe(module: nn.Module, space: Space[Any], rows: int) -> list[Any]:
+    device = next((p.device for p in module.parameters()), "cpu")
+    leaves = ((path, _example(leaf, rows).to(device)) for path, leaf in leaf_spaces(space))
+    try:
+        with torch.enable_grad():
+            result = module.eval()(nest(leaves))
+    except Exception as error:
+        raise UserError(
+            f"{type(module).__name__} failed on a batch of {rows} observations of {space}: "
+            f"{describe(error)}"
+        ) from error
+    return list(result) if isinstance(result, tuple | list) and len(result) == 2 else [result]
+
+
+def _make(source: Any, observed: Space[Any], actions: Space[Any]) -> tuple[nn.Module, bool]:
+    """The module, and whether it is new. A factory may return, or build on, one that exists."""
     if isinstance(source, str):
         source = load_object(source, "module")
     if isinstance(source, nn.Module):
-        return copy.deepcopy(source) if copied else source
+        return source, False
     if not callable(source):
         raise UserError(f"module must be an nn.Module or make one; got {type(source).__name__}")
     kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
@@ -91,13 +115,16 @@ def _make(source: Any, observed: Space[Any], actions: Space[Any], copied: bool) 
             f"{name} may need the observation space and the action space, but needs {wanted} "
             "arguments"
         )
+    created: list[Tensor] = []
     try:
-        made = source(*(observed, actions)[:wanted])
+        with register_module_parameter_registration_hook(lambda _, __, p: created.append(p)):
+            made = source(*(observed, actions)[:wanted])
     except Exception as error:
         raise UserError(f"module {name}: making it raised {describe(error)}") from error
     if not isinstance(made, nn.Module):
         raise UserError(f"{name} must return an nn.Module; got {type(made).__name__}")
-    return made
+    held = list(made.parameters()) or list(made.buffers())
+    return made, {*map(id, held)} <= {*map(id, created)}
 
 
 def _example(space: Space[Any], rows: int) -> Tensor:

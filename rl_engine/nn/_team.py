@@ -35,7 +35,7 @@ class Members(nn.Module):
         self.columns = slice(first, first + self.count)
         self.action_space: Space[Any] = actions[name]
         try:
-            self.encoder = _encoder(observations[name], self.action_space, module, len(teams) > 1)
+            self.encoder = _encoder(observations[name], self.action_space, module)
             self.head = ActionHead(self.action_space, **head)
         except UserError as error:
             raise UserError(f"agent {teams[name][0]!r}: {error}") from None
@@ -59,10 +59,10 @@ class Members(nn.Module):
 
 
 def _encoder(
-    observed: Space[Any], actions: Space[Any], module: ModuleSource | None, copied: bool
+    observed: Space[Any], actions: Space[Any], module: ModuleSource | None
 ) -> Custom | Encoder:
     if module is None:
         return Encoder(observed)
-    if (custom := Custom(module, observed, actions, copied=copied)).whole:
+    if (custom := Custom(module, observed, actions)).whole:
         raise UserError(f"{type(custom.module).__name__} must return features, and not a pair")
     return custom

@@ -11,12 +11,14 @@ from torch import Tensor, nn
 
 from rl_engine._nested import Nested
 from rl_engine.errors import UserError
+from rl_engine.nn._fast_paths import fast_paths_skip
 from rl_engine.nn._spaces import at, leaf_spaces
 from rl_engine.nn.layers import CNN
 
 _LEAST_SIDE = 8
 
 
+@fast_paths_skip("forward")
 class Encoder(nn.Module):
     """Observations `[N, ...]` to `[N, features]`: images through a CNN, categories one-hot and
     numbers as they are, side by side. Bytes are scaled to [0, 1]."""
@@ -70,6 +72,7 @@ def picture_axis(space: spaces.Box) -> int | None:
     return axis if pairs[axis][0] >= _LEAST_SIDE else None
 
 
+@fast_paths_skip("forward")
 class _Numbers(nn.Module):
     def __init__(self, features: int, scale: float) -> None:
         super().__init__()
@@ -80,6 +83,7 @@ class _Numbers(nn.Module):
         return x if self.scale == 1 else x * self.scale
 
 
+@fast_paths_skip("forward")
 class _OneHot(nn.Module):
     owners: Tensor
     values: Tensor

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from rl_engine import ops
 from rl_engine._nested import Nested, is_branch, named_leaves
 from rl_engine.errors import UserError
+from rl_engine.nn._fast_paths import fast_paths_skip
 from rl_engine.nn._spaces import Path, at, leaf_spaces, nest
 from rl_engine.ops.actions.layout import bounds, is_bounded
 
@@ -24,6 +25,7 @@ class _Part(NamedTuple):
     """0 for reals."""
 
 
+@fast_paths_skip("condition", "sample", "logprob_entropy", "actions", "allowed")
 class ActionHead(nn.Module):
     """Categorical, multi-categorical, Bernoulli and Gaussian distributions, as `space` needs.
 

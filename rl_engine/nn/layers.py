@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from rl_engine import ops
+from rl_engine.nn._fast_paths import fast_paths_skip
 from rl_engine.ops.perceptron import prepared_mlp
 
 
+@fast_paths_skip("forward")
 class MLP(nn.Module):
     """Linear layers from `sizes[0]` inputs to `sizes[-1]` outputs, run by `ops.mlp`."""
 

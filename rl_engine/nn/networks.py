@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from rl_engine._nested import Nested
 from rl_engine.errors import UserError
 from rl_engine.nn._custom import Custom, ModuleSource
+from rl_engine.nn._fast_paths import fast_paths_skip, is_unmodified
 from rl_engine.nn._sets import EntitySet, SetEncoder, Visible, entity_sets, privileged_paths
 from rl_engine.nn._spaces import Path, without
 from rl_engine.nn.autoregressive import AutoregressiveHead
@@ -20,6 +21,7 @@ from rl_engine.nn.layers import MLP, Memory, orthogonal_init
 from rl_engine.nn.values import ValueHead
 
 
+@fast_paths_skip("forward", "_after_encoder", "encode")
 class Tower(nn.Module):
     """An encoder, a memory and an MLP in turn. Any of them may be absent."""
 
@@ -43,13 +45,8 @@ class Tower(nn.Module):
         return x if self.mlp is None else self.mlp(x), state
 
     def _is_plain(self) -> bool:
-        """Whether it is one MLP after an encoder with no weights, with no hook on either."""
-        encoder, mlp = self.encoder, self.mlp
-        return (
-            (type(self), type(mlp), self.memory) == (Tower, MLP, None)
-            and (encoder is None or (type(encoder) is Encoder and not encoder.has_images))
-            and not any(m._forward_hooks or m._forward_pre_hooks for m in (self, mlp) if m)
-        )
+        """Whether it is one MLP after an encoder with no weights, and all are unmodified."""
+        return self.mlp is not None and is_unmodified(*self.modules())
 
     def encode(self, observations: Nested) -> Tensor:
         encoder = self.encoder
@@ -75,6 +72,7 @@ class _PointingTower(Tower):
         return torch.cat([table.flatten(1), outputs], 1), state
 
 
+@fast_paths_skip("decide")
 class Actor(nn.Module):
     """All that acting needs. With a shared critic, its tower's last outputs are the value."""
 
@@ -122,6 +120,7 @@ class Actor(nn.Module):
         return head.actions(sampled), state
 
 
+@fast_paths_skip("forward", "_value_outputs")
 class ActorCritic(nn.Module):
     """The networks of `config`, with weights that depend on `seed` alone.
 
@@ -154,11 +153,9 @@ class ActorCritic(nn.Module):
         visible: Any = without(observation_space, privileged)
         seen = [x for x in sets if x.path not in privileged]
 
-        def encode(
-            space: Space[Any], sets: Sequence[EntitySet], copied: bool
-        ) -> Custom | Encoder | SetEncoder:
+        def encode(space: Space[Any], sets: Sequence[EntitySet]) -> Custom | Encoder | SetEncoder:
             if source is not None:
-                return Custom(source, space, action_space, copied=copied)
+                return Custom(source, space, action_space)
             return SetEncoder(space, sets, config) if sets else Encoder(space)
 
         bare = source is None and is_vector(observation_space)
@@ -167,7 +164,7 @@ class ActorCritic(nn.Module):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             head = _head(action_space, config, seen)
-            encoder = encode(visible, seen, copied=False)
+            encoder = encode(visible, seen)
             self.custom = isinstance(encoder, Custom)
             self.heavy = isinstance(encoder, Custom) or encoder.has_images
             self.shared = config.critic == "shared" or (config.critic == "auto" and self.heavy)
@@ -190,25 +187,12 @@ class ActorCritic(nn.Module):
                     tower.encoder = Visible(encoder, visible)
                 self.actor = Actor(tower, head)
                 if with_critic and not self.shared:
-                    second = encode(observation_space, sets, copied=True)
+                    second = encode(observation_space, sets)
                     self.heavy = self.heavy or isinstance(second, Custom) or second.has_images
                     self.critic = _tower(second, bare, config, [value])
         self.heavy |= bool(sets)
         self.actor._privileged = privileged
         self.eval()
-        self._built = [(part, type(part)) for part in self.modules()], list(self.parameters())
-
-    def _is_plain(self) -> bool:
-        """Whether MLPs are all that learns, and nobody has hooked, frozen or rewritten any part."""
-        if self.heavy or self.value_head or self.actor.tower.memory is not None:
-            return False
-        if isinstance(self.actor.head, AutoregressiveHead):
-            return False
-        modules, parameters = self._built
-        return not any(
-            type(m) is not kind or m._forward_hooks or m._forward_pre_hooks or m._backward_hooks
-            for m, kind in modules
-        ) and all(p.requires_grad and not p._backward_hooks for p in parameters)
 
     def forward(
         self,

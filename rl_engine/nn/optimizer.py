@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rl_engine.errors import UserError
+from rl_engine.nn._fast_paths import fast_paths_skip
 from rl_engine.ops import _checks as check
 from rl_engine.ops.adam import check_rates, prepared_adam, reference
 from rl_engine.ops.adam.state import AdamState, Rates
@@ -56,6 +57,7 @@ def clip_gradients(parameters: Iterable[Tensor], max_norm: float) -> Tensor:
     return norm
 
 
+@fast_paths_skip("minimize", "_descend", "_apply")
 class Optimizer:
     """AdamW over the trainable ones of `named_parameters`. Only matrices get weight decay."""
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from rl_engine._nested import Nested
 from rl_engine.errors import UserError
 from rl_engine.nn._custom import Custom, ModuleSource
+from rl_engine.nn._fast_paths import fast_paths_skip
 from rl_engine.nn.config import LayersConfig
 from rl_engine.nn.encoder import Encoder, is_vector
 from rl_engine.nn.layers import MLP
@@ -29,15 +30,14 @@ class Parts:
     ) -> None:
         self._spaces, self._config = (observed, actions), config
         self._source = config.module if module is None else module
-        self._made = 0
 
     def encoder(self) -> tuple[nn.Module | None, int]:
         """An encoder, or None where the observations are features already; and their number."""
         if self._source is None:
             built = Encoder(self._spaces[0]).float()
             return None if is_vector(self._spaces[0]) else built, built.features
-        custom = Custom(self._source, *self._spaces, copied=self._made > 0)
-        self._made += 1
+        custom = Custom(self._source, *self._spaces)
+        custom.checked_copy(self._spaces[0])  # A target network will be one.
         if custom.whole:
             name = type(custom.module).__name__
             raise UserError(f"this algorithm needs a module that gives features, not {name}'s pair")
@@ -77,6 +77,7 @@ class QTower(Tower):
         return advantages + (value - advantages.mean(1, keepdim=True))
 
 
+@fast_paths_skip("encode", "forward")
 class Critics(nn.Module):
     """Several MLPs on one encoder. They take real actions as inputs, or value each of `choices`."""
 

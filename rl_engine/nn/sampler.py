@@ -10,9 +10,9 @@ from torch import Tensor
 
 from rl_engine._nested import Nested
 from rl_engine.backends._selection import forced
-from rl_engine.nn.autoregressive import AutoregressiveHead
+from rl_engine.nn._fast_paths import Snapshot, is_unmodified
 from rl_engine.nn.devices import act_on, inputs_on
-from rl_engine.nn.networks import ActorCritic
+from rl_engine.nn.networks import Actor, ActorCritic
 from rl_engine.ops.actions import prepared_sampler
 from rl_engine.runs.seeds import restore_generator
 
@@ -31,16 +31,17 @@ class Situation(Protocol):
 class PreparedAct(abc.ABC):
     """An `act` that keeps a closure over its networks, which a deep copy would go on sharing."""
 
-    _prepared_for: object = None
+    _actor: Actor
+    _prepared_for = Snapshot()
 
     def __call__(self, step: Situation) -> dict[str, Any]:
         if torch.is_grad_enabled():
             with torch.no_grad():
                 return self(step)
         # A step takes microseconds, so the checks and choices of the ops are made once.
-        key = step.starts.shape, forced()
-        if key != self._prepared_for:
-            self._decide, self._prepared_for = self._prepare(step), key
+        key = step.starts.shape, forced(), self._actor
+        if not self._prepared_for.matches(*key):
+            self._decide, self._prepared_for = self._prepare(step), Snapshot(*key)
         return self._decide(step)
 
     @abc.abstractmethod
@@ -61,7 +62,7 @@ class Sampler(PreparedAct):
     """
 
     def __init__(self, network: ActorCritic, generator: torch.Generator) -> None:
-        self._network, self._generator = network, generator
+        self._network, self._actor, self._generator = network, network.actor, generator
         towers = {"actor": network.actor.tower, "critic": network.critic}
         self._remembering = {k: x for k, x in towers.items() if x and x.memory is not None}
         self._states: dict[str, Tensor] = {}
@@ -80,19 +81,15 @@ class Sampler(PreparedAct):
         return partial(act_on, device, self._prepare_on_device(inputs_on(device, example)))
 
     def _prepare_on_device(self, example: Situation) -> Callable[[Situation], dict[str, Any]]:
-        tower, head = self._network.actor.tower, self._network.actor.head
+        head = self._actor.head
         width, shared, recurrent = head.width, self._network.shared, bool(self._remembering)
-        if isinstance(head, AutoregressiveHead):
-            return self._in_stages
+        if not is_unmodified(head):
+            return self._through_head
         like = torch.empty(
             (len(example.starts), width), dtype=torch.float32, device=self._generator.device
         )
         draw = prepared_sampler(like, head.layout, head.log_std, False, self._generator)
-        forward: Callable[[Nested], Tensor] = lambda x: tower(x)[0]  # noqa: E731
-        if tower.mlp is not None and self._network._is_plain():
-            mlp = forward = tower.mlp._prepared(tower.encode(example.observations))
-            if tower.encoder is not None or example.observations.dtype != torch.float32:
-                forward = lambda x: mlp(tower.encode(x))  # noqa: E731
+        forward = self._actor._outputs_of(example.observations)
         views = head.gives_views
         last, decision = None, {}
 
@@ -116,8 +113,8 @@ class Sampler(PreparedAct):
 
         return decide
 
-    def _in_stages(self, step: Situation) -> dict[str, Any]:
-        tower, head = self._network.actor.tower, self._network.actor.head
+    def _through_head(self, step: Situation) -> dict[str, Any]:
+        tower, head = self._actor.tower, self._actor.head
         decision: dict[str, Any] = {}
         if self._remembering:
             outputs, decision["states"] = self._remember(step)

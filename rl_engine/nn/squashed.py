@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rl_engine._nested import Nested
+from rl_engine.nn._fast_paths import fast_paths_skip
 from rl_engine.nn.head import ActionHead
 from rl_engine.nn.networks import Actor
 from rl_engine.nn.q_networks import Parts
@@ -15,6 +16,7 @@ LOG_STD_RANGE = -20.0, 2.0
 _CONTEXT, _COUPLING_WIDTH = 32, 64
 
 
+@fast_paths_skip("rsample", "draw", "transform")
 class SquashedGaussian(Actor):
     """A Gaussian with a state-dependent std, through tanh."""
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rl_engine.nn._fast_paths import fast_paths_skip
 from rl_engine.nn.config import ValueConfig
 from rl_engine.ops import _checks as check
 
@@ -105,6 +106,7 @@ class Returns(NamedTuple):
         )
 
 
+@fast_paths_skip("means", "combine", "backup", "loss")
 class ValueHead(nn.Module):
     """Reads a critic's outputs `[..., G, K]`: K numbers for each of G discounts. It has no weights.
 

@@ -197,10 +197,10 @@ def test_the_policy_remembers_until_an_episode_starts():
 
 def test_your_own_encoder_learns():
     encoder = torch.nn.Sequential(torch.nn.Linear(4, 5), torch.nn.BatchNorm1d(5))
-    before = encoder[0].weight.detach().clone()
-    rl_engine.train("dreamer", "CartPole-v1", module=encoder, **SMALL)
-    assert not encoder[0].weight.equal(before)
-    assert encoder[1].num_batches_tracked == 6
+    policy = rl_engine.train("dreamer", "CartPole-v1", module=encoder, **SMALL)
+    trained = policy.actor.model.encoder.module
+    assert not trained[0].weight.equal(encoder[0].weight)
+    assert trained[1].num_batches_tracked == 6
 
 
 def test_the_commands(tmp_path):

@@ -97,7 +97,7 @@ def random_sample(algorithm, rows=64, seed=0):
 
 
 @pytest.mark.parametrize("huber", [False, True])
-def test_dqns_chain_gives_autograds_step(huber):
+def test_dqns_chain_gives_autograds_step(huber, backward_passes):
     settings = {"hidden_sizes": (9, 17), "double": True, "huber": huber, "tau": 0.1, "lr": 0.01}
     chained, hooked = (make("DQN", CHOICE, target_update_every=1, **settings) for _ in range(2))
     seen = []
@@ -106,7 +106,7 @@ def test_dqns_chain_gives_autograds_step(huber):
         sample = random_sample(chained, seed=seed) | {"weights": torch.linspace(0.1, 1, 64)}
         assert chained.update(sample) == pytest.approx(hooked.update(sample), rel=1e-5)
         torch.testing.assert_close(chained.errors, hooked.errors)
-    assert len(seen) == 3
+    assert len(seen) == len(backward_passes) == 3  # None of them was the chain's.
     torch.testing.assert_close(chained.networks.state_dict(), hooked.networks.state_dict())
 
 
@@ -119,7 +119,7 @@ def test_dqns_chain_gives_autograds_step(huber):
         {"critics": 1, "critic_warmup": 2, "hidden_sizes": ()},
     ],
 )
-def test_sacs_chain_gives_autograds_step(settings):
+def test_sacs_chain_gives_autograds_step(settings, backward_passes):
     """With a log std that is clamped in some rows, and actions that reach tanh's flat end."""
     settings = {"hidden_sizes": (9, 17), "tau": 0.1, "lr": 0.01, "alpha": 0.35, **settings}
     chained, hooked = (make("SAC", REAL, adam_eps=1e-3, **settings) for _ in range(2))
@@ -135,7 +135,10 @@ def test_sacs_chain_gives_autograds_step(settings):
         assert chained.update(sample) == pytest.approx(hooked.update(sample), rel=1e-4)
         torch.testing.assert_close(chained.errors, hooked.errors)
     assert len(seen) == 4
-    assert chained._chain.fits(sample)
+    backward_passes.clear()
+    chained.update(sample)
+    assert not backward_passes
+    hooked.update(sample)
     torch.testing.assert_close(chained.networks.state_dict(), hooked.networks.state_dict())
 
 
@@ -294,9 +297,8 @@ def test_a_restored_algorithm_goes_on_bit_for_bit(name, space, settings):
 def test_a_users_encoder_trains_and_its_target_follows(name, space):
     module = torch.nn.Sequential(torch.nn.Linear(1, 4), torch.nn.BatchNorm1d(4))
     algorithm = make(name, space, module=module, tau=1.0, target_update_every=1)
-    before = module[0].weight.clone()
     algorithm.update(random_sample(algorithm))
-    assert not module[0].weight.equal(before)
+    assert not algorithm.actor.tower.encoder.module[0].weight.equal(module[0].weight)
     assert not any(part.training for part in algorithm.networks.children())
     state = algorithm.networks.state_dict()
     own, target = ("actor.tower", "target") if name == "DQN" else ("critics", "target_critics")

@@ -92,7 +92,7 @@ def test_a_state_dependent_std_starts_where_it_is_told_to():
 def test_a_separate_critic_gets_its_own_copy_of_a_module():
     module = torch.nn.Linear(3, 5)
     network = nn.ActorCritic(VECTOR, VECTOR, nn.NetworkConfig(critic="separate"), module=module)
-    assert network.actor.tower.encoder.module is module
+    assert network.actor.tower.encoder.module.weight.equal(module.weight)
     assert not set(network.critic.parameters()) & set(network.actor.parameters())
 
 

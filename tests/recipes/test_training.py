@@ -217,8 +217,9 @@ def test_a_module_in_memory_is_needed_again(tmp_path):
 
 def test_batch_norm_takes_a_minibatch_of_one_row():
     module = torch.nn.Sequential(torch.nn.Linear(4, 5), torch.nn.BatchNorm1d(5))
-    train("CartPole-v1", None, rollouts=1, module=module, minibatch_size=ROLLOUT - 1, epochs=3)
-    assert module[1].num_batches_tracked == 3
+    settings = {"rollouts": 1, "minibatch_size": ROLLOUT - 1, "epochs": 3}
+    policy = train("CartPole-v1", None, module=module, **settings)
+    assert policy.actor.tower.encoder.module[1].num_batches_tracked == 3
 
 
 @pytest.mark.parametrize("settings", [{}, {"recurrent": "gru", "normalize_observations": True}])

@@ -15,6 +15,7 @@ from rl_engine.algorithms.league._roster import RANDOM
 from rl_engine.collect._random_player import RandomPlayer
 from rl_engine.collect._scripted_player import ScriptedPlayer
 from rl_engine.envs import AgentSpaces
+from rl_engine.nn._fast_paths import is_unmodified
 from rl_engine.runs.seeds import derive_seed, restore_generator
 
 Answer = tuple[Tensor, Nested, Tensor | None]
@@ -111,7 +112,7 @@ class Opponents:
         encoder or a head often has none, runs once for all of them."""
         tower, head, draw = groups[0][0].tower, groups[0][0].head, self._generator
         own_heads = next(head.parameters(), None) is not None
-        if tower._is_plain() and not own_heads:
+        if not own_heads and is_unmodified(*(x for actor, _ in groups for x in actor.modules())):
             features = tower.encode(observations)
             outputs = torch.cat([actor.tower.mlp(features[span]) for actor, span in groups])
             return head.actions(head.sample(outputs[:, : head.width], masks, generator=draw)), None

@@ -1,6 +1,5 @@
 """PPO against its own past: a pool, prioritised fictitious self-play, or a league."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -67,8 +66,7 @@ class SelfPlay:
         """A network that `actor.state_dict()` can be loaded into."""
         seen, actions = env_spec.observation_space, env_spec.action_space
         actors = [
-            PPO._blank_actor(seen[team], actions[team], config, _own(module))
-            for team in env_spec.teams
+            PPO._blank_actor(seen[team], actions[team], config, module) for team in env_spec.teams
         ]
         return Player(env_spec, actors)
 
@@ -132,7 +130,7 @@ class SelfPlay:
         for team, agents in spec.teams.items():
             seed = derive_seed(self._seed, name, team, self._roster.learners[name].resets)
             spaces = spec.observation_space[team], spec.action_space[team]
-            where: Any = {"device": self.device, "module": _own(self._module)}
+            where: Any = {"device": self.device, "module": self._module}
             try:
                 ppos[team] = PPO(*spaces, self.config, horizon=self._horizon, seed=seed, **where)
             except UserError as error:
@@ -221,8 +219,3 @@ class SelfPlay:
             metrics["stage"] = roster.curriculum.passed + 1
             metrics["stage_win_rate"] = roster.curriculum.win_rate
         return {name: value for name, value in metrics.items() if value is not None}
-
-
-def _own(module: ModuleSource | None) -> ModuleSource | None:
-    """No two learners or teams may train the same instance."""
-    return copy.deepcopy(module) if isinstance(module, torch.nn.Module) else module
