@@ -26,6 +26,7 @@ CHANGES = changes.Rules(
         *("device", "precision", "packing", "parallel", "tool_concurrency"),
         *("rollout", "vllm_memory", "vllm_options"),
     },
+    movable={"critic"},
 )
 _NEW_RUN = "start a new run from this one's model folder"
 
@@ -66,6 +67,18 @@ def report_held_out_change(old: Mapping[str, Any], source: str | None, now: str 
             before,
             now,
         )
+
+
+def fingerprint_of(tokenizer: Any) -> str:
+    """A hash of a tokenizer's vocabulary and chat template."""
+    content = [tokenizer.get_vocab(), getattr(tokenizer, "chat_template", None)]
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def report_tokenizer_change(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+    if old.get("tokenizer_fingerprint") not in (None, new["tokenizer_fingerprint"]):
+        source = new["tokenizer"] or new["model"] or "the tokenizer"
+        changes.note(f"the vocabulary or the chat template of {source} has changed")
 
 
 def evaluation_basis(description: Mapping[str, Any]) -> str:

@@ -14,7 +14,7 @@ import torch
 
 from rl_engine import backends
 from rl_engine.errors import UserError
-from rl_engine.llm import idle_steps, tracking
+from rl_engine.llm import idle_steps, loading, lora, tracking
 from rl_engine.llm.config import LoopConfig
 from rl_engine.llm.description import evaluation_basis
 from rl_engine.llm.learner import Learner
@@ -58,7 +58,7 @@ class Loop:
         *,
         resume: bool,
         evaluate: Callable[[], Evaluation] | None,
-        save_model: Callable[[Path], None],
+        tokenizer: Any,
         policy: Policy,
     ) -> None:
         self._policy, self._world = policy, policy.world
@@ -69,7 +69,7 @@ class Loop:
         self.last_completion: str | None = None
         self._learner, self._config, self._out = learner, config, out
         self._description, self._started = description, resume
-        self._evaluate, self._save_model = evaluate, save_model
+        self._evaluate, self._tokenizer = evaluate, tokenizer
         self._report: Callable[[dict[str, Any]], None]
         self._logged = self._saved = self._published = 0  # the last step at which each was done
         self._recent: deque[dict[str, Any]] = deque(maxlen=idle_steps.EARLY)
@@ -106,6 +106,10 @@ class Loop:
             tracking.reporting(trackers, folder, learner.step) as self._report,
             heap,
         ):
+            if lora.has_adapter(self._policy.model):
+                with self._whole_model() as leads:
+                    if leads:
+                        loading.keep_base(self._policy.model, self._tokenizer, self._out)
             while learner.step < total:
                 signal, left = self._wishes(stop, left)
                 if left or (signal and learner.between_rollouts):
@@ -274,17 +278,24 @@ class Loop:
             self._published = step
 
     def _publish(self, folder: RunFolder, name: str, facts: dict[str, Any]) -> None:
-        leads, step = self._world.leads, self._learner.step
-        with self._world.together(), self._policy.whole(torch.device("cpu") if leads else None):
+        step = self._learner.step
+        with self._whole_model() as leads:
             if leads:
                 with folder.publish(name) as path:
                     if name != published.BEST and self._best_step == step:
                         published.copy_model(self._out / published.BEST, path)
                     else:
-                        self._save_model(path)
+                        loading.save_model(self._policy.model, self._tokenizer, path)
                     published.write_manifest(path, {"step": step, **facts})
         if name == published.BEST:
             self._best_step = step
+
+    @contextmanager
+    def _whole_model(self) -> Iterator[bool]:
+        """Gather any shards on the first rank, and yield whether this is that rank."""
+        leads = self._world.leads
+        with self._world.together(), self._policy.whole(torch.device("cpu") if leads else None):
+            yield leads
 
     def _restore(self, folder: RunFolder) -> None:
         learner = self._learner

@@ -4,6 +4,7 @@ import dataclasses
 import os
 from typing import Any
 
+from rl_engine.errors import as_path
 from rl_engine.llm.custom import make_hooks
 from rl_engine.llm.learner import MakeOptimizer
 from rl_engine.llm.method_configs import PPOConfig
@@ -52,8 +53,10 @@ class PPOTrainer(Trainer):
             settings = dataclasses.replace(settings, critic=named)
         hooks = make_hooks(advantage_fn, loss_fn, sequence_mean=False)
 
+        run = as_path(out, "out").expanduser()
+
         def add_critic(policy: Policy) -> None:
-            self._critic = Critic(policy, settings, critic)
+            self._critic = Critic(policy, settings, critic, resumed=run if resume else None)
 
         def make_objective(policy: Policy, make_optimizer: MakeOptimizer) -> PPOObjective:
             return PPOObjective(policy, settings, self._critic, make_optimizer, *hooks)

@@ -7,7 +7,6 @@ import os
 import weakref
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 from signal import Signals
 from typing import Any, TypeVar
@@ -19,7 +18,7 @@ from rl_engine.errors import UserError, as_path
 from rl_engine.llm import loading, tracking
 from rl_engine.llm.config import LoopConfig
 from rl_engine.llm.data import load_eval_prompts, load_prompts
-from rl_engine.llm.description import resumed
+from rl_engine.llm.description import fingerprint_of, report_tokenizer_change, resumed
 from rl_engine.llm.learner import Learner, MakeOptimizer, optimizer_factory
 from rl_engine.llm.loop import LESS_MEMORY, Loop
 from rl_engine.llm.objectives.protocol import Objective
@@ -76,6 +75,9 @@ class Trainer:
         resume = resume and (out / "config.json").exists()
         if not resume:
             RunFolder.check_free(out)
+        by_name = resume and isinstance(model, str | os.PathLike)
+        if kept := published.starting_point(out) if by_name else None:
+            model, tokenizer = kept, None if isinstance(tokenizer, str) else tokenizer
         joining.claim_gpu()
         regime = make_regime()
         config, kind = regime.config, regime.kind
@@ -89,7 +91,7 @@ class Trainer:
             regime.check(rows)
         description = {
             "algorithm": algorithm,
-            "model": loading.location(model),
+            "model": None if kept else loading.location(model),
             "tokenizer": loading.location(tokenizer),
             "data": data.source,
             "data_fingerprint": data.fingerprint,
@@ -121,6 +123,9 @@ class Trainer:
         device = world.device or loading.pick_device(config.device, model)
         self.config = config
         self.tokenizer = loading.load_tokenizer(tokenizer, model)
+        description["tokenizer_fingerprint"] = fingerprint_of(self.tokenizer)
+        if resume:
+            report_tokenizer_change(folder.config, description)
         if check_tokenizer:
             check_tokenizer(self.tokenizer)
         encoder = regime.encoder(self.tokenizer, model_config)
@@ -130,7 +135,8 @@ class Trainer:
         seed_everything(config.seed)  # weights that the files lack are drawn at random
         # A model that is to be sharded may not fit on one device.
         sharded = joining.shards_weights(world, config)
-        self.model = loading.load_model(model, _HOST if sharded else device, config)
+        saved = loading.saved_adapter(out, config) if resume else None
+        self.model = loading.load_model(model, _HOST if sharded else device, config, saved)
         policy = Policy(self.model, config, world=world)
         if before_sharding:
             before_sharding(policy)
@@ -150,7 +156,7 @@ class Trainer:
             resume=resume,
             # A task's own held-out split is scored only when that is asked for.
             evaluate=self._evaluate if eval_data is not None or config.eval_every else None,
-            save_model=partial(loading.save_model, self.model, self.tokenizer),
+            tokenizer=self.tokenizer,
             policy=policy,
         )
         self._running: weakref.WeakSet[Generator[dict[str, Any], None, None]] = weakref.WeakSet()

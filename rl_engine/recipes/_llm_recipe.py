@@ -91,7 +91,8 @@ class LLMRecipe:
         scorers, unnamed = _llm_saved.scorers(saved)
         scorers |= {name: given[flag] for flag, name in _CODE.items() if flag in given}
         unnamed = [name for flag, name in _CODE.items() if name in unnamed and flag not in given]
-        in_memory = [name for name in ("model", "data") if not saved[name]] + unnamed
+        known = {"model": saved["model"] or published.starting_point(run), "data": saved["data"]}
+        in_memory = [name for name, source in known.items() if not source] + unnamed
         if config.eval_every and not saved["eval_data"] and saved["data"] not in TASKS:
             in_memory.append("eval_data")
         if in_memory := in_memory + [name for name, given in saved["custom"].items() if given]:
@@ -172,7 +173,7 @@ class LLMRecipe:
         from rl_engine.llm import loading, lora
 
         tokenizer = loading.load_tokenizer(tokenizer, source)
-        model = loading.load_model(source, torch.device("cpu"), config)
+        model = loading.load_model(source, torch.device("cpu"), config, state)
         if state is not None:
             loading.load_weights(model, state)
         how = ", with its adapter merged in" if lora.has_adapter(model) else ""

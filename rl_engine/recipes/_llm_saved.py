@@ -76,6 +76,8 @@ def starting_model(run: Path, saved: dict[str, Any], *, own_first: bool) -> tupl
     The run's own copy serves if the one that it began with has gone, or always with `own_first`.
     """
     own, source = run.expanduser() / published.LATEST, saved["model"]
+    if not (own_first and _holds_model(own)) and (kept := published.starting_point(run)):
+        return kept, None
     gone = source is None or (os.path.isabs(source) and not os.path.isdir(source))
     if (own_first or gone) and _holds_model(own):
         return str(own), None

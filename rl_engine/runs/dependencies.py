@@ -1,7 +1,7 @@
 """The files that a run depends on: where they are after a move, and whether they have changed.
 
 `config.json` holds absolute paths, the `location` of the run folder when they were written, and
-under `files` a hash of each piece of code.
+under `files` a hash of each piece of code and each reward model.
 """
 
 import hashlib
@@ -9,16 +9,18 @@ import json
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rl_engine import _sources
+from rl_engine.runs import checkpoints
 
 _log = logging.getLogger(__name__)
 
 _PATH_KEYS = ("env", "model", "tokenizer", "data", "eval_data", "rewards", "tools", "environment")
-_PATH_SETTINGS = ("module", "data", "teacher", "init_from", "stages")
+_PATH_SETTINGS = ("module", "data", "teacher", "init_from", "stages", "critic")
 _QUOTED_PATH = re.compile(r'(?<=")/[^"]*(?=")')  # in classifier("...") and in a stage's opponent
 _DOTTED_MODULE = re.compile(r"[A-Za-z_]\w*(\.\w+)+")
 
@@ -55,23 +57,40 @@ def hash_of(spec: str) -> str | None:
 
 def hashes(config: Mapping[str, Any]) -> dict[str, str]:
     """What `config.json` holds as `files`."""
-    return {role: found for role, spec in code_of(config).items() if (found := hash_of(spec))}
+    return {role: found for role, (_, find) in _hashable(config).items() if (found := find())}
 
 
 def report_changes(old: Mapping[str, Any], new: Mapping[str, Any], *roles: str) -> None:
     """Warn of each file of `new` whose hash is not the one in `old`, among `roles` or all."""
     known = _table(old.get("files"))
-    for role, spec in code_of(new).items():
+    for role, (name, find) in _hashable(new).items():
         wanted = role in known and (not roles or role.split()[0] in roles)
-        if wanted and (now := hash_of(spec)) not in (None, known[role]):
+        if wanted and (now := find()) not in (None, known[role]):
             _log.warning(
-                "%s, the file of the %s, or a module beside it that it imports, has changed since "
-                "the run was last started (hash %.8s, now %.8s). It is used as it is now",
-                _sources.split_call(spec)[0].rpartition(":")[0],
+                "the %s %s has changed since the run was last started (hash %.8s, now %.8s). It "
+                "is used as it is now",
                 role.split()[0],
+                name,
                 known[role],
                 now,
             )
+
+
+def _hashable(config: Mapping[str, Any]) -> dict[str, tuple[str, Callable[[], str | None]]]:
+    """For each role, what a message calls it and a function that hashes it."""
+    found: dict[str, tuple[str, Callable[[], str | None]]] = {}
+    for role, spec in code_of(config).items():
+        file = _sources.split_call(spec)[0].rpartition(":")[0]
+        found[role] = f"file {file}, or a module beside it that it imports,", partial(hash_of, spec)
+    for number, spec in enumerate(config.get("rewards") or (), 1):
+        if str(spec).startswith("classifier(") and (folder := _QUOTED_PATH.search(spec)):
+            found[f"reward {number}"] = f"model {folder[0]}", partial(_hash_of_model, folder[0])
+    return found
+
+
+def _hash_of_model(folder: str) -> str | None:
+    files = [checkpoints.describe(file) for file in sorted(Path(folder).glob("*.safetensors"))]
+    return hashlib.sha256(json.dumps(files).encode()).hexdigest() if files else None
 
 
 def relocated(config: Mapping[str, Any], run: Path) -> dict[str, Any]:

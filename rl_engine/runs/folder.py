@@ -11,12 +11,12 @@ from typing import Any
 
 from rl_engine import __version__, _secrets
 from rl_engine.errors import UserError
-from rl_engine.runs import _disk, _jsonl, checkpoints, dependencies, trust
+from rl_engine.runs import _disk, _jsonl, checkpoints, dependencies, published, trust
 from rl_engine.runs._events import EventFile, position
 from rl_engine.runs._lock import Lock
 
 _LOGS = ("metrics.jsonl", "samples.jsonl")
-_STARTING_POINT = ("base", "initial-adapter")
+_STARTING_POINT = (published.KEPT_BASE, published.INITIAL_ADAPTER)
 _WRITTEN = (
     *("config.json", *_LOGS, "checkpoints", "model", "best", *_STARTING_POINT),
     *("policy.safetensors", "best.safetensors", "league.json", "pool.safetensors"),

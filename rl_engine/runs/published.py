@@ -1,6 +1,7 @@
-"""The language models that a run keeps as folders, `model/` and `best/`.
+"""The language models that a run keeps as folders.
 
-Each has a manifest with its step and the checksums of its weights. Its other files may be edited.
+`model/` and `best/` each have a manifest with the step and the checksums of the weights. Their
+other files may be edited.
 """
 
 import itertools
@@ -15,7 +16,14 @@ from rl_engine.errors import UserError
 from rl_engine.runs import _disk, checkpoints
 
 LATEST, BEST = "model", "best"
+KEPT_BASE, INITIAL_ADAPTER = "base", "initial-adapter"
 MANIFEST = "rl_engine.json"
+
+
+def starting_point(run: Path) -> str | None:
+    """What an adapter's run keeps to load in place of the model that it began with, if anything."""
+    folders = (run.expanduser() / name for name in (INITIAL_ADAPTER, KEPT_BASE))
+    return next((str(folder) for folder in folders if any(folder.glob("*config.json"))), None)
 
 
 def write_manifest(folder: Path, facts: Mapping[str, Any]) -> None:

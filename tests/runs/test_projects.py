@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 import rl_engine
@@ -38,7 +39,7 @@ def peaked(completion_ids, trainer_state, answer):
     return [held_out if a == "held" else s for a, s in zip(answer, spread(completion_ids))]
 """,
 }
-PPO = "train ppo --out runs/a --num-envs 2 --rollout-steps 16 --steps 64 --hidden-sizes 32 --no-preset"
+PPO = "train ppo --out runs/a --num-envs 2 --rollout-steps 16 --steps 64 --no-preset"
 GRPO = (
     "train grpo --model model --data train.jsonl --out runs/a --steps 2 --prompts-per-step 2 "
     "--group-size 3 --max-new-tokens 4 --lr 3e-3"
@@ -84,7 +85,8 @@ def contents(folder="runs/a"):
 
 
 def edit(file, old, new):
-    assert old in (text := Path(file).read_text())
+    text = Path(file).read_text()
+    assert old in text
     Path(file).write_text(text.replace(old, new))
 
 
@@ -270,9 +272,9 @@ def test_new_paths_can_be_given_as_flags(run):
 def test_a_changed_reward_or_held_out_file_is_named(run):
     run(f"{GRPO} --reward judge.py:spread --eval-data held.jsonl")
     edit("judge.py", "[sum(ids)", "[-sum(ids)")
-    assert "judge.py, the file of the reward" in run("eval runs/a")
+    assert "judge.py, or a module beside it that it imports, has changed" in run("eval runs/a")
     said = run("resume runs/a --steps 3")
-    assert "judge.py, the file of the reward" in said
+    assert "judge.py, or a module" in said
     assert "held.jsonl" not in said
     assert Path("runs/a/best-step-2/model.safetensors").exists()
     edit("held.jsonl", "9", "8")
@@ -281,12 +283,47 @@ def test_a_changed_reward_or_held_out_file_is_named(run):
     assert "judge.py" not in said
 
 
+def test_a_changed_reward_model_or_chat_template_is_named(run):
+    def save_judge(seed):
+        torch.manual_seed(seed)
+        kind = transformers.LlamaForSequenceClassification
+        kind(tiny.model(num_labels=1).config).save_pretrained("scorer")
+        tiny.tokenizer().save_pretrained("scorer")
+
+    save_judge(0)
+    run(f"{GRPO} --reward scorer")
+    assert "changed" not in run("resume runs/a")
+    save_judge(1)
+    edit("model/chat_template.jinja", "a:", "b:")
+    said = run("resume runs/a --steps 3")
+    assert "scorer has changed" in said
+    assert "chat template of" in said
+
+
+def test_an_adapter_outlives_its_base(run):
+    start = f"{GRPO} --reward judge.py:spread"
+    run(start)
+    run(f"{start} --model runs/a/model --lora-rank 2 --out runs/b")
+    run(f"{start} --model runs/a/model --lora-rank 2 --out runs/whole --steps 3")
+    run("export runs/whole wanted")
+    for steps in (3, 4):
+        run(f"resume runs/a --steps {steps}")
+    run("resume runs/b --steps 3")
+    run(f"{start} --model runs/b/model --out runs/c")
+    shutil.rmtree("runs/a")
+    run("export runs/b found")
+    found, wanted = (load_file(f"{x}/model.safetensors") for x in ("found", "wanted"))
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+    shutil.rmtree("runs/b")
+    run("resume runs/c --steps 3")
+
+
 @pytest.mark.parametrize("file", ["game.py", "limits.py"])
 def test_a_changed_env_file_is_named(file, run):
     run(f"{PPO} --env game.py:make --eval-every 64 --eval-episodes 1")
     best = Path("runs/a/best.safetensors").read_bytes()
     edit(file, "STEPS", "STEPS ")
-    assert "game.py, the file of the env" in run("resume runs/a --steps 96")
+    assert "game.py, or a module" in run("resume runs/a --steps 96")
     assert Path("runs/a/best-step-2.safetensors").read_bytes() == best
 
 
@@ -418,7 +455,7 @@ def test_a_lack_of_memory_in_a_step_names_the_remedies(tmp_path):
     model = tiny.model()
     trainer = tiny.trainer(tmp_path / "run", model)
     model.get_input_embeddings().register_forward_hook(lambda *_: torch.empty(2**50))
-    with pytest.raises(UserError, match="out of memory. Lower --micro-batch-tokens"):
+    with pytest.raises(UserError, match=r"out of memory\. Lower --micro-batch-tokens"):
         trainer.train()
 
 
