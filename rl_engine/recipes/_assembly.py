@@ -43,6 +43,7 @@ class Outcome(NamedTuple):
     """Of the env steps or updates that the run's `steps` are."""
     finished: bool
     stopped_by: Signals | None
+    updated: bool
 
 
 def carry_out(
@@ -95,7 +96,8 @@ def carry_out(
         if not driver.finished:
             advise(setup, resumed=bool(old))
         stopped_by = driver.run(quiet=quiet)
-        return Outcome(job.policy(), driver.last[job.counter], driver.finished, stopped_by)
+        reached, updated = driver.last[job.counter], driver.last.get("updates") != 0
+        return Outcome(job.policy(), reached, driver.finished, stopped_by, updated)
 
 
 def _evaluated(job: Job, setup: Setup, source: Any, stack: ExitStack) -> Job:

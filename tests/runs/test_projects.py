@@ -239,7 +239,7 @@ def test_a_project_can_be_copied_and_moved(start, unit, run, project, monkeypatc
     run(start)
     copy = shutil.copytree(project, project.parent / "deeper/copy")
     monkeypatch.chdir("/")
-    assert "changed" not in run(f"resume {copy}/runs/a --steps {3 * unit}")
+    assert "has changed" not in run(f"resume {copy}/runs/a --steps {3 * unit}")
     assert f"{project}/" not in json.dumps(runs.read_config(copy / "runs/a"))
 
     shutil.rmtree(project)
@@ -266,7 +266,7 @@ def test_new_paths_can_be_given_as_flags(run):
         "resume runs/a --steps 3 --model new/model --data new/train.jsonl "
         "--eval-data new/held.jsonl --reward new/judge.py:spread"
     )
-    assert "changed" not in run("resume runs/a --steps 4")
+    assert "has changed" not in run("resume runs/a --steps 4")
 
 
 def test_a_changed_reward_or_held_out_file_is_named(run):
@@ -292,7 +292,7 @@ def test_a_changed_reward_model_or_chat_template_is_named(run):
 
     save_judge(0)
     run(f"{GRPO} --reward scorer")
-    assert "changed" not in run("resume runs/a")
+    assert "has changed" not in run("resume runs/a")
     save_judge(1)
     edit("model/chat_template.jinja", "a:", "b:")
     said = run("resume runs/a --steps 3")
@@ -328,21 +328,24 @@ def test_a_changed_env_file_is_named(file, run):
 
 
 def test_a_language_models_best_stays(run):
+    def scores(flags):
+        return json.loads(run(f"eval runs/a --json {flags}").partition("\n")[0])
+
     start = f"{GRPO} --reward judge.py:peaked --eval-data held.jsonl --eval-every 1"
     run(f"{start} --out runs/short")
     assert "step 2 scored best" in run(f"{start} --steps 5 --checkpoint-every 1")
     wanted = load_file("runs/short/model/model.safetensors")
     for flags in ("--best", "--step 2"):
-        result = json.loads(run(f"eval runs/a --json {flags}"))
+        result = scores(flags)
         assert (result["step"], result["reward"]) == (2, 0.92)
         run(f"export runs/a out{len(flags)} {flags}")
         torch.testing.assert_close(
             load_file(f"out{len(flags)}/model.safetensors"), wanted, rtol=0, atol=0
         )
-    assert json.loads(run("eval runs/a --json --step 4"))["step"] == 4
+    assert scores("--step 4")["step"] == 4
     assert "It has: 2, 4, 5" in run("eval runs/a --step 3", code=2)
     run("resume runs/a --steps 6")
-    assert json.loads(run("eval runs/a --json --best"))["step"] == 2
+    assert scores("--best")["step"] == 2
 
 
 def test_damaged_weights_are_noticed(run):
@@ -422,6 +425,12 @@ def test_flat_groups_are_logged_and_reported(flags, run):
     assert said.count("the last 3 steps learnt nothing, since the groups were all flat") == 1
     assert "nothing was learnt" in said
     assert "the trained model" not in said
+
+
+def test_a_run_that_made_no_update_says_so(run):
+    start = "train dqn --env CartPole-v1 --out runs/a --no-preset --learning-starts 64 --steps 32"
+    assert "nothing was learnt" in run(start)
+    assert "learnt" not in run("resume runs/a --steps 80")
 
 
 def test_the_share_of_flat_groups_is_that_of_the_samples(run):
