@@ -8,6 +8,7 @@ from rl_engine.llm.method_configs import DPOConfig, GRPOConfig, PPOConfig, SFTCo
 if TYPE_CHECKING:
     from rl_engine.llm.evaluation import Evaluation, evaluate
     from rl_engine.llm.grpo import GRPOTrainer
+    from rl_engine.llm.head import ModelHead
     from rl_engine.llm.ppo import PPOTrainer
     from rl_engine.llm.supervised import DPOTrainer, SFTTrainer
 
@@ -17,6 +18,7 @@ __all__ = [
     "Evaluation",
     "GRPOConfig",
     "GRPOTrainer",
+    "ModelHead",
     "PPOConfig",
     "PPOTrainer",
     "SFTConfig",
@@ -29,6 +31,7 @@ __getattr__ = loader(
     {
         "evaluation": ["Evaluation", "evaluate"],
         "grpo": ["GRPOTrainer"],
+        "head": ["ModelHead"],
         "ppo": ["PPOTrainer"],
         "supervised": ["DPOTrainer", "SFTTrainer"],
     },

@@ -71,24 +71,24 @@ def keep(model: Any, tokenizer: Any, run: Path, *, just_read: bool) -> None:
     A run replaces its `model/` whenever it goes on. A model that was not `just_read` from its
     files may have been changed in memory, or have no files.
     """
-    inner, kept = model.get_base_model(), run.resolve() / KEPT_BASE
-    source, frozen = inner.name_or_path, lora.base_state(model, frozen_only=True)
+    base = model_files.without_adapters(model.get_base_model())
+    source, kept = base.name_or_path, run.resolve() / KEPT_BASE
     folder = Path(source).resolve() if source and Path(source).is_dir() else None
     if just_read and folder == kept:
         return
     in_a_run = folder is not None and any(map(_is_run, folder.parents))
     deleted = folder is None and Path(source).is_absolute()
-    if not (in_a_run or deleted) and (just_read or model_files.holds(source, inner, frozen)):
+    if not (in_a_run or deleted) and (just_read or model_files.holds(source, base)):
         return
-    if not (kept.is_dir() and model_files.holds(str(kept), inner, frozen)):
+    if not (kept.is_dir() and model_files.holds(str(kept), base)):
         with _disk.replace_folder(kept) as new:
             if folder is not None and in_a_run:
                 with suppress(FileNotFoundError):  # The other run is replacing it just now.
                     _link_files(folder, new)
-            if not ((new / "config.json").is_file() and model_files.holds(str(new), inner, frozen)):
+            if not ((new / "config.json").is_file() and model_files.holds(str(new), base)):
                 for file in new.iterdir():
                     file.unlink()
-                model_files.write(inner, new, lora.base_state(model))
+                model_files.write(base, new)
                 tokenizer.save_pretrained(new)
     for settings in model.peft_config.values():
         settings.base_model_name_or_path, settings.revision = str(kept), None

@@ -8,10 +8,13 @@ is measured instead of read from its config.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from rl_engine.errors import UserError
 
 Forward = Callable[[], Tensor]
 """Runs the model on a fixed `[B, T]` input and returns its logits."""
@@ -32,6 +35,68 @@ class LinearHead:
     def options(self) -> dict[str, Any]:
         """Keywords for the linear ops."""
         return {"bias": self.layer.bias, "scale": self.scale, "softcap": self.softcap}
+
+
+class ModelHead:
+    """A language model's head, in the form that the linear ops take.
+
+    Many models scale or cap their logits, add a bias, or change the hidden states just before the
+    head. A few short passes measure what this one does, and leave it as it was.
+
+    Args:
+        model: a transformers language model, text-only or multimodal, or a peft model on one.
+
+    Raises:
+        UserError: if the head is more than a product, as when it has an adapter. Pass the model's
+            own logits to `ops.logprob_entropy` then.
+    """
+
+    def __init__(self, model: Any) -> None:
+        layer, weight = model.get_output_embeddings(), model.get_input_embeddings().weight
+        ids = probe_ids(model, 1, 5, weight.device)
+        modes = {module: module.training for module in model.modules()}
+        self._model = model.eval()
+        try:
+            with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
+                forward = partial(self._logits, ids)
+                found = find_linear_head(layer, forward, forward())
+        finally:
+            for module, training in modes.items():
+                module.training = training
+        if found is None:
+            raise UserError(
+                "this model's head is not a plain linear layer with a fixed scale and cap, so the "
+                "linear ops cannot replace it. Pass its logits to ops.logprob_entropy instead"
+            )
+        self._head = found
+
+    @property
+    def weight(self) -> Tensor:
+        """The head's matrix, `[V, H]`."""
+        return self._head.layer.weight
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The `bias`, `scale` and `softcap` to give to a linear op."""
+        return self._head.options
+
+    def hidden_states(self, input_ids: Tensor, **inputs: Any) -> Tensor:
+        """Run the model up to its head, and return the head's input `[B, T, H]`.
+
+        `inputs` go to the model, such as an `attention_mask` for rows padded on the left.
+        """
+        return hidden_states(self._head.layer, partial(self._logits, input_ids, **inputs))
+
+    def _logits(self, input_ids: Tensor, **inputs: Any) -> Tensor:
+        inputs = {"use_cache": False, "return_dict": True, **inputs}
+        return self._model(input_ids=input_ids, **inputs).logits
+
+
+def probe_ids(model: Any, rows: int, length: int, device: torch.device) -> Tensor:
+    """Fixed tokens for experiments on a model, from the ordinary part of its vocabulary."""
+    size = model.config.get_text_config().vocab_size
+    ids = torch.arange(rows * length, device=device) * 7 % max(size // 2, 1) + size // 8
+    return ids.view(rows, length)
 
 
 def hidden_states(layer: nn.Module, forward: Forward) -> Tensor:
@@ -76,16 +141,19 @@ def find_linear_head(
         if head is None or _learns_after_head(layer, forward, logits):
             return None
         product = nn.functional.linear(hidden_states(layer, forward), layer.weight, layer.bias)
-        return head if agree(_transform(product, head), logits) else None
+        rounded = product.dtype in (torch.bfloat16, torch.float16)
+        same = agree(_transform(product.float(), head), logits.float(), half=rounded)
+        return head if same else None
     except PROBE_FAILURES:
         return None
 
 
-def agree(actual: Tensor, expected: Tensor) -> bool:
-    """Whether two fp32 computations of the same logits differ by rounding alone."""
+def agree(actual: Tensor, expected: Tensor, *, half: bool = False) -> bool:
+    """Whether two computations of the same logits, in fp32 unless `half`, differ by rounding."""
     if actual.shape != expected.shape:
         return False
     rounding = 1e-4 if expected.is_cpu else 5e-3  # a GPU may multiply in TF32
+    rounding = 3e-2 if half else rounding
     allowed = expected > -1e30  # forbidden tokens must not set the scale
     tolerance = rounding * float(expected.where(allowed, 0).abs().max())
     return torch.allclose(actual, expected, rtol=0, atol=tolerance)

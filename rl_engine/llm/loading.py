@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 import transformers
 
 from rl_engine.errors import UserError
 from rl_engine.llm import adapter_base, head, lora, model_files, towers
+from rl_engine.llm.chat_template import ChatTemplate
 from rl_engine.llm.config import LoopConfig
 from rl_engine.llm.ranks import shards
 from rl_engine.runs import _disk, read_checkpoint
@@ -38,9 +38,6 @@ class _Origin(NamedTuple):
 
     just_read: bool
     had_adapter: bool
-
-
-_origins: "WeakKeyDictionary[Any, _Origin]" = WeakKeyDictionary()
 
 
 def location(source: Any) -> str | None:
@@ -128,7 +125,8 @@ def load_model(
     if name is not None or config is not None:  # or else it is only to be run
         with _loading(f"the other files of {inner.name_or_path}"):
             model_files.read_carried(inner, download=name is not None)
-        _origins[inner] = _Origin(name is not None, bool(getattr(model, "peft_config", None)))
+        had_adapter = bool(getattr(model, "peft_config", None))
+        inner._rl_engine_origin = _Origin(name is not None, had_adapter)
     if "flash" in (model.config._attn_implementation or ""):
         model.set_attn_implementation("sdpa")  # the probes run in fp32, which flash attention lacks
     if getattr(model.config, "rescale_every", 0):
@@ -151,7 +149,7 @@ def keep_base(model: Any, tokenizer: Any, run: Path) -> None:
     """
     if not lora.has_adapter(model):
         return
-    origin = _origins[model.get_base_model()]
+    origin: _Origin = model._rl_engine_origin
     with _no_progress_bars():
         adapter_base.keep(model, tokenizer, run, just_read=origin.just_read)
     if origin.had_adapter and not (run / _INITIAL_ADAPTER).exists():
@@ -206,8 +204,9 @@ def save_model(model: Any, tokenizer: Any, folder: Path) -> None:
         model_files.write_processor(model, folder)
     else:
         with _no_progress_bars():
-            model_files.write(model, folder, model.state_dict())
+            model_files.write(model, folder)
     tokenizer.save_pretrained(folder)
+    ChatTemplate(tokenizer).save_generation_config(model, folder)
 
 
 def standalone(model: Any) -> Any:
@@ -234,7 +233,10 @@ def pick_device(name: str, model: Any) -> torch.device:
         probe.item()  # which the meta device cannot do
         return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise UserError(f"cannot use device {name!r}: {_first_line(error)}") from error
+        cause = _first_line(error).removesuffix(".")
+        raise UserError(
+            f"cannot use device {name!r}: {cause}. Choose another with --device"
+        ) from error
 
 
 def _read_model(name: str, config: LoopConfig | None, needs_head: bool) -> Any:

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from rl_engine.errors import UserError, require
-from rl_engine.llm import lora_targets, model_files, towers
+from rl_engine.llm import lora_targets, towers
 from rl_engine.llm.config import LoopConfig
 from rl_engine.llm.ranks import shards
 
@@ -91,18 +91,6 @@ def state(model: Any) -> dict[str, Tensor]:
 def checksum(state: Mapping[str, Tensor]) -> str:
     """The base's checksum in an adapter's `state`, as text."""
     return bytes(state[BASE_CHECKSUM].tolist()).hex()
-
-
-def base_state(model: Any, *, frozen_only: bool = False) -> dict[str, Tensor]:
-    """The state dict that the base would have without its adapters. Nothing is copied."""
-    state = model.get_base_model().state_dict(keep_vars=True)
-    return model_files.without_wrappers(
-        {
-            name: tensor.detach()
-            for name, tensor in state.items()
-            if _is_of_base(model, name) and not (frozen_only and tensor.requires_grad)
-        }
-    )
 
 
 def trained_base_weights(model: Any) -> dict[str, Tensor]:

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 import transformers
@@ -41,8 +40,8 @@ class Carried:
     files: dict[str, bytes] = field(default_factory=dict)
     """The processor's settings."""
 
-
-_carried: "WeakKeyDictionary[Any, Carried]" = WeakKeyDictionary()
+    def __deepcopy__(self, memo: Any) -> "Carried":
+        return self
 
 
 def find(name: str, file: str, *, download: bool = True) -> Path | None:
@@ -72,14 +71,14 @@ def processor_template(name: str) -> str | None:
 
 def carried(model: Any) -> Carried:
     """What `read_carried` found for a model, or for an adapter's base."""
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-    return _carried.get(inner, Carried())
+    return getattr(model, "_rl_engine_carried", Carried())
 
 
 def read_carried(model: Any, *, download: bool) -> None:
     """Read what `from_pretrained` left behind in the checkpoint that `model` came from."""
     name = model.name_or_path
-    if model in _carried or not name or not hasattr(model, "_weight_conversions"):
+    pretrained = name and hasattr(model, "_weight_conversions")
+    if not pretrained or hasattr(model, "_rl_engine_carried"):
         return
     if (config := find(name, "config.json", download=False)) is None:
         return
@@ -90,14 +89,14 @@ def read_carried(model: Any, *, download: bool) -> None:
     wanted = _PROCESSOR_FILES if towers.is_multimodal(model.config) else ()
     paths = {file: find(name, file, download=download) for file in wanted}
     files = {file: path.read_bytes() for file, path in paths.items() if path}
-    _carried[model] = Carried(_dropped_weights(model, _stored_weights(name)), files)
+    model._rl_engine_carried = Carried(_dropped_weights(model, _stored_weights(name)), files)
 
 
-def holds(name: str, model: Any, state: Mapping[str, Tensor]) -> bool:
-    """Whether the checkpoint `name` has exactly these weights of `model`."""
-    stored = _stored_weights(name) if name else {}
-    if not stored:
+def holds(name: str, model: Any) -> bool:
+    """Whether the checkpoint `name` has exactly the frozen weights of `model`."""
+    if not (stored := _stored_weights(name) if name else {}):
         return False
+    state = {k: x for k, x in model.state_dict(keep_vars=True).items() if not x.requires_grad}
     uses = Counter(tensor.data_ptr() for tensor in state.values())
     # Undoing a conversion copies the weights, so it is done for one layer at a time.
     for _, layer in groupby(state.items(), lambda item: re.findall(r"\.\d+\.", item[0])[:1]):
@@ -111,9 +110,9 @@ def holds(name: str, model: Any, state: Mapping[str, Tensor]) -> bool:
     return True
 
 
-def write(model: Any, folder: Path, state: Mapping[str, Tensor]) -> None:
-    """Write the model's config with these weights, and all that it carries."""
-    weights, dropped = dict(state), carried(model).weights
+def write(model: Any, folder: Path) -> None:
+    """Write the model's config and weights, and all that it carries."""
+    weights, dropped = model.state_dict(), carried(model).weights
     if dropped:  # They still have the names in the files, so only the others are converted back.
         weights = remove_tied_weights_from_state_dict(weights, model)
         weights = dropped | conversion.revert_weight_conversion(model, weights)
@@ -147,7 +146,7 @@ def _dropped_weights(model: Any, stored: Mapping[str, Tensor]) -> dict[str, Tens
     rules = model._weight_conversions
     renamings = [rule for rule in rules if isinstance(rule, conversion.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, conversion.WeightConverter)]
-    own, prefix = without_wrappers(model.state_dict()), model.base_model_prefix
+    own, prefix = without_adapters(model).state_dict(), model.base_model_prefix
 
     def is_loaded(key: str) -> bool:
         return any(
@@ -158,7 +157,12 @@ def _dropped_weights(model: Any, stored: Mapping[str, Tensor]) -> dict[str, Tens
     return {key: tensor.clone() for key, tensor in stored.items() if not is_loaded(key)}
 
 
-def without_wrappers(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The weights under the names that they had before peft wrapped their layers."""
-    wrappers = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
-    return {wrappers.sub("", name): tensor for name, tensor in state.items()}
+def without_adapters(module: Any) -> Any:
+    """The module as it was before peft wrapped its layers. It shares the original's weights."""
+    for wrapped in ("original_module", "base_layer"):
+        if hasattr(module, wrapped):
+            return without_adapters(getattr(module, wrapped))
+    plain = copy.copy(module)
+    children = module._modules.items()
+    plain._modules = {name: None if x is None else without_adapters(x) for name, x in children}
+    return plain

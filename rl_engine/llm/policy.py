@@ -318,10 +318,7 @@ class Policy:
             self.dtype = dtype
 
     def probe_ids(self, rows: int, length: int) -> Tensor:
-        """Fixed tokens for experiments on the model, from the ordinary part of its vocabulary."""
-        size = self.model.config.get_text_config().vocab_size
-        ids = torch.arange(rows * length, device=self.device) * 7 % max(size // 2, 1) + size // 8
-        return ids.view(rows, length)
+        return head.probe_ids(self.model, rows, length, self.device)
 
     def _idle(self) -> None:
         """A pass that meets the same weights as any other, and adds 0 to their gradients."""

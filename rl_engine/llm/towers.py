@@ -6,8 +6,8 @@ from typing import Any
 import transformers
 from transformers.models.auto import modeling_auto
 
-# Some models keep a tower, or the layers that read its output, inside their decoder.
-_OTHER_SENSES = re.compile(r"vision|visual|image|audio|cross_attn")
+# Some models keep a tower inside their decoder.
+_OTHER_SENSES = re.compile(r"vision|visual|image|audio")
 
 
 def is_multimodal(config: Any) -> bool:
@@ -33,6 +33,9 @@ def tower_weights(model: Any) -> set[str]:
         return set()
     parts = model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()
     text = {p for part in parts if part is not None for p in part.parameters()}
+    for layer in model.modules():  # Mllama has layers that run only when there is an image.
+        if hasattr(layer, "cross_attn") and not hasattr(layer, "self_attn"):
+            text.difference_update(layer.parameters())
     return {
         name
         for name, parameter in model.named_parameters()

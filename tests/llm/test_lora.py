@@ -81,6 +81,78 @@ def test_the_settings_shape_the_adapter():
     assert adapted(lora_rank=3) == {(f"{name}_proj", 3, 1.0) for name in every}
 
 
+SEVEN = tuple(f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down"))
+NEMOTRON = {
+    "layers_block_type": ["mamba", "moe", "attention"],
+    "num_hidden_layers": 3,
+    "n_routed_experts": 4,
+    "moe_intermediate_size": 16,
+    "moe_shared_expert_intermediate_size": 16,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 16,
+    "ssm_state_size": 4,
+    "n_groups": 1,
+    "chunk_size": 4,
+}
+EXPERTS = {"experts.gate_up_proj", "experts.down_proj"}
+MIXTURE = {"num_local_experts": 4, "num_experts_per_tok": 2}
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "targets", "expected"),
+    [
+        ("qwen3_moe", {}, SEVEN, {*SEVEN[:4], *EXPERTS}),
+        ("qwen2_moe", {}, (), {*SEVEN, *EXPERTS}),
+        # From 20 layers up, peft shortens their names to one that also means the experts.
+        ("qwen2_moe", {"num_hidden_layers": 20}, ("shared_expert.down_proj",), {"down_proj"}),
+        ("mixtral", MIXTURE, ("w1", "w2", "w3"), EXPERTS),
+        ("gpt_oss", MIXTURE, (), {*SEVEN[:4], *EXPERTS}),  # with biases between their weights
+        ("llama4", {}, (), {*SEVEN, *EXPERTS}),
+        ("llama4", {}, ("router",), {"router.weight"}),
+        (
+            "nemotron_h",
+            NEMOTRON,
+            (),
+            {*SEVEN, "in_proj", "experts.up_proj", "experts.down_proj"} - {"gate_proj"},
+        ),
+    ],
+)
+def test_experts_are_adapted_and_routers_only_by_name(
+    family, sizes, targets, expected, tmp_path, capsys
+):
+    base = tiny.save(tmp_path / "base", family, **sizes)
+    config = llm.SFTConfig(lora_rank=2, lora_targets=targets)
+    capsys.readouterr()
+    model = loading.load_model(base, CPU, config)
+    (line,) = (x for x in capsys.readouterr().err.splitlines() if "LoRA" in x)
+    assert {part.split()[0] for part in line.partition(" on ")[2].split(", ")} == expected
+
+    before = {name: x.clone() for name, x in loading.load_model(base, CPU).state_dict().items()}
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.1)
+    trained = logits(model)
+    loading.save_model(model, tiny.tokenizer(), tmp_path / "adapter")
+    merged = loading.standalone(loading.load_model(tmp_path / "adapter", CPU, config))
+    torch.testing.assert_close(logits(merged), trained, rtol=0, atol=1e-4)
+    changed = [name for name, x in merged.state_dict().items() if not x.equal(before[name])]
+    ends = {".".join(name.split(".")[-2:]) for name in changed}
+    assert {end if end in expected else end.removesuffix(".weight") for end in ends} == expected
+
+
+def test_a_checkpoint_whose_routers_are_adapted_still_loads():
+    """peft's choice of layers was the default in format 1."""
+    old = peft.get_peft_model(
+        tiny.model("qwen3_moe"),
+        peft.LoraConfig(r=2, lora_alpha=2, target_modules="all-linear", init_lora_weights=False),
+    )
+    expected, state = logits(old), loading.trained_state(old)
+    assert any(".gate.lora_A" in name for name in state)
+    model = loading.load_model(tiny.model("qwen3_moe"), CPU, llm.SFTConfig(lora_rank=2), state)
+    loading.load_weights(model, state)
+    torch.testing.assert_close(logits(model), expected, rtol=0, atol=0)
+
+
 def test_resuming_is_exact_and_notices_another_base(base, tmp_path):
     options = {"kl_coef": 0.1, "ref_sync_every": 3, **ON_THE_HEAD}
     whole = tiny.trainer(tmp_path / "whole", base, steps=4, **options)
