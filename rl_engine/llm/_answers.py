@@ -9,6 +9,7 @@ from typing import Any
 
 from rl_engine.errors import UserError
 from rl_engine.llm._literals import parse_literal
+from rl_engine.llm.chat_template.rendering import REASONING_KEYS
 
 _REASONING = "(?:seed:)?think|thinking|reasoning|thought"
 _REASONING_TAG = re.compile(rf"<(/?)(?:{_REASONING})>|\[(/?)THINK\]")
@@ -44,7 +45,7 @@ def reply(completion: Any, prompt: Any = None) -> str:
 
 def was_split(message: Mapping[str, Any]) -> bool:
     """Whether a message's reasoning has been moved out of its content, to a key of its own."""
-    return "reasoning_content" in message or "thinking" in message
+    return any(key in message for key in REASONING_KEYS)
 
 
 def tagged_answer(text: str) -> str | None:

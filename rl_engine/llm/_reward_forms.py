@@ -1,8 +1,12 @@
 """Calls a reward function in TRL's form or in verl's, with the arguments that it takes."""
 
 import asyncio
+import contextlib
 import functools
 import inspect
+import itertools
+import re
+import types
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -47,6 +51,14 @@ class Batch:
         lists: Any = {name: x[rows] for name, x in vars(self).items() if isinstance(x, Sequence)}
         return replace(self, columns={name: x[rows] for name, x in self.columns.items()}, **lists)
 
+    def with_think_blocks(self) -> "Batch":
+        """The batch with each single turn's `<think>` block back in its text and its content."""
+        texts, completions = list(self.texts), list(self.completions)
+        for index, (raw, chat) in enumerate(zip(self.raw, self.completions, strict=True)):
+            if "think>" in raw and not isinstance(chat, str) and len(chat) == 1:
+                texts[index], completions[index] = raw, [{**chat[0], "content": raw}]
+        return replace(self, texts=texts, completions=completions)
+
 
 class Notes:
     """What one call passes to `log_metric` and `log_extra`."""
@@ -81,6 +93,7 @@ class RewardFunction:
         parameters = _parameters(function)
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._parameters = {p.name: p for p in parameters if p.kind not in _VARIADIC}
+        self._reads_think = "raw_completions" not in self._parameters and _spells_think(function)
         self._per_sample = "solution_str" in self._parameters
         self._verl_names = (
             list(_VERL)
@@ -110,6 +123,8 @@ class RewardFunction:
     def __call__(self, batch: Batch) -> Any:
         """What it returns for the samples, as a list if it is like one; or an awaitable of that."""
         self.notes, count = Notes(), len(batch.texts)
+        if self._reads_think:
+            batch = batch.with_think_blocks()
         if self._per_sample:
             samples = zip(*_verl_arguments(batch), strict=True)
             result = [self._call(dict(zip(_VERL, one, strict=True))) for one in samples]
@@ -198,6 +213,49 @@ async def _gathered(results: list[Any]) -> list[Any]:
         for task in tasks.values():
             task.cancel()
     return [tasks[i].result() if i in tasks else result for i, result in enumerate(results)]
+
+
+def _spells_think(function: Any) -> bool:
+    """Whether a function's code, or a constant or a helper that it uses, spells a `<think>` tag.
+
+    TRL leaves that block in a message's content, so a format reward written for it looks there, and
+    would score 0 for ever if the block were under a key of its own.
+    """
+    seen: dict[int, Any] = {}
+    left = [(function, 0)]
+    while left:
+        value, depth = left.pop()
+        if id(value) in seen or depth > 4:
+            continue
+        seen[id(value)] = value
+        if isinstance(value, (str, re.Pattern)):
+            if re.search(r"think\\?>", str(getattr(value, "pattern", value))):
+                return True
+        else:
+            left[:0] = [(part, depth + 1) for part in _parts(value, outermost=depth < 2)]
+    return False
+
+
+def _parts(value: Any, outermost: bool) -> list[Any]:
+    """What a callable is made of. The objects that it only uses, such as a client, stay shut."""
+    if isinstance(value, types.CodeType):
+        return list(value.co_consts)
+    if isinstance(value, types.FunctionType):
+        code = value.__code__
+        codes = [code, *(one for one in code.co_consts if isinstance(one, types.CodeType))]
+        used = [value.__globals__.get(name) for one in codes for name in one.co_names]
+        with contextlib.suppress(ValueError):  # a variable that is not yet set
+            used += [cell.cell_contents for cell in value.__closure__ or ()]
+        return [*code.co_consts, *used, value.__defaults__, value.__kwdefaults__]
+    if isinstance(value, functools.partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, types.MethodType):
+        return [value.__func__, value.__self__]
+    if type(value) in (list, tuple, dict):
+        return list(itertools.islice(value.values() if type(value) is dict else value, 100))
+    if outermost and callable(value) and hasattr(value, "__dict__"):
+        return [*vars(value).values(), *vars(type(value)).values()]
+    return []
 
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:

@@ -145,7 +145,8 @@ class Length:
         return [float(self._min <= n <= self._max if self._bounded else n) for n in lengths]
 
     def _count(self, message: Mapping[str, Any]) -> int:
-        texts = [message.get(key) or "" for key in ("reasoning_content", "thinking", "content")]
+        reasoning = message.get("reasoning_content") or message.get("thinking")  # or both, alike
+        texts = [reasoning or "", message.get("content") or ""]
         return sum(len(text.split() if self._unit == "words" else text) for text in texts)
 
 
@@ -245,11 +246,13 @@ def _texts(
     """What is graded of each completion: its reply, or all of it for a pattern about reasoning."""
     if pattern is None or not names_reasoning(pattern.pattern):
         return list(map(reply, completions, prompts or [None] * len(completions)))
-    lasts = [(own_messages(completion) or [{}])[-1] for completion in completions]
-    return [
-        raw[i] if raw and was_split(last) else last.get("content") or ""
-        for i, last in enumerate(lasts)
-    ]
+    texts = []
+    for index, completion in enumerate(completions):
+        last = (own_messages(completion) or [{}])[-1]
+        one_turn = not isinstance(completion, str) and len(completion) == 1
+        whole = raw[index] if raw and (one_turn or was_split(last)) else None
+        texts.append(whole or last.get("content") or "")
+    return texts
 
 
 def _without_headings(text: str) -> str:

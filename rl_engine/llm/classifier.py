@@ -5,6 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, get_args
 
 from rl_engine.errors import UserError, require
+from rl_engine.llm._answers import own_messages, reply
+from rl_engine.llm.chat_template import ChatTemplate
+from rl_engine.llm.chat_template.rendering import REASONING_KEYS
 
 _Output = Literal["logit", "probability", "log_probability"]
 _Text = Literal["conversation", "completion"]
@@ -13,6 +16,8 @@ _BATCH_TOKENS = 8192
 
 class Classifier:
     """Scores each completion with one output of a reward model or a classifier.
+
+    The policy's reasoning is left out.
 
     Args:
         model: a name on the hub, a folder or a loaded model.
@@ -66,6 +71,7 @@ class Classifier:
         config = loading.load_config(self._model)
         self._index = _label_index(self._label, config)
         self._tokenizer = loading.load_tokenizer(self._tokenizer, self._model)
+        self._template = ChatTemplate(self._tokenizer) if self._tokenizer.chat_template else None
         if self._named:
             place = loading.pick_device(self._device or str(device), self._model)
             with torch.random.fork_rng([]):
@@ -102,19 +108,22 @@ class Classifier:
 
     def _encode(self, prompt: Any, completion: Any) -> tuple[list[int], bool]:
         """The ids, and whether some were cut."""
-        tokenizer, templated = self._tokenizer, False
+        tokenizer, template, whole = self._tokenizer, self._template, self._text == "conversation"
         if isinstance(completion, str):
-            text = prompt + completion if self._text == "conversation" else completion
-        elif self._text == "completion":
-            text = _joined([message for message in completion if message["role"] == "assistant"])
-        elif templated := bool(tokenizer.chat_template):
-            text = tokenizer.apply_chat_template([*prompt, *completion], tokenize=False)
+            text = (prompt if whole else "") + reply(completion, prompt)
         else:
-            text = _joined([*prompt, *completion])
-        encoded = tokenizer(
-            text, add_special_tokens=not templated, return_special_tokens_mask=True, verbose=False
-        )
-        ids, added = encoded["input_ids"], encoded["special_tokens_mask"]
+            completion = list(map(_without_reasoning, completion))
+            text = _joined([*prompt, *completion] if whole else own_messages(completion))
+        added: list[int] = []
+        if template and whole and not isinstance(completion, str):
+            ids = template.encode_chat([*prompt, *completion])
+        elif template and whole and template.is_formatted(prompt):
+            ids = template.encode_text(text)
+        else:
+            encoded = tokenizer(text, return_special_tokens_mask=True, verbose=False)
+            ids, added = encoded["input_ids"], encoded["special_tokens_mask"]
+            if added[:2] == [1, 0] and ids[0] == ids[1]:  # the text had its own BOS
+                ids, added = ids[1:], [1, *added[2:]]
         excess = max(len(ids) - (self._max_tokens or len(ids)), 0)
         opening = added.index(0) if excess and 0 in added else 0  # such as [CLS], which must stay
         return ids[:opening] + ids[opening + excess :], excess > 0
@@ -188,6 +197,13 @@ def _longest(config: Any, tokenizer: Any) -> int | None:
     positions = getattr(config.get_text_config(), "max_position_embeddings", None)
     limits = [n for n in (positions, tokenizer.model_max_length) if n and 0 < n < 10**9]
     return min(limits, default=None)
+
+
+def _without_reasoning(message: dict[str, Any]) -> dict[str, Any]:
+    if message["role"] != "assistant":
+        return message
+    kept = {key: item for key, item in message.items() if key not in REASONING_KEYS}
+    return kept | {"content": reply([message])}
 
 
 def _joined(messages: Sequence[Any]) -> str:

@@ -267,6 +267,27 @@ def test_a_long_text_loses_its_beginning_but_not_its_first_special_token():
     assert result.metrics["classifier/truncated"] == 0.5
 
 
+def test_a_reward_model_gets_special_tokens_once_and_no_reasoning():
+    model, tokenizer = judge(labels=["score"]), tiny.tokenizer()
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", 1)]
+    )
+    seen = []
+    model.register_forward_pre_hook(
+        lambda _, __, given: seen.extend(given["input_ids"].tolist()), with_kwargs=True
+    )
+    chat = [{"role": "user", "content": "q"}]
+    formatted = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+    for prompt, expected in [
+        (chat, "<s>u:q</s><s>a:no</s>"),
+        (formatted, "<s>u:q</s><s>a:no"),
+        ("<s>q", "<s>qno"),
+        ("q", "<s>qno"),
+    ]:
+        scores(Classifier(model, tokenizer=tokenizer), ["<think>yes</think>no"], prompt)
+        assert seen.pop() == tiny.tokenizer().encode(expected)
+
+
 def test_a_model_that_cannot_serve_is_refused_on_loading(tmp_path):
     tokenizer = tiny.tokenizer()
     for reward, cause in [

@@ -121,8 +121,8 @@ def test_an_encoding_is_chosen_from_the_whole_file(load, caplog):
 
 
 def test_a_text_file_has_a_prompt_on_each_line(load):
-    lines = ['[INST] "Hi", she said; 12"', "{x} = 1", "text", "prompt", "Pick: text, prompt, no "]
-    content = "\ufeff" + "\r\n\r\n".join(lines)
+    lines = ['[INST] "Hi", she said; 12"', "{x} = 1", "text", "prompt", "Pick: text, prompt, no"]
+    content = "\ufeff" + " \r\n\r\n".join(lines)
     assert list(load("t.txt", content)) == [{"prompt": line} for line in lines]
     assert list(load("t.txt", content, None, "completions")) == [{"text": line} for line in lines]
     assert load("t.txt", content).where(1).endswith("t.txt line 3")

@@ -1,6 +1,7 @@
 import asyncio
 import math
 import random
+import re
 
 import numpy as np
 import pytest
@@ -24,6 +25,51 @@ def score(*functions, rows=VERL_ROWS):
     rewards = Rewards(functions, timeout=5)
     rewards.check(rows[0])
     return rewards.score(rows, ["007", "9"], [[1], [2, 3]], TrainerState())
+
+
+TAGS = re.compile("<think>.+</think>")
+
+
+def has_tags(text):
+    return bool(TAGS.match(text))
+
+
+def test_a_function_that_looks_for_think_tags_finds_them_in_the_content():
+    from trl.rewards import think_format_reward
+
+    def through_a_helper(completions):
+        return [has_tags(chat[0]["content"]) for chat in completions]
+
+    def verl(solution_str):
+        return "</think>" in solution_str
+
+    class Format:
+        def __init__(self, closing):
+            self.closing = closing
+
+        def __call__(self, completions):
+            return [self.closing in chat[0]["content"] for chat in completions]
+
+    def answer_only(completions, raw_completions):
+        return [completions[0][0]["content"] == "4" and has_tags(raw_completions[0])]
+
+    def plain(completions):
+        return [completions[0][0]["content"] == "4"]
+
+    functions = [
+        think_format_reward,
+        through_a_helper,
+        verl,
+        Format("</think>"),
+        answer_only,
+        plain,
+    ]
+    scores = Rewards(functions).score(
+        *(VERL_ROWS[:1], ["4"], [[1]], TrainerState()),
+        messages=[[{"role": "assistant", "reasoning_content": "hm", "content": "4"}]],
+        raw=["<think>hm</think>4"],
+    )
+    assert list(scores.by_function.values()) == [[1]] * len(functions)
 
 
 def test_a_function_gets_what_verl_would_give_it():

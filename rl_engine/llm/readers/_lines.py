@@ -9,7 +9,10 @@ from rl_engine.llm.readers._rows import MAX_ROW_CHARACTERS, PADDING, TOO_LONG
 
 
 class LineRows:
-    """Each line that is not blank is a prompt, or a `text` if that is among `columns`."""
+    """Each line that is not blank is a prompt, or a `text` if that is among `columns`.
+
+    White space at its end is dropped: an editor does not show it, and it would be a token.
+    """
 
     def __init__(self, path: Path, lines: list[str], columns: Sequence[str]) -> None:
         self.name = str(path)
@@ -30,7 +33,9 @@ class LineRows:
         return len(self._numbers)
 
     def __getitem__(self, index: int) -> Any:
-        return {self._column: self._lines[self._numbers[index] - 1].strip("\n\ufeff\x1a")}
+        return {
+            self._column: self._lines[self._numbers[index] - 1].lstrip("\ufeff").rstrip(PADDING)
+        }
 
     def where(self, index: int) -> str:
         return f"{self.name} line {self._numbers[index]}"
