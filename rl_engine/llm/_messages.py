@@ -21,7 +21,9 @@ _SHAREGPT_ROLES = {
 }
 _OPENS_AS_JSON = re.compile(r"""\s*(?:\[\s*["']?)?\{\s*["']""")
 _OPENS_AS_MESSAGES = re.compile(r"""\s*\[\s*["']?\{\s*["'](?:role|content|from)["']\s*:""")
-_SPEAKER = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](?:user|human|assistant|gpt)["']""")
+_SPEAKER = re.compile(
+    r"""["'](?:role|from)["']\s*:\s*["'](?:user|human|assistant|gpt|system|developer)["']""", re.I
+)
 _MEDIA_COLUMNS = frozenset({"image", "images", "video", "videos", "audio", "audios"})
 _MEDIA_WORD = re.compile("image|video|audio")
 _MEDIA_FILE = re.compile(

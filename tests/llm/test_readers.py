@@ -96,6 +96,11 @@ def test_any_table_comes_back_as_it_was_written(load, seed):
     assert list(load("t.csv", text.encode(draw.choice(["utf-8-sig", "utf-16"])))) == rows
 
 
+def test_a_title_as_wide_as_the_table_is_set_apart_by_a_blank_line(load):
+    rows = load("t.csv", "Exported,2024-01-31\n,\nprompt,city\na,b")
+    assert list(rows) == [{"prompt": "a", "city": "b"}]
+
+
 def test_tsv_that_was_written_without_quoting(load):
     rows = load("t.tsv", 'prompt\tanswer\n"Hi," she said\t5"\n')
     assert list(rows) == [{"prompt": '"Hi," she said', "answer": '5"'}]
@@ -186,6 +191,10 @@ BROKEN = [
     ("t.csv", CSV + "prompt,level\na,1\n", "line 8: .* could be the header"),
     ("t.tsv", 'prompt\tn\n"Open\t1\nb\t2\nc\t3\nA foot is 12"\t4\n', "line 2: .* 1 rows, .* 4"),
     ("t.tsv", 'prompt\n"Open\nb\nc\nA foot is 12"\n', "line 2: .* 1 rows, .* 4"),
+    ("t.csv", "ask,kind\na,b\n\nc,prompt\nd,e\n", "has no header"),
+    ("t.csv", "ask,to,kind\nc,output,prompt\nd,e,f\n", "has no header"),
+    ("t.csv", "ask,to,kind,\nc,d,prompt,note\nd,e,f,\n", "has no header"),
+    ("t.json", json.dumps({"prompt": "Be brief", "mine": [{"q": 1}, {"q": 2}]}), "could be one"),
     ("t.txt", "ask\tanswer\na\t1\n", "has no header"),
     ("t.txt", "ask,answer\na,1\n", "has no header"),
     ("t.csv", CSV + "[{'role': 'user',4\n", "line 8: the prompt starts like a chat"),

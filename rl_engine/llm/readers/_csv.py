@@ -21,7 +21,8 @@ _HEADER_LINES = 100
 _DELIMITERS = ",;\t|"
 # What verl keeps as objects. A cell can hold only their text.
 _OBJECT_COLUMNS = ("reward_model", "extra_info")
-_ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "reward_model", "input", "output")
+_USUAL_COLUMNS = ("id", "answer", "solution", "ground_truth", "input", "output", *_OBJECT_COLUMNS)
+_NAME = re.compile(r"[^\W\d][\w .-]*")
 
 
 class Header(NamedTuple):
@@ -215,11 +216,20 @@ def _has_only_titles_above(
     def blank(number: int) -> bool:
         return number > len(lines) or not lines[number - 1].strip(PADDING + header.delimiter + '"')
 
-    widths = [len(one.names) for one in above if one.delimiter == header.delimiter]
-    if max(widths, default=0) < len(header.names):
+    width = len(header.names)
+    wide = [
+        one.names
+        for one in above
+        if one.delimiter == header.delimiter
+        if len(one.names) >= width or (len(one.names) > 2 and one.cells >= width)
+    ]
+    names = {folded(name) for name in header.names if name}
+    known = names & {*wanted, *_USUAL_COLUMNS}
+    if not wide or (len(known) > 1 and known == names):
         return True
-    known = {*map(folded, header.names)} & {*wanted, *_ANSWER_COLUMNS}
-    return len(known) > 1 or (blank(header.line - 1) and not blank(header.line + 1))
+    could_be_header = width > 1 and all(map(_NAME.fullmatch, filter(None, wide[0])))
+    set_apart = blank(header.line - 1) and not blank(header.line + 1)
+    return set_apart and (len(known) > 1 or not could_be_header)
 
 
 def _as_header(line: str, number: int, delimiter: str) -> Header:

@@ -144,7 +144,13 @@ class JsonRows:
             raise UserError(
                 f"{self.name} has rows under each of {held!r:.200}. Give a file with one"
             )
-        if read and (doubtful := held or [key for key in lists if folded(key) in _ROWS_KEYS]):
+        doubtful = held or [
+            key
+            for key, value in whole.items()
+            if (folded(key) in _ROWS_KEYS and isinstance(value, (list, dict)))
+            or (self._is_json and key in lists and len(value) > 1 and folded(key) != "tools")
+        ]
+        if read and doubtful:
             raise UserError(
                 f"{self.name} could be one row, as it has a {read[0]!r}, or hold its rows under "
                 f"{doubtful[0]!r}. Give the rows as an array"
