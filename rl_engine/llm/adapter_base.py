@@ -11,9 +11,8 @@ from typing import Any
 from rl_engine.errors import UserError
 from rl_engine.llm import lora, model_files
 from rl_engine.runs import _disk, read_checkpoint, read_config
+from rl_engine.runs.published import KEPT_BASE, LATEST
 
-KEPT_BASE = "base"
-"""The folder in which a run keeps a base that it could not rely on finding again."""
 _RECORD = "adapter_base.json"
 
 
@@ -43,7 +42,7 @@ def read_record(adapter: str) -> Record | None:
         return Record(**json.loads(file.read_bytes()))
     # A run's checkpoint has the checksum too, and in format 1 nothing else does.
     folder = Path(adapter)
-    if folder.name == "model" and _is_run(folder.parent):
+    if folder.name == LATEST and _is_run(folder.parent):
         with suppress(UserError):
             checkpoint = read_checkpoint(folder.parent, only="model")
             if checkpoint and lora.BASE_CHECKSUM in (state := checkpoint[1]["model"]):

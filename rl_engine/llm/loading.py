@@ -17,9 +17,8 @@ from rl_engine.llm import adapter_base, head, lora, model_files, towers
 from rl_engine.llm.chat_template import ChatTemplate
 from rl_engine.llm.config import LoopConfig
 from rl_engine.llm.ranks import shards
-from rl_engine.runs import _disk, read_checkpoint
+from rl_engine.runs import _disk, published, read_checkpoint
 
-_INITIAL_ADAPTER = "initial-adapter"
 _FINDING_A_BASE = (
     "Set base_model_name_or_path in its adapter_config.json, or pass a loaded PeftModel"
 )
@@ -152,15 +151,9 @@ def keep_base(model: Any, tokenizer: Any, run: Path) -> None:
     origin: _Origin = model._rl_engine_origin
     with _no_progress_bars():
         adapter_base.keep(model, tokenizer, run, just_read=origin.just_read)
-    if origin.had_adapter and not (run / _INITIAL_ADAPTER).exists():
-        with _disk.replace_folder(run / _INITIAL_ADAPTER) as folder:
+    if origin.had_adapter and not (initial := run / published.INITIAL_ADAPTER).exists():
+        with _disk.replace_folder(initial) as folder:
             save_model(model, tokenizer, folder)
-
-
-def starting_point(run: Path) -> str | None:
-    """What `keep_base` left in a run's folder to load in place of the model that it began with."""
-    folders = (run / name for name in (_INITIAL_ADAPTER, adapter_base.KEPT_BASE))
-    return next((str(folder) for folder in folders if folder.is_dir()), None)
 
 
 def trained_state(model: Any) -> dict[str, torch.Tensor]:

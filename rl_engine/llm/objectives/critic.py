@@ -11,14 +11,16 @@ import transformers
 from torch import Tensor
 
 from rl_engine.errors import UserError
-from rl_engine.llm import loading, towers
+from rl_engine.llm import loading, lora, towers
 from rl_engine.llm.batching import MicroBatch
 from rl_engine.llm.method_configs import PPOConfig
 from rl_engine.llm.policy import Policy
 from rl_engine.llm.prompts import context_of
 from rl_engine.llm.samples import Sample
+from rl_engine.runs import published
 
 _UNNAMED = ("shared", "copy")
+_FOLDER = "critic"
 
 
 class Critic:
@@ -30,6 +32,8 @@ class Critic:
         """`model` is a loaded one, in place of what `config.critic` names. `resumed` is the run
         whose checkpoint will be loaded."""
         source = config.critic if model is None else model
+        self._named = model is None and source not in _UNNAMED
+        source = (self._named and kept_source(resumed)) or source
         self.shared = source == "shared"
         self.body = policy
         if not self.shared:
@@ -52,6 +56,14 @@ class Critic:
         yield from self.head.named_parameters("head")
         if not self.shared:
             yield from self.body.model.named_parameters("model")
+
+    def keep_base(self, tokenizer: Any, run: Path) -> None:
+        """`loading.keep_base` for a critic that was read by name. Every rank must call this."""
+        if self._named and lora.has_adapter(self.body.model):
+            world = self.body.world
+            with world.together(), self.body.whole(torch.device("cpu") if world.leads else None):
+                if world.leads:
+                    loading.keep_base(self.body.model, tokenizer, run / _FOLDER)
 
     def check_fits(self, samples: Iterable[Sample]) -> None:
         """The samples were made to fit the policy's context, and a critic's may be shorter."""
@@ -80,10 +92,20 @@ class Critic:
             loading.load_weights(self.body.model, state["model"])
 
 
-def located(name: Any) -> str:
+def kept_source(run: Path | None) -> str | None:
+    """What a run keeps to load in place of the critic that it began with, if anything."""
+    return None if run is None else published.starting_point(run / _FOLDER)
+
+
+def located(name: Any, *, may_be_gone: bool = False) -> str:
     """A value of `PPOConfig.critic` that means the same in any working directory."""
-    with _about_the_critic():
-        return name if name in _UNNAMED else str(loading.location(name))
+    try:
+        with _about_the_critic():
+            return name if name in _UNNAMED else str(loading.location(name))
+    except UserError:
+        if not may_be_gone:
+            raise
+        return str(Path(name).expanduser().resolve())
 
 
 def check_source(source: Any, tokenizer: Any) -> None:
