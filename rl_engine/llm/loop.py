@@ -60,7 +60,9 @@ class Loop:
         evaluate: Callable[[], Evaluation] | None,
         tokenizer: Any,
         policy: Policy,
+        keep_critic_base: Callable[[Path], None] | None = None,
     ) -> None:
+        self._keep_critic_base = keep_critic_base
         self._policy, self._world = policy, policy.world
         self._folder = partial(open_folder, policy.world, out, sharded=policy.sharded)
         self.stopped_by: Signals | None = None
@@ -110,6 +112,8 @@ class Loop:
                 with self._whole_model() as leads:
                     if leads:
                         loading.keep_base(self._policy.model, self._tokenizer, self._out)
+            if self._keep_critic_base:
+                self._keep_critic_base(self._out)
             while learner.step < total:
                 signal, left = self._wishes(stop, left)
                 if left or (signal and learner.between_rollouts):

@@ -8,7 +8,7 @@ from rl_engine.errors import as_path
 from rl_engine.llm.custom import make_hooks
 from rl_engine.llm.learner import MakeOptimizer
 from rl_engine.llm.method_configs import PPOConfig
-from rl_engine.llm.objectives.critic import Critic, check_source, located
+from rl_engine.llm.objectives.critic import Critic, check_source, kept_source, located
 from rl_engine.llm.objectives.ppo import PPOObjective
 from rl_engine.llm.policy import Policy
 from rl_engine.llm.regimes import FromRewards
@@ -48,12 +48,12 @@ class PPOTrainer(Trainer):
         resume: bool = False,
     ) -> None:
         settings = checked_config(config, PPOConfig)
+        run = as_path(out, "out").expanduser()
+        kept = kept_source(run) if resume else None
         if critic is None or isinstance(critic, str | os.PathLike):
-            named, critic = located(critic or settings.critic), None
+            named, critic = located(critic or settings.critic, may_be_gone=bool(kept)), None
             settings = dataclasses.replace(settings, critic=named)
         hooks = make_hooks(advantage_fn, loss_fn, sequence_mean=False)
-
-        run = as_path(out, "out").expanduser()
 
         def add_critic(policy: Policy) -> None:
             self._critic = Critic(policy, settings, critic, resumed=run if resume else None)
@@ -73,5 +73,6 @@ class PPOTrainer(Trainer):
             make_objective=make_objective,
             before_sharding=add_critic,
             custom={"advantage_fn": advantage_fn, "loss_fn": loss_fn, "critic": critic},
-            check_tokenizer=lambda own: check_source(critic or settings.critic, own),
+            check_tokenizer=lambda own: check_source(critic or kept or settings.critic, own),
+            keep_critic_base=lambda folder: self._critic.keep_base(self.tokenizer, folder),
         )

@@ -69,6 +69,7 @@ class Trainer:
         custom: dict[str, Any] | None = None,
         check_tokenizer: Callable[[Any], None] | None = None,
         before_sharding: Callable[[Policy], None] | None = None,
+        keep_critic_base: Callable[[Path], None] | None = None,
     ) -> None:
         """`custom` names the arguments that live only in memory."""
         out = as_path(out, "out").expanduser().absolute()
@@ -158,6 +159,7 @@ class Trainer:
             evaluate=self._evaluate if eval_data is not None or config.eval_every else None,
             tokenizer=self.tokenizer,
             policy=policy,
+            keep_critic_base=keep_critic_base,
         )
         self._running: weakref.WeakSet[Generator[dict[str, Any], None, None]] = weakref.WeakSet()
         if world.size > 1:  # Python would close them only once the process group has gone.

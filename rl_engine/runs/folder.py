@@ -16,7 +16,7 @@ from rl_engine.runs._events import EventFile, position
 from rl_engine.runs._lock import Lock
 
 _LOGS = ("metrics.jsonl", "samples.jsonl")
-_STARTING_POINT = (published.KEPT_BASE, published.INITIAL_ADAPTER)
+_STARTING_POINT = (published.KEPT_BASE, published.INITIAL_ADAPTER, "critic")
 _WRITTEN = (
     *("config.json", *_LOGS, "checkpoints", "model", "best", *_STARTING_POINT),
     *("policy.safetensors", "best.safetensors", "league.json", "pool.safetensors"),

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from rl_engine import cli, llm
 from rl_engine.errors import UserError
 from rl_engine.llm import loading
+from rl_engine.runs import read_checkpoint
 from tests.llm import tiny
 from tests.llm.test_lora import CPU, logits
 
@@ -73,6 +74,21 @@ def test_runs_outlive_the_run_that_they_began_from(links, train, start, tmp_path
     command("resume", c, "--steps", 2)
     command("export", c, tmp_path / "merged")
     assert_same(AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), whole_c)
+
+
+def test_a_critic_outlives_the_run_that_it_began_from(train, start, tmp_path):
+    train(start, "a")
+    flags = ["--model", start, "--critic", tmp_path / "a/model", "--lora-rank", 2, "--lr", 0.01]
+    flags += ["--data", "arithmetic", "--reward", "arithmetic", "--max-new-tokens", 2]
+    flags += ["--prompts-per-step", 1, "--group-size", 2]
+    for name, steps in (("whole", 2), ("b", 1)):
+        command("train", "llm-ppo", *flags, "--steps", steps, "--out", tmp_path / name)
+    shutil.rmtree(tmp_path / "a")
+    command("resume", tmp_path / "b", "--steps", 2)
+    critics = [
+        read_checkpoint(tmp_path / name)[1]["objective"]["critic"] for name in ("b", "whole")
+    ]
+    torch.testing.assert_close(*critics, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("how", ["trained", "made", "replaced meanwhile", "unchanged"])
