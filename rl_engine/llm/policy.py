@@ -229,11 +229,12 @@ class Policy:
 
     @contextmanager
     def watching_head(self, batch: MicroBatch) -> Iterator[list[Tensor]]:
-        """Gives a list, to which a pass over `batch` in the block adds its `hidden_states`."""
+        """Gives a list, to which a pass over `batch` in the block adds `hidden_states` in parts."""
         seen: list[Tensor] = []
+        places = (own for _, own in self._passes(batch))
 
         def keep(_: Any, args: tuple[Tensor, ...]) -> None:
-            seen.append(args[0].flatten(0, 1).index_select(0, batch.predictors))
+            seen.append(args[0].flatten(0, 1).index_select(0, next(places)))
 
         with self._output_layer.register_forward_pre_hook(keep):
             yield seen
@@ -241,13 +242,16 @@ class Policy:
     @_one_pass
     def hidden_states(self, batch: MicroBatch) -> Tensor:
         """`[N, H]`: the input of the head at the places that predict the trained tokens."""
-        hidden = head.hidden_states(self._output_layer, self._forward(batch))
         # Places repeat, and on the CPU only index_select adds their gradients in a fixed order.
-        return hidden.flatten(0, 1).index_select(0, batch.predictors).to(self.dtype)
+        parts = [
+            head.hidden_states(self._output_layer, forward).flatten(0, 1).index_select(0, places)
+            for forward, places in self._passes(batch)
+        ]
+        return _joined(parts).to(self.dtype)
 
     def chosen_logits(self, batch: MicroBatch) -> Tensor:
         """`[N, V]`: the logits that predict the trained tokens."""
-        return self.logits_at(self._forward(batch), batch.predictors)
+        return _joined([self.logits_at(*one) for one in self._passes(batch)])
 
     @_one_pass
     def logprobs(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
@@ -337,11 +341,20 @@ class Policy:
             shards=self.world.size if self.sharded else 1,
         )
 
-    def _forward(self, batch: MicroBatch) -> head.Forward:
-        if (tree := batch.tree) is None:
-            return partial(self.logits, batch.input_ids)
-        attend = partial(ops.attention, offsets=tree.offsets, parents=tree.parents)
-        return partial(self.logits, batch.input_ids, tree.positions, attend)
+    def _passes(self, batch: MicroBatch) -> list[tuple[head.Forward, Tensor]]:
+        """The calls of the model for a batch, each with the predictors that are read from it."""
+        ids, places = batch.input_ids, batch.predictors
+        if (tree := batch.tree) is not None:
+            attend = partial(ops.attention, offsets=tree.offsets, parents=tree.parents)
+            return [(partial(self.logits, ids, tree.positions, attend), places)]
+        threshold = self.rope_threshold
+        # Sharded ranks must all make the same number of calls.
+        sampled_here = getattr(self._config, "rollout", None) == "builtin" and not self.sharded
+        if threshold is None or ids.shape[1] <= threshold or not sampled_here:
+            return [(partial(self.logits, ids), places)]
+        # This sample runs alone. Its early tokens were drawn before the rotation changed.
+        parts = (ids[:, :threshold], places[places < threshold]), (ids, places[places >= threshold])
+        return [(partial(self.logits, row), own) for row, own in parts if len(own)]
 
     def _check_causal(self, ids: Tensor, logits: Tensor) -> None:
         """transformers loads a BERT as a causal model, though it reads the token to predict."""
@@ -359,6 +372,10 @@ class Policy:
         except bridge.UnpackableError as reason:
             _log.warning("this model cannot be packed, so it runs padded and slower: %s", reason)
             return []
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def _check_logits(logits: Tensor | None, ids: Tensor) -> None:

@@ -1,11 +1,14 @@
 """Models that cannot be packed are found out, say why, and are right on the padded path."""
 
+import copy
+
 import peft
 import pytest
 import torch
 from transformers import masking_utils
 from transformers.models.llama import modeling_llama
 
+from rl_engine import llm
 from rl_engine.llm.rollout import PaddedRollout, Sampling
 from rl_engine.llm.samples import Sample, Segment
 from tests.llm import naive, tiny
@@ -88,13 +91,36 @@ def test_chunks_that_only_the_mask_knows_of_are_not_taken_for_a_window(monkeypat
 
 def test_a_long_sequence_does_not_change_the_rotary_embedding_of_a_short_one():
     policy = tiny.policy(tiny.model(rope_parameters=dict(LONGROPE)))
-    prompts = [Segment(list(range(3, 3 + n))) for n in (20, 14, 13, 2)]
+    prompts = [Segment(list(range(3, 3 + n))) for n in (20, 13, 2)]
     samples = [Sample(Segment([5, 6, 7], p, [0.0] * 3), "stop", 0) for p in prompts]
     naive.assert_trainer_matches(policy, samples)
 
     sampling = Sampling(completions=2, max_new_tokens=3, stop_ids=frozenset(), temperature=0.7)
-    sampled = PaddedRollout(policy, 64).generate([prompts[0], *prompts[2:]], sampling, seed=0)
+    sampled = PaddedRollout(policy, 64).generate(prompts, sampling, seed=0)
     naive.assert_sampler_matches(policy.model, sampled)
+
+
+@pytest.mark.parametrize("method", ["grpo", "ppo"])
+def test_a_completion_may_cross_to_the_long_rotation(method, tmp_path):
+    """Each token is drawn and trained as the model predicts it from the text before it alone."""
+    start = tiny.model(rope_parameters=dict(LONGROPE))
+    sizes = {"steps": 1, "prompts_per_step": 2, "group_size": 2, "max_new_tokens": 8}
+    trainer, config = llm.GRPOTrainer, llm.GRPOConfig(**sizes, gradient_checkpointing=True)
+    if method == "ppo":
+        trainer, config = llm.PPOTrainer, llm.PPOConfig(**sizes, critic="shared")
+    rows, options = [{"prompt": "x" * n} for n in (12, 16)], {"tokenizer": tiny.tokenizer()}
+    run = trainer(copy.deepcopy(start), rows, [tiny.spread], config, out=tmp_path, **options)
+    assert run.train()["logprob_gap"] < 1e-5
+
+    samples = naive.read_lines(tmp_path / "samples.jsonl")
+    assert any(len(row["prompt_ids"]) == 12 and len(row["logprobs"]) > 5 for row in samples)
+    for row in samples:
+        prompt, ids = row["prompt_ids"], row["completion_ids"]
+        for t, token in enumerate(ids):
+            logits = start(input_ids=torch.tensor([prompt + ids[:t]])).logits[0, -1]
+            assert row["logprobs"][t] == pytest.approx(
+                logits.log_softmax(0)[token].item(), abs=2e-5
+            )
 
 
 def test_an_adapter_that_waits_for_certain_tokens_is_not_packed():

@@ -142,7 +142,7 @@ class PPOObjective:
                 loss, stats = policy.loss(batch, old, advantages, normalizer=tokens, **options)
                 del stats["kl"]
         if hidden:
-            value_loss = self._value_loss(self._critic.read(hidden[0]), fixed)
+            value_loss = self._value_loss(self._critic.read(torch.cat(hidden)), fixed)
             loss = loss + config.value_coef * value_loss * (len(batch.tokens) / tokens)
             stats["value_loss"] = value_loss.detach()
         return loss, stats

@@ -104,7 +104,7 @@ class _Decoder:
         # The mask hides the padding, so any token will do, and no pad id is needed.
         padded = [ids[:1] * (width - len(ids)) + ids for ids in prompts]
         mask = [[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts]
-        self._uncached = torch.tensor(padded, device=policy.device)
+        self._ids = self._uncached = torch.tensor(padded, device=policy.device)
         self._mask = torch.tensor(mask, device=policy.device)
         self._cache: Any = None
 
@@ -130,12 +130,16 @@ class _Decoder:
 
     def append(self, tokens: Tensor) -> None:
         self._uncached = torch.cat([self._uncached, tokens[:, None]], 1)
+        self._ids = torch.cat([self._ids, tokens[:, None]], 1)
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
+        if self._ids.shape[1] - 1 == self._policy.rope_threshold:
+            self._uncached, self._cache = self._ids, None  # Its keys have the short rotation.
 
     def keep(self, rows: Tensor) -> None:
         """Go on with these rows, which may repeat."""
-        self._uncached, self._mask = self._uncached[rows], self._mask[rows]
-        if self._mode.cache is not None:
+        self._ids, self._uncached = self._ids[rows], self._uncached[rows]
+        self._mask = self._mask[rows]
+        if self._cache is not None:
             self._cache.reorder_cache(rows)
 
 
