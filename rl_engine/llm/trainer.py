@@ -133,7 +133,7 @@ class Trainer:
         stream = PromptStream(data, encoder, config)
         unseen = held_out_rows(held_out, encoder, config) if held_out else None
 
-        seed_everything(config.seed)  # weights that the files lack are drawn at random
+        seed_everything(config.seed)  # A new adapter is drawn at random.
         # A model that is to be sharded may not fit on one device.
         sharded = joining.shards_weights(world, config)
         saved = loading.saved_adapter(out, config) if resume else None
