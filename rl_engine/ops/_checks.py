@@ -13,7 +13,12 @@ INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 def readable(x: Tensor) -> bool:
     """Whether looking at the values of `x` neither stalls a device nor breaks a trace."""
-    return x.is_cpu and not torch.compiler.is_compiling()
+    return x.is_cpu and not torch.compiler.is_compiling() and not _under_vmap()
+
+
+def _under_vmap() -> bool:
+    transforms = torch._C._functorch.get_interpreter_stack()
+    return bool(transforms) and any(t.key().name == "Vmap" for t in transforms)
 
 
 def result_dtype(*tensors: Tensor | None) -> torch.dtype:

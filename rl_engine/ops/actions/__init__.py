@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rl_engine.backends._selection import select
 from rl_engine.ops import _checks as check
+from rl_engine.ops._compiled_guard import guard
 from rl_engine.ops._small import choose
 from rl_engine.ops.actions import native, reference
 from rl_engine.ops.actions.layout import ActionLayout, check_draws, check_policy
@@ -101,6 +102,6 @@ def action_logprob_entropy(
     draws = draws.detach().to(dtype)
     check_draws(draws, layout)
     select("action_logprob_entropy", ("torch",), outputs.device, dtype)
-    log_std = None if log_std is None else log_std.to(dtype)
-    parts = reference.logprob_entropy(outputs.to(dtype), draws, layout, log_std, allowed)
-    return LogprobEntropy(*parts)
+    wide_log_std = None if log_std is None else log_std.to(dtype)
+    parts = reference.logprob_entropy(outputs.to(dtype), draws, layout, wide_log_std, allowed)
+    return LogprobEntropy(*[guard(x, outputs, log_std) for x in parts])

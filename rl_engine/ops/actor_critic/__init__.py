@@ -8,6 +8,8 @@ from torch import Tensor
 
 from rl_engine.backends._selection import select
 from rl_engine.ops import _checks as check
+from rl_engine.ops._compiled_guard import guard
+from rl_engine.ops._derivatives import transformed
 from rl_engine.ops._small import choose, traced
 from rl_engine.ops.actions.layout import ActionLayout, check_draws, check_policy
 from rl_engine.ops.actor_critic import native, reference
@@ -71,6 +73,7 @@ def actor_critic_loss(
     constants = draws, advantages, old_logprobs, returns, None if value_clip is None else old_values
     flat: list[Any] = [_constant(x, dtype) for x in constants]
     targets = Targets(*flat, mask if mask is None else mask.contiguous())  # type: ignore[call-arg]
+    given = outputs, log_std, values
     log_std = None if log_std is None else log_std.to(dtype).contiguous()
     values = values if values is None or values.dtype == dtype else values.to(dtype)
     outputs = outputs if outputs.dtype == dtype else outputs.to(dtype)
@@ -79,7 +82,7 @@ def actor_critic_loss(
     # A bad choice makes the loss NaN, so good ones need not pay for the search.
     if loss.is_cpu and not traced() and math.isnan(loss.item()):
         check_draws(targets.draws, layout, mask)
-    return PolicyLoss(loss, dict(zip(STATS, stats.unbind(), strict=True)))
+    return PolicyLoss(guard(loss, *given), dict(zip(STATS, stats.unbind(), strict=True)))
 
 
 def value_loss(
@@ -107,12 +110,13 @@ def value_loss(
         check.floating("old_values", old_values, values.shape, values.device)
         old_values, clip = old_values.detach().to(dtype), check.number("clip", clip, 0.0)
     select("value_loss", ("torch",), values.device, dtype)
-    return reference.value_loss(
-        values.to(dtype), returns.detach().to(dtype), old_values, clip, mask
-    )
+    returns = returns.detach().to(dtype)
+    return guard(reference.value_loss(values.to(dtype), returns, old_values, clip, mask), values)
 
 
 def _constant(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    if x is None or (x.dtype == dtype and x.is_contiguous() and not x.requires_grad):
-        return x
-    return x.detach().to(dtype).contiguous()
+    if x is None:
+        return None
+    if x.requires_grad or transformed():
+        x = x.detach()
+    return x if x.dtype == dtype and x.is_contiguous() else x.to(dtype).contiguous()

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rl_engine.ops._derivatives import backward_is_transformed, differentiable_gradients
 from rl_engine.ops._native import kernels
-from rl_engine.ops._small import differentiable_gradients
 from rl_engine.ops.actions.layout import ActionLayout
 from rl_engine.ops.actor_critic import reference
 from rl_engine.ops.actor_critic.terms import STATS, Coefficients, Targets
@@ -73,7 +73,7 @@ class _Loss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
+        if backward_is_transformed(upstream):
 
             def define(outputs: Tensor, log_std: Tensor | None, values: Tensor | None) -> Tensor:
                 return reference.loss(outputs, log_std, values, *ctx.rest[:-1])[0]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rl_engine.ops import _checks as check
+from rl_engine.ops._derivatives import has_tangent
 from rl_engine.ops._small import choose
 from rl_engine.ops.adam import native, reference
 from rl_engine.ops.adam.state import AdamState, Rates
@@ -37,6 +38,8 @@ def adam_step(
         raise ValueError(f"gradients must have {len(parameters)} entries; got {len(gradients)}")
     for i, (parameter, gradient) in enumerate(zip(parameters, gradients, strict=True)):
         _check_like(f"gradients[{i}]", gradient, parameter)
+    if has_tangent(*parameters, *gradients):
+        raise NotImplementedError("adam_step updates in place, so it has no derivatives")
     return step(gradients, rates)
 
 

@@ -9,6 +9,8 @@ from torch import Tensor
 from rl_engine.backends._selection import select
 from rl_engine.ops import _checks as check
 from rl_engine.ops import losses
+from rl_engine.ops._compiled_guard import guard
+from rl_engine.ops._derivatives import refuse_transforms
 from rl_engine.ops.linear.autograd import Fused, Recomputed, wanted_gradients
 from rl_engine.ops.linear.head import Head
 from rl_engine.ops.linear.vocabulary import Sharded, own_targets
@@ -44,6 +46,7 @@ def linear_logprob_entropy(
     those are the same on all ranks, and each gets the whole gradient of `hidden`.
     """
     head = _make_head(hidden, weight, bias)
+    refuse_transforms("linear_logprob_entropy", *head)
     transform = make_transform(temperature, scale, softcap)
     if group is None:
         targets = make_targets(tokens, mask, hidden, weight.shape[0])
@@ -51,9 +54,10 @@ def linear_logprob_entropy(
         targets = own_targets(tokens, mask, hidden, weight.shape[0], group)
     backend = select("linear_logprob_entropy", BACKENDS, hidden.device, _kind(head))
     inputs = *head, *targets, transform, wanted_gradients(head), backend
-    logprobs, entropy = (
-        Recomputed.apply(*inputs) if group is None else Sharded.apply(*inputs, group)
-    )
+    results = Recomputed.apply(*inputs) if group is None else Sharded.apply(*inputs, group)
+    logprobs, entropy = [
+        guard(x, hidden, weight, bias, first_order="linear_logprob_entropy") for x in results
+    ]
     return LogprobEntropy(logprobs.view(tokens.shape), entropy.view(tokens.shape))
 
 
@@ -94,6 +98,7 @@ def linear_policy_loss(
     each token.
     """
     head = _make_head(hidden, weight, bias)
+    refuse_transforms("linear_policy_loss", *head)
     if hidden.ndim not in (2, 3):
         raise ValueError(f"hidden must have shape [B, T, H] or [N, H]; got {list(hidden.shape)}")
     transform = make_transform(temperature, scale, softcap)
@@ -120,7 +125,7 @@ def linear_policy_loss(
         loss, stats = losses.run(backend, logprobs, entropy, batch, settings, normalizer)
     stats["logprobs"] = logprobs.detach().view(tokens.shape)
     stats["entropy"] = entropy.detach().view(tokens.shape)
-    return PolicyLoss(loss, stats)
+    return PolicyLoss(guard(loss, hidden, weight, bias, first_order="linear_policy_loss"), stats)
 
 
 def _kind(head: Head) -> torch.dtype:

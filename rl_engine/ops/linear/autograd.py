@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from rl_engine.ops import losses
+from rl_engine.ops._derivatives import refuse_second_order
 from rl_engine.ops._native import kernels, stream
 from rl_engine.ops.linear import passes
 from rl_engine.ops.linear.head import Head, Wanted
@@ -59,8 +59,8 @@ class Recomputed(torch.autograd.Function):
         return stats[0].clone(), stats[1].clone()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order("linear_logprob_entropy", d_logprobs, d_entropy)
         hidden, weight, bias, tokens, mask, *stats = ctx.saved_tensors
         head = Head(hidden, weight, bias)
         saved = ctx.wanted, Targets(tokens, mask), ctx.transform, RowStats(*stats)
@@ -101,8 +101,8 @@ class Fused(torch.autograd.Function):
         return sums[0].clone(), sums, logprobs, entropy
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order("linear_policy_loss", upstream)
         hidden, weight, bias, *saved = ctx.saved_tensors
         head = Head(hidden, weight, bias)
         if ctx.traced:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from rl_engine.ops._derivatives import refuse_second_order
 from rl_engine.ops.linear import passes
 from rl_engine.ops.linear.autograd import narrowed
 from rl_engine.ops.linear.head import Head, Wanted
@@ -60,8 +60,8 @@ class Sharded(torch.autograd.Function):
         return stats.logprobs.clone(), stats.entropy.clone()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order("linear_logprob_entropy", d_logprobs, d_entropy)
         hidden, weight, bias, tokens, mask, *stats = ctx.saved_tensors
         head = Head(hidden, weight, bias)
         saved = ctx.wanted, Targets(tokens, mask), ctx.transform, RowStats(*stats)

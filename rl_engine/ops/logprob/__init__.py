@@ -1,14 +1,20 @@
 """Log-probs of chosen tokens and the entropy, straight from logits."""
 
+from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from rl_engine.backends._selection import select
 from rl_engine.ops import _checks as check
+from rl_engine.ops._compiled_guard import guard
+from rl_engine.ops._derivatives import (
+    backward_is_transformed,
+    differentiable_gradients,
+    transformed,
+)
 from rl_engine.ops._opaque import load, opaque
 from rl_engine.ops.logprob import reference
 from rl_engine.ops.logprob.rows import (
@@ -47,10 +53,14 @@ def logprob_entropy(
     check.logits(logits)
     transform = make_transform(temperature, scale, softcap)
     targets = make_targets(tokens, mask, logits, logits.shape[-1])
+    if transformed():
+        select("logprob_entropy", ("torch",), logits.device, logits.dtype)
+        return LogprobEntropy(*reference.differentiable(logits, targets, transform))
     backend = select("logprob_entropy", BACKENDS, logits.device, logits.dtype, too_deep(logits))
     if logits.requires_grad and torch.is_grad_enabled():
-        logprobs, entropy = _LogprobEntropy.apply(logits, *targets, transform, backend)
-        return LogprobEntropy(logprobs, entropy)
+        results = _LogprobEntropy.apply(logits, *targets, transform, backend)
+        name = "logprob_entropy under torch.compile"
+        return LogprobEntropy(*[guard(x, logits, first_order=name) for x in results])
     stats = _forward(backend, logits, targets, transform)
     return LogprobEntropy(stats[0].view(tokens.shape), stats[1].view(tokens.shape))
 
@@ -115,9 +125,11 @@ class _LogprobEntropy(torch.autograd.Function):
         return stats[0].view(logits.shape[:-1]).clone(), stats[1].view(logits.shape[:-1]).clone()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor) -> tuple[Tensor | None, ...]:
         logits, tokens, mask, *stats = ctx.saved_tensors
-        saved = logits, Targets(tokens, mask), ctx.transform, RowStats(*stats)
-        (d_logits,) = _backward(ctx.backend, *saved, d_logprobs, d_entropy)
-        return d_logits, None, None, None, None
+        targets, upstream = Targets(tokens, mask), (d_logprobs, d_entropy)
+        if backward_is_transformed(*upstream):
+            define = partial(reference.differentiable, targets=targets, transform=ctx.transform)
+            return *differentiable_gradients(define, [logits], upstream), None, None, None, None
+        saved = logits, targets, ctx.transform, RowStats(*stats)
+        return *_backward(ctx.backend, *saved, *upstream), None, None, None, None

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from rl_engine.ops import _checks as check
 from rl_engine.ops._rows import elementwise_chunks, take
 from rl_engine.ops.logprob.rows import RowStats, Targets, Transform
 
@@ -18,6 +19,29 @@ def _valid(tokens: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
     """Ids `[n, 1]` that are safe to index with, and which of them were in range."""
     safe = tokens.clamp(0, vocab - 1)
     return safe[:, None], safe == tokens
+
+
+def differentiable(logits: Tensor, targets: Targets, transform: Transform) -> tuple[Tensor, Tensor]:
+    """The log-probs and entropies in ops that torch can differentiate in any mode, to any order."""
+    shape, vocab = logits.shape[:-1], logits.shape[-1]
+    tokens, in_range = _valid(targets.tokens, vocab)
+    x = logits.reshape(-1, vocab).to(check.result_dtype(logits))
+    if targets.mask is not None:
+        x = x.where(targets.mask[:, None], 0.0)
+    # Infinities stay out of the arithmetic, where their derivatives would be NaN.
+    forbidden = x == -torch.inf
+    y = _capped(x.masked_fill(forbidden, 0.0), transform.squash)
+    peak = y.detach().masked_fill(forbidden, -torch.inf).amax(1, keepdim=True)
+    z = ((y - peak) * transform.gain).masked_fill(forbidden, 0.0)
+    weights = z.exp().masked_fill(forbidden, 0.0)
+    total = weights.sum(1)
+    chosen = z.gather(1, tokens) - total.log()[:, None]
+    barred = torch.zeros_like(chosen).masked_fill(forbidden.gather(1, tokens), -torch.inf)
+    logprobs = (chosen + barred).squeeze(1).where(in_range, torch.nan)
+    entropy = total.log() - (weights * z.clamp(min=_FLOOR)).sum(1) / total
+    if targets.mask is not None:
+        logprobs, entropy = logprobs.where(targets.mask, 0.0), entropy.where(targets.mask, 0.0)
+    return logprobs.view(shape), entropy.view(shape)
 
 
 def forward(logits: Tensor, targets: Targets, transform: Transform, out: RowStats) -> None:

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from rl_engine.backends._selection import select
 from rl_engine.ops import _checks as check
+from rl_engine.ops._compiled_guard import guard
+from rl_engine.ops._derivatives import refuse_second_order, refuse_transforms
 from rl_engine.ops._opaque import load, opaque
 from rl_engine.ops.losses import reference
 from rl_engine.ops.losses.terms import (
@@ -76,12 +77,14 @@ def policy_loss(
         check.floating("entropy", entropy, logprobs.shape, logprobs.device)
     elif entropy_coef:
         raise ValueError(f"entropy_coef needs entropy; got entropy_coef={entropy_coef} without")
+    refuse_transforms("policy_loss", logprobs, entropy)
     constants = old_logprobs, advantages, ref_logprobs, weights, sampler_logprobs
     dtype = loss_dtype(logprobs, entropy, *constants)
     batch = make_batch(logprobs, dtype, settings, *constants, mask, offsets)
     check_normalizer(normalizer, logprobs, batch)
     backend = select("policy_loss", BACKENDS, logprobs.device, dtype)
-    return run(backend, logprobs.to(dtype), entropy, batch, settings, normalizer)
+    loss, stats = run(backend, logprobs.to(dtype), entropy, batch, settings, normalizer)
+    return PolicyLoss(guard(loss, logprobs, entropy, first_order="policy_loss"), stats)
 
 
 def run(
@@ -151,8 +154,8 @@ class _Terms(torch.autograd.Function):
         return sums[0].clone(), sums
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order("policy_loss", upstream)
         d_logprobs, d_entropy = ctx.saved_tensors
         d_entropy = d_entropy.view(ctx.shape) * upstream if ctx.has_entropy else None
         return d_logprobs.view(ctx.shape) * upstream, d_entropy, *[None] * (2 + len(Batch._fields))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rl_engine.ops import _checks as check
+from rl_engine.ops._compiled_guard import guard
 from rl_engine.ops._small import choose
 from rl_engine.ops.perceptron import native, reference
 
@@ -26,7 +27,7 @@ def mlp(
     """
     backend, parameters = select_mlp(x, weights, biases, activation)
     if backend == "torch":
-        return reference.mlp(x, parameters, activation, activate_last)
+        return guard(reference.mlp(x, parameters, activation, activate_last), x, *parameters)
     if x.ndim == 2:
         return native.mlp(x, parameters, activation, activate_last)
     out = native.mlp(x.reshape(-1, x.shape[-1]), parameters, activation, activate_last)

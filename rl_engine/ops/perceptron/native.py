@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rl_engine.ops._derivatives import backward_is_transformed, differentiable_gradients
 from rl_engine.ops._native import kernels, repeated
-from rl_engine.ops._small import differentiable_gradients
 from rl_engine.ops.perceptron import reference
 
 _CODES = {name: code for code, name in enumerate(reference.ACTIVATIONS)}
@@ -82,7 +82,7 @@ class _Perceptron(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, out, x, *parameters = ctx.saved_tensors
         activation, activate_last = ctx.options
-        if torch.is_grad_enabled():
+        if backward_is_transformed(upstream):
 
             def define(x: Tensor, *parameters: Tensor) -> Tensor:
                 return reference.mlp(x, parameters, activation, activate_last)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rl_engine.backends._selection import select
 from rl_engine.ops import _checks as check
+from rl_engine.ops._derivatives import transformed
 from rl_engine.ops._opaque import load, opaque
 from rl_engine.ops.scans import reference
 from rl_engine.ops.scans.steps import Steps, Trace
@@ -126,7 +127,7 @@ def _run(
 
 
 def _constant(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    if x is None or (x.dtype == dtype and not x.requires_grad):
+    if x is None or (x.dtype == dtype and not x.requires_grad and not transformed()):
         return x
     return x.detach().to(dtype)
 

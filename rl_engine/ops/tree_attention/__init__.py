@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from rl_engine.backends._selection import select
 from rl_engine.backends._support import is_hopper
 from rl_engine.ops import _checks as check
+from rl_engine.ops._compiled_guard import guard
+from rl_engine.ops._derivatives import refuse_second_order, refuse_transforms, transformed
 from rl_engine.ops._opaque import load, opaque
 from rl_engine.ops.tree_attention import limits, reference
 from rl_engine.ops.tree_attention.tree import Heads, Scoring, tree_of
@@ -41,6 +42,7 @@ def attention(
     `D ** -0.5`), and `softcap * tanh(score / softcap)` with a cap.
     """
     scoring = _check(q, k, v, scale, window, softcap)
+    refuse_transforms("attention", q, k, v)
     if k.shape[0] != q.shape[0]:
         raise ValueError(f"k must have {q.shape[0]} tokens, like q; got shape {list(k.shape)}")
     offsets = check.host_integers("offsets", offsets)
@@ -58,7 +60,8 @@ def attention(
     backend = select("attention", order, q.device, q.dtype, refusals)
     if torch.compiler.is_compiling() and (k is q or v is q or v is k):
         k, v = k.view_as(k), v.view_as(v)  # A trace refuses one tensor in two places.
-    return _Attention.apply(q, k, v, offsets, parents, bool(causal), scoring, backend)
+    out = _Attention.apply(q, k, v, offsets, parents, bool(causal), scoring, backend)
+    return guard(out, first_order="attention")
 
 
 def decode_attention(
@@ -85,7 +88,7 @@ def decode_attention(
     if spans.ndim != 3 or spans.shape[0] != q.shape[0] or spans.shape[1] < 1 or spans.shape[2] != 2:
         raise ValueError(f"spans must have shape [{q.shape[0]}, P, 2]; got {list(spans.shape)}")
     backend = select("decode_attention", DECODE_BACKENDS, q.device, q.dtype, limits.of_heads(q))
-    heads = Heads(*[x.detach() if x.requires_grad else x for x in (q, k, v)])
+    heads = Heads(*[x.detach() if x.requires_grad or transformed() else x for x in (q, k, v)])
     return _decode(backend, heads, spans, scoring)[0]
 
 
@@ -188,8 +191,8 @@ class _Attention(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order("attention", d_out)
         q, k, v, offsets, parents, out, log_sum = ctx.saved_tensors
         saved = Heads(q, k, v), offsets, parents, ctx.causal, ctx.scoring, out, log_sum
         return *_backward(ctx.backend, *saved, d_out), None, None, None, None, None
