@@ -1,8 +1,8 @@
-"""Makes a second derivative through a compiled op right or an error, and never silently wrong.
+"""Makes a higher derivative through a compiled op right or an error, and never silently wrong.
 
-torch.compile loses it in two ways. Dynamo replays a custom backward pass without gradients, so
-that pass never sees `create_graph=True`. And AOTAutograd's own refusal hangs on the tensors that
-a graph has saved, so autograd skips it unless the graph's inputs are among them.
+torch.compile loses a second derivative in two ways. Dynamo replays a custom backward pass without
+gradients, so that pass never sees `create_graph=True`. And AOTAutograd's own refusal hangs on the
+tensors that a graph has saved, so autograd skips it unless the graph's inputs are among them.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_engine.ops._derivatives import refuse_second_order
+from rl_engine.ops._derivatives import refuse_second_order, transformed
 
 
 def guard(result: Tensor, *inputs: Tensor | None, first_order: str | None = None) -> Tensor:
@@ -18,10 +18,20 @@ def guard(result: Tensor, *inputs: Tensor | None, first_order: str | None = None
 
     `first_order` is the name of an op whose custom backward pass made `result`.
     """
-    if torch.compiler.is_dynamo_compiling() and result.requires_grad:
-        trained = [x for x in inputs if x is not None and x.requires_grad]
-        return torch.ops.rl_engine.guard(result, trained, first_order)
-    return result
+    if not torch.compiler.is_dynamo_compiling():
+        return result
+    if torch._C._are_functorch_transforms_active():  # These are traced, and so come out right.
+        return result
+    if transformed():
+        # This fails when the graph runs. An error here would only make Dynamo compile in parts.
+        torch._assert_async(
+            torch.zeros((), dtype=torch.bool, device="cpu"),
+            "torch.compile drops the tangents of dual tensors, so use torch.func.jvp",
+        )
+    if not result.requires_grad:
+        return result
+    trained = [x for x in inputs if x is not None and x.requires_grad]
+    return torch.ops.rl_engine.guard(result, trained, first_order)
 
 
 class _Guard(torch.autograd.Function):

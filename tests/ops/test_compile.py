@@ -196,6 +196,7 @@ def test_opcheck_on_every_registered_op(spy, monkeypatch):
     registered = torch._C._dispatch_get_all_op_names()
     # A `bind_*` op runs nothing: it keeps a kernel's arguments, for calls that skip the dispatcher.
     ours = {name for name in registered if name.startswith("rl_engine::")}
+    ours.remove("rl_engine::guard")  # It is decomposed before any dispatch mode sees it.
     assert set(calls) == {name.replace("::bind_", "::") for name in ours}
 
     for name, (op, args, kwargs) in calls.items():

@@ -178,11 +178,10 @@ def test_forward_mode_inside_a_compiled_function(name):
     op = torch.compile(getattr(ops, name), backend="aot_eager")
     f, exact = function_and_exact(name, "cpu", op)
     f(START)  # A graph that was compiled without tangents must not serve.
-    if name in FIRST_ORDER:
-        with pytest.raises(NotImplementedError, match=f"^{name} "):
-            dual(f)
-    else:
-        assert_right(*MODES["dual"](f, exact))
+    with pytest.raises(RuntimeError, match=r"reverse mode only|drops the tangents"):
+        dual(f)
+    if name not in FIRST_ORDER:
+        assert_right(*MODES["jvp"](f, exact))
 
 
 def test_the_differentiable_log_probs_pass_the_whole_table():

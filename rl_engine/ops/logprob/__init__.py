@@ -55,7 +55,7 @@ def logprob_entropy(
     targets = make_targets(tokens, mask, logits, logits.shape[-1])
     if transformed():
         select("logprob_entropy", ("torch",), logits.device, logits.dtype)
-        return LogprobEntropy(*reference.differentiable(logits, targets, transform))
+        return LogprobEntropy(*map(guard, reference.differentiable(logits, targets, transform)))
     backend = select("logprob_entropy", BACKENDS, logits.device, logits.dtype, too_deep(logits))
     if logits.requires_grad and torch.is_grad_enabled():
         results = _LogprobEntropy.apply(logits, *targets, transform, backend)
