@@ -95,10 +95,8 @@ class Demonstrations:
             if home is None:
                 ids = ids if ended else self._with_eos(ids)
                 sequences.append(home := _Marked(ids, [False] * len(ids)))
-            end = len(ids)
-            # GLM's template ends a turn only with the token that opens the next.
-            if not ended and not self._stops.isdisjoint(home.ids[end : end + 1]):
-                end += 1
+            # GLM's template ends a turn only with the marker that opens the next.
+            end = len(ids) + (0 if ended else self._template.end_length(home.ids, len(ids)))
             home.trained[begin:end] = [True] * (end - begin)
         if not sequences:
             raise UserError("there is no assistant's message to train on")

@@ -81,8 +81,7 @@ def _python_calls(head: re.Match[str], _: Schemas) -> tuple[list[Call], int]:
             if not isinstance(node, ast.Call) or node.args or not all(k.arg for k in node.keywords):
                 raise ValueError("a tool call must be like name(argument=value)")
             arguments = {keyword.arg: _literal(keyword.value) for keyword in node.keywords}
-            name = ast.unparse(node.func).replace(" - ", "-")
-            calls.append(_call({"name": name, "arguments": arguments}))
+            calls.append(_call({"name": ast.unparse(node.func), "arguments": arguments}))
     if not calls:
         raise ValueError(UNREADABLE)
     return calls, head.end()

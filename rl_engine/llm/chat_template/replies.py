@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from rl_engine.errors import UserError
 from rl_engine.llm.chat_template import calls as forms
-from rl_engine.llm.chat_template.calls import Call, Malformed, Schemas
+from rl_engine.llm.chat_template.calls import Call, Malformed
 from rl_engine.llm.chat_template.layout import THINK, Layout
-from rl_engine.llm.chat_template.rendering import any_of
+from rl_engine.llm.chat_template.rendering import ANSWER, QUESTION, SAID, Renderer, any_of
 
 
 class Reply(NamedTuple):
@@ -20,18 +21,19 @@ class Reply(NamedTuple):
 
 
 class ReplyReader:
-    """Reads turns of one layout. With no `tools`, what looks like a call is only text.
+    """Reads turns of one layout. In a run with no tools, a call stays in the text.
 
     Attributes:
-        has_own: whether the tokenizer has a response template, which then goes first.
+        has_own: whether the tokenizer has a response template that fits, which goes first.
         needed: whether a turn can hold more than its answer.
     """
 
-    def __init__(self, tokenizer: Any, layout: Layout, tools: Schemas) -> None:
-        self._tokenizer, self._layout, self._tools = tokenizer, layout, tools
+    def __init__(self, renderer: Renderer, layout: Layout) -> None:
+        self._renderer, self._layout = renderer, layout
+        self._tools = tools = renderer.tools
         # A call that is only thought about must not run, whatever the template knows.
         self._reasoning = layout.reasoning or (THINK if tools else None)
-        self.has_own = bool(getattr(tokenizer, "response_template", None))
+        self.has_own = self._own_parser_fits()
         self.needed = bool(self._reasoning or layout.framing or self.has_own)
         starts = [forms.START] if tools else []
         if self._reasoning:
@@ -51,6 +53,8 @@ class ReplyReader:
             own = self._parsed(text, prompt)
             if own is None and self._tools and not calls:
                 calls = [Malformed(forms.UNREADABLE)]
+            elif own is not None and own.calls and not self._tools:
+                calls = [*own.calls]  # Nothing runs them, so their text stays for the rewards.
             elif own is not None and len(own.calls) >= len(calls):
                 content, reasoning, calls = own.content, own.reasoning or reasoning, [*own.calls]
         content = clean(self._framing.sub("", content))
@@ -109,12 +113,24 @@ class ReplyReader:
         reasoning = "\n".join(thought.strip() for thought in thoughts) if thoughts else None
         return content + text, reasoning, calls
 
+    def _own_parser_fits(self) -> bool:
+        """A response template may have been written for another chat template than this one."""
+        if not getattr(self._renderer.tokenizer, "response_template", None):
+            return False
+        try:
+            prompt, _, text = self._renderer.turn([QUESTION, ANSWER], {})
+        except UserError:
+            return not self._renderer.source
+        own = self._parsed(text.removesuffix(self._layout.surplus).rstrip(), prompt)
+        return own is not None and self.without_end(own.content).strip() == SAID
+
     def _parsed(self, text: str, prompt: str) -> Reply | None:
         """What the tokenizer's own response template reads; None if it cannot."""
+        parse = self._renderer.tokenizer.parse_response
         try:
-            message = self._tokenizer.parse_response(text, prefix=prompt, tools=self._tools)
+            message = parse(text, prefix=prompt, tools=self._tools)
         except Exception:  # it runs the model's own patterns on whatever was sampled
             return None
-        calls = forms.calls_of(message) if self._tools else []
+        calls = forms.calls_of(message)
         reasoning = message.get("reasoning_content") or message.get("thinking")
         return Reply(str(message.get("content") or ""), reasoning and str(reasoning), tuple(calls))

@@ -52,7 +52,7 @@ class ChatTemplate:
 
     @cached_property
     def reader(self) -> ReplyReader:
-        return ReplyReader(self.tokenizer, self.layout, self.renderer.tools)
+        return ReplyReader(self.renderer, self.layout)
 
     def prompt(self, messages: Sequence[Row], row: Row) -> str:
         """The text that sampling shows. If the assistant speaks last, the model continues that."""
@@ -100,19 +100,23 @@ class ChatTemplate:
 
     def stop_ids(self, model: Any = None) -> list[int]:
         """The tokens that end a turn: the model's own, the tokenizer's EOS and the template's."""
-        ends = [self.tokenizer.eos_token_id, *self._end_ids.values()]
+        ends = [ids[0] for ids in self._ends.values() if len(ids) == 1]
         if model is not None:
             text_config = model.config.get_text_config()
             defaults = getattr(model, "generation_config", None) or text_config
             declared = getattr(defaults, "eos_token_id", None)
-            ends = [id_ for id_ in ends if id_ is not None and id_ < text_config.vocab_size]
+            ends = [id_ for id_ in ends if id_ < text_config.vocab_size]
             ends[:0] = declared if isinstance(declared, list | tuple) else [declared]
         return [id_ for id_ in dict.fromkeys(ends) if id_ is not None]
 
     @property
     def stop_strings(self) -> list[str]:
         """The ends of a turn for which the tokenizer has no single token."""
-        return [end for end, id_ in self._end_ids.items() if id_ is None]
+        return [end for end, ids in self._ends.items() if len(ids) > 1]
+
+    def end_length(self, ids: list[int], at: int) -> int:
+        """How many tokens from `ids[at]` on are the end of a turn; 0 if none starts there."""
+        return next((len(e) for e in self._ends.values() if ids[at : at + len(e)] == e), 0)
 
     def save_generation_config(self, model: Any, folder: Path) -> None:
         """Write the model's generation defaults, so that `generate` stops where sampling does."""
@@ -208,14 +212,13 @@ class ChatTemplate:
         return ids[: len(self._lead)] == self._lead
 
     @cached_property
-    def _end_ids(self) -> dict[str, int | None]:
-        """Each end of a turn, with its id if it is one token."""
-        found = {end: self.escaper.encode(end) for end in self.layout.ends}
-        decode = self.tokenizer.decode
-        return {
-            end: ids[0] if len(ids) == 1 and decode(ids).strip() == end else None
-            for end, ids in found.items()
-        }
+    def _ends(self) -> dict[str, list[int]]:
+        """The ids of each marker that ends a turn, the EOS among them."""
+        ends = {end: self.escaper.encode(end) for end in self.layout.ends}
+        # A tokenizer may lack a marker's characters, and then no sample can hold it.
+        ends = {end: ids for end, ids in ends.items() if self.tokenizer.unk_token_id not in ids}
+        eos = self.tokenizer.eos_token_id
+        return ends if eos is None else {**ends, self.tokenizer.eos_token: [eos]}
 
     @cached_property
     def _reasoning_keys(self) -> tuple[str, ...]:

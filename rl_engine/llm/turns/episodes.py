@@ -162,17 +162,18 @@ class Episodes:
         said = self._codec.read(sample, before)
         episode.messages.append(self._codec.template.message(said))
         episode.rewards.append(None)
+        calls = said.calls if self._tools else ()
         cut = sample.finish_reason == "length"
         if cut:
             episode.ended_by = "max_new_tokens"
         observation = None
-        if not said.calls and self._environment and self._environment.steps:
+        if not calls and self._environment and self._environment.steps:
             step = yield from self._environment.step(episode.instance, said.content)
             episode.rewards[-1] = step.reward
             if step.done and not cut:
                 episode.ended_by = "environment"
             observation = None if step.done else step.observation
-        if cut or (not said.calls and observation is None):
+        if cut or (not calls and observation is None):
             return []
         if len(episode.rewards) == self._config.max_turns:
             episode.ended_by = "max_turns"
@@ -180,7 +181,7 @@ class Episodes:
         if observation is not None:
             return [{"role": "user", "content": self._bounded(episode, observation)}]
         replies = []
-        for call in said.calls:
+        for call in calls:
             output = yield from self._call(episode, call)
             # A template may print the name, so it is never one that the model made up.
             name = call.name if isinstance(call, Call) and call.name in self._tools else "unknown"

@@ -1,4 +1,4 @@
-"""Runs the calls of many samples at once, each with a time limit.
+"""Runs the calls of many samples, each with a time limit.
 
 A sample's side of the talk is a generator. It yields a function, and gets back its result or has
 its error raised. So a sample's own calls keep their order, and only the user's code leaves the
@@ -23,6 +23,7 @@ from rl_engine.llm import _deadline
 T = TypeVar("T")
 Task = Generator[Callable[[], Any], Any, T]
 
+_ASYNC_AT_ONCE = 64
 # How Python's signals and sqlite3 say that they are bound to one thread.
 _WRONG_THREAD = ("only works in main thread", "can only be used in that same thread")
 
@@ -39,15 +40,15 @@ class _Running:
 
 
 class Runner:
-    """With a `concurrency` of 1, plain functions run on the calling thread."""
+    """Plain functions run in order on the calling thread, unless `concurrency` is above 1."""
 
-    def __init__(self, seconds: float | None, concurrency: int) -> None:
+    def __init__(self, seconds: float | None, concurrency: int | None) -> None:
         self._seconds = None if seconds is None or seconds > 1e8 else seconds
-        self._concurrency = concurrency
+        self._concurrency, self._threads = concurrency or _ASYNC_AT_ONCE, (concurrency or 1) > 1
 
     def run(self, tasks: Sequence[Task[T]], *, in_order: bool = False) -> list[T]:
         """What each task returns. `in_order` keeps plain functions on this thread, as above."""
-        inline = in_order or self._concurrency == 1
+        inline = in_order or not self._threads
         results: list[Any] = [None] * len(tasks)
         waiting = deque(range(len(tasks)))
         running: dict[Future[Any], _Running] = {}

@@ -8,6 +8,11 @@ from pathlib import Path
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from rl_engine.llm import SFTConfig
+from rl_engine.llm.data import load_prompts
+from rl_engine.llm.regimes import FromExamples
+from tests.llm.turns import scripted
+
 _FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 SOURCES = {path.stem: path.read_text("utf-8") for path in sorted(_FOLDER.glob("*.jinja"))}
 BOS, EOS = "<|bos|>", "<|eos|>"
@@ -35,3 +40,50 @@ def tokenizer(name, kind="special"):
         markers = sorted(set(_MARKER.findall(source)))
         made.add_tokens([AddedToken(m, special=kind == "special") for m in markers])
     return made
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content, **others):
+    return {"role": "assistant", "content": content, **others}
+
+
+def calling(*arguments, content=""):
+    calls = [
+        {"id": f"call{i:05}", "type": "function", "function": {"name": "look", "arguments": one}}
+        for i, one in enumerate(arguments)
+    ]
+    return assistant(content, tool_calls=calls)
+
+
+def trained(tokens, row, kind=SFTConfig, **settings):
+    """Each run of trained tokens in a row, as the ids before it and its own text."""
+    regime = FromExamples(kind(**settings))
+    data = load_prompts([row], regime.config, regime.kind)
+    runs = []
+    for sample in regime.encoder(tokens, scripted.CONFIG).encode(data, 0):
+        before = []
+        for segment in sample.segments:
+            if segment.logprobs:
+                runs.append((before, tokens.decode(segment.ids)))
+            before = before + segment.ids
+    return runs
+
+
+def sampled(tokens, turns, prompt, tools=None, **settings):
+    """The record of a sample whose turns are given, and what a reward function got for it."""
+    seen = {}
+
+    def reward(completions):
+        seen["completion"] = completions[0]
+        return [0.0] * len(completions)
+
+    def verl_reward(solution_str):
+        seen["text"] = solution_str
+        return 0.0
+
+    said = [tokens.encode(turn, add_special_tokens=False) for turn in turns]
+    options = {"tokens": tokens, "rows": [{"prompt": prompt}], "rewards": [reward, verl_reward]}
+    return scripted.collect(said, tools, **options, **settings).records[0] | {"seen": seen}

@@ -34,6 +34,20 @@ def parse(text):
             [Call("add", {"a": "1"})],
             "",
         ),
+        (
+            "<|channel|>commentary to=functions.add <|constrain|>json<|message|>"
+            + json.dumps(ADD.arguments),
+            [ADD],
+            "",
+        ),
+        ("<function_calls>add(a=1, b='x')\nnow()</function_calls>", [ADD, Call("now", {})], ""),
+        (
+            "<|tool_call_start|>[a.b(x=-1.5, y={'k': (None, true)})]<|tool_call_end|>So",
+            [Call("a.b", {"x": -1.5, "y": {"k": [None, True]}})],
+            "So",
+        ),
+        ("<tool_call>now</tool_call>", [Call("now", {})], ""),
+        ("<|tool_call>call:now{}<tool_call|>", [Call("now", {})], ""),
         (f"<think>maybe <tool_call>{BODY}</tool_call></think>\n\n3", [], "3"),
         (f"<think>maybe <tool_call>{BODY}</tool_call>", [], ""),
         (f"<think>yes</think>\n{LLAMA}", [ADD], ""),
@@ -68,9 +82,41 @@ def test_a_malformed_call_does_not_hide_the_next(body):
     assert second == ADD
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<function_calls>add(a=__import__('os').getpid())</function_calls>",
+        "<function_calls>add(1)</function_calls>",
+        "<function_calls>add(**{'a': 1})</function_calls>",
+        "<function_calls>add(a={**b})</function_calls>",
+        "<function_calls>add(a=1e999)</function_calls>",
+        "<function_calls>add(a=b'x')</function_calls>",
+        "<function_calls>add(a=" + "-" * 5000 + "1)</function_calls>",
+        "<function_calls></function_calls>",
+        "<|tool_call_start|>[add(a=1]<|tool_call_end|>",
+        "<|tool_call_start|>[add(a=1)",
+        "<|tool_call>call:add{a:}<tool_call|>",
+        "<|tool_call>call:add{a:NaN}<tool_call|>",
+        "to=functions.add<|channel|>commentary json<|message|>{",
+        "<tool_call>add<arg_key>a</arg_key><arg_value>1</tool_call>",
+        "<tool_call><function=add><parameter=a>1</function></tool_call>",
+        "<tool_call><function=add>",
+        '<function name="add"><param name="a">',
+        "<atem:function_calls>add",
+    ],
+    ids=lambda text: text[:50],
+)
+def test_a_broken_call_of_any_form_is_counted(text):
+    first, second = parse(f"{text}<tool_call>{BODY}</tool_call>").calls
+    assert isinstance(first, Malformed)
+    assert second == ADD
+
+
 def test_arguments_may_hold_any_text_and_no_text_raises():
     draw = random.Random(0)
     bits = ["<tool_call>", "</tool_call>", "</think>", "[TOOL_CALLS]", BODY, *'{}[]",:\\\n; é7']
+    bits += ["<think>", "<function_calls>", "</function_calls>", "f(a=", ")", "\0", "to=functions."]
+    bits += ["<|tool_call>call:f", "<tool_call|>", '<|"|>', "<function=f>", "</function>"]
     for _ in range(500):
         noise = "".join(draw.choices(bits, k=draw.randint(0, 8)))
         parse(noise)

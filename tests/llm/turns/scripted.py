@@ -16,6 +16,7 @@ from rl_engine.llm.rollout import in_rounds
 from rl_engine.llm.samples import Sample, Segment
 
 END = "<|end|>"
+CONFIG = LlamaConfig(max_position_embeddings=16384, eos_token_id=None)
 _ASK = "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 TEMPLATES = {
     # Any role and no tools, with a newline after the end of a turn, like SmolLM2's.
@@ -73,7 +74,10 @@ def call(name, **arguments):
 
 
 class Script:
-    """A rollout in which the nth turn of each sample is the nth of `said`, or the last."""
+    """A rollout in which the nth turn of each sample is the nth of `said`, or the last.
+
+    A turn is text, to which the end is added, or ids. It is cut where the sampler would stop.
+    """
 
     def __init__(self, said, tokens):
         encode = lambda turn: tokens.encode(turn + END) if isinstance(turn, str) else turn  # noqa: E731
@@ -90,10 +94,13 @@ class Script:
     def _turn(self, context, sampling):
         so_far = Sample(context, "stop", 0)
         whole = self._said[min(len(so_far.segments) // 2, len(self._said) - 1)]
-        ids = whole[: sampling.max_new_tokens - len(so_far.completion_ids)]
-        return Sample(
-            Segment(ids, context, [-1.0] * len(ids)), "stop" if ids == whole else "length", 0
-        )
+        ids, stopped = [], False
+        for token in whole[: sampling.max_new_tokens - len(so_far.completion_ids)]:
+            ids.append(token)
+            if stopped := token in sampling.stop_ids or sampling.stop_strings.completed(ids):
+                break
+        reason = "stop" if stopped or ids == whole else "length"
+        return Sample(Segment(ids, context, [-1.0] * len(ids)), reason, 0)
 
 
 def collector(
@@ -103,7 +110,7 @@ def collector(
     tokens = tokens or tokenizer()
     config = GRPOConfig(**{"group_size": 2, "max_new_tokens": 1500, **settings})
     interaction = turns.load(tools, environment)
-    model = SimpleNamespace(config=LlamaConfig(max_position_embeddings=16384, eos_token_id=None))
+    model = SimpleNamespace(config=CONFIG)
     codec = Codec(tokens, model.config, config, interaction and interaction.schemas)
     data = load_prompts(rows or [{"prompt": [{"role": "user", "content": "hi"}]}])
     policy = SimpleNamespace(model=model, packs=True)
