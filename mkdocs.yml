@@ -53,6 +53,7 @@ nav:
       - grpo.md
       - methods.md
       - data-and-rewards.md
+      - chat-templates.md
       - lora.md
       - tools.md
       - vllm.md
