@@ -8,28 +8,62 @@ namespace {
 
 constexpr double kEpsilon = 1e-8;
 constexpr int64_t kColumns = 256;  // Taken at a time, so that their sums fit on the stack.
+constexpr double kOutlier = 1e4;   // Times the usual size of a value.
+
+// The square of the distance from the mean beyond which a value is an outlier.
+double outlier_limit(double mean, double var) {
+  return kOutlier * kOutlier * (var + 1 + mean * mean);
+}
+
+// What a value counts as: itself, or for an outlier a value ten deviations from the mean.
+double tamed(double value, double mean, double var) {
+  const double gap = value - mean;
+  if (!(gap * gap > outlier_limit(mean, var))) return value;
+  return mean + std::copysign(std::sqrt(var > kEpsilon ? 100 * var : var + 1 + mean * mean), gap);
+}
+
+// The first two batches have too little before them. The caller judges those by the third.
+bool can_judge(const Moments& m) { return *m.count > m.rows; }
 
 // Merges the batch's own mean and squared deviations into the running ones (Chan et al.).
 template <class T>
 void update(const Moments& m, const T* x, const bool* counted) {
   const double added = counted ? std::count(counted, counted + m.rows, true) : m.rows;
   if (added == 0) return;
+  const bool has_history = can_judge(m);
   *m.count += added;
   const double weight = added / *m.count;
   for (int64_t first = 0; first < m.width; first += kColumns) {
     const int64_t n = std::min(kColumns, m.width - first);
     double mean[kColumns], squares[kColumns];
-    std::fill_n(mean, n, 0.0);
-    std::fill_n(squares, n, 0.0);
+    const double *old_mean = m.mean + first, *old_var = m.var + first;
     const auto each = [&](auto add) {
       for (int64_t row = 0; row < m.rows; ++row) {
         if (counted && !counted[row]) continue;
         for (int64_t i = 0; i < n; ++i) add(i, double(x[row * m.width + first + i]));
       }
     };
-    each([&](int64_t i, double value) { mean[i] += value; });
-    for (int64_t i = 0; i < n; ++i) mean[i] /= added;
-    each([&](int64_t i, double value) { squares[i] += (value - mean[i]) * (value - mean[i]); });
+    const auto measure = [&](auto count_as) {
+      std::fill_n(mean, n, 0.0);
+      std::fill_n(squares, n, 0.0);
+      each([&](int64_t i, double value) { mean[i] += count_as(i, value); });
+      for (int64_t i = 0; i < n; ++i) mean[i] /= added;
+      each([&](int64_t i, double value) {
+        const double gap = count_as(i, value) - mean[i];
+        squares[i] += gap * gap;
+      });
+    };
+    measure([](int64_t, double value) { return value; });
+    // The squared distances from the old mean add up to at least each one of them. So this finds
+    // every batch that holds an outlier, and the usual batch needs no look at its single values.
+    bool suspect = false;
+    for (int64_t i = 0; i < n; ++i) {
+      const double gap = mean[i] - old_mean[i];
+      suspect |= squares[i] + added * gap * gap > outlier_limit(old_mean[i], old_var[i]);
+    }
+    if (suspect && has_history) {
+      measure([&](int64_t i, double value) { return tamed(value, old_mean[i], old_var[i]); });
+    }
     for (int64_t i = 0; i < n; ++i) {
       const double gap = mean[i] - m.mean[first + i];
       m.mean[first + i] += weight * gap;
@@ -68,6 +102,9 @@ void standardize(const Moments& m, const float* current, const float* following,
 void scale_rewards(const Moments& m, const float* rewards, const bool* starts, double gamma,
                    bool learn, const bool* counted, double* returns, float* out) {
   for (int64_t row = 0; row < m.rows; ++row) returns[row] = returns[row] * gamma + rewards[row];
+  if (learn && can_judge(m)) {  // In place, or an outlier would linger in the discounted sum.
+    for (int64_t row = 0; row < m.rows; ++row) returns[row] = tamed(returns[row], *m.mean, *m.var);
+  }
   if (learn) update(m, returns, counted);
   const float scale = inverse_deviation(*m.var);
   for (int64_t row = 0; row < m.rows; ++row) {

@@ -11,17 +11,52 @@ from torch import Tensor
 from rl_engine.backends import _extension, _selection
 from rl_engine.errors import UserError
 
+_OUTLIER = 1e4  # times the usual size of a value; as in csrc/envs/moments.cpp
+
 
 class Moments:
-    """Of [B, *shape] batches, in float64. Before the first, the mean is 0 and the variance 1."""
+    """Of [B, *shape] batches, in float64. Before the first, the mean is 0 and the variance 1.
+
+    One huge value would stay in the variance for good, and flatten every later one. So an outlier,
+    which lies over 10,000 times `sqrt(1 + var + mean^2)` from the mean, counts as a value ten
+    deviations from it. If such values keep coming, the variance grows until they are ordinary.
+    """
 
     def __init__(self, shape: tuple[int, ...], device: torch.device) -> None:
         self.mean = torch.zeros(shape, dtype=torch.float64, device=device)
         self.var, self.count = torch.ones_like(self.mean), self.mean.new_zeros(())
+        self.young = True
+        """Whether `review_first` still has work to do."""
+        self._batches = 0
+
+    def review_first(self, x: Tensor) -> Tensor | None:
+        """Call this with each batch before it is merged in, while `young`.
+
+        The first two have too little history to be judged by, as a feature may begin at 0 and then
+        be large. So the third judges them: a feature whose values were outliers beside `x` takes
+        the moments of `x`. That call returns which did.
+        """
+        self._batches += 1
+        if self._batches < 3:
+            return None
+        # Rows that were not counted put off the time from which the native scaler judges.
+        self.young, x = x.is_cpu and bool(self.count <= len(x)), x.double()
+        usual = 1 + x.square().amax(0)
+        spoilt = self.var + self.mean.square() > _OUTLIER**2 * usual
+        var, mean = torch.var_mean(x, 0, correction=0)
+        self.mean.copy_(mean.where(spoilt, self.mean))
+        self.var.copy_(var.where(spoilt, self.var))
+        return spoilt
 
     def update(self, x: Tensor, counted: Tensor | None = None) -> None:
-        """Merges in the rows of `x`, or those that the [B] bool `counted` marks (Chan et al.)."""
-        x = x.double()
+        """Learn from the rows of `x`, or from those that the [B] bool `counted` marks."""
+        if self.young:
+            self.review_first(x)
+        self.merge(x, counted)
+
+    def merge(self, x: Tensor, counted: Tensor | None = None) -> Tensor:
+        """Merge in a batch (Chan et al.), and return it in float64 with its outliers replaced."""
+        x = self._without_outliers(x.double())
         added: Any = len(x)
         if counted is None:
             var, mean = torch.var_mean(x, 0, correction=0)
@@ -34,6 +69,15 @@ class Moments:
         weight, gap = added / self.count.clamp(min=1), mean - self.mean
         self.mean.addcmul_(weight, gap)
         self.var.addcmul_(weight * gap, gap).lerp_(var, weight)
+        return x
+
+    def _without_outliers(self, x: Tensor) -> Tensor:
+        if self.young:
+            return x
+        gap, usual = x - self.mean, (self.var + 1).addcmul_(self.mean, self.mean)
+        far = (gap.square() > _OUTLIER**2 * usual) & (self.count > 0)
+        reach = torch.where(self.var > 1e-8, 100 * self.var, usual).sqrt_()
+        return torch.where(far, self.mean.addcmul(reach, gap.sign()), x)
 
     def state_dict(self) -> dict[str, Tensor]:
         return {"mean": self.mean.clone(), "var": self.var.clone(), "count": self.count.clone()}
@@ -47,6 +91,8 @@ class Moments:
                     f"needs {list(own.shape)}"
                 )
             own.copy_(saved)
+        count = torch.as_tensor(state["count"])
+        self.young, self._batches = count.is_cpu and not count, 0
 
     def arrays(self, **more: Tensor) -> dict[str, np.ndarray]:
         """Views for a native scaler to hold."""

@@ -58,6 +58,8 @@ class _Leaf:
         current = readable(current, torch.float32, self._shape)
         following = readable(following, torch.float32, self._shape)
         counted = None if counted is None else readable(counted, torch.bool, self._shape[:1])
+        if learn and self.moments.young:
+            self.moments.review_first(current)
         rows = 0 if counted is None else counted.data_ptr()
         self._native.run(current.data_ptr(), following.data_ptr(), learn, rows)
         return self._outputs

@@ -70,10 +70,12 @@ class NormalizeRewards(Transform):
 
     def step(self, actions: Nested) -> Step:
         step = self.env.step(actions)
+        if self.training and self.moments.young:
+            self._review_first(step.rewards)
         if self._native is None:
             self._returns.mul_(self._gamma).add_(step.rewards)
             if self.training:
-                self.moments.update(self._returns, step.valid)
+                self._returns.copy_(self.moments.merge(self._returns, step.valid))
             self._returns.masked_fill_(step.starts, 0)
             scaled = step.rewards * inverse_deviation(self.moments.var)
             return _with_rewards(step, scaled.clamp_(-self._clip, self._clip))
@@ -84,6 +86,11 @@ class NormalizeRewards(Transform):
         rows = 0 if valid is None else valid.data_ptr()
         self._native.run(rewards.data_ptr(), starts.data_ptr(), self.training, rows)
         return _with_rewards(step, self._out)
+
+    def _review_first(self, rewards: Tensor) -> None:
+        """The returns are judged by the next rewards, since an outlier would linger in them."""
+        if (spoilt := self.moments.review_first(rewards)) is not None:
+            self._returns.masked_fill_(spoilt, 0)
 
     def begin(self, step: Step) -> Step:
         self._returns.masked_fill_(step.starts, 0)
