@@ -1,8 +1,10 @@
 """Steps a list of Gymnasium envs into arrays, here or in a worker. Needs no torch."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -12,8 +14,9 @@ from gymnasium.spaces import Discrete
 
 from rl_engine._nested import Nested, leaves
 from rl_engine._sources import describe
-from rl_engine.envs import _layout, _masks
-from rl_engine.envs._layout import Misfit
+from rl_engine.envs import _layout, _masks, _wrappers
+from rl_engine.envs._layout import Misfit, number
+from rl_engine.envs._scores import ScoreReader, reported_return
 from rl_engine.envs._source import Source
 from rl_engine.envs.config import EnvConfig
 from rl_engine.errors import UserError
@@ -91,6 +94,9 @@ class Block:
         self._flagged = True  # whether any flag is set; on most steps none is
         self._split = _splitter(self._action_space)
         self._masks = _MaskReader(self._action_space, arrays, config.action_masks)
+        self._readers = [ScoreReader(env) for env in envs]
+        self._probes = [(row, x.probe) for row, x in enumerate(self._readers) if x.probe]
+        self._scores = [arrays[x] for x in ("episode_ends", "episode_returns", "scored")]
 
     def reset(self, seed: int | None) -> list[str]:
         """Returns the dotted paths of the parts of the action space that have masks."""
@@ -101,7 +107,8 @@ class Block:
         """Resets the rows that `starts` marks."""
         self._flagged = True
         for row in np.flatnonzero(self._arrays["starts"]).tolist():
-            self._begin(row, None if seed is None else seed + self._first + row)
+            own = {} if seed is None else {"seed": seed + self._first + row}
+            self._begin(row, partial(self._readers[row].reset, **own))
         return self._masks.paths
 
     def step(self, actions: Nested) -> None:
@@ -110,6 +117,7 @@ class Block:
         write, masks, ended = self._write_next, self._masks, []
         if self._flagged:
             terminations[:] = truncations[:] = starts[:] = self._flagged = False
+            self._clear_scores()
         for row, action in enumerate(self._split(actions)):
             try:
                 result = self._steps[row](action)
@@ -117,11 +125,11 @@ class Block:
                     result = _as_tuple(result, 5)
                 observation, reward, terminated, truncated, info = result
                 write(row, observation)
-                rewards[row] = reward if isinstance(reward, float) else _number(reward)
+                rewards[row] = reward if isinstance(reward, float) else number(reward)
                 if terminated or truncated:
                     terminations[row], truncations[row] = bool(terminated), bool(truncated)
                     starts[row] = self._flagged = True
-                    ended.append(row)
+                    ended.append((row, bool(terminated), reported_return(info)))
                     if masks.paths:
                         masks.read_final(row, self._envs[row], observation, info, bool(terminated))
                 elif info or masks.paths:
@@ -132,8 +140,17 @@ class Block:
             current[...] = following
         for path in masks.paths:
             masks.following[path][...] = masks.current[path]
-        for row in ended:
-            self._begin(row, None)
+        if ended or self._probes:
+            self._end_episodes(ended)
+
+    def saved_moments(self) -> list[Any]:
+        """The statistics of each copy's reward normalisers."""
+        return [_wrappers.saved_moments(_wrappers.reward_normalizers(env)) for env in self._envs]
+
+    def load_moments(self, saved: list[Any]) -> None:
+        """Takes `saved_moments` of the whole batch."""
+        for env, own in zip(self._envs, saved[self._first :], strict=False):
+            _wrappers.load_moments(_wrappers.reward_normalizers(env), own)
 
     def render(self) -> Any:
         try:
@@ -144,10 +161,26 @@ class Block:
     def close(self) -> None:
         close_all(self._envs)
 
-    def _begin(self, row: int, seed: int | None) -> None:
+    def _clear_scores(self) -> None:
+        ends, returns, scored = self._scores
+        ends.fill(False)
+        returns.fill(math.nan)
+        scored.fill(bool(self._probes))
+
+    def _end_episodes(self, ended: list[tuple[int, bool, float | None]]) -> None:
+        ends, returns, scored = self._scores
+        for row, probe in self._probes:
+            returns[row] = probe.total
+        for row, terminated, reported in ended:
+            self._begin(row, self._envs[row].reset)
+            over, score = ends[row], returns[row] = self._readers[row].end(terminated, reported)
+            if not (over and math.isnan(score)):
+                scored[row] = True
+
+    def _begin(self, row: int, reset: Callable[[], Any]) -> None:
         env = self._envs[row]
         try:
-            observation, info = _as_tuple(env.reset() if seed is None else env.reset(seed=seed), 2)
+            observation, info = _as_tuple(reset(), 2)
             self._write_current(row, observation)
             self._masks.find(env, observation, info)
             self._masks.read(row, env, observation, info)
@@ -223,7 +256,7 @@ def _skipping(env: Env, count: int) -> Callable[[Any], Any]:
         total = 0.0
         for _ in range(count):
             observation, reward, terminated, truncated, info = _as_tuple(env.step(action), 5)
-            total += _number(reward)
+            total += number(reward)
             if terminated or truncated:
                 break
         return observation, total, terminated, truncated, info
@@ -242,7 +275,7 @@ def _writer(space: Space[Any], arrays: Nested, name: str) -> Callable[[int, Any]
                 write_part(row, _layout.part_of(space, value, key, name))
 
         return write_parts
-    shape, dtype = space.shape, arrays.dtype
+    shape, dtype = space.shape, _layout.holding_dtype(space)
 
     def write(row: int, value: Any) -> None:
         if type(value) is not np.ndarray or value.dtype is not dtype:
@@ -284,10 +317,3 @@ def _as_tuple(result: Any, count: int) -> tuple[Any, ...]:
     )
     got = f"{len(result)} values" if is_sequence else f"a {type(result).__name__}"
     raise Misfit(f"{got}, where Gymnasium's API has {wanted}")
-
-
-def _number(reward: Any) -> float:
-    try:
-        return float(reward.item() if hasattr(reward, "item") else reward)
-    except (TypeError, ValueError, RuntimeError):
-        raise Misfit(f"a reward that is not one number: {reward!r:.200}") from None

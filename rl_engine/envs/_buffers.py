@@ -22,7 +22,7 @@ class Buffers:
     """[B, ...] arrays named as in `Step`, and `actions`. Equal arguments give the same layout.
 
     `allocate(size)` returns that many bytes of zeros. Every leaf of the action space has a mask,
-    of width 0 for a Box.
+    of width 0 for a Box. `scored` marks the rows whose return or end is not the plain one.
     """
 
     def __init__(
@@ -47,6 +47,9 @@ class Buffers:
             **{flag: Slot((rows,), "bool") for flag in ("terminated", "truncated", "starts")},
             "action_masks": _layout.per_leaf(mask, action_space),
             "next_action_masks": _layout.per_leaf(mask, action_space),
+            "episode_ends": Slot((rows,), "bool"),
+            "episode_returns": Slot((rows,), "float64"),
+            "scored": Slot((rows,), "bool"),
         }
         self._lay_out(results, values(action_space, action=True), allocate)
 

@@ -23,10 +23,12 @@ from rl_engine.envs.protocol import Step
 from rl_engine.envs.transforms import NormalizeObservations, NormalizeRewards, Transform
 from rl_engine.errors import UserError
 from rl_engine.runs import _state
+from rl_engine.runs.seeds import own_generators
 
 _REPLAYED_STEPS = 20
 
 
+@own_generators()
 def check(env: Any, *, steps: int = 300, seed: int = 0) -> None:
     """Raises `UserError` with the first rule that `env` breaks, and warns of what looks wrong.
 
@@ -262,6 +264,6 @@ def _same(a: Step, b: Step) -> bool:
     """To within rounding, since a simulator on a GPU may add in any order."""
     ours, theirs = (named_leaves(step._asdict(), "") for step in (a, b))
     return ours.keys() == theirs.keys() and all(
-        x is y if x is None or y is None else torch.allclose(x, y, 1e-4, 1e-5)
+        x is y if x is None or y is None else torch.allclose(x, y, 1e-4, 1e-5, equal_nan=True)
         for x, y in ((ours[key], theirs[key]) for key in ours)
     )

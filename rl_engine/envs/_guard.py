@@ -39,6 +39,8 @@ class Guard(Transform):
         self._check_actions = ActionCheck(name, self.action_space, self.num_envs)
         self._inspector = Inspector(self.observation_space, self.action_space, self.device)
         self._late = None if self.device.type == "cpu" else _LateVerdicts(name)
+        # An adapter that converts dtypes itself leaves its findings in this list too.
+        self._conversions: spaces.Findings = getattr(env, "_conversions", [])
 
     def reset(self, seed: int | None = None) -> Step:
         return self._begun("reset", self.env.reset, seed)
@@ -63,7 +65,10 @@ class Guard(Transform):
 
     def _begun(self, name: str, method: Callable[[Any], Step], argument: Any) -> Step:
         step = self._call(name, method, argument)
-        return self._inspected(idle(step.observations, step.starts, step.action_masks), None)
+        begun = idle(step.observations, step.starts, step.action_masks)
+        if step.episode_returns is not None:
+            begun = begun._replace(episode_ends=begun.valid, episode_returns=step.episode_returns)
+        return self._inspected(begun, None)
 
     def _call(self, name: str, method: Callable[[Any], Step], argument: Any) -> Step:
         try:
@@ -77,7 +82,8 @@ class Guard(Transform):
 
     def _inspected(self, step: Step, actions: Nested) -> Step:
         if self._late:
-            self._late.add(self._inspector.findings(step))
+            self._late.add([*self._conversions, *self._inspector.findings(step)])
+            self._conversions.clear()
         else:
             self._inspector.check(self.name, step, actions)
         return step
@@ -85,7 +91,10 @@ class Guard(Transform):
     def _conformed(self, step: Any) -> Step:
         if not isinstance(step, Step):
             raise Misfit(f"a {type(step).__name__}, not an rl_engine.envs.Step")
-        valid, raw = step.valid, step.raw_rewards
+        valid, raw, scores = step.valid, step.raw_rewards, dict[str, Any]()
+        if step.episode_ends is not None or step.episode_returns is not None:
+            dtypes = {"episode_ends": torch.bool, "episode_returns": torch.float64}
+            scores = {key: self._column(getattr(step, key), x, key) for key, x in dtypes.items()}
         return Step(
             self._observations(step.observations, "observations"),
             self._column(step.starts, torch.bool, "starts"),
@@ -97,6 +106,7 @@ class Guard(Transform):
             None if valid is None else self._column(valid, torch.bool, "valid"),
             None if raw is None else self._column(raw, torch.float32, "raw_rewards"),
             self._action_masks(step.next_action_masks, "next_action_masks"),
+            **scores,
         )
 
     def _action_masks(self, masks: Nested | None, name: str) -> Nested | None:
@@ -108,7 +118,7 @@ class Guard(Transform):
     def _observations(self, values: Any, name: str) -> Nested:
         values = _layout.per_part(self.observation_space, values, name)
         self._on_device(values, name)
-        return spaces.batch_of(self.observation_space, values, None, name)
+        return spaces.batch_of(self.observation_space, values, None, name, self._conversions)
 
     def _column(self, values: Any, dtype: torch.dtype, name: str) -> Tensor:
         self._on_device(values, name)

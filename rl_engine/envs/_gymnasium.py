@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rl_engine._nested import Nested, apply
-from rl_engine.envs import _layout, _masks, _seeds
+from rl_engine.envs import _layout, _masks, _seeds, _wrappers
 from rl_engine.envs._block import Block, Env, build_copies, close_all, signature
 from rl_engine.envs._buffers import Buffers
 from rl_engine.envs._faults import ActionCheck, Inspector
@@ -30,6 +30,7 @@ class GymnasiumEnvs:
         self.observation_space, self.action_space = first.observation_space, first.action_space
         self.metadata = first.metadata
         self._renders = first.render_mode is not None and not workers
+        self._normalizes_rewards = bool(_wrappers.reward_normalizers(first))
         layout = self.observation_space, self.action_space, self.num_envs
         self._block: Any
         if workers:
@@ -45,6 +46,7 @@ class GymnasiumEnvs:
         self._tensors = apply(torch.from_numpy, self._buffers.arrays)
         self._check_actions = ActionCheck(self.name, self.action_space, self.num_envs)
         self._inspector = Inspector(self.observation_space, self.action_space, self.device)
+        self._scored_rows = self._buffers.arrays["scored"]
         self._stepped: Step | None = None
         self._seed: int | None = None
         self._steps, self._closed = 0, False
@@ -55,10 +57,11 @@ class GymnasiumEnvs:
         if (seed := _seeds.checked(seed)) is not None:
             self._seed, self._steps = seed, 0
         masked = self._block.reset(seed)
-        fields = {key: x for key, x in self._tensors.items() if key != "actions"}
+        fields = {key: x for key, x in self._tensors.items() if key in Step._fields}
         for name in ("action_masks", "next_action_masks"):
             fields[name] = _masks.only(fields[name], masked, "actions")
-        self._stepped = Step(**fields)
+        self._scored = Step(**fields)
+        self._stepped = self._scored._replace(episode_ends=None, episode_returns=None)
         self._only_floats = self._inspector.only_floats_matter(self._stepped)
         return self._begun(self._stepped)
 
@@ -78,12 +81,17 @@ class GymnasiumEnvs:
         finite = _layout.all_finite(self._buffers.floats)
         if not (finite and self._only_floats):
             self._inspector.check(self.name, step, actions, floats=not finite)
-        return step
+        return self._scored if 1 in self._scored_rows.tobytes() else step
 
     def state_dict(self) -> dict[str, Any]:
-        return _seeds.to_resume(self._seed, self._steps)
+        state = _seeds.to_resume(self._seed, self._steps)
+        if self._normalizes_rewards:
+            state["reward_moments"] = self._block.saved_moments()
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> Step:
+        if "reward_moments" in state:
+            self._block.load_moments(state["reward_moments"])
         return self.reset(_seeds.resumed(state, self.name))
 
     def render(self) -> Any:

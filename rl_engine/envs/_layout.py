@@ -1,5 +1,6 @@
 """How the values of a space are laid out as nested arrays. Needs no torch, so workers use it."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -91,18 +92,55 @@ def in_own_dtype(leaf: Any, values: np.ndarray) -> np.ndarray:
     return values.astype(leaf.dtype)
 
 
-def numbers(value: Any, leaf: Space[Any], name: str) -> np.ndarray:
-    """`value` as an array that loses no more than precision on its way into the leaf's dtype."""
+def holding_dtype(leaf: Any) -> np.dtype[Any]:
+    """The dtype that must hold a leaf's values: a Box's own, unless it is wider than float32.
+
+    Choices travel as int64, and are then held to their bounds.
+    """
+    if not isinstance(leaf, Box):
+        return np.dtype(np.int64)
+    return (
+        np.dtype(np.float32) if leaf.dtype.kind == "f" and leaf.dtype.itemsize > 4 else leaf.dtype
+    )
+
+
+def number(value: Any, name: str = "a reward") -> float:
+    try:
+        return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise Misfit(f"{name} that is not one number: {value!r:.200}") from None
+
+
+def numbers(value: Any, leaf: Any, name: str, dtype: Any = None) -> np.ndarray:
+    """`value` as an array that loses no more than precision on its way into `dtype`, which is by
+    default the leaf's `holding_dtype`."""
     try:
         array = value.numpy(force=True) if is_tensor(value) else np.asarray(value)
     except (TypeError, ValueError):
         array = np.asarray(None)
     if array.dtype.kind not in "biuf":
         raise Misfit(f"{name} that is not an array of numbers: {_brief(value)}")
-    whole = dtype_name(leaf) != "float32"
-    if whole and array.dtype.kind == "f" and not (array == np.rint(array)).all():
-        raise Misfit(f"{name} with NaN or fractions, where {_brief(leaf)} holds integers")
+    dtype = holding_dtype(leaf) if dtype is None else dtype
+    if array.size and (limits := limits_for(array.dtype, dtype)):
+        if array.dtype.kind == "f" and dtype.kind != "f" and not (array == np.rint(array)).all():
+            raise Misfit(f"{name} with NaN or fractions, where {_brief(leaf)} holds integers")
+        for extreme in (array.min().item(), array.max().item()):
+            if extreme < limits[0] or extreme > limits[1]:
+                raise Misfit(f"{name} with {extreme}, which {_brief(leaf)} cannot hold in {dtype}")
     return array
+
+
+@functools.cache
+def limits_for(given: np.dtype[Any], holder: np.dtype[Any]) -> tuple[float, float] | None:
+    """The range that values of the `given` dtype must be checked against, if there is one.
+
+    What overflows float32 becomes infinite, and is refused as that.
+    """
+    if holder in (np.float32, np.float64) or np.can_cast(given, holder):
+        return None
+    if holder.kind == "f":
+        return float(np.finfo(holder).min), float(np.finfo(holder).max)
+    return (0, 1) if holder.kind == "b" else (np.iinfo(holder).min, np.iinfo(holder).max)
 
 
 def is_tensor(value: Any) -> bool:

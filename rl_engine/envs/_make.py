@@ -1,12 +1,11 @@
 """From an id or a factory to a batch of envs."""
 
-import logging
 import numbers
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium
-from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector import VectorEnv
 
 from rl_engine._sources import describe
 from rl_engine.envs._block import close_all
@@ -14,11 +13,10 @@ from rl_engine.envs._gymnasium import GymnasiumEnvs
 from rl_engine.envs._layout import Misfit, check_supported
 from rl_engine.envs._native import NativeEnvs, twin_of
 from rl_engine.envs._source import Source, resolve
+from rl_engine.envs._wrappers import refuse_observation_statistics
 from rl_engine.envs.agents._games import is_game
 from rl_engine.envs.config import EnvConfig
 from rl_engine.errors import UserError
-
-_log = logging.getLogger(__name__)
 
 
 def make(
@@ -43,19 +41,20 @@ def make(
     if twin:
         made.close()
         return NativeEnvs(found.name, twin, made, config)
-    if is_game(made):
-        from rl_engine.envs.agents._batch import AgentEnvs
-
-        return AgentEnvs(found, config, made, renders=bool(render_mode))
-    _warn_of_normaliser(found.name, made)
     try:
-        if not isinstance(made, gymnasium.Env):
-            return _from_batch(found, made, config)
-        _check_spaces(found.name, made)
+        refuse_observation_statistics(found.name, made)
+        if not is_game(made):
+            if not isinstance(made, gymnasium.Env):
+                return _from_batch(found, made, config)
+            _check_spaces(found.name, made)
     except BaseException:
         if callable(getattr(made, "close", None)):
             close_all([made])
         raise
+    if is_game(made):
+        from rl_engine.envs.agents._batch import AgentEnvs
+
+        return AgentEnvs(found, config, made, renders=bool(render_mode))
     return GymnasiumEnvs(found, config, made, 0 if render_mode else config.workers)
 
 
@@ -87,18 +86,6 @@ def _from_batch(source: Source, made: Any, config: EnvConfig) -> Any:
     if config.max_episode_steps is not None and source.spec is None:
         env = StepLimit(env, config.max_episode_steps)
     return FrameSkip(env, config.frame_skip) if config.frame_skip > 1 else env
-
-
-def _warn_of_normaliser(name: str, env: Any) -> None:
-    while isinstance(env, gymnasium.Wrapper | VectorWrapper):
-        if "obs_rms" in vars(env):
-            _log.warning(
-                "env %s is wrapped in %s, whose statistics are not saved, so a policy will meet "
-                "other observations once it is loaded. Use normalize_observations instead",
-                name,
-                type(env).__name__,
-            )
-        env = env.env
 
 
 def _check_spaces(name: str, env: Any, prefix: str = "") -> None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from rl_engine._nested import Nested, apply, leaves
 from rl_engine.envs import _layout
+from rl_engine.envs._guard import Guard
 from rl_engine.envs.agents._transforms import TeamTransforms
 from rl_engine.envs.config import EnvConfig
 from rl_engine.envs.protocol import Env
@@ -52,7 +53,8 @@ def pipeline_state(env: Env) -> dict[str, Tensor]:
 
 
 def _observation_moments(env: Env) -> list[Any]:
-    while isinstance(env, Transform):
+    # What lies inside a guard is the task itself, which a policy meets as it is.
+    while isinstance(env, Transform) and not isinstance(env, Guard):
         if isinstance(env, NormalizeObservations):
             return list(env.moments.values())
         if isinstance(env, TeamTransforms):

@@ -1,6 +1,8 @@
-"""Seeds for envs whose episodes cannot be saved."""
+"""Seeds for envs whose episodes cannot be saved, or that draw from the global generators."""
 
 import numbers
+import random
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +15,15 @@ def checked(seed: Any) -> int | None:
     if seed is not None and (not isinstance(seed, numbers.Integral) or int(seed) < 0):
         raise UserError(f"an env's seed must be an integer of at least 0, got {seed!r}")
     return None if seed is None else int(seed)
+
+
+def seed_globals(seed: int | None) -> None:
+    """Seed the host's global generators, for envs that draw from them."""
+    word = int(np.random.SeedSequence(seed).generate_state(1)[0])
+    random.seed(word)
+    np.random.seed(word)
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.manual_seed(word)
 
 
 def to_resume(seed: int | None, progress: int) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+import gymnasium
 import numpy as np
 import torch
 from gymnasium.spaces import Dict
@@ -11,9 +12,10 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from torch import Tensor
 
 from rl_engine._nested import Nested, apply, leaves
-from rl_engine.envs import _layout, _masks, _seeds, spaces
+from rl_engine.envs import _layout, _masks, _seeds, _wrappers, spaces
 from rl_engine.envs._gymnasium import idle
 from rl_engine.envs._layout import Misfit
+from rl_engine.envs._vector_scores import VectorScores
 from rl_engine.envs.protocol import Step
 from rl_engine.envs.transforms._transform import pick
 
@@ -31,6 +33,9 @@ class VectorEnvs:
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
         self._of_copies = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        self._mode_assumed = not (self._of_copies or "autoreset_mode" in env.metadata)
+        if isinstance(env.unwrapped, SyncVectorEnv):
+            env.unwrapped.envs = [_checking(copy) for copy in env.unwrapped.envs]
         if self._of_copies or self._mode is AutoresetMode.DISABLED:
             self.restart = self._restart  # the others would ignore the mask, and reset every row
 
@@ -39,6 +44,9 @@ class VectorEnvs:
         self._takes_tensors = isinstance(first, Tensor)
         self.device = first.device if self._takes_tensors else torch.device("cpu")
         self._never = torch.zeros(self.num_envs, dtype=torch.bool, device=self.device)
+        self._conversions: spaces.Findings = []
+        self._scores = VectorScores(env, self.device)
+        self._copies_normalize = _wrappers.copies_have(env.unwrapped, "return_rms")
         self._mask_source = self._find_masks(observations, info) if action_masks else None
         self._resetting = self._never  # the rows whose next step is spent on a reset
         self._observations: Nested = None
@@ -51,7 +59,9 @@ class VectorEnvs:
         if (seed := _seeds.checked(seed)) is not None:
             self._seed, self._steps = seed, 0
         self._resetting, self._masks = self._never, None
+        self._scores.new_games(~self._never)
         self._take(*self._env.reset(seed=seed))
+        self._scores.began(~self._never)
         return idle(self._observations, ~self._never, self._masks)
 
     def step(self, actions: Nested) -> Step:
@@ -66,6 +76,11 @@ class VectorEnvs:
         truncated = self._column(truncated, torch.bool, "truncated")
         starts, valid = terminated | truncated, None
         if self._mode is AutoresetMode.NEXT_STEP:
+            if self._mode_assumed and any(key in info for key in _FINAL_KEYS):
+                raise Misfit(
+                    "a final observation in its info, as an env does that resets within the step. "
+                    'Set its metadata["autoreset_mode"], such as to AutoresetMode.SAME_STEP'
+                )
             valid, starts = ~self._resetting, self._resetting
             rewards, terminated, truncated = (
                 rewards.where(valid, 0),
@@ -84,13 +99,24 @@ class VectorEnvs:
             self._take(raw, info)
             following = apply(torch.clone, self._observations)  # the reset may overwrite them
             reached = None if self._given is None else apply(torch.clone, self._given)
-            self._restart(starts)
+            self._reset_rows(starts)
         if reached is not None:
             reached = _masks.opened(self.action_space, reached, terminated)
         results = rewards, terminated, truncated, following, self._masks, valid
-        return Step(self._observations, starts, *results, next_action_masks=reached)
+        step = Step(self._observations, starts, *results, next_action_masks=reached)
+        return self._scores.scored(step, info)
 
     def _restart(self, rows: Tensor) -> Step:
+        """It also reports the returns of the abandoned games, if their steps could not."""
+        returns = self._scores.new_games(rows)
+        self._reset_rows(rows)
+        self._scores.began(rows)
+        step = idle(self._observations, rows, self._masks)
+        if returns is None:
+            return step
+        return step._replace(episode_ends=self._never, episode_returns=returns)
+
+    def _reset_rows(self, rows: Tensor) -> None:
         # Gymnasium's own classes refuse an empty mask. For others on a device, asking would stall.
         if not (self._of_copies or rows.is_cpu) or rows.any():
             mask = rows.clone() if self._takes_tensors else rows.numpy().copy()
@@ -98,12 +124,21 @@ class VectorEnvs:
             self._take(*self._env.reset(options={"reset_mask": mask}), absent=~rows)
             if others is not None:  # a partial reset's info says nothing of the other rows
                 self._masks = pick(rows, self._masks, others)
-        return idle(self._observations, rows, self._masks)
 
     def state_dict(self) -> dict[str, Any]:
-        return _seeds.to_resume(self._seed, self._steps)
+        state = _seeds.to_resume(self._seed, self._steps)
+        # If a copy's process has died, the rest of the run can still be saved.
+        with suppress(Exception):
+            if normalizers := _wrappers.reward_normalizers(self._env) + self._copies_normalizers():
+                state["reward_moments"] = _wrappers.saved_moments(normalizers)
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> Step:
+        if "reward_moments" in state:
+            own, copies = _wrappers.reward_normalizers(self._env), self._copies_normalizers()
+            _wrappers.load_moments(own + copies, state["reward_moments"])
+            if copies:  # Those of other processes came as copies.
+                self._env.unwrapped.set_attr("return_rms", copies)  # type: ignore[attr-defined]
         return self.reset(_seeds.resumed(state, self.name))
 
     def render(self) -> Any:
@@ -113,6 +148,10 @@ class VectorEnvs:
 
     def close(self) -> None:
         self._env.close()
+
+    def _copies_normalizers(self) -> list[Any]:
+        copies: Any = self._env.unwrapped
+        return list(copies.get_attr("return_rms")) if self._copies_normalize else []
 
     def _take(self, observations: Any, info: Any, absent: Tensor | None = None) -> None:
         self._observations = self._batch(observations, "observations")
@@ -150,8 +189,7 @@ class VectorEnvs:
             return "info", key
         if hasattr(self._env, "action_masks") or hasattr(self._env.unwrapped, "action_masks"):
             return "method", "action_masks"
-        copies: Any = self._env.unwrapped
-        if self._of_copies and all(copies.call("has_wrapper_attr", "action_masks")):
+        if _wrappers.copies_have(self._env.unwrapped, "action_masks"):
             return "copies", "action_masks"
         key = _masks.key_in(observations) if isinstance(self.observation_space, Dict) else None
         return ("observations", key) if key else None
@@ -183,14 +221,12 @@ class VectorEnvs:
             if final is not None:
                 parts = _layout.per_part(self.observation_space, final, "final observations")
                 one = apply(lambda x: x[None] if isinstance(x, Tensor) else [x], parts)
-                one = spaces.batch_of(
-                    self.observation_space, one, self.device, "final observations"
-                )
+                one = self._batch(one, "final observations")
                 apply(lambda into, x, row=row: into[row].copy_(x[0]), following, one)
         return following
 
     def _batch(self, values: Any, name: str) -> Nested:
-        return spaces.batch_of(self.observation_space, values, self.device, name)
+        return spaces.batch_of(self.observation_space, values, self.device, name, self._conversions)
 
     def _column(self, values: Any, dtype: torch.dtype, name: str) -> Tensor:
         if isinstance(values, Tensor):
@@ -200,3 +236,19 @@ class VectorEnvs:
         if column.shape != self._never.shape:
             raise Misfit(f"{name} of shape {list(column.shape)}, for {self.num_envs} envs")
         return column
+
+
+def _checking(copy: Any) -> Any:
+    """`copy`, refusing an observation that `SyncVectorEnv` would wrap into a narrow dtype."""
+    space = copy.observation_space
+    named = list(_layout.leaf_spaces(space, "an observation"))
+    if all(leaf.dtype in (np.float32, np.float64, np.int64) for _, leaf in named):
+        return copy
+
+    def checked(observation: Any) -> Any:
+        parts = leaves(_layout.per_part(space, observation, "an observation"))
+        for (name, leaf), value in zip(named, parts, strict=True):
+            _layout.numbers(value, leaf, name, leaf.dtype)
+        return observation
+
+    return gymnasium.wrappers.TransformObservation(copy, checked, space)

@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import random
 import signal
 import socket
 import sys
@@ -12,10 +11,8 @@ import traceback
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from rl_engine._sources import describe
-from rl_engine.envs import _channel
+from rl_engine.envs import _channel, _seeds
 from rl_engine.envs._block import Block, build_copies, close_all, different_spaces, signature
 from rl_engine.envs._buffers import Buffers
 from rl_engine.envs._source import Source
@@ -34,7 +31,7 @@ def serve(
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides when to stop
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_die_with, args=(order["parent"],), daemon=True).start()
-    _seed_globals(None)
+    _seeds.seed_globals(None)
     envs: list[Any] = []
     try:
         several, (first, last) = "teams" in order["config"], order["rows"]
@@ -71,21 +68,16 @@ def _obey(channel: socket.socket, block: Any, actions: Any, first: int) -> None:
                 reply = None
             case ["reset", seed]:
                 if seed is not None:
-                    _seed_globals(seed + first)
+                    _seeds.seed_globals(seed + first)
                 reply = block.reset(seed)
             case ["restart"]:
                 reply = block.restart()
+            case ["saved_moments"]:
+                reply = block.saved_moments()
+            case ["load_moments", saved]:
+                reply = block.load_moments(saved)
             case _:
                 return
-
-
-def _seed_globals(seed: int | None) -> None:
-    """For envs that draw from these: each worker gets numbers of its own, and a seed repeats."""
-    word = int(np.random.SeedSequence(seed).generate_state(1)[0])
-    random.seed(word)
-    np.random.seed(word)
-    if "torch" in sys.modules:
-        sys.modules["torch"].default_generator.manual_seed(word)
 
 
 def _die_with(parent: int) -> None:

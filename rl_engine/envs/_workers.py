@@ -170,6 +170,14 @@ class Workers:
     def restart(self) -> None:
         self._command(["restart"])
 
+    def saved_moments(self) -> list[Any]:
+        """Empty once the workers have stopped, so that the rest of a run can still be saved."""
+        replies = self._command(["saved_moments"]) if self._processes else []
+        return [copy for reply in replies for copy in reply]
+
+    def load_moments(self, saved: list[Any]) -> None:
+        self._command(["load_moments", saved])
+
     def step(self, actions: Nested) -> None:
         apply(np.copyto, self.buffers.arrays["actions"], actions)
         self._command(None)

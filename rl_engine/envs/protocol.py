@@ -53,6 +53,12 @@ class Step(NamedTuple):
     """[B, A] bool: the agents whose answers to `observations` the env will use."""
     ended: Tensor | None = None
     """[B] bool, with several agents: the episode is over for them all, and the env has reset."""
+    episode_ends: Tensor | None = None
+    """[B] bool: where a whole game ended, for counting episodes. A lost life sets `terminated`, but
+    not this. None, on any step, means `terminated | truncated`."""
+    episode_returns: Tensor | None = None
+    """[B] float64, given with `episode_ends`: the game's return so far, by the env's own count. NaN
+    means the sum of the raw rewards."""
 
 
 class Env(Protocol):

@@ -4,6 +4,7 @@ A tensor holds the space's own values, `Discrete.start` included. A Box is float
 is its dtype; choices and bits are int64. A Dict is a dict, and a Tuple a dict keyed "0", "1", ...
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +21,7 @@ from rl_engine.errors import UserError
 __all__ = ["check_supported", "from_json", "masks_to_tensors", "to_json", "to_numpy", "to_tensors"]
 
 Device = torch.device | str | None
+Findings = list[tuple[str, torch.Tensor]]
 
 
 def to_json(space: Space[Any]) -> dict[str, Any]:
@@ -97,23 +99,45 @@ def to_tensors(
     return tensors
 
 
-def batch_of(space: Space[Any], values: Any, device: Device, name: str) -> Nested:
-    """`to_tensors`, for callers that put the env's name before a `Misfit`."""
+def batch_of(
+    space: Space[Any], values: Any, device: Device, name: str, late: Findings | None = None
+) -> Nested:
+    """`to_tensors`, for callers that put the env's name before a `Misfit`.
+
+    With `late`, values on a device are not read. Whether they fit their dtype is added to it.
+    """
     if (named := _layout.parts(space)) is not None:
+        given = {key: _layout.part_of(space, values, key, name) for key in named}
         return {
-            key: batch_of(part, _layout.part_of(space, values, key, name), device, f"{name}.{key}")
+            key: batch_of(part, given[key], device, f"{name}.{key}", late)
             for key, part in named.items()
         }
     dtype, shape = _layout.dtype_name(space), space.shape or ()
     if not isinstance(values, torch.Tensor):
         array = _layout.numbers(values, space, f"a batch of {name}")
         values = torch.from_numpy(np.require(array, dtype, ["C", "W"]))
-    elif dtype != "float32" and values.is_floating_point() and values.is_cpu:
-        _layout.numbers(values, space, f"a batch of {name}")
+    elif limits := _layout.limits_for(_numpy_dtype(values.dtype), _layout.holding_dtype(space)):
+        exact = values.detach().double() if values.is_floating_point() else values
+        if late is None or values.is_cpu:
+            _layout.numbers(exact, space, f"a batch of {name}")
+        else:
+            exact = exact.double()
+            fits = (exact >= float(limits[0])) & (exact <= float(limits[1]))
+            if np.dtype(space.dtype).kind != "f":
+                fits &= exact == exact.round()
+            late.append((f"{name} that the dtype {space.dtype} cannot hold", fits))
+    if values.is_complex():
+        raise Misfit(f"{name} that are complex numbers")
     if values.ndim == 0 or values.shape[1:] != shape:
         wanted = ", ".join(map(str, ("batch", *shape)))
         raise Misfit(f"{name} of shape {list(values.shape)}, where {space} needs [{wanted}]")
     return (values.detach() if values.requires_grad else values).to(device, getattr(torch, dtype))
+
+
+@functools.cache
+def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    """A dtype of NumPy's that holds every value of torch's."""
+    return np.dtype("float64" if dtype.is_floating_point else str(dtype).removeprefix("torch."))
 
 
 def to_numpy(space: Space[Any], values: Nested) -> Any:

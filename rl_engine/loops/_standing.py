@@ -3,16 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
-_RETURN_EPISODES = 20  # how many episodes `episode_return` is the mean of, once there are enough
+_FEWEST_EPISODES = 20  # that `episode_return` must be the mean of, for a run to stop on it
 
 
 def standing(collector: Any) -> dict[str, Any]:
-    tally = collector.episodes
+    """The collector's part of a new line of metrics. Call it once for each line, since the means
+    cover every episode since the last call, and at least 20."""
+    mean_return, mean_length = collector.episodes.report()
     return {
         "env_steps": collector.env_steps,
-        "episodes": tally.episodes,
-        "episode_return": tally.mean_return,
-        "episode_length": tally.mean_length,
+        "episodes": collector.episodes.episodes,
+        "episode_return": mean_return,
+        "episode_length": mean_length,
     }
 
 
@@ -22,9 +24,12 @@ def reported(part: Any) -> dict[str, float]:
 
 
 def solved(metrics: Mapping[str, Any], target: float | None) -> bool:
-    """Whether a line of metrics meets `stop_at_return`. A lucky first episode does not."""
+    """Whether a line of metrics meets `stop_at_return`. A lucky first episode does not.
+
+    In self-play the return is that of one player, whose `games` are fewer than the episodes.
+    """
     return (
         target is not None
-        and metrics.get("episodes", 0) >= _RETURN_EPISODES
+        and metrics.get("games", metrics.get("episodes", 0)) >= _FEWEST_EPISODES
         and metrics["episode_return"] >= target
     )

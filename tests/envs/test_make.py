@@ -183,16 +183,6 @@ def test_the_check_warns_of_what_may_be_meant():
         envs.check(toys.Counter(102), steps=102)
 
 
-@pytest.mark.parametrize("vector", [False, True])
-def test_a_normaliser_that_cannot_be_saved_is_warned_of(vector, caplog):
-    wrappers = gymnasium.wrappers.vector if vector else gymnasium.wrappers
-    make = gymnasium.make_vec if vector else gymnasium.make
-    envs.make(lambda: wrappers.NormalizeReward(make("CartPole-v1"))).close()
-    assert not caplog.text
-    envs.make(lambda: wrappers.NormalizeReward(wrappers.NormalizeObservation(make("CartPole-v1"))))
-    assert caplog.text.count("NormalizeObservation, whose statistics are not saved") == 1
-
-
 def test_an_env_that_fails_to_close_keeps_no_other_open(caplog):
     closed = []
 

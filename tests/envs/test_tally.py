@@ -46,3 +46,18 @@ def test_it_counts_as_a_loop_does_across_rollouts_and_resumes(seed):
 def test_a_transposed_rollout_is_refused():
     with pytest.raises(ValueError, match=r"\[T, 2\]; got \[2, 5\]"):
         EpisodeTally(2).update(torch.zeros(2, 5), torch.zeros(2, 5).bool())
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_report_covers_every_episode_since_the_last_and_at_least_twenty(seed):
+    generator, tally, returns = np.random.default_rng(seed), EpisodeTally(5), []
+    for _ in range(10):
+        before = len(returns)
+        for _ in range(generator.integers(4)):
+            rewards = generator.integers(9, size=(generator.choice([1, 6]), 5))
+            tally.update(torch.tensor(rewards), torch.ones(rewards.shape, dtype=torch.bool))
+            returns += rewards.flatten().tolist()
+            state, tally = tally.state_dict(), EpisodeTally(5)
+            tally.load_state_dict(state)
+        wanted = returns[-max(len(returns) - before, 20) :]
+        assert tally.report() == (pytest.approx((np.mean(wanted), 1)) if wanted else (None, None))

@@ -1,7 +1,9 @@
 """One PettingZoo env of either API, behind the parallel one. Needs no torch."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,19 +46,41 @@ class Parallel:
         return False
 
 
+@dataclass
+class _Account:
+    """What a player has been paid."""
+
+    since_turn: float = 0.0
+    in_game: float = 0.0
+    """Through the env's `rewards` alone."""
+
+
 class TurnBased:
-    """A step is one move, and then the empty moves by which finished agents leave."""
+    """A step is one move, and then the empty moves by which finished agents leave.
+
+    Each move pays the env's `rewards`. Where `last()` shows an agent another sum, the difference is
+    paid too.
+    """
 
     def __init__(self, env: Any) -> None:
         self.env = env
 
     def reset(self, seed: int | None) -> Report:
         self.env.reset() if seed is None else self.env.reset(seed=seed)
-        return self._settled({})
+        self._accounts: dict[Any, _Account] = defaultdict(_Account)
+        self._shows_rewards = False
+        return self._settled({}, pays=False)
 
     def step(self, actions: dict[Any, Any]) -> Report:
         self.env.step(actions[self._turn])
-        return self._settled(dict(self.env.rewards))
+        self._accounts[self._turn].since_turn = 0.0
+        rewards = {}
+        for agent, given in getattr(self.env, "rewards", {}).items():
+            rewards[agent] = reward = _reward_of(agent, given)
+            account = self._accounts[agent]
+            account.since_turn += reward
+            account.in_game += reward
+        return self._settled(rewards, pays=True)
 
     def acts(self, agent: Any) -> bool:
         return agent == self._turn
@@ -65,27 +89,59 @@ class TurnBased:
         """Whether it has terminated, and only waits for the turn at which it leaves."""
         return bool(self.env.terminations.get(agent))
 
-    def _settled(self, rewards: dict[Any, Any]) -> Report:
+    def _settled(self, rewards: dict[Any, Any], *, pays: bool) -> Report:
         env, report = self.env, Report({}, rewards, {}, {}, {})
         while agents := env.agents:
             agent = self._turn = env.agent_selection
             if agent not in agents:
                 raise Misfit(f"the turn to agent {agent!r}, which is not among its agents")
             flags = env.terminations[agent], env.truncations[agent]
+            if pays:
+                self._reconcile(rewards, agent, self._shown())
             if not any(flags):
                 break
             if agent in report.observations:
                 raise Misfit(f"the turn again to agent {agent!r}, which step(None) should remove")
             self._note(report, agent, *flags)
             env.step(None)
+        sums = getattr(env, "_cumulative_rewards", {})
         for agent in agents:  # One that has ended stays until its turn, and may still be paid.
             self._note(report, agent, False, False)
+            if pays and not self.acts(agent):  # A step limit may end the game before its turn.
+                self._reconcile(rewards, agent, sums.get(agent) or None)
         return report
+
+    def _shown(self) -> Any:
+        """The reward that `last()` gives, or None for an env that only keeps `rewards`."""
+        try:
+            return self.env.last(observe=False)[1]
+        except (AttributeError, KeyError, TypeError):
+            return None
+
+    def _reconcile(self, rewards: dict[Any, float], agent: Any, shown: Any) -> None:
+        """Make what `agent` has been paid since its last move equal what the env shows it."""
+        rewards.setdefault(agent, 0.0)
+        if shown is None:
+            return
+        account, shown = self._accounts[agent], _reward_of(agent, shown)
+        # Some envs never add up their rewards for last(), and some never clear that sum.
+        self._shows_rewards |= shown != 0
+        agrees = any(
+            math.isclose(shown, paid, rel_tol=1e-5, abs_tol=1e-6)
+            for paid in (account.since_turn, account.in_game or account.since_turn)
+        )
+        if self._shows_rewards and not agrees:
+            rewards[agent] += shown - account.since_turn
+            account.since_turn = shown
 
     def _note(self, report: Report, agent: Any, terminated: bool, truncated: bool) -> None:
         report.observations[agent] = self.env.observe(agent)
         report.terminations[agent], report.truncations[agent] = terminated, truncated
         report.infos[agent] = self.env.infos.get(agent)
+
+
+def _reward_of(agent: Any, value: Any) -> float:
+    return _layout.number(value, f"agent {str(agent)!r} a reward")
 
 
 def _mappings(result: Any, names: tuple[str, ...]) -> Any:

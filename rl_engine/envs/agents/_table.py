@@ -12,9 +12,9 @@ from gymnasium.spaces import Box, MultiBinary
 from rl_engine._nested import Nested, apply, leaves
 from rl_engine._sources import describe
 from rl_engine.envs import _layout, _masks
-from rl_engine.envs._block import _number, _splitter, _writer, close_all
+from rl_engine.envs._block import _splitter, _writer, close_all
 from rl_engine.envs._buffers import Buffers, Slot
-from rl_engine.envs._layout import Misfit
+from rl_engine.envs._layout import Misfit, number
 from rl_engine.envs._source import Source
 from rl_engine.envs.agents._games import Parallel, Report, TurnBased, is_game, spaces_of
 from rl_engine.envs.agents._teams import AgentSpaces, difference, listed
@@ -195,7 +195,7 @@ class Table:
                 raise Misfit(f"agents without {seat.name!r}, which had not terminated or truncated")
             reward = _entry(report.rewards, agent, "reward")
             try:
-                arrays["rewards"][row, seat.column] = _number(reward)
+                arrays["rewards"][row, seat.column] = number(reward)
             except Misfit as error:
                 raise Misfit(f"agent {seat.name!r} {error}") from None
             if terminated or truncated or late:

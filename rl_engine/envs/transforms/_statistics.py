@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from rl_engine._nested import Nested
+from rl_engine.envs._tally import advance
 from rl_engine.envs.protocol import Env, Step
 from rl_engine.envs.transforms._transform import Transform
 
@@ -49,12 +50,13 @@ class EpisodeStatistics(Transform):
 
     def step(self, actions: Nested) -> Step:
         step = self.env.step(actions)
-        self._return += step.rewards if step.raw_rewards is None else step.raw_rewards
+        returns, ended = advance(self._return, step)
+        self._return.copy_(returns)
         self._length += 1 if step.valid is None else step.valid
-        ended = step.terminated | step.truncated
         torch.where(ended, self._running, self._latest, out=self._latest)
         self._totals.addcmul_(self._running, ended)
-        return self.begin(step)
+        self._so_far.masked_fill_(ended, 0)
+        return step
 
     def begin(self, step: Step) -> Step:
         self._so_far.masked_fill_(step.starts, 0)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rl_engine._nested import Nested, apply
+from rl_engine.envs._tally import scores_of
 from rl_engine.envs.protocol import Env, Step
 from rl_engine.envs.transforms._transform import Transform, counting, pick
 from rl_engine.errors import UserError
@@ -27,6 +28,10 @@ def _restarted(env: Any, step: Step, rows: Tensor) -> Step:
     # The env may overwrite any of these when it restarts.
     kept = Step._make(None if x is None else apply(torch.clone, x) for x in step)
     fresh = env.restart(rows)
+    if kept.episode_ends is not None or fresh.episode_returns is not None:
+        ends, returns = scores_of(kept)
+        returns = returns.where(~(rows & returns.isnan()), scores_of(fresh)[1])
+        kept = kept._replace(episode_ends=ends | rows, episode_returns=returns)
     return kept._replace(
         observations=fresh.observations,
         starts=kept.starts | fresh.starts,
@@ -94,6 +99,12 @@ def _extended(total: Step, step: Step) -> Step:
 
     raw, valid, masks = total.raw_rewards, total.valid, total.next_action_masks
     states = total.next_global_states
+    if total.episode_ends is not None or step.episode_ends is not None:
+        (ends, returns), (new_ends, new_returns) = scores_of(total), scores_of(step)
+        step = step._replace(
+            episode_ends=ends | (live & new_ends),
+            episode_returns=new_returns.where(live & ~ends, returns),
+        )
     return step._replace(
         rewards=added(total.rewards, step.rewards),
         terminated=torch.where(live, step.terminated, total.terminated),

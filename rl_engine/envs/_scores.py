@@ -1,0 +1,126 @@
+"""The true returns of a Gymnasium env whose wrappers change its rewards or ends. Needs no torch.
+
+The return is `info["episode"]["r"]`, which `RecordEpisodeStatistics` and SB3's `Monitor` give
+when a game is over. It is missing when a wrapper further out ends the episode, and before the end.
+So a probe follows the game at the recorder, or beneath the wrappers that only serve learning.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+from gymnasium.vector import VectorEnv
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
+
+from rl_engine.envs._layout import Misfit, number
+from rl_engine.envs._wrappers import layers
+
+GAME_OVER = "was_real_done"
+"""The attribute by which `EpisodicLifeEnv` decides whether a reset begins a new game."""
+
+
+def _is_a(layer: Any, *names: str) -> bool:
+    return any(kind.__name__ in names for kind in type(layer).__mro__)
+
+
+def is_recorder(layer: Any) -> bool:
+    return _is_a(layer, "RecordEpisodeStatistics", "Monitor")
+
+
+def _serves_learning(layer: Any) -> bool:
+    return not {"return_rms", GAME_OVER}.isdisjoint(vars(layer)) or _is_a(layer, "ClipRewardEnv")
+
+
+def scoring_layer(env: Any) -> Any:
+    """The layer of `env` whose rewards and ends are the game's, or None if they are `env`'s own."""
+    kind = VectorEnv if isinstance(env, VectorEnv) else gymnasium.Env
+    chain = [layer for layer in layers(env) if isinstance(layer, kind)]
+    below = max((i for i, layer in enumerate(chain[:-1], 1) if _serves_learning(layer)), default=0)
+    at = next((i for i in range(below, len(chain)) if is_recorder(chain[i])), below)
+    passive = all(type(x) in (TimeLimit, OrderEnforcing, PassiveEnvChecker) for x in chain[:at])
+    return None if passive else chain[at]
+
+
+def report_in(info: Any) -> Any:
+    """`info["episode"]["r"]`, or None."""
+    episode = info.get("episode") if isinstance(info, dict) else None
+    return episode.get("r") if episode is not None and isinstance(episode, Mapping) else None
+
+
+def reported_return(info: Any) -> float | None:
+    if (report := report_in(info)) is None:
+        return None
+    if not math.isfinite(score := number(report, 'an info["episode"]["r"]')):
+        raise Misfit('an info["episode"]["r"] that is NaN or infinite')
+    return score
+
+
+class Probe:
+    """Follows one layer's steps and resets. It takes over those two methods of the instance, since
+    a further wrapper would hide the layer's attributes from the one around it."""
+
+    def __init__(self, layer: Any) -> None:
+        self.total = 0.0
+        """The return of the game so far."""
+        self.final: float | None = None
+        """The return of the first game that has ended since this was last set to None."""
+        self._step, self._reset = layer.step, layer.reset
+        layer.step, layer.reset = self.step, self.reset
+
+    def step(self, action: Any) -> Any:
+        _, reward, terminated, truncated, info = result = self._step(action)
+        self.total += number(reward)
+        if (terminated or truncated) and self.final is None:
+            score = reported_return(info)
+            self.final = self.total if score is None else score
+        return result
+
+    def reset(self, **options: Any) -> Any:
+        if self.final is None:
+            self.final = self.total
+        result = self._reset(**options)
+        self.total = 0.0
+        return result
+
+
+class ScoreReader:
+    """Says of each end of one env whether the game is over, and what it scored."""
+
+    def __init__(self, env: Any) -> None:
+        layer = scoring_layer(env)
+        self.probe = None if layer is None else Probe(layer)
+        self._env, self._recorded = env, is_recorder(layer)
+        self._life_wrappers = [x for x in layers(env)[:-1] if GAME_OVER in vars(x)]
+
+    def reset(self, **options: Any) -> Any:
+        """Reset the env to a new game, even if the last one had lives left."""
+        if self.probe is None:
+            return self._env.reset(**options)
+        for wrapper in self._life_wrappers:
+            setattr(wrapper, GAME_OVER, True)
+        self.probe.final = None
+        result = self._env.reset(**options)
+        if self.probe.final is None and self._recorded:  # A wrapper kept the reset to itself.
+            self.probe.reset(**options)
+            result = self._env.reset(**options)
+        self.probe.final = None
+        return result
+
+    def end(self, terminated: bool, reported: float | None) -> tuple[bool, float]:
+        """Whether the game is over, and its return so far: NaN if that is the sum of the rewards.
+
+        Call it after the reset that follows the end, if possible: a game that is reset is over.
+        """
+        if (probe := self.probe) is None:
+            if reported is None:
+                return not (self._recorded and terminated), math.nan
+            self._recorded = True
+            return True, reported
+        final, probe.final = probe.final, None
+        if final is not None:
+            return True, final
+        if self._life_wrappers or (self._recorded and terminated):
+            return False, probe.total
+        score, probe.total = probe.total, 0.0
+        return True, score

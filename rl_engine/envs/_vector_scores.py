@@ -1,0 +1,138 @@
+"""The true returns of a Gymnasium vector env, under its own wrappers and those of its copies."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from torch import Tensor
+
+from rl_engine.envs._layout import Misfit
+from rl_engine.envs._scores import GAME_OVER, ScoreReader, is_recorder, report_in, scoring_layer
+from rl_engine.envs._wrappers import copies_have
+from rl_engine.envs.protocol import Step
+
+
+class _Tap:
+    """Keeps the rewards and the info that one layer's latest step gave."""
+
+    def __init__(self, layer: Any) -> None:
+        self._step, layer.step = layer.step, self.step
+
+    def step(self, actions: Any) -> Any:
+        result = self._step(actions)
+        rewards, self.info = result[1], result[4]
+        # A wrapper further out may change them in place.
+        self.rewards = rewards.clone() if isinstance(rewards, Tensor) else np.array(rewards)
+        return result
+
+
+class VectorScores:
+    """Gives steps their `episode_ends` and `episode_returns`. It never waits for a device."""
+
+    def __init__(self, env: Any, device: torch.device) -> None:
+        self._copies = copies = env.unwrapped
+        self._device = device
+        self._unknown = torch.full((env.num_envs,), math.nan, dtype=torch.float64, device=device)
+        self._running = torch.zeros_like(self._unknown)
+        self._tap = None
+        if (layer := scoring_layer(env)) is not None:
+            # Beneath a vector recorder, the reports of the copies' own recorders still show.
+            self._tap = _Tap(layer.env if is_recorder(layer) else layer)
+        readers = [ScoreReader(x) for x in copies.envs] if isinstance(copies, SyncVectorEnv) else []
+        self._readers = readers if any(reader.probe for reader in readers) else []
+        self._unfinished = np.zeros(env.num_envs, bool)  # The latest end left the game going.
+        self._has_lives = copies_have(copies, GAME_OVER)
+        self._recorded, self._remote_recorder = False, None
+        if isinstance(copies, AsyncVectorEnv):
+            self._find_remote_recorder()
+
+    def new_games(self, rows: Tensor) -> Tensor | None:
+        """Call this before abandoning the games in `rows`. It gives their returns so far, if the
+        steps have not."""
+        if self._has_lives:
+            over = zip(rows.tolist(), self._copies.get_attr(GAME_OVER), strict=True)
+            self._copies.set_attr(GAME_OVER, [bool(new or ended) for new, ended in over])
+        self._running = self._running.masked_fill(rows, 0)
+        return self._remote_returns() if self._remote_recorder else None
+
+    def began(self, rows: Tensor) -> None:
+        """Call this after the reset that `new_games` announced."""
+        for row in rows.nonzero()[:, 0].tolist() if self._readers else ():
+            self._unfinished[row] = False
+            if probe := self._readers[row].probe:
+                probe.final = None
+
+    def scored(self, step: Step, info: Any) -> Step:
+        if self._readers:
+            return self._from_readers(step)
+        info = info if self._tap is None else self._tap.info
+        reports = self._reports(info)
+        if reports is None and self._tap is None and not self._recorded:
+            return step
+        ends, returns = step.terminated | step.truncated, self._unknown
+        if self._tap is not None:
+            rewards = torch.as_tensor(self._tap.rewards).detach().to(self._device, torch.float64)
+            rewards = rewards if step.valid is None else rewards.where(step.valid, 0)
+            returns = self._running + rewards
+        reported = torch.zeros_like(ends)
+        if reports is not None:
+            self._recorded, reported = True, ends & ~reports.isnan()
+            returns = reports.where(reported, returns)
+        if self._recorded:
+            ends = reported if self._has_lives else reported | (ends & ~step.terminated)
+        if self._remote_recorder and (cut := ends & ~reported & ~step.starts).any():
+            returns = self._remote_returns().where(cut, returns)
+        self._running = returns.masked_fill(ends, 0)
+        return step._replace(episode_ends=ends, episode_returns=returns)
+
+    def _from_readers(self, step: Step) -> Step:
+        terminated, starts = step.terminated.tolist(), step.starts.tolist()
+        ends, returns = (step.terminated | step.truncated).tolist(), []
+        for row, reader in enumerate(self._readers):
+            probe = reader.probe
+            score = probe.total if probe else math.nan
+            if ends[row]:
+                ends[row], score = reader.end(terminated[row], None)
+                self._unfinished[row] = not ends[row]
+            elif starts[row] and probe and probe.final is not None:  # a step spent on a reset
+                ends[row], score, probe.final = bool(self._unfinished[row]), probe.final, None
+            returns.append(score)
+        return step._replace(
+            episode_ends=torch.tensor(ends, device=self._device),
+            episode_returns=torch.tensor(returns, dtype=torch.float64, device=self._device),
+        )
+
+    def _reports(self, info: Any) -> Tensor | None:
+        """[B] float64, with NaN in the rows that report no return."""
+        if not isinstance(info, dict):
+            return None
+        for holder in (info.get("final_info"), info):
+            if (given := report_in(holder)) is not None:
+                returns = torch.as_tensor(given).detach().to(self._device, torch.float64)
+                if returns.numel() != len(self._unknown):
+                    raise Misfit(f'an info["episode"]["r"] of shape {list(returns.shape)}')
+                if (rows := holder.get("_episode")) is None:
+                    return returns.flatten()
+                return returns.flatten().where(torch.as_tensor(rows).to(self._device), math.nan)
+        return None
+
+    def _find_remote_recorder(self) -> None:
+        """No probe can be put into another process, so there a recorder is needed."""
+        copies = self._copies
+        if not (self._has_lives or copies_have(copies, "return_rms")):
+            return
+        marks = {"return_queue": "episode_returns", "episode_times": "rewards"}
+        found = [sums for mark, sums in marks.items() if copies_have(copies, mark)]
+        if not found:
+            raise Misfit(
+                "no true returns: its copies normalise rewards or end episodes at a lost life, in "
+                "other processes. Put gymnasium.wrappers.RecordEpisodeStatistics beneath those "
+                "wrappers, or return one env from the factory and use --workers"
+            )
+        self._recorded, self._remote_recorder = True, found[0]
+
+    def _remote_returns(self) -> Tensor:
+        sums = [float(np.sum(x)) for x in self._copies.get_attr(self._remote_recorder)]
+        return torch.tensor(sums, dtype=torch.float64, device=self._device)
