@@ -34,6 +34,7 @@ def play_agents(policy: Any, env: Any, trial: Trial, watch: Callable[[], None] |
     check_agents(policy, env)
     actor, spaces = policy._fork(derive_seed(trial.seed, "evaluation")), env.spaces
     step = env.reset(trial.seed)
+    policy._require_masks(step.action_masks, env.name)
     playing = torch.arange(env.num_envs) < trial.episodes
     returns = torch.zeros(step.starts.shape, dtype=torch.float64)
     took_part, lengths = torch.zeros_like(step.starts), torch.zeros_like(playing, dtype=torch.int64)
@@ -46,7 +47,9 @@ def play_agents(policy: Any, env: Any, trial: Trial, watch: Callable[[], None] |
             )
         )
         counted = step.valid & playing[:, None]
-        returns += step.rewards.where(counted, 0)
+        returns += (step.rewards if step.raw_rewards is None else step.raw_rewards).where(
+            counted, 0
+        )
         took_part |= counted
         lengths += playing
         playing &= ~step.ended

@@ -83,7 +83,7 @@ def duel(
     trial = Trial(episodes=episodes, seed=seed, deterministic=deterministic, max_steps=max_steps)
     rules: dict[str, Any] = {"side": side, "draw_margin": draw_margin, "opponent": opponent}
     games: list[Game] = []
-    with _opened(env, policy, episodes) as batch:
+    with _opened(env, policy, episodes, seed) as batch:
         for done in range(0, episodes, batch.num_envs):
             wave = dataclasses.replace(trial, episodes=episodes - done, seed=seed + done)
             games += play_games(policy, batch, wave, **rules)
@@ -108,6 +108,9 @@ def play_games(
     actor = policy._fork(derive_seed(trial.seed, "evaluation"))
     rival = _Rival(opponent, env, trial.seed)
     step, playing = env.reset(trial.seed), np.arange(rows) < trial.episodes
+    for player in (policy, opponent):
+        if isinstance(player, Policy):
+            player._require_masks(step.action_masks, env.name)
     returns, took_part = np.zeros(ours.shape), np.zeros_like(ours)
     lengths, illegal = np.zeros((2, rows), np.int64)
     for _ in range(trial.max_steps):
@@ -125,7 +128,8 @@ def play_games(
             actions[team] = apply(partial(_shared, torch.from_numpy(own)), chosen, replies[team])
         step = env.step(actions)
         counted = step.valid.numpy() & playing[:, None]
-        returns += np.where(counted, step.rewards.numpy(), 0)
+        rewards = step.rewards if step.raw_rewards is None else step.raw_rewards
+        returns += np.where(counted, rewards.numpy(), 0)
         took_part |= counted
         lengths += playing
         playing &= ~step.ended.numpy()

@@ -11,17 +11,20 @@ from typing import Any
 import numpy as np
 
 from rl_engine import envs
+from rl_engine.envs._seeds import seed_globals
 from rl_engine.envs._source import resolve
 from rl_engine.errors import UserError
 from rl_engine.loops.config import Trial
 from rl_engine.loops.evaluation import at_most, play
 from rl_engine.loops.policy import Policy
 from rl_engine.runs.outputs import write_file
+from rl_engine.runs.seeds import own_generators
 
 _MAX_FRAMES = 1000  # a quarter of a gigabyte at Gymnasium's usual size
 _LEAST_MILLISECONDS = 20  # browsers show a shorter frame for 100
 
 
+@own_generators()
 def film(
     policy: Policy, source: Any, trial: Trial, out: Path, play: Callable[..., Any] = play
 ) -> None:
@@ -32,6 +35,7 @@ def film(
         os.environ.setdefault(driver, "dummy")
     config = at_most(policy.env_config, 1, workers=0, native_env=False)
     frames: list[Image.Image] = []
+    seed_globals(trial.seed)
     with closing(envs.make(source, config, render_mode="rgb_array")) as env:
 
         def watch(frame: Any = None) -> None:

@@ -1,6 +1,5 @@
 """The trained actors of several agents, with all that stood between them and the env."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,10 +13,8 @@ from rl_engine.envs import AgentSpaces, EnvConfig, ObservationPipeline, _layout,
 from rl_engine.envs.agents._teams import listed
 from rl_engine.envs.transforms._transform import pick
 from rl_engine.errors import UserError
-from rl_engine.loops.policy import Policy
+from rl_engine.loops.policy import Policy, check_values
 from rl_engine.nn import _spaces
-
-_log = logging.getLogger(__name__)
 
 
 class AgentPolicy(Policy):
@@ -67,7 +64,7 @@ class AgentPolicy(Policy):
         allowed = {} if masks is None else self._by_agent(masks, "masks")
         if not given:
             return {}
-        read = {agent: self._read(agent, x, allowed.get(agent)) for agent, x in given.items()}
+        read = {agent: self._read(agent, x, allowed) for agent, x in given.items()}
         first, size = next((agent, x[2]) for agent, x in read.items())
         for agent, (_, _, own) in read.items():
             if own != size:
@@ -89,7 +86,8 @@ class AgentPolicy(Policy):
         episode_starts: Tensor | None = None,
         acting: Tensor | None = None,
     ) -> Nested:
-        """`act` from tensors to tensors, in the form of an env's `Step`, with no checks."""
+        """`act` from tensors to tensors, in the form of an env's `Step`. No value is checked."""
+        self._require_masks(masks)
         rows, device = len(leaves(observations)[0]), self.device
         everyone = torch.ones(rows, len(self.spaces.agents), dtype=torch.bool, device=device)
         observations = apply(lambda x: x.to(device), observations)
@@ -149,9 +147,11 @@ class AgentPolicy(Policy):
                 raise UserError(f"got {name} for an agent {key!r}, and this policy plays {known}")
         return {str(key): x for key, x in values.items()}
 
-    def _read(self, agent: str, observation: Any, mask: Any) -> tuple[Nested, Nested, int | None]:
+    def _read(
+        self, agent: str, observation: Any, masks: Mapping[str, Any]
+    ) -> tuple[Nested, Nested, int | None]:
         """The agent's observations and masks as batches, and their size if they came as one."""
-        team = self.spaces.places[agent][0]
+        team, mask = self.spaces.places[agent][0], masks.get(agent)
         whole, actions = self.spaces.observation_space[team], self.spaces.action_space[team]
         name = f"observations[{agent!r}]"
         observed, observation = self._as_given(whole, observation, has_mask=mask is not None)
@@ -168,21 +168,17 @@ class AgentPolicy(Policy):
         except _layout.Misfit as error:
             raise UserError(f"for agent {agent!r}, got {error}") from None
         values = spaces.to_tensors(observed, parts, name=name)
-        for path, x in named_leaves(values, name).items():
-            if x.is_floating_point() and not x.isfinite().all():
-                raise UserError(f"got {path} that hold NaN or infinity")
+        check_values(observed, values, name)
         rows = len(leaves(values)[0])
         try:
             mask = self._masks(actions, mask, rows)
         except UserError as error:
             raise UserError(f"for agent {agent!r}, {error}") from None
         masked = any(f"{x}.".startswith(f"masks.{team}.") for x in self.masked)
-        if mask is None and masked and not self._warned:
-            self._warned = True
-            _log.warning(
-                "agent %r was trained under action masks and is now given none, so it may choose "
-                "actions that it was never allowed. Pass masks= to act()",
-                agent,
+        if masked and mask is None and agent not in masks:
+            raise UserError(
+                f"agent {agent!r} was trained with action masks, and is given none. Pass "
+                f"masks={{{agent!r}: mask}}, where the mask is None if the env gives it none"
             )
         if observed is not whole:
             values = _completed(whole, observed, values, mask, agent)
@@ -216,7 +212,7 @@ class AgentPolicy(Policy):
         def free(leaf: Any) -> Tensor:
             return torch.ones(rows, len(agents), sum(_masks.choices(leaf)), dtype=torch.bool)
 
-        joined, paths = {}, []
+        joined, paths = {}, list(self.masked)
         for team, agents in self.spaces.teams.items():
             joined[team] = _layout.per_leaf(free, self.spaces.action_space[team])
             slots = named_leaves(joined[team], f"masks.{team}")

@@ -11,13 +11,15 @@ import torch
 
 from rl_engine import envs
 from rl_engine._nested import apply
+from rl_engine.envs._seeds import seed_globals
+from rl_engine.envs._tally import advance
 from rl_engine.errors import UserError
 from rl_engine.loops import _fit
 from rl_engine.loops._agent_play import play_agents
 from rl_engine.loops.agent_policy import AgentPolicy
 from rl_engine.loops.config import FIRST_SEED, Trial
 from rl_engine.loops.policy import Policy
-from rl_engine.runs.seeds import derive_seed
+from rl_engine.runs.seeds import derive_seed, own_generators
 
 
 class Evaluation(NamedTuple):
@@ -67,14 +69,15 @@ def evaluate(
     """Play `episodes` episodes, of which number `i` begins with `reset(seed=seed + i)`.
 
     `env` is an id or a factory, made with the policy's env settings and never as a native twin; or
-    an env from `envs.make`, which stays open. The policy, its normaliser included, is unchanged.
+    an env from `envs.make`, which stays open. The policy, its normaliser included, is unchanged,
+    and so are the global random generators.
     """
     trial = Trial(episodes=episodes, seed=seed, deterministic=deterministic, max_steps=max_steps)
     returns: list[float] = []
     lengths: list[int] = []
     shares: dict[str, list[float]] = {}
     cut_short = 0
-    with _opened(env, policy, episodes) as batch:
+    with _opened(env, policy, episodes, seed) as batch:
         # Only each row's first episode counts: taking the first to end would favour short ones.
         for done in range(0, episodes, batch.num_envs):
             wave = dataclasses.replace(trial, episodes=episodes - done, seed=seed + done)
@@ -96,6 +99,7 @@ def play(
     _check_spaces(policy, env)
     actor = policy._fork(derive_seed(trial.seed, "evaluation"))
     step = env.reset(trial.seed)
+    policy._require_masks(step.action_masks, env.name)
     playing = torch.arange(env.num_envs, device=env.device) < trial.episodes
     returns = torch.zeros(env.num_envs, dtype=torch.float64, device=env.device)
     lengths = torch.zeros(env.num_envs, dtype=torch.int64, device=env.device)
@@ -106,28 +110,44 @@ def play(
             step.observations, trial.deterministic, step.action_masks, step.starts
         )
         step = env.step(apply(lambda x: x.to(env.device), actions))
-        returns += step.rewards.where(playing, 0)
-        lengths += playing
-        playing &= ~(step.terminated | step.truncated)
+        so_far, ended = advance(returns, step)
+        returns = so_far.where(playing, returns)
+        lengths += playing if step.valid is None else playing & step.valid
+        playing &= ~ended
         if not playing.any():
             break
+    else:
+        returns = _abandoned(env, step, playing, returns)
     count = trial.episodes
     return Evaluation(returns[:count].tolist(), lengths[:count].tolist(), int(playing.sum()))
 
 
+def _abandoned(
+    env: Any, step: envs.Step, rows: torch.Tensor, returns: torch.Tensor
+) -> torch.Tensor:
+    """The `returns`, once `rows` are cut short. Some envs know a game's only as they restart it."""
+    if step.episode_returns is None or not hasattr(env, "restart"):
+        return returns
+    scores = env.restart(rows).episode_returns
+    return returns if scores is None else scores.where(rows & ~scores.isnan(), returns)
+
+
 @contextmanager
-def _opened(env: Any, policy: Policy, episodes: int) -> Iterator[envs.Env]:
-    if hasattr(env, "load_state_dict") and not isinstance(env, type):
-        if envs.pipeline_state(env):
+def _opened(env: Any, policy: Policy, episodes: int, seed: int) -> Iterator[envs.Env]:
+    """The batch to play in. Meanwhile the global generators follow `seed`, not the caller."""
+    with own_generators():
+        seed_globals(seed)
+        if not hasattr(env, "load_state_dict") or isinstance(env, type):
+            config = at_most(policy.env_config, episodes, native_env=False)
+            with closing(envs.make(env, config)) as made:
+                yield made
+        elif envs.pipeline_state(env):
             raise UserError(
                 f"{env.name} normalises its observations, which the policy does for itself. "
                 "Evaluate in an env from envs.make, without envs.wrap"
             )
-        yield env
-        return
-    config = at_most(policy.env_config, episodes, native_env=False)
-    with closing(envs.make(env, config)) as made:
-        yield made
+        else:
+            yield env
 
 
 def at_most(config: envs.EnvConfig, rows: int, **changes: Any) -> envs.EnvConfig:

@@ -19,12 +19,14 @@ from rl_engine.loops._examples import examples
 from rl_engine.loops.agent_policy import AgentPolicy
 from rl_engine.loops.policy import Policy
 from rl_engine.runs.outputs import write_file
+from rl_engine.runs.seeds import own_generators
 
 _TRACED_ROWS = 3  # the exporter takes a size of 0 or 1 for a constant
 _CHECKED_ROWS, _CHECKED_STEPS = (1, 64), 4
 _TOLERANCE = 1e-3
 
 
+@own_generators()
 def export_onnx(policy: Policy, out: str | os.PathLike[str]) -> dict[str, list[str]]:
     """Write the deterministic policy, and describe the model's `inputs` and `outputs`.
 

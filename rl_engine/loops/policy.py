@@ -1,21 +1,20 @@
 """A trained actor with all that stood between it and the env."""
 
 import copy
-import logging
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import Space
+from gymnasium.spaces import Box
 from torch import Tensor
 
 from rl_engine._nested import Nested, apply, leaves, named_leaves
-from rl_engine.envs import EnvConfig, ObservationPipeline, _masks, spaces
+from rl_engine.envs import EnvConfig, ObservationPipeline, _layout, _masks, spaces
+from rl_engine.envs._faults import bounds
 from rl_engine.errors import UserError
 from rl_engine.loops import _fit
-
-_log = logging.getLogger(__name__)
 
 
 class Policy:
@@ -28,7 +27,6 @@ class Policy:
 
     _rows: int
     _memory: dict[str, Nested]
-    _warned = False
 
     def __init__(
         self,
@@ -59,23 +57,16 @@ class Policy:
     ) -> Any:
         """NumPy actions [B, ...] for raw observations [B, ...], nested as their spaces are.
 
-        `masks` is true where a choice is allowed. A recurrent or frame-stacking policy remembers
-        each row from call to call, and forgets those that the [B] bool `episode_starts` marks.
+        `masks` is true where a choice is allowed, and a policy that was trained with masks needs
+        them. A recurrent or frame-stacking policy remembers each row from call to call, and forgets
+        those that the [B] bool `episode_starts` marks.
         """
         if masks is None and self.masked and (key := _masks.key_in(observations)):
             masks = observations[key]
-        if masks is None and self.masked and not self._warned:
-            self._warned = True
-            _log.warning(
-                "this policy was trained under action masks and is now given none, so it may "
-                "choose actions that it was never allowed. Pass masks= to act()"
-            )
         observed, chosen = _fit.spaces_for(self, observations)
         given = _fit.unpadded(self.actor, spaces.to_tensors(observed, observations, self.device))
         rows = len(leaves(given)[0])
-        for name, x in named_leaves(given, "observations").items():
-            if x.is_floating_point() and not x.isfinite().all():
-                raise UserError(f"got {name} that hold NaN or infinity")
+        check_values(observed, given, "observations")
         masks, starts = self._masks(chosen, masks, rows), self._starts(episode_starts, rows)
         return spaces.to_numpy(chosen, self.decide(given, deterministic, masks, starts))
 
@@ -86,7 +77,8 @@ class Policy:
         masks: Nested | None = None,
         episode_starts: Tensor | None = None,
     ) -> Nested:
-        """`act` from tensors to tensors, in the form of an env's `Step`, with no checks."""
+        """`act` from tensors to tensors, in the form of an env's `Step`. No value is checked."""
+        self._require_masks(masks)
         observations, masks, starts = (
             None if tree is None else apply(lambda x: x.to(self.device), tree)
             for tree in (observations, masks, episode_starts)
@@ -161,6 +153,19 @@ class Policy:
         other.reset(seed)
         return other
 
+    def _require_masks(self, masks: Nested | None, env_name: str | None = None) -> None:
+        """Without them it would choose actions whose outputs were never trained."""
+        if not self.masked:
+            return
+        given = {} if masks is None else named_leaves(masks, "masks")
+        if missing := [path for path in self.masked if path not in given]:
+            lack = f"env {env_name} gives no" if env_name else "it is given no"
+            cure = "Play it in an env that gives them, with action_masks on"
+            cure = cure if env_name else "Pass masks=, all true to allow every action"
+            raise UserError(
+                f"this policy was trained with action masks, and {lack} {missing[0]}. {cure}"
+            )
+
     def _masks(self, chosen: Space[Any], given: Any, rows: int) -> Nested | None:
         masks = None if given is None else spaces.masks_to_tensors(chosen, given)
         if masks is not None:
@@ -181,3 +186,15 @@ class Policy:
                 f"of shape {list(flags.shape)}"
             )
         return torch.from_numpy(flags != 0)
+
+
+def check_values(space: Space[Any], observations: Nested, name: str) -> None:
+    """Raise for NaN, infinity, or a choice that its space does not have."""
+    parts = dict(_layout.leaf_spaces(space, name))
+    for path, x in named_leaves(observations, name).items():
+        if x.is_floating_point() and not x.isfinite().all():
+            raise UserError(f"got {path} that hold NaN or infinity")
+        if not isinstance(leaf := parts[path], Box):
+            (low, high), choices = bounds(leaf), x.numpy(force=True)
+            if ((choices < low) | (choices > high)).any():
+                raise UserError(f"got {path} outside {leaf}")

@@ -1,27 +1,28 @@
 """A policy's episodes, written as a Minari dataset."""
 
 import dataclasses
+import json
 import os
 from collections.abc import Iterator
-from contextlib import closing
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium.envs.registration import EnvSpec
 
-from rl_engine import envs, nn, ops
+from rl_engine import _secrets, envs, nn, ops
 from rl_engine._nested import Nested, apply
 from rl_engine.collect._chooser import Draft
 from rl_engine.datasets import _writing
 from rl_engine.datasets._header import OWN_KEY
 from rl_engine.envs import _layout
 from rl_engine.envs._source import resolve
+from rl_engine.envs._tally import advance, scores_of
 from rl_engine.envs.transforms._transform import pick
 from rl_engine.errors import UserError, as_path
 from rl_engine.loops.agent_policy import AgentPolicy
 from rl_engine.loops.config import RecordConfig
-from rl_engine.loops.evaluation import Evaluation, _check_spaces, at_most
+from rl_engine.loops.evaluation import Evaluation, _check_spaces, _opened
 from rl_engine.loops.policy import Policy
 from rl_engine.runs.seeds import derive_seed
 
@@ -39,7 +40,7 @@ def record(policy: Policy, env: Any, out: str | os.PathLike[str], **settings: An
         raise UserError("a Minari dataset holds one agent's episodes, and this policy has several")
     _writing.check_free(folder)
     source = resolve(env)
-    made = at_most(policy.env_config, config.episodes, native_env=False)
+    made = policy.env_config
     returns: list[float] = []
     lengths: list[int] = []
     cut_short = 0
@@ -47,13 +48,13 @@ def record(policy: Policy, env: Any, out: str | os.PathLike[str], **settings: An
     def episodes() -> Iterator[_writing.Played]:
         nonlocal cut_short
         for first in range(0, config.episodes, batch.num_envs):
-            for episode, unfinished in _play(policy, batch, config, first):
-                returns.append(float(episode.rewards.sum(dtype=np.float64)))
+            for episode, score, unfinished in _play(policy, batch, config, first):
+                returns.append(score)
                 lengths.append(len(episode.rewards))
                 cut_short += unfinished
                 yield episode
 
-    with closing(envs.make(env, made)) as batch:
+    with _opened(env, policy, config.episodes, config.seed) as batch:
         _check_spaces(policy, batch)
         notes = {**dataclasses.asdict(config), "env": batch.name, "frame_skip": made.frame_skip}
         metadata = {"algorithm_name": "rl-engine", OWN_KEY: notes}
@@ -68,13 +69,15 @@ def _spec(spec: EnvSpec | None, config: envs.EnvConfig) -> EnvSpec | None:
     if spec is None or not isinstance(spec.entry_point, str):
         return None
     limit = config.max_episode_steps or spec.max_episode_steps
-    return dataclasses.replace(spec, kwargs=spec.kwargs | config._kwargs, max_episode_steps=limit)
+    kwargs = spec.kwargs | json.loads(_secrets.conceal(config.env_kwargs))
+    return dataclasses.replace(spec, kwargs=kwargs, max_episode_steps=limit)
 
 
 def _play(
     policy: Policy, env: envs.Env, config: RecordConfig, first: int
-) -> Iterator[tuple[_writing.Played, bool]]:
-    """Episodes `first` and on, one in each row, and whether `max_steps` cut each short."""
+) -> Iterator[tuple[_writing.Played, float, bool]]:
+    """Episodes `first` and on, one in each row, with the return of each and whether `max_steps` cut
+    it short. An episode is a whole game, however many lives that has."""
     seed, numbers = config.seed + first, first + np.arange(env.num_envs)
     actor = policy._fork(derive_seed(seed, "recording"))
     random = np.random.default_rng(derive_seed(seed, "recording", "random"))
@@ -85,6 +88,9 @@ def _play(
     draft = Draft.blank(head.layout, env.num_envs)
 
     step = env.reset(seed)
+    policy._require_masks(step.action_masks, env.name)
+    returns = torch.zeros(env.num_envs, dtype=torch.float64, device=env.device)
+    counted = torch.ones_like(returns, dtype=torch.bool)
     seen, masks = [_copy(step.observations)], [_copy(step.action_masks)]
     steps: list[Any] = []
     playing = numbers < config.episodes
@@ -103,26 +109,36 @@ def _play(
             env.action_space, envs.spaces.to_numpy(env.action_space, actions), ""
         )
         step = env.step(apply(lambda x: x.to(env.device), actions))
-        outcome = _copy({x: getattr(step, x) for x in ("rewards", "terminated", "truncated")})
-        steps.append(outcome | {"actions": taken})
-        seen.append(_copy(step.next_observations))
-        masks.append(_copy(_masks_after(step)))
+        so_far, ended = advance(returns, step)
+        rewards = step.rewards if step.raw_rewards is None else step.raw_rewards
+        # An env that counts its own return on every step gives the true rewards by that.
+        counted &= ~scores_of(step)[1].isnan()
+        rewards = (so_far - returns).float().where(counted, rewards)
+        returns = so_far.where(torch.as_tensor(playing, device=env.device), returns)
+        flags = {"terminated": step.terminated & ended, "truncated": step.truncated & ended}
+        steps.append(_copy({"rewards": rewards, **flags}) | {"actions": taken})
+        seen.append(_copy(pick(ended, step.next_observations, step.observations)))
+        masks.append(_copy(_masks_after(step, ended)))
         lengths += playing
-        playing &= ~(outcome["terminated"] | outcome["truncated"])
+        playing &= ~ended.numpy(force=True)
 
     for row, length in enumerate(lengths[lengths > 0]):
         columns = _of_row(steps[:length], row)
+        if not playing[row] and not (columns["terminated"][-1] or columns["truncated"][-1]):
+            columns["terminated"][-1] = True  # A vector env told of the end only as it reset.
         columns["truncated"][-1] |= playing[row]
         allowed = None if masks[0] is None else _of_row(masks[: length + 1], row)
         observations = _of_row(seen[: length + 1], row)
         episode = _writing.Played(seed + row, observations, masks=allowed, **columns)
-        yield episode, bool(playing[row])
+        yield episode, float(returns[row]), bool(playing[row])
 
 
-def _masks_after(step: envs.Step) -> Nested | None:
-    if step.action_masks is None or step.next_action_masks is not None:
-        return step.next_action_masks
-    return pick(step.starts, apply(torch.ones_like, step.action_masks), step.action_masks)
+def _masks_after(step: envs.Step, ended: torch.Tensor) -> Nested | None:
+    if step.action_masks is None:
+        return None
+    finals = step.next_action_masks
+    finals = apply(torch.ones_like, step.action_masks) if finals is None else finals
+    return pick(ended, finals, step.action_masks)
 
 
 def _copy(values: Nested | None) -> Nested:

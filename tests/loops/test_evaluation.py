@@ -1,13 +1,17 @@
 import dataclasses
+import random
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 
 import rl_engine
 from rl_engine import envs
 from rl_engine.errors import UserError
-from rl_engine.loops import evaluate
+from rl_engine.loops import evaluate, record
+from rl_engine.runs import seed_everything
 from tests.loops import tasks
 
 
@@ -84,3 +88,43 @@ def test_mistakes(policy):
     )
     with pytest.raises(UserError, match="normalises"):
         evaluate(policy, wrapped)
+
+
+class Dice(gym.Env):
+    """Draws its one reward from all three global generators."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
+
+    def __init__(self, masked=False):
+        self.info = {"action_mask": np.int8([1, 1])} if masked else {}
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1, np.float32), self.info
+
+    def step(self, action):
+        reward = random.random() + np.random.random() + torch.rand(()).item()
+        return np.zeros(1, np.float32), reward, True, False, self.info
+
+
+def test_the_global_generators_follow_the_seed_and_then_go_back_to_the_caller(tmp_path):
+    policy = rl_engine.train("a2c", Dice, steps=1, num_envs=1, quiet=True)
+    seed_everything(5)
+    wanted = Dice().step(0)[1]
+    seed_everything(5)
+    returns = [evaluate(policy, Dice, episodes=2, seed=seed).returns for seed in (1, 1, 2)]
+    recorded = record(policy, Dice, tmp_path / "data", episodes=2, seed=1).returns
+    assert returns[0] == returns[1] == recorded != returns[2]
+    assert Dice().step(0)[1] == wanted
+
+
+def test_a_policy_that_was_trained_with_masks_is_refused_an_env_without(tmp_path):
+    policy = rl_engine.train("a2c", Dice, env_kwargs={"masked": True}, steps=1, quiet=True)
+    for play in (evaluate, partial(record, out=tmp_path / "data")):
+        with pytest.raises(UserError, match=r"with action masks, and env .* gives no masks"):
+            play(policy, lambda masked: Dice())
+
+
+def test_rewards_that_were_changed_for_learning_do_not_count():
+    policy = rl_engine.train("a2c", Dice, steps=1, num_envs=1, quiet=True)
+    env = envs.make(Dice)
+    assert evaluate(policy, envs.ScaleRewards(env, 9)) == evaluate(policy, env)

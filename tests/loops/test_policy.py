@@ -82,7 +82,11 @@ def test_drawn_actions_follow_the_policys_own_seed(mixed):
     before, draws = torch.get_rng_state(), []
     for seed in (1, 1, 2):
         mixed.reset(seed)
-        draws.append(mixed.act(batch, deterministic=False)["move"].tolist())
+        draws.append(
+            mixed.act(batch, False, {"move": np.ones((30, mixed.action_space["move"].n))})[
+                "move"
+            ].tolist()
+        )
     assert draws[0] == draws[1] != draws[2]
     assert torch.equal(before, torch.get_rng_state())
 
@@ -104,11 +108,10 @@ def test_mistakes(arguments, cause):
         policy.act(**{"observations": [[1, 2]], **arguments})
 
 
-@pytest.mark.parametrize(("masked", "warnings"), [((), 0), (("masks",), 1)])
-def test_acting_without_the_masks_of_training_warns_once(masked, warnings, caplog):
-    policy = Policy(tasks.Echo(1), line(1), Discrete(3), masked=masked)
-    policy.act([[1]], masks=[[1, 1, 0]])
-    assert not caplog.text
-    for _ in range(2):
+def test_a_policy_that_was_trained_with_masks_needs_them():
+    policy = Policy(tasks.Echo(1), line(1), Discrete(3), masked=("masks",))
+    assert policy.act([[1]], masks=[[1, 1, 1]]).item() == 1
+    with pytest.raises(UserError, match="trained with action masks, and it is given no masks"):
         policy.act([[1]])
-    assert caplog.text.count("trained under action masks") == warnings
+    with pytest.raises(UserError, match="trained with action masks"):
+        policy.decide(torch.ones(1, 1))
