@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 import transformers
 
+from rl_engine._fingerprint import fingerprints
 from rl_engine.errors import UserError, as_path
 from rl_engine.llm import loading, tracking
 from rl_engine.llm.config import LoopConfig
@@ -106,6 +107,8 @@ class Trainer:
             "backends": {},
             "versions": {"transformers": transformers.__version__},
         }
+        hashes = fingerprints(**custom or {})
+        description["fingerprints"] = regime.description.get("fingerprints", {}) | hashes
         description["files"] = dependencies.hashes(description)
         self._world = world = joining.join(config)
         description["world_size"] = world.size

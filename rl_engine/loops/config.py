@@ -20,7 +20,7 @@ class RunConfig(Settings):
     device: str = "auto"
     """A torch device such as cpu or cuda:1; auto is the device of the env's tensors."""
     stop_at_return: float | None = None
-    """End early once the last 20 episodes have this mean return."""
+    """End early once episode_return, a mean of at least 20 episodes, reaches this."""
 
     eval_every: int = 0
     """Env steps between evaluations, which keep the best policy; with 0 there are none."""

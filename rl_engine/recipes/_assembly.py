@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import gymnasium
 
 from rl_engine import backends, envs
+from rl_engine._fingerprint import fingerprints
 from rl_engine._sources import absolute_spec
 from rl_engine.distributed.ray.collector import count_envs, probing
 from rl_engine.distributed.store._connect import DEFAULT_NAME
@@ -119,6 +120,7 @@ def _describe(setup: Setup, source: Any, env: Any, module: Any) -> dict[str, Any
         "config": setup.flat,
         "preset": setup.preset,
         "custom": {"module": None if module is None else _name_of(module)},
+        "fingerprints": fingerprints(env=source, module=module),
         "observation_space": spaces.to_json(env.observation_space),
         "action_space": spaces.to_json(env.action_space),
         **({"agents": env.spaces.to_json()} if hasattr(env, "teams") else {}),

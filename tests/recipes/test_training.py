@@ -303,7 +303,7 @@ def test_a_damaged_folder_is_named(finished, tmp_path):
     saved = read_config(run)
     with pytest.raises(UserError, match="without --eval-every"):
         rl_engine.load(run, best=True)
-    for key in saved.keys() - {"native_env", "device", "id", "location", "files"}:
+    for key in saved.keys() - {"native_env", "device", "id", "location", "files", "fingerprints"}:
         for others in ({k: v for k, v in saved.items() if k != key}, saved | {key: 0.35}):
             (run / "config.json").write_text(json.dumps(others))
             with pytest.raises(UserError):
