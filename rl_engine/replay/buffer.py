@@ -1,8 +1,11 @@
 """A ring, a sampler and a reader, put together from a config."""
 
+import contextlib
+import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +22,9 @@ from rl_engine.replay.storage import Folder, place_of
 from rl_engine.replay.transitions import Gamma, Transitions, checked_gamma
 
 _PRIORITY_BYTES = 5
+# Slots to reserve for each expected step, since a final observation takes one too. The first
+# covers episodes of any length, and the second is for when that much does not fit.
+_AMPLE, _TIGHT = 2.0, 1.05
 
 
 class Replay:
@@ -27,6 +33,9 @@ class Replay:
     The first batch settles the keys, shapes and number of envs. `folder` holds the file of a buffer
     on disk. With `history=k`, observations are stacks of k frames and each frame is stored once.
     Hindsight needs `compute_reward`; see `Hindsight`.
+
+    With `expected_steps`, it takes only the memory for that many steps, and grows towards
+    `buffer_size` if more arrive. That changes no sample, but growing replaces `ring` and `sampler`.
     """
 
     def __init__(
@@ -39,6 +48,7 @@ class Replay:
         folder: Folder = None,
         history: int = 1,
         compute_reward: ComputeReward | None = None,
+        expected_steps: int | None = None,
     ) -> None:
         if not isinstance(config, ReplayConfig):
             raise UserError(f"config must be a ReplayConfig, got {config!r}")
@@ -47,6 +57,10 @@ class Replay:
         self.config, self.gamma, self.device = config, checked_gamma(gamma), torch.device(device)
         self._seed, self._folder, self._compute_reward = check.seed(seed), folder, compute_reward
         self._history = check.count("history", history)
+        expected = config.buffer_size if expected_steps is None else expected_steps
+        self._expected = check.count("expected_steps", expected)
+        self._room: float = 0
+        """The steps of each env that are sure to fit before the ring must grow."""
         self._on_host = self.device.type == "cpu"
         self.ring: Ring | None = None
         """None before the first batch, as is `sampler`."""
@@ -62,9 +76,9 @@ class Replay:
         return len(self) > 0
 
     def check_fits(self, example: Mapping[str, Nested]) -> None:
-        """Raises, with the size, if there is no room for a full buffer of such batches."""
+        """Raises, with the size, if there is no room for all the steps of such batches."""
         if self.ring is None:
-            self._check(Layout.of(example, self._history))
+            self._size_for(Layout.of(example, self._history))
 
     def add(self, batch: Mapping[str, Nested]) -> None:
         """Copies in `[T, B, ...]` tensors: "observations", "next_observations", "rewards",
@@ -72,13 +86,18 @@ class Replay:
         ring = self.ring
         if ring is None:
             ring = self._build(Layout.of(batch, self._history))
+        if self._room < math.inf:
+            steps = sum(np.shape(batch.get("terminated", ()))[:1])  # The ring refuses a bad one.
+            if steps > self._room:
+                ring = self._make_room(ring, steps)
+            self._room -= steps
         ring.add(batch)
 
-    def sample(self, n: int, progress: float = 0.0, *, copy: bool = False) -> dict[str, Nested]:
+    def sample(self, n: int, progress: float = 0.0, *, copy: bool = True) -> dict[str, Nested]:
         """`[n, ...]` transitions, as `Transitions` describes, with "weights" and "indices" if
         prioritised. As `progress` goes from 0 to 1, so does beta from `priority_beta` to 1.
 
-        Unless `copy` is set, the next call may overwrite the dict and its tensors.
+        With `copy=False` it is faster, but the next call may overwrite the dict and its tensors.
         """
         sample = self._read(self._reader, n, progress)
         return apply(torch.clone, sample) if copy else sample
@@ -122,9 +141,27 @@ class Replay:
         ):
             if saved != own:
                 raise UserError(f"the saved replay has {name}={saved}, and this one {own}")
-        before = self.ring, self.sampler, self._reader
+        self._restore(state, layout, int(state["ring"]["index"]["cursors"].max()))
+
+    def _make_room(self, ring: Ring, steps: int) -> Ring:
+        """Return a ring that has its full size, or overwrites nothing in the next `steps`."""
+        most = self._history + 1  # the slots of a step that is a whole episode
+        written = int(ring.index.cursors.max())
+        if not self._holds(ring, written + steps * most):
+            ring = self._restore(self.state_dict(), ring.layout, written + steps * most)
+        full = ring.index.size >= self.config.buffer_size
+        self._room = math.inf if full else (ring.index.rows - written) // most
+        return ring
+
+    def _holds(self, ring: Ring, rows: int) -> bool:
+        return ring.index.rows >= rows or ring.index.size >= self.config.buffer_size
+
+    def _restore(self, state: Mapping[str, Any], layout: Layout, rows: int) -> Ring:
+        """Load `state` into a ring of at least `rows` slots for each env, or of the full size."""
+        before, ring, self._room = (self.ring, self.sampler, self._reader), self.ring, 0
         try:
-            ring = self._build(layout) if self.ring is None else self.ring
+            if ring is None or not self._holds(ring, rows):
+                ring = self._build(layout if ring is None else ring.layout, rows)
             ring.load_state_dict(state["ring"])
         except UserError:
             self.ring, self.sampler, self._reader = before
@@ -132,6 +169,7 @@ class Replay:
         self.sampler.load_state_dict(state["sampler"])
         if isinstance(self._reader, Hindsight) and "hindsight" in state:
             self._reader.load_state_dict(state["hindsight"])
+        return ring
 
     def _read(self, reader: Any, n: int, progress: float) -> dict[str, Nested]:
         if self.sampler is None:
@@ -148,19 +186,29 @@ class Replay:
             sample = reader.read(self.sampler.draw(n))
         return sample if self._on_host else apply(lambda x: x.to(self.device), sample)
 
-    def _check(self, layout: Layout) -> None:
+    def _size_for(self, layout: Layout, rows: int = 0) -> int:
+        """The slots to allocate for the expected steps, or for `rows` of each env if that is more.
+
+        Raises if they do not fit.
+        """
         config = self.config
         if config.hindsight != "none":
             check_goals(layout)
         place = place_of(config.buffer_on, self.device, self._folder)
-        check_fits(layout, config.buffer_size, place, _PRIORITY_BYTES * config.prioritized)
+        rows = max(rows, -(-self._expected // layout.lanes) + layout.history + 2)
 
-    def _build(self, layout: Layout) -> Ring:
-        self._check(layout)
-        config, seed = self.config, self._seed
-        ring = Ring(
-            layout, config.buffer_size, on=config.buffer_on, device=self.device, folder=self._folder
-        )
+        def checked(factor: float) -> int:
+            size = min(math.ceil(rows * factor) * layout.lanes, config.buffer_size)
+            check_fits(layout, size, place, _PRIORITY_BYTES * config.prioritized)
+            return size
+
+        with contextlib.suppress(UserError):
+            return checked(_AMPLE)
+        return checked(_TIGHT)
+
+    def _build(self, layout: Layout, rows: int = 0) -> Ring:
+        config, seed, size = self.config, self._seed, self._size_for(layout, rows)
+        ring = Ring(layout, size, on=config.buffer_on, device=self.device, folder=self._folder)
         if config.prioritized:
             alpha, eps = config.priority_alpha, config.priority_eps
             self.sampler = PrioritizedSampler(ring, alpha=alpha, eps=eps, seed=seed)
@@ -172,5 +220,5 @@ class Replay:
             self._reader = Hindsight(
                 self._reader, self._compute_reward, strategy=strategy, share=share, seed=seed
             )
-        self.ring = ring
+        self.ring, self._room = ring, 0
         return ring

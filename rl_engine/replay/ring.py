@@ -127,12 +127,15 @@ class Ring:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The sizes may differ if neither ring would have overwritten a slot by now."""
         index, own, saved = self.index, self.layout, Layout.from_state_dict(state["layout"])
-        if (saved.lanes, state["rows"], saved.history) != (own.lanes, index.rows, own.history):
+        unwrapped = state["index"]["cursors"].max() <= min(state["rows"], index.rows)
+        fits = unwrapped or state["rows"] == index.rows
+        if not fits or (saved.lanes, saved.history) != (own.lanes, own.history):
             raise UserError(
                 f"the saved replay has {saved.lanes * state['rows']} slots for {saved.lanes} envs "
                 f"and a history of {saved.history}; this one has {index.size}, {own.lanes} and "
-                f"{own.history}"
+                f"{own.history}. buffer_size can change only while all the steps so far fit"
             )
         if odd := set(saved.columns) ^ set(own.columns):
             raise UserError(f"the saved replay differs in {min(dotted(c.key) for c in odd)}")

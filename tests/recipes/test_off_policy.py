@@ -130,8 +130,29 @@ def test_old_observations_are_standardised_by_the_newest_statistics(monkeypatch)
 
 def test_a_buffer_that_cannot_fit_says_so_and_leaves_no_run(tmp_path):
     with pytest.raises(UserError, match=r"needs \d+\.\d GB of memory.*Lower buffer_size"):
-        train("dqn", "GridWorld-v0", tmp_path / "run", buffer_size=2e9)
+        train("dqn", "GridWorld-v0", tmp_path / "run", buffer_size=2e9, steps=2e9)
+    with pytest.raises(UserError, match="buffer_size must be below"):
+        train("dqn", "GridWorld-v0", tmp_path / "run", buffer_size=1e19)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "settings"),
+    [
+        ("dqn", "CartPole-v1", {"prioritized": True, "n_step": 3, "frame_stack": 2}),
+        ("sac", "Pendulum-v1", {"buffer_on": "disk"}),
+        ("dreamer", "CartPole-v1", {"size": "tiny", "sequence_length": 4, "imagination_steps": 2}),
+        ("qmix", "mpe2.simple_spread_v4", {"sequence_length": 4}),
+    ],
+)
+def test_a_run_takes_only_the_replay_that_it_can_fill(algorithm, env, settings, tmp_path):
+    """No machine holds a million million steps, and the resumed run outgrows its first ring."""
+    settings = {"num_envs": 2, "batch_size": 4, "learning_starts": 10, **QUIET, **settings}
+    settings |= {"buffer_size": 10**12, "updates_per_step": 0.05, "schedule_steps": 120}
+    whole = rl_engine.train(algorithm, env, steps=120, **settings)
+    rl_engine.train(algorithm, env, steps=16, out=tmp_path, **settings)
+    resumed = rl_engine.train(algorithm, out=tmp_path, resume=True, steps=120, quiet=True)
+    torch.testing.assert_close(resumed.actor.state_dict(), whole.actor.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

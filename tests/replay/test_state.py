@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 
@@ -38,6 +40,55 @@ def test_a_restored_buffer_goes_on_exactly(backend, seed, used, tmp_path):
         batch = world.batch(length)
         assert_same(advance(resumed, batch), advance(whole, batch))
         assert len(resumed) == len(whole)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_growing_buffer_samples_as_one_of_the_full_size(backend, seed, tmp_path):
+    world, make, _, _ = drawn_case(seed, tmp_path)
+    config = dataclasses.replace(make().config, buffer_size=90 * world.lanes)
+    options = {"gamma": 0.9, "folder": tmp_path, "history": world.history}
+    full, growing = Replay(config, **options), Replay(config, expected_steps=1, **options)
+    sizes = set()
+    for turn, length in enumerate([3, 1, 1, 5, 1, 2, 9, 1, 1, 14, 1, 60, 1]):
+        batch = world.batch(length)
+        if turn == 3 + seed:
+            resumed = Replay(config, expected_steps=turn, **options)
+            resumed.load_state_dict(saved(growing if seed % 2 else full, tmp_path))
+            growing = resumed
+        samples = []
+        for replay in (full, growing):
+            replay.add(batch)
+            samples.append(replay.sample(9) | {"sequences": replay.sample_sequences(4, 30)})
+            if config.prioritized:
+                replay.update_priorities(samples[-1]["indices"], samples[-1]["rewards"])
+        assert_same(*samples)
+        sizes.add(growing.ring.index.size)
+    assert len(sizes) > 1
+    assert max(sizes) == config.buffer_size
+
+
+@pytest.mark.parametrize(
+    ("added", "size", "fits"), [(9, 10, True), (9, 30, True), (10, 10, False), (20, 30, False)]
+)
+def test_the_size_may_change_while_no_step_is_lost(added, size, fits):
+    first, other = (Replay(ReplayConfig(buffer_size=n), gamma=0.5) for n in (20, size))
+    first.add(steps(list(range(added + 1)), [1] * added))
+    if fits:
+        other.load_state_dict(first.state_dict())
+        assert_same(other.sample(50), first.sample(50))
+    else:
+        with pytest.raises(UserError, match=f"20 slots.*this one has {size}"):
+            other.load_state_dict(first.state_dict())
+
+
+def test_a_sample_outlives_the_next_one_unless_it_is_borrowed():
+    replay = Replay(ReplayConfig(buffer_size=200), gamma=0.5)
+    replay.add(steps(list(range(101)), list(range(100))))
+    first = replay.sample(20)
+    drawn = first["actions"].tolist()
+    borrowed = replay.sample(20, copy=False)
+    assert first["actions"].tolist() == drawn != borrowed["actions"].tolist()
+    assert replay.sample(20, copy=False)["actions"] is borrowed["actions"]
 
 
 def test_goals_go_on_exactly_on_the_other_back_end(tmp_path):
@@ -81,7 +132,6 @@ def test_an_empty_state_empties_the_buffer(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "history", "message"),
     [
-        ({"buffer_size": 30}, 1, "20 slots.*this one has 30"),
         ({"buffer_size": 20, "prioritized": True}, 1, "prioritized=False"),
         ({"buffer_size": 20}, 2, "history=1"),
     ],

@@ -7,7 +7,7 @@ from rl_engine import envs
 from rl_engine.loops._driver import Job
 from rl_engine.recipes._jobs.agents import make_algorithm, make_policy
 from rl_engine.recipes._jobs.materials import Materials, make_collector, nearest_folder
-from rl_engine.recipes._jobs.off_policy import replay_job
+from rl_engine.recipes._jobs.off_policy import expected_steps, replay_job
 from rl_engine.replay import TeamReplay
 from rl_engine.runs.seeds import derive_seed
 
@@ -25,6 +25,7 @@ def make_job(given: Materials, stack: ExitStack) -> Job:
         seed=derive_seed(run.seed, "replay"),
         device=algorithm.device,
         folder=nearest_folder(given.out),
+        expected_steps=expected_steps(given),
     )
     length = config.burn_in + config.sequence_length
 

@@ -24,10 +24,14 @@ from rl_engine.replay import Replay
 from rl_engine.runs.seeds import derive_seed
 
 
+def _transitions(replay: Replay) -> Callable[[int, float], Any]:
+    return partial(replay.sample, copy=False)
+
+
 def make_job(
     given: Materials,
     stack: ExitStack,
-    sampler: Callable[[Replay], Callable[[int, float], Any]] = lambda replay: replay.sample,
+    sampler: Callable[[Replay], Callable[[int, float], Any]] = _transitions,
 ) -> Job:
     """`sampler` says how batches are drawn from the replay."""
     setup, task = given.setup, given.task
@@ -51,6 +55,7 @@ def make_job(
         folder=nearest_folder(given.out),
         history=config.frame_stack,
         compute_reward=compute_reward,
+        expected_steps=expected_steps(given),
     )
     act, sample = algorithm.act, sampler(replay)
     if normalizer:
@@ -58,6 +63,11 @@ def make_job(
     collector = make_collector(given, env, act, reuse=True, algorithm=algorithm)
     policy = make_policy(given, algorithm, collector)
     return replay_job(given, algorithm, collector, replay, sample, policy)
+
+
+def expected_steps(given: Materials) -> int:
+    """The env steps that the run will add to its replay. The last rollout may pass the total."""
+    return given.setup.run.steps + given.setup.algorithm.rollout_steps * given.task.num_envs
 
 
 def replay_job(
