@@ -27,6 +27,7 @@ class WithCritics(OffPolicy[Config]):
         sizes = {"reals": head.layout.reals, "choices": one_choice(head)}
         self.critics = self._add("critics", Critics(parts, c.critics, self.values, **sizes))
         self.target_critics = self._add_target("target_critics", self.critics)
+        self._add("value_head", self.values)  # for the width of its grid
         self._critic_weights = list(self.critics.mlps.parameters())
         self._add_optimizer("critic", self.critics, c.lr, c.schedule, c.max_grad_norm)
         self._actor_rate: tuple[float, str] = (

@@ -27,7 +27,8 @@ class DQN(OffPolicy[DQNConfig]):
 
     @staticmethod
     def _make_actor(parts: Parts, action_space: Space[Any], config: DQNConfig) -> nn.Actor:
-        head, values = nn.ActionHead(action_space), nn.ValueHead(config, config.gamma)
+        head = nn.ActionHead(action_space)
+        values = nn.ValueHead(config, config.gamma, huber=config.huber)
         if not (actions := one_choice(head)):
             raise UserError(
                 f"DQN needs one Discrete action, but the space is {action_space}. For real actions "
@@ -39,6 +40,8 @@ class DQN(OffPolicy[DQNConfig]):
 
     def _build(self, parts: Parts) -> None:
         c = self.config
+        if isinstance(tower := self.actor.tower, QTower):
+            self.values = tower.values  # The policy reads its values from the grid that learns.
         self._target = self._add_target("target", self.actor.tower)
         self._add_optimizer("critic", self.actor.tower, c.lr, c.schedule, c.max_grad_norm)
         self._chain = QChain(self)

@@ -84,11 +84,11 @@ class ValueConfig(Settings):
     """What a critic gives for each value."""
 
     value_head: Literal["scalar", "categorical", "quantile"] = "scalar"
-    """One number, or the distribution of the return: on a fixed grid (C51), or as quantiles."""
+    """One number, or the distribution of the return: on a grid (C51), or as quantiles."""
     atoms: int = 51
     """The points of that grid, or the number of quantiles."""
-    value_range: tuple[float, float] = (-100.0, 100.0)
-    """The ends of that grid, after any scaling of the rewards. Returns beyond them are clipped."""
+    value_range: tuple[float, float] | None = None
+    """The grid's ends, after any scaling of the rewards. By default it widens from -100 and 100."""
     discount_heads: int = 1
     """With several, each has its own discount, and together they discount hyperbolically."""
     hyperbolic_k: float = 0.02
@@ -99,4 +99,5 @@ class ValueConfig(Settings):
         self._at_least(2, "atoms")
         self._require("discount_heads", 1 <= self.discount_heads <= 100, "from 1 to 100")
         self._above(0, "hyperbolic_k")
-        self._require("value_range", self.value_range[0] < self.value_range[1], "in order")
+        low, high = self.value_range or (0, 1)
+        self._require("value_range", low < high, "in order")

@@ -1,6 +1,5 @@
 """Values as a number, a categorical distribution or quantiles, and the loss of each."""
 
-import logging
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,14 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rl_engine.errors import UserError
 from rl_engine.nn._fast_paths import fast_paths_skip
 from rl_engine.nn.config import ValueConfig
 from rl_engine.ops import _checks as check
+from rl_engine.ops._compiled_guard import guard
+from rl_engine.ops._derivatives import refuse_second_order, refuse_transforms
 
-_log = logging.getLogger(__name__)
-
-_WATCH_EVERY = 200  # losses; looking at a target on a GPU waits for the device
-_MOST_CLIPPED = 0.2
+_FIRST_RANGE = -100.0, 100.0  # of a grid that widens itself
+_CHECK_EVERY = 200  # losses; looking at a target on a GPU waits for the device
+_MOST_CLIPPED = 0.2  # the share of the targets
+_MOST_LOST = 0.005  # their mean distance beyond the range, as a share of its width
 
 
 def td_loss(
@@ -69,7 +71,9 @@ def quantile_loss(quantiles: Tensor, targets: Tensor) -> Tensor:
     """
     check.floating("quantiles", quantiles)
     check.floating("targets", targets, device=quantiles.device)
-    return _QuantileLoss.apply(quantiles, targets.detach())
+    refuse_transforms("quantile_loss", quantiles)
+    loss = _QuantileLoss.apply(quantiles, targets.detach())
+    return guard(loss, quantiles, first_order="quantile_loss")
 
 
 class _QuantileLoss(torch.autograd.Function):
@@ -87,8 +91,8 @@ class _QuantileLoss(torch.autograd.Function):
         return errors.sub_(held, alpha=0.5).mul_(slopes).sum((-2, -1)) / pairs
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        refuse_second_order("quantile_loss", upstream)
         return ctx.saved_tensors[0] * upstream[..., None], None
 
 
@@ -106,9 +110,39 @@ class Returns(NamedTuple):
         )
 
 
+class RangeCheck:
+    """Stops a run whose targets a fixed grid from `low` to `high` clips often, or by much."""
+
+    def __init__(self, low: float, high: float, name: str, advice: str) -> None:
+        """`name` and `advice` are for the message."""
+        self._low, self._high, self._name, self._advice = low, high, name, advice
+        self._sums: Any = 0.0
+        self._count = 0
+
+    def add(self, *targets: Tensor) -> None:
+        """Count one batch's targets. Raises `UserError` if the latest batches were clipped."""
+        low, high = self._low, self._high
+        for x in targets:
+            lost = (x - x.clamp(low, high)).abs().nan_to_num(0.0, 0.0) / (high - low)
+            self._sums = self._sums + torch.stack([lost > 1e-3, lost]).flatten(1).mean(1)
+        self._count += 1
+        if self._count < _CHECK_EVERY:
+            return
+        share, mean_lost = (self._sums / self._count).tolist()
+        self._sums, self._count = 0.0, 0
+        if share > _MOST_CLIPPED or mean_lost > _MOST_LOST:
+            raise UserError(
+                f"{share:.1%} of the critic's targets lie outside {self._name} ({low:g} to "
+                f"{high:g}), so its values would be wrong. {self._advice}"
+            )
+
+
 @fast_paths_skip("means", "combine", "backup", "loss")
 class ValueHead(nn.Module):
     """Reads a critic's outputs `[..., G, K]`: K numbers for each of G discounts. It has no weights.
+
+    With no `value_range`, a categorical head multiplies its grid by `stretch`, which `loss` raises
+    whenever a target reaches beyond the grid. That scales all values alike, keeping their order.
 
     Hyperbolic discounting (Fedus et al., 2019) rests on `1 / (1 + k t)` being the mean of `x^(k t)`
     over x from 0 to 1. The heads are the points of a Gauss-Legendre rule for that integral.
@@ -116,17 +150,17 @@ class ValueHead(nn.Module):
 
     shares: Tensor
     grid: Tensor
+    stretch: Tensor
 
     def __init__(self, config: ValueConfig, gamma: float, *, huber: bool = False) -> None:
         super().__init__()
-        self.kind, self._huber, (self._low, self._high) = (
-            config.value_head,
-            huber,
-            config.value_range,
-        )
+        self.kind, self._huber = config.value_head, huber
+        self._low, self._high = config.value_range or _FIRST_RANGE
+        self._widens = self.kind == "categorical" and config.value_range is None
+        advice = "Leave value_range unset, so that the grid widens as needed, or give a wider one"
+        self._range_check = RangeCheck(self._low, self._high, "value_range", advice)
         self.shape = config.discount_heads, 1 if self.kind == "scalar" else config.atoms
         self.width = self.shape[0] * self.shape[1]
-        self._losses, self._warned = 0, False
         self.gammas: tuple[float, ...] = (gamma,)
         shares = np.ones(1)
         if config.discount_heads > 1:
@@ -136,12 +170,13 @@ class ValueHead(nn.Module):
         self.register_buffer("shares", torch.tensor(shares, dtype=torch.float32), False)
         grid = torch.linspace(self._low, self._high, config.atoms, dtype=torch.float32)
         self.register_buffer("grid", grid, False)
+        self.register_buffer("stretch", torch.ones((), dtype=torch.float32), self._widens)
 
     def means(self, outputs: Tensor) -> Tensor:
         """`[..., G]`."""
         if self.kind == "scalar":
             return outputs.squeeze(-1)
-        return outputs.mean(-1) if self.kind == "quantile" else outputs.softmax(-1) @ self.grid
+        return outputs.mean(-1) if self.kind == "quantile" else outputs.softmax(-1) @ self._atoms
 
     def combine(self, means: Tensor) -> Tensor:
         """`[..., G]` to `[...]`: the value that the agent acts on."""
@@ -152,7 +187,7 @@ class ValueHead(nn.Module):
         rewards, discounts = (x.view(len(x), -1, 1) for x in (rewards, discounts))
         if self.kind != "categorical":
             return Returns(torch.addcmul(rewards, discounts, outputs))
-        return Returns((rewards + discounts * self.grid).expand_as(outputs), outputs.softmax(-1))
+        return Returns((rewards + discounts * self._atoms).expand_as(outputs), outputs.softmax(-1))
 
     def loss(self, outputs: Tensor, target: Returns) -> Tensor:
         """`[..., N]` for `outputs [..., N, G, K]`: the mean over the discount heads."""
@@ -161,24 +196,25 @@ class ValueHead(nn.Module):
         elif self.kind == "quantile":
             losses = quantile_loss(outputs, target.locations)
         else:
-            losses = categorical_loss(outputs, *target, low=self._low, high=self._high)
-            self._losses += 1
-            if self._losses % _WATCH_EVERY == 0 and not self._warned:
-                self._watch_range(target.means)
+            locations, probs = self._on_grid(target)
+            losses = categorical_loss(outputs, locations, probs, low=self._low, high=self._high)
         return losses.squeeze(-1) if self.shape[0] == 1 else losses.mean(-1)
 
-    def _watch_range(self, means: Tensor) -> None:
-        slack = 1e-3 * (self._high - self._low)
-        outside = (means < self._low - slack) | (means > self._high + slack)
-        if (share := float(outside.float().mean())) > _MOST_CLIPPED:
-            self._warned = True
-            _log.warning(
-                "%.0f%% of the critic's targets lie outside value_range (%g to %g) and are "
-                "clipped. Widen it, scale the rewards down, or use a quantile value_head",
-                100 * share,
-                self._low,
-                self._high,
-            )
+    @property
+    def _atoms(self) -> Tensor:
+        return self.grid * self.stretch if self._widens else self.grid
+
+    @torch.no_grad()
+    def _on_grid(self, target: Returns) -> Returns:
+        """Return `target` in the units of `grid`, after widening that or checking that it fits."""
+        if not self._widens:
+            self._range_check.add(target.means)
+            return target
+        # The grid grows by the most that clipping would take from any row. So it covers a single
+        # return at once, and a distribution's tail only as fast as that tail has weight.
+        beyond = (target.locations.abs() / self._high - self.stretch).clamp_(min=0)
+        self.stretch.add_(Returns(beyond, target.probs).means.nan_to_num(0.0, 0.0).amax())
+        return Returns(target.locations / self.stretch, target.probs)
 
 
 def _errors(values: Tensor, targets: Tensor, huber: bool) -> Tensor:
