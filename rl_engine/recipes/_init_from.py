@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rl_engine import _secrets
 from rl_engine.algorithms.off_policy_config import BackupConfig, DQNConfig, SoftConfig
 from rl_engine.errors import UserError
 from rl_engine.nn.config import NetworkConfig
-from rl_engine.recipes import _saved, _setup
+from rl_engine.recipes import _init_critic, _saved, _setup, _task
 from rl_engine.recipes._offline_config import StartConfig
 
 if TYPE_CHECKING:
@@ -24,16 +25,14 @@ _FREE = ("critic", "orthogonal_init", "log_std_init")
 _GAUSSIAN = ("squash", "state_dependent_std")
 _NETWORK = {f.name: f.default for f in dataclasses.fields(NetworkConfig) if f.name not in _FREE}
 _PLAIN = {**_NETWORK, "flow_layers": 0, "dueling": False, "privileged": ()}
-_VALUES = ("value_head", "atoms", "value_range", "discount_heads", "hyperbolic_k")
-_RETURNS = ("gamma", "normalize_rewards", "reward_scale", "reward_clip")
 _SEEN = ("frame_stack", "normalize_observations", "observation_clip")
 _SINGLE_AGENT = ("on_policy", "off_policy", "cloning", "offline", "adversarial")
 _CRITIC_WARMUP = 1000
 _SETTLED = 2.0**62  # A normaliser that has counted this many observations no longer moves.
 
 
-def with_inherited(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """`given` over the settings with which `name`'s actor can act as the source's does."""
+def with_inherited(name: str, env: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `given` over the settings that a run of `name` in `env` takes from its source."""
     if "start" not in (sections := _setup.sections(name)):
         return dict(given)  # to be refused as any unknown setting is
     start = StartConfig(**{k: given[k] for k in ("init_from", "init_best") if k in given})
@@ -42,6 +41,8 @@ def with_inherited(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
     source = _saved.settings(saved, run)
     if source.family not in _SINGLE_AGENT:
         raise UserError(f"{name} cannot start from {run}, which is a run of {source.name}")
+    if "module" not in given:
+        _saved.admit(saved, run, "module")
     own = {f.name: f.default for kind in sections.values() for f in dataclasses.fields(kind)}
     needed = _shape_of(source, saved["action_space"])
     if issubclass(sections[name], BackupConfig):
@@ -57,7 +58,7 @@ def with_inherited(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
         if name == "dqn" and source.name != "dqn":
             raise UserError(f"dqn needs values, and the {source.name} run in {run} gives a policy")
         if name == "dqn":
-            needed |= {key: getattr(source.algorithm, key) for key in _VALUES}
+            needed |= _init_critic.value_settings(source)
         elif not plain:
             raise UserError(
                 f"the values in {run} are not one number for each action. Distil it first: "
@@ -80,7 +81,14 @@ def with_inherited(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
     if given.get("keep_std") and "log_std_init" in given:
         raise UserError("keep_std takes the source's std, so it cannot go with log_std_init")
     defaults = _defaults(name, source, given)
-    return {**{key: x for key, x in defaults.items() if key in own}, **needed, **given}
+    same_env = _task.is_same_env(saved, env)
+    if same_env:
+        defaults |= _task.settings_of(source)
+    if same_env or name == "dqn":  # DQN's actor is its values, in those units.
+        defaults |= _init_critic.return_settings(source, name)
+    if given.get("keep_critic", True):
+        defaults |= _init_critic.critic_settings(source, name, given)
+    return _task.overridden({key: x for key, x in defaults.items() if key in own} | needed, given)
 
 
 def _defaults(name: str, source: _setup.Setup, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -88,10 +96,8 @@ def _defaults(name: str, source: _setup.Setup, given: Mapping[str, Any]) -> dict
     defaults: dict[str, Any] = {"frame_skip": source.env.frame_skip, "random_warmup": False}
     defaults["critic_warmup"] = _CRITIC_WARMUP
     defaults["keep_std"] = "log_std_init" not in given
-    if name == "dqn":
-        defaults |= {key: source.flat[key] for key in _RETURNS}  # the units of its values
-        if "exploration" not in given:
-            defaults["epsilon"] = DQNConfig.final_epsilon
+    if name == "dqn" and "exploration" not in given:
+        defaults["epsilon"] = DQNConfig.final_epsilon
     return defaults
 
 
@@ -129,22 +135,29 @@ def _flag(key: str) -> str:
     return f"--{key.replace('_', '-')}"
 
 
-def apply(given: "Materials", env: "envs.Env", algorithm: Any) -> None:
-    """Gives `algorithm` the source's actor, and the wrapped `env` its normaliser, for good."""
+def apply(
+    given: "Materials", env: "envs.Env", algorithm: Any, rewards: "envs.Env | None" = None
+) -> tuple[str, ...]:
+    """Give `algorithm` the source's networks, and the wrapped `env` its statistics.
+
+    `rewards` holds the transforms of the rewards, if `env` does not. Returns the lines to print.
+    """
     start = given.setup.further.get("start")
     if not (start and start.init_from) or _has_checkpoint(given.out):
-        return
+        return ()
     from rl_engine.loops._fit import visible
     from rl_engine.loops.evaluation import _check_spaces
 
     run = Path(start.init_from)
-    custom = _saved.description(run)["custom"].get("module")
+    saved = _saved.description(run)
+    custom, before = saved["custom"].get("module"), _saved.settings(saved, run)
     if bool(custom) != (given.module is not None):
         raise UserError(
             f"the policy in {run} has {f'the module {custom}' if custom else 'no module'} from "
             f"Python, so give rl_engine.train {'the same kind of' if custom else 'no'} module"
         )
-    source = _saved.load(run, best=start.init_best, module=given.module)
+    module = given.setup.algorithm.module if given.module is None else given.module
+    source = _saved.load(run, best=start.init_best, module=module)
     try:
         _check_spaces(source, given.task)
         check_order("action", source.action_space, given.task.action_space)
@@ -156,7 +169,25 @@ def apply(given: "Materials", env: "envs.Env", algorithm: Any) -> None:
     for name, network in getattr(algorithm, "networks", {}).items():
         if name in ("target", "target_actor"):
             network.load_state_dict(algorithm.actor.tower.state_dict())
+    wrapped = [env] if rewards is None else [env, rewards]
+    taken = _init_critic.carry_over(run, before, source.actor, given.setup, algorithm, wrapped)
     _copy_normalizer(source, env)
+    env_change = None if _task.is_same_env(saved, given.source) else saved["env_name"]
+    return f"starting from {run}: {taken}", *_differences(before, given, env_change)
+
+
+def _differences(before: _setup.Setup, given: "Materials", old_env: str | None) -> list[str]:
+    """A line of the task's settings that are the source's, and one of those that are not."""
+    setup = given.setup
+    old, new, defaults = before.flat, setup.flat, _setup.exact(setup.name, {}).flat
+    task = [key for key in (*_task.SETTINGS, *_init_critic.RETURNS) if key in old]
+    own = dataclasses.fields(setup.algorithm) if before.name == setup.name else ()
+    compared = dict.fromkeys([*task, *(field.name for field in own)])
+    kept = [f"{key} {new[key]}" for key in task if old[key] == new[key] != defaults[key]]
+    changed = [f"env {given.task.name} (was {old_env})"] if old_env else []
+    changed += [f"{key} {new[key]} (was {old[key]})" for key in compared if old[key] != new[key]]
+    lines = {"kept from it": kept, "changed from it": changed}
+    return [_secrets.starred(f"{title}: {', '.join(x)}") for title, x in lines.items() if x]
 
 
 def check_order(kind: str, trained: "Space[Any]", wanted: "Space[Any]") -> None:
@@ -178,26 +209,29 @@ def _has_checkpoint(out: Path | None) -> bool:
 
 
 def _copy_actor(source: Any, actor: Any, run: Path, *, keeps_std: bool) -> None:
-    """The last layers may differ in a critic's outputs, and in where the std comes from."""
+    """Copy all but a shared critic's outputs. The two may differ in where the std comes from."""
     from rl_engine.nn import ActionHead
 
-    theirs, ours = source.state_dict(), {k: x.clone() for k, x in actor.state_dict().items()}
+    theirs, ours = source.state_dict(), {k: x.cpu().clone() for k, x in actor.state_dict().items()}
     head, mlp = actor.head, actor.tower.mlp
     last = [] if mlp is None else [f"tower.mlp.{x[-1]}" for x in (mlp._weights, mlp._biases)]
     log_std: Tensor | None = theirs.pop("head.log_std", None)
     # A deterministic policy has a std only in name.
     if not keeps_std or (log_std is not None and not source.head.log_std.requires_grad):
         log_std = None
-    shared = min(source.head.width, head.width)
+    layers = [x for x in (source, actor) if x.tower.mlp is not None]
+    shared = min(
+        (x.tower.mlp.sizes[-1] - _init_critic.shared_value_rows(x) for x in layers), default=0
+    )
+    rows = list(range(shared))
     if not keeps_std and type(head) is ActionHead:  # Any outputs for the std stay new.
-        shared = head.layout.width()
-    whole = shared == source.head.width == head.width
+        del rows[head.layout.width() : head.width]
     for key in ours.keys() - {"head.log_std"} | theirs.keys():
         shapes = [list(side[key].shape) if key in side else None for side in (theirs, ours)]
-        if shapes[0] == shapes[1] and (key not in last or whole):
+        if shapes[0] == shapes[1] and key not in last:
             ours[key] = theirs[key]
         elif key in last and shapes[0] and shapes[1] and shapes[0][1:] == shapes[1][1:]:
-            ours[key][:shared] = theirs[key][:shared]
+            ours[key][rows] = theirs[key][rows]
         else:
             raise UserError(
                 f"cannot start from {run}: its actor's {key} has the shape {shapes[0]}, where this "

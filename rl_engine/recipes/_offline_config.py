@@ -75,11 +75,13 @@ class StartConfig(Settings):
     """Where the policy starts."""
 
     init_from: str | None = None
-    """A run's folder. Start with its actor and normaliser, whose settings become the defaults."""
+    """A run's folder. Start with its networks; in the same env, its task's settings carry over."""
     init_best: bool = False
     """Take the best policy of that run's periodic evaluations."""
     keep_std: bool = True
     """Take that policy's std too. Giving log_std_init turns this off."""
+    keep_critic: bool = True
+    """Take that run's critic too, where it has the same shape and values the same returns."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "init_from", anchored(self.init_from))

@@ -76,9 +76,22 @@ _FROM_SB3 = {
 _FROM_SB3_WITH_REPLAY = {"n_steps": "n_step", "ent_coef": "alpha", "minibatch_size": "batch_size"}
 # A preset's setting also gives way to these, whose meaning it would change. So a value_range is in
 # the env's own units, an lr is the actor's too, and a small tau is applied at each update.
+# Dreamer's presets have a grid of bins that just covers the env's usual returns.
+_CHANGE_RETURNS = (
+    "gamma",
+    "reward_scale",
+    "normalize_rewards",
+    "frame_skip",
+    "env_kwargs",
+    "bonus",
+)
 _YIELDS_TO = {
-    **{"reward_scale": "value_range", "normalize_rewards": "value_range"},
-    **{"actor_lr": "lr", "target_update_every": "tau"},
+    "reward_scale": ("value_range",),
+    "normalize_rewards": ("value_range",),
+    "actor_lr": ("lr",),
+    "target_update_every": ("tau",),
+    "bins": _CHANGE_RETURNS,
+    "bin_limit": _CHANGE_RETURNS,
 }
 
 
@@ -178,27 +191,47 @@ def _with_hint(key: str, known: Collection[str]) -> str:
     return f"{key!r} (it is called {ours!r} here)" if ours in known else with_suggestion(key, known)
 
 
-def over_preset(name: str, env: object, given: Mapping[str, Any]) -> Setup:
+def over_preset(name: str, env: object, given: Mapping[str, Any], *, preset: bool = True) -> Setup:
     """These settings over the env's preset, less any part of it that they rule out."""
     if given.get("init_from") is not None:
         from rl_engine.recipes._init_from import with_inherited
 
-        given = with_inherited(name, given)
-    table = PRESETS.get(name, {}).get(env, {}) if isinstance(env, str) else {}
+        given = with_inherited(name, env, given)
+    table = PRESETS.get(name, {}).get(env, {}) if preset and isinstance(env, str) else {}
     collectors = given.get("collectors")
     if isinstance(collectors, int) and collectors > table.get("num_envs", EnvConfig.num_envs):
         given = {"num_envs": collectors, **given}  # one for each, unless the user says otherwise
-    preset = {k: v for k, v in table.items() if k not in given and _YIELDS_TO.get(k) not in given}
-    if not _valid(name, {**preset, **given}):
-        wanted, preset = preset, {}
+    named = {key for key, value in given.items() if value is not None}
+    taken = {
+        key: value
+        for key, value in table.items()
+        if key not in given and named.isdisjoint(_YIELDS_TO.get(key, ()))
+    }
+    if not _valid(name, {**taken, **given}):
+        wanted, taken = taken, {}
         for key, value in wanted.items():
-            if _valid(name, {**preset, key: value, **given}):
-                preset[key] = value
-    run, tuned = exact(name, {**preset, **given}).run, table.get("steps", RunConfig.steps)
+            if _valid(name, {**taken, key: value, **given}):
+                taken[key] = value
+    run, tuned = exact(name, {**taken, **given}).run, table.get("steps", RunConfig.steps)
     # A short trial is then the start of the tuned run, and still learns when it is resumed.
-    if "schedule" in preset and run.schedule_steps is None and run.steps < tuned:
-        preset["schedule_steps"] = tuned
-    return exact(name, {**given, **preset})._replace(preset=preset)
+    if "schedule" in taken and run.schedule_steps is None and run.steps < tuned:
+        taken["schedule_steps"] = tuned
+    return exact(name, {**given, **taken})._replace(preset=taken)
+
+
+def resumed(before: Setup, preset: Mapping[str, Any], given: Mapping[str, Any]) -> Setup:
+    """These settings over those of a saved run, of which `preset` came from a preset.
+
+    A preset's `actor_lr` keeps its ratio to `lr`, so that a new `lr` reaches every network.
+    """
+    old, setup = before.flat, exact(before.name, {**before.flat, **given})
+    new = setup.flat
+    kept = {key: value for key, value in preset.items() if old.get(key) == new.get(key)}
+    if "actor_lr" in kept and "actor_lr" not in given and new["lr"] != old["lr"]:
+        known = old["actor_lr"] and old["lr"]
+        kept["actor_lr"] = old["actor_lr"] * new["lr"] / old["lr"] if known else None
+        setup = exact(before.name, {**new, "actor_lr": kept["actor_lr"]})
+    return setup._replace(preset=kept)
 
 
 def _valid(name: str, settings: Mapping[str, Any]) -> bool:

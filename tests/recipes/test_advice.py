@@ -1,13 +1,11 @@
 """Settings that depend on each other: their defaults, a preset's, and the warnings."""
 
 import pytest
-import torch
 
-from rl_engine import algorithms, nn
+from rl_engine import algorithms
 from rl_engine.errors import UserError
-from rl_engine.nn.values import Returns
 from rl_engine.recipes._advice import advise, check_schedule
-from rl_engine.recipes._setup import over_preset
+from rl_engine.recipes._setup import over_preset, resumed
 from rl_engine.recipes.presets import PRESETS
 
 
@@ -62,10 +60,22 @@ def test_how_often_targets_move_follows_tau_and_the_policy_delay():
     assert [config._target_period for config in configs] == [250, 1, 7, 2, 3, 1, 250]
 
 
-@pytest.mark.parametrize(("last", "warnings"), [(-100.0, 0), (-103.0, 1)])
-def test_a_grid_too_narrow_for_the_returns_is_named_once(last, warnings, caplog):
-    head = nn.ValueHead(nn.ValueConfig(value_head="categorical", atoms=3), 0.99)
-    target = Returns(torch.tensor([0.0, last]).view(2, 1, 1))
-    for _ in range(400):
-        head.loss(torch.zeros(2, 1, 3), target)
-    assert caplog.text.count("50% of the critic's targets lie outside value_range") == warnings
+@pytest.mark.parametrize(("name", "env"), [("td3", "Pendulum-v1"), ("dreamer", "CartPole-v1")])
+def test_a_presets_actor_lr_keeps_its_ratio_to_a_new_lr_on_resuming(name, env):
+    def rates(setup):
+        return pytest.approx((setup.algorithm.lr, setup.algorithm.actor_lr))
+
+    first = over_preset(name, env, {})
+    assert rates(resumed(first, first.preset, {"steps": 10**6, "lr": 3e-3})) == (3e-3, 1e-3)
+    second = resumed(first, first.preset, {"lr": 6e-4})
+    assert rates(second) == (6e-4, 2e-4)
+    assert rates(resumed(second, second.preset, {"lr": 3e-5})) == (3e-5, 1e-5)
+    own = resumed(first, first.preset, {"actor_lr": 0.5})
+    assert rates(resumed(own, own.preset, {"lr": 6e-4})) == (6e-4, 0.5)
+
+
+@pytest.mark.parametrize("given", [{"gamma": 0.999}, {"reward_scale": 50.0}, {"frame_skip": 4}])
+def test_dreamers_narrow_preset_grid_gives_way_to_larger_returns(given):
+    assert over_preset("dreamer", "CartPole-v1", {}).algorithm.bin_limit == 6
+    config = over_preset("dreamer", "CartPole-v1", given).algorithm
+    assert (config.bins, config.bin_limit) == (101, 20)

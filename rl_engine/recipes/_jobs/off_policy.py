@@ -46,7 +46,7 @@ def make_job(
     env = envs.wrap(normalizer or task, others, gamma=setup.algorithm.gamma)
     seen = envs.ObservationPipeline(task.observation_space, config).observation_space
     algorithm = make_algorithm(given, seen)
-    _init_from.apply(given, env, algorithm)
+    notes = _init_from.apply(given, env, algorithm)
     replay = Replay(
         setup.further["replay"],
         gamma=algorithm.gamma,
@@ -62,7 +62,8 @@ def make_job(
         act, sample = _standardizing(act, sample, normalizer.standardize)
     collector = make_collector(given, env, act, reuse=True, algorithm=algorithm)
     policy = make_policy(given, algorithm, collector)
-    return replay_job(given, algorithm, collector, replay, sample, policy)
+    job = replay_job(given, algorithm, collector, replay, sample, policy)
+    return dataclasses.replace(job, notes=notes)
 
 
 def expected_steps(given: Materials) -> int:
