@@ -70,7 +70,9 @@ def filled(size: int, prioritized: bool, backend: str = "native") -> Replay:
 
 def our_round(size: int, backend: str = "native") -> Run:
     replay, errors = filled(size, True, backend), itertools.cycle(ERRORS)
-    return lambda: replay.update_priorities(replay.sample(BATCH)["indices"], next(errors))
+    return lambda: replay.update_priorities(
+        replay.sample(BATCH, copy=False)["indices"], next(errors)
+    )
 
 
 def load_torchrl_trees() -> None:
@@ -114,7 +116,7 @@ def our_step(prioritized: bool, backend: str = "native") -> Run:
 
     def run() -> None:
         replay.add(next(batches))
-        sample = replay.sample(64)
+        sample = replay.sample(64, copy=False)
         if prioritized:
             replay.update_priorities(sample["indices"], errors)
 

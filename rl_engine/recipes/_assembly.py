@@ -155,7 +155,7 @@ def _resumed(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     dependencies.report_changes(old, new)
     horizon = new["config"]["schedule_steps"] or old["schedule_horizon"]
     # Handing over the same env in memory does not make its source unknown.
-    kept = {name: old[name] for name in ("backends", "versions", "preset")}
+    kept = {name: old[name] for name in ("backends", "versions")}
     kept["files"] = old.get("files", {}) | new["files"]
     return {**new, **kept, "schedule_horizon": horizon, "env": new["env"] or old["env"]}
 

@@ -28,7 +28,7 @@ class DataRecipe(EnvRecipe):
     def configure(self, inputs: Any, given: Mapping[str, Any]) -> _setup.Setup:
         _launch.check_filled(inputs, "out", *["env"] * (inputs.env is not None))
         env, given = _data.with_env(self._algorithm, inputs.env, given)
-        return _setup.over_preset(self._algorithm, env if inputs.preset else None, given)
+        return _setup.over_preset(self._algorithm, env, given, preset=inputs.preset)
 
     def train(self, inputs: Any, config: _setup.Setup) -> int:
         env, _ = _data.with_env(self._algorithm, inputs.env, config.flat)

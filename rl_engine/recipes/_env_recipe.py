@@ -42,7 +42,7 @@ class EnvRecipe:
         return _setup.sections(self._algorithm)
 
     def configure(self, inputs: Any, given: Mapping[str, Any]) -> _setup.Setup:
-        return _setup.over_preset(self._algorithm, inputs.env if inputs.preset else None, given)
+        return _setup.over_preset(self._algorithm, inputs.env, given, preset=inputs.preset)
 
     def train(self, inputs: Any, config: _setup.Setup) -> int:
         _launch.check_filled(inputs, "env", "out")

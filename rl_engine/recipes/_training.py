@@ -73,7 +73,7 @@ def train(
                 from rl_engine.recipes._data import with_env
 
                 env, settings = with_env(algorithm, env, settings)
-            setup = _setup.over_preset(algorithm, env if preset else None, settings)
+            setup = _setup.over_preset(algorithm, env, settings, preset=preset)
             outcome = start(setup, env, out, module=module, quiet=quiet)
     if outcome.stopped_by:  # or a script's loop over seeds would go on to the next
         signal.raise_signal(outcome.stopped_by)
@@ -111,7 +111,7 @@ def proceed(
         named = {*given, *["env"] * (env is not None), *["opponent"] * ("stages" in given)}
         trusting.check(saved, run, *{"env", "module", "opponent", *trusting.CONNECTIONS} - named)
         address = with_variables({k: v for k, v in before.flat.items() if k == "ray_address"})
-        setup = _setup.exact(algorithm, {**before.flat, **address, **given})
+        setup = _setup.resumed(before, saved["preset"], {**address, **given})
         CHANGES.compare(before.flat, setup.flat, "start a new run")
         if bool(before.store) != bool(setup.store):
             how = "with" if before.store else "without"
