@@ -43,7 +43,7 @@ class NetworkConfig(LayersConfig):
     entities: tuple[str, ...] = ()
     """Parts of the observation that are sets, each a Box [slots, features], for attention."""
     entity_masks: tuple[str, ...] = ()
-    """For each set, the part that says which slots are filled. By default NAME_mask, if there."""
+    """For each set, the part that marks its filled slots, or none. By default NAME_mask."""
     entity_size: int = 64
     """The width of an entity's embedding."""
     entity_heads: int = 4
