@@ -64,7 +64,8 @@ demo: build
 test: $(VENV)/.dev-extra build system-tools
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
-# Needs no GPU. A file's tests share a build, so each file stays on one worker.
+# Needs no GPU: kernels are compiled and emulated, and every method trains on a stand-in device.
+# A file's tests share a build, so each file stays on one worker.
 test-gpu: $(VENV)/.dev-extra $(VENV)/.triton build gpu-tools
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder tests/gpu
 

@@ -1,22 +1,42 @@
 #!/usr/bin/env bash
-# Checks and times everything on this machine's GPU, offline, in under 9 minutes with 16 cores.
+# Checks and times everything on this machine's GPU, offline.
 #
-#   scripts/gpu_check.sh [verify] [sanitize] [test] [bench] [step]      all of them by default
+#   scripts/gpu_check.sh [verify] [sanitize] [test] [bench] [step] [train]    all of them by default
 #
+# With 16 cores the first five stages together end within 9 minutes, and so does `train` alone.
 # It needs torch, Triton, transformers, pybind11, ninja, pytest and the GPU's toolkit, and installs
 # nothing. Logs go to $LOGS (build/gpu-check). A failed stage does not stop the others.
+#
+# `train` takes every method through the runs of tests/gpu/cases.py. It also needs the packages in
+# $train_needs below, with their own dependencies. This installs them all:
+#   pip install -e '.[llm,multi-agent,offline,onnx]' pytest pytest-xdist
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
 python=${PYTHON:-python3}
 logs=${LOGS:-build/gpu-check}
-wanted=" ${*:-verify sanitize test bench step} "
+stages="verify sanitize test bench step train"
+wanted=" ${*:-$stages} "
+train_needs="gymnasium tyro pettingzoo minari h5py peft onnx onnxruntime onnxscript pytest-xdist"
 jobs=$(($(nproc) > 4 ? $(nproc) - 4 : 1))
 
 for name in $wanted; do
-  [[ " verify sanitize test bench step " == *" $name "* ]] || { echo "no such stage: $name" >&2; exit 2; }
+  [[ " $stages " == *" $name "* ]] || { echo "no such stage: $name" >&2; exit 2; }
 done
 mkdir -p "$logs"
+failed=0
+
+if [[ $wanted == *" train "* ]]; then
+  missing=$("$python" -c '
+import importlib.util, sys
+print(*(x for x in sys.argv[1:] if not importlib.util.find_spec(x.removeprefix("pytest-"))))
+' $train_needs) || exit
+  if [[ $missing ]]; then
+    echo "The train stage cannot run. Install these packages: $missing" >&2
+    failed=1 wanted=${wanted// train / }
+    [[ ${wanted// /} ]] || exit 1
+  fi
+fi
 
 # stage NAME SECONDS COMMAND...: shows the end of the log, and returns the command's status.
 stage() {
@@ -54,7 +74,6 @@ command -v compute-sanitizer >/dev/null || sanitize='echo "compute-sanitizer is 
 [[ $gpu == *"| rocm"* ]] && sanitize='echo "not run: compute-sanitizer is for CUDA alone"'
 
 flash=$("$python" -c 'import flash_attn; print("flash_attn")' 2>/dev/null)
-failed=0
 # The checks share the GPU. The timings then have it to themselves.
 stage verify 250 "$python" -m rl_engine verify --backend native triton sdpa $flash --jobs $jobs --time-limit 240 &
 stage sanitize 250 bash -c "$sanitize" "$python" &
@@ -63,6 +82,8 @@ LINES_SHOWN=25 stage test 250 "$python" -m pytest -q --tb=short -k "not cpu" \
 for pid in $(jobs -p); do wait "$pid" || failed=1; done
 stage bench 120 "$python" -m benchmarks.gpu_kernels || failed=1
 stage step 90 "$python" -m benchmarks.gpu_step || failed=1
+OMP_NUM_THREADS=1 stage train 470 "$python" -m pytest -q --tb=short -n $((jobs < 8 ? jobs : 8)) \
+  tests/gpu/test_{cuda_rules,updates,env_methods,llm_methods}.py || failed=1
 
 echo -e "\nFinished in $SECONDS s$( ((failed)) && echo ', with failures')."
 exit $failed
