@@ -31,7 +31,10 @@ class EntitySet(NamedTuple):
     """For bytes, as in `Encoder`."""
 
 
-def entity_sets(space: Space[Any], config: NetworkConfig) -> list[EntitySet]:
+def entity_sets(
+    space: Space[Any], config: NetworkConfig, *, strict: bool = False
+) -> list[EntitySet]:
+    """The sets that `config` names. `strict` refuses one whose mask may have been overlooked."""
     found: list[EntitySet] = []
     for i, name in enumerate(config.entities):
         path = find(space, name, "entities", "observations")
@@ -44,13 +47,19 @@ def entity_sets(space: Space[Any], config: NetworkConfig) -> list[EntitySet]:
             raise UserError(f"entities names {name} twice")
         mask = _usual_mask(space, path, alone=len(config.entities) == 1)
         if config.entity_masks:
-            mask = find(space, config.entity_masks[i], "entity_masks", "observations")
+            given = config.entity_masks[i]
+            mask = None if given == "none" else find(space, given, "entity_masks", "observations")
         slots, features = leaf.shape
         if mask is not None and (flags := part_at(space, mask)).shape != (slots,):
             raise UserError(
                 f"{'.'.join(mask)}, the mask of {name}, must have shape [{slots}]; got {flags}"
             )
-        if mask is None and (likely := _flags_of(space, slots)):
+        if mask is None and not config.entity_masks and (likely := _flags_of(space, slots)):
+            if strict:
+                raise UserError(
+                    f"cannot tell whether {likely} says which slots of {name} are filled. If it "
+                    f"does, give --entity-masks {likely}; if all are filled, --entity-masks none"
+                )
             _log.warning(
                 "%s has no mask, so every slot counts as filled. If %s is its mask, name it in "
                 "entity_masks",

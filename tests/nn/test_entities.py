@@ -150,7 +150,7 @@ def test_parts_after_a_pointer_depend_on_its_entity_and_not_on_its_slot():
 
 def test_a_likely_mask_that_was_not_named_is_warned_of(caplog):
     observed = spaces.Dict(units=OBSERVED["units"], alive=spaces.MultiBinary(4))
-    for masks in ("alive", ()):
+    for masks in ("alive", "none", ()):
         assert not caplog.text
         config = nn.NetworkConfig(entities="units", entity_masks=masks, entity_size=8)
         nn.ActorCritic(observed, spaces.Discrete(2), config)

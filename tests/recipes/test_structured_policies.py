@@ -80,6 +80,28 @@ class Match(gymnasium.Env):
         return 0, float(reward), False, False, {}
 
 
+class Unnamed(gymnasium.Env):
+    """Its mask has none of the usual names."""
+
+    observation_space = spaces.Dict(units=spaces.Box(-1, 1, (3, 2)), alive=spaces.MultiBinary(3))
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        return self.observation_space.sample(), 0.0, False, False, {}
+
+
+def test_a_run_does_not_start_until_a_likely_mask_is_named_or_ruled_out():
+    settings = SMALL | {"entities": "units", "entity_size": 8, "steps": 32, "epochs": 1}
+    with pytest.raises(UserError, match=r"--entity-masks alive; .* --entity-masks none"):
+        rl_engine.train("ppo", Unnamed, **settings)
+    for given, mask in (("alive", ("alive",)), ("none", None)):
+        policy = rl_engine.train("ppo", Unnamed, entity_masks=given, **settings)
+        assert [x.mask for x in policy.actor.tower.encoder.sets] == [mask]
+
+
 def batch_of(env, rows):
     samples = [env.observation_space.sample() for _ in range(rows)]
     return {key: np.stack([x[key] for x in samples]) for key in samples[0]}
