@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from rl_engine.errors import UserError
+
+_OUTLIER = 1e6  # times the usual size of a return
 _LEAST_VARIANCE = 1e-2  # Equal returns would otherwise magnify the critic's noise without bound.
 
 
@@ -24,6 +27,7 @@ class ValueNorm(nn.Module):
     def update(self, returns: Tensor, mask: Tensor | None = None) -> None:
         returns = returns if mask is None else returns[mask]
         if returns.numel():
+            self._refuse_outlier(returns)
             var, mean = torch.var_mean(returns.double(), correction=0)
             share, gap = 1 / self.weight.mul_(self.decay).add_(1), mean - self.mean
             self.mean += share * gap
@@ -34,6 +38,17 @@ class ValueNorm(nn.Module):
 
     def denormalize(self, values: Tensor) -> Tensor:
         return values * self._deviation + self.mean.float()
+
+    def _refuse_outlier(self, returns: Tensor) -> None:
+        """One would stay in the variance, and in every value read with it, for the whole run."""
+        sizes = returns.double().abs()
+        usual = (self.var + self.mean.square()).sqrt().where(self.weight > 0, sizes.median())
+        if sizes.max() > _OUTLIER * (usual + 1):
+            raise UserError(
+                f"a return of {float(sizes.max()):.3g}, where {float(usual):.3g} is usual, would "
+                "ruin the critic's scale. Mend the env's reward, or use --normalize-rewards or "
+                "--reward-clip"
+            )
 
     @property
     def _deviation(self) -> Tensor:

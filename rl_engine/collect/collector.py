@@ -10,11 +10,13 @@ from rl_engine._nested import Nested, is_branch
 from rl_engine.collect._tape import tape
 from rl_engine.collect.bonuses import Bonus
 from rl_engine.envs import Env, EpisodeTally, Step
+from rl_engine.envs._tally import Scores
 from rl_engine.envs.agents._tally import AgentTally
 from rl_engine.errors import UserError
 
 _BEFORE = ("observations", "starts", "action_masks", "global_states", "acting")
-_AFTER = tuple(name for name in Step._fields if name not in _BEFORE)
+_SCORES = ("episode_ends", "episode_returns")  # These are only tallied, and no batch holds them.
+_AFTER = tuple(name for name in Step._fields if name not in _BEFORE + _SCORES)
 _FEW_STEPS = 8  # Up to this many are tallied faster one by one than together.
 
 
@@ -64,18 +66,19 @@ class Collector:
 
     def __next__(self) -> dict[str, Nested]:
         with torch.set_grad_enabled(False):
-            batch = self._play()
+            scores: list[Scores] = []
+            batch = self._play(scores)
             valid, rewards = batch.get("valid"), batch["rewards"]
             every = valid is None or "ended" in batch
             self.env_steps += self.steps * self.env.num_envs if every else int(batch["valid"].sum())
             raw: Any = batch.get("raw_rewards", rewards)
-            if self._views:
+            if self._views and not scores:
                 for gains, terminated, truncated in self._views:
                     self.episodes._add_step(gains, np.logical_or(terminated, truncated))
             elif "ended" in batch:
                 self.episodes.update(raw, batch["ended"], valid)
             else:
-                self.episodes.update(raw, batch["terminated"] | batch["truncated"], valid)
+                self.episodes.update(raw, batch["terminated"] | batch["truncated"], valid, scores)
             if self.bonus is None:
                 return batch
             return batch | {"rewards": rewards + self.bonus(batch), "raw_rewards": raw}
@@ -105,7 +108,7 @@ class Collector:
             self.episodes.restart()
         self.latest = step._replace(starts=step.starts | state["starts"].to(step.starts.device))
 
-    def _play(self) -> dict[str, Nested]:
+    def _play(self, scores: list[Scores]) -> dict[str, Nested]:
         act, advance, step, kept = self.act, self.env.step, self.latest, self._kept
         before, decisions, after, named, batch = kept or (self._tapes(step, _BEFORE), *[None] * 4)
         for t in range(self.steps):
@@ -117,6 +120,8 @@ class Collector:
                 decisions = tape("" if named else "actions", decision, self.steps, len(step.starts))
             decisions.write(t, decision)
             step = self.latest = advance(decision["actions"] if named else decision)
+            if step.episode_ends is not None and step.episode_returns is not None:
+                scores.append((t, step.episode_ends.clone(), step.episode_returns.clone()))
             after = after or self._tapes(step, _AFTER)
             for field, column in after:
                 column.write(t, step[field])

@@ -41,7 +41,8 @@ def off_policy(
     """Add `collector`'s batches to `replay`, and update on samples as `config` says.
 
     A line of metrics is yielded at each multiple of `log_every` or of one of `also_every`, and at
-    the end; otherwise it is like `on_policy`. Where lines fall changes nothing that is learned.
+    the end; otherwise it is like `on_policy`. Where lines fall changes nothing that is learned,
+    though `stop_at_return` ends a run only at one.
 
     With no collector it learns from what `replay` holds, and `steps`, `horizon` and the periods
     count updates. `updates` carries their number from call to call. `sample(batch_size, progress)`
@@ -54,14 +55,14 @@ def off_policy(
     if collector is None and sample is None and not replay.ready:
         raise UserError("with no collector, the replay must already hold something to learn from")
     source = _Stored(learner) if collector is None else _Collected(learner, collector, config)
-    elapsed, metrics = 0.0, source.standing()
+    elapsed, metrics = 0.0, dict[str, Any]()
     for step in itertools.count(1):
         before = source.count
         if (steps is not None and before >= steps) or solved(metrics, stop_at_return):
             return
         until = min((before // period + 1) * period for period in periods)
         began = time.perf_counter()
-        source.run(min(until, steps or until), horizon or math.inf, stop_at_return)
+        source.run(min(until, steps or until), horizon or math.inf)
         learned = learner.report()  # which waits for a GPU, so it belongs to the time
         seconds = time.perf_counter() - began
         elapsed += seconds
@@ -124,9 +125,9 @@ class _Collected:
     def standing(self) -> dict[str, Any]:
         return standing(self._collector)
 
-    def run(self, until: int, horizon: float, stop_at_return: float | None) -> None:
+    def run(self, until: int, horizon: float) -> None:
         collector, learn, replay = self._collector, self._learner.learn, self._learner.replay
-        count, episodes = collector.env_steps, collector.episodes.episodes
+        count = collector.env_steps
         due = self._due(count)
         while count < until:
             replay.add(next(collector))
@@ -136,10 +137,6 @@ class _Collected:
                 progress = min(count / horizon, 1.0)
                 for _ in range(due - done):
                     learn(progress)
-            if stop_at_return is not None and collector.episodes.episodes > episodes:
-                episodes = collector.episodes.episodes
-                if solved(standing(collector), stop_at_return):
-                    return
 
     def _due(self, env_steps: int) -> int:
         """The updates that so many steps have earned, which needs no state to be resumed."""
@@ -159,6 +156,6 @@ class _Stored:
     def standing(self) -> dict[str, Any]:
         return {}
 
-    def run(self, until: int, horizon: float, stop_at_return: float | None) -> None:
+    def run(self, until: int, horizon: float) -> None:
         while self.count < until:
             self._learner.learn(min((self.count + 1) / horizon, 1.0))

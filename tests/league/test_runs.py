@@ -218,4 +218,5 @@ def test_a_duel_notices_illegal_moves(monkeypatch):
     result = duel(policy, TICTACTOE, episodes=8).metrics
     assert result["illegal_moves"] == result["losses"] == 8
     policy.env_config = dataclasses.replace(policy.env_config, action_masks=False)
+    policy.masked = ()
     assert "illegal_moves" not in duel(policy, TICTACTOE, episodes=8).metrics

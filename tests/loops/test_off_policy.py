@@ -114,9 +114,9 @@ def test_a_metric_that_is_not_finite_ends_the_run():
         run(Learner(0, lambda n: {"loss": torch.tensor(1.0) / (n - 11)}), Script(), steps=99)
 
 
-def test_the_return_is_watched_between_lines():
-    lines = run(Learner(), Script(), log_every=1000, stop_at_return=15.5)
-    assert [(m["episodes"], m["episode_return"]) for m in lines] == [(25, 15.5)]
+def test_a_run_stops_at_a_line_on_every_episode_since_the_last():
+    lines = run(Learner(), Script(), log_every=90, stop_at_return=16)
+    assert [(m["episodes"], m["episode_return"]) for m in lines] == [(30, 15.5), (60, 45.5)]
 
 
 def test_each_updates_errors_become_priorities_and_progress_follows_the_horizon():

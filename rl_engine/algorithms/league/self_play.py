@@ -17,6 +17,7 @@ from rl_engine.algorithms.league.config import SelfPlayConfig
 from rl_engine.algorithms.ppo import PPO
 from rl_engine.collect._sides import Sides
 from rl_engine.envs import AgentSpaces
+from rl_engine.envs._tally import WINDOW
 from rl_engine.errors import UserError
 from rl_engine.nn._custom import ModuleSource
 from rl_engine.runs.seeds import derive_seed
@@ -93,11 +94,11 @@ class SelfPlay:
             raise UserError(f"the batch lacks {missing[0]}; collect it with this algorithm's act")
         metrics = self._learn(batch)
         self._env_steps += batch["ended"].numel()
-        self._record(batch)
+        returns = self._record(batch)
         self._roster.advance()
         self._take_snapshots()
         self.act.refresh()
-        return metrics | self._report()
+        return metrics | self._report(returns)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -173,7 +174,9 @@ class SelfPlay:
         timeline, turns = _moves.Timeline(*line), self._spec.turn_based
         return _moves.Moves(timeline, by_agent(kept), finals, waiting, turn_based=turns)
 
-    def _record(self, batch: Batch) -> None:
+    def _record(self, batch: Batch) -> list[float]:
+        """Returns the first main agent's return in each of its new games, and at least 20."""
+        earlier = len(self._recent)
         rewards = "raw_rewards" if "raw_rewards" in batch else "rewards"
         keys = rewards, "valid", "begins", "ended", "pairings"
         learners, opponents = list(self._learners), self.act.opponents.names
@@ -183,7 +186,9 @@ class SelfPlay:
                 self._roster.record(learners[learner], opponents[opponent], game.score, passed)
             if learners[learner] == MAIN:
                 self._recent.append((game.score, game.episode_return))
+        latest = self._recent[-max(len(self._recent) - earlier, WINDOW) :]
         del self._recent[:-_RECENT_GAMES]
+        return [episode_return for _, episode_return in latest]
 
     def _take_snapshots(self) -> None:
         for name, parent, reset in self._roster.take_snapshots(self._env_steps, self._random):
@@ -196,13 +201,13 @@ class SelfPlay:
                 pairings[pairings[:, LEARNER] == number, PASSED] = VOID
                 self._waiting = {t: _moves.without(x, number) for t, x in self._waiting.items()}
 
-    def _report(self) -> dict[str, float]:
+    def _report(self, returns: list[float]) -> dict[str, float]:
         roster, ratings = self._roster, self._roster.ratings()
-        metrics = {"rating": ratings[MAIN], "pool_size": len(roster.pool)}
+        metrics = {"rating": ratings[MAIN], "pool_size": len(roster.pool), "games": len(returns)}
         if self._recent:
-            scores, returns = zip(*self._recent, strict=True)
+            scores = [score for score, _ in self._recent]
             # The collector's own is a mean over both sides, and so 0 in a zero-sum game.
-            metrics["episode_return"] = float(np.mean(returns[-20:]))
+            metrics["episode_return"] = float(np.mean(returns))
             metrics["win_rate"] = float(np.mean(scores))
             metrics["draw_rate"] = scores.count(0.5) / len(scores)
         rates = {

@@ -2,7 +2,6 @@
 
 import logging
 import statistics
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -12,6 +11,7 @@ from rl_engine._nested import Nested, named_leaves
 from rl_engine.datasets import Dataset, load_replay
 from rl_engine.datasets._view import Transforms
 from rl_engine.datasets.loading import Episode, Unchanged
+from rl_engine.envs._tally import WINDOW
 from rl_engine.loops import Evaluation, OffPolicyConfig, Policy, UpdateCount, off_policy
 from rl_engine.loops._driver import Job, Stateful
 from rl_engine.recipes._data import NO_ENV
@@ -140,15 +140,17 @@ def counting_updates(
 
 
 class _Scores:
-    """No env step is learned from, so the episodes that a line reports are the evaluations'."""
+    """No env step is learned from, so the episodes that a line reports are the evaluations': all
+    of the latest one's, and at least 20."""
 
     def __init__(self) -> None:
         self._count = 0
-        self._latest: deque[tuple[float, int]] = deque(maxlen=20)
+        self._latest: list[tuple[float, int]] = []
 
     def add(self, result: Evaluation) -> dict[str, Any]:
         self._count += len(result.returns)
         self._latest.extend(zip(result.returns, result.lengths, strict=True))
+        del self._latest[: -max(len(result.returns), WINDOW)]
         return self.standing()
 
     def standing(self) -> dict[str, Any]:
@@ -161,4 +163,4 @@ class _Scores:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._count = state["count"]
-        self._latest = deque(map(tuple, state["latest"]), self._latest.maxlen)
+        self._latest = [(gain, length) for gain, length in state["latest"]]
