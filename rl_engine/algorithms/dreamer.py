@@ -19,6 +19,7 @@ from rl_engine.nn import world
 from rl_engine.nn._custom import ModuleSource
 from rl_engine.nn.devices import batch_on
 from rl_engine.nn.targets import move
+from rl_engine.nn.values import RangeCheck
 from rl_engine.runs.seeds import derive_seed, restore_generator
 
 Metrics = dict[str, Tensor]
@@ -51,6 +52,8 @@ class Dreamer:
             self.critic = world.NormedMLP(sizes, c.bins, gain=0.0).float()
         self.slow_critic = copy.deepcopy(self.critic).requires_grad_(False)
         self.normalizer = world.ReturnNormalizer()
+        reach, advice = math.expm1(c.bin_limit), "Raise bin_limit, or lower reward_scale"
+        self._range_check = RangeCheck(-reach, reach, "the bins", advice)
         parts = ("actor", "critic", "slow_critic", "normalizer")
         self.networks = torch.nn.ModuleDict({x: getattr(self, x) for x in parts}).to(self.device)
 
@@ -99,6 +102,7 @@ class Dreamer:
         chosen, weights = self._starts(stream)
         first = states.detach().flatten(0, 1)[chosen]
         returns, found = self._dream(first, weights, masked=stream.action_masks is not None)
+        self._range_check.add(returns.where(weights, 0.0), stream.rewards)
         metrics |= found
         loss = loss + found["actor_loss"] + found["critic_loss"]
         if c.replay_critic_coef:

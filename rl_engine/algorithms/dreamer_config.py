@@ -51,7 +51,7 @@ class DreamerConfig(Settings):
     bins: int = 101
     """The bins that a reward or a value is predicted over."""
     bin_limit: float = 20.0
-    """They are evenly spaced in symlog between this and minus this. Targets beyond are clipped."""
+    """They are evenly spaced in symlog between this and minus this. Targets beyond stop the run."""
     unimix: float = 0.01
     """The share of the uniform distribution in every latent and every choice of action."""
     std_range: tuple[float, float] = (0.1, 1.0)

@@ -33,7 +33,7 @@ class GAIL:
     """Fits a discriminator to each rollout, and has `ppo` learn from its rewards alone.
 
     `demonstrations(n)` draws `n` of the expert's steps: "observations" as the policy would be
-    shown them, "actions", and with `absorbing` "discounts" that are 0 at a termination.
+    shown them, "actions", and for `absorbing` "discounts" that are 0 at a termination.
     `Replay.sample` does. `transform` takes the relabelled batch, and gives the rewards to use.
     """
 
@@ -130,6 +130,13 @@ class GAIL:
         It is one state, so its best logit needs no network: it is the log of the ratio of the
         discounted steps that the expert and the policy spend there, each counted from 1.
         """
+        if not ends:
+            return 0.0
+        if not self._drawn:
+            raise UserError(
+                "the policy's episodes terminate, and the demonstrations do not say whether the "
+                "expert's do. Add discounts that are 0 at a termination, or set absorbing=False"
+            )
         stay = self.config.gamma / (1 - self.config.gamma)
         expected = steps * self._drawn_ends / self._drawn
         logit = torch.tensor(math.log((1 + stay * expected) / (1 + stay * ends)))
@@ -140,7 +147,7 @@ class GAIL:
         for epoch in range(self.config.discriminator_epochs):
             drawn = self._demonstrations(count)
             expert = to_device({key: drawn[key] for key in _STEP}, self.device)
-            if self.config.absorbing:
+            if self.config.absorbing and "discounts" in drawn:
                 self._drawn += count
                 self._drawn_ends += int((drawn["discounts"] == 0).sum())
             if epoch == 0:

@@ -12,7 +12,7 @@ class GAILConfig(PPOConfig):
 
     reward_form: Literal["positive", "negative", "logit"] = "positive"
     """-log(1 - D), which favours long episodes; log D, which favours short ones; or their sum."""
-    absorbing: bool = False
+    absorbing: bool = True
     """Reward the time after a termination too, by whether the expert's episodes end as often."""
     discriminator_sizes: tuple[int, ...] = (64, 64)
     """The widths of the discriminator's hidden layers."""
@@ -33,4 +33,6 @@ class GAILConfig(PPOConfig):
         self._require("discriminator_sizes", all(n >= 1 for n in sizes), "positive")
         self._at_least(1, "discriminator_epochs", "discriminator_batch_size")
         self._at_least(0, "discriminator_lr", "gradient_penalty", "penalty_target")
-        self._require("gamma", self.gamma < 1 or not self.absorbing, "below 1 with absorbing")
+        self._require(
+            "gamma", self.gamma < 1 or not self.absorbing, "below 1 unless absorbing is off"
+        )

@@ -5,11 +5,13 @@ import math
 import time
 from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from rl_engine.errors import UserError
 from rl_engine.loops._standing import reported, solved, standing
 from rl_engine.loops.config import OffPolicyConfig
+from rl_engine.replay import Replay
 
 
 @dataclass
@@ -49,7 +51,11 @@ def off_policy(
     replaces `replay.sample`, where `progress` goes from 0 to 1 over `horizon`, or else `steps`.
     """
     config, updates = config or OffPolicyConfig(), updates or UpdateCount()
-    learner = _Learner(algorithm, replay, sample or replay.sample, config.batch_size, updates)
+    # An update is over before the next sample is drawn, so our own replay need not copy.
+    own = partial(replay.sample, copy=False) if type(replay) is Replay else None
+    learner = _Learner(
+        algorithm, replay, sample or own or replay.sample, config.batch_size, updates
+    )
     horizon = horizon or steps
     periods = [config.log_every, *filter(None, also_every)]
     if collector is None and sample is None and not replay.ready:

@@ -243,3 +243,10 @@ def test_the_papers_sizes():
 def test_bad_settings_are_named(settings, message):
     with pytest.raises(UserError, match=message):
         rl_engine.train("dreamer", "CartPole-v1", preset=False, **settings)
+
+
+def test_rewards_beyond_the_bins_are_refused(monkeypatch):
+    monkeypatch.setattr("rl_engine.nn.values._CHECK_EVERY", 2)
+    rl_engine.train("dreamer", "CartPole-v1", reward_scale=500.0, **SMALL)
+    with pytest.raises(UserError, match=r"outside the bins.*Raise bin_limit"):
+        rl_engine.train("dreamer", "CartPole-v1", reward_scale=500.0, bin_limit=5.0, **SMALL)

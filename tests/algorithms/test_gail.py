@@ -217,3 +217,33 @@ def test_the_commands_work_and_name_a_mistake(cartpole, tmp_path, capsys):
     record(rl_engine.load(out), "CartPole-v1", data, episodes=2)
     assert cli.main(["resume", out, "--steps", "128"]) == 2
     assert "the data has changed" in capsys.readouterr().err
+
+
+class Exit(gymnasium.Env):
+    """Action 1 moves on, and the third such move ends the episode."""
+
+    observation_space, action_space = gymnasium.spaces.Discrete(4), gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.at = self.age = 0
+        return 0, {}
+
+    def step(self, action):
+        self.at, self.age = self.at + int(action), self.age + 1
+        return self.at, float(self.at == 3), self.at == 3, self.age == 30, {}
+
+
+@pytest.mark.parametrize(("settings", "finishes"), [({}, 1), ({"absorbing": False}, 0)])
+def test_by_default_it_ends_its_episodes_if_the_expert_does(settings, finishes):
+    def demonstrations(count):
+        at = torch.arange(count) % 3
+        return {"observations": at, "actions": torch.ones_like(at), "discounts": (at < 2).float()}
+
+    env = envs.make(Exit, envs.EnvConfig(num_envs=4))
+    config = algorithms.GAILConfig(lr=0.01, epochs=4, **settings)
+    spaces = env.observation_space, env.action_space
+    gail = algorithms.GAIL(*spaces, config, demonstrations=demonstrations)
+    collector = Collector(env, gail.act, steps=32, seed=0)
+    for _ in range(20):
+        gail.update(next(collector))
+    assert gail.actor.decide(torch.arange(3), deterministic=True)[0].min() == finishes

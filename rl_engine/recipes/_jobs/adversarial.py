@@ -48,7 +48,7 @@ def make_job(given: Materials, stack: ExitStack) -> Job:
         history=config.frame_stack,
         prepare=Transforms(data, task.observation_space, stacking, gamma),
     )
-    env, sample = task, replay.sample
+    env, sample = task, partial(replay.sample, copy=False)
     if config.normalize_observations:
         env = NormalizeObservations(task, config.observation_clip)
         sample = _standardizing(sample, env, config)
@@ -69,7 +69,7 @@ def make_job(given: Materials, stack: ExitStack) -> Job:
         device=replay.device,
         module=given.module,
     )
-    _init_from.apply(given, env, algorithm)
+    notes = _init_from.apply(given, env, algorithm, scaled)
     collector = make_collector(given, env, algorithm.act, reuse=False, algorithm=algorithm)
     parts: dict[str, Stateful] = {
         "data": Unchanged("the data", data.fingerprint),
@@ -79,7 +79,7 @@ def make_job(given: Materials, stack: ExitStack) -> Job:
     }
     loop = partial(on_policy, collector=collector)
     policy = make_policy(given, algorithm, collector)
-    return Job(algorithm=algorithm, loop=loop, parts=parts, policy=policy)
+    return Job(algorithm=algorithm, loop=loop, parts=parts, policy=policy, notes=notes)
 
 
 def _standardizing(

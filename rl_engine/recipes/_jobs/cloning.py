@@ -37,7 +37,7 @@ def make_job(given: Materials, stack: ExitStack) -> Job:
     stored = Stored(given, student, 1.0, 1, label)
     parts: dict[str, Stateful] = {"teacher": teacher.identity} if teacher else {}
     if setup.algorithm.recurrent == "none":
-        return stored.job(stored.replay.sample, parts | {"sampler": stored.replay.sampler})
+        return stored.job(stored.sample, parts | {"sampler": stored.replay.sampler})
     length = setup.algorithm.sequence_length
     columns = -(-setup.further["updates"].batch_size // length)
     streams = Streams(stored.replay, length, columns, derive_seed(setup.run.seed, "streams"))

@@ -4,6 +4,7 @@ import logging
 import statistics
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from rl_engine import envs
@@ -26,7 +27,7 @@ def make_job(given: Materials, stack: ExitStack) -> Job:
     setup = given.setup
     algorithm = make_algorithm(given, seen_space(given))
     stored = Stored(given, algorithm, algorithm.gamma, setup.further["updates"].n_step)
-    return stored.job(stored.replay.sample, {"sampler": stored.replay.sampler})
+    return stored.job(stored.sample, {"sampler": stored.replay.sampler})
 
 
 def seen_space(given: Materials) -> Any:
@@ -79,6 +80,7 @@ class Stored:
             history=setup.env.frame_stack,
             prepare=prepare,
         )
+        self.sample = partial(self.replay.sample, copy=False)
         if unscored:
             masks = recorded
             _log.warning("with no --env, the policy is not evaluated while it trains")

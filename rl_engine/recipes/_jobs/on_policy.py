@@ -13,8 +13,9 @@ from rl_engine.recipes._jobs.materials import Materials, make_algorithm, make_co
 def make_job(given: Materials, stack: ExitStack) -> Job:
     env = envs.wrap(given.task, given.setup.env, gamma=given.setup.algorithm.gamma)
     algorithm = make_algorithm(given, env.observation_space)
-    _init_from.apply(given, env, algorithm)
+    notes = _init_from.apply(given, env, algorithm)
     collector = make_collector(given, env, algorithm.act, reuse=False, algorithm=algorithm)
     loop = partial(on_policy, collector=collector)
     policy = make_policy(given, algorithm, collector)
-    return Job(algorithm=algorithm, loop=loop, parts={"collector": collector}, policy=policy)
+    parts = {"collector": collector}
+    return Job(algorithm=algorithm, loop=loop, parts=parts, policy=policy, notes=notes)
