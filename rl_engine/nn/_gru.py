@@ -10,6 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rl_engine.ops._compiled_guard import guard
+from rl_engine.ops._derivatives import refuse_second_order, refuse_transforms
+
+_NAME = "The agents' GRU"
+
 
 class GRU(nn.Module):
     """`torch.nn.GRUCell` without its input layer."""
@@ -28,7 +33,9 @@ class GRU(nn.Module):
         cleared before each step that `starts [L, M]` marks.
         """
         kept = (~starts)[..., None].to(inputs.dtype)
-        return _Scan.apply(inputs, self.weight, self.bias, state.detach(), kept)
+        trained = inputs, self.weight, self.bias
+        refuse_transforms(_NAME, *trained)
+        return guard(_Scan.apply(*trained, state.detach(), kept), *trained, first_order=_NAME)
 
 
 class _Scan(torch.autograd.Function):
@@ -53,8 +60,8 @@ class _Scan(torch.autograd.Function):
         return after
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order(_NAME, upstream)
         weight, gates, before, candidates, kept = ctx.saved_tensors
         size = weight.shape[1]
         reset, update, recalled = gates.split(size, 2)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from rl_engine.nn.world.layers import BlockGRU, NormedMLP, weights
 from rl_engine.ops import _checks as check
+from rl_engine.ops._derivatives import transformed
 
 
 def unimix(logits: Tensor, share: float = 0.01) -> Tensor:
@@ -24,7 +25,7 @@ def sample_one_hot(probs: Tensor, uniform: Tensor) -> Tensor:
     chosen = torch.searchsorted(fixed.cumsum(-1), uniform, right=True)
     chosen.clamp_(max=probs.shape[-1] - 1)  # Rounding may leave the total just short of 1.
     drawn = torch.zeros_like(fixed).scatter_(-1, chosen, 1.0)
-    return drawn + (probs - fixed) if probs.requires_grad else drawn
+    return drawn + (probs - fixed) if probs.requires_grad or transformed() else drawn
 
 
 def kl_loss(
