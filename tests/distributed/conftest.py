@@ -47,8 +47,10 @@ def ray_cluster():
     from tests.distributed.rays import require_loopback_only
 
     require_loopback_only()
-    with cluster() as ray:
-        yield ray
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_AUTH_MODE", "disabled")  # A local cluster must have a token even so.
+        with cluster() as ray:
+            yield ray
 
 
 @pytest.fixture(scope="session", params=list(databases.KINDS))

@@ -1,13 +1,18 @@
 """`rl-engine train --collectors` in real processes, which are stopped in every way."""
 
+import os
 import signal
 import socket
+import subprocess
+import sys
 
 import psutil
 import pytest
 
 import rl_engine
 from rl_engine.cli import main
+from rl_engine.distributed.ray import cluster
+from rl_engine.errors import UserError
 from rl_engine.replay import Replay, ReplayConfig
 from rl_engine.runs import RunFolder
 from tests.distributed import numbered
@@ -108,6 +113,24 @@ def test_a_bad_setting_is_named(arguments, message, tmp_path, capsys):
     train = ["train", "ppo", "--env", "CartPole-v1", "--out", str(tmp_path / "run")]
     assert main([*train, *arguments.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_local_cluster_turns_away_a_client_without_its_token(ray_cluster):
+    address = ray_cluster.get_runtime_context().gcs_address
+    code = f"from ray._raylet import GcsClient; GcsClient({address!r}).internal_kv_keys(b'', None)"
+
+    def join(**variables):
+        command, env = [sys.executable, "-c", code], os.environ | variables
+        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=200)
+
+    assert join().returncode == 0
+    assert "AuthenticationError" in join(RAY_AUTH_MODE="disabled", RAY_AUTH_TOKEN="").stderr
+
+
+def test_a_ray_that_is_too_old_is_refused(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "2.59.1")
+    with pytest.raises(UserError, match=r"Ray 2\.60 or later.* 2\.59\.1 is installed"), cluster():
+        pass
 
 
 def test_an_address_where_nothing_answers_is_named(tmp_path):

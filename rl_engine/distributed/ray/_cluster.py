@@ -1,5 +1,6 @@
 """Starts or joins Ray, and shuts down only what it started. Loads no torch."""
 
+import importlib.metadata
 import logging
 import os
 import secrets
@@ -11,12 +12,12 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from rl_engine.errors import UserError, require
+from rl_engine.errors import UserError, install_command, require
 
 _START = (
     "import sys; sys.path[:] = sys.argv[4:]; import rl_engine.distributed.ray._head as h; h.main()"
@@ -33,10 +34,17 @@ _LOCAL = {
 }
 _LONGEST_FOLDER = 24  # Ray makes sockets deep under it, whose paths may have 103 bytes
 _CONNECT_SECONDS = 10
+_OLDEST_RAY = (2, 60)
 
 
 def check_installed() -> None:
     require("ray", "ray", "this needs Ray")
+    version = importlib.metadata.version("ray")
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST_RAY:
+        raise UserError(
+            f"this needs Ray {_OLDEST_RAY[0]}.{_OLDEST_RAY[1]} or later, for its authentication, "
+            f"but {version} is installed. Run: {install_command('ray')}"
+        )
 
 
 @contextmanager
@@ -154,19 +162,23 @@ def _local_head() -> Iterator[str]:
 
 @contextmanager
 def _own_token() -> Iterator[None]:
-    """A new secret for Ray's authentication, which keeps the machine's other users out."""
+    """Turns on Ray's authentication, which keeps the machine's other users out."""
 
-    def forget() -> None:
-        with suppress(KeyError, AttributeError):  # Ray is not loaded, or is too old to have tokens
-            sys.modules["ray._raylet"].AuthenticationTokenLoader.instance().reset_cache()
+    def reload() -> None:
+        if raylet := sys.modules.get("ray._raylet"):  # It reads both variables only once.
+            raylet.Config.initialize("")
+            raylet.AuthenticationTokenLoader.instance().reset_cache()
 
-    if "RAY_AUTH_TOKEN" in os.environ:
-        yield
-        return
-    os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
-    forget()
+    before = {name: os.environ.get(name) for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN")}
+    os.environ["RAY_AUTH_MODE"] = "token"
+    os.environ["RAY_AUTH_TOKEN"] = before["RAY_AUTH_TOKEN"] or secrets.token_hex(32)
+    reload()
     try:
         yield
     finally:
-        os.environ.pop("RAY_AUTH_TOKEN", None)
-        forget()
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        reload()
