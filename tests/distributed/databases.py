@@ -89,7 +89,7 @@ class Server:
 class Redis(Server):
     def __init__(self, folder):
         super().__init__(folder)
-        self.tls_port = free_port()
+        self.tls_port, self.options = free_port(), []
         self.back_up("empty")
 
     def url_with(self, password=ESCAPED, trusted=None):
@@ -103,6 +103,7 @@ class Redis(Server):
             *("--dir", self.data, "--save", "", "--appendonly", "yes", "--requirepass", PASSWORD),
             *("--tls-port", self.tls_port, "--tls-auth-clients", "no"),
             *("--tls-cert-file", self.certificate, "--tls-key-file", self.pem),
+            *self.options,
         ]
 
 
@@ -126,6 +127,7 @@ class Mongo(Server):
             *("--dbpath", self.data, "--auth", "--quiet", "--wiredTigerCacheSizeGB", "0.25"),
             *("--wiredTigerEngineConfigString", "log=(prealloc=false,file_max=10MB)"),
             *("--setParameter", "diagnosticDataCollectionEnabled=false"),
+            *("--setParameter", "enableTestCommands=1"),  # so that it can be told to fail
             *("--tlsMode", "allowTLS", "--tlsCertificateKeyFile", self.pem),
             *("--tlsCAFile", self.certificate, "--tlsAllowConnectionsWithoutCertificates"),
         ]

@@ -126,7 +126,11 @@ def test_a_name_has_one_trainer_and_samplers_follow_it_to_a_new_run(fleet):
     assert "has a trainer" in fleet.tell("delete", code=2)
     assert "observation space" in fleet.sample("MountainCarContinuous-v0").finish(2)
     kill(first)
-    assert "replacing the run" in fleet.train("td3", ENV, f"--steps 512 {TINY}").finish()
+    held = sum(fleet.store.backlog())
+    assert "trajectories of an unfinished run" in fleet.train("td3", ENV, TINY).finish(2)
+    assert sum(fleet.store.backlog()) >= held > 0
+    fleet.tell("delete")
+    fleet.train("td3", ENV, f"--steps 512 {TINY}").finish()
     assert "for td3" in sampler.finish()
 
 

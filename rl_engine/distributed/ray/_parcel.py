@@ -63,8 +63,15 @@ def wrap(content: Any, what: str, remedy: str) -> Parcel:
 def unwrap(parcel: Parcel, stack: ExitStack, what: str) -> tuple[Any, Callable[[Any], Any]]:
     """The content, and a function that gives a `file.py:name` in it its place on this machine.
 
-    A machine's own copy of a file comes first, as its data may lie beside it.
+    A machine's own copy of a file comes first, as its data may lie beside it. It must be the same
+    as the trainer's.
     """
+    for origin, content in parcel.files.values():
+        if os.path.isfile(origin) and Path(origin).read_bytes() != content:
+            raise UserError(
+                f"a worker cannot load {what}: its copy of {origin} differs from the one that the "
+                "trainer started with. Give every node the same file"
+            )
     sys.path += [x for x in parcel.search_path if x not in sys.path and os.path.isdir(x)]
     copies: dict[str, Path] = {}
     if not all(os.path.isfile(origin) for origin, _ in parcel.files.values()):

@@ -21,6 +21,8 @@ class Account:
         # The sizes by key of those in no checkpoint, then of those in one.
         self._ages: list[dict[str, int]] = [{} for _ in range(copies)]
         self._bytes = 0
+        self.short_of_room = False
+        """Whether the database itself has run out, before the backlog's own limits."""
         self._room = (config.backlog - config._waiting_limit) // copies
         self._byte_room = config.backlog_mb * 2**20 / copies
 
@@ -42,7 +44,7 @@ class Account:
     @property
     def full(self) -> bool:
         """Whether the backlog has no room for one more, until there is a checkpoint."""
-        return self.unsaved >= self._room or self._bytes >= self._byte_room
+        return self.short_of_room or self.unsaved >= self._room or self._bytes >= self._byte_room
 
     def add(self, key: str, size: int) -> None:
         self._ages[0][key] = size
@@ -54,7 +56,7 @@ class Account:
             self.safe.add(key)
             self.owed.append(key)
         self._ages.insert(0, {})
-        self._bytes = 0
+        self._bytes, self.short_of_room = 0, False
 
     def settle(self) -> None:
         """Counts all as safe, when no further checkpoint will come."""

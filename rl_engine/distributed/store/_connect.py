@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from importlib import import_module
 
 from rl_engine.distributed.store import _address
-from rl_engine.distributed.store.protocol import Store, Unreachable
+from rl_engine.distributed.store.protocol import Full, Store, Unreachable
 from rl_engine.errors import UserError, require
 
 DEFAULT_NAME = "default"
@@ -30,18 +30,23 @@ def check_name(name: str) -> None:
 
 
 @contextmanager
-def translating(url: str, passes: Callable[[Exception], bool]) -> Iterator[None]:
-    """Turns a client's errors into `Unreachable`, if they may pass, or else `UserError`."""
+def translating(
+    url: str, passes: Callable[[Exception], bool], is_full: Callable[[Exception], bool]
+) -> Iterator[None]:
+    """Turns a client's errors into `Full`, `Unreachable` if they may pass, or else `UserError`."""
     try:
         yield
         return
-    except UserError:
+    except (UserError, Full):
         raise
     except Exception as error:  # for a bad option in a URL, the clients raise all sorts
         cause = _address.scrubbed(error, url)
+        full = is_full(error)
         retry = passes(error) and "CERTIFICATE_VERIFY_FAILED" not in str(error)
     # Out here, the new error does not carry the client's, which may quote the URL.
     shown = _address.conceal(url)
+    if full:
+        raise Full(f"store {shown} is full: {cause}") from None
     if retry:
         raise Unreachable(f"cannot reach {shown}: {cause}") from None
     raise UserError(f"cannot use store {shown}: {cause}") from None

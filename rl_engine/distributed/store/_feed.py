@@ -5,6 +5,7 @@ import logging
 import time
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from rl_engine.distributed._messages import Trajectory, Weights
@@ -16,7 +17,7 @@ from rl_engine.distributed.store._ledger import Ledger
 from rl_engine.distributed.store._tenure import Tenure
 from rl_engine.distributed.store._waiting import Backoff, Outages, within
 from rl_engine.distributed.store.config import StoreConfig
-from rl_engine.distributed.store.protocol import MAX_BYTES, Store
+from rl_engine.distributed.store.protocol import MAX_BYTES, Full, Store
 from rl_engine.errors import UserError
 from rl_engine.runs import printable, stop
 
@@ -51,7 +52,7 @@ class StoreFeed:
         self._counts = {"trajectories": 0, "set_aside": 0, "repeats": 0}
         self._tenure: Tenure | None = None
         self._outages, self._recovered = Outages(), 0
-        self._has_checkpoint = False
+        self._has_checkpoint = self._room_is_wanted = False
         self._published, self._publish_at, self._poll_at = -1, 0.0, 0.0
         self._waited = 0.0
         self._score: _notes.Score | None = None
@@ -82,6 +83,11 @@ class StoreFeed:
                     if found := self._store.peek():
                         if trajectory := self._admit(*found):
                             return [trajectory]
+                        continue
+                    if self._room_is_wanted:  # and all is read, so a checkpoint frees the most
+                        self._store.post({"full": None})
+                        self._room_is_wanted = False
+                        self._account.short_of_room = bool(self._account.held)
                         continue
                     if self._config.publish_every is None:  # there is time for it now
                         self._publish(weights)
@@ -118,7 +124,8 @@ class StoreFeed:
             self._attend(weights)
             if all(x.isfinite().all() for x in weights.network.values()):
                 self._publish(weights)
-            self._store.post({"beat": None} | ({"signal": "stop"} if finished else {}))
+            ended = {"signal": "stop", "finished": True}
+            self._store.post({"beat": None} | (ended if finished else {}))
 
         try:
             within(self._config.connect_seconds, leave)
@@ -157,7 +164,8 @@ class StoreFeed:
         self._publish(weights)
         self._acknowledge()
         self._rewind()
-        tenure.post(self._progress(weights), run=tenure.run._asdict(), signal=self.signal)
+        run = tenure.run._asdict()
+        tenure.post(self._progress(weights), run=run, signal=self.signal, finished=None)
 
     def _attend(self, weights: Weights) -> None:
         """Reads the signals, and mends whatever a restart of the database has undone."""
@@ -172,6 +180,7 @@ class StoreFeed:
                 if outages > self._recovered:  # a take may have been done, and its answer lost
                     self._rewind()
                 self.signal = str(notes.get("signal"))
+                self._room_is_wanted = "full" in notes
                 self._score = _notes.score_of(notes.get("validation"))
                 tenure.post(self._progress(weights))
             self._recovered, self._poll_at = outages, time.monotonic() + _POLL_SECONDS
@@ -223,7 +232,8 @@ class StoreFeed:
     def _set_aside(self, key: str, payload: bytes, reason: str) -> None:
         count = self._counts["set_aside"] + 1
         name = f"aside/{(count - 1) % _KEPT_ASIDE}"
-        self._store.publish(name, count, payload[:MAX_BYTES])
+        with suppress(Full):  # Waiting for room would keep the trainer from making any.
+            self._store.publish(name, count, payload[:MAX_BYTES])
         self._store.post({name: {"key": key, "reason": reason}})
         if count <= _KEPT_ASIDE or count.bit_count() == 1:
             _log.warning(printable(f"set aside trajectory {key} ({count} so far): {reason}"))

@@ -26,11 +26,14 @@ _TIMEOUTS = {
 }
 # What a server answers while it shuts down, or hands over to another.
 _PASSING_CODES = {6, 7, 89, 91, 189, 262, 9001, 10107, 11600, 11602, 13435, 13436}
+_PASSING_CODES |= {112, 146, 365}  # WriteConflict, ExceededMemoryLimit, TemporarilyUnavailable
+_FULL_CODES = {371, 14031}  # UserWritesBlocked, as a host does to a full disk, and OutOfDiskSpace
 
 
 class MongoStore(Store):
     def __init__(self, url: str, name: str) -> None:
         self._url, self._run, self._indexed = url, name, False
+        self._has_put = False
         timeouts: Any = {k: v for k, v in _TIMEOUTS.items() if f"{k.lower()}=" not in url.lower()}
         with self._errors():
             self._client: Any = pymongo.MongoClient(url, connect=False, **timeouts)
@@ -42,7 +45,7 @@ class MongoStore(Store):
 
     def put(self, key: str, payload: bytes, limit: int) -> bool:
         check_size("a trajectory", payload)
-        own = self._id(key)
+        own, self._has_put = self._id(key), True
         with self._errors():
             self._index()
             if self._queue.count_documents(self._waiting) >= limit:
@@ -149,6 +152,12 @@ class MongoStore(Store):
                 collection.delete_many({"run": self._run})
 
     def close(self) -> None:
+        if self._has_put:
+            # A sampler that has left cannot send again. This write changes nothing, but returns
+            # only once all earlier ones are on the disk.
+            durable = self._queue.with_options(write_concern=pymongo.WriteConcern(j=True))
+            with suppress(errors.PyMongoError):
+                durable.delete_one({"_id": self._run})
         self._client.close()
 
     def _id(self, name: str) -> str:
@@ -185,7 +194,14 @@ class MongoStore(Store):
         return b"".join(part for part in parts if isinstance(part, bytes))
 
     def _errors(self) -> AbstractContextManager[None]:
-        return translating(self._url, _passes)
+        return translating(self._url, _passes, _is_full)
+
+
+def _is_full(error: Exception) -> bool:
+    return isinstance(error, errors.OperationFailure) and (
+        error.code in _FULL_CODES
+        or "space quota" in str(error)  # Atlas has one code for all errors
+    )
 
 
 def _passes(error: Exception) -> bool:

@@ -6,6 +6,8 @@
 | beat | a count that moves while the trainer lives |
 | progress | the trainer's counts |
 | signal | pause, resume or stop |
+| full | set by a sampler that the database has no room for, and cleared by the trainer |
+| finished | set once the run has reached its end |
 | validation, kept/N | the latest score, and that of the weights kept at N steps |
 | aside/N | the key of a trajectory that was set aside, and why |
 

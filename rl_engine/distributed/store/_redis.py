@@ -1,18 +1,29 @@
-"""A store in Redis. Each call is one script or one transaction, and so one step."""
+"""A store in Redis. Each call is one command or one script, and so one step.
 
+A Redis at its `maxmemory` refuses whatever may add data, and any transaction. The trainer must
+still get through, since only it can free the room. So there are no transactions, and a script that
+replaces a value deletes it first, after which Redis lets the script finish.
+"""
+
+import functools
+import itertools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import redis
 from redis.backoff import NoBackoff
+from redis.exceptions import MasterDownError
 from redis.retry import Retry
 
+from rl_engine.distributed.store import _address
 from rl_engine.distributed.store._connect import CONNECT_SECONDS, REPLY_SECONDS, translating
-from rl_engine.distributed.store.protocol import Backlog, Store, check_size
+from rl_engine.distributed.store.protocol import Backlog, Full, Store, check_size
+from rl_engine.errors import UserError
 
-# Both take the hash of payloads, then all held keys and the waiting ones, scored by arrival.
+# These take the hash of payloads, then all held keys and the waiting ones, scored by arrival.
 _PUT = """
 if redis.call('HEXISTS', KEYS[1], ARGV[1]) == 1 then return 1 end
 if redis.call('ZCARD', KEYS[3]) >= tonumber(ARGV[3]) then return 0 end
@@ -32,6 +43,47 @@ while true do
   redis.call('ZREM', KEYS[3], key)
 end
 """
+_REWIND = """
+redis.call('DEL', KEYS[3])
+redis.call('ZUNIONSTORE', KEYS[3], 1, KEYS[2])
+"""
+_ACKNOWLEDGE = """
+for _, key in ipairs(ARGV) do
+  redis.call('HDEL', KEYS[1], key)
+  redis.call('ZREM', KEYS[2], key)
+  redis.call('ZREM', KEYS[3], key)
+end
+"""
+_COUNT = "return {redis.call('ZCARD', KEYS[3]), redis.call('ZCARD', KEYS[2])}"
+
+# These take the hashes of published payloads and of their versions. A new name needs room.
+_PUBLISH = """
+if redis.call('HEXISTS', KEYS[1], ARGV[1]) == 1 then
+  redis.call('HDEL', KEYS[1], ARGV[1])
+  redis.call('HDEL', KEYS[2], ARGV[1])
+end
+if ARGV[3] then
+  redis.call('HSET', KEYS[1], ARGV[1], ARGV[3])
+  redis.call('HSET', KEYS[2], ARGV[1], ARGV[2])
+end
+"""
+_FETCH = """
+local version = redis.call('HGET', KEYS[2], ARGV[1])
+if not version or version == ARGV[2] then return {} end
+local payload = redis.call('HGET', KEYS[1], ARGV[1])
+return payload and {version, payload} or {}
+"""
+
+# This takes the hash of notes, then each name with its text, which is empty to delete it.
+_POST = """
+for i = 1, #ARGV, 2 do
+  redis.call('HDEL', KEYS[1], ARGV[i])
+  if ARGV[i + 1] ~= '' then redis.call('HSET', KEYS[1], ARGV[i], ARGV[i + 1]) end
+end
+"""
+# A server is read-only during a failover, busy while it runs another's long script, and refuses
+# writes while it cannot save to its disk or reach its replicas.
+_PASSING = re.compile(r"\b(BUSY|READONLY|MISCONF|NOREPLICAS|MASTERDOWN)\b")
 
 
 class RedisStore(Store):
@@ -39,8 +91,9 @@ class RedisStore(Store):
         self._url = url
         parts = ("payloads", "held", "waiting", "published", "versions", "notes")
         self._keys = [f"rl-engine:{{{name}}}:{part}" for part in parts]
-        self._payloads, self._held, self._waiting = self._queue = self._keys[:3]
-        self._published, self._versions, self._notes = self._keys[3:]
+        self._queue, self._published, self._notes = self._keys[:3], self._keys[3:5], self._keys[5]
+        self._held, self._waiting = self._queue[1:]
+        self._checked = False
         with self._errors():
             self._client: Any = redis.Redis.from_url(
                 url,
@@ -50,17 +103,21 @@ class RedisStore(Store):
             )
             # A URL's options outrank the keywords, and other programs may want text from this one.
             self._client.connection_pool.connection_kwargs["decode_responses"] = False
-            self._put, self._peek = map(self._client.register_script, (_PUT, _PEEK))
+        self._script = functools.cache(self._client.register_script)
 
     def put(self, key: str, payload: bytes, limit: int) -> bool:
         check_size("a trajectory", payload)
-        with self._errors():
-            return bool(self._put(self._queue, [key, payload, limit]))
+        try:
+            return bool(self._run(_PUT, self._queue, key, payload, limit))
+        except Full:
+            self._ask_for_room("a trajectory", payload)
+            if not any(self.backlog()):  # The room is not this run's to free.
+                raise
+            return False
 
     def peek(self) -> tuple[str, bytes] | None:
-        with self._errors():
-            found = self._peek(self._queue)
-            return (found[0].decode(), found[1]) if found else None
+        found = self._run(_PEEK, self._queue)
+        return (found[0].decode(), found[1]) if found else None
 
     def take(self, keys: Sequence[str]) -> None:
         if keys:
@@ -68,14 +125,11 @@ class RedisStore(Store):
                 self._client.zrem(self._waiting, *keys)
 
     def rewind(self) -> None:
-        with self._errors():
-            self._client.zunionstore(self._waiting, [self._held])
+        self._run(_REWIND, self._queue)
 
     def acknowledge(self, keys: Sequence[str]) -> None:
         if keys:
-            with self._errors():
-                step = self._client.pipeline().hdel(self._payloads, *keys)
-                step.zrem(self._held, *keys).zrem(self._waiting, *keys).execute()
+            self._run(_ACKNOWLEDGE, self._queue, *keys)
 
     def missing(self, keys: Sequence[str]) -> list[str]:
         if not keys:
@@ -85,40 +139,31 @@ class RedisStore(Store):
         return [key for key, place in zip(keys, places, strict=True) if place is None]
 
     def backlog(self) -> Backlog:
-        with self._errors():
-            waiting, held = self._client.pipeline().zcard(self._waiting).zcard(self._held).execute()
+        waiting, held = self._run(_COUNT, self._queue)
         return Backlog(waiting, held - waiting)
 
     def publish(self, name: str, version: int, payload: bytes | None) -> None:
-        check_size(name, payload or b"")
-        with self._errors():
-            step = self._client.pipeline()
-            if payload is None:
-                step.hdel(self._published, name).hdel(self._versions, name)
-            else:
-                step.hset(self._published, name, payload).hset(self._versions, name, version)
-            step.execute()
+        if payload is None:
+            self._run(_PUBLISH, self._published, name)
+            return
+        check_size(name, payload)
+        try:
+            self._run(_PUBLISH, self._published, name, version, payload)
+        except Full:
+            self._ask_for_room(name, payload)
+            raise
 
     def fetch(self, name: str, known: int | None = None) -> tuple[int, bytes] | None:
-        with self._errors():
-            if known is not None and self._client.hget(self._versions, name) == b"%d" % known:
-                return None
-            step = self._client.pipeline().hget(self._versions, name).hget(self._published, name)
-            version, payload = step.execute()
-            return None if version is None or payload is None else (int(version), payload)
+        found = self._run(_FETCH, self._published, name, "" if known is None else known)
+        return (int(found[0]), found[1]) if found else None
 
     def post(self, notes: Mapping[str, Any]) -> None:
-        texts = {name: json.dumps(value) for name, value in notes.items() if value is not None}
-        with self._errors():
-            step = self._client.pipeline()
-            if texts:
-                step.hset(self._notes, mapping=texts)
-            if gone := notes.keys() - texts.keys():
-                step.hdel(self._notes, *gone)
-            step.execute()
+        texts = {name: "" if value is None else json.dumps(value) for name, value in notes.items()}
+        self._run(_POST, [self._notes], *itertools.chain(*texts.items()))
 
     def notes(self) -> dict[str, Any]:
         with self._errors():
+            self._check_version()
             texts = self._client.hgetall(self._notes)
         notes = {}
         for name, text in texts.items():
@@ -133,13 +178,45 @@ class RedisStore(Store):
     def close(self) -> None:
         self._client.close()
 
+    def _run(self, script: str, keys: Sequence[str], *arguments: Any) -> Any:
+        with self._errors():
+            return self._script(script)(keys, arguments)
+
+    def _ask_for_room(self, name: str, payload: bytes) -> None:
+        """Sets the note that the trainer looks for, or raises if no room could be enough."""
+        with self._errors(), suppress(redis.ResponseError):  # A host may forbid INFO.
+            memory = self._client.info("memory")
+            most = memory.get("maxmemory", 0)
+            if 0 < most < len(payload) + memory.get("used_memory_startup", 0):
+                raise UserError(
+                    f"{name} takes {len(payload) / 2**20:,.1f} MiB, which can never fit in the "
+                    f"store's maxmemory of {most / 2**20:,.1f} MiB. Raise that setting of Redis"
+                )
+        self.post({"full": True})
+
+    def _check_version(self) -> None:
+        """Tries the newest command that the store uses. Every client begins by reading notes."""
+        try:
+            if not self._checked:
+                self._client.zmscore(self._held, [""])
+        except redis.ResponseError as error:
+            if "unknown command" not in str(error):
+                raise
+            raise UserError(
+                f"store {_address.conceal(self._url)} is too old: it must be Redis 6.2 or later"
+            ) from None
+        self._checked = True
+
     def _errors(self) -> AbstractContextManager[None]:
-        return translating(self._url, _passes)
+        return translating(self._url, _passes, _is_full)
+
+
+def _is_full(error: Exception) -> bool:
+    return "used memory > 'maxmemory'" in str(error)  # Redis 6 wraps a script's errors in its own.
 
 
 def _passes(error: Exception) -> bool:
     if isinstance(error, redis.AuthenticationError):
         return False
-    # A server is read-only during a failover, and busy while it runs another's long script.
-    passing = (redis.ConnectionError, redis.TimeoutError, redis.ReadOnlyError)
-    return isinstance(error, passing) or str(error).startswith("BUSY")
+    passing = (redis.ConnectionError, redis.TimeoutError, redis.ReadOnlyError, MasterDownError)
+    return isinstance(error, passing) or bool(_PASSING.search(str(error)))

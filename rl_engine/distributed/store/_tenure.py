@@ -1,6 +1,5 @@
 """A trainer's hold on a run's name: claiming it, showing that it lives, and giving it up."""
 
-import logging
 import threading
 import time
 from collections.abc import Mapping
@@ -11,8 +10,6 @@ from rl_engine.distributed.store import _notes
 from rl_engine.distributed.store.config import StoreConfig
 from rl_engine.distributed.store.protocol import Store, Unreachable
 from rl_engine.errors import UserError
-
-_log = logging.getLogger(__name__)
 
 
 class Tenure:
@@ -68,6 +65,10 @@ class Tenure:
                 "another --run-name, or fetch them with `rl-engine store best` and then run "
                 "`rl-engine store delete`"
             )
-        if notes.get("signal") != "stop" and (held := sum(self._store.backlog())):
-            _log.warning("replacing %s, and dropping its %d trajectories", self._where, held)
+        if "finished" not in notes and (held := sum(self._store.backlog())):
+            raise UserError(
+                f"{self._where} holds {held} trajectories of an unfinished run. Choose another "
+                "--run-name, continue that run with `rl-engine resume`, or drop them with "
+                "`rl-engine store delete`"
+            )
         self._store.clear()

@@ -14,6 +14,10 @@ class Unreachable(ConnectionError):
     """The database did not answer. The call may have taken effect, and is safe to repeat."""
 
 
+class Full(Unreachable):
+    """The database has no room for a write, until some is freed."""
+
+
 class Backlog(NamedTuple):
     waiting: int
     taken: int
@@ -28,7 +32,11 @@ class Store(Protocol):
     """
 
     def put(self, key: str, payload: bytes, limit: int) -> bool:
-        """Add a trajectory, unless `limit` are waiting. True if the store now holds this key."""
+        """Add a trajectory, unless `limit` are waiting. True if the store now holds this key.
+
+        It is also turned down if the database needs the room of this run's earlier trajectories.
+        The note "full" is then set, which asks the trainer to acknowledge them.
+        """
         ...
 
     def peek(self) -> tuple[str, bytes] | None:
