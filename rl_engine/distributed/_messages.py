@@ -1,6 +1,6 @@
 """What passes between a trainer and its samplers, whatever carries the bytes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -49,6 +49,8 @@ class Trajectory(NamedTuple):
     """`[T, B, ...]`, as a `Collector` gives it."""
     statistics: Statistics
     """Of this batch alone."""
+    sums: Sequence[float] = ()
+    """Of the returns and of the lengths of all its episodes. Stored trajectories may lack it."""
 
     @property
     def width(self) -> int:
@@ -69,7 +71,10 @@ class Trajectory(NamedTuple):
         lead = leaves["batch.starts"].shape
         if len(lead) != 2 or not lead.numel() or any(x.shape[:2] != lead for x in leaves.values()):
             raise PayloadError("its batch is not [T, B, ...] throughout")
-        numbers = all(isinstance(x, int | float) for x in found.returns + found.lengths)
+        if not isinstance(found.sums, list | tuple) or len(found.sums) not in (0, 2):
+            raise PayloadError("its sums are not those of returns and lengths")
+        scores = *found.returns, *found.lengths, *found.sums
+        numbers = all(isinstance(x, int | float) for x in scores)
         if not numbers or not len(found.returns) == len(found.lengths) == min(found.episodes, 20):
             raise PayloadError("its returns and lengths are not those of its episodes")
         return found
@@ -77,9 +82,10 @@ class Trajectory(NamedTuple):
 
 def _read(kind: Any, data: bytes, types: Mapping[str, type]) -> Any:
     tree, meta = decode(data)
-    rest = set(kind._fields) - types.keys()
+    rest = set(kind._fields) - types.keys() - kind._field_defaults.keys()
     fits = isinstance(tree, dict) and tree.keys() == rest
     fits = fits and all(isinstance(part, dict) for part in tree.values())
     if not fits or any(type(meta.get(name)) is not wanted for name, wanted in types.items()):
         raise PayloadError(f"not the {kind.__name__.lower()} of this rl-engine")
-    return kind(**tree, **{name: meta[name] for name in types})
+    named = [*types, *(name for name in kind._field_defaults if name in meta)]
+    return kind(**tree, **{name: meta[name] for name in named})

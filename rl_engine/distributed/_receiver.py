@@ -13,7 +13,6 @@ from rl_engine.distributed._messages import Trajectory, Weights
 from rl_engine.distributed._sampler import acting_network
 from rl_engine.distributed._statistics import SharedMoments
 from rl_engine.envs import Env, EpisodeTally
-from rl_engine.envs._tally import WINDOW
 
 
 class Feed(Protocol):
@@ -119,7 +118,10 @@ class Receiver:
             for order, t in enumerate(trajectories)
             for i, (gain, length) in enumerate(zip(t.returns, t.lengths, strict=True))
         )
-        tally = self.episodes
-        tally.episodes += sum(trajectory.episodes for trajectory in trajectories)
-        tally.recent_returns = (tally.recent_returns + [x[2] for x in ended])[-WINDOW:]
-        tally.recent_lengths = (tally.recent_lengths + [x[3] for x in ended])[-WINDOW:]
+        totals = [
+            (t.episodes, *t.sums) if t.sums else (len(t.returns), sum(t.returns), sum(t.lengths))
+            for t in trajectories
+        ]
+        self.episodes.episodes += sum(trajectory.episodes for trajectory in trajectories)
+        returns, lengths = [x[2] for x in ended], [x[3] for x in ended]
+        self.episodes._add(returns, lengths, [sum(x) for x in zip(*totals, strict=True)])

@@ -110,8 +110,8 @@ class Sampler:
         latest = slice(len(tally.recent_returns) - min(ended, WINDOW), None)
         episodes = ended, tally.recent_returns[latest], tally.recent_lengths[latest]
         self.sequence += 1
-        added = self._moments.since(before)
-        return Trajectory(self.name, self.sequence - 1, self.version, *episodes, batch, added)
+        added, sums = self._moments.since(before), tally._take_totals()[1:]
+        return Trajectory(self.name, self.sequence - 1, self.version, *episodes, batch, added, sums)
 
     def policy(self) -> Policy:
         """By the loaded weights, to be evaluated in `task`."""

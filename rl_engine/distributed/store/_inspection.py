@@ -58,7 +58,7 @@ class Inspector:
         _compare(_forms(found.statistics, lead=0), self._statistics)
         arrays = {name: _array(x) for name, x in named_leaves(batch, "").items()}
         statistics = {k: _array(x) for k, x in named_leaves(found.statistics, "statistics").items()}
-        scores = {"returns": np.array(found.returns + found.lengths, np.float64)}
+        scores = {"returns": np.array([*found.returns, *found.lengths, *found.sums], np.float64)}
         for name, x in (arrays | statistics | scores).items():
             if x.dtype.kind == "f" and not _layout.all_finite(x):
                 raise PayloadError(f"{name} holds NaN or infinity")
