@@ -176,8 +176,8 @@ class RolloutConfig(LoopConfig):
     """With tools or an environment, the most times that the model speaks in one completion."""
     tool_timeout: float | None = 30.0
     """Seconds that one call of a tool or an environment may take."""
-    tool_concurrency: int = 64
-    """Most such calls at once; with 1, plain functions run in order on the calling thread."""
+    tool_concurrency: int | None = None
+    """Run this many such calls at once, on threads; by default only async ones overlap."""
     max_tool_output: int = 2000
     """Characters of one call's output that the model is shown."""
 
