@@ -182,7 +182,7 @@ class Collector:
     def _answer(self, sample: Sample, episode: Episode, text: str) -> tuple[str, Any]:
         """A single turn without its reasoning: as text, and in the form of its prompt."""
         template, prompt = self._codec.template, episode.prompt
-        cut = sample.finish_reason == "length"
+        cut = self._codec.is_cut(sample, text)
         if isinstance(prompt.row["prompt"], str):
             answer = template.read_text(text, prompt.text, cut=cut)
             return answer, answer

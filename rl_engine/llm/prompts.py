@@ -54,6 +54,7 @@ class Codec:
         self.tokenizer = tokenizer
         self.template = ChatTemplate(tokenizer, config._template_variables, tools)
         self._calls_unchecked, self._note_due = bool(tools), bool(self.template.renderer.source)
+        self._stop_strings = getattr(config, "stop_strings", ())
         self._skip = config.long_prompts == "skip"
         self._reported: set[str] = set()
         self._last_id = max(tokenizer.get_vocab().values())
@@ -112,10 +113,18 @@ class Codec:
         template = self.template
         return template.has_special_markup and (not is_text or template.is_formatted(prompt.text))
 
-    def read(self, sample: Sample, prompt: str) -> Reply:
-        """What the model said in the sample's last turn, which followed the text `prompt`."""
-        text = self.decode(sample.leaf.ids, special=self.template.reads_special)
-        return self.template.read(text, prompt, cut=sample.finish_reason == "length")
+    def read(self, sample: Sample, prompt: Prompt) -> Reply:
+        """What the model said in the last turn of a sample that may have several."""
+        template, given = self.template, sample.segments[-2]
+        before = self.decode(given.ids, special=True) if given.parent else prompt.text
+        if isinstance(prompt.row["prompt"], str) and not template.is_formatted(before):
+            before = template.reader.turn_so_far(before)
+        text = self.decode(sample.leaf.ids, special=template.reads_special)
+        return template.read(text, before, cut=self.is_cut(sample, text))
+
+    def is_cut(self, sample: Sample, text: str) -> bool:
+        """Whether the length limit or a user's stop string ended the turn whose text is given."""
+        return sample.finish_reason == "length" or any(s in text for s in self._stop_strings)
 
     def note_plain_text(self, prompt: str) -> None:
         """Say once that a model with a chat template is being given text without it."""

@@ -98,7 +98,7 @@ def _parsed(content: str, options: Any, head: re.Match[str], tools: Schemas) -> 
     field = {"content": content, "content_args": options, "transform": transform}
     spec = {"start_anchor": "\0", "fields": {"call": field}}
     try:
-        found = parse_response(body, spec, prefix="", tools=list(tools or ()))
+        found = parse_response(body, spec, prefix="", tools=[dict(tool) for tool in tools or ()])
     except (ValueError, KeyError):
         raise ValueError(UNREADABLE) from None
     return [_call(found.get("call") or {"name": name})], head.end()

@@ -1,4 +1,4 @@
-"""Keeps text from tools and environments from being read as a tokenizer's control tokens."""
+"""Tokenises text that continues other tokens, and keeps a tool's text from being control tokens."""
 
 from collections.abc import Callable
 from typing import Any
@@ -62,8 +62,11 @@ class Escaper:
         decode = self._tokenizer.decode
         if decode(line + alone) == decode(line) + text:
             return alone
-        joined = self._ids("\n" + text)
-        return joined[len(line) :] if joined[: len(line)] == line else alone
+        for lead in ("\n", "0"):  # One of the two does not merge with the text.
+            before, joined = self._ids(lead), self._ids(lead + text)
+            if joined[: len(before)] == before:
+                return joined[len(before) :]
+        return alone
 
     def _ids(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)

@@ -47,6 +47,8 @@ class ReplyReader:
 
         `cut` says that sampling stopped it short, and `clean` removes special tokens.
         """
+        if not self.needed:
+            return Reply(self._unpadded(clean(self.without_end(text))))
         content, reasoning, calls = self._split(self.without_end(text), self.opened(prompt), cut)
         # transformers' parser takes reasoning that was never closed for an answer.
         if self.has_own and (content.strip() or calls):
@@ -58,11 +60,8 @@ class ReplyReader:
             elif own is not None and len(own.calls) >= len(calls):
                 content, reasoning, calls = own.content, own.reasoning or reasoning, [*own.calls]
         content = clean(self._framing.sub("", content))
-        if reasoning is not None or calls or self._layout.framing:
-            content = content.strip()
-        else:
-            lead, trail = self._layout.padding
-            content = content.removeprefix(lead).removesuffix(trail)
+        has_parts = reasoning is not None or calls or self._layout.framing
+        content = content.strip() if has_parts else self._unpadded(content)
         return Reply(content, clean(reasoning or "").strip() or None, tuple(calls))
 
     def without_end(self, text: str) -> str:
@@ -79,6 +78,14 @@ class ReplyReader:
         # A tag before the header is in a user's words, such as "reason inside <think>".
         begun = prompt.rpartition(header)[2] if header and header in prompt else ""
         return prompt.rstrip().endswith(opening) or begun.rfind(opening) > begun.rfind(closing)
+
+    def turn_so_far(self, text: str) -> str:
+        """The end of a plain text that belongs to the model's turn: an opening of its reasoning."""
+        return self._reasoning.opening if self._reasoning and self.opened(text) else ""
+
+    def _unpadded(self, content: str) -> str:
+        lead, trail = self._layout.padding
+        return content.removeprefix(lead).removesuffix(trail)
 
     def _split(
         self, text: str, opened: bool, cut: bool

@@ -100,7 +100,7 @@ class ChatTemplate:
 
     def stop_ids(self, model: Any = None) -> list[int]:
         """The tokens that end a turn: the model's own, the tokenizer's EOS and the template's."""
-        ends = [ids[0] for ids in self._ends.values() if len(ids) == 1]
+        ends: list[Any] = [ids[0] for ids in self._ends.values() if len(ids) == 1]
         if model is not None:
             text_config = model.config.get_text_config()
             defaults = getattr(model, "generation_config", None) or text_config

@@ -157,9 +157,7 @@ class Episodes:
 
     def _answers(self, episode: Episode, sample: Sample) -> Task[list[Message]]:
         """The messages that answer the sample's last turn; none if that was its end."""
-        given = sample.segments[-2]
-        before = self._codec.decode(given.ids, True) if given.parent else episode.prompt.text
-        said = self._codec.read(sample, before)
+        said = self._codec.read(sample, episode.prompt)
         episode.messages.append(self._codec.template.message(said))
         episode.rewards.append(None)
         calls = said.calls if self._tools else ()

@@ -1,13 +1,16 @@
 """What is trained, what ends a turn and what rewards get, case by case."""
 
+import string
+
 import pytest
 import torch
-from tokenizers import processors
-from transformers import AutoModelForCausalLM, GenerationConfig
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
 from trl.chat_template_utils import add_response_schema, parse_response
 
 from rl_engine.errors import UserError
 from rl_engine.llm import DPOConfig, GRPOConfig, SFTConfig, SFTTrainer, evaluate
+from rl_engine.llm.chat_template import ChatTemplate
 from tests.llm import tiny
 from tests.llm.chat_template import real
 from tests.llm.chat_template.real import BOS, EOS, assistant, calling, user
@@ -38,6 +41,21 @@ def test_a_pair_follows_the_whole_prompt_when_the_template_moves_the_system_text
     assert texts(tokens, row, DPOConfig) == [(prompt, f" Pear{EOS}"), (prompt, f" Oak{EOS}")]
     begun = real.sampled(tokens, [EOS], [SYSTEM, CHAT[0], assistant("A")])
     assert begun["prompt"] == prompt + " A"
+
+
+def test_a_token_that_would_span_the_end_of_the_prompt_is_split_and_gains_no_space():
+    letters = ["\u2581", "\n\n", *sorted(set(string.printable))]
+    core = Tokenizer(models.BPE({token: i for i, token in enumerate(letters)}, [("\n", "\n")]))
+    core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    core.decoder = decoders.Metaspace(prepend_scheme="first")
+    source = real.SOURCES["qwen3_5_think"]
+    tokens = PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<|im_end|>", chat_template=source
+    )
+    prompt = tokens.apply_chat_template(CHAT[:1], add_generation_prompt=True)["input_ids"]
+    ids, begin = ChatTemplate(tokens).answer(CHAT, {})
+    assert ids[:begin] == prompt
+    assert tokens.decode(ids) == tokens.apply_chat_template(CHAT, tokenize=False)
 
 
 @pytest.mark.parametrize("mark", [{"weight": 0}, {"weight": 0.0}, {"train": False}])
@@ -121,6 +139,29 @@ def test_rewards_get_the_answer_apart_from_the_reasoning(name, turn, content, ki
     as_text = real.sampled(tokens, said, record["prompt"], max_new_tokens=limit)["seen"]["text"]
     keeps_tags = kind != "special" and "think>" in turn
     assert as_text == (turn.removesuffix(EOS) if keeps_tags else content)
+
+
+def test_a_stop_string_inside_the_reasoning_leaves_no_answer():
+    tokens = real.tokenizer("deepseek_r1_distill")
+    record = real.sampled(tokens, ["Maybe 41? No."], CHAT[:1], stop_strings=("41",))
+    assert record["seen"]["completion"] == [assistant("", reasoning_content="Maybe 41")]
+
+
+@pytest.mark.parametrize("prompt", [CHAT[:1], "Name a fruit."])
+def test_an_environment_gets_the_answer_alone(prompt):
+    actions = []
+
+    class Game:
+        def reset(self): ...
+
+        def step(self, action):
+            actions.append(action)
+            return "Again.", 0, False
+
+    tokens = add_response_schema(real.tokenizer("gemma4"))
+    turns = [GEMMA + "<channel|>42<turn|>"]
+    real.sampled(tokens, turns, prompt, environment=Game, max_turns=2)
+    assert actions == ["42"] * 4
 
 
 def test_tags_that_the_template_does_not_know_stay_in_the_answer():

@@ -148,8 +148,9 @@ def check_calls(name, tokens):
 
 @pytest.mark.parametrize("name", real.SOURCES)
 def test_a_template_is_read_or_listed_as_refused(name):
-    is_variant = re.search(r"_training|_v\d", name)
-    for kind in real.KINDS[: 1 if is_variant else None]:
+    # Each family meets every kind of tokenizer, and each of its variants one.
+    kinds = ["added"] if "_training" in name else ["special"]
+    for kind in kinds if re.search(r"_training|_v\d", name) else ["special", "bytes"]:
         tokens = real.tokenizer(name, kind)
         refused = check_answers(name, tokens) | check_calls(name, tokens)
         assert refused == {reason for reason, names in REFUSED.items() if name in names}
