@@ -8,6 +8,7 @@ import os
 from functools import partial
 from typing import Any, NamedTuple
 
+from rl_engine._fingerprint import fingerprints
 from rl_engine.errors import UserError
 from rl_engine.llm import turns
 from rl_engine.llm.collection import Collector
@@ -61,6 +62,7 @@ class FromRewards:
             "reward_names": self._rewards.names,
             "tools": interaction.tool_specs if interaction else [],
             "environment": interaction.environment_description if interaction else None,
+            "fingerprints": fingerprints(rewards=rewards, tools=tools, environment=environment),
             "workers": workers.description if workers else {},
         }
         if workers:
