@@ -157,14 +157,28 @@ def test_calls_of_different_samples_overlap_up_to_the_limit():
     assert max(most) == 3
 
 
+def test_by_default_plain_calls_run_on_this_thread_and_async_ones_overlap():
+    barrier = asyncio.Barrier(4)
+
+    def thread():
+        return threading.get_ident()
+
+    async def meet():
+        await barrier.wait()
+        return "met"
+
+    experience = collect([call("thread"), call("meet"), "done"], [thread, meet], group_size=4)
+    assert [outputs(experience, i) for i in range(4)] == [[str(threading.get_ident()), "met"]] * 4
+
+
 def test_a_tool_that_needs_the_main_thread_is_told_how_to_get_it():
     def alarm():
         signal.signal(signal.SIGALRM, signal.signal(signal.SIGALRM, signal.SIG_IGN))
         return "set"
 
     with pytest.raises(UserError, match="Set tool_concurrency to 1"):
-        collect([call("alarm"), "done"], [alarm])
-    assert outputs(collect([call("alarm"), "done"], [alarm], tool_concurrency=1)) == ["set"]
+        collect([call("alarm"), "done"], [alarm], tool_concurrency=2)
+    assert outputs(collect([call("alarm"), "done"], [alarm])) == ["set"]
 
 
 def test_output_is_bounded_and_must_be_text():
