@@ -61,7 +61,7 @@ def hashes(config: Mapping[str, Any]) -> dict[str, str]:
 
 
 def report_changes(old: Mapping[str, Any], new: Mapping[str, Any], *roles: str) -> None:
-    """Warn of each file of `new` whose hash is not the one in `old`, among `roles` or all."""
+    """Warn of each input of `new` whose hash is not the one in `old`, among `roles` or all."""
     known = _table(old.get("files"))
     for role, (name, find) in _hashable(new).items():
         wanted = role in known and (not roles or role.split()[0] in roles)
@@ -73,6 +73,16 @@ def report_changes(old: Mapping[str, Any], new: Mapping[str, Any], *roles: str) 
                 name,
                 known[role],
                 now,
+            )
+    before, after = (_table(config.get("fingerprints")) for config in (old, new))
+    for role in sorted(before.keys() & after.keys()):
+        if before[role] != after[role]:
+            _log.warning(
+                "the code or the values of the %s in memory have changed since the run was last "
+                "started (hash %.8s, now %.8s). They are used as they are now",
+                role,
+                before[role],
+                after[role],
             )
 
 

@@ -300,6 +300,16 @@ def test_a_changed_reward_model_or_chat_template_is_named(run):
     assert "chat template of" in said
 
 
+def test_a_changed_function_in_memory_is_named(tmp_path, caplog):
+    def signed(sign):
+        return lambda completion_ids: [sign * sum(ids) for ids in completion_ids]
+
+    for steps, sign in ((1, 1), (2, 1), (3, -1)):
+        assert "have changed" not in caplog.text
+        tiny.trainer(tmp_path / "run", rewards=[signed(sign)], steps=steps, resume=True).train()
+    assert "the rewards in memory have changed" in caplog.text
+
+
 def test_an_adapter_outlives_its_base(run):
     start = f"{GRPO} --reward judge.py:spread"
     run(start)
