@@ -1,7 +1,8 @@
 """The env of a run that learns from data: the user's, or else the one that the data names."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,11 @@ import gymnasium
 from rl_engine.datasets import Dataset
 from rl_engine.datasets._header import Header, read_header
 from rl_engine.datasets.dataset import _agreed
-from rl_engine.envs import _source  # noqa: F401  (it registers our own ids)
+from rl_engine.envs import EnvConfig, _source
 from rl_engine.errors import UserError
-from rl_engine.recipes import _saved, _setup
+from rl_engine.recipes import _saved, _setup, _task
 
 NO_ENV = "no env"
-_TASK = ("env_kwargs", "max_episode_steps", "frame_skip", "action_masks")
 _HARMLESS_WRAPPERS = ("RecordEpisodeStatistics", "RecordVideo", "HumanRendering")
 
 
@@ -29,19 +29,17 @@ def with_env(name: str, env: Any, given: Mapping[str, Any]) -> tuple[Any, dict[s
     if not data and not teacher:
         other = ", or --teacher, a run to distil" * ("teacher" in named.further)
         raise UserError(f"{name} needs --data, a Minari dataset's folder or id{other}")
-    taught = _task_of_run(teacher) if teacher else (None, {})
     if not data:
-        if env is None:
-            _admit_env(teacher)
-        if env is None and taught[0] is None:
+        if env is None and (env := _env_of_run(teacher)) is None:
             raise UserError(f"the run in {teacher} does not say where its env is. Give --env")
-        # In any env, an action has to last as long as the teacher expects.
-        kept = _TASK if env is None or env == taught[0] else ("frame_skip",)
-        return env or taught[0], {**{key: taught[1][key] for key in kept}, **given}
+        return env, _task.overridden(_task_of_run(teacher, env), given)
     headers = [read_header(source) for source in data]
     given = {"frame_skip": _frame_skip(headers), **given} if "frame_skip" not in given else given
     if env is not None:
-        return env, dict(given)
+        task = _task_of_data(headers, env, given)
+        if task is None:
+            task = _task_of_run(teacher, env) if teacher else {}
+        return env, _task.overridden(task, given)
     optional = named.family in ("cloning", "offline")
     unscored = optional and given.get("eval_every") == 0
     try:
@@ -52,11 +50,10 @@ def with_env(name: str, env: Any, given: Mapping[str, Any]) -> tuple[Any, dict[s
         env, task = None, {}
     if env is not None and unscored and not _serves(env, task, headers):
         env, task = None, {}
-    if env is None and teacher:
-        _admit_env(teacher)
-        env, task = taught
+    if env is None and teacher and (env := _env_of_run(teacher)):
+        task = _task_of_run(teacher, env)
     if env is not None:
-        return env, {**task, **given}
+        return env, _task.overridden(task, given)
     if not optional or given.get("eval_every") or given.get("stop_at_return") is not None:
         raise UserError(f"dataset {headers[0].name} names no Gymnasium env. Give --env")
     return stand_in(data), {**given, "eval_every": 0}
@@ -86,16 +83,42 @@ def _serves(name: str, task: Mapping[str, Any], headers: list[Header]) -> bool:
     return True
 
 
-def _task_of_run(folder: Any) -> tuple[str | None, dict[str, Any]]:
+def _env_of_run(folder: Any) -> str | None:
     run = Path(str(folder))
     saved = _saved.description(run)
-    settings = _saved.settings(saved, run).flat
-    return saved["env"], {name: settings[name] for name in _TASK}
+    _saved.admit(saved, run, "env")
+    return saved["env"]
 
 
-def _admit_env(teacher: Any) -> None:
-    run = Path(str(teacher))
-    _saved.admit(_saved.description(run), run, "env")
+def _task_of_run(folder: Any, env: Any) -> dict[str, Any]:
+    """The teacher's task if `env` is its env. In any env, its actions last as long as before."""
+    run = Path(str(folder))
+    saved = _saved.description(run)
+    task = _task.settings_of(_saved.settings(saved, run))
+    same = env == saved["env"] or _task.is_same_env(saved, env)
+    return task if same else {"frame_skip": task["frame_skip"]}
+
+
+def _task_of_data(
+    headers: list[Header], env: Any, given: Mapping[str, Any]
+) -> dict[str, Any] | None:
+    """The arguments and time limit of the datasets that were recorded in the user's own `env`.
+
+    None if there are no such datasets, or if they disagree.
+    """
+    try:
+        specs = [(header, spec) for header in headers if (spec := header.env_spec)]
+    except UserError:  # Naming the env is the way round a spec that cannot be read.
+        return None
+    if not specs or (known := _source.resolve(env).spec) is None:
+        return None
+    kwargs = None
+    if "env_kwargs" in given:
+        kwargs = json.loads(EnvConfig(env_kwargs=given["env_kwargs"]).env_kwargs)
+    tasks = [
+        _recorded_task(header, spec, kwargs) for header, spec in specs if spec["id"] == known.id
+    ]
+    return tasks[0] if tasks and tasks.count(tasks[0]) == len(tasks) else None
 
 
 def _frame_skip(headers: list[Header]) -> Any:
@@ -117,42 +140,63 @@ def _named_env(headers: list[Header]) -> tuple[str | None, dict[str, Any]]:
 
 
 def _registered(header: Header, spec: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-    """Only an id that is registered already, and only numbers and flags as its arguments: a module
-    or a path in a dataset could name code."""
+    """Only an id that is registered already, with no wrappers: a dataset could name any code."""
     name, origin = spec["id"], f"dataset {header.name} comes from {spec['id']!r:.100}"
     if ":" in name or name not in gymnasium.registry:
         raise UserError(
             f"{origin}, which is not a registered env. If importing a module registers it, give "
             "--env module:Id; or give --eval-every 0 to train without an env"
         )
-    known = gymnasium.registry[name]
-    try:
-        own = {wrapper.name for wrapper in known.additional_wrappers} | {*_HARMLESS_WRAPPERS}
+    own = {x.name for x in gymnasium.registry[name].additional_wrappers} | {*_HARMLESS_WRAPPERS}
+    with _reading_spec(header):
         wrappers = [
             x["name"] for x in spec.get("additional_wrappers") or () if x["name"] not in own
         ]
+    if wrappers:
+        raise UserError(
+            f"{origin} under the wrappers {wrappers!r:.200}, which are not run from a dataset. "
+            "Give --env file.py:factory"
+        )
+    return name, _recorded_task(header, spec, None)
+
+
+def _recorded_task(
+    header: Header, spec: Mapping[str, Any], given: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """The settings in which `spec` differs from its registered id, less the `given` arguments.
+
+    Only numbers and flags are taken as arguments, since a module or a path could name code.
+    """
+    name = spec["id"]
+    known = gymnasium.registry[name]
+    with _reading_spec(header):
         usual = json.loads(json.dumps(known.kwargs, default=repr))
         changed = {
             key: value
             for key, value in (spec.get("kwargs") or {}).items()
             if key != "render_mode" and usual.get(key, ...) != value
         }
-    except (AttributeError, LookupError, TypeError):
-        raise UserError(f"dataset {header.name}: its env_spec cannot be read. Give --env") from None
-    if wrappers:
-        raise UserError(
-            f"{origin} under the wrappers {wrappers!r:.200}, which are not run from a dataset. "
-            "Give --env file.py:factory"
-        )
+    if given is not None:  # An empty object asks for the env's defaults.
+        changed = {key: value for key, value in changed.items() if given and key not in given}
     if not all(map(_is_numeric, changed.values())):
         raise UserError(
-            f"{origin} with arguments that are not just numbers. If you trust them, give "
-            f"--env {name} --env-kwargs '{json.dumps(changed)}'"
+            f"dataset {header.name} comes from {name!r:.100} with arguments that are not just "
+            f"numbers. If you trust them, give --env {name} --env-kwargs '{json.dumps(changed)}'"
         )
     task: dict[str, Any] = {"env_kwargs": json.dumps(changed, sort_keys=True)} if changed else {}
     if (limit := spec.get("max_episode_steps")) not in (None, known.max_episode_steps):
         task["max_episode_steps"] = limit
-    return name, task
+    return task
+
+
+@contextmanager
+def _reading_spec(header: Header) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError):
+        raise UserError(
+            f"dataset {header.name}: its env_spec cannot be read. Give --env file.py:factory"
+        ) from None
 
 
 def _is_numeric(value: Any) -> bool:

@@ -34,6 +34,7 @@ def make_job(given: Materials, stack: ExitStack, own: Callable[[Materials, ExitS
     description: dict[str, Any] = {}
     feed: Any = None
     receiver: Any = None
+    last: dict[str, Any] = {}
 
     def remote(algorithm: Any, env: Any, bonus: Any) -> Receiver:
         nonlocal feed, receiver
@@ -46,15 +47,20 @@ def make_job(given: Materials, stack: ExitStack, own: Callable[[Materials, ExitS
         return receiver
 
     def leave() -> None:
-        over = receiver.env_steps >= run.steps or solved(standing(receiver), run.stop_at_return)
+        over = receiver.env_steps >= run.steps or solved(last, run.stop_at_return)
         feed.close(receiver.weights(), finished=over)
+
+    def loop(algorithm: Any) -> Lines:
+        nonlocal last
+        for last in _lines(lambda: job.loop(algorithm), feed, receiver):  # noqa: UP028
+            yield last
 
     job = own(given._replace(remote=remote), stack)
     description |= _describe(given, job)
     stack.callback(leave)
     return dataclasses.replace(
         job,
-        loop=lambda algorithm: _lines(lambda: job.loop(algorithm), feed, receiver),
+        loop=loop,
         must_save=lambda: feed.must_save,
         saved=feed.saved,
     )
