@@ -13,7 +13,8 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorObservationWra
 from rl_engine._fingerprint import fingerprint
 from rl_engine.errors import UserError
 
-_STATISTIC = re.compile("mean|var|std|rms|avg|average|moment|stats|statistic|norm|scal|min|max")
+_STATISTICS = re.compile("mean|var|variance|std|rms|avg|average|moments|stats|normali[sz]er|scaler")
+_EXTREMES = re.compile("min|max|low|high")
 _MOMENTS = ("mean", "var", "count")
 
 
@@ -61,20 +62,30 @@ def _learns_from_observations(layer: Any) -> bool:
         return False
     if type(layer).__module__.startswith(("gymnasium.", "stable_baselines3.")):
         return False
-    return any(map(_STATISTIC.search, own)) and _drifts(layer)
+    return bool(_statistics(layer)) and _drifts(layer)
+
+
+def _statistics(wrapper: Any) -> dict[str, Any]:
+    """The attributes that may be statistics of observations, going by a word of their names."""
+
+    def named(pattern: re.Pattern[str], key: str) -> bool:
+        return any(map(pattern.fullmatch, key.lower().split("_")))
+
+    return {
+        key: x
+        for key, x in vars(wrapper).items()
+        if named(_STATISTICS, key) or (isinstance(x, np.ndarray) and named(_EXTREMES, key))
+    }
 
 
 def _drifts(wrapper: Any) -> bool:
     """Whether a wrapper's statistics move in a short episode, and change what a replay shows."""
 
-    def statistics() -> str:
-        return fingerprint({key: x for key, x in vars(wrapper).items() if _STATISTIC.search(key)})
-
     def repeats(env: Any) -> bool:
         return _opening(env) == _opening(env)
 
-    before = statistics()
-    if repeats(wrapper) or statistics() == before:
+    before = fingerprint(_statistics(wrapper))
+    if repeats(wrapper) or fingerprint(_statistics(wrapper)) == before:
         return False
     observes = isinstance(wrapper, gymnasium.ObservationWrapper | VectorObservationWrapper)
     return observes or repeats(wrapper.env)
