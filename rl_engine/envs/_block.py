@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Box, Discrete
 
 from rl_engine._nested import Nested, leaves
 from rl_engine._sources import describe
@@ -275,11 +275,18 @@ def _writer(space: Space[Any], arrays: Nested, name: str) -> Callable[[int, Any]
                 write_part(row, _layout.part_of(space, value, key, name))
 
         return write_parts
-    shape, dtype = space.shape, _layout.holding_dtype(space)
+    shape, holder = space.shape, _layout.holding_dtype(space)
+    dtype, is_choice = (
+        space.dtype if isinstance(space, Box) else holder,
+        isinstance(space, Discrete),
+    )
 
     def write(row: int, value: Any) -> None:
         if type(value) is not np.ndarray or value.dtype is not dtype:
-            value = _layout.numbers(value, space, name)
+            if is_choice and type(value) is int:  # NumPy refuses one that overflows.
+                arrays[row] = value
+                return
+            value = _layout.numbers(value, space, name, holder)
         if value.shape != shape:  # NumPy would broadcast it
             raise Misfit(f"{name} of shape {value.shape}, where {space} needs {shape}")
         arrays[row] = value

@@ -33,7 +33,8 @@ class VectorEnvs:
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
         self._of_copies = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
-        self._mode_assumed = not (self._of_copies or "autoreset_mode" in env.metadata)
+        named = hasattr(env.unwrapped, "autoreset_mode") or "autoreset_mode" in env.metadata
+        self._mode_assumed = not named
         if isinstance(env.unwrapped, SyncVectorEnv):
             env.unwrapped.envs = [_checking(copy) for copy in env.unwrapped.envs]
         if self._of_copies or self._mode is AutoresetMode.DISABLED:

@@ -32,6 +32,7 @@ class Paying(AECEnv):
         self.rewards, self._cumulative_rewards, self.owed = ({"a": 0, "b": 0} for _ in range(3))
         self.terminations, self.truncations = ({"a": False, "b": False} for _ in range(2))
         self.infos = {"a": {}, "b": {}}
+        self.owed["a"] = 10  # before any move
 
     def last(self, observe=True):
         observation, reward, *rest = super().last(observe)
@@ -74,4 +75,8 @@ def test_the_returns_are_those_of_pettingzoos_own_loop(way):
         wanted[agent] += reward
         game.step(None if terminated else 0)
     batch, _ = played(make(lambda: Paying(way)), 4)
-    assert batch["rewards"].sum(0)[0].tolist() == list(wanted.values()) == [6.5, 1]
+    assert (
+        batch["rewards"].sum(0)[0].tolist()
+        == list(wanted.values())
+        == [16.5 if way == "own last" else 6.5, 1]
+    )

@@ -69,18 +69,20 @@ class TurnBased:
         self.env.reset() if seed is None else self.env.reset(seed=seed)
         self._accounts: dict[Any, _Account] = defaultdict(_Account)
         self._shows_rewards = False
-        return self._settled({}, pays=False)
+        self._owed: dict[Any, float] = {}  # What last() shows before any move is paid by the first.
+        return self._settled(self._owed)
 
     def step(self, actions: dict[Any, Any]) -> Report:
         self.env.step(actions[self._turn])
         self._accounts[self._turn].since_turn = 0.0
-        rewards = {}
+        rewards, self._owed = self._owed, {}
         for agent, given in getattr(self.env, "rewards", {}).items():
-            rewards[agent] = reward = _reward_of(agent, given)
+            reward = _reward_of(agent, given)
+            rewards[agent] = rewards.get(agent, 0.0) + reward
             account = self._accounts[agent]
             account.since_turn += reward
             account.in_game += reward
-        return self._settled(rewards, pays=True)
+        return self._settled(rewards)
 
     def acts(self, agent: Any) -> bool:
         return agent == self._turn
@@ -89,15 +91,14 @@ class TurnBased:
         """Whether it has terminated, and only waits for the turn at which it leaves."""
         return bool(self.env.terminations.get(agent))
 
-    def _settled(self, rewards: dict[Any, Any], *, pays: bool) -> Report:
+    def _settled(self, rewards: dict[Any, Any]) -> Report:
         env, report = self.env, Report({}, rewards, {}, {}, {})
         while agents := env.agents:
             agent = self._turn = env.agent_selection
             if agent not in agents:
                 raise Misfit(f"the turn to agent {agent!r}, which is not among its agents")
             flags = env.terminations[agent], env.truncations[agent]
-            if pays:
-                self._reconcile(rewards, agent, self._shown())
+            self._reconcile(rewards, agent, self._shown())
             if not any(flags):
                 break
             if agent in report.observations:
@@ -107,7 +108,7 @@ class TurnBased:
         sums = getattr(env, "_cumulative_rewards", {})
         for agent in agents:  # One that has ended stays until its turn, and may still be paid.
             self._note(report, agent, False, False)
-            if pays and not self.acts(agent):  # A step limit may end the game before its turn.
+            if not self.acts(agent):  # A step limit may end the game before its turn.
                 self._reconcile(rewards, agent, sums.get(agent) or None)
         return report
 
