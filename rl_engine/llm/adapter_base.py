@@ -14,6 +14,8 @@ from rl_engine.runs import _disk, read_checkpoint, read_config
 from rl_engine.runs.published import KEPT_BASE, LATEST
 
 _RECORD = "adapter_base.json"
+# peft's ways to start an adapter that change the base, and do so again on every load.
+_REWRITING_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,8 @@ def keep(model: Any, tokenizer: Any, run: Path, *, just_read: bool) -> None:
                 tokenizer.save_pretrained(new)
     for settings in model.peft_config.values():
         settings.base_model_name_or_path, settings.revision = str(kept), None
+        if str(getattr(settings, "init_lora_weights", "")).lower().startswith(_REWRITING_STARTS):
+            settings.init_lora_weights = True  # The kept base has been rewritten already.
 
 
 def _link_files(source: Path, target: Path) -> None:

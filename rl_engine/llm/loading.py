@@ -4,13 +4,14 @@ import copy
 import json
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from rl_engine.errors import UserError
 from rl_engine.llm import adapter_base, head, lora, model_files, towers
@@ -235,7 +236,7 @@ def pick_device(name: str, model: Any) -> torch.device:
 def _read_model(name: str, config: LoopConfig | None, needs_head: bool) -> Any:
     """A whole model, or an adapter on the first of its possible bases that fits its checksum."""
     if (adapter := _adapter_settings(name)) is None:
-        return _read_whole(*_bases(name, None)[0], needs_head)
+        return _read_whole(_bases(name, None)[0], needs_head)
     if config is not None:
         lora.check_same(adapter, config)
     *others, last = _bases(name, adapter)
@@ -245,9 +246,10 @@ def _read_model(name: str, config: LoopConfig | None, needs_head: bool) -> Any:
     return _read_adapter(name, last, needs_head)
 
 
-def _read_whole(name: str, options: dict[str, Any], what: str, needs_head: bool) -> Any:
+def _read_whole(base: _Base, needs_head: bool, adapted: Collection[str] = ()) -> Any:
+    name, options, what = base
     with _loading(what):
-        kind = towers.auto_class(transformers.AutoConfig.from_pretrained(name, **options))
+        kind = towers.auto_class(transformers.AutoConfig.from_pretrained(name, **options), adapted)
         model, report = kind.from_pretrained(
             name, dtype=torch.float32, output_loading_info=True, **options
         )
@@ -269,7 +271,9 @@ def _read_whole(name: str, options: dict[str, Any], what: str, needs_head: bool)
 def _read_adapter(name: str, base: _Base, needs_head: bool) -> Any:
     import peft
 
-    model = _read_whole(*base, needs_head)
+    with _loading(f"the adapter {name}"):
+        adapted = list(load_file(str(model_files.find(name, "adapter_model.safetensors"))))
+    model = _read_whole(base, needs_head, adapted)
     with _loading(f"the adapter {name} onto {base.name}"), warnings.catch_warnings():
         # peft would go on without those weights, as if they had never been trained.
         warnings.filterwarnings("error", ".*Found (missing|unexpected) adapter keys")

@@ -162,7 +162,8 @@ def without_adapters(module: Any) -> Any:
     for wrapped in ("original_module", "base_layer"):
         if hasattr(module, wrapped):
             return without_adapters(getattr(module, wrapped))
-    plain = copy.copy(module)
+    plain = object.__new__(type(module))  # copy.copy would call the constructor under FSDP
+    vars(plain).update(vars(module))
     children = module._modules.items()
     plain._modules = {name: None if x is None else without_adapters(x) for name, x in children}
     return plain

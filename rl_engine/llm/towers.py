@@ -1,6 +1,7 @@
 """Multimodal checkpoints on text: the class to load one in, and the towers that text never uses."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 import transformers
@@ -20,9 +21,14 @@ def is_multimodal(config: Any) -> bool:
     return text_only == name or text_only not in (config.architectures or ())
 
 
-def auto_class(config: Any) -> Any:
-    """The auto class that loads all of the checkpoint. The causal one would drop its towers."""
-    if is_multimodal(config):
+def auto_class(config: Any, adapted: Collection[str] = ()) -> Any:
+    """The auto class that loads all of the checkpoint. The causal one may drop its towers.
+
+    `adapted` names an adapter's weights. One that was made without the towers fits only so.
+    """
+    has_causal_class = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    made_without = adapted and not any(".language_model." in name for name in adapted)
+    if is_multimodal(config) and not (has_causal_class and made_without):
         return transformers.AutoModelForMultimodalLM
     return transformers.AutoModelForCausalLM
 

@@ -110,6 +110,14 @@ def test_a_base_that_no_files_hold_is_written_from_memory(how, train, start, tmp
     torch.testing.assert_close(plain.state_dict(), trainer.model.state_dict(), rtol=0, atol=0)
 
 
+def test_a_base_that_starting_the_adapter_has_rewritten_is_not_rewritten_again(
+    train, start, tmp_path
+):
+    settings = peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights="pissa")
+    model = train(peft.get_peft_model(AutoModelForCausalLM.from_pretrained(start), settings), "b")
+    assert_same(loading.load_model(tmp_path / "b/model", CPU), model)
+
+
 @pytest.mark.parametrize("format_1", [False, True])
 def test_an_adapter_is_refused_on_other_weights(format_1, train, start, tmp_path):
     trained, folder = train(start, "b", lora_rank=2), tmp_path / "b/model"

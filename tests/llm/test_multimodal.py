@@ -137,6 +137,17 @@ def test_a_loaded_model_is_saved_with_what_its_checkpoint_held(tmp_path):
     assert all(map(is_text, stored(tmp_path / "text")))
 
 
+def test_an_adapter_that_was_made_on_the_language_model_alone_loads_onto_that(tmp_path):
+    base = transformers.AutoModelForCausalLM.from_pretrained(
+        tiny.save(tmp_path / "base", "qwen3_5")
+    )
+    model = peft.get_peft_model(
+        base, peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    )
+    model.save_pretrained(tmp_path / "adapter")
+    assert_same_logits(loading.load_model(tmp_path / "adapter", CPU), model)
+
+
 def test_a_sharded_text_model_keeps_the_weights_that_transformers_drops(tmp_path):
     """Its experts are fused on loading, and those of its extra layer have names like theirs."""
     source = tmp_path / "source"
