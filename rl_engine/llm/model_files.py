@@ -15,6 +15,7 @@ import transformers
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers import core_model_loading as conversion
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from rl_engine.llm import towers
@@ -89,7 +90,9 @@ def read_carried(model: Any, *, download: bool) -> None:
     wanted = _PROCESSOR_FILES if towers.is_multimodal(model.config) else ()
     paths = {file: find(name, file, download=download) for file in wanted}
     files = {file: path.read_bytes() for file, path in paths.items() if path}
-    model._rl_engine_carried = Carried(_dropped_weights(model, _stored_weights(name)), files)
+    model._rl_engine_carried = Carried(
+        _dropped_weights(without_adapters(model), _stored_weights(name)), files
+    )
 
 
 def holds(name: str, model: Any) -> bool:
@@ -120,7 +123,6 @@ def write(model: Any, folder: Path) -> None:
     # without do_sample. They are the model's own, so they are written as they came.
     plain = copy.copy(model)
     plain.generation_config = transformers.GenerationConfig()
-    plain._hf_peft_config_loaded = False
     plain.save_pretrained(folder, state_dict=weights, save_original_format=not dropped)
     if (defaults := vars(model).get("generation_config")) is not None:
         defaults.to_json_file(folder / "generation_config.json")
@@ -144,9 +146,10 @@ def _stored_weights(name: str) -> dict[str, Tensor]:
 def _dropped_weights(model: Any, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Copies of the stored tensors whose names lead to no module of the model."""
     rules = model._weight_conversions
+    rules = get_model_conversion_mapping(model) if rules is None else rules
     renamings = [rule for rule in rules if isinstance(rule, conversion.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, conversion.WeightConverter)]
-    own, prefix = without_adapters(model).state_dict(), model.base_model_prefix
+    own, prefix = model.state_dict(), model.base_model_prefix
 
     def is_loaded(key: str) -> bool:
         return any(
@@ -164,6 +167,8 @@ def without_adapters(module: Any) -> Any:
             return without_adapters(getattr(module, wrapped))
     plain = object.__new__(type(module))  # copy.copy would call the constructor under FSDP
     vars(plain).update(vars(module))
+    if vars(plain).pop("_hf_peft_config_loaded", False):
+        plain._weight_conversions = None  # transformers has replaced them with the adapter's
     children = module._modules.items()
     plain._modules = {name: None if x is None else without_adapters(x) for name, x in children}
     return plain

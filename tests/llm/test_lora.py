@@ -191,6 +191,7 @@ def test_going_on_from_an_adapter_keeps_it_in_the_reference(given, base, adapter
     assert abs(second["kl"]) > 1e-3
     assert second["kl"] == pytest.approx(sum(gaps) / len(gaps), abs=1e-5)
     loaded = loading.load_model(str(tmp_path / "run" / "model"), CPU)
+    assert loaded.active_peft_config.base_model_name_or_path == base
     torch.testing.assert_close(logits(loaded), logits(trainer.model))
 
 
