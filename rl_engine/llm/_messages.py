@@ -39,10 +39,11 @@ def text_or_messages(value: Any, name: str, *, may_be_empty: bool = False) -> An
         if not value.isascii():
             _check_encodable(value, f"the {name}")
     elif isinstance(value, (list, tuple)) or getattr(value, "ndim", None) == 1:
-        given = value
-        value = [_message(message, number, name) for number, message in enumerate(given, 1)]
-        if any("tool_calls" in message for message in value) and _was_filled(given):
-            value = [_without_nulls_inside(message) for message in value]
+        given, value = value, []
+        for number, message in enumerate(given, 1):
+            value.append(message := _message(message, number, name))
+            if "tool_calls" in message and _was_filled(given):
+                value[-1] = {key: without_nulls(item) for key, item in message.items()}
         may_be_empty = False
     else:
         raise UserError(f"the {name} must be text or a list of messages; got {value!r:.60}")
@@ -103,11 +104,13 @@ def _chat_in_text(text: str, name: str) -> Any:
     items = parsed if isinstance(parsed, list) else [parsed]
     if isinstance(parsed, dict) and isinstance(parsed.get("messages"), list):
         items = parsed["messages"]
-    return parsed if any(_is_message(parse_object(item, name)) for item in items) else text
+    return parsed if any(map(_is_message, items)) else text
 
 
 def _is_message(value: Any) -> bool:
-    if not isinstance(value, Mapping):
+    if isinstance(value, str):
+        value = parse_literal(value)
+    if not isinstance(value, dict):
         return False
     if "role" in value:
         return "content" in value or "tool_calls" in value
@@ -137,10 +140,6 @@ def _was_filled(messages: Any) -> bool:
     """
     nulls = (isinstance(m, Mapping) and m.get("tool_calls", ()) is None for m in messages)
     return hasattr(messages, "ndim") or any(nulls)
-
-
-def _without_nulls_inside(message: dict[str, Any]) -> dict[str, Any]:
-    return {key: without_nulls(item) for key, item in message.items()}
 
 
 def _has_stray_null(schema: Any) -> bool:

@@ -63,7 +63,7 @@ def _respelt(columns: Iterable[str], layouts: Collection[tuple[str, ...]]) -> di
 
     Two spellings are two columns if any row has both.
     """
-    names = {}
+    names: dict[str, str] = {}
     for group in spellings(columns):
         if all(sum(name in layout for name in group) < 2 for layout in layouts):
             kept = folded(group[0]) if folded(group[0]) in group else group[0]
