@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -12,6 +13,7 @@ import pytest
 import rl_engine
 from rl_engine.cli import main
 from rl_engine.distributed.ray import cluster
+from rl_engine.distributed.ray._parcel import unwrap, wrap
 from rl_engine.errors import UserError
 from rl_engine.replay import Replay, ReplayConfig
 from rl_engine.runs import RunFolder
@@ -125,6 +127,17 @@ def test_a_local_cluster_turns_away_a_client_without_its_token(ray_cluster):
 
     assert join().returncode == 0
     assert "AuthenticationError" in join(RAY_AUTH_MODE="disabled", RAY_AUTH_TOKEN="").stderr
+
+
+def test_a_worker_takes_no_other_version_of_a_source_file(tmp_path):
+    file = tmp_path / "game.py"
+    file.write_text("REWARD = 1")
+    parcel = wrap("content", "the env", "")._replace(files={"game.py": (str(file), b"REWARD = 1")})
+    with ExitStack() as stack:
+        assert unwrap(parcel, stack, "the env")[0] == "content"
+        file.write_text("REWARD = -1")
+        with pytest.raises(UserError, match=r"game\.py differs"):
+            unwrap(parcel, stack, "the env")
 
 
 def test_a_ray_that_is_too_old_is_refused(monkeypatch):

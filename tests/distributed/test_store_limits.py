@@ -20,6 +20,7 @@ PAYLOAD = bytes(100_000)
 @pytest.fixture
 def leave_room(database, store):
     """Sets Redis's `maxmemory` to so many bytes more than it uses."""
+    database.restart("empty")  # Buffers from earlier tests would be freed later, and add room.
     with redis.Redis.from_url(database.url) as client:
         yield lambda room: client.config_set("maxmemory", client.info()["used_memory"] + room)
         client.config_set("maxmemory", 0)
