@@ -29,7 +29,7 @@ class _Inconclusive(Exception):
 
 
 def fault(kernel: Kernel, tracing: bool) -> str:
-    """What is wrong with a kernel. One that cannot be checked just now is trusted for this call."""
+    """Why a kernel must not be used, or "". Where no check may run, it is trusted for this call."""
     if (found := faults.get(kernel)) is not None:
         return found
     op, backend, device, dtype = kernel
@@ -43,10 +43,13 @@ def fault(kernel: Kernel, tracing: bool) -> str:
                 found = thread.submit(_examine, kernel).result()
         except _Inconclusive as cause:
             _inconclusive[kernel] += 1
+            reason = f"could not be checked ({cause})"
             if _inconclusive[kernel] == _ATTEMPTS:
-                faults[kernel] = ""
-                _warn(f"could not check its {backend} kernel for {op}, and uses it as is: {cause}")
-            return ""
+                faults[kernel] = reason
+                _warn(
+                    f"could not check its {backend} kernel for {op}, and will not use it: {cause}"
+                )
+            return reason
         _verdicts.write(device, name, found)
     faults[kernel] = found and f"failed its self-check ({found})"
     if found:

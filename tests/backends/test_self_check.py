@@ -115,16 +115,16 @@ def test_a_cache_that_cannot_be_written_is_harmless(trials):
 def test_running_out_of_memory_is_no_verdict(trials, monkeypatch):
     with monkeypatch.context() as patch:
         plant(patch, "forward", raising(torch.OutOfMemoryError("full")))
-        assert select() == "native"
+        assert select() == "torch"
     assert _verdicts.read(GPU) == {}
     assert select() == "native"
     assert _verdicts.read(GPU) == {"attention native float32": ""}
 
 
-def test_a_broken_pytorch_path_is_not_the_kernels_fault(trials):
+def test_a_kernel_that_cannot_be_checked_is_passed_over_with_no_verdict(trials):
     _self_check.trials["attention"] = raising(RuntimeError("the device is lost"))
     with pytest.warns(RuntimeWarning, match="could not check.*is lost") as caught:
-        assert {select() for _ in range(9)} == {"native"}
+        assert {select() for _ in range(9)} == {"torch"}
     assert len(caught) == 1
     assert _verdicts.read(GPU) == {}
 
