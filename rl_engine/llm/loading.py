@@ -253,13 +253,11 @@ def _read_whole(base: _Base, needs_head: bool, adapted: Collection[str] = ()) ->
         model, report = kind.from_pretrained(
             name, dtype=torch.float32, output_loading_info=True, **options
         )
-    unused = towers.tower_weights(model)
+    needed = {key for key, _ in model.named_parameters()}
     if not needs_head and (layer := model.get_output_embeddings()) is not None:
         own = set(layer.parameters()) - set(model.get_input_embeddings().parameters())
-        unused |= {key for key, parameter in model.named_parameters() if parameter in own}
-    if missing := sorted(
-        {*report["missing_keys"]} & dict(model.named_parameters()).keys() - unused
-    ):
+        needed = {key for key, parameter in model.named_parameters() if parameter not in own}
+    if missing := sorted(needed.intersection(report["missing_keys"])):
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise UserError(
             f"the files of {what} lack {missing[0]}{more}, which would be drawn at random. If that "
