@@ -243,7 +243,7 @@ def _checking(copy: Any) -> Any:
     """`copy`, refusing an observation that `SyncVectorEnv` would wrap into a narrow dtype."""
     space = copy.observation_space
     named = list(_layout.leaf_spaces(space, "an observation"))
-    if all(leaf.dtype in (np.float32, np.float64, np.int64) for _, leaf in named):
+    if all(leaf.dtype in (np.float32, np.float64) for _, leaf in named):
         return copy
 
     def checked(observation: Any) -> Any:

@@ -44,7 +44,8 @@ class VectorScores:
         self._readers = readers if any(reader.probe for reader in readers) else []
         self._unfinished = np.zeros(env.num_envs, bool)  # The latest end left the game going.
         self._has_lives = copies_have(copies, GAME_OVER)
-        self._recorded, self._remote_recorder = False, None
+        self._recorded = False
+        self._remote_recorder: str | None = None  # the attribute that holds its sum so far
         if isinstance(copies, AsyncVectorEnv):
             self._find_remote_recorder()
 
@@ -108,7 +109,7 @@ class VectorScores:
         """[B] float64, with NaN in the rows that report no return."""
         if not isinstance(info, dict):
             return None
-        for holder in (info.get("final_info"), info):
+        for holder in (info.get("final_info", {}), info):
             if (given := report_in(holder)) is not None:
                 returns = torch.as_tensor(given).detach().to(self._device, torch.float64)
                 if returns.numel() != len(self._unknown):

@@ -30,11 +30,13 @@ _TOLERANCE = 1e-3
 def export_onnx(policy: Policy, out: str | os.PathLike[str]) -> dict[str, list[str]]:
     """Write the deterministic policy, and describe the model's `inputs` and `outputs`.
 
-    Nothing is written unless onnxruntime agrees with the policy over several steps.
+    `out` must be new. It is written only if onnxruntime agrees with the policy over several steps.
     """
     if isinstance(policy, AgentPolicy):
         raise UserError("export writes a single agent's policy, and this one has several")
     target = as_path(out, "out")
+    if os.path.lexists(target.expanduser()):
+        raise UserError(f"{target} already exists. Name a new file, or delete that one")
     check_installed()
     policy = policy._fork(seed=0)
     policy.actor, policy.pipeline = copy.deepcopy((policy.actor, policy.pipeline))

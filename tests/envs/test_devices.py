@@ -1,5 +1,6 @@
 """Envs on a device. A meta tensor has no values, so any read by the host would raise."""
 
+import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
@@ -10,6 +11,7 @@ from rl_engine._nested import apply, leaves
 from rl_engine.envs import EnvConfig, Step, _guard
 from rl_engine.errors import UserError
 from tests.envs.batches import TensorCounter, TensorVector, assert_same, play
+from tests.gpu import standin
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 KINDS = ["protocol", *AutoresetMode]
@@ -69,6 +71,33 @@ def test_a_fault_on_a_device_is_raised_before_the_next_checkpoint():
     play(env, 5)
     with pytest.raises(UserError, match="env Spoiled gave a reward that is NaN"):
         env.state_dict()
+
+
+class Scoring(TensorVector):
+    """Reports a return of 7 at each end, and shows its counts times 100 as if they were bytes."""
+
+    def __init__(self):
+        super().__init__(AutoresetMode.SAME_STEP, "cuda:0")
+        self.single_observation_space = spaces.Box(0, 255, (1,), np.uint8)
+
+    def step(self, actions):
+        counts, rewards, ended, never, info = super().step(actions)
+        info["episode"] = {"r": torch.full_like(rewards, 7)}
+        return 100 * counts, rewards, ended, never, info
+
+
+def test_returns_and_dtypes_are_read_on_a_stand_in_device_without_waiting():
+    with standin.cuda():
+        env, actions = envs.make(Scoring), torch.zeros(2, dtype=torch.int64, device="cuda")
+        env = envs.EpisodeStatistics(env)
+        env.reset(0)
+        torch.cuda.set_sync_debug_mode("error")
+        for _ in range(4):
+            env.step(actions)
+        torch.cuda.set_sync_debug_mode("default")
+        assert env.returns.tolist() == [7, 7]
+        with pytest.raises(UserError, match="observations that the dtype uint8 cannot hold"):
+            env.state_dict()
 
 
 @needs_gpu

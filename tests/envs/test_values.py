@@ -70,8 +70,6 @@ def box(dtype, high=1):
     ],
 )
 def test_an_observation_that_its_dtype_cannot_hold_is_refused(route, space, value):
-    if route == "vector" and value.dtype == np.uint64:
-        pytest.skip("Gymnasium itself casts to int64")
     with pytest.raises(UserError, match=r"cannot hold|fractions|outside|Cannot cast"):
         ROUTES[route](space, value)
 
@@ -134,6 +132,13 @@ def test_ordinary_values_of_any_size_all_count(scale):
     for batch in values:
         moments.update(torch.from_numpy(batch))
     np.testing.assert_allclose(moments.var, values.reshape(-1, 3).var(0), rtol=1e-9)
+
+
+def test_an_outlier_in_the_only_batch_is_found_by_the_other_rows():
+    values, moments = torch.linspace(-1, 1, 200), Moments((), torch.device("cpu"))
+    values[7] = 1e30
+    moments.update(values)
+    assert moments.var.item() == pytest.approx(1 / 3, rel=0.02)
 
 
 def test_a_lasting_change_of_scale_is_followed():

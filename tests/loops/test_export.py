@@ -94,6 +94,14 @@ def test_a_network_that_does_not_survive_is_not_written(actor, cause, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_an_existing_file_is_kept(tmp_path):
+    space, target = Box(-9, 9, (2,)), tmp_path / "policy.onnx"
+    target.write_text("deployed")
+    with pytest.raises(UserError, match="already exists"):
+        export_onnx(Policy(tasks.Echo(2), space, space), target)
+    assert target.read_text() == "deployed"
+
+
 def test_a_missing_extra_names_its_install_command(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     space = Box(-9, 9, (2,))

@@ -8,6 +8,7 @@ from pettingzoo import ParallelEnv
 
 import rl_engine
 from rl_engine import runs
+from rl_engine.errors import UserError
 
 
 class Streaky(gymnasium.Env):
@@ -64,6 +65,16 @@ def test_a_lucky_streak_does_not_stop_a_run(algorithm, env, settings, tmp_path):
     for line in lines:
         returns = [x for key, x in line.items() if key.startswith(("episode_return", "team_ret"))]
         assert returns == [-1] * (1 if env is Streaky else 3)
+
+
+def test_a_reward_that_would_ruin_the_critics_normaliser_is_refused():
+    class Glitching(StreakyGame):
+        def step(self, actions):
+            observations, rewards, *rest = super().step(actions)
+            return observations, rewards | ({"red": 1e30} if self.single.played == 9 else {}), *rest
+
+    with pytest.raises(UserError, match=r"a return of 1e\+30.*--normalize-rewards"):
+        rl_engine.train("mappo", Glitching, num_envs=1, rollout_steps=8, steps=16, quiet=True)
 
 
 def test_an_offline_run_is_judged_by_its_whole_evaluation(tmp_path):

@@ -12,6 +12,7 @@ from rl_engine.backends import _extension, _selection
 from rl_engine.errors import UserError
 
 _OUTLIER = 1e4  # times the usual size of a value; as in csrc/envs/moments.cpp
+_LONG_BATCH = 20
 
 
 class Moments:
@@ -73,7 +74,7 @@ class Moments:
 
     def _without_outliers(self, x: Tensor) -> Tensor:
         if self.young:
-            return x
+            return _without_stray_rows(x)
         gap, usual = x - self.mean, (self.var + 1).addcmul_(self.mean, self.mean)
         far = (gap.square() > _OUTLIER**2 * usual) & (self.count > 0)
         reach = torch.where(self.var > 1e-8, 100 * self.var, usual).sqrt_()
@@ -98,6 +99,15 @@ class Moments:
         """Views for a native scaler to hold."""
         tensors = {"mean": self.mean, "var": self.var, "count": self.count, **more}
         return {name: x.numpy() for name, x in tensors.items()}
+
+
+def _without_stray_rows(x: Tensor) -> Tensor:
+    """An early batch that is long, such as a dataset's only episode, is judged by its own rows."""
+    if len(x) < _LONG_BATCH:
+        return x
+    sizes = x.abs()
+    usual = sizes.sort(0).values[len(x) * 9 // 10]
+    return torch.where(sizes > _OUTLIER * (1 + usual), usual * x.sign(), x)
 
 
 def inverse_deviation(var: Tensor) -> Tensor:
