@@ -118,7 +118,10 @@ def test_the_global_generators_follow_the_seed_and_then_go_back_to_the_caller(tm
 
 
 def test_a_policy_that_was_trained_with_masks_is_refused_an_env_without(tmp_path):
-    policy = rl_engine.train("a2c", Dice, env_kwargs={"masked": True}, steps=1, quiet=True)
+    settings = {"env_kwargs": {"masked": True}, "steps": 1, "quiet": True}
+    policy = rl_engine.train("a2c", Dice, out=tmp_path / "run", **settings)
+    with pytest.raises(UserError, match="gives no masks"):
+        rl_engine.train("bc", lambda **_: Dice(), teacher=str(tmp_path / "run"), steps=1)
     for play in (evaluate, partial(record, out=tmp_path / "data")):
         with pytest.raises(UserError, match=r"with action masks, and env .* gives no masks"):
             play(policy, lambda masked: Dice())

@@ -46,6 +46,7 @@ class Teacher:
         self._temperature = config.teacher_temperature or (
             _VALUES_TEMPERATURE if name == "dqn" else 1.0
         )
+        self.require_masks = policy._require_masks
         self._viewer, self._device = Viewer(policy.pipeline), policy.device
         self._state: Tensor | None = None
         self.identity = Unchanged(f"the teacher in {run}", _weights.fingerprint(policy))

@@ -57,6 +57,7 @@ def _on_own_rollouts(given: Materials, student: Any, teacher: Teacher) -> Job:
 
     first = derive_seed(setup.run.seed, "envs") % 2**30
     collector = Collector(env, act, steps=steps, seed=first)
+    teacher.require_masks(collector.latest.action_masks, env.name)
 
     def sample(count: int, progress: float) -> Nested:
         batch = next(collector)
