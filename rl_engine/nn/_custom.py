@@ -123,7 +123,7 @@ def _make(source: Any, observed: Space[Any], actions: Space[Any]) -> tuple[nn.Mo
         raise UserError(f"module {name}: making it raised {describe(error)}") from error
     if not isinstance(made, nn.Module):
         raise UserError(f"{name} must return an nn.Module; got {type(made).__name__}")
-    held = list(made.parameters()) or list(made.buffers())
+    held: list[Tensor] = [*made.parameters()] or [*made.buffers()]
     return made, {*map(id, held)} <= {*map(id, created)}
 
 

@@ -25,7 +25,8 @@ def fast_paths_skip(*names: str) -> Callable[[Class], Class]:
     """Declare the methods of a class that a fast path does not call, beside those of its bases."""
 
     def register(cls: Class) -> Class:
-        _ORIGINALS[cls] = {name: getattr(cls, name) for name in (*_originals(cls), *names)}
+        called = ("__call__",) if issubclass(cls, nn.Module) else ()
+        _ORIGINALS[cls] = {name: getattr(cls, name) for name in (*_originals(cls), *called, *names)}
         return cls
 
     return register
@@ -66,7 +67,8 @@ class Snapshot:
         self._classes = [cls for cls in classes for _ in _originals(cls)]
         self._names = [name for cls in classes for name in _originals(cls)]
 
-        tables = [table for x in modules for table in (x._modules, x._parameters)]
+        tables: list[dict[Any, Any]] = []
+        tables += [table for x in modules for table in (x._modules, x._parameters)]
         tables += [*chain.from_iterable(map(_hooks, modules)), *_GLOBAL_HOOKS]
         self._empty = [table for table in tables if not table]
         filled = [table for table in tables if table]

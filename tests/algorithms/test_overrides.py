@@ -182,3 +182,11 @@ def test_the_loss_takes_a_heads_own_logprobs_and_entropy(source):
     expected = plain.update(batch)
     expected["entropy"] += 1
     assert own.update(batch) == pytest.approx(expected, rel=1e-3, abs=1e-6)
+
+
+@pytest.mark.parametrize("action", ["act", "update"])
+def test_a_patched_call_counts_as_an_override(action, monkeypatch):
+    (_, calls), seen = started("DQN", "CartPole-v1"), []
+    monkeypatch.setattr(nn.MLP, "__call__", lambda self, x: seen.append(1) or self.forward(x))
+    calls[action]()
+    assert seen
