@@ -70,6 +70,8 @@ def with_inherited(name: str, env: Any, given: Mapping[str, Any]) -> dict[str, A
                 f"the policy in {run} has {key} {value!r}, which {name} does not offer. Train it "
                 f"without {_flag(key)}, or start another algorithm from it"
             )
+    if needed.get("module") and given.get("module"):  # The weights must fit it in any case.
+        needed["module"] = given["module"]
     wanted = _setup.exact(name, needed).flat
     both = _setup.exact(name, {**needed, **given}).flat
     if wrong := [key for key in needed if both[key] != wanted[key]]:

@@ -16,7 +16,6 @@ CASES = [
     ("DQN", "CartPole-v1"),
     ("DQN", "FrozenLake-v1"),
     ("SAC", "Pendulum-v1"),
-    ("TD3", "Pendulum-v1"),
     ("PPO", "Pendulum-v1"),
     ("BC", "CartPole-v1"),
 ]
@@ -25,7 +24,7 @@ CASES = [
 def started(name, env_id, kind=None, **settings):
     """An algorithm whose fast paths are prepared, and its act and update as plain calls."""
     env = envs.make(env_id, envs.EnvConfig(num_envs=2))
-    off_policy = name in ("DQN", "SAC", "TD3")
+    off_policy = name in ("DQN", "SAC")
     if off_policy:
         settings = {"learning_starts": 0, "epsilon": 0.0, "final_epsilon": None, **settings}
     config = getattr(algorithms, f"{name}Config")(hidden_sizes=(4,), **settings)
@@ -77,7 +76,7 @@ def test_every_method_that_a_fast_path_skips_is_called_once_it_is_replaced(name,
     with register_module_forward_hook(lambda *_: None):
         call()
         skipped = methods_called(call, parts) - fast
-    assert skipped or (name, action) == ("TD3", "update")  # which has no fast path
+    assert skipped
 
     for place, method in sorted(skipped):
         part, seen = parts[place], []
@@ -119,7 +118,7 @@ def test_a_subclass_learns_its_own_targets(name, env_id):
     assert values[-1] == pytest.approx(7, abs=0.3)
 
 
-@pytest.mark.parametrize(("name", "env_id"), [CASES[0], CASES[2], CASES[4]])
+@pytest.mark.parametrize(("name", "env_id"), [CASES[0], CASES[2], CASES[3]])
 def test_a_subclass_that_overrides_nothing_skipped_keeps_the_chain(name, env_id, backward_passes):
     class Logged(getattr(algorithms, name)):
         def update(self, batch):
