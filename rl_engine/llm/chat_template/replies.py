@@ -8,7 +8,7 @@ from rl_engine.errors import UserError
 from rl_engine.llm.chat_template import calls as forms
 from rl_engine.llm.chat_template.calls import Call, Malformed
 from rl_engine.llm.chat_template.layout import THINK, Layout
-from rl_engine.llm.chat_template.rendering import ANSWER, QUESTION, SAID, Renderer, any_of
+from rl_engine.llm.chat_template.rendering import ANSWER, QUESTION, SAID, Renderer, any_of, calling
 
 
 class Reply(NamedTuple):
@@ -33,14 +33,14 @@ class ReplyReader:
         self._tools = tools = renderer.tools
         # A call that is only thought about must not run, whatever the template knows.
         self._reasoning = layout.reasoning or (THINK if tools else None)
-        self.has_own = self._own_parser_fits()
-        self.needed = bool(self._reasoning or layout.framing or self.has_own)
         starts = [forms.START] if tools else []
         if self._reasoning:
             starts.append(f"(?P<reasoning>{re.escape(self._reasoning.opening)})")
         self._start = re.compile("|".join(starts) or "(?!)")
         # A channel may have other names than the dummy chat's, such as commentary for final.
         self._framing = re.compile(re.sub(r"\w+(?=<)", r"\\w+", any_of(layout.framing).pattern))
+        self.has_own = self._own_parser_fits() and not (tools and self._own_parser_garbles())
+        self.needed = bool(self._reasoning or layout.framing or self.has_own)
 
     def read(self, text: str, prompt: str, *, cut: bool, clean: Callable[[str], str]) -> Reply:
         """The reply in `text`, which has its special tokens and follows `prompt`.
@@ -130,6 +130,17 @@ class ReplyReader:
             return not self._renderer.source
         own = self._parsed(text.removesuffix(self._layout.surplus).rstrip(), prompt)
         return own is not None and self.without_end(own.content).strip() == SAID
+
+    def _own_parser_garbles(self) -> bool:
+        """Whether it misreads an argument that we read, as TRL's for LFM2 does one with a quote."""
+        call = Call("probe", {"x": "it's (a=1),\nb"})
+        try:
+            prompt, _, text = self._renderer.turn([QUESTION, calling(call)], {})
+        except UserError:
+            return False
+        own = self._parsed(text.rstrip(), prompt)
+        ours = self._split(text, self.opened(prompt), cut=False)[2]
+        return ours == [call] and (own is None or own.calls != (call,))
 
     def _parsed(self, text: str, prompt: str) -> Reply | None:
         """What the tokenizer's own response template reads; None if it cannot."""

@@ -195,6 +195,13 @@ def test_a_response_template_for_another_chat_template_is_not_used():
     assert real.sampled(tokens, ["42<|end|>"], CHAT[:1])["seen"]["text"] == "42"
 
 
+def test_a_response_template_that_garbles_arguments_is_not_used():
+    tokens = add_response_schema(real.tokenizer("lfm2_2_5_v4"))
+    call = "<|tool_call_start|>[look(word='it\\'s')]<|tool_call_end|><|im_end|>"
+    record = real.sampled(tokens, [call, "<|im_end|>"], CHAT[:1], [look])
+    assert record["messages"][1]["content"] == "it's"
+
+
 @pytest.mark.parametrize("name", ["llama3", "qwen2_5", "mistral_7b_v0_3"])
 def test_formatted_text_gives_the_tokens_of_its_messages(name, caplog):
     tokens = real.tokenizer(name)
