@@ -1,11 +1,10 @@
 """`--config FILE`: a flat table of flags in JSON, TOML or YAML."""
 
 import re
+import tomllib
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
-
-import tomllib
 
 from rl_engine._text_files import JSON, open_text, unique_keys
 from rl_engine.errors import UserError

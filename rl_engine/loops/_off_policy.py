@@ -11,7 +11,6 @@ from typing import Any
 from rl_engine.errors import UserError
 from rl_engine.loops._standing import reported, solved, standing
 from rl_engine.loops.config import OffPolicyConfig
-from rl_engine.replay import Replay
 
 
 @dataclass
@@ -50,6 +49,8 @@ def off_policy(
     count updates. `updates` carries their number from call to call. `sample(batch_size, progress)`
     replaces `replay.sample`, where `progress` goes from 0 to 1 over `horizon`, or else `steps`.
     """
+    from rl_engine.replay import Replay  # It loads torch, which `--help` must not.
+
     config, updates = config or OffPolicyConfig(), updates or UpdateCount()
     # An update is over before the next sample is drawn, so our own replay need not copy.
     own = partial(replay.sample, copy=False) if type(replay) is Replay else None

@@ -100,6 +100,8 @@ def _settings(description: Mapping[str, Any], config: SampleConfig) -> Setup:
 
 
 def _check_env(task: Any, description: Mapping[str, Any]) -> None:
+    import gymnasium
+
     from rl_engine._nested import named_leaves
     from rl_engine.envs import spaces
 
@@ -114,6 +116,9 @@ def _check_env(task: Any, description: Mapping[str, Any]) -> None:
     if ([] if masks is None else list(named_leaves(masks, "masks"))) != description["masked"]:
         raise UserError(f"{task.name} does not give the action masks that the run's env does")
     if task.name != description["env_name"]:
+        # A factory may have another name on this machine, but an id means the same everywhere.
+        if description.get("env") and task.name in gymnasium.registry:
+            raise UserError(f"this env is {task.name}, and the run's is {description['env_name']}")
         _log.warning(printable(f"this env is {task.name}, the run's {description['env_name']}"))
 
 

@@ -160,8 +160,8 @@ def test_a_film_of_gymnasiums_own_env(capsys):
         (["--rollout-steps", "-1"], "rollout_steps"),
         (["--device", "gpu"], "cannot use device 'gpu'"),
         (["--module", "absent.py:net"], "there is no file"),
-        (["--num-envs", str(10**15)], "out of memory"),
-        (["--rollout-steps", str(10**15)], "out of memory"),
+        (["--num-envs", str(10**15)], "needs more than this machine"),
+        (["--rollout-steps", str(10**15)], "needs more than this machine"),
         (["--env-kwargs", '{"nope": 1}'], "nope"),
     ],
 )

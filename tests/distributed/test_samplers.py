@@ -15,6 +15,8 @@ from rl_engine.distributed._messages import Trajectory, Weights
 from rl_engine.distributed._payload import PayloadError, encode
 from rl_engine.distributed._receiver import Receiver
 from rl_engine.distributed._sampler import Blueprint, Sampler
+from rl_engine.errors import UserError
+from rl_engine.recipes._sampling import _check_env
 from rl_engine.replay import Replay, ReplayConfig
 from rl_engine.runs.seeds import derive_seed
 from tests.distributed.numbered import Numbered, assert_unbroken, assert_whole, stored, streams
@@ -195,3 +197,14 @@ def test_a_malformed_trajectory_is_refused(change):
         Trajectory.decode(Stream(0, 2, 1).next()._replace(**change).encode())
     with pytest.raises(PayloadError):
         Weights.decode(encode([1]))
+
+
+def test_another_id_with_the_same_spaces_is_refused():
+    task = envs.make("CartPole-v1")
+    run = {
+        f"{x}_space": envs.spaces.to_json(getattr(task, f"{x}_space"))
+        for x in ("observation", "action")
+    }
+    run |= {"masked": [], "env": "CartPole-v0", "env_name": "CartPole-v0"}
+    with pytest.raises(UserError, match="CartPole-v1, and the run's is CartPole-v0"):
+        _check_env(task, run)
