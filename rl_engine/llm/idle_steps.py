@@ -1,13 +1,41 @@
 """Notices when a run's steps learn nothing, and says why."""
 
+import logging
+from collections import deque
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-EARLY = 3
-"""After this many such steps in a row, the run says so."""
+from rl_engine.runs import read_metrics
+
+_log = logging.getLogger(__name__)
+
+_EARLY = 3  # After this many such steps in a row, the run says so.
 
 
-def why_idle(lines: Sequence[Mapping[str, Any]], description: Mapping[str, Any]) -> str | None:
+class IdleSteps:
+    def __init__(self, description: Mapping[str, Any]) -> None:
+        self.throughout = False
+        """Whether the run has ended, and none of its steps learnt anything."""
+        self._description, self._warned = description, False
+        self._recent: deque[Mapping[str, Any]] = deque(maxlen=_EARLY)
+
+    def add(self, metrics: Mapping[str, Any]) -> None:
+        self._recent.append(metrics)
+        due = len(self._recent) == _EARLY and not self._warned
+        if due and (why := _why_idle(self._recent, self._description)):
+            self._warned = True
+            _log.warning("the last %d steps learnt nothing, since %s", _EARLY, why)
+
+    def conclude(self, run: Path) -> None:
+        why = _why_idle(self._recent, self._description)  # This spares most runs reading their log.
+        why = why and _why_idle(read_metrics(run), self._description)
+        self.throughout = bool(why)
+        if why:
+            _log.warning("nothing was learnt in this run, since %s", why)
+
+
+def _why_idle(lines: Sequence[Mapping[str, Any]], description: Mapping[str, Any]) -> str | None:
     """Why none of these lines of metrics is of a step that learnt anything, or None if one is."""
     config = description["config"]
     # With a baseline from the group, equal rewards give advantages of 0. A KL term then only

@@ -1,8 +1,6 @@
 """The one training loop: steps, their logs, evaluation, checkpoints and the final model."""
 
 import logging
-import math
-from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -10,22 +8,20 @@ from pathlib import Path
 from signal import Signals
 from typing import Any
 
-import torch
-
 from rl_engine import backends
 from rl_engine.errors import UserError
-from rl_engine.llm import idle_steps, loading, lora, tracking
+from rl_engine.llm import tracking
 from rl_engine.llm.config import LoopConfig
-from rl_engine.llm.description import evaluation_basis
+from rl_engine.llm.idle_steps import IdleSteps
 from rl_engine.llm.learner import Learner
 from rl_engine.llm.policy import DivergedError, Policy
 from rl_engine.llm.ranks.folder import open_folder
 from rl_engine.llm.regimes import Evaluation
+from rl_engine.llm.saved_models import SavedModels
 from rl_engine.runs import (
     RunFolder,
     StopRequest,
     changes,
-    published,
     read_metrics,
     rng_state,
     seed_everything,
@@ -58,25 +54,19 @@ class Loop:
         *,
         resume: bool,
         evaluate: Callable[[], Evaluation] | None,
-        tokenizer: Any,
+        models: SavedModels,
         policy: Policy,
-        keep_critic_base: Callable[[Path], None] | None = None,
     ) -> None:
-        self._keep_critic_base = keep_critic_base
         self._policy, self._world = policy, policy.world
         self._folder = partial(open_folder, policy.world, out, sharded=policy.sharded)
         self.stopped_by: Signals | None = None
-        self.why_idle: str | None = None
-        """Set at the end of a run in which no step learnt anything."""
+        self.idle_steps = IdleSteps(description)
         self.last_completion: str | None = None
         self._learner, self._config, self._out = learner, config, out
         self._description, self._started = description, resume
-        self._evaluate, self._tokenizer = evaluate, tokenizer
+        self._evaluate, self._models = evaluate, models
         self._report: Callable[[dict[str, Any]], None]
-        self._logged = self._saved = self._published = 0  # the last step at which each was done
-        self._recent: deque[dict[str, Any]] = deque(maxlen=idle_steps.EARLY)
-        self._was_idle = False
-        self._best_step: int | None = None  # of a best/ that this loop wrote
+        self._logged = self._saved = 0  # the last step at which each was done
         self._callers_rng: dict[str, Any] = {}
         self._paused_rng: dict[str, Any] | None = None  # set while the folder and the learner agree
         if resume:
@@ -108,12 +98,7 @@ class Loop:
             tracking.reporting(trackers, folder, learner.step) as self._report,
             heap,
         ):
-            if lora.has_adapter(self._policy.model):
-                with self._whole_model() as leads:
-                    if leads:
-                        loading.keep_base(self._policy.model, self._tokenizer, self._out)
-            if self._keep_critic_base:
-                self._keep_critic_base(self._out)
+            self._models.begin(folder)
             while learner.step < total:
                 signal, left = self._wishes(stop, left)
                 if left or (signal and learner.between_rollouts):
@@ -133,7 +118,8 @@ class Loop:
                     self._callers_rng = rng_state()
                     set_rng_state(own_rng)
             self._finish(folder)
-            self._report_idle_run()
+            if self._world.leads:
+                self.idle_steps.conclude(self._out)
         self.stopped_by, self._paused_rng = stop.signal or signal, rng_state()
 
     def _wishes(self, stop: StopRequest, left: bool) -> tuple[Signals | None, bool]:
@@ -178,25 +164,8 @@ class Loop:
                     metrics |= {f"eval/{k}": v for k, v in self._evaluate().metrics.items()}
             finally:
                 self._log(folder, metrics, records, used)
-        self._keep_if_best(folder, metrics)
+        self._models.save_if_best(folder, metrics)
         return metrics
-
-    def _keep_if_best(self, folder: RunFolder, metrics: dict[str, Any]) -> None:
-        """Keep the weights of the top reward or the lowest loss; a tie takes the later."""
-        name = next((x for x in ("eval/reward", "eval/loss") if metrics.get(x) is not None), None)
-        if name is None:
-            return
-        sign, basis = 1 if name == "eval/reward" else -1, evaluation_basis(self._description)
-        better = False
-        with self._world.together():
-            if self._world.leads and math.isfinite(score := metrics[name]):
-                old = published.read_manifest(self._out / published.BEST)
-                if old and old.get("basis") != basis:
-                    aside = published.set_aside(self._out / published.BEST)
-                    _log.warning("new scores do not compare with the old, whose best is %s", aside)
-                better = old.get("basis") != basis or sign * score >= sign * old[name]
-        if self._world.gather("whether these weights are the best", better)[0]:
-            self._publish(folder, published.BEST, {name: metrics[name], "basis": basis})
 
     def _log(
         self,
@@ -210,7 +179,8 @@ class Loop:
         folder.log(metrics)
         self._logged = metrics["step"]
         self._report(metrics)
-        self._notice_idle_steps(metrics)
+        if self._world.leads:
+            self.idle_steps.add(metrics)
         if records:
             self.last_completion = records[0]["completion"]
             if metrics["unscored"] == len(records):
@@ -224,20 +194,6 @@ class Loop:
                     "nothing to train on",
                     metrics["step"],
                 )
-
-    def _notice_idle_steps(self, metrics: dict[str, Any]) -> None:
-        self._recent.append(metrics)
-        full = len(self._recent) == idle_steps.EARLY
-        why = idle_steps.why_idle(self._recent, self._description) if full else None
-        if why and not self._was_idle and self._world.leads:
-            self._was_idle = True
-            _log.warning("the last %d steps learnt nothing, since %s", idle_steps.EARLY, why)
-
-    def _report_idle_run(self) -> None:
-        if self._world.leads and idle_steps.why_idle(self._recent, self._description):
-            self.why_idle = idle_steps.why_idle(read_metrics(self._out), self._description)
-            if self.why_idle:
-                _log.warning("nothing was learnt in this run, since %s", self.why_idle)
 
     def _checkpoint_is_due(self) -> bool:
         every, learner = self._config.checkpoint_every, self._learner
@@ -269,37 +225,7 @@ class Loop:
 
     def _finish(self, folder: RunFolder) -> None:
         self._checkpoint(folder)
-        step = self._learner.step
-        if self._published != step:
-            with self._world.together():
-                held = published.read_manifest(self._out / published.LATEST).get("step", 0)
-            if self._world.gather("the step of the saved model", held)[0] <= step:
-                self._publish(folder, published.LATEST, {})
-            elif self._world.leads:  # Later checkpoints were lost.
-                _log.warning(
-                    "model/ stays as it was, since it was trained for longer (%d steps)", held
-                )
-            self._published = step
-
-    def _publish(self, folder: RunFolder, name: str, facts: dict[str, Any]) -> None:
-        step = self._learner.step
-        with self._whole_model() as leads:
-            if leads:
-                with folder.publish(name) as path:
-                    if name != published.BEST and self._best_step == step:
-                        published.copy_model(self._out / published.BEST, path)
-                    else:
-                        loading.save_model(self._policy.model, self._tokenizer, path)
-                    published.write_manifest(path, {"step": step, **facts})
-        if name == published.BEST:
-            self._best_step = step
-
-    @contextmanager
-    def _whole_model(self) -> Iterator[bool]:
-        """Gather any shards on the first rank, and yield whether this is that rank."""
-        leads = self._world.leads
-        with self._world.together(), self._policy.whole(torch.device("cpu") if leads else None):
-            yield leads
+        self._models.save_latest(folder, self._learner.step)
 
     def _restore(self, folder: RunFolder) -> None:
         learner = self._learner
@@ -322,5 +248,4 @@ class Loop:
             seed_everything(self._config.seed)
         self._check_schedule()
         self._logged = self._saved = learner.step
-        self._best_step = None
         folder.rewind(learner.step)

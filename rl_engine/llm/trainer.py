@@ -19,7 +19,12 @@ from rl_engine.errors import UserError, as_path
 from rl_engine.llm import loading, tracking
 from rl_engine.llm.config import LoopConfig
 from rl_engine.llm.data import load_eval_prompts, load_prompts
-from rl_engine.llm.description import fingerprint_of, report_tokenizer_change, resumed
+from rl_engine.llm.description import (
+    evaluation_basis,
+    fingerprint_of,
+    report_tokenizer_change,
+    resumed,
+)
 from rl_engine.llm.learner import Learner, MakeOptimizer, optimizer_factory
 from rl_engine.llm.loop import LESS_MEMORY, Loop
 from rl_engine.llm.objectives.protocol import Objective
@@ -28,6 +33,7 @@ from rl_engine.llm.prompts import PromptStream
 from rl_engine.llm.ranks import joining
 from rl_engine.llm.ranks.folder import open_folder
 from rl_engine.llm.regimes import Evaluation, Regime, held_out_rows, load_held_out
+from rl_engine.llm.saved_models import SavedModels
 from rl_engine.runs import Progress, RunFolder, dependencies, published, seed_everything
 from rl_engine.runs.memory import check_samples_fit, naming_lack_of_memory
 from rl_engine.runs.seeds import own_generators
@@ -152,6 +158,7 @@ class Trainer:
         self._learner, self._evaluate = learner, None
         if unseen:
             self._evaluate = lambda: regime.evaluate(unseen, learner.trainer_state, objective)
+        basis = evaluation_basis(description)
         self._loop = Loop(
             self._learner,
             config,
@@ -160,9 +167,8 @@ class Trainer:
             resume=resume,
             # A task's own held-out split is scored only when that is asked for.
             evaluate=self._evaluate if eval_data is not None or config.eval_every else None,
-            tokenizer=self.tokenizer,
+            models=SavedModels(policy, self.tokenizer, basis, keep_critic_base),
             policy=policy,
-            keep_critic_base=keep_critic_base,
         )
         self._running: weakref.WeakSet[Generator[dict[str, Any], None, None]] = weakref.WeakSet()
         if world.size > 1:  # Python would close them only once the process group has gone.

@@ -240,7 +240,7 @@ class LLMRecipe:
             return _launch.report_stop(trainer.stopped_by, trainer.step, inputs.out)
         folder = Path(inputs.out, "model")
         best = published.read_manifest(Path(inputs.out, published.BEST).expanduser())
-        if trainer._loop.why_idle:
+        if trainer._loop.idle_steps.throughout:
             print(
                 printable(f"nothing was learnt, so {folder} is no better than the starting model")
             )

@@ -168,7 +168,7 @@ def test_export_overwrites_nothing_and_notices_another_base(run):
     assert "not empty" in run("export run base", 2)
     assert "is a file" in run("export run own.py", 2)
     assert "as a folder" in run("export run model.onnx", 2)
-    assert "--best applies only" in run("export run out --best", 2)
+    assert "has no best model" in run("export run out --best", 2)
     tiny.save("base", "qwen2", seed=1)
     for line in ("export run out", "eval run", "resume run --steps 2"):
         assert "another base" in run(line, 2)
