@@ -67,7 +67,7 @@ def accepted(answer: Any) -> list[str]:
             f"an answer must be text, a number or a list of them, and one is an object with the "
             f"keys {list(answer)!r:.80}"
         )
-    if isinstance(answer, (list, tuple, Set)) or getattr(answer, "ndim", 0):
+    if isinstance(answer, (list, tuple, Set)) or getattr(answer, "ndim", 0) > 0:
         return [text for item in answer for text in accepted(item)]
     if answer is None or (isinstance(answer, numbers.Real) and answer != answer):
         return []

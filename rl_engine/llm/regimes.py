@@ -57,7 +57,7 @@ class FromRewards:
             threads=config.reward_threads,
             optional=bool(interaction and interaction.gives_rewards),
         )
-        self.description = {
+        self.description: dict[str, Any] = {
             "rewards": self._rewards.specs,
             "reward_names": self._rewards.names,
             "tools": interaction.tool_specs if interaction else [],

@@ -67,6 +67,6 @@ def _warn_of_unused(
 
 def check_schedule(settings: Mapping[str, Any], horizon: int) -> None:
     """Refuse steps past the end of a decay to 0. `horizon` is the length of the schedules."""
-    decays = {settings["schedule"], settings.get("actor_schedule")} & {"linear", "cosine"}
+    decays = {settings["schedule"], settings.get("actor_schedule", "same")} & {"linear", "cosine"}
     if decays:
         changes.check_decay(min(decays), settings["final_lr_fraction"], horizon, settings["steps"])

@@ -53,8 +53,8 @@ def stamped(
     It has no secrets, and the code that it names is on record as trusted, but for those roles.
     """
     config = json.loads(json.dumps(description, default=_jsonl.plain))
-    places = [(config.get(x, {}), key) for x in ("config", "workers") for key in _MAY_HOLD_SECRETS]
-    places = [(table, key) for table, key in places if key in table]
+    tables = [config.get(name, {}) for name in ("config", "workers")]
+    places: list[Any] = [(x, key) for x in tables for key in _MAY_HOLD_SECRETS if key in x]
     rewards, code = config.get("rewards", []), dependencies.code_of(config)
     places += [(rewards, i) for i in range(len(rewards)) if f"reward {i + 1}" in code]
     concealed = _secrets.conceal([table[key] for table, key in places])
