@@ -100,10 +100,10 @@ class UpdateWatch:
             "The model's cached decoding and its full pass disagree, as they do if a layer or a "
             "hook is random or depends on the other tokens in its batch"
         )
-        if policy.rope_threshold is not None:
+        if policy.rope_threshold is not None and policy.sharded:
             causes += (
                 f". This model's rotary embedding changes past {policy.rope_threshold} tokens, so "
-                "keep each prompt and its max_new_tokens within that"
+                "under FSDP keep each prompt and its max_new_tokens within that"
             )
         self._watch = GapWatch(policy, config.max_logprob_gap, causes)
         self._sampler = Sampler("the built-in rollout", policy.dtype)
