@@ -14,6 +14,8 @@ from rl_engine.errors import UserError
 from rl_engine.llm.vllm import launch
 
 _ENTRY = "vllm.entrypoints.launchers.api_server.entry"
+# From 0.34, vLLM would take all of the GPU, and leave none for the weights that arrive.
+_GPU_SHARE = 0.9
 # What the check of the address, or a trainer's log-probs, depend on.
 _OURS = ("host", "port", "model", "api-key", "grpc", "logprobs-mode", "generation-config")
 
@@ -29,7 +31,7 @@ class Serve(Settings):
     port: int = 8000
     """The port to listen on."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """auto is bf16 on a GPU and fp32 on the CPU, as in training."""
+    """auto is bf16 on a GPU that has it, and otherwise fp32, as in training."""
     lora_rank: int | None = None
     """Take adapters up to this rank, so that a LoRA run sends its adapter alone."""
     nccl: bool = False
@@ -53,7 +55,9 @@ def main(argv: list[str]) -> int:
 
     import torch
 
-    arguments, variables = command(serve, extra, torch.cuda.is_available())
+    on_gpu = torch.cuda.is_available()
+    has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+    arguments, variables = command(serve, extra, on_gpu, has_bf16)
     host = f"[{serve.host}]" if ":" in serve.host else serve.host
     print(f"train with: --rollout vllm-server --vllm-url http://{host}:{serve.port}", flush=True)
     # In this process's place, so that signals and the exit code are vLLM's own.
@@ -95,15 +99,24 @@ def _check_free(host: str, port: int) -> None:
         ) from None
 
 
-def command(serve: Serve, extra: list[str], on_gpu: bool) -> tuple[list[str], dict[str, str]]:
+def command(
+    serve: Serve, extra: list[str], on_gpu: bool, has_bf16: bool = True
+) -> tuple[list[str], dict[str, str]]:
     """The server's command line, and what to add to its environment."""
     if serve.nccl and not on_gpu:
         raise UserError("--nccl needs a GPU, and torch finds none")
-    half = serve.precision == "bf16" or (serve.precision == "auto" and on_gpu)
+    if serve.precision == "bf16" and on_gpu and not has_bf16:
+        raise UserError("--precision bf16 needs a GPU that has bf16, and this one does not")
+    half = serve.precision == "bf16" or (serve.precision == "auto" and on_gpu and has_bf16)
     if serve.lora_rank and on_gpu and not half:
         raise UserError("--lora-rank needs bf16 on a GPU; without it, adapters are sent merged")
     options = launch.engine_options(on_gpu, "bfloat16" if half else "float32", serve.lora_rank)
     options["max_model_len"] = "auto"  # the model's context, or as much of it as the cache holds
+    # vLLM would prefer Mistral's own files, where the weights have other names than the trainer's.
+    options |= dict.fromkeys(("config_format", "load_format", "tokenizer_mode"), "hf")
+    if on_gpu:
+        options["gpu_memory_utilization"] = _GPU_SHARE
+    options["worker_extension_cls"] = launch.WORKER_EXTENSION
     if serve.nccl:
         options["weight_transfer_config"] = json.dumps({"backend": "nccl"})
     arguments = [sys.executable, "-m", _ENTRY, "--disable-uvicorn-access-log"]

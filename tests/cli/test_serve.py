@@ -5,6 +5,7 @@ import os
 import socket
 
 import pytest
+import torch
 
 from rl_engine.cli import main, serve
 from rl_engine.llm.vllm import launch
@@ -90,10 +91,23 @@ def test_a_port_is_refused_while_it_is_in_use_and_no_longer(started, capsys, mon
     assert len(started) == 1
 
 
+def test_a_gpu_without_bf16_gets_fp32(started, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    # As on a T4, where torch can emulate it and vLLM refuses it.
+    monkeypatch.setattr(
+        torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation
+    )
+    main(["serve", "org/model"])
+    assert main(["serve", "org/model", "--precision", "bf16"]) == 2
+    assert "needs a GPU that has bf16" in capsys.readouterr().err
+    assert [last(arguments, "--dtype") for arguments, _ in started] == ["float32"]
+
+
 def test_a_gpu_gets_bf16_graphs_and_nccl():
     arguments, environment = serve.command(serve.Serve(model="m", nccl=True), [], on_gpu=True)
     assert last(arguments, "--dtype") == "bfloat16"
     assert last(arguments, "--weight-transfer-config") == '{"backend": "nccl"}'
+    assert float(last(arguments, "--gpu-memory-utilization")) <= 0.92
     assert "--enforce-eager" not in arguments
     assert "TORCH_COMPILE_DISABLE" not in environment
 

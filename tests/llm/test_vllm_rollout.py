@@ -1,6 +1,7 @@
 """The settings, the sums and the faults that a real vLLM cannot be made to show."""
 
 import json
+import re
 import socket
 import threading
 from contextlib import nullcontext
@@ -17,7 +18,7 @@ from rl_engine.llm.gap import Sampler
 from rl_engine.llm.policy import DivergedError
 from rl_engine.llm.rollout import Sampling
 from rl_engine.llm.samples import Sample, Segment
-from rl_engine.llm.vllm import choice, launch, nccl, rescoring
+from rl_engine.llm.vllm import choice, colocated, launch, nccl, rescoring
 from rl_engine.llm.vllm.client import Client, ServerError
 from rl_engine.llm.vllm.engine import Draw, request
 from rl_engine.llm.vllm.pool import Pool
@@ -66,13 +67,16 @@ def test_a_secret_in_a_url_is_refused_and_not_repeated(url, rollout):
     assert "hush" not in str(caught.value)
 
 
-def test_versions(caplog):
-    with pytest.raises(UserError, match=r"0\.9\.2, and 0\.32 to 0\.35 are supported"):
-        launch.check_version("0.9.2", "vLLM")
-    launch.check_version("0.35.1+cu130", "vLLM")
-    assert not caplog.text
-    launch.check_version("1.0.0", "vLLM")
-    assert "have been checked" in caplog.text
+@pytest.mark.parametrize("version", ["0.9.2", "0.31.1", "0.36.0", "0.1.dev7+g1", "1.0.0", "dev"])
+def test_other_versions_are_refused_by_name_installed_or_serving(version, mock, monkeypatch):
+    refusal = re.escape(f"is version {version}, and 0.32 to 0.35 are supported")
+    monkeypatch.setattr(launch, "require", lambda *_: None)
+    monkeypatch.setattr(launch.importlib.metadata, "version", lambda name: version)
+    with pytest.raises(UserError, match=refusal):
+        choice.check(GRPOConfig(rollout="vllm"))
+    serving(mock, version=version)
+    with pytest.raises(UserError, match=f"{mock.url} {refusal}"):
+        Server(mock.url, 60, "run").meet()
 
 
 @pytest.mark.parametrize(
@@ -135,26 +139,74 @@ def test_a_cut_completion_and_nan_are_errors():
         Draws(Scripted(([2], [float("nan")], "stop"))).generate([Segment([5])], sampling(), 0)
 
 
+def reply(handler, answer):
+    if callable(answer):
+        answer(handler)
+    else:
+        handler.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n" + json.dumps(answer).encode())
+
+
 @pytest.fixture
 def mock():
     """A server on loopback. `answers` maps a path to JSON, or to a function of the handler."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            answer = server.answers[self.path.partition("?")[0]]
-            if callable(answer):
-                answer(self)
-            else:
-                self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n" + json.dumps(answer).encode())
+            self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            server.asked.append(path := self.path.partition("?")[0])
+            reply(self, server.answers[path])
 
         do_POST = do_GET
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.answers, server.url = {}, f"http://127.0.0.1:{server.server_port}"
+        server.asked = []
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
+
+
+def serving(mock, version="0.35.1+cu130", extension=launch.WORKER_EXTENSION, kind="llama", **model):
+    """Answer as a server that takes adapters and NCCL does, and keep the label that it is given."""
+
+    def mark(handler):
+        mock.answers["/weight_info"] = {"weight_version": json.loads(handler.body)["new_version"]}
+        reply(handler, {})
+
+    def call(handler):
+        method = json.loads(handler.body)["method"]
+        mock.asked[-1] = method
+        reply(handler, mock.answers[method])
+
+    config = {
+        "model_config": {"logprobs_mode": "processed_logprobs", "dtype": "torch.float32"} | model,
+        "lora_config": {"max_lora_rank": 8},
+        "parallel_config": {"worker_extension_cls": extension},
+        "weight_transfer_config": {"backend": "nccl"},
+    }
+    variables = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": True}
+    mock.answers |= {
+        "/weight_info": {"weight_version": "default"},
+        "/update_weight_version": mark,
+        "/version": {"version": version},
+        "/server_info": {"vllm_config": config, "vllm_env": variables},
+        "/collective_rpc": call,
+        "served_model_type": {"results": [kind]},
+        "unapplied_lora": {"results": [{"found": True, "ignored": []}]},
+        "reload_weights": {},
+        "/reset_prefix_cache": {"success": True},
+        "/v1/models": {"data": []},
+    }
+    for path in ("/pause", "/resume", "/finish_weight_update", "/v1/load_lora_adapter"):
+        mock.answers[path] = {}
+
+
+def pool(mock, model, **settings):
+    return Pool(model, GRPOConfig(**SERVER | {"vllm_url": mock.url}, **settings))
+
+
+def adapted(model):
+    return peft.get_peft_model(model, peft.LoraConfig(r=4))
 
 
 def raw(data):
@@ -208,30 +260,127 @@ def test_a_partial_answer_is_never_a_sample(mock, choices, cause):
 
 
 def test_a_server_with_raw_log_probs_is_refused(mock):
-    model = {"logprobs_mode": "raw_logprobs", "dtype": "torch.float32"}
-    config = {"model_config": model, "weight_transfer_config": None}
-    mock.answers["/weight_info"] = {"weight_version": "default"}
-    mock.answers["/version"] = {"version": "0.35.0"}
-    mock.answers["/server_info"] = {"vllm_config": config, "vllm_env": {}}
+    serving(mock, logprobs_mode="raw_logprobs")
     with pytest.raises(UserError, match="gives raw_logprobs"):
         Server(mock.url, 60, "run").meet()
 
 
-def test_a_broadcast_that_hangs_is_aborted(mock, monkeypatch):
+@pytest.mark.parametrize("hangs", [True, False])
+def test_a_broadcast_that_fails_is_aborted_and_the_server_resumed(mock, hangs):
     aborted = threading.Event()
-    engine = SimpleNamespace(send_weights=aborted.wait, shutdown=aborted.set)
-    mock.answers |= {"/pause": {}, "/resume": {}}
-    broadcast = nccl.Broadcast(Client(mock.url, 0.5), tiny.model(), torch.float32)
-    broadcast._engine = engine
+    send = aborted.wait if hangs else lambda: 1 / 0
+    serving(mock)
+    broadcast = nccl.Broadcast(Client(mock.url, 1 if hangs else 60), tiny.model(), torch.float32)
+    broadcast._engine = SimpleNamespace(send_weights=send, shutdown=aborted.set)
     with pytest.raises(ServerError, match="the NCCL transfer failed"):
         broadcast.send()
     assert aborted.is_set()
+    assert mock.asked == ["/pause", "/finish_weight_update", "/resume"]
+
+
+def test_a_transfer_that_a_killed_trainer_left_open_is_ended_first(mock, monkeypatch):
+    serving(mock)
+    mock.answers["/weight_info"] = {"weight_version": "rl-engine-0123-loading"}
+    monkeypatch.setattr(nccl.Broadcast, "_send", lambda _: mock.asked.append("send"))
+    pool(mock, tiny.model(), vllm_sync="nccl").load()
+    steps = ["/finish_weight_update", "/pause", "send", "/resume"]
+    assert [path for path in mock.asked if path in steps] == steps
+
+
+@pytest.mark.parametrize("answer", [{}, raw(b"HTTP/1.0 500 No\r\n\r\n")], ids=["good", "failing"])
+def test_a_server_is_paused_for_a_reload_and_no_longer(mock, answer):
+    serving(mock)
+    mock.answers["reload_weights"] = answer
+    pool(mock, tiny.model()).load()
+    steps = ["/pause", "reload_weights", "/resume"]
+    assert [path for path in mock.asked if path in steps] == steps
+
+
+@pytest.mark.parametrize(
+    ("reports", "extension", "cause"),
+    [
+        ([{"ignored": ["a"]}, {"ignored": ["b"]}], launch.WORKER_EXTENSION, None),
+        ([{"ignored": ["a", "b"]}, {"ignored": ["b"]}], launch.WORKER_EXTENSION, "adapter on b"),
+        ([{"error": "no such module"}], launch.WORKER_EXTENSION, "no such module"),
+        ([], "", "rl-engine serve --lora-rank 4"),
+    ],
+    ids=["pipeline", "ignored", "refused", "started-by-hand"],
+)
+def test_an_adapter_goes_alone_only_to_a_server_that_applies_all_of_it(
+    mock, caplog, reports, extension, cause
+):
+    serving(mock, extension=extension)
+    mock.answers["unapplied_lora"] = {"results": [{"found": True} | x for x in reports]}
+    pool(mock, adapted(tiny.model())).load()
+    assert ("/v1/load_lora_adapter" in mock.asked) == (cause is None)
+    assert ("/pause" in mock.asked) == (cause is not None)
+    assert cause in caplog.text if cause else not caplog.text
+
+
+@pytest.mark.parametrize(("theirs", "sent"), [("org/base", False), ("org/base-sft", True)])
+def test_a_server_that_loaded_another_base_gets_ours(mock, theirs, sent):
+    serving(mock, model=theirs)
+    base = tiny.model()
+    base.name_or_path = "org/base"
+    pool(mock, adapted(base)).load()
+    assert ("/pause" in mock.asked) == sent
+
+
+def test_a_language_model_alone_is_refused_by_a_server_of_the_whole_checkpoint(mock):
+    whole = tiny.model("gemma3")
+    serving(mock, kind="gemma3")
+    pool(mock, whole)
+    with pytest.raises(UserError, match="has a gemma3 model and the trainer a gemma3_text one"):
+        pool(mock, tiny.model("gemma3_text"))
+
+
+def test_the_first_rank_gives_up_on_its_servers_before_the_others_give_up_on_it(mock, monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    serving(mock)
+    mock.answers["/v1/completions"] = trickle
+    servers = pool(mock, tiny.model(), rank_timeout=1.0)
+    servers.load()
+    with pytest.raises(UserError, match="raise rank_timeout"), servers.awake():
+        servers.complete([request([5], sampling(), 1, 4, 0)])
+
+
+def test_vllm_leaves_room_on_the_gpu_for_the_optimiser_and_the_reference(monkeypatch):
+    policy = tiny.policy(tiny.model())
+    size = sum(p.nbytes for p in policy.model.parameters())
+
+    def share(gpu, **settings):
+        """`gpu` is in copies of the weights, and the trainer has taken one."""
+        monkeypatch.setattr(colocated, "_gpu_memory", lambda: ((gpu - 1) * size, gpu * size))
+        return colocated._share_of_gpu(policy, GRPOConfig(rollout="vllm", **settings))
+
+    assert share(10) == 0.3
+    assert 0.6 < share(10, vllm_memory=0.9) < 1 - 3 / 10
+    assert 0.5 < share(10, vllm_memory=0.9, kl_coef=0.1) < 1 - 4 / 10
+    with pytest.raises(UserError, match="Train an adapter"):
+        share(4)
+
+
+def test_vllm_is_not_woken_into_less_memory_than_it_gave_up(monkeypatch):
+    gpu, woken = {"free": 40 << 30}, []
+    llm = SimpleNamespace(sleep=lambda level: gpu.update(free=70 << 30), wake_up=woken.append)
+    monkeypatch.setattr(colocated, "_start", lambda *_: llm)
+    monkeypatch.setattr(colocated, "_shut_down", lambda held: None)
+    monkeypatch.setattr(colocated, "_gpu_memory", lambda: (gpu["free"], 100 << 30))
+    policy = tiny.policy(tiny.model())
+    policy.device = torch.device("cuda")
+    engine = colocated.Colocated(policy, None, GRPOConfig(rollout="vllm"))
+    gpu["free"] = 25 << 30
+    with pytest.raises(UserError, match=r"needs 30.0 GiB .* Lower vllm_memory to 0.20"):
+        engine.awake().__enter__()
+    assert not woken
 
 
 @pytest.mark.parametrize("shared", [False, True])
 def test_an_adapter_goes_by_file_only_where_the_server_can_read_it(shared, tmp_path, monkeypatch):
     ways = []
     monkeypatch.setattr(Server, "meet", lambda server: setattr(server, "lora_rank", 8))
+    monkeypatch.setattr(Server, "why_unapplied", lambda *_: None)
     monkeypatch.setattr(Pool, "_broadcast", lambda *_: ways.append("nccl"))
     monkeypatch.setattr(Pool, "_update", lambda *_, **__: ways.append("files"))
     remote = {"vllm_url": "http://node.invalid:1", "vllm_sync": "nccl"}

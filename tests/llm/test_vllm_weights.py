@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from rl_engine.errors import UserError
+from rl_engine.llm import towers
 from rl_engine.llm.vllm import weights
 from tests.llm import tiny
 
@@ -41,6 +42,26 @@ def test_the_files_are_a_checkpoint_with_a_tied_head_written_out(family, tmp_pat
     folder = exports.model(weights.named_weights(model, torch.float32))
     assert len(list(folder.iterdir())) > 1
     torch.testing.assert_close(read(folder), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", tiny.MULTIMODAL)
+def test_a_multimodal_model_goes_whole_under_its_checkpoints_names(family, tmp_path):
+    model = tiny.model(family)
+    towers.freeze(model)
+    model.save_pretrained(tmp_path)
+    expected, sent = read(tmp_path), dict(weights.named_weights(model, torch.float32))
+    assert all(name.endswith("lm_head.weight") for name in sent.keys() - expected.keys())
+    torch.testing.assert_close({name: sent[name] for name in expected}, expected, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("family", ["qwen3_moe", "llama4"])
+def test_an_adapter_on_fused_experts_is_merged(family):
+    model = adapted(family, target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+    assert weights.adapter_rank(model) is None
+    sent = dict(weights.named_weights(model, torch.float32))
+    expected = dict(weights.named_weights(copy.deepcopy(model).merge_and_unload(), torch.float32))
+    torch.testing.assert_close(sent, expected)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -89,6 +110,14 @@ def test_an_adapter_that_unties_the_head_is_refused():
     weights.check_servable(adapted("qwen2"))
     with pytest.raises(UserError, match="tied"):
         weights.check_servable(adapted("qwen2", target_modules=["lm_head"]))
+
+
+@pytest.mark.parametrize(("parent", "expected"), [(0o1777, 0o600), (0o2770, 0o640)])
+def test_the_weights_are_not_readable_by_everyone_in_a_public_folder(tmp_path, parent, expected):
+    tmp_path.chmod(parent)
+    exports = weights.Exports(str(tmp_path))
+    (file,) = exports.model([("a", torch.zeros(1))]).iterdir()
+    assert file.stat().st_mode & file.parents[1].stat().st_mode & 0o777 == expected
 
 
 def test_a_folder_that_cannot_be_written_is_named(tmp_path):

@@ -18,7 +18,7 @@ def _offline(tmp_path_factory):
 def folder(tmp_path_factory):
     """The starting model, with generation defaults that would change every draw."""
     path = tmp_path_factory.mktemp("model")
-    tiny.save(path, **runs.SHAPE)
+    tiny.save(path, runs.FAMILY, **runs.SHAPE)
     defaults = '{"do_sample": true, "top_k": 2, "repetition_penalty": 1.7, "eos_token_id": 2}'
     (path / "generation_config.json").write_text(defaults)
     return str(path)

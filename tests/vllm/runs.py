@@ -8,6 +8,8 @@ import torch
 from rl_engine.llm import GRPOConfig, GRPOTrainer, PPOConfig, PPOTrainer
 from tests.llm import tiny
 
+# vLLM runs this family through transformers' own classes, and so touches the trainer's.
+FAMILY = "smollm3"
 # vLLM's CPU attention needs heads of 32. The embedding has more rows than the tokenizer has ids.
 SHAPE = {
     "hidden_size": 64,
@@ -23,7 +25,7 @@ DATA = [{"prompt": "what is " * 32 + f"{i}?"} for i in range(2)]
 SMALL = {"steps": 4, "prompts_per_step": 2, "group_size": 3, "max_new_tokens": 8, "lr": 1e-3}
 
 
-def model(family="llama", **overrides):
+def model(family=FAMILY, **overrides):
     return tiny.model(family, **SHAPE | overrides)
 
 

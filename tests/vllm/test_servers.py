@@ -3,6 +3,7 @@
 import gc
 import json
 import threading
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -77,12 +78,14 @@ def test_the_prefix_cache_is_in_use_and_stale_unless_reset(tmp_path, server, mon
     next(steps)
     assert server.count("prefix_cache_hits_total") >= hits + 256
     monkeypatch.setattr(Server, "_reset_prefix_cache", lambda self: None)
+    monkeypatch.setattr(Client, "paused", nullcontext)  # a pause resets it too
     with pytest.raises(UserError, match="is stale"):
         next(steps)
 
 
 def test_a_refused_reset_is_an_error(tmp_path, server):
-    run = runs.trainer(tmp_path, runs.on(server))
+    server.forget()  # so that only the adapter is sent, with no pause
+    run = runs.trainer(tmp_path, runs.on(server), lora_rank=4)
     body = {"prompt": [5] * 8, "max_tokens": 1000, "ignore_eos": True, "stream": True}
     with server.http() as http, http.stream("POST", "/v1/completions", json=body) as response:
         lines = response.iter_lines()
@@ -123,6 +126,28 @@ def test_a_server_that_takes_no_adapter_gets_it_merged(tmp_path, spare, caplog):
     assert "rl-engine serve --lora-rank 4" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs", "cause"),
+    [(".layers.", ".text.layers.", "would ignore the adapter"), ("up_", "in_", "refuses")],
+)
+def test_an_adapter_that_it_would_not_apply_is_merged(
+    tmp_path, server, monkeypatch, caplog, ours, theirs, cause
+):
+    def renaming(tensors, file):
+        names = (ours, theirs) if "adapter" in file.name else ("", "")
+        save({name.replace(*names): tensor for name, tensor in tensors.items()}, file)
+
+    save = weights._save
+    monkeypatch.setattr(weights, "_save", renaming)
+    runs.train_and_judge(runs.trainer(tmp_path, runs.on(server), lora_rank=4, steps=3), tmp_path)
+    assert cause in caplog.text
+
+
+def test_another_kind_of_model_is_refused(tmp_path, server):
+    with pytest.raises(UserError, match="has a smollm3 model and the trainer a gemma3 one"):
+        runs.trainer(tmp_path, runs.on(server), runs.model("gemma3"))
+
+
 def test_another_base_is_diagnosed_as_a_mismatch(tmp_path, server):
     server.forget()
     with pytest.raises(UserError, match=f"{server.url} does not match the trainer"):
@@ -156,9 +181,11 @@ def test_a_restart_after_the_sync_costs_no_sample(tmp_path, server, monkeypatch,
     assert "lost the weights" in caplog.text
 
 
-def test_a_server_that_hangs_is_tried_a_bounded_number_of_times(tmp_path, server, caplog):
+def test_a_server_that_hangs_is_tried_a_bounded_number_of_times(
+    tmp_path, server, caplog, monkeypatch
+):
     run = runs.trainer(tmp_path, runs.on(server), vllm_timeout=2, vllm_retries=1)
-    server.call("POST", "/pause?mode=keep")
+    before_completion(monkeypatch, server, lambda: server.call("POST", "/pause?mode=keep"))
     try:
         with pytest.raises(UserError, match="no answer to /v1/completions within 2 s"):
             run.train()
@@ -187,9 +214,13 @@ def test_the_steps_around_an_nccl_transfer(tmp_path, server, monkeypatch):
 
     groups, exports, read = [], weights.Exports(str(tmp_path)), Server._read_settings
 
+    failing = []
+
     def trainer_init(group, *, client, source):
         def send_weights():
             assert server.call("GET", "/is_paused").json()["is_paused"]
+            if failing:
+                raise RuntimeError(failing.pop())
             server.reload(str(exports.model(source)))
 
         groups.append((group.master_address, group.world_size, group.rank))
@@ -208,6 +239,11 @@ def test_the_steps_around_an_nccl_transfer(tmp_path, server, monkeypatch):
     run = runs.trainer(tmp_path / "c", runs.on(server), vllm_sync="nccl")
     runs.train_and_judge(run, tmp_path / "c", lambda step: step == 2 and server.forget())
     assert groups == [("127.0.0.1", 2, 0)] * 2  # one at the start, and one after the restart
+
+    failing.append("a peer has gone")
+    with pytest.raises(UserError, match="a peer has gone"):
+        runs.trainer(tmp_path / "d", runs.on(server), vllm_sync="nccl").train()
+    assert not server.call("GET", "/is_paused").json()["is_paused"]
 
 
 def test_the_run_outlives_one_server_and_takes_it_back(

@@ -6,13 +6,11 @@ from typing import TYPE_CHECKING, Any
 from rl_engine.errors import UserError
 from rl_engine.llm.config import RolloutConfig
 from rl_engine.llm.vllm import launch
-from rl_engine.llm.vllm.client import Client, ServerError
+from rl_engine.llm.vllm.client import PING_SECONDS, Client, ServerError
 
 if TYPE_CHECKING:
     from rl_engine.llm.policy import Policy
     from rl_engine.llm.vllm.rollout import VLLMRollout
-
-_PING_SECONDS = 10.0
 
 
 def check(config: RolloutConfig) -> None:
@@ -27,7 +25,7 @@ def check(config: RolloutConfig) -> None:
     causes = ""
     for url in config.vllm_url:
         try:
-            Client(url, config.vllm_timeout).get("/weight_info", _PING_SECONDS)
+            Client(url, config.vllm_timeout).get("/weight_info", PING_SECONDS)
         except ServerError as error:
             causes += f"\n  {url}: {error}"
         else:

@@ -2,10 +2,11 @@
 
 import http.client
 import json
+import math
 import os
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -13,6 +14,8 @@ from rl_engine.errors import UserError
 from rl_engine.llm.vllm.launch import KEY_VARIABLE
 
 _CONNECT_SECONDS = 10.0
+PING_SECONDS = 10.0
+"""The wait for a request that a healthy server answers at once."""
 
 
 class ServerError(Exception):
@@ -24,8 +27,10 @@ class RefusedError(UserError):
 
 
 class Client:
+    """Calls one server. No wait goes past `timeout`, nor far past the monotonic time `deadline`."""
+
     def __init__(self, url: str, timeout: float) -> None:
-        self.url, self.timeout = url, timeout
+        self.url, self._timeout, self.deadline = url, timeout, math.inf
         self._parts = urlsplit(url)
         self._root = self._parts.path.rstrip("/").removesuffix("/v1")
         self._headers = {"Content-Type": "application/json"}
@@ -34,11 +39,36 @@ class Client:
                 raise UserError(f"{KEY_VARIABLE} must be printable ASCII, with no line break")
             self._headers["Authorization"] = f"Bearer {key}"
 
+    @property
+    def timeout(self) -> float:
+        """The seconds that a request made now may take."""
+        return min(self._timeout, max(self.deadline - time.monotonic(), 1.0))
+
     def get(self, path: str, timeout: float | None = None) -> Any:
         return self._call("GET", path, None, min(timeout or self.timeout, self.timeout))
 
     def post(self, path: str, body: dict[str, Any] | None = None) -> Any:
         return self._call("POST", path, json.dumps(body or {}).encode(), self.timeout)
+
+    def try_post(self, path: str) -> None:
+        """Tidy up after a fault, on a server that may be dead or may need no tidying."""
+        with suppress(ServerError, RefusedError):
+            self._call("POST", path, b"{}", min(PING_SECONDS, self.timeout))
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Pause the server while its weights change, and resume it whatever happens.
+
+        It has no whole model meanwhile, and only when paused does it lend a reload the memory of
+        its cache.
+        """
+        try:
+            self.post("/pause?mode=abort")
+            yield
+        except BaseException:
+            self.try_post("/resume")
+            raise
+        self.post("/resume")
 
     def own_address(self) -> str:
         """This machine's address on the way to the server."""

@@ -2,14 +2,18 @@
 
 import copy
 import gc
+import hashlib
 import json
+import logging
+import math
 import os
 import tempfile
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,12 +23,13 @@ from rl_engine.llm import lora
 from rl_engine.llm.config import RolloutConfig
 from rl_engine.llm.gap import Sampler
 from rl_engine.llm.policy import Policy
-from rl_engine.llm.vllm import launch, weights
+from rl_engine.llm.vllm import isolation, launch, weights, worker
 from rl_engine.llm.vllm.engine import Draw, Request
 from rl_engine.runs import rng_state, set_rng_state
 
-# vLLM on the CPU sets these for workers that it does not have here; our children would get them.
-_OVERWRITTEN = ("LD_PRELOAD", "LOCAL_WORLD_SIZE")
+_log = logging.getLogger(__name__)
+
+_SPARE_SHARE = 0.05  # of the GPU, for weights on their way in and for the check of the gap
 _RUNNING: list[Callable[[], None]] = []
 
 
@@ -40,8 +45,10 @@ class Colocated:
         rank = None if in_fp32 else weights.adapter_rank(policy.model)
         self._exports = weights.Exports(config.vllm_sync_dir) if rank else None
         self._numbers = count(1)
+        self._released = 0  # the bytes of the GPU that its last sleep freed
 
         self._tokenizer, self._options = tokenizer, _options(policy, config, rank)
+        self._policy, self._config = policy, config
         self._open()
 
     def load(self) -> None:
@@ -53,7 +60,7 @@ class Colocated:
         if not self._close.alive:
             self._open()
         if self._on_gpu:
-            torch.cuda.empty_cache()
+            self._check_room()
         try:
             self._llm.wake_up(["weights"])
             self._send()
@@ -96,14 +103,39 @@ class Colocated:
         """vLLM's process groups and sleep mode are global, so the last one started gives way."""
         while _RUNNING:
             _RUNNING.pop()()
-        folder = tempfile.TemporaryDirectory(prefix="rl-engine-vllm-")
-        _describe(self._model, self._tokenizer, folder.name)
-        self._held = [_start(folder.name, self._options, self._on_gpu)]
-        self._close = weakref.finalize(self, _shut_down, self._held, folder)
+        gc.collect()  # or an engine that was shut down may still hold its memory
+        if self._on_gpu and "gpu_memory_utilization" not in self._options:
+            self._options["gpu_memory_utilization"] = _share_of_gpu(self._policy, self._config)
+        self._held = [_start(self._model, self._tokenizer, self._options, self._on_gpu)]
+        self._close = weakref.finalize(self, _shut_down, self._held)
         _RUNNING.append(self._close)
         self._adapter: Any = None
         self._has_base = self._has_adapter = False
+        if self._exports is not None and (reason := self._why_merged(self._exports)):
+            _log.warning("vLLM gets the adapter merged into the whole model, since %s", reason)
+            self._exports = None
         self._sleep()
+
+    def _why_merged(self, exports: weights.Exports) -> str | None:
+        if self._llm.llm_engine.vllm_config.lora_config is None:
+            return "it has no LoRA for this kind of model"
+        folder = str(exports.adapter(self._model))
+        reports = self._llm.collective_rpc(worker.Extension.unapplied_lora, args=(folder,))
+        return worker.why_unapplied(reports)
+
+    def _check_room(self) -> None:
+        """vLLM cannot recover from running out of memory while it wakes."""
+        free, total = _gpu_memory()
+        if free < self._released:
+            gc.collect()
+            free, total = _gpu_memory()
+        if free < self._released:
+            share = self._options["gpu_memory_utilization"] - (self._released - free) / total
+            raise UserError(
+                f"vLLM needs {self._released / 2**30:.1f} GiB of the GPU to wake, and the trainer "
+                f"has left {free / 2**30:.1f}. Lower vllm_memory to "
+                f"{max(share - _SPARE_SHARE, 0):.2f}, or use rollout builtin or vllm-server"
+            )
 
     @property
     def _llm(self) -> Any:
@@ -131,17 +163,65 @@ class Colocated:
             self._has_adapter = True
 
     def _sleep(self) -> None:
+        before = _gpu_memory()[0] if self._on_gpu else 0
         # Level 2 drops the weights. Level 1 parks them on the host, for a base that never changes.
         self._llm.sleep(level=2 if self._exports is None else 1)
+        self._released = _gpu_memory()[0] - before if self._on_gpu else 0
 
 
-def _describe(model: Any, tokenizer: Any, folder: str) -> None:
-    """All of a model's folder but its weights."""
+def _gpu_memory() -> tuple[int, int]:
+    """The free and the total bytes, once torch has given back what it only caches."""
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()
+
+
+def _share_of_gpu(policy: Policy, config: RolloutConfig) -> float:
+    """`vllm_memory`, or less if vLLM could not wake in that beside the trainer's later state.
+
+    vLLM sizes its cache once, before Adam's moments and the reference exist.
+    """
+    trained = sum(p.nbytes for p in policy.model.parameters() if p.requires_grad)
+    # A critic's own model is already loaded, and its moments are taken to match the policy's.
+    optimizers = 1 if getattr(config, "critic", "shared") == "shared" else 2
+    later = trained * (2 * optimizers + bool(config.kl_coef))
+    free, total = _gpu_memory()
+    room = math.floor(100 * ((free - later) / total - _SPARE_SHARE)) / 100
+    if room >= config.vllm_memory:
+        return config.vllm_memory
+    needed = sum(p.numel() for p in policy.model.parameters()) * policy.dtype.itemsize
+    if room * total <= needed:
+        raise UserError(
+            f"vLLM's copy of the weights needs {needed / 2**30:.1f} GiB of the GPU, and the "
+            f"trainer with its optimiser will leave it {max(room, 0) * total / 2**30:.1f}. Train "
+            "an adapter with lora_rank, or use rollout builtin or vllm-server"
+        )
+    _log.warning("vLLM gets %.2f of the GPU, since the optimiser's state will need the rest", room)
+    return room
+
+
+def _describe(model: Any, tokenizer: Any, cache: Path) -> Path:
+    """Write all of a model but its weights to a folder under `cache`, named by its content.
+
+    The folder's path is part of the key under which vLLM caches what it compiles.
+    """
     inner = model.get_base_model() if lora.has_adapter(model) else model
     config = copy.deepcopy(inner.config)
-    config.architectures = [type(inner).__name__]
-    config.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    config.architectures, config.dtype = [type(inner).__name__], inner.dtype  # as saving sets them
+    # A multimodal config has two of these flags, and transformers and vLLM may read different ones.
+    head = getattr(inner.get_output_embeddings(), "weight", None)
+    tied = head is inner.get_input_embeddings().weight
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = tied
+    cache.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache) as scratch:
+        draft, digest = Path(scratch, "model"), hashlib.sha256()
+        config.save_pretrained(draft)
+        tokenizer.save_pretrained(draft)
+        for file in sorted(filter(Path.is_file, draft.rglob("*"))):
+            digest.update(file.read_bytes())
+        draft.chmod(0o700)
+        with suppress(OSError):  # an earlier run has made it
+            draft.rename(cache / digest.hexdigest()[:16])
+    return cache / digest.hexdigest()[:16]
 
 
 def _options(policy: Policy, config: RolloutConfig, lora_rank: int | None) -> dict[str, Any]:
@@ -152,38 +232,54 @@ def _options(policy: Policy, config: RolloutConfig, lora_rank: int | None) -> di
             "Choose the GPU with CUDA_VISIBLE_DEVICES"
         )
     options = launch.engine_options(on_gpu, str(policy.dtype).removeprefix("torch."), lora_rank)
-    options |= {"load_format": "dummy", "seed": config.seed % 2**32, "max_model_len": -1}
+    options |= {"load_format": "dummy", "seed": config.seed % 2**32}
+    # With room for more than the threshold, vLLM gives even a short text the long rotation.
+    options["max_model_len"] = policy.rope_threshold or -1
     if on_gpu:
-        options |= {"enable_sleep_mode": True, "gpu_memory_utilization": config.vllm_memory}
+        options["enable_sleep_mode"] = True
     return options | json.loads(config.vllm_options)
 
 
-def _start(folder: str, options: dict[str, Any], on_gpu: bool) -> Any:
+def _start(model: Any, tokenizer: Any, options: dict[str, Any], on_gpu: bool) -> Any:
     # In a process of its own, the engine would get the tensors serialised.
-    os.environ |= launch.environment(on_gpu) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    variables = launch.environment(on_gpu) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")  # it has news at every sleep and wake
-    gc.collect()  # or an engine that was shut down may still hold its memory
-    variables, rng = {name: os.environ.get(name) for name in _OVERWRITTEN}, rng_state()
     try:
-        import vllm
+        with isolation.starting_vllm(model, variables):
+            import vllm
 
-        return vllm.LLM(folder, **options)
+            launch.check_version(vllm.__version__, "the installed vLLM")
+            folder = str(_describe(model, tokenizer, Path(vllm.envs.VLLM_CACHE_ROOT, "rl-engine")))
+            if options.get("enable_lora") and not _has_lora(folder, options):
+                options = options | {"enable_lora": False}
+            # From 0.34, that kind of cache caps what torch may allocate in the whole process.
+            if hasattr(vllm.EngineArgs, "enable_extensible_kv_cache"):
+                options = {"enable_extensible_kv_cache": False} | options
+            return vllm.LLM(folder, **options)
+    except UserError:
+        raise
     except Exception as error:
         cause = " ".join(str(error).split()) or type(error).__name__
         raise UserError(
             f"vLLM did not start: {cause:.600}. VLLM_LOGGING_LEVEL=INFO shows more, and "
             "vllm_memory and vllm_options change its settings"
         ) from error
-    finally:
-        set_rng_state(rng)  # it seeds the global generators
-        for name, value in variables.items():
-            os.environ.pop(name, None)
-            if value is not None:
-                os.environ[name] = value
 
 
-def _shut_down(held: list[Any], folder: "tempfile.TemporaryDirectory[str]") -> None:
+def _has_lora(folder: str, options: dict[str, Any]) -> bool:
+    """Whether the class that vLLM would run this model in takes adapters."""
+    from vllm import EngineArgs
+    from vllm.model_executor.model_loader import get_model_cls
+    from vllm.model_executor.models import supports_lora
+
+    return supports_lora(get_model_cls(EngineArgs(model=folder, **options).create_model_config()))
+
+
+def _shut_down(held: list[Any]) -> None:
+    llm = held.pop()
     try:
-        held.pop().llm_engine.engine_core.shutdown()
+        # Asleep, its memory is unmapped, and freeing that would unmap it a second time.
+        if llm.llm_engine.is_sleeping():
+            llm.wake_up()
     finally:
-        folder.cleanup()
+        llm.llm_engine.engine_core.shutdown()

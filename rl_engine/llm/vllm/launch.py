@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import ipaddress
-import logging
 import os
 import re
 import sys
@@ -10,9 +9,8 @@ from typing import Any
 
 from rl_engine.errors import UserError, require
 
-_log = logging.getLogger(__name__)
-
 KEY_VARIABLE = "VLLM_API_KEY"
+WORKER_EXTENSION = "rl_engine.llm.vllm.worker.Extension"
 _OLDEST, _NEWEST = (0, 32), (0, 35)
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _CPU_CACHE_BYTES = 1 << 30  # left alone, vLLM takes most of the machine's memory
@@ -22,18 +20,20 @@ def check_installed(what: str) -> None:
     require("vllm", "vllm", f"{what} needs vLLM")
     try:
         version = importlib.metadata.version("vllm")
-    except importlib.metadata.PackageNotFoundError:  # a source tree, or a build of another name
-        return
+    except importlib.metadata.PackageNotFoundError:
+        return  # a source tree, or a build of another name, is checked once it is imported
     check_version(version, "the installed vLLM")
 
 
 def check_version(version: str, whose: str) -> None:
+    """Refuse other releases: each has changed how weights are reloaded or memory is shared."""
     release = tuple(map(int, re.findall(r"\d+", version)[:2]))
-    supported = "{}.{} to {}.{}".format(*_OLDEST, *_NEWEST)
-    if release < _OLDEST and "dev" not in version:  # a build from source may call itself 0.1.dev
-        raise UserError(f"{whose} is version {version}, and {supported} are supported")
-    if release > _NEWEST:
-        _log.warning("%s is version %s; only %s have been checked", whose, version, supported)
+    if not _OLDEST <= release <= _NEWEST:
+        supported = "{}.{} to {}.{}".format(*_OLDEST, *_NEWEST)
+        raise UserError(
+            f"{whose} is version {version}, and {supported} are supported. Install one of those "
+            "with: pip install 'rl-engine[vllm]'"
+        )
 
 
 def environment(on_gpu: bool) -> dict[str, str]:
@@ -53,6 +53,7 @@ def engine_options(on_gpu: bool, dtype: str, lora_rank: int | None) -> dict[str,
         "logprobs_mode": "processed_logprobs",  # raw ones lack the temperature
         "generation_config": "vllm",  # and not the model's own sampling defaults
         "enable_prefix_caching": True,
+        "language_model_only": True,  # a multimodal model needs no towers for text
     }
     if not on_gpu:
         options |= {"enforce_eager": True, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}

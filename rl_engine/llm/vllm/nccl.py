@@ -1,12 +1,11 @@
 """Weights broadcast from the trainer's GPU to a server's, by vLLM's own transfer engine."""
 
 import socket
-from concurrent.futures import TimeoutError as FutureTimeoutError
 from typing import Any
 
 import torch
 
-from rl_engine.llm.vllm import background, weights
+from rl_engine.llm.vllm import background, launch, weights
 from rl_engine.llm.vllm.client import Client, ServerError
 
 
@@ -19,15 +18,23 @@ class Broadcast:
         self._engine: Any = None
 
     def send(self) -> None:
-        # NCCL waits without end for a peer that has died.
-        timeout = self._client.timeout
-        try:
-            background.start(self._send).result(timeout)
-        except Exception as error:
-            self.close()
-            late = isinstance(error, FutureTimeoutError)
-            cause = f"it did not end within {timeout:g} s" if late else str(error)
-            raise ServerError(f"the NCCL transfer failed: {cause}") from error
+        with self._client.paused():
+            # NCCL waits without end for a peer that has died.
+            timeout = self._client.timeout
+            try:
+                background.start(self._send).result(timeout)
+            except BaseException as error:
+                self.abandon()
+                if not isinstance(error, Exception):
+                    raise
+                late = isinstance(error, TimeoutError)
+                cause = f"it did not end within {timeout:g} s" if late else str(error)
+                raise ServerError(f"the NCCL transfer failed: {cause}") from error
+
+    def abandon(self) -> None:
+        """End a transfer that was cut short. The server starts no other while one is open."""
+        self.close()
+        self._client.try_post("/finish_weight_update")
 
     def close(self) -> None:
         """Aborts the group. A broadcast left on the GPU would block its next synchronisation."""
@@ -39,11 +46,12 @@ class Broadcast:
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)  # each thread has its own current device
         self._engine = engine = self._engine or self._join()
-        self._client.post("/pause?mode=abort")  # between start and finish it has no whole model
         engine.send_weights()
-        self._client.post("/resume")
 
     def _join(self) -> Any:
+        import vllm
+
+        launch.check_version(vllm.__version__, "the installed vLLM")
         from vllm.distributed.weight_transfer import ModuleSource, WeightTransferTrainerFactory
         from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
 

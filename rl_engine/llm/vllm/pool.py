@@ -1,11 +1,12 @@
 """Spread requests over vLLM servers, and go on with those that are left when one fails."""
 
 import logging
+import math
 import secrets
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,12 +21,13 @@ from rl_engine.llm.vllm.client import ServerError
 from rl_engine.llm.vllm.engine import Draw, Request
 from rl_engine.llm.vllm.launch import is_loopback
 from rl_engine.llm.vllm.nccl import Broadcast
-from rl_engine.llm.vllm.server import Server
+from rl_engine.llm.vllm.server import LOADING, Server
 
 _log = logging.getLogger(__name__)
 
 _CONNECTIONS = 512  # in all, which stays under the usual limit of 1,024 open files
 _LONGEST_WAIT = 30
+_SHARE_OF_RANK_TIMEOUT = 0.9
 
 
 class Pool:
@@ -40,8 +42,12 @@ class Pool:
         self._version, self._writing = 0, threading.Lock()
         self._folder: Path | None = None  # the whole weights, or with an adapter its base
         self._adapter: Path | None = None
+        # The other ranks wait for this one, which must give up while they can still save the run.
+        shared = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
+        self._patience = _SHARE_OF_RANK_TIMEOUT * config.rank_timeout if shared else math.inf
+        self._deadline = math.inf
 
-        self._each(self._servers, Server.meet)
+        self._each(self._servers, self._meet)
         if not (met := self._ready()):
             raise self._lost()
         dtypes = {server.dtype for server in met}
@@ -50,15 +56,12 @@ class Pool:
         local = all(is_loopback(urlsplit(url).hostname or "") for url in config.vllm_url)
         if not (local or config.vllm_sync_dir):  # NCCL is the only way there, and takes no adapter
             self._rank = None
-        if self._rank and any(server.lora_rank < self._rank for server in met):
-            _log.warning(
-                "the whole model will be sent at each sync. To send the adapter alone, start every "
-                "server with `rl-engine serve --lora-rank %d`",
-                self._rank,
-            )
+        if self._rank and (reason := self._why_merged(self._rank)):
+            _log.warning("the whole model will be sent at each sync: %s", reason)
             self._rank = None
 
     def load(self) -> None:
+        self._give_up_after(self._patience)
         self._version += 1
         by_nccl = self._config.vllm_sync == "nccl" and not self._rank
         if self._rank:
@@ -71,8 +74,14 @@ class Pool:
         else:
             self._each(self._servers, partial(self._update, at_sync=True))
 
-    def awake(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        if self._deadline == math.inf:  # or else the time has been running since the sync
+            self._give_up_after(self._patience)
+        try:
+            yield
+        finally:
+            self._give_up_after(math.inf)
 
     def complete(self, requests: Sequence[Request]) -> list[list[Draw]]:
         results: dict[int, list[Draw]] = {}
@@ -98,17 +107,51 @@ class Pool:
                 continue
             if retries == self._config.vllm_retries:
                 raise self._lost()
-            time.sleep(min(2**retries, _LONGEST_WAIT))
+            wait = min(2**retries, _LONGEST_WAIT)
+            if time.monotonic() + wait > self._deadline:
+                raise self._lost("rank_timeout")
+            time.sleep(wait)
             retries += 1
             self._each(self._servers, self._update)
         return [results[i] for i in range(len(requests))]
+
+    def _give_up_after(self, seconds: float) -> None:
+        self._deadline = time.monotonic() + seconds
+        for server in self._servers:
+            server.client.deadline = self._deadline
+
+    def _meet(self, server: Server) -> str:
+        """`Server.meet`, for a server that has the trainer's kind of model."""
+        label, own = server.meet(), self._model.config.model_type
+        if server.model_type not in (None, own):
+            raise UserError(
+                f"{server.name} has a {server.model_type} model and the trainer a {own} one, whose "
+                "weights have other names. Serve the checkpoint that is trained, and train a "
+                "multimodal one whole, not its language model alone"
+            )
+        return label
+
+    def _why_merged(self, rank: int) -> str | None:
+        """Why the servers cannot take the adapter alone, or None if they can."""
+        if any(server.lora_rank < rank for server in self._ready()):
+            return f"not every server was started with `rl-engine serve --lora-rank {rank}`"
+        adapter, reasons = self._exports.adapter(self._model), []
+
+        def ask(server: Server) -> None:
+            if reason := server.why_unapplied(adapter):
+                reasons.append(f"{server.name} needs it merged, since {reason}")
+
+        self._each(self._ready(), ask)
+        if not self._ready():
+            raise self._lost()
+        return min(reasons, default=None)
 
     def _ready(self) -> list[Server]:
         return [server for server in self._servers if server.failure is None]
 
     def _update(self, server: Server, at_sync: bool = False) -> None:
         """From the files of the last `load`. Only `at_sync` is the model free to be read."""
-        label = server.meet()
+        label = self._meet(server)
         if label == server.label(self._version):
             return
         if self._rank is None:
@@ -118,7 +161,8 @@ class Pool:
             return
         if server.lora_rank < self._rank:
             raise ServerError(f"it was not started with --lora-rank {self._rank}")
-        send = None if server.has_own_base(label) else partial(server.reload, self._base(at_sync))
+        has_base = server.has_base(label, self._model.name_or_path)
+        send = None if has_base else partial(server.reload, self._base(at_sync))
         server.load(self._version, send, self._adapter)
 
     def _base(self, at_sync: bool) -> Path:
@@ -132,13 +176,15 @@ class Pool:
         return self._folder
 
     def _broadcast(self, server: Server) -> None:
-        label = server.meet()
+        label = self._meet(server)
         if not server.takes_nccl:
             raise UserError(f"{server.name} takes no weights over NCCL; start it with --nccl")
         if label != server.label(self._version - 1):  # its end of the group may be gone
             if server in self._broadcasts:
                 self._broadcasts[server].close()
             self._broadcasts[server] = Broadcast(server.client, self._model, self._dtype)
+        if label.endswith(LOADING):  # as a trainer that was killed leaves it
+            self._broadcasts[server].abandon()
         server.load(self._version, self._broadcasts[server].send, None)
 
     def _each(
@@ -160,11 +206,11 @@ class Pool:
                 _log.warning("%s is back, with the current weights", server.name)
                 server.failure = None
 
-    def _lost(self) -> UserError:
+    def _lost(self, limits: str = "vllm_timeout or vllm_retries") -> UserError:
         causes = "".join(f"\n  {s.client.url}: {s.failure}" for s in self._servers)
         return UserError(
             f"no vLLM server can sample:{causes}\nStart one with `rl-engine serve`, or raise "
-            "vllm_timeout or vllm_retries if it is only slow"
+            f"{limits} if it is only slow"
         )
 
 

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 _MISMATCH = (
     "It must have the same model config (and under an adapter, the same base), no quantisation or "
-    "logits processor, and no layer that vLLM fails to reload"
+    "logits processor, and no layer that vLLM fails to reload, such as experts on the CPU"
 )
 _STALE = (
     "Some weights did not reach it, something else changed them, or it used a cache of older ones"
@@ -126,7 +126,13 @@ class VLLMRollout:
 
     def __init__(self, engine: Engine, policy: Policy, max_gap: float | None) -> None:
         self.draws, self.last_gap = Draws(engine), 0.0
-        self._policy, self._watch = policy, GapWatch(policy, max_gap, _MISMATCH, _STALE)
+        causes = _MISMATCH
+        if policy.rope_threshold is not None:
+            causes += (
+                ". vLLM picks this model's rotary embedding by its max_model_len and not by the "
+                f"text's length, so set that to {policy.rope_threshold}"
+            )
+        self._policy, self._watch = policy, GapWatch(policy, max_gap, causes, _STALE)
         self._synced: tuple[int, int] | None = None
         self._running: list[Future[object]] = []
 

@@ -1,5 +1,6 @@
 """What one vLLM server holds, and how it is given other weights."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,13 +10,14 @@ import torch
 
 from rl_engine.errors import UserError
 from rl_engine.llm.gap import Sampler
-from rl_engine.llm.vllm import launch
-from rl_engine.llm.vllm.client import Client, RefusedError, ServerError
+from rl_engine.llm.vllm import launch, worker
+from rl_engine.llm.vllm.client import PING_SECONDS, Client, RefusedError, ServerError
 from rl_engine.llm.vllm.engine import Draw, Request
 
 LABEL_PREFIX = "rl-engine-"
+LOADING = "-loading"
+"""Ends the label of a server that is taking weights, or that failed to."""
 _UNTOUCHED = "default"  # vLLM's label for the weights that it started with
-_PING_SECONDS = 10.0
 _RESET_WAITS = (0.1, 0.4, 1.5, None)  # requests that were given up on take a moment to go
 
 
@@ -27,12 +29,15 @@ class Server:
     Attributes:
         failure: why it was last left out, until it next takes weights.
         lora_rank: the largest adapter that it takes, or 0.
+        model_type: that of the config that it was started with, if `rl-engine serve` started it.
     """
 
     def __init__(self, url: str, timeout: float, run: str) -> None:
         self.client, self._run = Client(url, timeout), f"{LABEL_PREFIX}{run}"
         self.failure: str | None = None
         self.dtype, self.lora_rank, self.takes_nccl = torch.float32, 0, False
+        self.model_type: str | None = None
+        self._model = ""
         self._known = self._unsent = False
         self._adapter: str | None = None
 
@@ -43,7 +48,7 @@ class Server:
     def label(self, version: int) -> str:
         return f"{self._run}-{version}"
 
-    def held(self, timeout: float | None = _PING_SECONDS) -> str:
+    def held(self, timeout: float | None = PING_SECONDS) -> str:
         """The label of the weights that it has now."""
         with _reading("/weight_info"):
             label = str(self.client.get("/weight_info", timeout)["weight_version"])
@@ -59,13 +64,27 @@ class Server:
             self._read_settings()
         return label
 
-    def has_own_base(self, label: str) -> bool:
-        """Whether an adapter would find the base that the server started with, or else ours."""
-        return label == _UNTOUCHED or (label.startswith(self._run) and not self._unsent)
+    def has_base(self, label: str, name: str) -> bool:
+        """Whether it has the base from the folder or hub name `name`, or has had ours.
+
+        A base with no name was made in memory, and is taken to be what the server started with.
+        """
+        if label == _UNTOUCHED:
+            return not name or os.path.realpath(name) == os.path.realpath(self._model)
+        return label.startswith(self._run) and not self._unsent
+
+    def why_unapplied(self, adapter: Path) -> str | None:
+        """Why it would not apply all of this adapter, or None if it would."""
+        body = {"method": "unapplied_lora", "args": [str(adapter)]}
+        with self._from_files(adapter), _reading("/collective_rpc"):
+            reports = self.client.post("/collective_rpc", body)["results"]
+            if not all(report["found"] for report in reports):
+                raise ServerError("it finds no adapter")
+            return worker.why_unapplied(reports)
 
     def load(self, version: int, send: Callable[[], None] | None, adapter: Path | None) -> None:
         """`send` gives it whole weights, and `adapter` goes on top of those that it then has."""
-        self._mark(f"{self._run}-loading")
+        self._mark(self._run + LOADING)
         self._known, self._unsent = True, send is not None
         if send is not None:
             send()
@@ -78,12 +97,12 @@ class Server:
                 body = {"lora_name": self._adapter, "lora_path": str(adapter)}
                 self.client.post("/v1/load_lora_adapter", body)
         self._reset_prefix_cache()
-        if self.held(None) != f"{self._run}-loading":
+        if self.held(None) != self._run + LOADING:
             raise ServerError("it restarted while it was taking the weights")
         self._mark(self.label(version))
 
     def reload(self, folder: Path) -> None:
-        with self._from_files(folder):
+        with self.client.paused(), self._from_files(folder):
             body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
             self.client.post("/collective_rpc", body)
 
@@ -128,8 +147,15 @@ class Server:
             config, model = info["vllm_config"], info["vllm_config"]["model_config"]
             mode = model["logprobs_mode"]
             self.dtype = getattr(torch, model["dtype"].removeprefix("torch."))
+            self._model = model.get("model", "")
             updatable = info["vllm_env"].get("VLLM_ALLOW_RUNTIME_LORA_UPDATING")
-            adapters = config["lora_config"] if updatable else None
+            # Without our extension there is no knowing whether it applies an adapter.
+            extension = config.get("parallel_config", {}).get("worker_extension_cls")
+            extended, self.model_type = extension == launch.WORKER_EXTENSION, None
+            if extended:
+                answer = self.client.post("/collective_rpc", {"method": "served_model_type"})
+                self.model_type = answer["results"][0]
+            adapters = config["lora_config"] if updatable and extended else None
             self.lora_rank = adapters["max_lora_rank"] if adapters else 0
             self.takes_nccl = (config["weight_transfer_config"] or {}).get("backend") == "nccl"
         if mode != "processed_logprobs":

@@ -4,6 +4,7 @@ import copy
 import json
 import re
 import shutil
+import stat
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
@@ -19,7 +20,7 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
 from rl_engine.errors import UserError
-from rl_engine.llm import lora
+from rl_engine.llm import lora, model_files
 from rl_engine.llm.vllm.launch import lora_slot
 
 Weights = Iterator[tuple[str, Tensor]]
@@ -37,9 +38,10 @@ def named_weights(model: Any, dtype: torch.dtype, *, merged: bool = True) -> Wei
     """
     if lora.has_adapter(model):
         model = model.get_base_model()
+    plain = model_files.without_adapters(model)
     for _, layer in groupby(_own_weights(model, "", merged), lambda item: _layer_of(item[0])):
         # transformers renames some weights as it loads them, and stacks those of experts.
-        for name, tensor in revert_weight_conversion(model, dict(layer)).items():
+        for name, tensor in revert_weight_conversion(plain, dict(layer)).items():
             matrix = tensor.ndim > 1 and tensor.is_floating_point()
             yield name, tensor.to(dtype) if matrix else tensor
 
@@ -83,8 +85,9 @@ class Exports:
                 parent = str(Path(parent).expanduser().absolute())
                 Path(parent).mkdir(parents=True, exist_ok=True)
             self._root = Path(tempfile.mkdtemp(prefix="rl-engine-weights-", dir=parent))
-            if parent is not None:  # a server there may run as another user
-                self._root.chmod(Path(parent).stat().st_mode & 0o755)
+            # A server may run as another user, but a sticky folder such as /dev/shm is everyone's.
+            if not (mode := self._root.parent.stat().st_mode) & stat.S_ISVTX and parent is not None:
+                self._root.chmod(mode & 0o755)
         self._numbers = count()
         weakref.finalize(self, shutil.rmtree, self._root, ignore_errors=True)
 

@@ -1,0 +1,92 @@
+"""Undo what starting vLLM changes in the trainer's process."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import nn
+
+from rl_engine.runs import rng_state, set_rng_state
+
+# vLLM on the CPU sets these for workers that it does not have here; our children would get them.
+_OVERWRITTEN = ("LD_PRELOAD", "LOCAL_WORLD_SIZE")
+_starting: ContextVar[bool] = ContextVar("starting", default=False)
+
+
+@contextmanager
+def starting_vllm(model: nn.Module, variables: Mapping[str, str]) -> Iterator[None]:
+    """Surround vLLM's import and start, which get these environment variables.
+
+    Afterwards `model`, its classes, torch's settings and the generators work as they did before.
+    """
+    with _torch_settings_kept(), _classes_kept(model), ExitStack() as stack:
+        stack.callback(set_rng_state, rng_state())
+        # vLLM goes on reading its own variables, which mean nothing to other programs.
+        for name in {*_OVERWRITTEN, *variables}:
+            if not name.startswith("VLLM_"):
+                stack.callback(_set_variable, name, os.environ.get(name))
+        os.environ.update(variables)
+        stack.callback(_starting.reset, _starting.set(True))
+        yield
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    os.environ.pop(name, None)
+    if value is not None:
+        os.environ[name] = value
+
+
+@contextmanager
+def _torch_settings_kept() -> Iterator[None]:
+    """vLLM drops to one thread, sets the matmul precision and turns cuDNN's attention off."""
+    threads, set_threads = torch.get_num_threads(), torch.set_num_threads
+    cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()
+    matmuls: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    by_backend, overall = [matmul.fp32_precision for matmul in matmuls], "highest"
+    with suppress(RuntimeError):  # torch will not say, once a back end has a setting of its own
+        overall = torch.get_float32_matmul_precision()
+    try:
+        yield
+    finally:
+        torch.set_num_threads = set_threads  # on the CPU, vLLM replaces it with a stub
+        set_threads(threads)
+        torch.backends.cuda.enable_cudnn_sdp(cudnn_attention)
+        torch.set_float32_matmul_precision(overall)
+        for matmul, precision in zip(matmuls, by_backend, strict=True):
+            matmul.fp32_precision = precision
+
+
+@contextmanager
+def _classes_kept(model: nn.Module) -> Iterator[None]:
+    """For a model that it runs through transformers, vLLM decorates the decoder's class in place.
+
+    The new `__call__` fails on an instance that was made earlier and skips a module's hooks, and
+    the new `__init__` fails outside vLLM.
+    """
+    kinds: set[Any] = {kind for module in model.modules() for kind in type(module).__mro__}
+    before = {kind: (kind.__bases__, kind.__init__, kind.__call__) for kind in kinds}
+    try:
+        yield
+    finally:
+        for kind, (bases, init, call) in before.items():
+            if kind.__bases__ != bases:  # the decorator adds a base, and runs once for a class
+                _share(kind, init, call)
+
+
+def _share(kind: Any, plain_init: Callable[..., None], plain_call: Callable[..., Any]) -> None:
+    """Keep vLLM's methods for the instances that vLLM makes, and the plain ones for all others."""
+    vllm_init, vllm_call = kind.__init__, kind.__call__
+
+    @wraps(plain_init)
+    def init(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        (vllm_init if _starting.get() else plain_init)(self, *args, **kwargs)
+
+    def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        made_by_vllm = "do_not_compile" in self.__dict__
+        return (vllm_call if made_by_vllm else plain_call)(self, *args, **kwargs)
+
+    kind.__init__, kind.__call__ = init, call
