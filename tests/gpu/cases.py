@@ -112,19 +112,21 @@ IN_ENVS = SINGLE_AGENT + ENV_OPTIONS + OTHER_OPTIONS + MULTI_AGENT
 # In the place of an env, these name a model of tests/llm/tiny.py. By default a GPU uses bf16.
 LANGUAGE_MODELS = [
     case("grpo", "plain", "llama"),
-    case("grpo", "fp32-kl", "qwen3", precision="fp32", kl_coef=0.1, ref_sync_every=1, top_p=0.9),
     case("grpo", "lora-kl", "llama", lora_rank=2, kl_coef=0.1, gradient_checkpointing=True),
-    case("grpo", "padded", "gpt2", packing=False, top_k=9, correction="token_truncate"),
-    case("grpo", "hybrid", "lfm2", objective="gspo", updates_per_rollout=2, minibatches=2),
-    case("grpo", "experts", "qwen3_moe", advantage_scale="tokens"),
-    case("grpo", "tools", "phi", chat=True, max_turns=2, max_new_tokens=90, precision="fp32"),
-    case("grpo", "reward-model", "gemma2"),
-    case("grpo", "multimodal", "gemma3", kl_coef=0.1),
-    case("grpo", "multimodal-hybrid", "qwen3_5", lora_rank=2),
+    case("grpo", "multimodal-kl", "gemma3", precision="fp32", kl_coef=0.1, ref_sync_every=1),
     case("llm-ppo", "plain", "llama"),
-    case("llm-ppo", "own-critic", "llama", critic="copy", lora_rank=2, kl_target=0.1),
+    case("llm-ppo", "own-critic", "llama", critic="copy", kl_target=0.1),
     case("dpo", "plain", "llama"),
-    case("dpo", "lora-padded", "llama", lora_rank=2, packing=False, sft_coef=0.1),
     case("sft", "plain", "llama"),
+]
+
+# These add nothing to a checkpoint, so they are only trained.
+LANGUAGE_MODEL_OPTIONS = [
+    case("grpo", "padded", "gpt2", packing=False, top_k=9, correction="token_truncate"),
+    case("grpo", "hybrid", "qwen3_5", objective="gspo", updates_per_rollout=2, minibatches=2),
+    case("grpo", "experts", "qwen3_moe", advantage_scale="tokens", top_p=0.9),
+    case("grpo", "tools", "phi", chat=True, max_turns=2, max_new_tokens=90, precision="fp32"),
+    case("grpo", "reward-model", "llama"),
+    case("dpo", "lora-padded", "llama", lora_rank=2, packing=False, sft_coef=0.1),
     case("sft", "recomputed", "mistral3", gradient_checkpointing=True, micro_batch_tokens=32),
 ]

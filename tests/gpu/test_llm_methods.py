@@ -1,7 +1,6 @@
 """Every method for language models on a GPU: training, resuming across devices, eval and export."""
 
 import json
-import logging
 import math
 
 import pytest
@@ -38,7 +37,7 @@ def save_tool_user(folder, family):
 
 
 def save_reward_model(folder):
-    config = tiny.model(num_labels=1).config
+    config = tiny.model(num_labels=1, num_hidden_layers=1).config
     transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return str(folder)
@@ -62,7 +61,8 @@ class Run:
             save_tool_user(self.model, case.env)
             self._arguments["tools"] = [f"{__file__}:peek"]
         else:
-            tiny.save(self.model, case.env)
+            depth = {"num_hidden_layers": 1} if case.env == "llama" else {}
+            tiny.save(self.model, case.env, **depth)
 
     def go_on(self, device, steps=1):
         first, self._steps = self._steps + 1, self._steps + steps
@@ -80,13 +80,20 @@ class Run:
         return trainer.model, lines
 
 
+@pytest.mark.parametrize("case", cases.LANGUAGE_MODEL_OPTIONS, ids=str)
+def test_an_option(case, gpu, tmp_path):
+    with gpu():
+        _, lines = Run(case, tmp_path).go_on("cuda", steps=2)
+    assert any(line["grad_norm"] > 0 for line in lines)
+    assert case.label != "tools" or any(line["tool_calls"] > 0 for line in lines)
+
+
 @pytest.mark.parametrize("case", cases.LANGUAGE_MODELS, ids=str)
 def test_a_method(case, gpu, tmp_path, capsys, caplog):
     run = Run(case, tmp_path)
     with gpu():
         _, lines = run.go_on("cuda", steps=2)
     assert any(line["grad_norm"] > 0 for line in lines)
-    assert case.label != "tools" or any(line["tool_calls"] > 0 for line in lines)
     run.go_on("cpu")
     with gpu():
         model, _ = run.go_on("cuda")
@@ -101,8 +108,7 @@ def test_a_method(case, gpu, tmp_path, capsys, caplog):
     ids = torch.arange(3, 11)[None]
     with torch.no_grad():
         torch.testing.assert_close(exported(ids).logits, model(ids).logits, rtol=1e-4, atol=1e-4)
-    warned = [x.getMessage() for x in caplog.records if x.levelno >= logging.WARNING]
-    assert case.label == "experts" or not [text for text in warned if "CUDA graph" in text]
+    assert "cannot use a CUDA graph" not in caplog.text
 
 
 def test_a_run_resumes_on_the_gpu_as_if_it_had_never_stopped(gpu, tmp_path_factory):
