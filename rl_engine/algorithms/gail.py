@@ -22,7 +22,7 @@ from rl_engine.algorithms.ppo import PPO
 from rl_engine.envs.transforms._moments import Moments
 from rl_engine.errors import UserError
 from rl_engine.nn._custom import ModuleSource
-from rl_engine.nn.devices import to_device
+from rl_engine.nn.devices import batch_on, to_device
 from rl_engine.runs.seeds import derive_seed, restore_generator
 
 _STEP = ("observations", "actions")
@@ -77,7 +77,7 @@ class GAIL:
         """Learns from a `Collector`'s batch, whose own rewards are never read."""
         if missing := [key for key in (*_STEP, "terminated") if key not in batch]:
             raise UserError(f"the batch lacks {', '.join(missing)}")
-        batch = to_device(batch, self.device)
+        batch = batch_on(self.device, batch)
         rows = {key: flat(batch[key]) for key in _STEP}
         rewards = torch.zeros_like(batch["terminated"], dtype=torch.float32).contiguous()
         counted: Any = slice(None)

@@ -24,7 +24,7 @@ class ActInputs(NamedTuple):
 
 def to_device(tree: Nested, device: torch.device) -> Nested:
     """The tensors of `tree` on `device`. Any that are there already are not copied."""
-    return apply(lambda x: None if x is None else x.to(device), tree)
+    return apply(lambda x: x.to(device) if isinstance(x, Tensor) else x, tree)
 
 
 def inputs_on(device: torch.device, step: Any) -> ActInputs:
@@ -42,7 +42,7 @@ def act_on(device: torch.device, act: Callable[[Any], Nested], step: Any) -> Nes
 
 
 def batch_on(device: torch.device, batch: Nested) -> Nested:
-    """`batch` on `device`. One on the CPU is known by its rewards, and is not walked through."""
-    if device.type == "cpu" and ("rewards" not in batch or batch["rewards"].is_cpu):
+    """`batch` on `device`. To save time, one whose rewards are on the CPU counts as all there."""
+    if device.type == "cpu" and getattr(batch.get("rewards", None), "is_cpu", False):
         return batch
     return to_device(batch, device)

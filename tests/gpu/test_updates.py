@@ -6,9 +6,12 @@ import torch
 from rl_engine import algorithms, envs
 from rl_engine._nested import apply, leaves
 from rl_engine.collect import Collector
+from rl_engine.distributed._messages import Trajectory, Weights
+from rl_engine.distributed._receiver import Receiver
+from rl_engine.distributed._sampler import Blueprint, Sampler
 from rl_engine.replay import Replay, ReplayConfig
 from tests.gpu import cases
-from tests.gpu.checks import refusing_to_wait
+from tests.gpu.checks import refusing_to_wait, stepping_on
 
 
 def make(name, env, device, **settings):
@@ -62,3 +65,25 @@ def test_an_off_policy_update_never_waits_for_the_gpu(name, source, gpu):
         with refusing_to_wait():
             losses = [algorithm.update(sample)["loss"] for _ in range(2)]
         assert torch.stack(losses).isfinite().all()
+
+
+class OneSampler:
+    """In the place of Ray or a store. As with those, only bytes pass between the two ends."""
+
+    def __init__(self, blueprint):
+        self._sampler = Sampler(blueprint, name="only", seed=0)
+
+    def exchange(self, weights):
+        self._sampler.load(Weights.decode(weights.encode()))
+        return [Trajectory.decode(self._sampler.collect().encode())]
+
+
+def test_a_trainer_on_the_gpu_learns_from_a_sampler_on_the_host(gpu):
+    config = envs.EnvConfig(num_envs=2, normalize_observations=True)
+    env = envs.wrap(envs.make(cases.MIXED, config), config, gamma=0.99)
+    with gpu(), stepping_on("cuda"):
+        ppo = make("PPO", env, "cuda", epochs=1, lr=0.1, recurrent="gru")
+        feed = OneSampler(Blueprint(cases.MIXED, config, type(ppo), ppo.config, None, 6, False))
+        receiver = Receiver(feed, ppo, env)
+        gaps = [ppo.update(next(receiver))["approx_kl"] for _ in range(2)]
+    assert gaps == pytest.approx([0, 0], abs=1e-5)  # So the sampler had the newest weights.
