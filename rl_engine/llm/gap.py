@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,7 +51,8 @@ class GapWatch:
             return self._limit
         on_cpu = self._policy.device.type == "cpu"
         # torch.set_float32_matmul_precision lets a CPU multiply fp32 matrices in fewer bits.
-        products = torch.backends.mkldnn.matmul.fp32_precision if on_cpu else "tf32"
+        mkldnn: Any = torch.backends.mkldnn
+        products = mkldnn.matmul.fp32_precision if on_cpu else "tf32"
         if {sampler.dtype, self._policy.dtype} != {torch.float32} or products == "bf16":
             limits = _HALF
         else:

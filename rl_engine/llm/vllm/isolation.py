@@ -45,7 +45,8 @@ def _torch_settings_kept() -> Iterator[None]:
     """vLLM drops to one thread, sets the matmul precision and turns cuDNN's attention off."""
     threads, set_threads = torch.get_num_threads(), torch.set_num_threads
     cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()
-    matmuls: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    backends: Any = torch.backends
+    matmuls = [backends.cuda.matmul, backends.mkldnn.matmul]
     by_backend, overall = [matmul.fp32_precision for matmul in matmuls], "highest"
     with suppress(RuntimeError):  # torch will not say, once a back end has a setting of its own
         overall = torch.get_float32_matmul_precision()
