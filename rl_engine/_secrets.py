@@ -8,37 +8,48 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 REFERENCE = re.compile(r"\$\{([A-Z_][A-Z0-9_]*)\}")
+OWN_VARIABLES = "RL_ENGINE_SECRET_"
 
 _SECRET_NAME = re.compile(
-    r"(api|access|secret|private|auth|licen[cs]e|subscription)[_-]?(key|token)$|^(hf_)?token$"
-    r"|secret$|passw(or)?d|passphrase|(^|_)(pwd|pass|auth)$|credential|authorization|bearer|cookie",
+    r"(api|access|secret|private|auth|licen[cs]e|subscription|session|client|service|bot|hf|github"
+    r"|openai|anthropic|azure|aws|google|gemini|wandb)[_-]?(key|token)|^token$|secret$|passw(or)?d"
+    r"|passphrase|(^|_)(pwd|pass|auth)$|^cookies?$|credential|authorization|bearer",
     re.IGNORECASE,
 )
-# These names are also used for columns and vocabulary: `key=answer`, `stop_token=END`.
-_DOUBTFUL_NAME = re.compile(r"(key|token)$", re.IGNORECASE)
-_PLAIN_WORD = re.compile(r"[a-z_]{1,19}\d?|[A-Z][a-z]*|[A-Z]{1,7}|[\d.]{1,7}|.*[^\w./+=:-].*", re.S)
-# Each has a name and a value. They only look ahead, so that one within another is found too.
-_NAMED_VALUES = [
-    re.compile(pattern, re.DOTALL)
-    for pattern in (
-        r'(?="([\w-]+)"\s*:\s*"((?:[^"\\]|\\.)*)")',  # JSON
-        r"(?='([\w-]+)'\s*:\s*'((?:[^'\\]|\\.)*)')",  # a Python dict
-        r"""(?=["']([\w-]+)["']\s*:\s*(\d+)\s*[,}])""",  # a number in either
-        r"""(?<=[?&])(?=([\w-]+)=([^\s&"',)\\]+))""",  # a URL's query
-        r"""(?<![\w?&-])(?=(\w+)\s*=\s*r?(?:"(.*?)"|'(.*?)')\s*(?:[,)]|\Z))""",  # quoted arguments
-        r"""(?<![\w?&-])(?=(\w+)\s*=\s*(?!r["'])([^,"'\s][^,"']*?)\s*(?:[,"']|\)?\Z))""",  # others
-    )
-]
-_KNOWN_FORM = re.compile(
-    r"""(?:(?<=["'=(,])|(?<=[,=] )|^)(sk-[\w-]+|(?:hf|gh[pousr]|gsk)_[A-Za-z0-9]{20,}"""
-    r"|xox[a-z]-[\w-]+|AKIA[A-Z0-9]{16}|AIza[\w-]{30,})"
+# These names are also used for columns and vocabulary, so words are no secret there:
+# `key=answer`, `obs_key=rgb.front`, `stop_token=END`.
+_DOUBTFUL_NAME = re.compile(r"(key|token)s?(_\d+)?$", re.IGNORECASE)
+_WORD = (
+    r"(?:(?:[A-Z]?[a-z]{2,15}|[A-Z]{1,7}(?![A-Z])|[a-z](?![A-Za-z]))(?:[A-Z][a-z]{2,15})*\d?"
+    r"|\d{1,4})"
 )
-_URL_PASSWORD = re.compile(r"""://[^\s/:@"']*:([^\s/"']+)@""")
+_WORDS = re.compile(rf"\W*(?:{_WORD}(?:[_./: -]{{1,2}}{_WORD})*\W*)?")
+# Each has a name and a value. They only look ahead, so that one within another is found too.
+_ARGUMENTS = (
+    r"""(?<=[?&])(?=([\w-]+)=([^\s&"',)\\]+))""",  # a URL's query
+    r"""(?<![\w?&-])(?=(\w+)\s*=\s*r?(?:"(.*?)"|'(.*?)')\s*(?:[,)]|\Z))""",  # quoted
+    r"""(?<![\w?&-])(?=(\w+)\s*=\s*(?!r["'])([^,"'\s][^,"']*?)\s*(?:[,"']|\)?\Z))""",  # bare
+)
+# For messages, which may quote text that is not well formed.
+_ANY_PAIR = (
+    r"""(?<![\w-])(?=([\w-]+)\\?["']?\s*[:=][\s\[]*"""
+    r"""(?:\\?"([^"]*)"|'([^']*)'|([^\s"',)}$]+)))"""
+)
+_FORMS = {
+    "key": r"(?<![\w/.-])(sk-[\w-]+|(?:hf|gh[pousr]|gsk)_[A-Za-z0-9]{20,}|xox[a-z]-[\w-]+"
+    r"|AKIA[A-Z0-9]{16}|AIza[\w-]{30,})",
+    "token": r"""\bBearer ([^\s"',)]+)|://([^\s/:@"']{8,})@""",
+    "password": r"""://[^\s/:@"']*:(?!\d+/)([^\s"']+)@""",
+}
 _NOT_SECRET = {"", "***", "none", "null", "true", "false"}
 _SHORTEST = 4  # A shorter secret is hidden only where it is named, since it may be anything else.
+
+Substitute = Callable[[str, str], str]
+"""Takes a secret's name and the secret, and returns what stands in its place."""
 
 _seen: dict[str, str] = {}  # each secret that this process was given, and its argument's name
 
@@ -46,27 +57,32 @@ _seen: dict[str, str] = {}  # each secret that this process was given, and its a
 def is_secret(name: str, value: str) -> bool:
     if value.lower() in _NOT_SECRET or value[0] == "<" or REFERENCE.search(value):
         return False
+    if value.isdigit() and len(value) < _SHORTEST:
+        return False
     if _SECRET_NAME.search(name):
         return True
-    return bool(_DOUBTFUL_NAME.search(name)) and not _PLAIN_WORD.fullmatch(value)
+    doubtful = _DOUBTFUL_NAME.search(name) and len(value) >= _SHORTEST and not value.isdigit()
+    return bool(doubtful) and ("secret" in value.lower() or not _WORDS.fullmatch(value))
 
 
-def remember(text: str) -> None:
-    """Note the secrets in `text`, so that they are also hidden where they appear with no name."""
-    for start, end, name in _named(text):
-        remember_value(name, text[start:end])
+def remember(given: Any) -> None:
+    """Note the secrets in text or in keyword arguments, so that messages hide them anywhere."""
+    _replace(given, remember_value, loosely=True)
 
 
-def remember_value(name: str, secret: str) -> None:
+def remember_value(name: str, secret: str) -> str:
+    """Note one secret, and return it."""
     if len(secret) >= _SHORTEST:
-        _seen.setdefault(secret, name)
+        for form in (secret, repr(secret)[1:-1], json.dumps(secret)[1:-1]):
+            _seen.setdefault(form, name)
+    return secret
 
 
 def conceal(value: Any) -> Any:
-    """Return text, or lists and dicts of it, with a reference in place of each secret.
+    """Return a spec or JSON text, or a list of them, with a reference in place of each secret.
 
     The reference names the environment variable that holds the secret now, if one does, and
-    otherwise `RL_ENGINE_SECRET_` followed by the argument's name.
+    otherwise `OWN_VARIABLES` followed by the argument's name.
     """
     variables: dict[str, str] = {}
 
@@ -75,22 +91,15 @@ def conceal(value: Any) -> Any:
             variables[secret] = _variable_holding(secret) or _unused(name, {*variables.values()})
         return f"${{{variables[secret]}}}"
 
-    def walk(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: walk(x) for key, x in item.items()}
-        if isinstance(item, list | tuple):
-            return [walk(x) for x in item]
-        if not isinstance(item, str):
-            return item
-        return _replace(item, reference, r"""(?<=["'=(, ]){}(?=["',) ])""")
-
-    return walk(value)
+    if isinstance(value, list):
+        return [_replace(item, reference) for item in value]
+    return _replace(value, reference)
 
 
 def same(first: Any, second: Any) -> bool:
     """Whether two settings are equal apart from their secrets."""
-    one, other = (REFERENCE.sub("", json.dumps(conceal(x))) for x in (first, second))
-    return first == second or one == other
+    one, other = (REFERENCE.sub("", json.dumps(_parsed(conceal(x)))) for x in (first, second))
+    return one == other
 
 
 def scrub(text: str) -> str:
@@ -100,47 +109,79 @@ def scrub(text: str) -> str:
     return text
 
 
+def scrub_error(error: BaseException | None) -> None:
+    """Scrub an exception and those behind it in place, for any traceback that shows them."""
+    done = set()
+    while error is not None and id(error) not in done:
+        done.add(id(error))
+        error.args = tuple(scrub(x) if isinstance(x, str) else x for x in error.args)
+        error = error.__cause__ or error.__context__
+
+
 def starred(text: str) -> str:
     """Return a setting or a flag's value with stars in place of its secrets."""
     remember(text)
-    return scrub(_replace(text, lambda *_: "***", None))
+    return scrub(_replace(text, lambda *_: "***", loosely=True))
 
 
-def _named(text: str) -> Iterator[tuple[int, int, str]]:
-    """Where each secret starts and ends, and its name."""
-    for match in (match for pattern in _NAMED_VALUES for match in pattern.finditer(text)):
-        group = match.lastindex or 2
-        if is_secret(match[1], match[group]):
-            yield *match.span(group), match[1]
-    for pattern, name in ((_KNOWN_FORM, "key"), (_URL_PASSWORD, "password")):
-        for match in pattern.finditer(text):
-            if is_secret("secret", match[1]):
-                yield *match.span(1), name
+def _replace(value: Any, substitute: Substitute, name: str = "", *, loosely: bool = False) -> Any:
+    """`value` with its secrets substituted. `name` is the key that it stands under."""
 
+    def within(item: Any, key: Any) -> Any:
+        # All that stands under a secret's name is secret, as in "credentials": {...}.
+        own = name if _SECRET_NAME.search(name) and not _SECRET_NAME.search(str(key)) else str(key)
+        return _replace(item, substitute, own, loosely=loosely)
 
-def _replace(text: str, substitute: Callable[[str, str], str], whole: str | None) -> str:
-    """`whole` is the pattern within which a secret that was seen elsewhere counts as one here."""
-    spans = list(_named(text))
-    for secret, name in _seen.items() if whole else ():
-        spans += [
-            (*m.span(), name) for m in re.finditer(str(whole).format(re.escape(secret)), text)
-        ]
+    if isinstance(value, dict):
+        return {key: within(item, key) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        if len(value) == 2 and isinstance(value[0], str) and _SECRET_NAME.search(value[0]):
+            return [value[0], within(value[1], value[0])]  # a header and its value
+        return [within(item, name) for item in value]
+    if type(value) in (str, int) and name and is_secret(name, str(value)):
+        return substitute(name, str(value))
+    if not isinstance(value, str):
+        return value
+    if (parsed := _parsed(value)) is not value:
+        replaced = within(parsed, name)
+        return value if replaced == parsed else json.dumps(replaced)
     pieces, done = [], 0
-    for start, end, name in sorted(spans, key=lambda span: (span[0], -span[1])):
+    for start, end, key in sorted(_spans(value, loosely), key=lambda span: (span[0], -span[1])):
         if start >= done:
-            new = substitute(name, text[start:end])
-            is_json_number = text[:start].rstrip().endswith('":')
-            pieces += [text[done:start], f'"{new}"' if is_json_number else new]
+            pieces += [value[done:start], substitute(key, value[start:end])]
             done = end
-    return "".join([*pieces, text[done:]])
+    return "".join([*pieces, value[done:]])
+
+
+def _parsed(value: Any) -> Any:
+    """The list or dict that `value` is the JSON of, or else `value` itself."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
+def _spans(text: str, loosely: bool) -> Iterator[tuple[int, int, str]]:
+    """Where each secret starts and ends in `text`, and its name."""
+    for pattern in (*_ARGUMENTS, *[_ANY_PAIR] * loosely):
+        for match in re.finditer(pattern, text, re.DOTALL):
+            if is_secret(match[1], match[group := match.lastindex or 2]):
+                yield *match.span(group), match[1]
+    for name, pattern in _FORMS.items():
+        for match in re.finditer(pattern, text):
+            if is_secret("secret", match[group := match.lastindex or 1]):
+                yield *match.span(group), name
+    for secret, name in list(_seen.items()):  # A positional argument has no name in the text.
+        for match in re.finditer(rf"""[(,]\s*["']?({re.escape(secret)})(?=["']?\s*[,)])""", text):
+            yield *match.span(1), name
 
 
 def _variable_holding(secret: str) -> str | None:
     holders = [name for name, value in os.environ.items() if value == secret]
     fitting = [x for x in holders if REFERENCE.fullmatch(f"${{{x}}}")]
-    return min((x for x in fitting if len(secret) >= 8 or is_secret(x, "a-1")), default=None)
+    return min((x for x in fitting if len(secret) >= 8 or is_secret(x, "a1b2c")), default=None)
 
 
 def _unused(name: str, taken: set[str]) -> str:
-    base = "RL_ENGINE_SECRET_" + re.sub(r"\W", "_", name, flags=re.ASCII).upper()
+    base = OWN_VARIABLES + re.sub(r"\W", "_", name, flags=re.ASCII).upper()
     return next(x for n in range(1, len(taken) + 2) if (x := base + f"_{n}" * (n > 1)) not in taken)

@@ -22,6 +22,9 @@ from rl_engine.errors import UserError
 _NOT_THE_USERS = (str(Path(__file__).parent) + os.sep, os.path.dirname(os.__file__), "<frozen")
 _CALL = re.compile(r"(\w+|.+?:[\w.]+)\((.*)\)", re.S)
 
+_Sources = tuple[tuple[Path, bytes], ...]
+_imported: dict[str, tuple[Path, bytes]] = {}  # the users' modules by name, as they were imported
+
 
 def load_object(spec: str, what: str) -> Callable[..., Any]:
     """The function or class that `spec` names. Errors call it `what`, such as "reward"."""
@@ -52,8 +55,10 @@ def load_module(spec: str, what: str) -> ModuleType:
     if path.suffix == ".py" and not os.path.isfile(path):
         raise UserError(f"{what} {spec}: there is no file {path}")
     try:
+        sources = tuple((file, file.read_bytes()) for file in source_files(f"{path}:_"))
+        _forget_stale(sources[path.suffix == ".py" :], path.parent)
         if path.suffix == ".py":
-            return _run_file(path, path.read_bytes())
+            return _run_file(path, sources)
         with _importing_from(path.parent if path.is_absolute() else None):
             return importlib.import_module(path.name)
     except (Exception, SystemExit) as error:
@@ -124,6 +129,7 @@ def with_variables(value: Any) -> Any:
 
 def describe(error: BaseException) -> str:
     """An exception on one line, with the last place in the user's own code that it passed."""
+    _secrets.scrub_error(error)
     frames = traceback.extract_tb(error.__traceback__)
     own = [
         frame
@@ -158,8 +164,23 @@ def _module_files(root: Path, name: str) -> list[Path]:
     return [file for file in files if os.path.isfile(file)]
 
 
+def _forget_stale(sources: _Sources, root: Path) -> None:
+    """Unload modules that an earlier spec imported from another folder or before an edit."""
+    wanted = {}
+    for file, source in sources:
+        parts = Path(os.path.relpath(file, root)).with_suffix("").parts
+        wanted[".".join(parts).removesuffix(".__init__")] = file, source
+    if any(_imported.get(name, now) != now for name, now in wanted.items()):
+        for name in wanted.keys() & _imported.keys():
+            sys.modules.pop(name, None)
+    for name, now in wanted.items():
+        loaded = sys.modules.get(name)
+        if loaded is None or getattr(loaded, "__file__", None) == str(now[0]):  # so no library's
+            _imported[name] = now
+
+
 @functools.cache
-def _run_file(path: Path, source: bytes) -> ModuleType:
+def _run_file(path: Path, sources: _Sources) -> ModuleType:
     """Run once for each content, so that the functions of one file share its globals."""
     with _importing_from(path.parent):
         # Under its own name, spawned workers and its siblings can import it too; but a
@@ -171,7 +192,7 @@ def _run_file(path: Path, source: bytes) -> ModuleType:
         module.__file__ = str(path)
         module.__spec__ = importlib.util.spec_from_file_location(name, path)
         try:
-            exec(compile(source, str(path), "exec"), vars(module))
+            exec(compile(sources[0][1], str(path), "exec"), vars(module))
         except BaseException:
             del sys.modules[name]
             raise

@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
-from rl_engine import _sources
+from rl_engine import _secrets, _sources
 from rl_engine.envs import bit_flip, grid_world  # noqa: F401  (they register their ids)
 from rl_engine.envs.agents import _modules
 from rl_engine.envs.config import EnvConfig
@@ -80,6 +80,7 @@ def resolve(source: Any) -> Source:
     """Takes a Gymnasium id, `module:Id`, `file.py:factory`, `module:factory`, a callable, or the
     name of a PettingZoo env's module."""
     if callable(source):
+        _secrets.remember(getattr(source, "keywords", None))
         named = getattr(source, "func", source)  # a functools.partial
         return Source(getattr(named, "__name__", type(named).__name__), factory=source)
     if not isinstance(source, str):

@@ -3,10 +3,12 @@
 Arguments follow the name, as in `regex("\\d+", full=true)`. They are text, never code.
 """
 
+import ast
 import functools
 import inspect
 import os
 import re
+import textwrap
 import types
 import typing
 from collections.abc import Callable
@@ -95,15 +97,26 @@ def _with_absolute_folder(argument: re.Match[str]) -> str:
 def _is_factory(function: Callable[..., Any], text: str) -> bool:
     """Whether a function makes a reward: with these arguments, it needs nothing of a sample."""
     parameters = inspect.signature(function).parameters
-    if _returns_function(function) or parameters.keys() & _GIVEN_TO_REWARDS:
-        return _returns_function(function)
+    if _returns_function(function):
+        return True
+    if parameters.keys() & _GIVEN_TO_REWARDS:
+        return False
     names = [argument[1] for argument in _ARGUMENT.finditer(text)]
     left = [p for p in list(parameters.values())[names.count(None) :] if p.name not in names]
     return all(p.default is not p.empty or p.kind is p.VAR_POSITIONAL for p in left)
 
 
 def _returns_function(function: Callable[..., Any]) -> bool:
-    return "Callable" in str(getattr(function, "__annotations__", {}).get("return"))
+    """Whether it is annotated so, or ends by returning a lambda or a function that it defines."""
+    if "Callable" in str(getattr(function, "__annotations__", {}).get("return")):
+        return True
+    try:
+        *_, last = body = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0].body  # type: ignore[attr-defined]
+    except (OSError, TypeError, SyntaxError, AttributeError):
+        return False
+    returned = last.value if isinstance(last, ast.Return) else None
+    defined = {x.name for x in body if isinstance(x, ast.FunctionDef | ast.AsyncFunctionDef)}
+    return isinstance(returned, ast.Lambda) or getattr(returned, "id", None) in defined
 
 
 def _bound(

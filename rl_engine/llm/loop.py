@@ -248,4 +248,5 @@ class Loop:
             seed_everything(self._config.seed)
         self._check_schedule()
         self._logged = self._saved = learner.step
+        self._models.date_latest(folder, learner.step)
         folder.rewind(learner.step)

@@ -11,7 +11,7 @@ import torch
 
 from rl_engine.llm import loading, lora
 from rl_engine.llm.policy import Policy
-from rl_engine.runs import RunFolder, published
+from rl_engine.runs import RunFolder, _disk, published, read_metrics
 
 _log = logging.getLogger(__name__)
 
@@ -42,6 +42,15 @@ class SavedModels:
                     loading.keep_base(self._policy.model, self._tokenizer, folder.path)
         if self._keep_critic_base:
             self._keep_critic_base(folder.path)
+
+    def date_latest(self, folder: RunFolder, step: int) -> None:
+        """Give a format-1 `model/` a manifest, if the run had ended after the `step` resumed."""
+        model, total = folder.path / published.LATEST, folder.config["config"]["steps"]
+        with self._world.together():
+            undated = self._world.leads and model.is_dir() and not published.read_manifest(model)
+            if undated and step < total == len(read_metrics(folder.path)):
+                with _disk.writing(model):
+                    published.write_manifest(model, {"step": total})
 
     def save_if_best(self, folder: RunFolder, metrics: Mapping[str, Any]) -> None:
         """The best has the highest held-out reward or the lowest loss. A tie takes the later."""

@@ -34,7 +34,7 @@ from rl_engine.runs.seeds import own_generators
 _log = logging.getLogger(__name__)
 
 _LESS_MEMORY = (
-    "Lower num_envs, rollout_steps, frame_stack or the size of the minibatches or the network"
+    "Lower num_envs, rollout_steps, batch_size, minibatch_size, frame_stack or hidden_sizes"
 )
 
 
@@ -44,7 +44,8 @@ class Outcome(NamedTuple):
     """Of the env steps or updates that the run's `steps` are."""
     finished: bool
     stopped_by: Signals | None
-    updated: bool
+    idle: str | None
+    """Why nothing was learnt, if nothing was."""
 
 
 def carry_out(
@@ -97,8 +98,15 @@ def carry_out(
         if not driver.finished:
             advise(setup, resumed=bool(old))
         stopped_by = driver.run(quiet=quiet)
-        reached, updated = driver.last[job.counter], driver.last.get("updates") != 0
-        return Outcome(job.policy(), reached, driver.finished, stopped_by, updated)
+        idle = _why_idle(driver.last, setup, resumed=bool(old))
+        return Outcome(job.policy(), driver.last[job.counter], driver.finished, stopped_by, idle)
+
+
+def _why_idle(last: dict[str, Any], setup: Setup, *, resumed: bool) -> str | None:
+    if last.get("updates") == 0:
+        return "it ended before its first update"
+    rates = [setup.flat.get(name) for name in ("lr", "actor_lr")]
+    return "its learning rate is 0" if not resumed and 0 in rates and not any(rates) else None
 
 
 def _evaluated(job: Job, setup: Setup, source: Any, stack: ExitStack) -> Job:

@@ -167,8 +167,8 @@ def _opponent(run: Path, name: str | None, device: str) -> Any:
 def _finish(outcome: "Outcome", out: Path) -> int:
     if outcome.stopped_by and not outcome.finished:
         return _launch.report_stop(outcome.stopped_by, outcome.reached, out)
-    if not outcome.updated:
-        print(printable(f"nothing was learnt: the run in {out} ended before its first update"))
+    if outcome.idle:
+        print(printable(f"nothing was learnt in {out}, since {outcome.idle}"))
         return 0
     command = "rl-engine eval" + " --env ENV" * (read_config(out)["env"] is None)
     print(printable(f"the run is in {out}; `{command}` scores its policy"))

@@ -46,7 +46,9 @@ def weights(run: Path, saved: dict[str, Any], *, best: bool, step: int | None) -
     latest, finest = (run.expanduser() / name for name in (published.LATEST, published.BEST))
     kept = {x: m["step"] for x in (latest, finest) if (m := published.read_manifest(x))}
     if best and finest not in kept:
-        raise UserError(f"{run} has no best model, since it has not been scored on held-out data")
+        raise UserError(
+            f"{run} has no best model, which is kept only while a run is scored on held-out data"
+        )
     steps = checkpoints.steps(run.expanduser())
     if not best and step not in (None, *steps, *kept.values()):
         listed = ", ".join(map(str, sorted({*steps, *kept.values()}))) or "none"

@@ -1,6 +1,7 @@
 """The folder of one run, and the lock that gives it a single writer."""
 
 import json
+import logging
 import os
 import platform
 import uuid
@@ -14,6 +15,8 @@ from rl_engine.errors import UserError
 from rl_engine.runs import _disk, _jsonl, checkpoints, dependencies, published, trust
 from rl_engine.runs._events import EventFile, position
 from rl_engine.runs._lock import Lock
+
+_log = logging.getLogger(__name__)
 
 _LOGS = ("metrics.jsonl", "samples.jsonl")
 _STARTING_POINT = (published.KEPT_BASE, published.INITIAL_ADAPTER, "critic")
@@ -60,6 +63,9 @@ def stamped(
     concealed = _secrets.conceal([table[key] for table, key in places])
     for (table, key), value in zip(places, concealed, strict=True):
         table[key] = value
+    for name in dict.fromkeys(_secrets.REFERENCE.findall(json.dumps(concealed))):
+        if name not in os.environ:
+            _log.warning("a secret is not stored with the run. To resume or score it, set %s", name)
     config |= {"id": uuid.uuid4().hex, "location": os.path.abspath(run.expanduser())}
     trust.remember(config, but=untrusted)
     return config

@@ -102,6 +102,8 @@ def test_a_function_or_a_class_takes_arguments(write, tmp_path):
         ("make(2, times=4)", 8),
         ("defaults()", 5),
         ("annotated", 6),
+        ("loose(n=3)", 3),
+        ("loose", 1),
         ("plain(n=7)", 7),
         ("by_keyword(n=9)", 9),
     ],
@@ -113,6 +115,7 @@ def test_a_factory_is_called_and_a_reward_is_not(spec, reward, write):
         "def make(n, times=1): return lambda completions: [n * times]\n"
         "def defaults(n=5): return make(n)\n"
         "def annotated(**options) -> Callable: return make(6)\n"
+        "def loose(n=1, **rest):\n    def reward(completions): return [n]\n    return reward\n"
         "def plain(completions=None, n=0): return [n]\n"
         "def by_keyword(n, **columns): return [n]\n",
     )
@@ -123,3 +126,12 @@ def test_trls_factory():
     reward = load_reward("trl.rewards:get_repetition_penalty_reward(ngram_size=3)")
     # Five of the six trigrams repeat the first.
     assert reward(completion_ids=[[1] * 8, [1, 2, 3, 4]]) == pytest.approx([-5 / 6, 0])
+
+
+@pytest.mark.parametrize("spec", ["rules.py:f", "rules:f"])
+def test_a_helper_is_that_of_this_folder_as_it_is_now(spec, write, tmp_path, monkeypatch):
+    for folder, value in (("a", 1), ("b", 20), ("b", 300)):
+        write(f"{folder}/rules.py", "from values import VALUE\ndef f(): return VALUE")
+        write(f"{folder}/values.py", f"VALUE = {value}")
+        monkeypatch.chdir(tmp_path / folder)
+        assert load_reward(spec)() == value

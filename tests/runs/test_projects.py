@@ -139,6 +139,15 @@ def test_an_older_checkpoint_does_not_replace_newer_weights(start, unit, weights
     assert Path("runs/a", weights).read_bytes() != before
 
 
+def test_a_model_without_a_manifest_is_not_replaced_by_an_older_one(run):
+    run(f"{GRPO} --reward judge.py:spread --steps 3 --checkpoint-every 1")
+    shutil.rmtree("runs/a/checkpoints/step-00000003")
+    os.remove("runs/a/model/rl_engine.json")
+    before = Path("runs/a/model/model.safetensors").read_bytes()
+    assert "trained for longer" in run("resume runs/a --steps 2")
+    assert Path("runs/a/model/model.safetensors").read_bytes() == before
+
+
 def test_a_run_that_trained_nothing_does_not_block_its_folder(run):
     assert "completoins" in run(f"{GRPO} --reward judge.py:typo --lora-rank 2", code=2)
     run(f"{GRPO} --reward judge.py:spread")
@@ -441,6 +450,7 @@ def test_a_run_that_made_no_update_says_so(run):
     start = "train dqn --env CartPole-v1 --out runs/a --no-preset --learning-starts 64 --steps 32"
     assert "nothing was learnt" in run(start)
     assert "learnt" not in run("resume runs/a --steps 80")
+    assert "nothing was learnt" in run(f"{PPO} --env CartPole-v1 --lr 0 --out runs/b")
 
 
 def test_the_share_of_flat_groups_is_that_of_the_samples(run):

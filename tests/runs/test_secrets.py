@@ -1,10 +1,11 @@
 import json
+import traceback
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rl_engine import _secrets
+from rl_engine import _secrets, envs
 from rl_engine._sources import with_variables
 from rl_engine.errors import UserError
 
@@ -41,11 +42,46 @@ def test_a_secret_becomes_a_reference(text, stored):
     [
         "/home/sk-1/task-2.py:f(key=answer, max_tokens=100, stop_token=END, eos_token=</s>)",
         '{"obs_key": "image", "use_auth": true, "token": null, "keys": 3, "passable": "a1b2"}',
+        '{"obs_key": "agentPos", "goal_key": "desired_goal_position", "key": "rgb.front"}',
+        "j.py:f(answer_key=groundTruth, n_cookie=5, end_token=####, key=answer_2, tokens=12000)",
         '{"credentials": {"n": 1}, "url": "http://host:80/a@b"}',
     ],
 )
 def test_other_arguments_stay(text):
     assert _secrets.conceal(text) == text
+
+
+@pytest.mark.parametrize(
+    "kwargs",
+    [
+        {"api_keys": ["ZZabc32345"]},
+        {"auth": ["bob", "ZZhunter"]},
+        {"api_key_1": "ZZ", "secret_key_base": "ZZz", "openai_key": "ZZ~a"},
+        {"judge_key": "ZZ!abc$123", "credentials": {"user": "a", "key": "ZZ"}},
+        {"h": "Bearer ZZabc", "headers": [["X-Api-Key", "ZZ"]]},
+        {"url": "https://ZZabc12345@example.invalid/x", "other": "redis://a:ZZ/b@example.invalid"},
+        {"inner": '{"password": "ZZ"}'},
+    ],
+    ids=str,
+)
+def test_a_secret_is_found_wherever_it_stands(kwargs):
+    stored = _secrets.conceal(json.dumps(kwargs))
+    assert "ZZ" not in stored
+    assert json.loads(stored).keys() == kwargs.keys()
+
+
+@pytest.mark.parametrize("typo", ['f(api_key="ZZx1" n=1)', "{api_key: ZZx1}", "{'token': 'ZZ x"])
+def test_a_typo_is_quoted_without_its_secret(typo):
+    assert "ZZ" not in _secrets.starred(typo + "'" * typo.endswith("x"))
+
+
+def test_a_traceback_hides_a_secret():
+    kwargs = {"api_key": 'ZZ"a\\b1'}
+    with pytest.raises(UserError) as caught:
+        envs.make("CartPole-v1", envs.EnvConfig(env_kwargs=kwargs))
+    shown = "".join(traceback.format_exception(caught.value))
+    assert "api_key" in shown
+    assert "ZZ" not in shown
 
 
 def test_two_secrets_of_one_name_get_two_variables():
