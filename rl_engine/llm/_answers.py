@@ -10,6 +10,7 @@ from typing import Any
 from rl_engine.errors import UserError
 from rl_engine.llm._literals import parse_literal
 from rl_engine.llm.chat_template.rendering import REASONING_KEYS
+from rl_engine.llm.chat_template.replies import Answer
 
 _REASONING = "(?:seed:)?think|thinking|reasoning|thought"
 _REASONING_TAG = re.compile(rf"<(/?)(?:{_REASONING})>|\[(/?)THINK\]")
@@ -34,7 +35,7 @@ def reply(completion: Any, prompt: Any = None) -> str:
     """
     last = (own_messages(completion) or [{}])[-1]
     text, said, start = last.get("content") or "", "", 0
-    thinking = _opens_reasoning(prompt) and not was_split(last)
+    thinking = not isinstance(text, Answer) and not was_split(last) and _opens_reasoning(prompt)
     for tag in _REASONING_TAG.finditer(text):
         closes = bool(tag[1] or tag[2])
         if not thinking:  # a closing tag by itself ends reasoning that a chat template opened

@@ -1,22 +1,21 @@
 """Calls a reward function in TRL's form or in verl's, with the arguments that it takes."""
 
 import asyncio
-import contextlib
 import functools
 import inspect
-import itertools
-import re
-import types
+import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from rl_engine.errors import UserError
 from rl_engine.llm._columns import find_column, folded
+from rl_engine.llm._format_rewards import spells_think_block
 from rl_engine.llm._literals import parse_object
 from rl_engine.llm._reward_values import Shape, listed
 from rl_engine.llm.readers import copied
 
+_log = logging.getLogger(__name__)
 _SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 _SUPPLIED_IF_NAMED = ("turn_ranges", "raw_completions")
 # verl's names for one sample, and for a batch. A function's form is told by `solution_str`.
@@ -39,7 +38,7 @@ class Batch:
     prompts: list[Any]
     texts: Sequence[str]
     raw: Sequence[str]
-    """The texts as they were sampled, reasoning included."""
+    """The texts with their reasoning, and with its opening tag if the prompt wrote that."""
     completions: list[Any]
     completion_ids: list[list[int]]
     shapes: list[Shape]
@@ -54,9 +53,13 @@ class Batch:
     def with_think_blocks(self) -> "Batch":
         """The batch with each single turn's `<think>` block back in its text and its content."""
         texts, completions = list(self.texts), list(self.completions)
-        for index, (raw, chat) in enumerate(zip(self.raw, self.completions, strict=True)):
-            if "think>" in raw and not isinstance(chat, str) and len(chat) == 1:
-                texts[index], completions[index] = raw, [{**chat[0], "content": raw}]
+        for index, (raw, given) in enumerate(zip(self.raw, self.completions, strict=True)):
+            if "think>" not in raw or len(self.shapes[index].turns) > 1:
+                continue
+            if isinstance(given, str):
+                texts[index] = completions[index] = raw
+            elif len(given) == 1:
+                texts[index], completions[index] = raw, [{**given[0], "content": raw}]
         return replace(self, texts=texts, completions=completions)
 
 
@@ -93,7 +96,11 @@ class RewardFunction:
         parameters = _parameters(function)
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._parameters = {p.name: p for p in parameters if p.kind not in _VARIADIC}
-        self._reads_think = "raw_completions" not in self._parameters and _spells_think(function)
+        self._reads_think = "raw_completions" not in self._parameters and (
+            # TRL's reasoning_accuracy_reward takes these, and scores 0 if the content has none.
+            "reasoning_delimiters" in self._parameters or spells_think_block(function)
+        )
+        self._announced = False
         self._per_sample = "solution_str" in self._parameters
         self._verl_names = (
             list(_VERL)
@@ -124,7 +131,7 @@ class RewardFunction:
         """What it returns for the samples, as a list if it is like one; or an awaitable of that."""
         self.notes, count = Notes(), len(batch.texts)
         if self._reads_think:
-            batch = batch.with_think_blocks()
+            batch = self._with_think_blocks(batch)
         if self._per_sample:
             samples = zip(*_verl_arguments(batch), strict=True)
             result = [self._call(dict(zip(_VERL, one, strict=True))) for one in samples]
@@ -136,6 +143,17 @@ class RewardFunction:
         return (
             _listed_later(result, count) if inspect.isawaitable(result) else listed(result, count)
         )
+
+    def _with_think_blocks(self, batch: Batch) -> Batch:
+        restored = batch.with_think_blocks()
+        if not self._announced and restored.texts != list(batch.texts):
+            self._announced = True
+            _log.warning(
+                "reward function %r looks for a <think> block, so its completions include the "
+                "reasoning. To get the answer alone, give it the argument raw_completions",
+                self.name,
+            )
+        return restored
 
     def _call(self, arguments: dict[str, Any]) -> Any:
         """It gets its own copy of the arguments that it takes."""
@@ -213,49 +231,6 @@ async def _gathered(results: list[Any]) -> list[Any]:
         for task in tasks.values():
             task.cancel()
     return [tasks[i].result() if i in tasks else result for i, result in enumerate(results)]
-
-
-def _spells_think(function: Any) -> bool:
-    """Whether a function's code, or a constant or a helper that it uses, spells a `<think>` tag.
-
-    TRL leaves that block in a message's content, so a format reward written for it looks there, and
-    would score 0 for ever if the block were under a key of its own.
-    """
-    seen: dict[int, Any] = {}
-    left = [(function, 0)]
-    while left:
-        value, depth = left.pop()
-        if id(value) in seen or depth > 4:
-            continue
-        seen[id(value)] = value
-        if isinstance(value, (str, re.Pattern)):
-            if re.search(r"think\\?>", str(getattr(value, "pattern", value))):
-                return True
-        else:
-            left[:0] = [(part, depth + 1) for part in _parts(value, outermost=depth < 2)]
-    return False
-
-
-def _parts(value: Any, outermost: bool) -> list[Any]:
-    """What a callable is made of. The objects that it only uses, such as a client, stay shut."""
-    if isinstance(value, types.CodeType):
-        return list(value.co_consts)
-    if isinstance(value, types.FunctionType):
-        code = value.__code__
-        codes = [code, *(one for one in code.co_consts if isinstance(one, types.CodeType))]
-        used = [value.__globals__.get(name) for one in codes for name in one.co_names]
-        with contextlib.suppress(ValueError):  # a variable that is not yet set
-            used += [cell.cell_contents for cell in value.__closure__ or ()]
-        return [*code.co_consts, *used, value.__defaults__, value.__kwdefaults__]
-    if isinstance(value, functools.partial):
-        return [value.func, *value.args, *value.keywords.values()]
-    if isinstance(value, types.MethodType):
-        return [value.__func__, value.__self__]
-    if type(value) in (list, tuple, dict):
-        return list(itertools.islice(value.values() if type(value) is dict else value, 100))
-    if outermost and callable(value) and hasattr(value, "__dict__"):
-        return [*vars(value).values(), *vars(type(value)).values()]
-    return []
 
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:

@@ -249,8 +249,8 @@ def _texts(
     texts = []
     for index, completion in enumerate(completions):
         last = (own_messages(completion) or [{}])[-1]
-        one_turn = not isinstance(completion, str) and len(completion) == 1
-        whole = raw[index] if raw and (one_turn or was_split(last)) else None
+        is_one = isinstance(completion, str) or len(completion) == 1
+        whole = raw[index] if raw and (is_one or was_split(last)) else None
         texts.append(whole or last.get("content") or "")
     return texts
 

@@ -110,15 +110,19 @@ class Classifier:
         """The ids, and whether some were cut."""
         tokenizer, template, whole = self._tokenizer, self._template, self._text == "conversation"
         if isinstance(completion, str):
-            text = (prompt if whole else "") + reply(completion, prompt)
+            answer = _answer(completion, prompt)
+            text = (prompt if whole else "") + answer
         else:
             completion = list(map(_without_reasoning, completion))
+            if whole and prompt and prompt[-1]["role"] == "assistant":  # the model went on with it
+                begun = reply(prompt[-1:]) + completion[0]["content"]
+                prompt, completion[0] = prompt[:-1], completion[0] | {"content": begun}
             text = _joined([*prompt, *completion] if whole else own_messages(completion))
         added: list[int] = []
         if template and whole and not isinstance(completion, str):
             ids = template.encode_chat([*prompt, *completion])
         elif template and whole and template.is_formatted(prompt):
-            ids = template.encode_text(text)
+            ids = template.encode_answered(prompt, answer)
         else:
             encoded = tokenizer(text, return_special_tokens_mask=True, verbose=False)
             ids, added = encoded["input_ids"], encoded["special_tokens_mask"]
@@ -203,7 +207,13 @@ def _without_reasoning(message: dict[str, Any]) -> dict[str, Any]:
     if message["role"] != "assistant":
         return message
     kept = {key: item for key, item in message.items() if key not in REASONING_KEYS}
-    return kept | {"content": reply([message])}
+    return kept | {"content": _answer(message.get("content") or "")}
+
+
+def _answer(text: str, prompt: str | None = None) -> str:
+    """The text without its reasoning, or the white space that set that apart."""
+    answer = reply(text, prompt)
+    return answer if answer == text else answer.strip()
 
 
 def _joined(messages: Sequence[Any]) -> str:

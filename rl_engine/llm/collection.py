@@ -164,7 +164,8 @@ class Collector:
         group_size: int,
     ) -> Scores:
         ids = [sample.completion_ids for sample in samples]
-        score = partial(self._rewards.score, raw=texts, group_size=group_size)
+        raw = list(map(self._raw, samples, episodes, texts))
+        score = partial(self._rewards.score, raw=raw, group_size=group_size)
         if self.episodes is None:
             pairs = map(self._answer, samples, episodes, texts)
             answers, messages = map(list, zip(*pairs, strict=True))
@@ -179,6 +180,11 @@ class Collector:
         turns, given = list(map(_turns, samples)), self.episodes.rewards(episodes)
         return score(rows, answers, ids, state, messages=messages, turns=turns, given=given)
 
+    def _raw(self, sample: Sample, episode: Episode, text: str) -> str:
+        """The text with its reasoning, for rewards that check the format."""
+        cut = self._codec.is_cut(sample, text)
+        return self._codec.template.reader.with_opening(text, episode.prompt.text, cut=cut)
+
     def _answer(self, sample: Sample, episode: Episode, text: str) -> tuple[str, Any]:
         """A single turn without its reasoning: as text, and in the form of its prompt."""
         template, prompt = self._codec.template, episode.prompt
@@ -188,17 +194,22 @@ class Collector:
             return answer, answer
         reply = template.read(text, prompt.text, cut=cut)
         episode.messages = [template.message(reply)]
-        return reply.content, episode.messages
+        if prompt.row["prompt"][-1]["role"] != "assistant":
+            return reply.content, episode.messages
+        answer = template.as_answer(reply.content, prompt.text)  # That message may have opened it.
+        return answer, [episode.messages[0] | {"content": answer}]
 
     def _dialogue(self, episode: Episode, text: str) -> str:
         """Several turns as text, without their reasoning."""
-        messages = episode.messages
-        if self._codec.keeps_markup(episode.prompt) or (
-            not isinstance(episode.prompt.row["prompt"], str)
-            and any("reasoning_content" in message for message in messages)
-        ):
-            return "\n".join(filter(None, (message["content"] for message in messages)))
-        return text
+        template, prompt, messages = self._codec.template, episode.prompt, episode.messages
+        is_text = isinstance(prompt.row["prompt"], str)
+        reasoned = any("reasoning_content" in message for message in messages)
+        if self._codec.keeps_markup(prompt) or (reasoned and not is_text):
+            text = "\n".join(filter(None, (message["content"] for message in messages)))
+        elif reasoned:
+            return text
+        was_read = is_text and template.is_formatted(prompt.text)
+        return template.as_answer(text, prompt.text) if was_read else text
 
 
 def _turns(sample: Sample) -> list[tuple[int, int]]:

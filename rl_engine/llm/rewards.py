@@ -141,8 +141,8 @@ class Rewards:
     ) -> Scores:
         """Score samples: `rows[i]` is the data row that `completions[i]` answers.
 
-        `messages[i]` is that completion as a chat, and `raw[i]` as it was sampled, reasoning
-        included. In a multi-turn run, `turns[i]` has the ranges of `completion_ids[i]` that the
+        `messages[i]` is that completion as a chat, and `raw[i]` as text with all of its
+        reasoning. In a multi-turn run, `turns[i]` has the ranges of `completion_ids[i]` that the
         model wrote. `given` holds rewards from elsewhere, with weight 1: under each name, for each
         sample, one for each of its first turns.
         """
@@ -213,8 +213,12 @@ def _callable(item: Any) -> Callable[..., Any]:
     elif hasattr(function, "save_pretrained") and hasattr(function, "config"):
         function = Classifier(function)
     if not callable(function) or inspect.isclass(function):
-        # A reward's arguments may be secret, so neither they nor a repr are shown.
-        kind = "a class" if inspect.isclass(function) else f"a {type(function).__name__}"
+        # A reward's arguments may be secret, so neither they nor an object's repr are shown.
+        kind = f"a value of type {type(function).__name__}"
+        if inspect.isclass(function):
+            kind = "a class"
+        elif isinstance(item, numbers.Real | None):
+            kind = str(item)
         got = f"{item.partition('(')[0]} is {kind}" if isinstance(item, str) else f"got {kind}"
         raise UserError(f"a reward must be a function or a callable object; {got}")
     return function

@@ -280,7 +280,7 @@ def test_a_reward_model_gets_special_tokens_once_and_no_reasoning():
     formatted = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
     for prompt, expected in [
         (chat, "<s>u:q</s><s>a:no</s>"),
-        (formatted, "<s>u:q</s><s>a:no"),
+        (formatted, "<s>u:q</s><s>a:no</s>"),
         ("<s>q", "<s>qno"),
         ("q", "<s>qno"),
     ]:

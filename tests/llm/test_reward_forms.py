@@ -34,42 +34,75 @@ def has_tags(text):
     return bool(TAGS.match(text))
 
 
-def test_a_function_that_looks_for_think_tags_finds_them_in_the_content():
-    from trl.rewards import think_format_reward
-
-    def through_a_helper(completions):
-        return [has_tags(chat[0]["content"]) for chat in completions]
-
-    def verl(solution_str):
-        return "</think>" in solution_str
-
-    class Format:
-        def __init__(self, closing):
-            self.closing = closing
-
-        def __call__(self, completions):
-            return [self.closing in chat[0]["content"] for chat in completions]
-
-    def answer_only(completions, raw_completions):
-        return [completions[0][0]["content"] == "4" and has_tags(raw_completions[0])]
-
-    def plain(completions):
-        return [completions[0][0]["content"] == "4"]
-
-    functions = [
-        think_format_reward,
-        through_a_helper,
-        verl,
-        Format("</think>"),
-        answer_only,
-        plain,
-    ]
+def thought_about(functions):
+    """Each function's score for the answer 4, which has reasoning."""
     scores = Rewards(functions).score(
         *(VERL_ROWS[:1], ["4"], [[1]], TrainerState()),
         messages=[[{"role": "assistant", "reasoning_content": "hm", "content": "4"}]],
         raw=["<think>hm</think>4"],
     )
-    assert list(scores.by_function.values()) == [[1]] * len(functions)
+    return [score for (score,) in scores.by_function.values()]
+
+
+def test_a_function_that_looks_for_think_tags_finds_them_in_the_content(caplog):
+    from trl.rewards import think_format_reward
+
+    def through_a_helper(completions):
+        return [has_tags(chat[0]["content"]) for chat in completions]
+
+    def verl(solution_str, tags=("<think>", "</think>")):
+        return all(solution_str.count(tag) == 1 for tag in tags)
+
+    def by_delimiter(completions, reasoning_delimiters=None):
+        return ["</think>" in completions[0][0]["content"]]
+
+    class Format:
+        def __init__(self, pattern):
+            self.pattern = pattern
+
+        def fits(self, text):
+            return bool(re.match(self.pattern, text))
+
+        def __call__(self, completions):
+            return [self.fits(chat[0]["content"]) for chat in completions]
+
+    named = [think_format_reward, through_a_helper, verl, by_delimiter]
+    assert thought_about([*named, Format(r"<think>.*<\/think>")]) == [1] * 5
+    names = [*(function.__name__ for function in named), "Format"]
+    assert [line.split("'")[1] for line in caplog.messages] == names
+
+
+def test_any_other_function_gets_the_answer_alone(caplog):
+    block = "<think>a</think>"
+    collected, latest = [block], block
+
+    def documented(completions):
+        """The model reasons in <think> and </think> first."""
+        return [completions[0][0]["content"] == "4"]
+
+    def guard(solution_str):
+        return "<think>" not in solution_str
+
+    def collecting(solution_str):
+        nonlocal latest
+        collected.append(latest := solution_str)
+        return latest == "4"
+
+    class Keeper:
+        """Not for <think> and </think>."""
+
+        def __init__(self):
+            self.unused = self.last = block
+
+        def __call__(self, solution_str):
+            self.last = solution_str
+            return self.last == "4"
+
+    def with_raw(completions, raw_completions):
+        return [completions[0][0]["content"] == "4" and has_tags(raw_completions[0])]
+
+    assert thought_about([documented, guard, collecting, Keeper(), with_raw]) == [1] * 5
+    assert not caplog.messages
 
 
 def test_a_function_gets_what_verl_would_give_it():

@@ -20,6 +20,15 @@ class Reply(NamedTuple):
     calls: tuple[Call | Malformed, ...] = ()
 
 
+class Answer(str):
+    """What a model said after the reasoning that its prompt opened.
+
+    The same words as a plain `str` after that prompt would be reasoning that was cut off.
+    """
+
+    __slots__ = ()
+
+
 class ReplyReader:
     """Reads turns of one layout. In a run with no tools, a call stays in the text.
 
@@ -74,14 +83,34 @@ class ReplyReader:
         if self._reasoning is None:
             return False
         opening, closing = self._reasoning
-        header = self._layout.header
         # A tag before the header is in a user's words, such as "reason inside <think>".
-        begun = prompt.rpartition(header)[2] if header and header in prompt else ""
+        begun = self.begun(prompt)
         return prompt.rstrip().endswith(opening) or begun.rfind(opening) > begun.rfind(closing)
+
+    def begun(self, prompt: str) -> str:
+        """What follows the last header of the assistant in a prompt."""
+        header = self._layout.header
+        return prompt.rpartition(header)[2] if header and header in prompt else ""
+
+    def with_opening(self, text: str, prompt: str, *, cut: bool) -> str:
+        """A turn with its reasoning whole, if the prompt began the turn by opening that."""
+        text, begun = self.without_end(text), self.begun(prompt).lstrip()
+        if self._reasoning is None:
+            return text
+        opening, closing = self._reasoning
+        tag = re.match(rf"{re.escape(opening)}\s*", begun)
+        if not tag or closing in begun or text.lstrip().startswith(opening):
+            return text
+        return tag[0] + text if self._reasons(text, cut) else text
 
     def turn_so_far(self, text: str) -> str:
         """The end of a plain text that belongs to the model's turn: an opening of its reasoning."""
         return self._reasoning.opening if self._reasoning and self.opened(text) else ""
+
+    def _reasons(self, text: str, cut: bool) -> bool:
+        """Whether a turn whose prompt opened the reasoning begins with some."""
+        closed = self._reasoning is not None and self._reasoning.closing in text
+        return cut or closed or not self._layout.answers_unclosed
 
     def _unpadded(self, content: str) -> str:
         lead, trail = self._layout.padding
@@ -92,7 +121,7 @@ class ReplyReader:
     ) -> tuple[str, str | None, list[Call | Malformed]]:
         opening, closing = self._reasoning or ("", "")
         thoughts: list[str] = []
-        if opened and (cut or closing in text or not self._layout.answers_unclosed):
+        if opened and self._reasons(text, cut):
             thought, _, text = text.partition(closing)
             thoughts.append(thought.strip().removeprefix(opening))
         content, at = "", 0

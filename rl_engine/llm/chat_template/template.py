@@ -13,6 +13,8 @@ from rl_engine.llm.chat_template.checks import Checks
 from rl_engine.llm.chat_template.escaping import Escaper
 from rl_engine.llm.chat_template.layout import THINK, Layout, find_layout
 from rl_engine.llm.chat_template.rendering import (
+    ASKED,
+    MARK,
     QUESTION,
     REASONING_KEYS,
     SAID,
@@ -21,7 +23,7 @@ from rl_engine.llm.chat_template.rendering import (
     Row,
     calling,
 )
-from rl_engine.llm.chat_template.replies import Reply, ReplyReader
+from rl_engine.llm.chat_template.replies import Answer, Reply, ReplyReader
 
 _READS_THINKING = re.compile(r"""message(\.|\[['"]|\.get\(['"])thinking\b""")
 
@@ -81,6 +83,21 @@ class ChatTemplate:
     def encode_chat(self, messages: Sequence[Row]) -> list[int]:
         """The ids of a finished chat, as a reward model reads it."""
         return self.encode(self.renderer.render(messages, {}, "whole"))
+
+    def encode_answered(self, prompt: str, answer: str) -> list[int]:
+        """As `encode_chat`, for a prompt that this template has rendered and the answer to it."""
+        begun, layout = self.reader.begun(prompt), self.layout
+        is_last = not any(end in begun for end in layout.ends)  # or a tool has spoken since
+        # The prompt may hold the answer's first words, beside markup that the whole turn replaces.
+        said = self.read(begun.lstrip() + MARK, "", cut=True).content if is_last else ""
+        words, (lead, trail) = said.partition(MARK)[0], layout.padding
+        content = words + (answer if words else answer.removeprefix(lead)).removesuffix(trail)
+        chat = [QUESTION, {"role": "assistant", "content": content}]
+        if not is_last:
+            _, prefill, text = self.renderer.turn(chat, {})
+            return self.encode_text(prompt.removesuffix(prefill) + text)
+        answered = self.renderer.render(chat, {}, "whole").partition(ASKED)[2]
+        return self.encode_text(prompt.removesuffix(begun) + answered.partition(layout.header)[2])
 
     def encode(self, text: str) -> list[int]:
         """The ids of rendered text, with no special tokens added."""
@@ -147,8 +164,12 @@ class ChatTemplate:
             tagged = self.layout.reasoning in (None, THINK) and not self.has_special_markup
             unclosed = self.reader.opened(prompt) and THINK.closing not in text
             if not tagged or unclosed or self.layout.framing:
-                return self.read(text, prompt, cut=cut).content
+                return self.as_answer(self.read(text, prompt, cut=cut).content, prompt)
         return self.reader.without_end(text)
+
+    def as_answer(self, content: str, prompt: str) -> str:
+        """Mark content that `read` gave, so that no reward removes its reasoning a second time."""
+        return Answer(content) if self.reader.opened(prompt) else content
 
     @cached_property
     def has_special_markup(self) -> bool:
