@@ -101,6 +101,36 @@ def test_a_title_as_wide_as_the_table_is_set_apart_by_a_blank_line(load):
     assert list(rows) == [{"prompt": "a", "city": "b"}]
 
 
+def test_the_header_below_a_label_or_a_title(load):
+    content = "Text:,v2\nquestion,answer\na,1"
+    with pytest.raises(UserError, match=r"line 2: .* could be the header"):
+        load("t.csv", content, None, "completions")
+    assert load("t.csv", content, LoopConfig(prompt_column="question"))[0]["prompt"] == "a"
+    assert list(load("t.csv", "Prompt:,Level:\na,1")) == [{"prompt": "a", "Level:": "1"}]
+    assert list(load("t.csv", "Math problems\nprompt\na\nb")) == [{"prompt": p} for p in "ab"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Write a prompt, text, or poem\nSay hi, then bye, please",
+        "Explain these words: answer, prompt, reply\nName 3 colours",
+        "Define these terms:answer,prompt,text\nName 3 colours",
+        "Call, text, or write\nSay hi, then bye, please",
+    ],
+)
+def test_a_sentence_that_holds_a_column_s_name_is_no_header(load, content):
+    for kind, column in [("prompts", "prompt"), ("completions", "text")]:
+        rows = [{column: line} for line in content.splitlines()]
+        assert list(load("t.txt", content, None, kind)) == rows
+
+
+@pytest.mark.parametrize("name", ["id", "row number"])
+@pytest.mark.parametrize("gap", [",", ", ", "\t"])
+def test_a_text_file_with_a_header_is_a_table(load, name, gap):
+    assert list(load("t.txt", f"{name}{gap}prompt\n1{gap}a")) == [{name: "1", "prompt": "a"}]
+
+
 def test_tsv_that_was_written_without_quoting(load):
     rows = load("t.tsv", 'prompt\tanswer\n"Hi," she said\t5"\n')
     assert list(rows) == [{"prompt": '"Hi," she said', "answer": '5"'}]
@@ -187,6 +217,11 @@ BROKEN = [
     ("t.csv", bytes(range(32)), "is not a text file"),
     ("t.csv", "Prompt:,v2\n" + CSV, "line 2: .* could be the header, and so could line 1"),
     ("t.csv", "Prompt:,v2\nBy:,Ann\nid,prompt\n1,a\n", "line 3: .* could be the header"),
+    ("t.csv", "Prompt:,v2\nquestion,answer\na,1\nb,2", "line 2: .* could be the header"),
+    ("t.csv", "Prompt,v2\nquestion,answer\na,1\nb,2", "line 2: .* could be the header"),
+    ("t.csv", "Prompt:,v2\nFrage,Antwort\na,1", "line 1: .* or a label and its value"),
+    ("t.txt", "Prompt, then wait for me\nSay hi, please", "line 1: .* a header or a prompt"),
+    ("t.txt", "prompt, answer\na, 1, 2", "line 2: the row has 3 cells"),
     ("t.csv", "Prompt,v2\nid,prompt\n1,a\n", "line 2: .* could be the header"),
     ("t.csv", CSV + "prompt,level\na,1\n", "line 8: .* could be the header"),
     ("t.tsv", 'prompt\tn\n"Open\t1\nb\t2\nc\t3\nA foot is 12"\t4\n', "line 2: .* 1 rows, .* 4"),
@@ -245,7 +280,7 @@ def test_every_batch_of_a_table_is_checked_and_hashed(load, monkeypatch):
     assert load("t.csv", CSV).fingerprint != load("t.csv", table(changed)).fingerprint
     with pytest.raises(UserError, match="row 8: the prompt is empty"):
         load("t.parquet", [*ROWS, *ROWS, {"prompt": ""}])
-    pairs = [{"chosen": "[/INST] b", "rejected": "[/INST] c"}, {"chosen": "b", "rejected": "c"}]
+    pairs = [{"chosen": f"{asked}b", "rejected": f"{asked}c"} for asked in ("[INST]a[/INST]", "")]
     with pytest.raises(UserError, match=r"row 1: .*share no turn"):
         load("t.parquet", pairs, None, "preferences")
 

@@ -9,7 +9,7 @@ from typing import Any
 from rl_engine._text_files import open_text
 from rl_engine.errors import UserError
 from rl_engine.llm.readers import _arrow, _hub
-from rl_engine.llm.readers._csv import CsvRows, find_header
+from rl_engine.llm.readers._csv import CsvRows, find_header, heads_a_table
 from rl_engine.llm.readers._json import JsonRows
 from rl_engine.llm.readers._lines import LineRows
 from rl_engine.llm.readers._memory import MemoryRows, copied
@@ -94,5 +94,4 @@ def _is_table(path: Path, lines: list[str], columns: Sequence[str]) -> bool:
         bare_names = filled and re.fullmatch(r"(\w+|\"\w+\")([,;|](\w+|\"\w+\"))+", filled[0])
         named = bare_names and re.search(r"[^\W\d]{2}", filled[0])
         return len(filled) > 1 and bool(named or all("\t" in line for line in filled))
-    is_first = not "".join(lines[: header.line - 1]).strip(PADDING)
-    return is_first or (len(header.names) > 1 and not header.spaced)
+    return heads_a_table(path, lines, header, columns)

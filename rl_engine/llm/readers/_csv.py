@@ -21,8 +21,13 @@ _HEADER_LINES = 100
 _DELIMITERS = ",;\t|"
 # What verl keeps as objects. A cell can hold only their text.
 _OBJECT_COLUMNS = ("reward_model", "extra_info")
-_USUAL_COLUMNS = ("id", "answer", "solution", "ground_truth", "input", "output", *_OBJECT_COLUMNS)
+_USUAL_COLUMNS = frozenset(
+    {"id", "question", "problem", "answer", "solution", "ground_truth", "response"}
+    | {"input", "output", *_OBJECT_COLUMNS}
+)
 _NAME = re.compile(r"[^\W\d][\w .-]*")
+_SHORT_NAME = re.compile(r"(?!(?:and|or|then) )[\w.#-]+(?: [\w.#()-]+)?")
+_TITLE_LINES = 3
 
 
 class Header(NamedTuple):
@@ -162,6 +167,11 @@ class CsvRows:
             for cell in _stripped(cells)
             if (folded(cell) in wanted if labelled else cell in places and cell not in names)
         ]
+        known = wanted | _USUAL_COLUMNS
+        strange = [name for name in names if name and folded(name) not in known]
+        first = {*map(folded, _stripped(rows[0]))} if rows else set()
+        if first and first <= known and (labelled or (strange and len(first) > 1)):
+            rivals.append(0)
         # Files that were joined may have other columns beside the same ones.
         alike: Sequence[int] = range(len(rows) if len(names) > 1 else min(len(rows), 1))
         for name, place in places.items():
@@ -170,6 +180,11 @@ class CsvRows:
             raise UserError(
                 f"{self.where(index)}: {list(rows[index])!r:.80} could be the header, and so could "
                 f"line {self._header.line}, {names!r:.80}. Remove one of them"
+            )
+        if labelled and not all(name.endswith(":") for name in strange):
+            raise UserError(
+                f"{self.name} line {self._header.line}: {names!r:.80} could be the header, or a "
+                "label and its value. Remove the line, or the colon if it is the header"
             )
 
 
@@ -208,6 +223,30 @@ def find_header(path: Path, lines: list[str], columns: Sequence[str]) -> Header:
     )
 
 
+def heads_a_table(path: Path, lines: list[str], header: Header, columns: Sequence[str]) -> bool:
+    """Whether `header`, in a file that may have a prompt on each line, is no mere sentence."""
+    is_first = not "".join(lines[: header.line - 1]).strip(PADDING)
+    names = [name for name in header.names if name]
+    if len(header.names) == 1 or header.delimiter == "\t":
+        return is_first or len(header.names) > 1
+    usual = _wanted(columns) | _USUAL_COLUMNS
+    known = [folded(name) in usual for name in names]
+    if all(known) or (header.spaced and not is_first):
+        return all(known)
+    below = [line for line in lines[header.line :][:_HEADER_LINES] if line.strip(PADDING)]
+    with _long_cells():
+        fits = [_as_header(line, 0, header.delimiter).cells == header.cells for line in below]
+    short = all(map(_SHORT_NAME.fullmatch, names))
+    if not header.spaced:
+        return short or known[0] or any(fits)
+    if known[0] and not short and fits and all(fits):
+        raise UserError(
+            f"{path} line {header.line}: {names!r:.80} could be a header or a prompt. Name the "
+            "file .csv if it is a table, or give the prompts as JSON Lines"
+        )
+    return short and any(fits)
+
+
 def _has_only_titles_above(
     header: Header, above: list[Header], lines: list[str], wanted: set[str]
 ) -> bool:
@@ -226,6 +265,10 @@ def _has_only_titles_above(
     names = {folded(name) for name in header.names if name}
     known = names & {*wanted, *_USUAL_COLUMNS}
     if not wide or (len(known) > 1 and known == names):
+        return True
+    # Below a name such as `type`, the word `text` is more likely to be a cell.
+    could_be_cell = names == {"text"} and " " not in "".join(wide[0])
+    if width == 1 and not could_be_cell and len({one.line for one in above}) <= _TITLE_LINES:
         return True
     could_be_header = width > 1 and all(map(_NAME.fullmatch, filter(None, wide[0])))
     set_apart = blank(header.line - 1) and not blank(header.line + 1)
