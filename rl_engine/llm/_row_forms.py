@@ -146,16 +146,15 @@ class RowForm:
         whole = all(chats) and chosen[0] == rejected[0] and chosen[0]["role"] != "assistant"
         if whole and isinstance(prompt, list):
             whole = text_or_messages(prompt, "prompt") == chosen[: len(prompt)]
-        if prompt is None or whole:
-            if shared := shared_prompt_length(chosen, rejected):
-                row["prompt"] = chosen[:shared]
-                row.update(chosen=chosen[shared:], rejected=rejected[shared:])
-            elif prompt is None and (messages := conversation(row)):
+        if (prompt is None or whole) and (shared := shared_prompt_length(chosen, rejected)):
+            row["prompt"] = chosen[:shared]
+            row.update(chosen=chosen[shared:], rejected=rejected[shared:])
+        else:
+            if prompt is None and (messages := conversation(row)):
                 row["prompt"] = _without_last_reply(messages)
-            else:
-                raise _missing(
-                    row, '"prompt", and chosen and rejected share no turn', f". {_NAME_THE_COLUMN}"
-                )
+            if row.get("prompt") is None or (whole and not _move_opening_to_prompt(row)):
+                what = '"prompt", and chosen and rejected share no turn of a user'
+                raise _missing(row, what, f". {_NAME_THE_COLUMN}")
         self._answered(row, "chosen", "rejected")
 
     def _answered(self, row: dict[str, Any], *names: str) -> None:
@@ -185,6 +184,22 @@ def _spellings(columns: tuple[Any, ...]) -> list[list[str]]:
 
 def _without_last_reply(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return messages[:-1] if messages[-1]["role"] == "assistant" else messages
+
+
+def _move_opening_to_prompt(row: dict[str, Any]) -> bool:
+    """Put the system messages that open both sides in the prompt. False if that cannot be done."""
+    chosen, rejected = row["chosen"], row["rejected"]
+    count = next((i for i, m in enumerate(chosen) if m["role"] not in ("system", "developer")), 0)
+    opening, prompt = chosen[:count], text_or_messages(row["prompt"], "prompt")
+    if not 0 < count < len(rejected) or rejected[:count] != opening:
+        return False
+    if isinstance(prompt, str):
+        if any(side[count]["role"] != "assistant" for side in (chosen, rejected)):
+            return False
+        prompt = [{"role": "user", "content": prompt}]
+    prompt = opening + [message for message in prompt if message not in opening]
+    row.update(prompt=prompt, chosen=chosen[count:], rejected=rejected[count:])
+    return True
 
 
 def _template_variables(value: Any) -> Any:

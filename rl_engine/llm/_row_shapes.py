@@ -19,6 +19,11 @@ _ASSISTANT_TURN = re.compile(
     r"|<\|assistant\|>\n?|<\|start_header_id\|>assistant<\|end_header_id\|>\n\n"
     r"|<start_of_turn>model\n"
 )
+_USER_TURN = re.compile(
+    r"(?:^|>|\.) *(?:### )?(?:Human|HUMAN|User|USER|Instruction):|\[INST\]|<\|im_start\|>user\n"
+    r"|<\|user\|>|<\|start_header_id\|>user<|<start_of_turn>user\n",
+    re.MULTILINE,
+)
 
 
 def conversation(row: Mapping[str, Any]) -> list[dict[str, Any]] | None:
@@ -54,15 +59,20 @@ def conversation(row: Mapping[str, Any]) -> list[dict[str, Any]] | None:
 
 
 def shared_prompt_length(chosen: Any, rejected: Any) -> int:
-    """How much of two whole chats, or two transcripts, is their prompt. It ends at a turn."""
+    """How much of two whole chats, or two transcripts, is their prompt.
+
+    It ends at a turn, and holds one of a user's. Otherwise it is 0.
+    """
     if isinstance(chosen, str) != isinstance(rejected, str):
         return 0
     if isinstance(chosen, str):
-        ends = [turn.end() for turn in _ASSISTANT_TURN.finditer(chosen)]
+        if not (asked := _USER_TURN.search(chosen)):
+            return 0
+        ends = [turn.end() for turn in _ASSISTANT_TURN.finditer(chosen, asked.end())]
         return next((end for end in reversed(ends) if rejected.startswith(chosen[:end])), 0)
     most = min(len(chosen), len(rejected)) - 1  # each keeps something to be judged on
     shared = next((i for i in range(most) if chosen[i] != rejected[i]), most)
-    return shared if any(message["role"] != "assistant" for message in chosen[:shared]) else 0
+    return shared if any(message["role"] == "user" for message in chosen[:shared]) else 0
 
 
 def _history(pairs: Any) -> list[dict[str, Any]]:

@@ -263,6 +263,23 @@ def test_a_prompt_is_never_guessed_from_the_words_that_answers_share():
     assert named == row | {"prompt": "Capital of Peru?"}
 
 
+@pytest.mark.parametrize(
+    "sides",
+    [
+        {"chosen": "Thought: ok\nResponse: Lima", "rejected": "Thought: ok\nResponse: Rome"},
+        {"chosen": "Ok\nAssistant: a\nUser: b", "rejected": "Ok\nAssistant: c\nUser: b"},
+        {"chosen": [SYSTEM, YES], "rejected": [SYSTEM, NO]},
+    ],
+)
+def test_a_shared_opening_without_a_user_s_turn_is_no_prompt(sides):
+    row = {"question": "q", **sides}
+    with pytest.raises(UserError, match=r"'question'.*--prompt-column"):
+        uniform(row, "preferences")
+    chats = {"prompt": [SYSTEM, USER], "chosen": [YES], "rejected": [NO]}
+    expected = {"prompt": "q"} if isinstance(sides["chosen"], str) else chats
+    assert uniform(row, "preferences", prompt_column="question") == row | expected
+
+
 def turn(speaker, value, **more):
     return {"from": speaker, "value": value, **more}
 
