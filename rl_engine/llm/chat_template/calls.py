@@ -6,7 +6,6 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 _BARE = re.compile(
@@ -15,6 +14,9 @@ _BARE = re.compile(
 )
 _GAP = re.compile(r"[\s;]*")
 _UNESCAPED = re.compile(r"""(\w=)(['"])(.*?)\2(?=, \w+=|\)(?:, [\w.-]+\(|\]\s*$))""", re.DOTALL)
+_STRING_OR_NONE = re.compile(
+    r'(?P<string><\|"\|>.*?<\|"\|>|"(?:\\.|[^"\\])*")|\bNone(?=\s*[,\]}])', re.DOTALL
+)
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 _MAX_DEPTH = 32
 _FORM = 'a tool call must be a JSON object with "name" and "arguments"'
@@ -87,11 +89,17 @@ def _python_calls(head: re.Match[str], _: Schemas) -> tuple[list[Call], int]:
     return calls, head.end()
 
 
-def _parsed(content: str, options: Any, head: re.Match[str], tools: Schemas) -> tuple[Any, int]:
+def _gemma_arguments(head: re.Match[str], tools: Schemas) -> tuple[list[Call], int]:
+    """JSON with bare keys and quotes of its own, in which the template writes a null as `None`."""
+    body = _STRING_OR_NONE.sub(lambda found: found["string"] or "null", head["body"])
+    options = {"unquoted_keys": True, "string_delims": [['<|"|>'] * 2]}
+    return _parsed("json", options, head["name"], body, tools), head.end()
+
+
+def _parsed(content: str, options: Any, name: str, body: str, tools: Schemas) -> list[Call]:
     """Arguments that transformers' response parser reads, and types by the tool's schema."""
     from transformers.utils.chat_parsing import parse_response
 
-    name, body = head["name"].strip(), head["body"]
     if "tag_pattern" in options and re.sub(options["tag_pattern"], "", body, flags=re.S).strip():
         raise ValueError(UNREADABLE)  # or the tool would run without a misspelt argument
     transform = {"function": {"name": name, "arguments": "{content}"}}
@@ -101,12 +109,17 @@ def _parsed(content: str, options: Any, head: re.Match[str], tools: Schemas) -> 
         found = parse_response(body, spec, prefix="", tools=[dict(tool) for tool in tools or ()])
     except (ValueError, KeyError):
         raise ValueError(UNREADABLE) from None
-    return [_call(found.get("call") or {"name": name})], head.end()
+    return [_call(found.get("call") or {"name": name})]
 
 
 def _tags(pattern: str) -> _Reader:
     """Arguments as tags, each matched by `pattern` with the groups `key` and `value`."""
-    return partial(_parsed, "xml-inline", {"tag_pattern": pattern})
+
+    def read(head: re.Match[str], tools: Schemas) -> tuple[list[Call], int]:
+        options = {"tag_pattern": pattern}
+        return _parsed("xml-inline", options, head["name"].strip(), head["body"], tools), head.end()
+
+    return read
 
 
 def _until(closing: str, opening: str) -> str:
@@ -146,12 +159,7 @@ _FORMS = (
     ),
     _Form(  # Gemma 4
         r"<\|tool_call>",
-        [
-            (
-                rf"\s*call:{_NAME}" + _until(r"<tool_call\|>", r"<\|tool_call>"),
-                partial(_parsed, "json", {"unquoted_keys": True, "string_delims": [['<|"|>'] * 2]}),
-            )
-        ],
+        [(rf"\s*call:{_NAME}" + _until(r"<tool_call\|>", r"<\|tool_call>"), _gemma_arguments)],
     ),
     _Form(  # OLMo 3
         "<function_calls>", [(_until("</function_calls>", "<function_calls>"), _python_calls)]

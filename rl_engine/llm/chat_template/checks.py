@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections import Counter
 from collections.abc import Sequence
 
 from rl_engine.errors import UserError
@@ -80,8 +79,7 @@ class Checks:
                     "reasoning, so that cannot be trained on. Use a template that keeps it, give "
                     "the row as plain text, or take that part out"
                 )
-        names = Counter(c.get("function", c).get("name", "") for c in last.get("tool_calls") or ())
-        if any(text.count(name) < count for name, count in names.items()):
+        if last.get("tool_calls") and self._drops_calls(messages, row, text):
             raise UserError(
                 "the chat template leaves out tool_calls, or all but the first, so they cannot be "
                 "trained on. Write each call in its message's content, or use another template"
@@ -96,6 +94,22 @@ class Checks:
         if not self._warned and self._drops_reasoning(messages, row, text):
             self._warned = True
             _log.warning("the chat template leaves out reasoning, so only the answers are trained")
+
+    def _drops_calls(self, messages: Sequence[Row], row: Row, text: str) -> bool:
+        """Each call gets a name of its own, since a short one may be in the text by chance."""
+        *earlier, last = messages
+        marks = [f"{MARK}{i}x" for i in range(len(last["tool_calls"]))]
+        calls = [
+            {**call, "function": {**call["function"], "name": mark}}
+            if "function" in call
+            else {**call, "name": mark}
+            for call, mark in zip(last["tool_calls"], marks, strict=True)
+        ]
+        if shown := self._renderer.attempt([*earlier, {**last, "tool_calls": calls}], "whole", row):
+            return not all(mark in shown for mark in marks)
+        # The template refuses a name that is none of its tools'.
+        names = [call.get("function", call).get("name", "") for call in last["tool_calls"]]
+        return any(len(re.findall(rf"\b{re.escape(n)}\b", text)) < names.count(n) for n in names)
 
     def _drops_reasoning(self, messages: Sequence[Row], row: Row, text: str) -> bool:
         *earlier, last = messages

@@ -29,6 +29,11 @@ def look(word: str):
     return word
 
 
+def named(*names):
+    calls = [{"type": "function", "function": {"name": name, "arguments": {}}} for name in names]
+    return assistant("", tool_calls=calls)
+
+
 def texts(tokens, row, *args, **settings):
     runs = real.trained(tokens, row, *args, **settings)
     return [(tokens.decode(before), text) for before, text in runs]
@@ -87,6 +92,8 @@ def test_reasoning_is_trained_once_it_is_turned_on():
             "leaves out message 1, whose role is 'system'",
         ),
         ("gptoss", [CHAT[0], calling({"word": "a"}, {"word": "b"})], "all but the first"),
+        ("gptoss", [CHAT[0], named("f", "a")], "all but the first"),
+        ("gemma3", [CHAT[0], named("f")], "leaves out tool_calls"),
         ("qwen3", [CHAT[0], calling('{"word": ')], "arguments must be an object"),
         ("qwen3", [CHAT[0], assistant("Pear", weight=0.5)], "must be 0 or 1"),
     ],
@@ -200,6 +207,16 @@ def test_a_response_template_that_garbles_arguments_is_not_used():
     call = "<|tool_call_start|>[look(word='it\\'s')]<|tool_call_end|><|im_end|>"
     record = real.sampled(tokens, [call, "<|im_end|>"], CHAT[:1], [look])
     assert record["messages"][1]["content"] == "it's"
+
+
+@pytest.mark.parametrize("prepare", [lambda tokens: tokens, add_response_schema])
+def test_gemma_s_call_with_a_null_is_read_back(prepare):
+    tokens = prepare(real.tokenizer("gemma4"))
+    arguments = {"unit": None, "word": "a:None,b", "None": [None, {"c": None}]}
+    ((before, turn),) = texts(tokens, {"messages": [CHAT[0], calling(arguments)]})
+    assert "unit:None" in turn
+    template = ChatTemplate(tokens, tools=[{"function": {"name": "look"}}])
+    assert template.read(turn, before).calls == (("look", arguments),)
 
 
 @pytest.mark.parametrize("name", ["llama3", "qwen2_5", "mistral_7b_v0_3"])
