@@ -16,8 +16,11 @@ _REASONING = "(?:seed:)?think|thinking|reasoning|thought"
 _REASONING_TAG = re.compile(rf"<(/?)(?:{_REASONING})>|\[(/?)THINK\]")
 _TAG_IN_A_PATTERN = re.compile(rf"(?:{_REASONING})\)?\\?[>\]]", re.I)
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
-# As JSON or Python writes a list of texts, or NumPy, which leaves out the commas.
-_LIST_OF_TEXTS = re.compile(rf"\[\s*{_QUOTED}(?:[\s,]+{_QUOTED})*+[\s,]*\]", re.S)
+_ITEM = rf"(?:{_QUOTED}|-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?|[Tt]rue|[Ff]alse|None|null|nan)"
+# As JSON or Python writes a list, or NumPy, which leaves out the commas.
+_LIST = re.compile(rf"\[\s*{_ITEM}(?:[\s,]+{_ITEM})*+[\s,]*\]", re.S)
+# As Python or a spreadsheet prints a number. With no sign, `1e5` may be a code.
+_SCIENTIFIC = re.compile(r"-?\d(?:\.\d{1,20})?[eE][-+]\d{1,3}")
 _WHOLE = re.compile(r"(-?\d+)\.0+")
 
 
@@ -73,18 +76,21 @@ def accepted(answer: Any) -> list[str]:
     if answer is None or (isinstance(answer, numbers.Real) and answer != answer):
         return []
     texts = [str(answer).strip()]
-    if isinstance(answer, float) and "e" in texts[0]:
-        texts.append(f"{Decimal(texts[0]):f}")
-    elif _LIST_OF_TEXTS.fullmatch(texts[0]):
-        # A list of numbers is left whole: `[1, 2]` is more often one answer than two.
-        items = re.findall(_QUOTED, texts[0], re.S)
-        texts += [str(parse_literal(item) or "").strip() for item in items]
+    # A list with no text in it is left whole: `[1, 2]` is more often one answer than two.
+    if _LIST.fullmatch(texts[0]) and re.search(_QUOTED, texts[0], re.S):
+        values = map(parse_literal, re.findall(_ITEM, texts[0], re.S))
+        texts += [str(value).strip() for value in values if value is not None]
     return [text for text in texts if text]
 
 
 def canonical(text: str) -> str:
-    """An answer without what tools change in saving it: `12.0` is `12`, and `TRUE` is `true`."""
+    """An answer without what tools change in saving it.
+
+    `12.0` is `12`, `1e-05` is `0.00001`, and `TRUE` is `true`.
+    """
     text = unicodedata.normalize("NFC", text.strip())
+    if _SCIENTIFIC.fullmatch(text):
+        return f"{Decimal(text).normalize():f}"
     if whole := _WHOLE.fullmatch(text):
         return whole[1]
     return text.lower() if text in ("True", "TRUE", "False", "FALSE") else text

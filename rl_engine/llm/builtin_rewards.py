@@ -27,6 +27,13 @@ _NUMBER = re.compile(r"\\?\$?\s*([-+]?(?:\d{1,3}(?:,\d{3}){1,30}|\d{0,99})(?:\.\
 # What follows `####` in an answer, rather than in a Markdown heading such as `#### 2. Solve`.
 _FINAL = re.compile(r"(?!\d+[.)]\s+\S)[-+\d.$\\({\[]|\S+$")
 _HEADING = re.compile(r"^[ \t]*#{1,6}[ \t]+(.*)", re.M)
+_NUMBERED = re.compile(r"\d+(?:\.\d+)*([.):]| -)?[ *]+(?=[^\W\d_])")
+_INSTRUCTION = re.compile(
+    r"(?:solve|simplify|check|verify|find|compute|calculate|substitute|evaluate|add|subtract"
+    r"|multiply|divide)\b",
+    re.I,
+)
+_STATES_AN_ANSWER = re.compile(r"answer|\\boxed|=", re.I)
 _STEP = re.compile(r"^[ \t*#_-]*step \d+\b", re.I | re.M)
 _PROSE = re.compile(r"\$.+\$|\\boxed|\\\(|\\\[|(?<![\\\w{])[A-Za-z]{2,} [A-Za-z]{2}", re.S)
 
@@ -260,10 +267,21 @@ def _without_headings(text: str) -> str:
 
     def kept(heading: re.Match[str]) -> str:
         title = heading[1].strip(" *\t\r")
-        answers = _FINAL.match(title) or re.search(r"answer|\\boxed|=", title, re.I)
-        return heading[0] if answers else ""
+        if words := _after_section_number(title, text[heading.end() :]):
+            return words if _STATES_AN_ANSWER.search(words) else ""
+        return heading[0] if _FINAL.match(title) or _STATES_AN_ANSWER.search(title) else ""
 
     return _STEP.sub("", _HEADING.sub(kept, text))
+
+
+def _after_section_number(title: str, below: str) -> str | None:
+    """The words of a title like `2 Solve the equation`. None for an answer like `2 eggs a day`."""
+    if not (number := _NUMBERED.match(title)):
+        return None
+    words = title[number.end() :]
+    is_capitalised = words[0].isupper() and words[1:2].islower()
+    goes_on = len(words.split()) > 2 or re.search(r"\d", below)
+    return words if number[1] or _INSTRUCTION.match(words) or (is_capitalised and goes_on) else None
 
 
 def _marked_answer(text: str) -> str | None:
@@ -289,5 +307,5 @@ def _as_maths(answer: str) -> str:
         return match[1].replace(",", "")
     if re.fullmatch(r"-?[\d.]+e[-+]?\d{1,3}", answer):  # how Python prints 0.00001
         return "${} \\times 10^{{{}}}$".format(answer.split("e")[0], int(answer.split("e")[1]))
-    has_unit = re.fullmatch(r"\\?\$?-?[\d,.]+ [A-Za-z]{3,}\.?", answer)
+    has_unit = re.fullmatch(r"\\?\$?-?[\d,.]+(?: [A-Za-z]{3,}(?: an?)?)+\.?", answer)
     return answer if has_unit or _PROSE.search(answer) else f"${answer}$"
