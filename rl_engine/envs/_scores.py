@@ -7,6 +7,7 @@ So a probe follows the game at the recorder, or beneath the wrappers that only s
 
 import math
 from collections.abc import Mapping
+from types import FunctionType
 from typing import Any
 
 import gymnasium
@@ -18,6 +19,7 @@ from rl_engine.envs._wrappers import layers
 
 GAME_OVER = "was_real_done"
 """The attribute by which `EpisodicLifeEnv` decides whether a reset begins a new game."""
+RECORDERS = ("RecordEpisodeStatistics", "Monitor")
 
 
 def _is_a(layer: Any, *names: str) -> bool:
@@ -25,7 +27,24 @@ def _is_a(layer: Any, *names: str) -> bool:
 
 
 def is_recorder(layer: Any) -> bool:
-    return _is_a(layer, "RecordEpisodeStatistics", "Monitor")
+    return _is_a(layer, *RECORDERS)
+
+
+def _reports_by_itself(layer: Any) -> bool:
+    """Whether its `step`, with the methods that this calls, names the keys of a report.
+
+    The first report would show it too, but only after the first game's lives had been counted.
+    """
+    if not isinstance(layer, gymnasium.Env):
+        return False
+    names, constants = ["step"], set()
+    for name in names:
+        for kind in type(layer).__mro__:
+            if isinstance(method := vars(kind).get(name), FunctionType):
+                names += [x for x in method.__code__.co_names if x not in names]
+                for x in method.__code__.co_consts:  # The keys of a dict may come as one tuple.
+                    constants.update(x if isinstance(x, tuple) else [x])
+    return {"episode", "r"} <= constants
 
 
 def _serves_learning(layer: Any) -> bool:
@@ -37,7 +56,9 @@ def scoring_layer(env: Any) -> Any:
     kind = VectorEnv if isinstance(env, VectorEnv) else gymnasium.Env
     chain = [layer for layer in layers(env) if isinstance(layer, kind)]
     below = max((i for i, layer in enumerate(chain[:-1], 1) if _serves_learning(layer)), default=0)
-    at = next((i for i in range(below, len(chain)) if is_recorder(chain[i])), below)
+    inside = range(below, len(chain))
+    own = (i for i in reversed(inside) if _reports_by_itself(chain[i]))
+    at = next((i for i in inside if is_recorder(chain[i])), next(own, below))
     passive = all(type(x) in (TimeLimit, OrderEnforcing, PassiveEnvChecker) for x in chain[:at])
     return None if passive else chain[at]
 
@@ -90,7 +111,8 @@ class ScoreReader:
     def __init__(self, env: Any) -> None:
         layer = scoring_layer(env)
         self.probe = None if layer is None else Probe(layer)
-        self._env, self._recorded = env, is_recorder(layer)
+        self._env, self._layer = env, layer
+        self._recorded = is_recorder(layer) or _reports_by_itself(layer)
         self._life_wrappers = [x for x in layers(env)[:-1] if GAME_OVER in vars(x)]
 
     def reset(self, **options: Any) -> Any:
@@ -101,8 +123,8 @@ class ScoreReader:
             setattr(wrapper, GAME_OVER, True)
         self.probe.final = None
         result = self._env.reset(**options)
-        if self.probe.final is None and self._recorded:  # A wrapper kept the reset to itself.
-            self.probe.reset(**options)
+        if self.probe.final is None and self._recorded and self._is_attached():
+            self.probe.reset(**options)  # A wrapper kept the reset to itself.
             result = self._env.reset(**options)
         self.probe.final = None
         return result
@@ -112,11 +134,8 @@ class ScoreReader:
 
         Call it after the reset that follows the end, if possible: a game that is reset is over.
         """
-        if (probe := self.probe) is None:
-            if reported is None:
-                return not (self._recorded and terminated), math.nan
-            self._recorded = True
-            return True, reported
+        if (probe := self.probe) is None or not self._is_attached():
+            return True, math.nan if reported is None else reported
         final, probe.final = probe.final, None
         if final is not None:
             return True, final
@@ -124,3 +143,10 @@ class ScoreReader:
             return False, probe.total
         score, probe.total = probe.total, 0.0
         return True, score
+
+    def _is_attached(self) -> bool:
+        """Whether the probe still sees the game. A wrapper may build a new env at each reset."""
+        attached = any(layer is self._layer for layer in layers(self._env))
+        if self.probe and not attached:
+            self.probe.total = math.nan
+        return attached

@@ -9,6 +9,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from torch import Tensor
 
 from rl_engine.envs._layout import Misfit
+from rl_engine.envs._remote_recorder import RemoteRecorder, find_recorder
 from rl_engine.envs._scores import GAME_OVER, ScoreReader, is_recorder, report_in, scoring_layer
 from rl_engine.envs._wrappers import copies_have
 from rl_engine.envs.protocol import Step
@@ -44,10 +45,9 @@ class VectorScores:
         self._readers = readers if any(reader.probe for reader in readers) else []
         self._unfinished = np.zeros(env.num_envs, bool)  # The latest end left the game going.
         self._has_lives = copies_have(copies, GAME_OVER)
-        self._recorded = False
-        self._remote_recorder: str | None = None  # the attribute that holds its sum so far
+        self._remote: RemoteRecorder | None = None
         if isinstance(copies, AsyncVectorEnv):
-            self._find_remote_recorder()
+            self._remote = find_recorder(copies, device)
 
     def new_games(self, rows: Tensor) -> Tensor | None:
         """Call this before abandoning the games in `rows`. It gives their returns so far, if the
@@ -56,10 +56,12 @@ class VectorScores:
             over = zip(rows.tolist(), self._copies.get_attr(GAME_OVER), strict=True)
             self._copies.set_attr(GAME_OVER, [bool(new or ended) for new, ended in over])
         self._running = self._running.masked_fill(rows, 0)
-        return self._remote_returns() if self._remote_recorder else None
+        return self._remote.returns() if self._remote else None
 
     def began(self, rows: Tensor) -> None:
         """Call this after the reset that `new_games` announced."""
+        if self._remote:
+            self._remote.began(rows)
         for row in rows.nonzero()[:, 0].tolist() if self._readers else ():
             self._unfinished[row] = False
             if probe := self._readers[row].probe:
@@ -70,7 +72,7 @@ class VectorScores:
             return self._from_readers(step)
         info = info if self._tap is None else self._tap.info
         reports = self._reports(info)
-        if reports is None and self._tap is None and not self._recorded:
+        if reports is None and self._tap is None and not self._remote:
             return step
         ends, returns = step.terminated | step.truncated, self._unknown
         if self._tap is not None:
@@ -79,12 +81,10 @@ class VectorScores:
             returns = self._running + rewards
         reported = torch.zeros_like(ends)
         if reports is not None:
-            self._recorded, reported = True, ends & ~reports.isnan()
+            reported = ends & ~reports.isnan()
             returns = reports.where(reported, returns)
-        if self._recorded:
-            ends = reported if self._has_lives else reported | (ends & ~step.terminated)
-        if self._remote_recorder and (cut := ends & ~reported & ~step.starts).any():
-            returns = self._remote_returns().where(cut, returns)
+        if self._remote:
+            ends, returns = self._remote.games(step, reported, returns)
         self._running = returns.masked_fill(ends, 0)
         return step._replace(episode_ends=ends, episode_returns=returns)
 
@@ -118,22 +118,3 @@ class VectorScores:
                     return returns.flatten()
                 return returns.flatten().where(torch.as_tensor(rows).to(self._device), math.nan)
         return None
-
-    def _find_remote_recorder(self) -> None:
-        """No probe can be put into another process, so there a recorder is needed."""
-        copies = self._copies
-        if not (self._has_lives or copies_have(copies, "return_rms")):
-            return
-        marks = {"return_queue": "episode_returns", "episode_times": "rewards"}
-        found = [sums for mark, sums in marks.items() if copies_have(copies, mark)]
-        if not found:
-            raise Misfit(
-                "no true returns: its copies normalise rewards or end episodes at a lost life, in "
-                "other processes. Put gymnasium.wrappers.RecordEpisodeStatistics beneath those "
-                "wrappers, or return one env from the factory and use --workers"
-            )
-        self._recorded, self._remote_recorder = True, found[0]
-
-    def _remote_returns(self) -> Tensor:
-        sums = [float(np.sum(x)) for x in self._copies.get_attr(self._remote_recorder)]
-        return torch.tensor(sums, dtype=torch.float64, device=self._device)

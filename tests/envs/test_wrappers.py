@@ -90,6 +90,7 @@ GAMES = {
     "atari": lambda: atari(Monitor(Arcade())),
     "atari, no monitor": lambda: atari(Arcade()),
     "own lives": lambda: Lives(Recorded(Arcade())),
+    "own lives and recorder": lambda: Lives(Reporting(Arcade())),
     "own recorder": lambda: Reporting(Arcade()),
 }
 
@@ -129,7 +130,7 @@ def test_the_return_is_the_whole_games_own(game, mode):
     assert returns_of(GAMES[game] if mode is None else lambda: vector(GAMES[game], mode)) == {120}
 
 
-@pytest.mark.parametrize("game", ["normalised", "atari"])
+@pytest.mark.parametrize("game", ["normalised", "atari", "own lives"])
 def test_it_is_the_same_in_other_processes(game):
     assert returns_of(GAMES[game], workers=2) == {120}
     for mode in (AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP):
@@ -161,6 +162,60 @@ def test_an_end_that_resets_the_game_is_not_a_lost_life(mode):
         return Quitting(Recorded(Arcade()))
 
     assert returns_of(game if mode is None else lambda: vector(game, mode)) == {50}
+
+
+class QuittingAtTimes(gymnasium.Wrapper):
+    """Terminates every second game after 5 frames."""
+
+    games = 0
+
+    def step(self, action):
+        observation, reward, over, truncated, info = self.env.step(action)
+        over = over or (observation[0] == 5 and self.games % 2 == 1)
+        self.games += over
+        return observation, reward, over, truncated, info
+
+
+class SelfReporting(Arcade):
+    def step(self, action):
+        *result, _ = super().step(action)
+        return *result, {"episode": {"r": 120}} if result[2] else {}
+
+
+@pytest.mark.parametrize(
+    "inner", [SelfReporting, lambda: Recorded(Arcade()), lambda: Monitor(Arcade())]
+)
+@pytest.mark.parametrize("kind", [None, SyncVectorEnv, AsyncVectorEnv])
+def test_an_early_end_after_a_report_is_a_game_of_its_own(inner, kind):
+    def game():
+        return QuittingAtTimes(inner())
+
+    for source in [partial(vector, game, x, kind) for x in AutoresetMode] if kind else [game]:
+        with closing(envs.make(source, envs.EnvConfig(num_envs=2))) as env:
+            result = evaluate(untrained(), env, episodes=6)
+        assert result[:2] == ([120, 120, 50, 50, 120, 120], [12, 12, 5, 5, 12, 12])
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        GAMES["own lives and recorder"],
+        lambda: SyncVectorEnv([GAMES["own lives and recorder"]] * 2),
+        lambda: AsyncVectorEnv([GAMES["own lives"]] * 2),
+        lambda: AsyncVectorEnv([lambda: Lives(Monitor(Arcade()))] * 2),
+    ],
+)
+def test_lives_are_not_games_before_the_first_report(source):
+    assert evaluate(untrained(), source, episodes=2)[:2] == ([120, 120], [12, 12])
+
+
+def test_a_wrapper_may_build_a_new_env_at_each_reset():
+    class Rebuilding(gymnasium.Wrapper):
+        def reset(self, **options):
+            self.env = SelfReporting()
+            return self.env.reset(**options)
+
+    assert returns_of(lambda: Rebuilding(SelfReporting())) == {120}
 
 
 def test_a_wrapper_that_only_changes_the_task_keeps_its_rewards():
@@ -199,9 +254,17 @@ def test_a_remote_collector_reports_every_whole_game():
     assert (receiver.episodes.episodes, receiver.episodes.report()) == (60, (150, 12))
 
 
-def test_copies_in_other_processes_need_a_recorder():
+@pytest.mark.parametrize(
+    "game",
+    [
+        GAMES["normalised, no recorder"],
+        GAMES["recorded too late"],
+        lambda: atari_wrappers.ClipRewardEnv(Arcade()),
+    ],
+)
+def test_copies_in_other_processes_need_a_recorder(game):
     with pytest.raises(UserError, match="RecordEpisodeStatistics beneath"):
-        envs.make(lambda: AsyncVectorEnv([GAMES["normalised, no recorder"]]))
+        envs.make(lambda: AsyncVectorEnv([game]))
 
 
 class Centred(gymnasium.ObservationWrapper):
