@@ -90,7 +90,8 @@ class ChatTemplate:
         is_last = not any(end in begun for end in layout.ends)  # or a tool has spoken since
         # The prompt may hold the answer's first words, beside markup that the whole turn replaces.
         said = self.read(begun.lstrip() + MARK, "", cut=True).content if is_last else ""
-        words, (lead, trail) = said.partition(MARK)[0], layout.padding
+        words = said.partition(MARK)[0].rpartition((layout.reasoning or THINK).closing)[2]
+        lead, trail = layout.padding
         content = words + (answer if words else answer.removeprefix(lead)).removesuffix(trail)
         chat = [QUESTION, {"role": "assistant", "content": content}]
         if not is_last:

@@ -73,6 +73,7 @@ def test_a_run_with_tools_removes_reasoning_once(kind, turn):
         ("qwen3", [*CHAT, assistant("a"), user("b")], {}, "<think>" + THOUGHT, "42"),
         ("llama3", [*CHAT, assistant("It is")], {}, " 42", "It is 42"),
         ("mistral_7b_v0_3", CHAT, {}, " 42", "42"),
+        ("laguna_v3", CHAT, {}, "42", "42"),
         ("gemma4", CHAT, {}, "42", "42"),
     ],
 )
