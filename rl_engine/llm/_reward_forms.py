@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rl_engine import _secrets
 from rl_engine.errors import UserError
 from rl_engine.llm._columns import find_column, folded
 from rl_engine.llm._format_rewards import spells_think_block
@@ -87,6 +88,7 @@ class RewardFunction:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = inner = function
         while isinstance(inner, functools.partial):
+            _secrets.remember(inner.keywords)
             inner = inner.func
         self.name = str(getattr(inner, "__name__", type(inner).__name__))
         self.is_async = any(map(inspect.iscoroutinefunction, (inner, type(inner).__call__)))

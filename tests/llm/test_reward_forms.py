@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import math
 import random
 import re
@@ -103,6 +104,14 @@ def test_any_other_function_gets_the_answer_alone(caplog):
 
     assert thought_about([documented, guard, collecting, Keeper(), with_raw]) == [1] * 5
     assert not caplog.messages
+
+
+def test_a_key_that_a_partial_holds_is_hidden_in_its_error():
+    def judge(completions, api_key):
+        raise ValueError(f"the server refused {api_key}")
+
+    with pytest.raises(UserError, match=r"the server refused \*\*\*"):
+        score(functools.partial(judge, api_key="q8Zr41xPartial"))
 
 
 def test_a_function_gets_what_verl_would_give_it():
