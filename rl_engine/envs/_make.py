@@ -12,8 +12,8 @@ from rl_engine.envs._block import close_all
 from rl_engine.envs._gymnasium import GymnasiumEnvs
 from rl_engine.envs._layout import Misfit, check_supported
 from rl_engine.envs._native import NativeEnvs, twin_of
+from rl_engine.envs._observation_statistics import refuse_observation_statistics
 from rl_engine.envs._source import Source, resolve
-from rl_engine.envs._wrappers import refuse_observation_statistics
 from rl_engine.envs.agents._games import is_game
 from rl_engine.envs.config import EnvConfig
 from rl_engine.errors import UserError

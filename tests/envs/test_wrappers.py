@@ -1,5 +1,6 @@
 """Envs that come in Gymnasium's and SB3's wrappers: their true returns, and their statistics."""
 
+from collections import deque
 from contextlib import closing
 from functools import partial
 from types import SimpleNamespace
@@ -277,6 +278,99 @@ class Centred(gymnasium.ObservationWrapper):
         return observation - self.mean
 
 
+class Own(gymnasium.ObservationWrapper):
+    """Has the given attributes, and shows `rule(self, observation)`."""
+
+    def __init__(self, rule, env=None, **state):
+        super().__init__(env or Arcade())
+        vars(self).update(state, rule=rule, n=0)
+
+    def observation(self, observation):
+        self.n += 1
+        return np.float32(self.rule(self, observation))
+
+
+def drifting(self, x):
+    self.mu = x if self.mu is None else self.mu + 0.02 * (x - self.mu)
+    return x - self.mu
+
+
+def warming_up(self, x):
+    self.kept["a"].total += x
+    return x if self.n < 5000 else x - self.kept["a"].total / self.n
+
+
+def windowed(self, x):
+    self.seen.append(x)
+    return x - np.mean(self.seen, 0)
+
+
+def annealed(self, x):
+    self.noise_std *= 0.999
+    self.stats["n"] += 1
+    return x + self.noise_std * (self.np_random.normal() + np.random.normal() + self.own.normal())
+
+
+def only_watching(self, x):
+    self.mean += (x - self.mean) / self.n
+    return x + self.np_random.normal()
+
+
+class CentredEachEpisode(Centred):
+    def reset(self, **options):
+        self.mean = np.ones(1, np.float32)
+        return super().reset(**options)
+
+
+class CentredBatch(gymnasium.vector.VectorWrapper):
+    shift = 0
+
+    def centred(self, x, *rest):
+        self.shift = self.shift + 0.01 * (x.mean(0) - self.shift)
+        return x - self.shift, *rest
+
+    def reset(self, **options):
+        return self.centred(*self.env.reset(**options))
+
+    def step(self, actions):
+        return self.centred(*self.env.step(actions))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Own(annealed, noise_std=1.0, stats={"n": 0}, own=np.random.default_rng()),
+        lambda: Own(only_watching, mean=np.zeros(1)),
+        lambda: Own(windowed, seen=deque(maxlen=4)),
+        lambda: CentredEachEpisode(Arcade(), 0.1),
+    ],
+)
+def test_state_that_carries_no_observations_into_later_episodes_is_accepted(make):
+    env, before = make(), np.random.get_state()[1].copy()
+    envs.make(lambda: env, envs.EnvConfig(num_envs=1))
+    assert getattr(env, "n", 0) == 0
+    assert not hasattr(env.unwrapped, "frame")
+    assert (np.random.get_state()[1] == before).all()
+
+
+def test_a_wrapper_that_logs_is_given_no_made_up_steps():
+    logged = []
+
+    class Logging(gymnasium.Wrapper):
+        def reset(self, **options):
+            self.total = 0.0
+            return self.env.reset(**options)
+
+        def step(self, action):
+            logged.append(action)
+            return self.env.step(action)
+
+    env = Logging(Arcade())
+    env.total = 0.0
+    envs.make(lambda: env, envs.EnvConfig(num_envs=1))
+    assert not logged
+
+
 def normalising():
     return wrappers.NormalizeObservation(Arcade())
 
@@ -289,6 +383,12 @@ def normalising():
         lambda: SyncVectorEnv([normalising]),
         lambda: AsyncVectorEnv([normalising]),
         lambda: Centred(Arcade(), 0.1),
+        lambda: Centred(Arcade(), 1e-4),
+        lambda: Own(drifting, mu=np.zeros(1)),
+        lambda: Own(drifting, mu=None),
+        lambda: Own(warming_up, kept={"a": SimpleNamespace(total=np.zeros(1))}),
+        lambda: Own(windowed, seen=deque(maxlen=1000)),
+        lambda: CentredBatch(SyncVectorEnv([Arcade] * 2)),
         lambda: envs.NormalizeObservations(envs.make(Arcade)),
     ],
 )
