@@ -95,7 +95,8 @@ def _contents(value: Any) -> Iterator[Any]:
     elif not type(value).__module__.startswith(("logging", "threading")):
         yield type(value)
         state = getattr(value, "__dict__", None)
-        yield state if isinstance(state, Mapping) else None
+        if isinstance(state, Mapping):  # A space makes its generator when it is first sampled.
+            yield {name: x for name, x in state.items() if name != "_np_random"}
 
 
 def _of_function(function: FunctionType) -> Iterator[Any]:

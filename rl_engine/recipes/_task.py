@@ -6,8 +6,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from rl_engine._fingerprint import fingerprint
+from rl_engine._sources import absolute_spec, source_files
 from rl_engine.envs import EnvConfig
 from rl_engine.recipes._setup import Setup
+from rl_engine.runs import dependencies
 
 SETTINGS = ("env_kwargs", "max_episode_steps", "frame_skip", "action_masks")
 
@@ -19,18 +22,38 @@ def settings_of(setup: Setup) -> dict[str, Any]:
 def is_same_env(saved: Mapping[str, Any], env: Any) -> bool:
     """Whether `env`, a name or a factory, is that of the run with this `config.json`.
 
-    Envs are compared by name, so a file may have moved, and may now be given as its function.
+    Envs are compared by name, so a file may have been edited or moved, and may now be given as its
+    module or its function. Where a name says too little, their hashes decide.
     """
+    if isinstance(env, str):
+        return _is_same_spec(saved, env)
     function = getattr(env, "func", env)  # of a functools.partial
-    name = env if isinstance(env, str) else getattr(function, "__name__", type(function).__name__)
-    return is_same_name(saved["env_name"], name)
+    name = getattr(function, "__name__", type(function).__name__)
+    # The name of a lambda, a closure, a partial or an instance leaves out the values that it holds.
+    holds_values = "<" in getattr(env, "__qualname__", "<")
+    if holds_values and (known := (saved.get("fingerprints") or {}).get("env")):
+        return fingerprint(env) == known
+    return name != "<lambda>" and _is_same_id(saved["env_name"].rpartition(":")[2], name)
 
 
-def is_same_name(first: str, second: str) -> bool:
-    """Whether two of `[module:]Id[-vN]` or `[file.py:]factory` agree in all that both give."""
-    (file, _, name), (other_file, _, other) = (x.rpartition(":") for x in (first, second))
-    if file and other_file and os.path.basename(file) != os.path.basename(other_file):
+def _is_same_spec(saved: Mapping[str, Any], spec: str) -> bool:
+    """For `[module:]Id[-vN]` or `file.py:factory`, which must agree in all that both give."""
+    (place, _, name), (new_place, _, new) = (x.rpartition(":") for x in (saved["env_name"], spec))
+    if not _is_same_id(name, new):
         return False
+    if not (place and new_place):
+        return True
+    known = (saved.get("files") or {}).get("env")
+    if known and known == dependencies.hash_of(spec):
+        return True
+    files = [source_files(absolute_spec(x))[:1] for x in (saved.get("env") or "", spec)]
+    if all(files):
+        return files[0][0].samefile(files[1][0])
+    modules = (os.path.basename(x).removesuffix(".py").split(".") for x in (place, new_place))
+    return all(a == b for a, b in zip(*map(reversed, modules), strict=False))
+
+
+def _is_same_id(name: str, other: str) -> bool:
     return re.sub(r"-v\d+$", "", name) == other or name in (other, re.sub(r"-v\d+$", "", other))
 
 

@@ -95,12 +95,43 @@ def test_another_env_has_its_own_task(lake, tmp_path, capsys):
         ("Drift", "/moved/tasks.py:Drift", True),
         ("tasks.py:make", "/moved/tasks.py:make", True),
         ("tasks.py:make", "other.py:make", False),
+        ("tasks.py:make", "tasks:make", True),
+        ("games.tasks:make", "/moved/tasks.py:make", True),
+        ("games.tasks:make", "others.tasks:make", False),
+        ("<lambda>", lambda: Drift(), False),
         ("Pendulum-v1", "gymnasium.envs:Pendulum", True),
         ("Hopper-v4", "Hopper-v5", False),
     ],
 )
 def test_envs_are_the_same_by_name(saved, env, expected):
     assert _task.is_same_env({"env_name": saved}, env) == expected
+
+
+def test_factories_in_memory_are_told_apart_by_what_they_hold(tmp_path):
+    def factory(name, space):
+        return lambda: gymnasium.make(name) if space else None
+
+    space = gymnasium.spaces.Discrete(2)
+    train("ppo", factory("CartPole-v1", space), tmp_path / "first", gamma=0.8)
+    space.sample()
+    for name, gamma in (("CartPole-v1", 0.8), ("CartPole-v0", 0.99)):
+        config, _ = train(
+            "ppo", factory(name, space), tmp_path / name, init_from=tmp_path / "first"
+        )
+        assert config["gamma"] == gamma
+
+
+def test_a_file_is_the_same_env_as_its_module_but_not_as_a_namesake(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = "import gymnasium\ndef make(): return gymnasium.make('CartPole-v1')\n"
+    (tmp_path / "other").mkdir()
+    for file, text in (("poles.py", code), ("copied.py", code), ("other/poles.py", code + "x = 1")):
+        (tmp_path / file).write_text(text)
+    train("ppo", "poles.py:make", tmp_path / "run")
+    saved = read_config(tmp_path / "run")
+    (tmp_path / "poles.py").write_text(code + "edited = True")
+    specs = ("poles:make", "./poles.py:make", "copied.py:make", "other/poles.py:make")
+    assert [_task.is_same_env(saved, x) for x in specs] == [True, True, True, False]
 
 
 @pytest.mark.parametrize(
