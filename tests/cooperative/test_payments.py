@@ -80,3 +80,31 @@ def test_the_returns_are_those_of_pettingzoos_own_loop(way):
         == list(wanted.values())
         == [16.5 if way == "own last" else 6.5, 1]
     )
+
+
+class PayingOnce(Paying):
+    """Gives a player 1 through `rewards` at its first move. If it `clears` the sums, each later
+    move pays 1 through those alone. Either way, `last()` shows 1 every time."""
+
+    def __init__(self, clears, one):
+        super().__init__("both")
+        self.clears, self.one = clears, one
+
+    def step(self, action):
+        mover = self.agent_selection
+        if self.terminations[mover]:
+            return self._was_dead_step(action)
+        self.time += 1
+        self.rewards = {"a": 0, "b": 0, mover: self.one * (self.time <= 2)}
+        if self.clears:
+            self._cumulative_rewards[mover] = self.one * (self.time > 2)
+        self._accumulate_rewards()
+        self.agent_selection = self.agents[self.time % 2]
+        self.terminations = dict.fromkeys(self.agents, self.time == 6)
+
+
+@pytest.mark.parametrize("one", [1, 1.0, np.float32(1)])
+@pytest.mark.parametrize(("clears", "wanted"), [(True, 3), (False, 1)])
+def test_a_sum_that_is_paid_again_is_told_from_one_that_is_never_cleared(clears, wanted, one):
+    batch, _ = played(make(lambda: PayingOnce(clears, one)), 12)
+    assert batch["rewards"].sum(0)[0].tolist() == [2 * wanted] * 2

@@ -53,6 +53,31 @@ class _Account:
     since_turn: float = 0.0
     in_game: float = 0.0
     """Through the env's `rewards` alone."""
+    begins_anew: bool = False
+    """Whether the env was seen to replace the player's sum at its move, and not to add to it."""
+
+
+class _Carried:
+    """Marks a number, and every sum that is made from it."""
+
+    def __add__(self, other: Any) -> Any:
+        return _carried(self.real + other)  # type: ignore[attr-defined]
+
+    __radd__ = __add__
+
+
+class _CarriedInt(_Carried, int):
+    pass
+
+
+class _CarriedFloat(_Carried, float):
+    pass
+
+
+def _carried(value: Any) -> Any:
+    if isinstance(value, int | np.integer):
+        return _CarriedInt(value)
+    return _CarriedFloat(value) if isinstance(value, float | np.floating) else value
 
 
 class TurnBased:
@@ -73,7 +98,7 @@ class TurnBased:
         return self._settled(self._owed)
 
     def step(self, actions: dict[Any, Any]) -> Report:
-        self.env.step(actions[self._turn])
+        self._move(actions[self._turn])
         self._accounts[self._turn].since_turn = 0.0
         rewards, self._owed = self._owed, {}
         for agent, given in getattr(self.env, "rewards", {}).items():
@@ -90,6 +115,23 @@ class TurnBased:
     def lingers(self, agent: Any) -> bool:
         """Whether it has terminated, and only waits for the turn at which it leaves."""
         return bool(self.env.terminations.get(agent))
+
+    def _move(self, action: Any) -> None:
+        """Step the env, and see whether it clears the mover's sum. The values alone cannot say: a
+        sum that stays at 1 was either left alone, or cleared and paid 1 again."""
+        agent, account = self._turn, self._accounts[self._turn]
+        watched = False
+        if account.in_game and not account.begins_anew:
+            sums = getattr(self.env, "_cumulative_rewards", {})
+            if watched := isinstance(marked := _carried(sums.get(agent)), _Carried):
+                sums[agent] = marked
+        self.env.step(action)
+        if watched:
+            sums = self.env._cumulative_rewards
+            if isinstance(after := sums.get(agent), _Carried):
+                sums[agent] = after.real  # type: ignore[attr-defined]
+            else:
+                account.begins_anew = True
 
     def _settled(self, rewards: dict[Any, Any]) -> Report:
         env, report = self.env, Report({}, rewards, {}, {}, {})
@@ -127,10 +169,10 @@ class TurnBased:
         account, shown = self._accounts[agent], _reward_of(agent, shown)
         # Some envs never add up their rewards for last(), and some never clear that sum.
         self._shows_rewards |= shown != 0
-        agrees = any(
-            math.isclose(shown, paid, rel_tol=1e-5, abs_tol=1e-6)
-            for paid in (account.since_turn, account.in_game or account.since_turn)
-        )
+        sums = [account.since_turn]
+        if account.in_game and (account.since_turn or not account.begins_anew):
+            sums.append(account.in_game)
+        agrees = any(math.isclose(shown, paid, rel_tol=1e-5, abs_tol=1e-6) for paid in sums)
         if self._shows_rewards and not agrees:
             rewards[agent] += shown - account.since_turn
             account.since_turn = shown
