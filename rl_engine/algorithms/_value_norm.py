@@ -43,7 +43,7 @@ class ValueNorm(nn.Module):
         """One would stay in the variance, and in every value read with it, for the whole run."""
         sizes = returns.double().abs()
         usual = (self.var + self.mean.square()).sqrt().where(self.weight > 0, sizes.median())
-        if sizes.max() > _OUTLIER * (usual + 1):
+        if _OUTLIER * (usual + 1) < sizes.max() < torch.inf:  # The update names an infinite one.
             raise UserError(
                 f"a return of {float(sizes.max()):.3g}, where {float(usual):.3g} is usual, would "
                 "ruin the critic's scale. Mend the env's reward, or use --normalize-rewards or "

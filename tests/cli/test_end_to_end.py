@@ -193,12 +193,17 @@ def test_eval_scores_the_latest_weights_and_writes_nothing(project, start, whole
     def listing():
         return {path: path.stat().st_mtime_ns for path in [whole, *whole.rglob("*")]}
 
+    def scores(run):
+        note, line = start("eval", run, "--data", "other.jsonl", "--json").finish().splitlines()
+        assert "pass --chat" in note
+        return json.loads(line)
+
     before = listing()
     output = start("eval", whole, "--show", 2).finish()
     assert "not held out" in output
     assert output.count("  prompt  ") == 2
     (project / "other.jsonl").write_text('{"prompt": "say e:", "letter": "e"}\n' * 3)
-    report = json.loads(start("eval", whole, "--data", "other.jsonl", "--json").finish())
+    report = scores(whole)
     assert listing() == before
 
     ids = tiny.tokenizer()("say e:", return_tensors="pt").input_ids
@@ -209,7 +214,7 @@ def test_eval_scores_the_latest_weights_and_writes_nothing(project, start, whole
     assert report["step"] == STEPS
 
     shutil.copytree(whole, project / "slim", ignore=shutil.ignore_patterns("checkpoints"))
-    assert json.loads(start("eval", "slim", "--data", "other.jsonl", "--json").finish()) == report
+    assert scores("slim") == report
 
 
 def test_a_built_in_task(project, start):

@@ -229,7 +229,7 @@ def test_the_state_holds_everything(game, recurrent):
     for ours, its in zip(block._envs, theirs._envs, strict=True):
         vars(its).update(copy.deepcopy(vars(ours)))
     for ours, its in zip(block._games, theirs._games, strict=True):
-        vars(its).update({key: x for key, x in vars(ours).items() if key != "env"})
+        vars(its).update(copy.deepcopy({key: x for key, x in vars(ours).items() if key != "env"}))
     theirs._playing = copy.deepcopy(block._playing)
     for ours, its in zip(*(leaves(x.env._buffers.arrays) for x in (collector, other)), strict=True):
         its[...] = ours

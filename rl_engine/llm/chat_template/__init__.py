@@ -8,5 +8,3 @@ from rl_engine.llm.chat_template.exchange import Exchange
 from rl_engine.llm.chat_template.rendering import Message
 from rl_engine.llm.chat_template.replies import Reply
 from rl_engine.llm.chat_template.template import ChatTemplate
-
-__all__ = ["Call", "ChatTemplate", "Exchange", "Malformed", "Message", "Reply"]
