@@ -37,7 +37,7 @@ def _reports_by_itself(layer: Any) -> bool:
     """
     if not isinstance(layer, gymnasium.Env):
         return False
-    names, constants = ["step"], set()
+    names, constants = ["step"], set[Any]()
     for name in names:
         for kind in type(layer).__mro__:
             if isinstance(method := vars(kind).get(name), FunctionType):
