@@ -87,7 +87,9 @@ class BoundMoments : protected Held {
 class ObservationScaler : BoundMoments {
  public:
   ObservationScaler(const py::dict& arrays, int64_t rows, int64_t width, float clip)
-      : BoundMoments(arrays, rows, width, clip, 2) {}
+      : BoundMoments(arrays, rows, width, clip, 2) {
+    hold(arrays, "forgiven", width, moments_.forgiven);
+  }
 
   void run(uintptr_t current, uintptr_t following, bool learn, uintptr_t counted) const {
     standardize(moments_, at<float>(current), at<float>(following), learn, at<bool>(counted), out_);

@@ -9,16 +9,19 @@ namespace {
 constexpr double kEpsilon = 1e-8;
 constexpr int64_t kColumns = 256;  // Taken at a time, so that their sums fit on the stack.
 constexpr double kOutlier = 1e4;   // Times the usual size of a value.
+constexpr double kSpike = 300;     // The same, for the first few of a feature that varies.
+constexpr double kSpikes = 3;
+constexpr double kVaries = 1e-12;
 
 // The square of the distance from the mean beyond which a value is an outlier.
-double outlier_limit(double mean, double var) {
-  return kOutlier * kOutlier * (var + 1 + mean * mean);
+double outlier_limit(double mean, double var, double times = kOutlier) {
+  return times * times * (var + 1 + mean * mean);
 }
 
 // What a value counts as: itself, or for an outlier a value ten deviations from the mean.
-double tamed(double value, double mean, double var) {
+double tamed(double value, double mean, double var, double times = kOutlier) {
   const double gap = value - mean;
-  if (!(gap * gap > outlier_limit(mean, var))) return value;
+  if (!(gap * gap > outlier_limit(mean, var, times))) return value;
   return mean + std::copysign(std::sqrt(var > kEpsilon ? 100 * var : var + 1 + mean * mean), gap);
 }
 
@@ -57,12 +60,28 @@ void update(const Moments& m, const T* x, const bool* counted) {
     // The squared distances from the old mean add up to at least each one of them. So this finds
     // every batch that holds an outlier, and the usual batch needs no look at its single values.
     bool suspect = false;
+    const double least = m.forgiven ? kSpike : kOutlier;
     for (int64_t i = 0; i < n; ++i) {
       const double gap = mean[i] - old_mean[i];
-      suspect |= squares[i] + added * gap * gap > outlier_limit(old_mean[i], old_var[i]);
+      suspect |= squares[i] + added * gap * gap > outlier_limit(old_mean[i], old_var[i], least);
+    }
+    for (int64_t i = 0; m.forgiven && has_history && i < n; ++i) {
+      if (mean[i] == 0 && squares[i] == 0) m.forgiven[first + i] = kSpikes;  // It is sparse.
     }
     if (suspect && has_history) {
-      measure([&](int64_t i, double value) { return tamed(value, old_mean[i], old_var[i]); });
+      double times[kColumns];
+      std::fill_n(times, n, kOutlier);
+      each([&](int64_t i, double value) {
+        if (!m.forgiven || times[i] == kSpike) return;
+        double& forgiven = m.forgiven[first + i];
+        const double gap = value - old_mean[i];
+        if (forgiven < kSpikes && old_var[i] > kVaries &&
+            gap * gap > outlier_limit(old_mean[i], old_var[i], kSpike)) {
+          times[i] = kSpike;
+          ++forgiven;
+        }
+      });
+      measure([&](int64_t i, double x) { return tamed(x, old_mean[i], old_var[i], times[i]); });
     }
     for (int64_t i = 0; i < n; ++i) {
       const double gap = mean[i] - m.mean[first + i];

@@ -13,6 +13,7 @@ struct Moments {
   double* var;    // [width]
   double* count;  // [1]
   float clip;
+  double* forgiven = nullptr;  // [width]: the batches in which a spike was tamed. Null tames none.
 };
 
 // Learns from `current`, if asked to, and then standardises both batches into the halves of `out`.

@@ -73,7 +73,7 @@ class Transforms:
     def _measure(self, episodes: Iterable[Episode], space: Space[Any], gamma: float) -> None:
         host, normalizes = torch.device("cpu"), self._config.normalize_observations
         parts = [
-            Moments(leaf.shape, host) if normalizes and applies_to(leaf) else None
+            Moments(leaf.shape, host, spikes=True) if normalizes and applies_to(leaf) else None
             for _, leaf in _layout.leaf_spaces(space, "")
         ]
         returns = Moments((), host)

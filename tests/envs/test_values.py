@@ -146,3 +146,70 @@ def test_a_lasting_change_of_scale_is_followed():
     for scale in [1.0] * 50 + [1e8] * 100:
         moments.update(scale * torch.randn(8, generator=random))
     assert 0.5e8 < moments.var.sqrt() < 1e8
+
+
+def normalised(backend, *glitch, steps=55):
+    with backends.use(backend):
+        env = envs.NormalizeObservations(Glitching(*glitch))
+        play(env, steps)
+    return env
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize("value", [1e3, -2e4])
+@pytest.mark.parametrize(("num_envs", "rows"), [(1, 1), (8, 8), (32, 1)])
+def test_one_spike_leaves_observations_their_scale(backend, value, num_envs, rows):
+    for when in (0, 1, 2, 3, 50):
+        env = normalised(backend, num_envs, value, when, rows)
+        assert 0.5 < env.moments["observations"].var < 10, when  # untamed, over 500
+
+
+class Showing(TensorCounter):
+    """Gives the rows of `values` as its observations, from number `time` on."""
+
+    def __init__(self, values, time=0):
+        super().__init__(values.shape[1])
+        self.values, self.time = values, time - 1
+
+    def _report(self):
+        self.time += 1
+        shown, never = self.values[self.time, :, None], self.never
+        return envs.Step(shown, ~never, never.float(), never, never, shown)
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize(("noise", "left_out"), [(0.0, 0), (0.1, 3)])
+def test_a_sparse_feature_is_tracked_also_across_a_resume(backend, noise, left_out):
+    values = noise * torch.randn(200, 4, generator=torch.Generator().manual_seed(0))
+    values[20::20, 1] = 5000
+    with backends.use(backend):
+        first, resumed = (envs.NormalizeObservations(Showing(values, at)) for at in (0, 50))
+        play(first, 49)
+        resumed.load(first.save())
+        play(resumed, 149)
+    values[20 : 20 * left_out + 1 : 20, 1] = 0
+    wanted = values.double().var(correction=0).item()
+    assert resumed.moments["observations"].var.item() == pytest.approx(wanted, rel=1e-3)
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize("at_first", [0.0, 2.0])
+def test_a_contact_force_that_is_slight_at_first_counts_in_full(backend, at_first):
+    values = torch.zeros(40, 4)
+    values[1:5] = at_first
+    values[10, 0], values[11, 0] = 0.5, 3000
+    with backends.use(backend):
+        env = envs.NormalizeObservations(Showing(values))
+        play(env, 39)
+    wanted = values.double().var(correction=0).item()
+    assert env.moments["observations"].var.item() == pytest.approx(wanted, rel=1e-9)
+
+
+@pytest.mark.parametrize("episode", range(4))
+def test_a_spike_in_any_episode_of_a_dataset_is_left_out(episode):
+    values = torch.linspace(-1, 1, 200).repeat(4, 1)
+    values[episode, 50] = 1e3
+    moments = Moments((), torch.device("cpu"), spikes=True)
+    for rows in values:
+        moments.update(rows)
+    assert moments.var.item() == pytest.approx(1 / 3, rel=0.15)

@@ -12,6 +12,9 @@ from rl_engine.backends import _extension, _selection
 from rl_engine.errors import UserError
 
 _OUTLIER = 1e4  # times the usual size of a value; as in csrc/envs/moments.cpp
+_SPIKE = 300.0  # the same, for the first few of a feature that varies
+_SPIKES = 3
+_VARIES = 1e-12
 _LONG_BATCH = 20
 
 
@@ -21,14 +24,22 @@ class Moments:
     One huge value would stay in the variance for good, and flatten every later one. So an outlier,
     which lies over 10,000 times `sqrt(1 + var + mean^2)` from the mean, counts as a value ten
     deviations from it. If such values keep coming, the variance grows until they are ordinary.
+
+    With `spikes`, so does a value over 300 times that size from the mean. It may be a true rare
+    event, so this holds only for the first three batches that have one. It never holds for a sparse
+    feature, which begins constant or often 0, or is later 0 in a whole batch: a contact force leaps
+    by thousands in ordinary runs.
     """
 
-    def __init__(self, shape: tuple[int, ...], device: torch.device) -> None:
+    def __init__(self, shape: tuple[int, ...], device: torch.device, spikes: bool = False) -> None:
         self.mean = torch.zeros(shape, dtype=torch.float64, device=device)
         self.var, self.count = torch.ones_like(self.mean), self.mean.new_zeros(())
         self.young = True
         """Whether `review_first` still has work to do."""
+        self.forgiven = torch.zeros_like(self.mean) if spikes else None
+        """For each feature, the number of batches in which a spike was replaced; 3 if sparse."""
         self._batches = 0
+        self._peak = torch.zeros_like(self.mean)  # the largest square in the first two batches
 
     def review_first(self, x: Tensor) -> Tensor | None:
         """Call this with each batch before it is merged in, while `young`.
@@ -39,11 +50,20 @@ class Moments:
         """
         self._batches += 1
         if self._batches < 3:
+            self._peak = torch.maximum(self._peak, x.double().square().amax(0))
             return None
         # Rows that were not counted put off the time from which the native scaler judges.
         self.young, x = x.is_cpu and bool(self.count <= len(x)), x.double()
         usual = 1 + x.square().amax(0)
         spoilt = self.var + self.mean.square() > _OUTLIER**2 * usual
+        if self.forgiven is not None:
+            sparse = (self.var <= _VARIES) | (10 * (x == 0).sum(0) >= len(x))
+            self.forgiven.masked_fill_(sparse, _SPIKES)
+            # A peak that was replaced or not counted is not in the sum of the squares.
+            peak = self._peak.minimum(2 * self.count * (self.var + self.mean.square()))
+            spiked = (peak > _SPIKE**2 * usual) & (self.forgiven < _SPIKES)
+            self.forgiven += spiked
+            self._peak, spoilt = torch.zeros_like(peak), spoilt | spiked
         var, mean = torch.var_mean(x, 0, correction=0)
         self.mean.copy_(mean.where(spoilt, self.mean))
         self.var.copy_(var.where(spoilt, self.var))
@@ -57,7 +77,7 @@ class Moments:
 
     def merge(self, x: Tensor, counted: Tensor | None = None) -> Tensor:
         """Merge in a batch (Chan et al.), and return it in float64 with its outliers replaced."""
-        x = self._without_outliers(x.double())
+        x = self._without_outliers(x.double(), counted)
         added: Any = len(x)
         if counted is None:
             var, mean = torch.var_mean(x, 0, correction=0)
@@ -66,17 +86,26 @@ class Moments:
             divisor = added.clamp(min=1)
             mean = x.where(rows, 0).sum(0) / divisor
             var = (x - mean).where(rows, 0).square().sum(0) / divisor
+        if self.forgiven is not None and not self.young:
+            self.forgiven.masked_fill_((mean == 0) & (var == 0) & (added > 0), _SPIKES)
         self.count += added
         weight, gap = added / self.count.clamp(min=1), mean - self.mean
         self.mean.addcmul_(weight, gap)
         self.var.addcmul_(weight * gap, gap).lerp_(var, weight)
         return x
 
-    def _without_outliers(self, x: Tensor) -> Tensor:
+    def _without_outliers(self, x: Tensor, counted: Tensor | None) -> Tensor:
         if self.young:
-            return _without_stray_rows(x)
+            return _without_stray_rows(x, spikes=self.forgiven is not None)
         gap, usual = x - self.mean, (self.var + 1).addcmul_(self.mean, self.mean)
         far = (gap.square() > _OUTLIER**2 * usual) & (self.count > 0)
+        if self.forgiven is not None:
+            forgives = (self.forgiven < _SPIKES) & (self.var > _VARIES) & (self.count > 0)
+            spiked = (gap.square() > _SPIKE**2 * usual) & forgives
+            if counted is not None:
+                spiked &= counted.view(-1, *[1] * self.mean.ndim)
+            self.forgiven += spiked.any(0)
+            far |= spiked
         reach = torch.where(self.var > 1e-8, 100 * self.var, usual).sqrt_()
         return torch.where(far, self.mean.addcmul(reach, gap.sign()), x)
 
@@ -94,20 +123,27 @@ class Moments:
             own.copy_(saved)
         count = torch.as_tensor(state["count"])
         self.young, self._batches = count.is_cpu and not count, 0
+        self._peak = torch.zeros_like(self.mean)
 
     def arrays(self, **more: Tensor) -> dict[str, np.ndarray]:
         """Views for a native scaler to hold."""
         tensors = {"mean": self.mean, "var": self.var, "count": self.count, **more}
+        if self.forgiven is not None:
+            tensors["forgiven"] = self.forgiven
         return {name: x.numpy() for name, x in tensors.items()}
 
 
-def _without_stray_rows(x: Tensor) -> Tensor:
+def _without_stray_rows(x: Tensor, spikes: bool) -> Tensor:
     """An early batch that is long, such as a dataset's only episode, is judged by its own rows."""
     if len(x) < _LONG_BATCH:
         return x
     sizes = x.abs()
     usual = sizes.sort(0).values[len(x) * 9 // 10]
-    return torch.where(sizes > _OUTLIER * (1 + usual), usual * x.sign(), x)
+    far = sizes > _OUTLIER * (1 + usual)
+    if spikes:
+        spiked = (sizes > _SPIKE * (1 + usual)) & (usual > 0)
+        far |= spiked & (spiked.sum(0) <= _SPIKES)
+    return torch.where(far, usual * x.sign(), x)
 
 
 def inverse_deviation(var: Tensor) -> Tensor:

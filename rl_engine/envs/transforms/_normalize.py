@@ -39,7 +39,8 @@ class _Leaf:
     def __init__(
         self, shape: tuple[int, ...], rows: int, device: torch.device, clip: float
     ) -> None:
-        self.moments, self._clip, self._shape = Moments(shape, device), clip, (rows, *shape)
+        self.moments = Moments(shape, device, spikes=True)
+        self._clip, self._shape = clip, (rows, *shape)
         self._native = None
         if extension := extension_for(device):
             out = torch.zeros(2, *self._shape, dtype=torch.float32)
@@ -108,8 +109,14 @@ class NormalizeObservations(Transform):
         return step._replace(observations=current, next_observations=following)
 
     def save(self) -> dict[str, Any]:
-        return {name: moments.state_dict() for name, moments in self.moments.items()}
+        state = {name: moments.state_dict() for name, moments in self.moments.items()}
+        for name, moments in self.moments.items():
+            if moments.forgiven is not None and moments.forgiven.any():
+                state[name]["forgiven"] = moments.forgiven.clone()
+        return state
 
     def load(self, state: Mapping[str, Any]) -> None:
         for name, moments in self.moments.items():
             moments.load_state_dict(state[name])
+            if moments.forgiven is not None:
+                moments.forgiven.copy_(torch.as_tensor(state[name].get("forgiven", 0)))
