@@ -111,7 +111,7 @@ class NormalizeObservations(Transform):
     def save(self) -> dict[str, Any]:
         state = {name: moments.state_dict() for name, moments in self.moments.items()}
         for name, moments in self.moments.items():
-            if moments.forgiven is not None and moments.forgiven.any():
+            if moments.forgiven is not None:
                 state[name]["forgiven"] = moments.forgiven.clone()
         return state
 
