@@ -135,7 +135,9 @@ class Mongo(Server):
     def _answers(self):
         if not self._has_user:  # the first may be made from loopback with no password
             try:
-                with pymongo.MongoClient("127.0.0.1", self.port, timeoutMS=2000) as client:
+                with pymongo.MongoClient(
+                    "127.0.0.1", self.port, serverSelectionTimeoutMS=2000
+                ) as client:
                     client.admin.command("createUser", "rl", pwd=PASSWORD, roles=["root"])
             except pymongo.errors.ServerSelectionTimeoutError:
                 return False
