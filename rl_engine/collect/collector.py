@@ -13,6 +13,7 @@ from rl_engine.envs import Env, EpisodeTally, Step
 from rl_engine.envs._tally import Scores
 from rl_engine.envs.agents._tally import AgentTally
 from rl_engine.errors import UserError
+from rl_engine.nn.sampler import Sampler
 
 _BEFORE = ("observations", "starts", "action_masks", "global_states", "acting")
 _SCORES = ("episode_ends", "episode_returns")  # These are only tallied, and no batch holds them.
@@ -118,6 +119,8 @@ class Collector:
             if decisions is None:
                 named = is_branch(decision) and "actions" in decision
                 decisions = tape("" if named else "actions", decision, self.steps, len(step.starts))
+            if not t and type(act) is Sampler:
+                act = act._decide  # It has just checked its networks, which stay for the rollout.
             decisions.write(t, decision)
             step = self.latest = advance(decision["actions"] if named else decision)
             if step.episode_ends is not None and step.episode_returns is not None:
