@@ -16,8 +16,13 @@ _UNICODE = (
     *("ascii", "utf-8", "utf-8-sig"),
     *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
 )
-# Only one single-byte code page is a candidate, since a few accents cannot tell two of them apart.
-_CODE_PAGES = ("cp1252", "cp932", "cp949", "gb18030", "big5")
+# The code pages that Excel saves in, with what is added to chardet's confidence in each. A few
+# accents fit most single-byte pages, so Windows-1252 yields to another only on clear evidence.
+_CODE_PAGES = {
+    **dict.fromkeys(("cp1252", "cp932", "cp949", "gb18030", "big5"), 0.03),
+    **dict.fromkeys(("cp874", "cp1250", "cp1251", "cp1253", "cp1254"), 0.0),
+    **dict.fromkeys(("cp1255", "cp1256", "cp1257"), 0.0),
+}
 
 
 @contextmanager
@@ -27,13 +32,17 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
     try:
         data = path.read_bytes()
-        found = chardet.detect(
+        candidates = chardet.detect_all(
             data,
+            ignore_threshold=True,
             max_bytes=len(data) + 1,
-            include_encodings=_UNICODE + _CODE_PAGES,
+            include_encodings=(*_UNICODE, *_CODE_PAGES),
             compat_names=False,
         )
         del data
+        found = max(
+            candidates, key=lambda x: x["confidence"] + _CODE_PAGES.get(x["encoding"] or "", 0)
+        )
         if (encoding := found["encoding"]) is None:
             raise UserError(f"{path} is not a text file: it holds {found['mime_type']}")
         if encoding not in _UNICODE:

@@ -143,7 +143,7 @@ def test_tsv_that_was_written_without_quoting(load):
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_a_tiny_file_in_any_usual_encoding(load, encoding):
-    for text in ["Café", "naïve", "£5", "3 × 4", "it’s “so” – €½", "Größe"]:  # noqa: RUF001
+    for text in ["Café", "naïve", "£5", "3 × 4", "it’s “so” – €½", "Größe", "piñata", "però"]:  # noqa: RUF001
         assert list(load("t.csv", f"prompt\r\n{text}".encode(encoding))) == [{"prompt": text}]
 
 
@@ -151,8 +151,26 @@ def test_an_encoding_is_chosen_from_the_whole_file(load, caplog):
     text = "prompt\n" + ("a" * 999 + "\n") * 300 + "Café"
     assert load("t.csv", text.encode("cp1252"))[-1] == {"prompt": "Café"}
     assert "t.csv is not UTF-8, and is read as cp1252" in caplog.text
-    text = "日本の首都はどこですか。"
-    assert list(load("t.csv", f"prompt\n{text}".encode("cp932"))) == [{"prompt": text}]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1250", "Jaka jest stolica Polski? Łódź czy Kraków?"),
+        ("cp1250", "Kolik je dvě a dvě? Odpověz jedním číslem."),
+        ("cp1251", "Сколько будет два плюс два?"),
+        ("cp1253", "Ποια είναι η πρωτεύουσα της Ελλάδας;"),
+        ("cp1254", "Işık hızı kaçtır?"),  # noqa: RUF001
+        ("cp1255", "מה בירת צרפת"),
+        ("cp1256", "ما هي عاصمة مصر"),
+        ("cp1257", "Kokia yra Lietuvos sostinė? Atsakyk vienu žodžiu be klaidų."),
+        ("cp874", "เมืองหลวงของประเทศไทย"),
+        ("cp932", "日本の首都はどこですか。"),
+    ],
+)
+def test_excels_csv_from_any_region(load, encoding, text):
+    content = f"prompt,answer\r\n{text},4\r\n".encode(encoding)
+    assert list(load("t.csv", content)) == [{"prompt": text, "answer": "4"}]
 
 
 def test_a_text_file_has_a_prompt_on_each_line(load):
