@@ -1,3 +1,4 @@
+import multiprocessing
 import signal
 from typing import NamedTuple
 
@@ -47,6 +48,12 @@ def _own_cache_folder(tmp_path_factory):
 def _ctrl_c_as_on_a_terminal():
     """A shell's background job starts with SIGINT ignored, and so would the tests' processes."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _default_start_method():
+    """Importing TorchRL selects spawn, with which each copy in an AsyncVectorEnv imports torch."""
+    multiprocessing.set_start_method(None, force=True)
 
 
 class Spy(TorchDispatchMode):
