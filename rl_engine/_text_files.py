@@ -16,13 +16,11 @@ _UNICODE = (
     *("ascii", "utf-8", "utf-8-sig"),
     *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
 )
-# The code pages that Excel saves in, with what is added to chardet's confidence in each. A few
-# accents fit most single-byte pages, so Windows-1252 yields to another only on clear evidence.
-_CODE_PAGES = {
-    **dict.fromkeys(("cp1252", "cp932", "cp949", "gb18030", "big5"), 0.03),
-    **dict.fromkeys(("cp874", "cp1250", "cp1251", "cp1253", "cp1254"), 0.0),
-    **dict.fromkeys(("cp1255", "cp1256", "cp1257"), 0.0),
-}
+# The code pages that Excel saves in. A few accents fit most single-byte pages, so one of the others
+# is chosen only if chardet's confidence in it is higher by more than `_LEAD`.
+_LIKELY_PAGES = ("cp1252", "cp932", "cp949", "gb18030", "big5")
+_OTHER_PAGES = ("cp874", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257")
+_LEAD = 0.03
 
 
 @contextmanager
@@ -36,12 +34,12 @@ def open_text(path: Path) -> Iterator[TextIO]:
             data,
             ignore_threshold=True,
             max_bytes=len(data) + 1,
-            include_encodings=(*_UNICODE, *_CODE_PAGES),
+            include_encodings=_UNICODE + _LIKELY_PAGES + _OTHER_PAGES,
             compat_names=False,
         )
         del data
         found = max(
-            candidates, key=lambda x: x["confidence"] + _CODE_PAGES.get(x["encoding"] or "", 0)
+            candidates, key=lambda x: x["confidence"] + _LEAD * (x["encoding"] in _LIKELY_PAGES)
         )
         if (encoding := found["encoding"]) is None:
             raise UserError(f"{path} is not a text file: it holds {found['mime_type']}")

@@ -22,7 +22,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWra
 
 from rl_engine.envs import _layout
 from rl_engine.envs._seeds import seed_globals
-from rl_engine.envs._wrappers import copies_have, layers
+from rl_engine.envs._wrappers import copies_have, is_a, layers
 from rl_engine.errors import UserError
 from rl_engine.runs.seeds import own_generators
 
@@ -58,7 +58,7 @@ def _learns_from_observations(layer: Any) -> bool:
     own = getattr(layer, "__dict__", {})
     if "obs_rms" in own:
         return getattr(layer, "update_running_mean", True)
-    if "NormalizeObservations" in {kind.__name__ for kind in type(layer).__mro__}:  # our own
+    if is_a(layer, "NormalizeObservations"):  # our own
         return layer.training
     if not isinstance(layer, gymnasium.Wrapper | VectorWrapper):
         return False

@@ -15,19 +15,15 @@ from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from rl_engine.envs._layout import Misfit, number
-from rl_engine.envs._wrappers import layers
+from rl_engine.envs._wrappers import is_a, layers
 
 GAME_OVER = "was_real_done"
 """The attribute by which `EpisodicLifeEnv` decides whether a reset begins a new game."""
 RECORDERS = ("RecordEpisodeStatistics", "Monitor")
 
 
-def _is_a(layer: Any, *names: str) -> bool:
-    return any(kind.__name__ in names for kind in type(layer).__mro__)
-
-
 def is_recorder(layer: Any) -> bool:
-    return _is_a(layer, *RECORDERS)
+    return is_a(layer, *RECORDERS)
 
 
 def _reports_by_itself(layer: Any) -> bool:
@@ -48,7 +44,7 @@ def _reports_by_itself(layer: Any) -> bool:
 
 
 def _serves_learning(layer: Any) -> bool:
-    return not {"return_rms", GAME_OVER}.isdisjoint(vars(layer)) or _is_a(layer, "ClipRewardEnv")
+    return not {"return_rms", GAME_OVER}.isdisjoint(vars(layer)) or is_a(layer, "ClipRewardEnv")
 
 
 def scoring_layer(env: Any) -> Any:

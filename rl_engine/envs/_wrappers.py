@@ -19,6 +19,11 @@ def layers(env: Any) -> list[Any]:
     return found
 
 
+def is_a(layer: Any, *names: str) -> bool:
+    """Whether its class or a base has one of these names. No package need be imported for that."""
+    return any(kind.__name__ in names for kind in type(layer).__mro__)
+
+
 def copies_have(vector: Any, name: str) -> bool:
     """Whether this is one of Gymnasium's vectors of single envs, and each has the attribute."""
     of_copies = isinstance(vector, SyncVectorEnv | AsyncVectorEnv)

@@ -124,6 +124,13 @@ class Policy:
             finally:
                 self.world, self.sharded, self._shards = shared
 
+    @contextmanager
+    def whole_on_first_rank(self) -> Iterator[bool]:
+        """Gather any shards on the first rank's CPU, and yield whether this is that rank."""
+        leads = self.world.leads
+        with self.world.together(), self.whole(torch.device("cpu") if leads else None):
+            yield leads
+
     @property
     def linear_head(self) -> head.LinearHead | None:
         """None also while a hook that the user has added since may change the head's output."""

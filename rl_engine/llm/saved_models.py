@@ -2,12 +2,9 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from rl_engine.llm import loading, lora
 from rl_engine.llm.policy import Policy
@@ -37,7 +34,7 @@ class SavedModels:
         """Keep what an adapter's run begins with, where that might not last."""
         self._written = {published.LATEST: 0}
         if lora.has_adapter(self._policy.model):
-            with self._whole_model() as leads:
+            with self._policy.whole_on_first_rank() as leads:
                 if leads:
                     loading.keep_base(self._policy.model, self._tokenizer, folder.path)
         if self._keep_critic_base:
@@ -82,7 +79,7 @@ class SavedModels:
         self._written[published.LATEST] = step
 
     def _write(self, folder: RunFolder, name: str, step: int, facts: Mapping[str, Any]) -> None:
-        with self._whole_model() as leads:
+        with self._policy.whole_on_first_rank() as leads:
             if leads:
                 with folder.publish(name) as path:
                     if self._written.get(published.BEST) == step:
@@ -91,10 +88,3 @@ class SavedModels:
                         loading.save_model(self._policy.model, self._tokenizer, path)
                     published.write_manifest(path, {"step": step, **facts})
         self._written[name] = step
-
-    @contextmanager
-    def _whole_model(self) -> Iterator[bool]:
-        """Gather any shards on the first rank, and yield whether this is that rank."""
-        leads = self._world.leads
-        with self._world.together(), self._policy.whole(torch.device("cpu") if leads else None):
-            yield leads

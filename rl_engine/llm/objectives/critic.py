@@ -60,9 +60,8 @@ class Critic:
     def keep_base(self, tokenizer: Any, run: Path) -> None:
         """`loading.keep_base` for a critic that was read by name. Every rank must call this."""
         if self._named and lora.has_adapter(self.body.model):
-            world = self.body.world
-            with world.together(), self.body.whole(torch.device("cpu") if world.leads else None):
-                if world.leads:
+            with self.body.whole_on_first_rank() as leads:
+                if leads:
                     loading.keep_base(self.body.model, tokenizer, run / _FOLDER)
 
     def check_fits(self, samples: Iterable[Sample]) -> None:
