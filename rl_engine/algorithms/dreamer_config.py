@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from rl_engine._settings import Settings
+from rl_engine.settings import Settings
 
 
 class Sizes(NamedTuple):

@@ -9,9 +9,9 @@ from typing import Literal
 
 import tyro
 
-from rl_engine._settings import Settings
 from rl_engine.errors import UserError
 from rl_engine.llm.vllm import launch
+from rl_engine.settings import Settings
 
 _ENTRY = "vllm.entrypoints.launchers.api_server.entry"
 # From 0.34, vLLM would take all of the GPU, and leave none for the weights that arrive.

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from rl_engine import _secrets
-from rl_engine._settings import Settings
 from rl_engine._sources import with_variables
 from rl_engine.errors import UserError
+from rl_engine.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)

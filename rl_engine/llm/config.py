@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rl_engine._settings import Settings
 from rl_engine.errors import UserError
 from rl_engine.llm.vllm.settings import check_settings, normalise_settings
+from rl_engine.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)

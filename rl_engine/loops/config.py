@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rl_engine._settings import Settings
+from rl_engine.settings import Settings
 
 FIRST_SEED = 1_000_000  # of an evaluation's episodes: far from the seeds that people train with
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from rl_engine._settings import Settings
 from rl_engine.loops import OffPolicyConfig
+from rl_engine.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)

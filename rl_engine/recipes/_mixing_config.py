@@ -4,9 +4,9 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Literal
 
-from rl_engine._settings import Settings
 from rl_engine.loops import OffPolicyConfig
 from rl_engine.replay.config import ReplayConfig
+from rl_engine.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from rl_engine._settings import Settings
 from rl_engine.datasets.config import anchored
 from rl_engine.loops import RunConfig
+from rl_engine.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-from rl_engine._settings import Settings
 from rl_engine.collect.config import ExplorationConfig
 from rl_engine.distributed.store._connect import DEFAULT_NAME
 from rl_engine.envs import EnvConfig
 from rl_engine.errors import UserError
+from rl_engine.settings import Settings
 
 REPLAYED_STEPS = 32
 

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from rl_engine._settings import Settings
+from rl_engine.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)

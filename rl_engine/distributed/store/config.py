@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, fields
 
-from rl_engine._settings import Settings
 from rl_engine.distributed.store import _address
 from rl_engine.distributed.store._connect import DEFAULT_NAME, check_name
 from rl_engine.errors import UserError
+from rl_engine.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)
