@@ -1,19 +1,69 @@
-"""What every config shares: its fields are checked against their types when it is made."""
+"""The base class of every config, and the marks that its fields can carry.
 
+A field is fixed for the life of a run unless its type says otherwise, as in `steps: MayChange[int]`.
+"""
+
+import enum
+import inspect
 import math
 import numbers
 import types
 import typing
 from dataclasses import dataclass, fields
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from rl_engine._secrets import starred
 from rl_engine.errors import UserError
 
+T = TypeVar("T")
+
+
+class OnResume(enum.Enum):
+    """How a setting may differ when its run is resumed."""
+
+    FREE = enum.auto()
+    REPORTED = enum.auto()
+    MOVED = enum.auto()
+    SECRET = enum.auto()
+
+
+MayChange = Annotated[T, OnResume.FREE]
+"""A setting that says how long, where or how closely watched a run is, but not what it learns."""
+ChangeIsReported = Annotated[T, OnResume.REPORTED]
+"""A setting that changes the step size, the rounding or the draws. Resuming warns of a change."""
+MayMove = Annotated[T, OnResume.MOVED]
+"""A path that may change. The run has a hash of its content, or no longer needs it."""
+MayHoldSecret = Annotated[T, OnResume.SECRET]
+"""A setting that may be given again to supply its secrets, and must otherwise be the same."""
+
+
+class Needs:
+    """Marks a setting that has an effect only if the setting `switch` has one of `values`.
+
+    With no values, `switch` must differ from its default.
+    """
+
+    def __init__(self, switch: str, *values: object) -> None:
+        self.switch, self.values = switch, values
+
+
+def marks(config: type, kind: type[T]) -> dict[str, T]:
+    """Return each field's mark of this kind. A field that a subclass redeclares keeps its mark."""
+    return {
+        name: mark
+        for base in reversed(config.__mro__)
+        for name, hint in inspect.get_annotations(base, eval_str=True).items()
+        for mark in getattr(hint, "__metadata__", ())
+        if isinstance(mark, kind)
+    }
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """A subclass adds its own rules in `__post_init__`, after calling this one."""
+    """A frozen dataclass that checks its fields against their types.
+
+    A subclass adds its own rules in `__post_init__`, after calling this one.
+    """
 
     def __post_init__(self) -> None:
         hints = typing.get_type_hints(type(self))

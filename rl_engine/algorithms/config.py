@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rl_engine.nn.config import NetworkConfig, ValueConfig
+from rl_engine.settings import ChangeIsReported
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,11 +13,11 @@ class ActorCriticConfig(NetworkConfig):
     """Steps of each env between updates."""
     gamma: float = 0.99
     """The discount."""
-    lr: float = 3e-4
+    lr: ChangeIsReported[float] = 3e-4
     """Adam's learning rate."""
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    schedule: ChangeIsReported[Literal["constant", "linear", "cosine"]] = "constant"
     """How the learning rate falls over the run."""
-    final_lr_fraction: float = 0.0
+    final_lr_fraction: ChangeIsReported[float] = 0.0
     """The share of it that is left at the end."""
     adam_eps: float = 1e-5
     """Adam's epsilon."""
@@ -30,7 +31,7 @@ class ActorCriticConfig(NetworkConfig):
     """Standardise the advantages of each gradient step."""
     sequence_length: int = 16
     """With a memory, how many steps gradients flow back through."""
-    compile: bool = False
+    compile: ChangeIsReported[bool] = False
     """Run the networks and the loss under torch.compile, on a GPU with CUDA graphs."""
 
     def __post_init__(self) -> None:
@@ -85,7 +86,7 @@ class A2CConfig(ActorCriticConfig):
 
     rollout_steps: int = 8
     """Steps of each env between updates."""
-    lr: float = 7e-4
+    lr: ChangeIsReported[float] = 7e-4
     """Adam's learning rate."""
     gae_lambda: float = 1.0
     """GAE's lambda; 1 gives n-step returns."""
@@ -101,7 +102,7 @@ class REINFORCEConfig(ActorCriticConfig):
 
     rollout_steps: int = 32
     """Steps of each env between looks at whether they have all ended an episode."""
-    lr: float = 3e-3
+    lr: ChangeIsReported[float] = 3e-3
     """Adam's learning rate."""
     normalize_advantages: bool = True
     """Standardise the advantages of each gradient step."""
@@ -122,7 +123,7 @@ class IMPALAConfig(ActorCriticConfig):
 
     rollout_steps: int = 20
     """Steps of each env between updates."""
-    lr: float = 7e-4
+    lr: ChangeIsReported[float] = 7e-4
     """Adam's learning rate."""
     entropy_coef: float = 0.01
     """The weight of the entropy bonus."""

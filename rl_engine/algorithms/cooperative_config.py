@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from rl_engine.settings import Settings
+from rl_engine.settings import ChangeIsReported, MayMove, Settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,15 +12,15 @@ class CooperativeConfig(Settings):
     """How the rewards of the agents in the game become the one that all of them learn from."""
     agent_ids: bool = True
     """Tell agents that share a network which of them each one is."""
-    module: str | None = None
+    module: MayMove[str | None] = None
     """file.py:factory, which makes your own encoder of an agent's observations."""
     gamma: float = 0.99
     """The discount."""
-    lr: float = 5e-4
+    lr: ChangeIsReported[float] = 5e-4
     """Adam's learning rate."""
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    schedule: ChangeIsReported[Literal["constant", "linear", "cosine"]] = "constant"
     """How the learning rate falls over the run."""
-    final_lr_fraction: float = 0.0
+    final_lr_fraction: ChangeIsReported[float] = 0.0
     """The share of it that is left at the end."""
     adam_eps: float = 1e-5
     """Adam's epsilon."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from rl_engine.settings import Settings
+from rl_engine.settings import ChangeIsReported, MayMove, Settings
 
 
 class Sizes(NamedTuple):
@@ -56,7 +56,7 @@ class DreamerConfig(Settings):
     """The share of the uniform distribution in every latent and every choice of action."""
     std_range: tuple[float, float] = (0.1, 1.0)
     """The least and the largest std of a real action, whose bounds count as -1 and 1."""
-    module: str | None = None
+    module: MayMove[str | None] = None
     """file.py:factory, which makes your own encoder."""
 
     free_nats: float = 1.0
@@ -89,15 +89,15 @@ class DreamerConfig(Settings):
     """Steps of each env between rounds of updates."""
     learning_starts: int = 1000
     """Env steps before the first update. Until then the policy is nearly uniform."""
-    lr: float | None = None
+    lr: ChangeIsReported[float | None] = None
     """Adam's learning rate for the model; by default 1e-3, or 4e-5 at the paper's sizes."""
-    actor_lr: float | None = None
+    actor_lr: ChangeIsReported[float | None] = None
     """That for the actor; by default the model's."""
-    critic_lr: float | None = None
+    critic_lr: ChangeIsReported[float | None] = None
     """That for the critic; by default the model's."""
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    schedule: ChangeIsReported[Literal["constant", "linear", "cosine"]] = "constant"
     """How those rates fall over the run."""
-    final_lr_fraction: float = 0.0
+    final_lr_fraction: ChangeIsReported[float] = 0.0
     """The share of them that is left at the end."""
     adam_eps: float = 1e-8
     """Adam's epsilon."""

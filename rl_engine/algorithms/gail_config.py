@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rl_engine.algorithms.config import PPOConfig
+from rl_engine.settings import ChangeIsReported
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +17,7 @@ class GAILConfig(PPOConfig):
     """Reward the time after a termination too, by whether the expert's episodes end as often."""
     discriminator_sizes: tuple[int, ...] = (64, 64)
     """The widths of the discriminator's hidden layers."""
-    discriminator_lr: float = 1e-3
+    discriminator_lr: ChangeIsReported[float] = 1e-3
     """Its learning rate, which follows no schedule."""
     discriminator_epochs: int = 1
     """Its passes over each rollout."""

@@ -4,15 +4,16 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rl_engine.algorithms.config import ActorCriticConfig
+from rl_engine.settings import ChangeIsReported, MayMove
 
 
 @dataclass(frozen=True, kw_only=True)
 class _TeamPPOConfig(ActorCriticConfig):
     critic: Literal["auto", "separate"] = "auto"
     """The critic always has a network and an optimiser of its own."""
-    module: str | None = None
+    module: MayMove[str | None] = None
     """file.py:factory, which makes your own encoder for each actor."""
-    lr: float = 7e-4
+    lr: ChangeIsReported[float] = 7e-4
     """Adam's learning rate."""
     entropy_coef: float = 0.01
     """The weight of the entropy bonus."""
@@ -24,7 +25,7 @@ class _TeamPPOConfig(ActorCriticConfig):
     """A shared network is told which agent it serves, so that they can take different roles."""
     normalize_values: bool = True
     """The critic learns returns that are standardised by their running mean and variance."""
-    critic_lr: float | None = None
+    critic_lr: ChangeIsReported[float | None] = None
     """The critic's learning rate, if it is not lr."""
     minibatch_size: int = 256
     """Steps of single agents in each gradient step."""

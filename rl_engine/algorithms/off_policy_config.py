@@ -1,10 +1,11 @@
 """Settings of the off-policy algorithms. Nothing here loads torch."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 from rl_engine.collect.config import ExplorationConfig
 from rl_engine.nn.config import LayersConfig, ValueConfig
+from rl_engine.settings import ChangeIsReported, Needs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,11 +14,11 @@ class BackupConfig(ValueConfig, LayersConfig):
     """The function between the MLP's layers."""
     gamma: float = 0.99
     """The discount."""
-    lr: float = 3e-4
+    lr: ChangeIsReported[float] = 3e-4
     """Adam's learning rate for the critic."""
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    schedule: ChangeIsReported[Literal["constant", "linear", "cosine"]] = "constant"
     """How that rate falls over the run."""
-    final_lr_fraction: float = 0.0
+    final_lr_fraction: ChangeIsReported[float] = 0.0
     """The share of it that is left at the end."""
     adam_eps: float = 1e-8
     """Adam's epsilon."""
@@ -85,9 +86,9 @@ class ActorAndCriticsConfig(BackupConfig):
     """How many critics learn. The target is the lowest of their values."""
     target_critics: int | None = None
     """Take that lowest over this many of them, drawn anew for each update (REDQ)."""
-    actor_lr: float | None = None
+    actor_lr: ChangeIsReported[float | None] = None
     """Adam's learning rate for the actor; by default the critic's."""
-    actor_schedule: Literal["same", "constant", "linear", "cosine"] = "same"
+    actor_schedule: ChangeIsReported[Literal["same", "constant", "linear", "cosine"]] = "same"
     """How that rate falls over the run; by default as the critic's does."""
     actor_max_grad_norm: float | None = None
     """The actor's gradient is scaled down to this norm."""
@@ -107,7 +108,7 @@ class ActorAndCriticsConfig(BackupConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class DeterministicConfig(ActorAndCriticsConfig):
-    lr: float = 1e-3
+    lr: ChangeIsReported[float] = 1e-3
     """Adam's learning rate for the critics."""
     target_noise: float = 0.0
     """The std of noise on the next action, on a scale of -1 to 1, which smooths the target."""
@@ -151,7 +152,7 @@ class SoftConfig(ActorAndCriticsConfig):
     """The temperature, which weighs the entropy; with tuning, its first value."""
     tune_alpha: bool = True
     """Tune it, at the actor's learning rate, to keep the entropy near its target."""
-    target_entropy: float | None = None
+    target_entropy: Annotated[float | None, Needs("tune_alpha", True)] = None
     """By default minus the number of real actions, or half the log of the choices allowed."""
     flow_layers: int = 0
     """RealNVP couplings between the Gaussian and the tanh."""

@@ -9,6 +9,7 @@ from rl_engine.algorithms.off_policy_config import (
     SoftConfig,
 )
 from rl_engine.nn.config import NetworkConfig
+from rl_engine.settings import ChangeIsReported
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,11 +23,11 @@ class BCConfig(NetworkConfig):
     """The function between those layers."""
     squash: bool = True
     """Bring real actions within their bounds by tanh, as SAC does, if all of those are finite."""
-    lr: float = 1e-3
+    lr: ChangeIsReported[float] = 1e-3
     """Adam's learning rate."""
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    schedule: ChangeIsReported[Literal["constant", "linear", "cosine"]] = "constant"
     """How the learning rate falls over the run."""
-    final_lr_fraction: float = 0.0
+    final_lr_fraction: ChangeIsReported[float] = 0.0
     """The share of it that is left at the end."""
     adam_eps: float = 1e-8
     """Adam's epsilon."""
@@ -89,7 +90,7 @@ class CQLConfig(SoftConfig):
 class TD3BCConfig(DeterministicConfig):
     """TD3+BC's settings."""
 
-    lr: float = 3e-4
+    lr: ChangeIsReported[float] = 3e-4
     """Adam's learning rate for the critics."""
     policy_delay: int = 2
     """Updates of the critics for each one of the actor."""

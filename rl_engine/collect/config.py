@@ -1,9 +1,9 @@
 """Settings of exploration. Nothing here loads torch."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from rl_engine.settings import Settings
+from rl_engine.settings import ChangeIsReported, Needs, Settings
 
 STRATEGIES = (
     "policy",
@@ -29,21 +29,27 @@ class ExplorationConfig(Settings):
     """Whether those actions are random. If not, they are chosen as all later ones are."""
     exploration_fraction: float = 0.1
     """The share of the run over which epsilon, temperature and noise reach their final values."""
-    epsilon: float = 1.0
+    epsilon: Annotated[float, Needs("exploration", "epsilon-greedy", "parameter-noise")] = 1.0
     """The chance of a random action at first. Parameter noise changes choices as often."""
-    final_epsilon: float | None = 0.05
+    final_epsilon: Annotated[
+        float | None, Needs("exploration", "epsilon-greedy", "parameter-noise")
+    ] = 0.05
     """That chance in the end."""
-    boltzmann_temperature: float = 1.0
+    boltzmann_temperature: Annotated[float, Needs("exploration", "boltzmann")] = 1.0
     """Boltzmann exploration draws from the softmax of the Q-values over this."""
-    final_boltzmann_temperature: float | None = None
+    final_boltzmann_temperature: Annotated[float | None, Needs("exploration", "boltzmann")] = None
     """That temperature in the end."""
-    noise_std: float = 0.1
+    noise_std: Annotated[
+        float, Needs("exploration", "gaussian", "ornstein-uhlenbeck", "parameter-noise")
+    ] = 0.1
     """The std of the noise on real actions, whose bounds count as -1 and 1."""
-    final_noise_std: float | None = None
+    final_noise_std: Annotated[
+        float | None, Needs("exploration", "gaussian", "ornstein-uhlenbeck", "parameter-noise")
+    ] = None
     """That std in the end."""
-    noise_reversion: float = 0.15
+    noise_reversion: Annotated[float, Needs("exploration", "ornstein-uhlenbeck")] = 0.15
     """The share of Ornstein-Uhlenbeck noise that fades at each step."""
-    parameter_noise_std: float = 0.05
+    parameter_noise_std: Annotated[float, Needs("exploration", "parameter-noise")] = 0.05
     """The std of the noise on the weights at first; it adapts to epsilon or noise_std."""
 
     def __post_init__(self) -> None:
@@ -64,13 +70,13 @@ class BonusConfig(Settings):
 
     bonus: Literal["none", "count", "rnd"] = "none"
     """Novelty is 1 / sqrt(visits), or the error of random network distillation over its mean."""
-    bonus_coef: float = 0.1
+    bonus_coef: Annotated[float, Needs("bonus")] = 0.1
     """The bonus is this times the novelty. It is added after any scaling of the rewards."""
-    final_bonus_coef: float | None = None
+    final_bonus_coef: Annotated[float | None, Needs("bonus")] = None
     """That weight at the end of the run; by default it stays."""
-    bonus_bins: int = 20
+    bonus_bins: Annotated[int, Needs("bonus", "count")] = 20
     """For counts, the cells that each real number's range is cut into."""
-    bonus_lr: float = 1e-3
+    bonus_lr: Annotated[ChangeIsReported[float], Needs("bonus", "rnd")] = 1e-3
     """For distillation, the predictor's learning rate."""
 
     def __post_init__(self) -> None:

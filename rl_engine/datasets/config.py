@@ -4,14 +4,14 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from rl_engine.settings import Settings
+from rl_engine.settings import MayMove, Settings
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig(Settings):
     """The recorded episodes to learn from."""
 
-    data: tuple[str, ...] = ()
+    data: MayMove[tuple[str, ...]] = ()
     """Minari datasets to mix, each as its folder or as the id of one that is on this machine."""
     clip_actions: bool = False
     """Clip real actions that lie beyond their bounds, where otherwise they are refused."""

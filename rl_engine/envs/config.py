@@ -8,7 +8,7 @@ from typing import Any, Literal
 from rl_engine import _secrets
 from rl_engine._sources import with_variables
 from rl_engine.errors import UserError
-from rl_engine.settings import Settings
+from rl_engine.settings import MayChange, MayHoldSecret, Settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,11 +17,11 @@ class EnvConfig(Settings):
 
     num_envs: int = 8
     """Copies of the env that step together. A factory that returns a batch has the last word."""
-    workers: int = 0
+    workers: MayChange[int] = 0
     """Processes that share the Gymnasium envs between them; 0 steps them in this one."""
     native_env: bool = True
     """Step a native twin of the Gymnasium env, where there is one."""
-    env_kwargs: str = "{}"
+    env_kwargs: MayHoldSecret[str] = "{}"
     """Keyword arguments of the env or its factory, as JSON; ${NAME} reads the environment."""
     action_masks: bool = True
     """Keep to the env's action masks, if it gives any."""
@@ -72,7 +72,7 @@ class EnvConfig(Settings):
 class AgentEnvConfig(EnvConfig):
     """How a PettingZoo env is run, and what is done to its observations and rewards."""
 
-    workers: int = 0
+    workers: MayChange[int] = 0
     """Processes that share the envs between them; 0 steps them in this one."""
     native_env: bool = True
     """Step a vectorised twin of the env, where there is one."""

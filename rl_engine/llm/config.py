@@ -7,16 +7,16 @@ from typing import Any, Literal
 
 from rl_engine.errors import UserError
 from rl_engine.llm.vllm.settings import check_settings, normalise_settings
-from rl_engine.settings import Settings
+from rl_engine.settings import ChangeIsReported, MayChange, Settings
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoopConfig(Settings):
     """What the training loop needs, whatever its objective."""
 
-    steps: int = 100
+    steps: MayChange[int] = 100
     """Optimiser steps in the whole run."""
-    schedule_steps: int | None = None
+    schedule_steps: MayChange[int | None] = None
     """Steps that the learning rate's decay runs over; by default those that a run starts with."""
     seed: int = 0
     """Seeds the order of the prompts, the sampler and the global generators."""
@@ -33,18 +33,18 @@ class LoopConfig(Settings):
     """Opens each chat that has no system message. It makes plain text a chat, too."""
     chat_template_kwargs: str = "{}"
     """Variables for the chat template, as a JSON object. A column of this name adds a row's own."""
-    max_prompt_tokens: int | None = None
+    max_prompt_tokens: ChangeIsReported[int | None] = None
     """Longest prompt allowed; the model's context less max_new_tokens is always a limit."""
-    long_prompts: Literal["refuse", "skip"] = "refuse"
+    long_prompts: MayChange[Literal["refuse", "skip"]] = "refuse"
     """What to do with a prompt over the limit. It is never cut."""
 
-    lr: float = 1e-6
+    lr: ChangeIsReported[float] = 1e-6
     """Peak learning rate of AdamW."""
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    schedule: ChangeIsReported[Literal["constant", "linear", "cosine"]] = "constant"
     """Decay after the warm-up, over schedule_steps."""
     warmup_steps: int = 0
     """Steps over which the learning rate rises to its peak."""
-    final_lr_fraction: float = 0.0
+    final_lr_fraction: ChangeIsReported[float] = 0.0
     """Share of the peak at which a decay ends."""
     betas: tuple[float, float] = (0.9, 0.999)
     """Decay rates of AdamW's moments."""
@@ -62,31 +62,31 @@ class LoopConfig(Settings):
     lora_targets: tuple[str, ...] = ()
     """Names of the modules to adapt; by default every linear layer but the head."""
 
-    micro_batch_tokens: int | None = None
+    micro_batch_tokens: ChangeIsReported[int | None] = None
     """Most tokens in one forward pass, which only bounds memory; by default it suits the device."""
-    packing: bool = True
+    packing: ChangeIsReported[bool] = True
     """Compute each prompt once for its group, with no padding, if the model allows it."""
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: ChangeIsReported[bool] = False
     """Recompute each layer in the backward pass to save memory."""
-    device: str = "auto"
+    device: ChangeIsReported[str] = "auto"
     """A torch device such as cpu or cuda:1; auto takes a GPU if there is one."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: ChangeIsReported[Literal["auto", "fp32", "bf16"]] = "auto"
     """Precision of the matrix products; auto is bf16 on a GPU. Weights are always fp32."""
-    parallel: Literal["data", "fsdp"] = "data"
+    parallel: ChangeIsReported[Literal["data", "fsdp"]] = "data"
     """Under torchrun: each rank has the whole model, or a shard of it and of its optimiser."""
-    rank_timeout: float = 1800.0
+    rank_timeout: MayChange[float] = 1800.0
     """Under torchrun, the seconds that a rank waits for the others before the job fails."""
 
-    eval_every: int = 0
+    eval_every: MayChange[int] = 0
     """Steps between held-out evaluations; with 0, only eval data is scored, at the end."""
-    eval_prompts: int | None = None
+    eval_prompts: MayChange[int | None] = None
     """Evaluate on this many of the first held-out prompts; all by default."""
-    report_to: tuple[str, ...] = ()
+    report_to: MayChange[tuple[str, ...]] = ()
     """Also send the metrics to wandb or mlflow, as their own environment variables direct."""
 
-    checkpoint_every: int = 50
+    checkpoint_every: MayChange[int] = 50
     """Steps between checkpoints; with 0, only at the end and on SIGINT or SIGTERM."""
-    keep_checkpoints: int = 2
+    keep_checkpoints: MayChange[int] = 2
     """How many of the newest checkpoints stay."""
 
     def __post_init__(self) -> None:
@@ -136,9 +136,9 @@ class RolloutConfig(LoopConfig):
     minibatches: int = 1
     """Split each rollout into this many parts, which those steps take in turn."""
 
-    rollout: Literal["builtin", "vllm", "vllm-server"] = "builtin"
+    rollout: ChangeIsReported[Literal["builtin", "vllm", "vllm-server"]] = "builtin"
     """The engine that samples completions: ours, vLLM in this process, or vLLM servers."""
-    rollout_batch_size: int = 64
+    rollout_batch_size: ChangeIsReported[int] = 64
     """Most completions that the builtin engine decodes at once; lower it to save memory."""
     max_new_tokens: int = 256
     """Longest completion, with all of its turns and what tools or an environment add."""
@@ -153,39 +153,39 @@ class RolloutConfig(LoopConfig):
     min_p: float = 0.0
     """Drop tokens less likely than this share of the likeliest."""
 
-    vllm_url: tuple[str, ...] = ()
+    vllm_url: MayChange[tuple[str, ...]] = ()
     """With rollout vllm-server, the address of each server, such as http://127.0.0.1:8000."""
-    vllm_sync: Literal["files", "nccl"] = "files"
+    vllm_sync: MayChange[Literal["files", "nccl"]] = "files"
     """How weights reach the servers: as safetensors in vllm_sync_dir, or from GPU to GPU."""
-    vllm_sync_dir: str | None = None
+    vllm_sync_dir: MayChange[str | None] = None
     """A folder that the servers see at the same path; by default, the temporary one."""
-    vllm_timeout: float = 1200.0
+    vllm_timeout: MayChange[float] = 1200.0
     """Seconds that one request to vLLM may take."""
-    vllm_retries: int = 5
+    vllm_retries: MayChange[int] = 5
     """Further tries when no server is left, after waits of 1, 2, 4 and up to 30 seconds."""
-    vllm_memory: float = 0.3
+    vllm_memory: ChangeIsReported[float] = 0.3
     """With rollout vllm, the share of the GPU's memory that vLLM has while it samples."""
-    vllm_options: str = "{}"
+    vllm_options: ChangeIsReported[str] = "{}"
     """With rollout vllm, further keywords of vllm.LLM, as a JSON object."""
-    max_logprob_gap: float | None = None
+    max_logprob_gap: MayChange[float | None] = None
     """Stop if the sampler's log-probs are further from the trainer's; by default, by dtype."""
     max_staleness: int = 0
     """Let servers sample during updates, with weights up to this many optimiser steps old."""
 
     max_turns: int = 8
     """With tools or an environment, the most times that the model speaks in one completion."""
-    tool_timeout: float | None = 30.0
+    tool_timeout: MayChange[float | None] = 30.0
     """Seconds that one call of a tool or an environment may take."""
-    tool_concurrency: int | None = None
+    tool_concurrency: ChangeIsReported[int | None] = None
     """Run this many such calls at once, on threads; by default only async ones overlap."""
     max_tool_output: int = 2000
     """Characters of one call's output that the model is shown."""
 
     reward_weights: tuple[float, ...] | None = None
     """One weight for each reward function; 1 each by default."""
-    reward_timeout: float | None = 600.0
+    reward_timeout: MayChange[float | None] = 600.0
     """Seconds that one call of a reward function may take."""
-    reward_threads: int = 0
+    reward_threads: MayChange[int] = 0
     """Run plain reward functions on this many threads; with 0, in order on the trainer's own."""
     overlong_tokens: int = 0
     """Over this many tokens before max_new_tokens, a penalty on length grows from 0."""
@@ -215,9 +215,9 @@ class RolloutConfig(LoopConfig):
     correction_bounds: tuple[float, float] = (0.0, 2.0)
     """Where those weights are truncated or masked."""
 
-    eval_samples: int = 1
+    eval_samples: MayChange[int] = 1
     """Completions for each held-out prompt."""
-    eval_temperature: float = 0.0
+    eval_temperature: MayChange[float] = 0.0
     """Temperature of evaluation; 0 is greedy."""
 
     def __post_init__(self) -> None:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from rl_engine.errors import UserError
 from rl_engine.llm.config import LoopConfig, RolloutConfig
+from rl_engine.settings import ChangeIsReported, MayMove
 
 PRESETS: dict[str, dict[str, Any]] = {
     # Shao et al., 2024
@@ -108,13 +109,13 @@ class PPOConfig(RolloutConfig):
     normalize_advantages: bool = True
     """Standardise the advantages over the rollout's tokens."""
 
-    critic: str = "shared"
+    critic: MayMove[str] = "shared"
     """Where the value head sits: shared (on the policy), copy (on a copy), or a model's name."""
     value_coef: float = 0.1
     """Weight of half the critic's squared error."""
     value_clip: float | None = 0.2
     """The critic gains nothing by moving further than this from the rollout's values."""
-    critic_lr: float | None = None
+    critic_lr: ChangeIsReported[float | None] = None
     """Peak learning rate of the value head and the critic's own model; 10 times lr by default."""
 
     def __post_init__(self) -> None:
@@ -131,9 +132,9 @@ class PPOConfig(RolloutConfig):
 class SFTConfig(LoopConfig):
     """Supervised fine-tuning on completions, or on the assistant's turns of a chat."""
 
-    lr: float = 2e-5
+    lr: ChangeIsReported[float] = 2e-5
     """Peak learning rate of AdamW."""
-    max_tokens: int | None = None
+    max_tokens: ChangeIsReported[int | None] = None
     """Longest row allowed; the model's context is always a limit. long_prompts applies to it."""
 
     def __post_init__(self) -> None:
@@ -157,7 +158,7 @@ class DPOConfig(LoopConfig):
     """Steps between moves of the reference towards the policy; with 0 it never moves."""
     ref_sync_mix: float = 1.0
     """The policy's share in the reference after such a move."""
-    max_tokens: int | None = None
+    max_tokens: ChangeIsReported[int | None] = None
     """Longest prompt and completion allowed; the model's context is always a limit."""
 
     def __post_init__(self) -> None:

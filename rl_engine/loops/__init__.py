@@ -3,9 +3,11 @@
 from typing import TYPE_CHECKING
 
 from rl_engine._lazy import loader
-from rl_engine.loops._off_policy import UpdateCount, off_policy
-from rl_engine.loops._on_policy import on_policy
+from rl_engine.loops._off_policy import OffPolicy, UpdateCount, off_policy
+from rl_engine.loops._on_policy import OnPolicy, on_policy
 from rl_engine.loops.config import OffPolicyConfig, RecordConfig, RunConfig
+from rl_engine.loops.loop import Loop
+from rl_engine.loops.offline import Offline
 
 if TYPE_CHECKING:
     from rl_engine.loops._duel import Duel, duel
@@ -19,7 +21,11 @@ __all__ = [
     "AgentPolicy",
     "Duel",
     "Evaluation",
+    "Loop",
+    "OffPolicy",
     "OffPolicyConfig",
+    "Offline",
+    "OnPolicy",
     "Policy",
     "RecordConfig",
     "RunConfig",

@@ -11,6 +11,7 @@ from typing import Any
 from rl_engine.errors import UserError
 from rl_engine.loops._standing import reported, solved, standing
 from rl_engine.loops.config import OffPolicyConfig
+from rl_engine.loops.loop import Loop
 
 
 @dataclass
@@ -166,3 +167,7 @@ class _Stored:
     def run(self, until: int, horizon: float) -> None:
         while self.count < until:
             self._learner.learn(min((self.count + 1) / horizon, 1.0))
+
+
+class OffPolicy(Loop):
+    pass

@@ -6,6 +6,7 @@ from collections.abc import Generator
 from typing import Any
 
 from rl_engine.loops._standing import reported, solved, standing
+from rl_engine.loops.loop import Loop
 
 
 def on_policy(
@@ -31,3 +32,7 @@ def on_policy(
         metrics = standing(collector) | reported(collector) | learned
         speed = (collector.env_steps - before) / seconds
         yield {"step": step, "elapsed": elapsed, **metrics, "steps_per_second": speed}
+
+
+class OnPolicy(Loop):
+    pass

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rl_engine.settings import Settings
+from rl_engine.settings import ChangeIsReported, MayChange, Settings
 
 FIRST_SEED = 1_000_000  # of an evaluation's episodes: far from the seeds that people train with
 
@@ -11,27 +11,27 @@ FIRST_SEED = 1_000_000  # of an evaluation's episodes: far from the seeds that p
 class RunConfig(Settings):
     """How long a run is, where it trains, and how it is watched and saved."""
 
-    steps: int = 100_000
+    steps: MayChange[int] = 100_000
     """Env steps in the whole run, over all envs; rounded up to whole rollouts."""
-    schedule_steps: int | None = None
+    schedule_steps: MayChange[int | None] = None
     """Env steps that the schedules run over; by default the steps that a run starts with."""
     seed: int = 0
     """Seeds the networks, the actions, the envs and the global generators."""
-    device: str = "auto"
+    device: ChangeIsReported[str] = "auto"
     """A torch device such as cpu or cuda:1; auto is the device of the env's tensors."""
-    stop_at_return: float | None = None
+    stop_at_return: MayChange[float | None] = None
     """End early once episode_return, a mean of at least 20 episodes, reaches this."""
 
-    eval_every: int = 0
+    eval_every: MayChange[int] = 0
     """Env steps between evaluations, which keep the best policy; with 0 there are none."""
-    eval_episodes: int = 10
+    eval_episodes: MayChange[int] = 10
     """Episodes in each of those evaluations."""
-    eval_max_steps: int = 10_000
+    eval_max_steps: MayChange[int] = 10_000
     """An evaluation cuts an episode short after this many steps."""
 
-    checkpoint_every: int | None = None
+    checkpoint_every: MayChange[int | None] = None
     """Env steps between checkpoints; by default a minute. With 0, only at the end or a stop."""
-    keep_checkpoints: int = 2
+    keep_checkpoints: MayChange[int] = 2
     """How many of the newest checkpoints stay."""
 
     def __post_init__(self) -> None:
@@ -49,7 +49,7 @@ class OffPolicyConfig(Settings):
     """Transitions in each update."""
     updates_per_step: float = 1.0
     """Updates for each env step after learning_starts, over all envs; 0.25 is one in four."""
-    log_every: int = 250
+    log_every: MayChange[int] = 250
     """Env steps between lines of metrics, which hold the means of the updates between them."""
 
     def __post_init__(self) -> None:

@@ -1,9 +1,9 @@
 """The shape of a policy's networks."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from rl_engine.settings import Settings
+from rl_engine.settings import MayMove, Needs, Settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,7 +14,7 @@ class LayersConfig(Settings):
     """The widths of the MLP's hidden layers."""
     activation: Literal["tanh", "relu", "elu"] = "tanh"
     """The function between those layers."""
-    module: str | None = None
+    module: MayMove[str | None] = None
     """file.py:factory, which makes your own encoder or whole network."""
 
     def __post_init__(self) -> None:
@@ -44,11 +44,11 @@ class NetworkConfig(LayersConfig):
     """Parts of the observation that are sets, each a Box [slots, features], for attention."""
     entity_masks: tuple[str, ...] = ()
     """For each set, the part that marks its filled slots, or none. By default NAME_mask."""
-    entity_size: int = 64
+    entity_size: Annotated[int, Needs("entities")] = 64
     """The width of an entity's embedding."""
-    entity_heads: int = 4
+    entity_heads: Annotated[int, Needs("entities")] = 4
     """Attention heads, which share that width."""
-    entity_layers: int = 1
+    entity_layers: Annotated[int, Needs("entities")] = 1
     """Attention layers. With 0 the entities are only pooled."""
     pointer: tuple[str, ...] = ()
     """Choices whose last options are entities, as PART or PART=SET. 'actions' names the whole."""
@@ -85,13 +85,13 @@ class ValueConfig(Settings):
 
     value_head: Literal["scalar", "categorical", "quantile"] = "scalar"
     """One number, or the distribution of the return: on a grid (C51), or as quantiles."""
-    atoms: int = 51
+    atoms: Annotated[int, Needs("value_head", "categorical", "quantile")] = 51
     """The points of that grid, or the number of quantiles."""
-    value_range: tuple[float, float] | None = None
+    value_range: Annotated[tuple[float, float] | None, Needs("value_head", "categorical")] = None
     """The grid's ends, after any scaling of the rewards. By default it widens from -100 and 100."""
     discount_heads: int = 1
     """With several, each has its own discount, and together they discount hyperbolically."""
-    hyperbolic_k: float = 0.02
+    hyperbolic_k: Annotated[float, Needs("discount_heads")] = 0.02
     """They weigh a reward t steps away by gamma^t / (1 + k t)."""
 
     def __post_init__(self) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rl_engine.loops import OffPolicyConfig
-from rl_engine.settings import Settings
+from rl_engine.settings import MayChange, Settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,9 +23,9 @@ class SequenceReplayConfig(Settings):
 
     sequence_length: int = 32
     """Steps in each sequence, which is as far back as the model learns to remember."""
-    buffer_size: int = 1_000_000
+    buffer_size: MayChange[int] = 1_000_000
     """The transitions to keep, over all envs. An episode's final observation counts as one."""
-    buffer_on: Literal["memory", "device", "disk"] = "memory"
+    buffer_on: MayChange[Literal["memory", "device", "disk"]] = "memory"
     """Where they are kept: main memory, the networks' device, or a memory-mapped file."""
 
     def __post_init__(self) -> None:

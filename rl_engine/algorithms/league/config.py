@@ -2,10 +2,11 @@
 
 import json
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 from rl_engine.algorithms.config import PPOConfig
 from rl_engine.algorithms.league._curriculum import as_text, parse_stages
+from rl_engine.settings import MayHoldSecret, Needs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +20,9 @@ class SelfPlayConfig(PPOConfig):
 
     scheme: Literal["pool", "pfsp", "league"] = "pfsp"
     """Meet past policies evenly, or by how hard they are, or that with exploiters as well."""
-    weighting: Literal["squared", "linear", "linear-capped", "variance"] = "squared"
+    weighting: Annotated[
+        Literal["squared", "linear", "linear-capped", "variance"], Needs("scheme", "pfsp", "league")
+    ] = "squared"
     """A past policy's weight at a win rate p: (1-p)^2, 1-p, min(0.5, 1-p) or p(1-p)."""
     latest_share: float = 0.35
     """The share of a main agent's games that are against the main agents as they now are."""
@@ -32,26 +35,26 @@ class SelfPlayConfig(PPOConfig):
     table_games: int = 100
     """How many of each pair's latest games the win rates and the ratings come from."""
 
-    main_agents: int = 1
+    main_agents: Annotated[int, Needs("scheme", "league")] = 1
     """In a league, the learners that are never reset. The first is the run's policy."""
-    main_exploiters: int = 1
+    main_exploiters: Annotated[int, Needs("scheme", "league")] = 1
     """In a league, the learners that look for the main agents' weaknesses."""
-    league_exploiters: int = 1
+    league_exploiters: Annotated[int, Needs("scheme", "league")] = 1
     """In a league, the learners that look for the weaknesses of the whole pool."""
-    exploiter_share: float = 0.4
+    exploiter_share: Annotated[float, Needs("scheme", "league")] = 0.4
     """In a league, the share of all games that the exploiters learn from."""
-    forgotten_share: float = 0.15
+    forgotten_share: Annotated[float, Needs("scheme", "league")] = 0.15
     """In a league, the share of a main agent's games against past policies that trouble it."""
-    exploiter_win_rate: float = 0.7
+    exploiter_win_rate: Annotated[float, Needs("scheme", "league")] = 0.7
     """An exploiter with this win rate against all its targets joins the pool early."""
-    exploiter_reset: float = 0.25
+    exploiter_reset: Annotated[float, Needs("scheme", "league")] = 0.25
     """The chance that a league exploiter then starts again. A main exploiter always does."""
 
     side: tuple[str, ...] = ()
     """The agents of one side; the rest are the other. Two agents or two teams need none."""
     draw_margin: float = 0.0
     """A game is a draw when the sides' mean returns differ by no more than this."""
-    stages: str = "[]"
+    stages: MayHoldSecret[str] = "[]"
     """A curriculum, as a JSON list such as [{"opponent": "random", "win_rate": 0.8}]."""
 
     def __post_init__(self) -> None:

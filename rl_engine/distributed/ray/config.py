@@ -2,30 +2,31 @@
 
 import os
 from dataclasses import dataclass
+from typing import Annotated
 
-from rl_engine.settings import Settings
+from rl_engine.settings import MayChange, Needs, Settings
 
 
 @dataclass(frozen=True, kw_only=True)
 class RayConfig(Settings):
     """Steps the envs, and evaluates, in Ray's workers."""
 
-    collectors: int = 0
+    collectors: MayChange[int] = 0
     """Workers that share the num_envs envs, each with a copy of the policy; 0 uses no Ray."""
-    ray_address: str | None = None
+    ray_address: Annotated[MayChange[str | None], Needs("collectors")] = None
     """A running cluster's HOST:PORT, or auto; by default, or with local, Ray is started here."""
-    max_staleness: int | None = None
+    max_staleness: Annotated[MayChange[int | None], Needs("collectors")] = None
     """How many batches the trainer may be ahead of the weights that made one. With 0 it waits for
     every collector. By default 4 for IMPALA and the off-policy algorithms; the others need 0."""
-    send_steps: int = 16
+    send_steps: Annotated[MayChange[int], Needs("collectors")] = 16
     """For an off-policy algorithm, the fewest steps of each env that a collector sends at once."""
-    collector_cpus: float | None = None
+    collector_cpus: Annotated[MayChange[float | None], Needs("collectors")] = None
     """CPUs that Ray reserves for each worker; by default 1 if the cluster has enough, or else 0."""
-    collector_gpus: float = 0.0
+    collector_gpus: Annotated[MayChange[float], Needs("collectors")] = 0.0
     """GPUs that Ray reserves for each worker, for an env that needs one."""
-    collector_restarts: int = 3
+    collector_restarts: MayChange[int] = 3
     """How often a worker is replaced that dies again before it has delivered anything."""
-    collector_timeout: float | None = None
+    collector_timeout: Annotated[MayChange[float | None], Needs("collectors")] = None
     """Replace a collector that has owed a trajectory for this many seconds. The evaluator gets
     as much longer as it may have more steps to make."""
 
@@ -49,21 +50,21 @@ class RayConfig(Settings):
 class WorkerConfig(Settings):
     """Samples and scores a language model's completions in Ray's workers."""
 
-    collectors: int = 0
+    collectors: MayChange[int] = 0
     """Workers that share the prompts, each with a copy of the model; with 0 the trainer samples."""
-    reward_workers: int = 0
+    reward_workers: MayChange[int] = 0
     """Workers that share the groups, each with all the rewards; with 0 the trainer scores."""
-    ray_address: str | None = None
+    ray_address: MayChange[str | None] = None
     """A running cluster's HOST:PORT, or auto; by default, or with local, Ray is started here."""
-    collector_cpus: float = 0.0
+    collector_cpus: MayChange[float] = 0.0
     """CPUs that Ray reserves for each worker of either kind; with 0 they share a machine's."""
-    collector_gpus: float = 0.0
+    collector_gpus: MayChange[float] = 0.0
     """GPUs that Ray reserves for each collector; with 0 it samples on the CPU."""
-    reward_gpus: float = 0.0
+    reward_gpus: MayChange[float] = 0.0
     """GPUs that Ray reserves for each reward worker, for reward models."""
-    collector_restarts: int = 3
+    collector_restarts: MayChange[int] = 3
     """How often a worker is replaced that dies again before it has delivered anything."""
-    collector_timeout: float | None = None
+    collector_timeout: MayChange[float | None] = None
     """Replace a worker that has owed an answer for this many seconds."""
 
     def __post_init__(self) -> None:

@@ -5,26 +5,26 @@ from dataclasses import dataclass, fields
 from rl_engine.distributed.store import _address
 from rl_engine.distributed.store._connect import DEFAULT_NAME, check_name
 from rl_engine.errors import UserError
-from rl_engine.settings import Settings
+from rl_engine.settings import MayChange, Settings
 
 
 @dataclass(frozen=True, kw_only=True)
 class StoreConfig(Settings):
     """Learns from what `rl-engine sample` sends through a database, and steps no env itself."""
 
-    store: str | None = None
+    store: MayChange[str | None] = None
     """A redis:// or mongodb:// URL, with any password and TLS options. No password is saved."""
-    run_name: str = DEFAULT_NAME
+    run_name: MayChange[str] = DEFAULT_NAME
     """Keeps this run apart from others in the database. Its samplers give the same name."""
-    backlog: int = 10_000
+    backlog: MayChange[int] = 10_000
     """The most trajectories in the database. The trainer saves a checkpoint to make room."""
-    backlog_mb: float = 256.0
+    backlog_mb: MayChange[float] = 256.0
     """It also saves one to keep those that it has read to about so many MiB."""
-    max_waiting: int = 8
+    max_waiting: MayChange[int] = 8
     """Samplers wait while this many trajectories are unread, or a third of the backlog."""
-    publish_every: int | None = None
+    publish_every: MayChange[int | None] = None
     """Trajectories between new weights; by default 1, or more if that takes a tenth of the time."""
-    connect_seconds: float = 10.0
+    connect_seconds: MayChange[float] = 10.0
     """How long to try to reach the database at first. Later outages are waited out."""
 
     def __post_init__(self) -> None:

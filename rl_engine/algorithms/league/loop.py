@@ -1,0 +1,7 @@
+"""Training loops."""
+
+from rl_engine.loops.loop import Loop
+
+
+class SelfPlayLoop(Loop):
+    pass
