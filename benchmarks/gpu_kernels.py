@@ -17,6 +17,7 @@ from benchmarks import measure, peers
 from benchmarks.attention import attention_row
 from benchmarks.measure import Row
 from rl_engine import backends, ops
+from rl_engine.backends import selection
 
 BF16 = torch.bfloat16
 
@@ -159,7 +160,7 @@ class Graphed:
         self.graphs: dict[str | None, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
     def __call__(self) -> Sequence[Tensor]:
-        if (backend := backends._selection.forced()) not in self.graphs:
+        if (backend := selection.forced()) not in self.graphs:
             self.run()
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
                 self.graphs[backend] = graph, [self.run() for _ in range(self.calls)][-1]

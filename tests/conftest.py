@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rl_engine import backends
-from rl_engine.backends import _selection, _support, _verdicts
+from rl_engine.backends import selection, support, verdicts
 
 
 class Target(NamedTuple):
@@ -26,10 +26,10 @@ def target(request):
     """Runs the test once on each back end and device, with that back end forced."""
     backend, device = request.param
     if device == "cuda" and (
-        reason := _support.refusal(backend, torch.device(device), torch.float32, True)
+        reason := support.refusal(backend, torch.device(device), torch.float32, True)
     ):
         pytest.skip(f"{backend} {reason}")
-    with backends.use(backend), _selection.unchecked():
+    with backends.use(backend), selection.unchecked():
         yield request.param
 
 
@@ -38,7 +38,7 @@ def _own_cache_folder(tmp_path_factory):
     """Keeps the self-check's verdicts on planted faults, and the record of the tests' runs, out of
     the user's own folders."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(_verdicts.VARIABLE, str(tmp_path_factory.mktemp("cache")))
+        patch.setenv(verdicts.VARIABLE, str(tmp_path_factory.mktemp("cache")))
         patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         patch.delenv("RL_ENGINE_TRUST", raising=False)
         yield

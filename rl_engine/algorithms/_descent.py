@@ -9,7 +9,7 @@ from torch import Tensor
 from rl_engine import backends, nn, ops
 from rl_engine.algorithms._chain import Chain, all_learn, can_chain
 from rl_engine.algorithms._rollouts import Rows
-from rl_engine.backends._selection import forced
+from rl_engine.backends.selection import forced
 from rl_engine.errors import UserError
 from rl_engine.nn._fast_paths import Snapshot, fast_paths_skip, is_unmodified, overrides
 from rl_engine.nn._spaces import nest

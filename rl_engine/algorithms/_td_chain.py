@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rl_engine.algorithms._chain import all_learn
 from rl_engine.algorithms._off_policy import Sample
-from rl_engine.backends._selection import forced
+from rl_engine.backends.selection import forced
 from rl_engine.nn._fast_paths import Snapshot, is_unmodified
 
 

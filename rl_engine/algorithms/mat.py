@@ -20,7 +20,7 @@ from rl_engine.errors import UserError
 from rl_engine.nn._custom import ModuleSource
 from rl_engine.nn.agent_transformer import AgentTransformer, unless_all
 from rl_engine.nn.devices import act_on, batch_on
-from rl_engine.ops.actor_critic.reference import _standardized
+from rl_engine.ops.actor_critic.reference import standardized
 from rl_engine.ops.actor_critic.terms import STATS
 from rl_engine.replay.teams import team_ends
 from rl_engine.runs.seeds import derive_seed, restore_generator
@@ -190,7 +190,7 @@ class MAT:
             self._scale.update(met)
         advantages = flat(advantages)
         if c.normalize_advantages:
-            advantages = _standardized(advantages, flat(played))
+            advantages = standardized(advantages, flat(played))
         rows = {key: flat(batch[key]) for key in ("observations", "draws", "logprobs", "valid")}
         rows |= {"advantages": advantages, "returns": flat(self._scale.normalize(returns))}
         if "action_masks" in batch:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rl_engine import ops
-from rl_engine.ops import _checks as check
+from rl_engine.ops import checks as check
 from rl_engine.ops.actions import reference
 from rl_engine.ops.actions.layout import check_policy
 from rl_engine.ops.actor_critic.reference import mean

@@ -37,10 +37,10 @@ def main(argv: list[str]) -> int:
 def _forget_verdicts() -> None:
     import torch
 
-    from rl_engine.backends import _verdicts
+    from rl_engine.backends import verdicts
 
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
-        _verdicts.forget(torch.device("cuda", index))
+        verdicts.forget(torch.device("cuda", index))
 
 
 def _machine() -> Iterator[str]:
@@ -59,12 +59,12 @@ def _machine() -> Iterator[str]:
 def _build() -> Iterator[str]:
     import torch
 
-    from rl_engine.backends import _extension
+    from rl_engine.backends import extension
 
     yield "Compiled kernels"
-    if (module := _extension.module) is None:
-        yield f"  missing: {_extension.failure}"
-        yield f"  {_extension.remedy()}"
+    if (module := extension.module) is None:
+        yield f"  missing: {extension.failure}"
+        yield f"  {extension.remedy()}"
     else:
         yield f"  built with compiler {module.compiler()}: {module.__file__}"
         available = ", ".join(module.available_isas())
@@ -73,31 +73,31 @@ def _build() -> Iterator[str]:
             yield f"  GPU: built for {module.gpu()}"
         elif torch.version.hip or torch.version.cuda:
             compiler = "ROCm's hipcc" if torch.version.hip else f"nvcc {torch.version.cuda}"
-            yield f"  GPU: not built; with {compiler} installed, run {_extension.BUILD_COMMAND}"
+            yield f"  GPU: not built; with {compiler} installed, run {extension.BUILD_COMMAND}"
         else:
             yield "  GPU: not built; install a CUDA or ROCm build of torch, then build again"
 
 
 def _libraries() -> Iterator[str]:
-    from rl_engine.backends import _support, _verdicts
+    from rl_engine.backends import support, verdicts
 
     yield "GPU libraries"
     missing = "missing; it comes with the GPU builds of torch for Linux, or: pip install triton"
-    yield f"  Triton: {_verdicts.triton_version() or missing}"
-    if _verdicts.triton_version() and (failure := _support.triton_launcher_failure()):
+    yield f"  Triton: {verdicts.triton_version() or missing}"
+    if verdicts.triton_version() and (failure := support.triton_launcher_failure()):
         yield f"    It {failure}"
-    if failure := _support.flash_attn_failure():
+    if failure := support.flash_attn_failure():
         yield f"  flash-attn: {failure}"
         yield "    With a GPU build of torch, run: pip install --no-build-isolation 'flash-attn<3'"
     else:
-        yield f"  flash-attn: {_verdicts.version('flash-attn')}"
+        yield f"  flash-attn: {verdicts.version('flash-attn')}"
 
 
 def _choices() -> Iterator[str]:
     import torch
 
     from rl_engine import backends, ops, verify
-    from rl_engine.backends import _support
+    from rl_engine.backends import support
 
     for device in ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]:
         dtype = torch.float32 if device == "cpu" else torch.bfloat16
@@ -109,7 +109,7 @@ def _choices() -> Iterator[str]:
             except (backends.BackendError, ValueError) as error:
                 yield f"  {op:<24}fails: {error}"
                 continue
-            rejected = {n: why for n, why in choice.rejected.items() if why != _support.NEEDS_GPU}
+            rejected = {n: why for n, why in choice.rejected.items() if why != support.NEEDS_GPU}
             why = "; ".join(f"not {name}: {reason}" for name, reason in rejected.items())
             yield f"  {op:<24}{choice.backend:<12}{why}".rstrip()
 
@@ -117,15 +117,15 @@ def _choices() -> Iterator[str]:
 def _self_check() -> Iterator[str]:
     import torch
 
-    from rl_engine.backends import _verdicts
+    from rl_engine.backends import verdicts
 
     yield "Self-check of the GPU kernels that have been selected here"
     if not torch.cuda.is_available():
         yield "  none: there is no GPU"
         return
     device = torch.device("cuda", torch.cuda.current_device())
-    yield f"  kept in {_verdicts.path(device)}"
-    for kernel, fault in _verdicts.read(device).items():
+    yield f"  kept in {verdicts.path(device)}"
+    for kernel, fault in verdicts.read(device).items():
         yield f"  {kernel:<44}{f'FAILED: {fault}' if fault else 'passed'}"
 
 

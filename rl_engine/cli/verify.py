@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import torch
 
 from rl_engine import verify
-from rl_engine.backends import _support
-from rl_engine.backends._selection import NAMES
+from rl_engine.backends import support
+from rl_engine.backends.selection import NAMES
 from rl_engine.errors import UserError
 from rl_engine.runs import printable
 from rl_engine.verify import timing
@@ -67,7 +67,7 @@ def _pairs(
     """Each op with each back end that has it and that this machine can run."""
     usable = set()
     for backend in backends or NAMES:
-        if (reason := _support.refusal(backend, device, torch.float16, forced=True)) is None:
+        if (reason := support.refusal(backend, device, torch.float16, forced=True)) is None:
             usable.add(backend)
         elif backends:
             raise UserError(f"back end {backend!r} cannot run on {device}: {reason}")

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from rl_engine._nested import Nested
-from rl_engine.backends import _extension, _selection
+from rl_engine.backends import extension, selection
 from rl_engine.envs import _seeds
 from rl_engine.envs._faults import ActionCheck
 from rl_engine.envs._gymnasium import idle
@@ -49,15 +49,15 @@ def twin_of(source: Source, config: EnvConfig) -> Twin | None:
     if not config.native_env or spec is None or spec.id not in _IDS:
         return None
     twin = _TWINS.get(spec.entry_point) if isinstance(spec.entry_point, str) else None
-    if twin is None or spec.kwargs or spec.additional_wrappers or _selection.forced() == "torch":
+    if twin is None or spec.kwargs or spec.additional_wrappers or selection.forced() == "torch":
         return None
     for key, value in config._kwargs.items():
         if key != twin.keyword or not isinstance(value, numbers.Real) or not math.isfinite(value):
             return None
-    if _extension.module is None:
-        if _selection.forced() == "native":
-            raise _selection.BackendError(_selection.forced_obstacle())
-        _extension.warn_once()
+    if extension.module is None:
+        if selection.forced() == "native":
+            raise selection.BackendError(selection.forced_obstacle())
+        extension.warn_once()
         return None
     return twin
 
@@ -91,8 +91,8 @@ class NativeEnvs:
         }
         limit, skip = original.spec.max_episode_steps or _LONGEST, config.frame_skip
         option = float(config._kwargs.get(twin.keyword or "", twin.default))
-        assert _extension.module is not None
-        self._batch = _extension.module.EnvBatch(
+        assert extension.module is not None
+        self._batch = extension.module.EnvBatch(
             twin.task, self._arrays, rows, min(limit, _LONGEST), min(skip, _LONGEST), option
         )
         masked = twin.mask_size and config.action_masks

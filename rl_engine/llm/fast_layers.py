@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from rl_engine.llm.head import PROBE_FAILURES
-from rl_engine.ops._few_rows import Linear, decoding_linear
+from rl_engine.ops.decoding_linear import Linear, decoding_linear
 
 Forwards = Mapping[nn.Module, Callable[..., Any]]
 

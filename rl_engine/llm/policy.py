@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rl_engine import backends, ops
-from rl_engine.backends._selection import forced
+from rl_engine.backends.selection import forced
 from rl_engine.errors import UserError
 from rl_engine.llm import bridge, checkpointing, fast_layers, head, packability
 from rl_engine.llm.batching import MicroBatch, padded_batches, token_places

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rl_engine.ops._compiled_guard import guard
-from rl_engine.ops._derivatives import refuse_second_order, refuse_transforms
+from rl_engine.ops.derivatives import guard, refuse_second_order, refuse_transforms
 
 _NAME = "The agents' GRU"
 

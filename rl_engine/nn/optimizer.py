@@ -11,9 +11,9 @@ from torch import Tensor
 
 from rl_engine.errors import UserError
 from rl_engine.nn._fast_paths import fast_paths_skip
-from rl_engine.ops import _checks as check
+from rl_engine.ops import checks as check
 from rl_engine.ops.adam import check_rates, prepared_adam, reference
-from rl_engine.ops.adam.state import AdamState, Rates
+from rl_engine.ops.adam.reference import AdamState, Rates
 
 _Step = Callable[[Sequence[Tensor], Rates], Tensor]
 

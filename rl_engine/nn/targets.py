@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from rl_engine.ops import _checks as check
+from rl_engine.ops import checks as check
 
 Weights = nn.Module | Iterable[Tensor]
 

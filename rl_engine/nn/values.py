@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from rl_engine.errors import UserError
 from rl_engine.nn._fast_paths import fast_paths_skip
 from rl_engine.nn.config import ValueConfig
-from rl_engine.ops import _checks as check
-from rl_engine.ops._compiled_guard import guard
-from rl_engine.ops._derivatives import refuse_second_order, refuse_transforms
+from rl_engine.ops import checks as check
+from rl_engine.ops.derivatives import guard, refuse_second_order, refuse_transforms
 
 _FIRST_RANGE = -100.0, 100.0  # of a grid that widens itself
 _CHECK_EVERY = 200  # losses; looking at a target on a GPU waits for the device

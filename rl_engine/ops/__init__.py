@@ -1,11 +1,11 @@
 """The hot paths of reinforcement learning, each on the fastest back end that can run the call."""
 
-from rl_engine.ops import _trials  # noqa: F401 (gives the self-check its inputs)
+from rl_engine.ops import trials  # noqa: F401 (gives the self-check its inputs)
 from rl_engine.ops.actions import SampledActions, action_logprob_entropy, sample_actions
 from rl_engine.ops.actions.layout import ActionLayout
 from rl_engine.ops.actor_critic import actor_critic_loss, value_loss
 from rl_engine.ops.adam import adam_step
-from rl_engine.ops.adam.state import AdamState
+from rl_engine.ops.adam.reference import AdamState
 from rl_engine.ops.advantages import group_advantages
 from rl_engine.ops.linear import linear_logprob_entropy, linear_policy_loss
 from rl_engine.ops.logprob import LogprobEntropy, logprob_entropy

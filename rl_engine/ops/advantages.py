@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from rl_engine.backends._selection import select
-from rl_engine.ops import _checks as check
+from rl_engine.backends.selection import select
+from rl_engine.ops import checks as check
 
 
 def group_advantages(

@@ -27,7 +27,7 @@ def check_filled(inputs: Any, *names: str) -> None:
 
 def check_backend() -> None:
     """A misspelt or missing forced back end would otherwise stop the first step."""
-    from rl_engine.backends._selection import forced_obstacle
+    from rl_engine.backends.selection import forced_obstacle
 
     if obstacle := forced_obstacle():
         raise UserError(obstacle)

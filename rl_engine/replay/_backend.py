@@ -6,12 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_engine.backends import _extension, _selection
+from rl_engine.backends import extension as _extension
+from rl_engine.backends import selection
 
 
 def extension(op: str) -> ModuleType | None:
     """The extension, if the selector gives it `op`. Index work is always the CPU's."""
-    backend = _selection.select(op, ("native", "torch"), torch.device("cpu"), torch.float32)
+    backend = selection.select(op, ("native", "torch"), torch.device("cpu"), torch.float32)
     return _extension.module if backend == "native" else None
 
 

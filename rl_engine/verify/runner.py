@@ -12,7 +12,7 @@ from rl_engine.verify.table import Case
 
 
 @dataclass(frozen=True)
-class Result:
+class CaseResult:
     case: Case
     ran: frozenset[str]
     """The back ends that served the op: the forced one, unless it does not have the op."""
@@ -33,7 +33,7 @@ class Result:
         return f"{self.case} on {', '.join(sorted(self.ran))}: {verdict}"
 
 
-def check(case: Case, backend: str, device: torch.device | str = "cpu") -> Result:
+def check(case: Case, backend: str, device: torch.device | str = "cpu") -> CaseResult:
     """Forces `backend` and holds the op to its oracle. What the op raises is not caught.
 
     The caller's grad mode, autocast and random state neither matter nor change.
@@ -48,7 +48,7 @@ def check(case: Case, backend: str, device: torch.device | str = "cpu") -> Resul
     for name, original in before.items():
         if not torch.equal(_bytes(kept[name]), original):
             errors[f"{name} was overwritten"] = math.inf
-    return Result(case, frozenset(selected.get(case.op, ())), errors)
+    return CaseResult(case, frozenset(selected.get(case.op, ())), errors)
 
 
 def _bytes(tensor: Tensor) -> Tensor:

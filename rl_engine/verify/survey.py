@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 import torch
 
-from rl_engine import backends, ops, verify
-from rl_engine.backends._selection import unchecked
-from rl_engine.backends._self_check import summary
-from rl_engine.verify import timing, workers
+from rl_engine import backends, ops
+from rl_engine.backends.selection import unchecked
+from rl_engine.backends.self_check import summary
+from rl_engine.verify import catalog, timing, workers
+from rl_engine.verify.runner import check
 
 _LOSSES = 3  # A back end that has killed this many processes gets no more of that op's cases.
 
@@ -25,7 +26,7 @@ class Task(NamedTuple):
     case: int | None  # its place in the op's table; None times the op
 
     def __str__(self) -> str:
-        what = f"timing {self.op}" if self.case is None else verify.cases(self.op)[self.case]
+        what = f"timing {self.op}" if self.case is None else catalog.cases(self.op)[self.case]
         return f"{what} on {self.backend}"
 
 
@@ -54,9 +55,9 @@ class Score:
 
 def backends_of(op: str, device_type: str) -> list[str]:
     """All that have the op there: every kernel turns fp64 down, so `explain` names them."""
-    if device_type not in verify.TABLES[op].kernels_on:
+    if device_type not in catalog.TABLES[op].kernels_on:
         return ["torch"]
-    case = next(case for case in verify.cases(op) if case.dtype == torch.float64)
+    case = next(case for case in catalog.cases(op) if case.dtype == torch.float64)
     with backends.use("torch"):
         return [*backends.explain(getattr(ops, op), **case.inputs()).rejected, "torch"]
 
@@ -75,7 +76,7 @@ def perform(device: torch.device, task: Task) -> Outcome:
         with unchecked(), backends.use(task.backend):
             if task.case is None:
                 return Outcome(timing.seconds(task.op, device))
-            result = verify.check(verify.cases(task.op)[task.case], task.backend, device)
+            result = check(catalog.cases(task.op)[task.case], task.backend, device)
     except backends.BackendError as error:
         return Outcome(refusal=str(error).partition(": ")[2])
     except Exception as error:
@@ -139,7 +140,7 @@ def _cases(op: str, backend: str, quick: bool) -> list[Task]:
     """The quick cases first, and the rest in a fixed shuffle."""
     cases = [
         (i, "quick" in case.tags)
-        for i, case in enumerate(verify.cases(op))
+        for i, case in enumerate(catalog.cases(op))
         if backend == "torch" or not case.torch_only
     ]
     random.Random(backend).shuffle(cases)

@@ -5,8 +5,8 @@ import time
 
 import torch
 
-from rl_engine import ops, verify
-from rl_engine.verify import actions, attention, decoding
+from rl_engine import ops
+from rl_engine.verify import actions, attention, catalog, decoding
 from rl_engine.verify.compare import named_outputs
 from rl_engine.verify.inputs import Inputs, Maker, tensors
 
@@ -39,7 +39,7 @@ def dtype_on(device: torch.device) -> torch.dtype:
 
 def seconds(op: str, device: torch.device) -> float:
     """The median of five warm calls on the selected back end, with backward if there is one."""
-    inputs = verify.TABLES[op].build(Maker(device, dtype_on(device)), **SIZES[op])
+    inputs = catalog.TABLES[op].build(Maker(device, dtype_on(device)), **SIZES[op])
     leaves = [x for x in tensors(inputs).values() if x.requires_grad]
 
     def once() -> float:

@@ -6,7 +6,7 @@ from types import ModuleType, SimpleNamespace
 import pytest
 import torch
 
-from rl_engine.backends import _extension, _self_check, _support, _verdicts
+from rl_engine.backends import extension, self_check, support, verdicts
 
 
 @pytest.fixture
@@ -14,8 +14,8 @@ def machine(monkeypatch, tmp_path):
     """`machine(...)` makes the selector see a GPU and its libraries. No kernel can run on it."""
 
     def forget():
-        _support.flash_attn_failure.cache_clear()
-        _support._before_ampere.cache_clear()
+        support.flash_attn_failure.cache_clear()
+        support._before_ampere.cache_clear()
 
     def simulate(name="H100", capability=(9, 0), hip=None, flash_attn="2.8.3", triton=True):
         forget()
@@ -23,9 +23,9 @@ def machine(monkeypatch, tmp_path):
         package.__version__ = flash_attn
         for module in ("flash_attn", "flash_attn.flash_attn_interface"):
             monkeypatch.setitem(sys.modules, module, package if flash_attn else None)
-        monkeypatch.setattr(_support, "_installed", lambda _: triton)
-        monkeypatch.setattr(_support, "triton_launcher_failure", lambda: None)
-        monkeypatch.setattr(_extension, "module", SimpleNamespace(gpu=lambda: "cuda 9.0"))
+        monkeypatch.setattr(support, "_installed", lambda _: triton)
+        monkeypatch.setattr(support, "triton_launcher_failure", lambda: None)
+        monkeypatch.setattr(extension, "module", SimpleNamespace(gpu=lambda: "cuda 9.0"))
         monkeypatch.setattr(torch.version, "hip", hip)
         monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
         for function, result in {
@@ -36,11 +36,11 @@ def machine(monkeypatch, tmp_path):
         }.items():
             monkeypatch.setattr(torch.cuda, function, lambda *_, result=result: result)
         monkeypatch.setattr(torch.cuda, "device", nullcontext)
-        monkeypatch.setattr(_self_check, "faults", {})
-        monkeypatch.setattr(_self_check, "_inconclusive", Counter())
+        monkeypatch.setattr(self_check, "faults", {})
+        monkeypatch.setattr(self_check, "_inconclusive", Counter())
 
-    monkeypatch.setenv(_verdicts.VARIABLE, str(tmp_path / "cache"))
-    for variable in ("RL_ENGINE_BACKEND", _support.ROCM_VARIABLE):
+    monkeypatch.setenv(verdicts.VARIABLE, str(tmp_path / "cache"))
+    for variable in ("RL_ENGINE_BACKEND", support.ROCM_VARIABLE):
         monkeypatch.delenv(variable, raising=False)
     yield simulate
     forget()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rl_engine import cli, verify
-from rl_engine.backends import _extension, _verdicts
+from rl_engine.backends import extension, verdicts
 from rl_engine.cli import doctor
 from rl_engine.verify import survey, workers
 
@@ -111,7 +111,7 @@ def test_a_task_that_hangs_is_lost():
 def test_doctor_shows_the_build_and_the_choices(capsys):
     assert cli.main(["doctor"]) == 0
     text = capsys.readouterr().out
-    assert f"GPU: {'built for' if _extension.module.gpu() else 'not built'}" in text
+    assert f"GPU: {'built for' if extension.module.gpu() else 'not built'}" in text
     assert row(text, "attention", "native") == row(text, "mlp", "native") == []
     assert row(text, "action_logprob_entropy", "torch") == []
 
@@ -121,7 +121,7 @@ def test_doctor_says_how_to_get_flash_attn_and_lists_verdicts(machine, monkeypat
     assert "pip install --no-build-isolation 'flash-attn<3'" in "".join(doctor._libraries())
     for name, value in {"is_available": True, "current_device": 0, "device_count": 1}.items():
         monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
-    _verdicts.write(torch.device("cuda", 0), "gae triton float32", "returns is nan")
+    verdicts.write(torch.device("cuda", 0), "gae triton float32", "returns is nan")
     assert "FAILED: returns is nan" in "".join(doctor._self_check())
     doctor._forget_verdicts()
     assert "FAILED" not in "".join(doctor._self_check())

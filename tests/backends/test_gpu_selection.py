@@ -5,7 +5,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from rl_engine import backends, ops
-from rl_engine.backends import _selection, _support
+from rl_engine.backends import selection, support
 from rl_engine.ops.tree_attention import limits
 from rl_engine.ops.tree_attention.tree import Scoring
 
@@ -16,7 +16,7 @@ BARE = {"flash_attn": None}
 
 @pytest.fixture(autouse=True)
 def _no_self_check():
-    with _selection.unchecked():
+    with selection.unchecked():
         yield
 
 
@@ -92,18 +92,18 @@ def test_decoding(machine, dim, backend):
 
 def test_the_rocm_variable(machine, monkeypatch):
     machine(**ROCM)
-    monkeypatch.setenv(_support.ROCM_VARIABLE, "sdpa")
+    monkeypatch.setenv(support.ROCM_VARIABLE, "sdpa")
     assert explain().backend == "sdpa"
-    assert _support.ROCM_VARIABLE in explain().rejected["flash_attn"]
+    assert support.ROCM_VARIABLE in explain().rejected["flash_attn"]
     with backends.use("flash_attn"):
         assert explain().backend == "flash_attn"
 
-    monkeypatch.setenv(_support.ROCM_VARIABLE, "spda")
+    monkeypatch.setenv(support.ROCM_VARIABLE, "spda")
     with pytest.raises(
         ValueError, match=r"RL_KERNEL_ROCM_ATTN_BACKEND.*flash_attn or sdpa.*'spda'"
     ):
         explain()
-    assert "'spda'" in _selection.forced_obstacle()
+    assert "'spda'" in selection.forced_obstacle()
     machine()
     assert explain().backend == "flash_attn"
 

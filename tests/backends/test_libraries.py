@@ -8,7 +8,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from rl_engine import backends, ops, verify
-from rl_engine.backends import _selection, _support
+from rl_engine.backends import selection, support
 from rl_engine.ops.tree_attention import decomposition, sdpa
 from rl_engine.ops.tree_attention.tree import Heads, Scoring, tree_of
 from rl_engine.verify import Maker, attention, survey
@@ -51,8 +51,8 @@ def library(request, monkeypatch):
     def has_flash(device, dtype):
         return kernel == "flash"
 
-    monkeypatch.setattr(_support, "torch_has_flash", has_flash)
-    monkeypatch.setattr(_support, "refusal", lambda *_: None)
+    monkeypatch.setattr(support, "torch_has_flash", has_flash)
+    monkeypatch.setattr(support, "refusal", lambda *_: None)
     monkeypatch.setattr(torch.version, "hip", "6.4" if kernel == "rocm" else None)
     with torch.library._scoped_library("aten", "IMPL") as aten, backends.use(backend):
         for name, function in libraries.ATEN.items():
@@ -71,7 +71,7 @@ def error(case):
         return attention.slack({"q": inputs["q"].to("meta")}, *rest)
 
     errors = replace(case.judge, slack=slack)(case, ops.attention, case.inputs())
-    return max(errors.values()) / survey.allowance(_selection.forced(), case.dtype)
+    return max(errors.values()) / survey.allowance(selection.forced(), case.dtype)
 
 
 @on(*DTYPES)

@@ -8,9 +8,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 from rl_engine import backends, verify
-from rl_engine.backends import _selection, _self_check, _verdicts
-from rl_engine.ops import _trials
+from rl_engine.backends import selection, self_check, verdicts
 from rl_engine.ops.tree_attention import native
+from rl_engine.ops.trials import run as run_trial
 
 GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
 
@@ -25,14 +25,14 @@ def trials(machine, monkeypatch):
 
     def on_the_cpu(op, backend, _device, dtype):
         seen.append(backend)
-        return _trials.run(op, backend, CPU, dtype)
+        return run_trial(op, backend, CPU, dtype)
 
-    monkeypatch.setattr(_self_check, "trials", dict.fromkeys(_self_check.trials, on_the_cpu))
+    monkeypatch.setattr(self_check, "trials", dict.fromkeys(self_check.trials, on_the_cpu))
     return seen
 
 
 def select(op="attention", dtype=torch.float32):
-    return _selection.select(op, ("native", "torch"), GPU, dtype)
+    return selection.select(op, ("native", "torch"), GPU, dtype)
 
 
 def plant(monkeypatch, function, fault):
@@ -53,7 +53,7 @@ def raising(error):
 def test_a_sound_kernel_is_checked_once(trials, op, dtype):
     assert select(op, dtype) == select(op, dtype) == "native"
     assert trials == ["torch", "native"]
-    assert list(_verdicts.read(GPU).values()) == [""]
+    assert list(verdicts.read(GPU).values()) == [""]
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_a_faulty_one_is_reported_once_and_passed_over(
         assert select() == "torch"
         with backends.use("native"), pytest.raises(backends.BackendError, match=symptom):
             select()
-        with _selection.unchecked():
+        with selection.unchecked():
             assert select() == "native"
     assert trials == ["torch", "native"]
 
@@ -90,7 +90,7 @@ def test_a_verdict_holds_for_one_kind_of_gpu_and_one_build(trials, machine, monk
     assert len(trials) == 4
     machine()
     monkeypatch.setattr(torch, "__version__", "2.99")
-    monkeypatch.setattr(_verdicts, "_build", _verdicts._build.__wrapped__)
+    monkeypatch.setattr(verdicts, "_build", verdicts._build.__wrapped__)
     select()
     assert len(trials) == 6
 
@@ -99,7 +99,7 @@ def test_a_verdict_holds_for_one_kind_of_gpu_and_one_build(trials, machine, monk
     "damage", [b"{", b"[1]", b"\xff\xfe\xfd", b'{"attention native float32": 1}']
 )
 def test_a_damaged_cache_is_replaced(trials, damage):
-    file = _verdicts.path(GPU)
+    file = verdicts.path(GPU)
     file.parent.mkdir()
     file.write_bytes(damage)
     assert select() == "native"
@@ -107,7 +107,7 @@ def test_a_damaged_cache_is_replaced(trials, damage):
 
 
 def test_a_cache_that_cannot_be_written_is_harmless(trials):
-    _verdicts.path(GPU).parent.write_text("a file in the folder's place")
+    verdicts.path(GPU).parent.write_text("a file in the folder's place")
     assert select() == select() == "native"
     assert len(trials) == 2
 
@@ -116,17 +116,17 @@ def test_running_out_of_memory_is_no_verdict(trials, monkeypatch):
     with monkeypatch.context() as patch:
         plant(patch, "forward", raising(torch.OutOfMemoryError("full")))
         assert select() == "torch"
-    assert _verdicts.read(GPU) == {}
+    assert verdicts.read(GPU) == {}
     assert select() == "native"
-    assert _verdicts.read(GPU) == {"attention native float32": ""}
+    assert verdicts.read(GPU) == {"attention native float32": ""}
 
 
 def test_a_kernel_that_cannot_be_checked_is_passed_over_with_no_verdict(trials):
-    _self_check.trials["attention"] = raising(RuntimeError("the device is lost"))
+    self_check.trials["attention"] = raising(RuntimeError("the device is lost"))
     with pytest.warns(RuntimeWarning, match="could not check.*is lost") as caught:
         assert {select() for _ in range(9)} == {"torch"}
     assert len(caught) == 1
-    assert _verdicts.read(GPU) == {}
+    assert verdicts.read(GPU) == {}
 
 
 def test_it_waits_out_capture_and_tracing(trials, monkeypatch):

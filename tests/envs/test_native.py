@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rl_engine import backends, envs
-from rl_engine.backends import _extension
+from rl_engine.backends import extension
 from rl_engine.envs import EnvConfig, grid_world
 from rl_engine.errors import UserError
 from tests.envs.batches import assert_same, play
@@ -171,7 +171,7 @@ def test_without_the_extension_everything_gives_the_same_steps(monkeypatch):
     config = EnvConfig(normalize_observations=True, normalize_rewards=True)
     wanted = play(envs.wrap(envs.make("GridWorld-v0"), config, gamma=0.9), 30)
     for name, value in {"module": None, "failure": "it is not built", "_warned": False}.items():
-        monkeypatch.setattr(_extension, name, value)
+        monkeypatch.setattr(extension, name, value)
     with pytest.warns(RuntimeWarning, match="it is not built"):
         env = envs.wrap(envs.make("GridWorld-v0"), config, gamma=0.9)
     assert not env.native

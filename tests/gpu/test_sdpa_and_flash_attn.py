@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rl_engine import backends, ops, verify
-from rl_engine.backends import _selection, _support
+from rl_engine.backends import selection, support
 from rl_engine.verify import Maker, attention, survey
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -21,9 +21,9 @@ CASES = [case for case in verify.cases("attention") if case.dtype != torch.float
 
 @pytest.fixture(params=["sdpa", "flash_attn"])
 def library(request):
-    if reason := _support.refusal(request.param, torch.device("cuda"), torch.bfloat16, True):
+    if reason := support.refusal(request.param, torch.device("cuda"), torch.bfloat16, True):
         pytest.skip(reason)
-    with backends.use(request.param), _selection.unchecked():
+    with backends.use(request.param), selection.unchecked():
         yield request.param
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rl_engine import ops, verify
-from rl_engine.backends import _self_check, _support, _verdicts
+from rl_engine.backends import self_check, support, verdicts
 from rl_engine.verify import Maker, attention, survey
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -17,18 +17,18 @@ KERNELS = [
 
 @pytest.fixture(autouse=True)
 def _first_use(monkeypatch, tmp_path):
-    monkeypatch.setenv(_verdicts.VARIABLE, str(tmp_path))
-    monkeypatch.setattr(_self_check, "faults", {})
+    monkeypatch.setenv(verdicts.VARIABLE, str(tmp_path))
+    monkeypatch.setattr(self_check, "faults", {})
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("op", "backend"), KERNELS)
 def test_every_kernel_passes(op, backend, dtype):
-    if reason := _support.refusal(backend, GPU, dtype, True):
+    if reason := support.refusal(backend, GPU, dtype, True):
         pytest.skip(reason)
     state = torch.cuda.get_rng_state(GPU)
-    assert _self_check.fault((op, backend, GPU, dtype), tracing=False) == ""
-    assert list(_verdicts.read(GPU).values()) == [""]
+    assert self_check.fault((op, backend, GPU, dtype), tracing=False) == ""
+    assert list(verdicts.read(GPU).values()) == [""]
     assert torch.equal(torch.cuda.get_rng_state(GPU), state)
 
 
@@ -38,4 +38,4 @@ def test_a_first_use_inside_backward_does_not_deadlock():
     x.register_hook(lambda grad: grad + ops.attention(**inputs).isfinite().all())
     (2 * x).backward()
     assert x.grad.item() == 3
-    assert list(_verdicts.read(GPU).values()) == [""]
+    assert list(verdicts.read(GPU).values()) == [""]

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from rl_engine import backends, ops, verify
-from rl_engine.backends import _support
-from rl_engine.ops import _checks
+from rl_engine.backends import support
+from rl_engine.ops import checks
 from rl_engine.verify import Maker, attention, decoding, losses, scans
 from rl_engine.verify.compare import named_outputs
 from tests.gpu.triton_compiler import GPUS, compiling
@@ -21,8 +21,8 @@ def call(op, dtype, **options):
     inputs = verify.TABLES[op].build(Maker(dtype=dtype), **options)
     with (
         backends.use("triton"),
-        mock.patch.object(_support, "refusal", return_value=None),
-        mock.patch.object(_checks, "readable", return_value=False),
+        mock.patch.object(support, "refusal", return_value=None),
+        mock.patch.object(checks, "readable", return_value=False),
     ):
         for output in named_outputs(getattr(ops, op)(**inputs)).values():
             if output.requires_grad:

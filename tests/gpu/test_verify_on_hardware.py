@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rl_engine import backends, ops, verify
-from rl_engine.backends import _selection
+from rl_engine.backends import selection
 from rl_engine.verify import Maker, attention, losses, survey
 from rl_engine.verify.compare import named_outputs
 
@@ -57,7 +57,7 @@ class Call:
 @pytest.fixture(params=KERNELS, ids="-".join)
 def call(request):
     call = Call(*request.param)
-    with backends.use(call.backend), _selection.unchecked():
+    with backends.use(call.backend), selection.unchecked():
         try:
             backends.explain(call.op, **call.inputs)
         except backends.BackendError as error:

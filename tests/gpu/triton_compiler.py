@@ -14,21 +14,21 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from rl_engine.ops import _triton
+from rl_engine.ops import triton as our_triton
 
 
 class Gpu(NamedTuple):
     target: GPUTarget
-    chip: _triton.Chip
+    chip: our_triton.Chip
     shared_bytes: int
     matrix_instruction: str
 
 
 GPUS = {
     # sm_86 and sm_89 run the tiles of sm_80 in less shared memory, so theirs is the limit.
-    "sm_80": Gpu(GPUTarget("cuda", 80, 32), _triton.Chip("cuda", 108), 99 << 10, "mma.sync"),
-    "sm_90": Gpu(GPUTarget("cuda", 90, 32), _triton.Chip("hopper", 132), 227 << 10, "mma"),
-    "gfx942": Gpu(GPUTarget("hip", "gfx942", 64), _triton.Chip("hip", 304), 64 << 10, "v_mfma"),
+    "sm_80": Gpu(GPUTarget("cuda", 80, 32), our_triton.Chip("cuda", 108), 99 << 10, "mma.sync"),
+    "sm_90": Gpu(GPUTarget("cuda", 90, 32), our_triton.Chip("hopper", 132), 227 << 10, "mma"),
+    "gfx942": Gpu(GPUTarget("hip", "gfx942", 64), our_triton.Chip("hip", 304), 64 << 10, "v_mfma"),
 }
 
 
@@ -68,6 +68,6 @@ def compiling(gpu):
     with (
         mock.patch.object(driver, "_active", absent),
         mock.patch.object(JITFunction, "run", compile_only),
-        mock.patch.object(_triton, "chip", return_value=gpu.chip),
+        mock.patch.object(our_triton, "chip", return_value=gpu.chip),
     ):
         yield binaries

@@ -16,11 +16,11 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from rl_engine import backends, ops, verify
-from rl_engine.ops import _triton
+from rl_engine.ops import triton as our_triton
 from rl_engine.ops.logprob import reference
 from rl_engine.ops.logprob import triton as kernels
-from rl_engine.ops.logprob.rows import Targets, Transform, empty_stats
-from rl_engine.ops.sampling.filters import Filters
+from rl_engine.ops.logprob.rows import LogitTransform, TokenTargets, empty_stats
+from rl_engine.ops.sampling.reference import Filters
 from rl_engine.ops.sampling.triton import sample
 from rl_engine.ops.tree_attention import triton_plan
 from rl_engine.verify import Maker, scans
@@ -64,7 +64,7 @@ def faithful_interpreter():
         # patch the whole language again.
         options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
         patch.setattr(interpreter.interpreter_builder, "options", options)
-        scopes = [interpreter._patch_lang(jit.fn) for jit in (tl.standard.cdiv, _triton.tanh)]
+        scopes = [interpreter._patch_lang(jit.fn) for jit in (tl.standard.cdiv, our_triton.tanh)]
         patch.setattr(interpreter, "_patch_lang", lambda _: interpreter._LangPatchScope())
         yield
         for scope in reversed(scopes):
@@ -127,7 +127,7 @@ def test_attention_in_small_tiles(name, processors, monkeypatch):
     tilings = dict.fromkeys(triton_plan.TILINGS, ((32, 16, 4, 1),) * 2 + ((16, 16, 4, 1),) * 2)
     monkeypatch.setattr(triton_plan, "TILINGS", tilings)
     monkeypatch.setattr(triton_plan, "CACHE_BYTES", 0)
-    monkeypatch.setattr(_triton, "chip", lambda _: _triton.Chip("hopper", processors))
+    monkeypatch.setattr(our_triton, "chip", lambda _: our_triton.Chip("hopper", processors))
     check(next(case for case in CASES if str(case) == name))
 
 
@@ -193,7 +193,11 @@ def test_gradients_go_to_another_dtype_or_in_place_and_bad_ids_give_nan(dtype):
     def run(backend):
         make = Maker()
         logits = make.normal((4, 4099))
-        rows = logits, Targets(torch.tensor([4098, -1, 2**32, 5]), None), Transform(1.3, 0.0)
+        rows = (
+            logits,
+            TokenTargets(torch.tensor([4098, -1, 2**32, 5]), None),
+            LogitTransform(1.3, 0.0),
+        )
         stats = empty_stats(rows[1].tokens, torch.float32)
         out = logits if dtype == torch.float32 else torch.empty_like(logits, dtype=dtype)
         backend.forward(*rows, stats)

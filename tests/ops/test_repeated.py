@@ -5,7 +5,7 @@ import weakref
 import pytest
 import torch
 
-from rl_engine.ops._native import repeated
+from rl_engine.ops.native import repeated
 
 TANH = 0
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rl_engine import backends
-from rl_engine.backends import _extension
+from rl_engine.backends import extension
 from rl_engine.errors import UserError
 from rl_engine.replay import Replay, ReplayConfig, Transitions
 from tests.replay.episodes import assert_same, by_action, steps
@@ -101,7 +101,7 @@ def test_bad_calls_are_named(backend):
 def test_without_the_extension_it_warns_and_works(monkeypatch):
     monkeypatch.delenv("RL_ENGINE_BACKEND", raising=False)
     for name, value in (("module", None), ("failure", "not built"), ("_warned", False)):
-        monkeypatch.setattr(_extension, name, value)
+        monkeypatch.setattr(extension, name, value)
     with pytest.warns(RuntimeWarning, match="not built"), backends.record() as used:
         replay = replay_of(BATCH, prioritized=True, n_step=2)
     assert used == {"replay": {"torch"}, "sum_tree": {"torch"}}

@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium.utils.seeding import np_random
 
 from rl_engine._nested import Nested
-from rl_engine.backends import _selection
+from rl_engine.backends import selection
 from rl_engine.envs._source import Source
 from rl_engine.envs.agents._teams import AgentSpaces
 from rl_engine.envs.config import AgentEnvConfig
@@ -31,7 +31,7 @@ def stands_in(source: Source, config: AgentEnvConfig, spaces: AgentSpaces) -> bo
         and source.location == _LOCATION
         and config._kwargs.keys() <= _KEYWORDS
         and len(spaces.teams) == 1
-        and _selection.forced() != "torch"
+        and selection.forced() != "torch"
     )
 
 

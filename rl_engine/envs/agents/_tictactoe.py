@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rl_engine._nested import Nested
-from rl_engine.backends import _selection
+from rl_engine.backends import selection
 from rl_engine.envs._source import Source
 from rl_engine.envs.agents._teams import AgentSpaces
 from rl_engine.envs.config import AgentEnvConfig
@@ -26,7 +26,7 @@ def stands_in(source: Source, config: AgentEnvConfig, spaces: AgentSpaces) -> bo
         and config.max_episode_steps is None
         and spaces.state_space is None
         and len(spaces.teams) == 1
-        and _selection.forced() != "torch"
+        and selection.forced() != "torch"
     )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_engine.backends import _extension, _selection
+from rl_engine.backends import extension, selection
 from rl_engine.errors import UserError
 
 _OUTLIER = 1e4  # times the usual size of a value; as in csrc/envs/moments.cpp
@@ -151,7 +151,7 @@ def inverse_deviation(var: Tensor) -> Tensor:
 
 
 def extension_for(device: torch.device) -> ModuleType | None:
-    return _extension.module if device.type == "cpu" and _selection.forced() != "torch" else None
+    return extension.module if device.type == "cpu" and selection.forced() != "torch" else None
 
 
 def readable(x: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:

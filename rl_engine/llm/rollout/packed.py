@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from rl_engine.backends._selection import forced
+from rl_engine.backends.selection import forced
 from rl_engine.llm import fast_layers
 from rl_engine.llm.policy import Policy
 from rl_engine.llm.rollout.decoder import Decoder

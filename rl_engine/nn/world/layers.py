@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rl_engine.ops import _checks as check
+from rl_engine.ops import checks as check
 
 
 def activated(x: Tensor, gain: Any, shift: Any) -> Tensor:

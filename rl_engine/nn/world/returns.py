@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from rl_engine import ops
 from rl_engine.nn.world.scalars import TwoHot
-from rl_engine.ops import _checks as check
+from rl_engine.ops import checks as check
 
 
 def lambda_returns(

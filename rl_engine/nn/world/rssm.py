@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from rl_engine.nn.world.layers import BlockGRU, NormedMLP, weights
-from rl_engine.ops import _checks as check
-from rl_engine.ops._derivatives import transformed
+from rl_engine.ops import checks as check
+from rl_engine.ops.derivatives import transformed
 
 
 def unimix(logits: Tensor, share: float = 0.01) -> Tensor:

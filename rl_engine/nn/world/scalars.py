@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from rl_engine.ops import _checks as check
+from rl_engine.ops import checks as check
 
 
 def symlog(x: Tensor) -> Tensor:

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rl_engine.backends._selection import select
-from rl_engine.ops import _checks as check
-from rl_engine.ops._compiled_guard import guard
-from rl_engine.ops._small import choose
+from rl_engine.backends.selection import select
+from rl_engine.ops import checks as check
 from rl_engine.ops.actions import native, reference
 from rl_engine.ops.actions.layout import ActionLayout, check_draws, check_policy
+from rl_engine.ops.derivatives import guard
+from rl_engine.ops.dispatch import select_small
 from rl_engine.ops.logprob import LogprobEntropy
 
 
@@ -59,7 +59,7 @@ def prepared_sampler(
 
     It follows changes that are made to `log_std` in place, and may reuse its result's memory.
     """
-    backend = choose("sample_actions", outputs, outputs.dtype)
+    backend = select_small("sample_actions", outputs, outputs.dtype)
     uniform, normal = (
         outputs.new_empty((outputs.shape[0], n)) if n and not deterministic else None
         for n in (layout.discrete, layout.reals)

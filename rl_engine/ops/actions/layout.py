@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from rl_engine.ops import _checks as check
+from rl_engine.ops import checks as check
 
 _UNBOUNDED = 1e30  # Envs often write float32's largest number for "no bound".
 

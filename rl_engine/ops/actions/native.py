@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from rl_engine.ops._native import repeated
 from rl_engine.ops.actions.layout import ActionLayout, bounds
+from rl_engine.ops.native import repeated
 
 
 def prepared(

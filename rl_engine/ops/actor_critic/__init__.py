@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_engine.backends._selection import select
-from rl_engine.ops import _checks as check
-from rl_engine.ops._compiled_guard import guard
-from rl_engine.ops._derivatives import transformed
-from rl_engine.ops._small import choose, traced
+from rl_engine.backends.selection import select
+from rl_engine.ops import checks as check
 from rl_engine.ops.actions.layout import ActionLayout, check_draws, check_policy
 from rl_engine.ops.actor_critic import native, reference
 from rl_engine.ops.actor_critic.terms import STATS, Targets, make_coefficients
+from rl_engine.ops.derivatives import guard, transformed
+from rl_engine.ops.dispatch import select_small, traced
 from rl_engine.ops.losses import PolicyLoss
 
 
@@ -69,7 +68,7 @@ def actor_critic_loss(
     mask = check.flags("mask", mask, rows, device)
 
     dtype = check.result_dtype(outputs, log_std, values)
-    backend = choose("actor_critic_loss", outputs, dtype)
+    backend = select_small("actor_critic_loss", outputs, dtype)
     constants = draws, advantages, old_logprobs, returns, None if value_clip is None else old_values
     flat: list[Any] = [_constant(x, dtype) for x in constants]
     targets = Targets(*flat, mask if mask is None else mask.contiguous())  # type: ignore[call-arg]

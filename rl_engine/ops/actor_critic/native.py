@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_engine.ops._derivatives import backward_is_transformed, differentiable_gradients
-from rl_engine.ops._native import kernels
 from rl_engine.ops.actions.layout import ActionLayout
 from rl_engine.ops.actor_critic import reference
 from rl_engine.ops.actor_critic.terms import STATS, Coefficients, Targets
+from rl_engine.ops.derivatives import backward_is_transformed, differentiable_gradients
+from rl_engine.ops.native import kernels
 
 
 def loss(

@@ -35,7 +35,7 @@ def loss_from_logprobs(
     mask = targets.mask
     advantages = _shown(targets.advantages, mask)
     if c.normalize_advantages:
-        advantages = _standardized(advantages, mask)
+        advantages = standardized(advantages, mask)
 
     terms = -advantages * logprobs
     kl = clipped = value = logprobs.new_zeros(())
@@ -83,7 +83,7 @@ def _surrogate(ratio: Tensor, advantages: Tensor, c: Coefficients) -> tuple[Tens
     return terms, binds
 
 
-def _standardized(advantages: Tensor, mask: Tensor | None) -> Tensor:
+def standardized(advantages: Tensor, mask: Tensor | None) -> Tensor:
     count = advantages.new_full((), advantages.shape[0]) if mask is None else mask.sum()
     # Summed in fp64 where there is one, so that equal advantages give exactly 0.
     wide = advantages if advantages.is_mps else advantages.double()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from rl_engine.ops import _checks as check
+from rl_engine.ops import checks as check
 
 STATS = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction")
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence, Sized
 import torch
 from torch import Tensor
 
-from rl_engine.ops import _checks as check
-from rl_engine.ops._derivatives import has_tangent
-from rl_engine.ops._small import choose
+from rl_engine.ops import checks as check
 from rl_engine.ops.adam import native, reference
-from rl_engine.ops.adam.state import AdamState, Rates
+from rl_engine.ops.adam.reference import AdamState, Rates
+from rl_engine.ops.derivatives import has_tangent
+from rl_engine.ops.dispatch import select_small
 
 
 def adam_step(
@@ -98,7 +98,7 @@ def prepared_adam(
     first = parameters[0]
 
     def is_native() -> bool:
-        return choose("adam_step", first, first.dtype, refusal) == "native"
+        return select_small("adam_step", first, first.dtype, refusal) == "native"
 
     def dispatch(gradients: Sequence[Tensor], rates: Rates) -> Tensor:
         return (native if is_native() else reference).step(parameters, gradients, states, rates)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from rl_engine.ops._native import kernels, repeated
-from rl_engine.ops.adam.state import AdamState, Rates
+from rl_engine.ops.adam.reference import AdamState, Rates
+from rl_engine.ops.native import kernels, repeated
 
 
 def step(

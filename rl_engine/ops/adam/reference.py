@@ -2,12 +2,33 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rl_engine.ops._checks import result_dtype
-from rl_engine.ops.adam.state import AdamState, Rates
+from rl_engine.ops.checks import result_dtype
+
+
+class AdamState(NamedTuple):
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+    step: Tensor
+    """A float32 scalar on the parameter's device: the steps that it has taken."""
+
+    @classmethod
+    def zeros(cls, parameter: Tensor) -> "AdamState":
+        step = parameter.new_zeros((), dtype=torch.float32)
+        return cls(torch.zeros_like(parameter), torch.zeros_like(parameter), step)
+
+
+class Rates(NamedTuple):
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    max_norm: float
 
 
 def total_norm(gradients: Sequence[Tensor]) -> Tensor:

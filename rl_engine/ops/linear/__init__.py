@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_engine.backends._selection import select
-from rl_engine.ops import _checks as check
+from rl_engine.backends.selection import select
+from rl_engine.ops import checks as check
 from rl_engine.ops import losses
-from rl_engine.ops._compiled_guard import guard
-from rl_engine.ops._derivatives import refuse_transforms
+from rl_engine.ops.derivatives import guard, refuse_transforms
 from rl_engine.ops.linear.autograd import Fused, Recomputed, wanted_gradients
 from rl_engine.ops.linear.head import Head
 from rl_engine.ops.linear.vocabulary import Sharded, own_targets

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from rl_engine.ops import losses
-from rl_engine.ops._derivatives import refuse_second_order
-from rl_engine.ops._native import kernels, stream
+from rl_engine.ops.derivatives import refuse_second_order
 from rl_engine.ops.linear import passes
 from rl_engine.ops.linear.head import Head, Wanted
-from rl_engine.ops.logprob.rows import RowStats, Targets, Transform
-from rl_engine.ops.losses.terms import Batch, Objective
+from rl_engine.ops.logprob.rows import LogitTransform, RowStats, TokenTargets
+from rl_engine.ops.losses.terms import LossBatch, LossOptions
+from rl_engine.ops.native import kernels, stream
 
 
 def wanted_gradients(head: Head) -> Wanted:
@@ -46,12 +46,12 @@ class Recomputed(torch.autograd.Function):
         bias: Tensor | None,
         tokens: Tensor,
         mask: Tensor | None,
-        transform: Transform,
+        transform: LogitTransform,
         wanted: Wanted,
         backend: str,
     ) -> tuple[Tensor, Tensor]:
         stats = passes.forward(
-            backend, Head(hidden, weight, bias), Targets(tokens, mask), transform, 0
+            backend, Head(hidden, weight, bias), TokenTargets(tokens, mask), transform, 0
         )
         ctx.save_for_backward(hidden, weight, bias, tokens, mask, *stats)
         ctx.transform, ctx.wanted, ctx.backend = transform, wanted, backend
@@ -63,7 +63,7 @@ class Recomputed(torch.autograd.Function):
         refuse_second_order("linear_logprob_entropy", d_logprobs, d_entropy)
         hidden, weight, bias, tokens, mask, *stats = ctx.saved_tensors
         head = Head(hidden, weight, bias)
-        saved = ctx.wanted, Targets(tokens, mask), ctx.transform, RowStats(*stats)
+        saved = ctx.wanted, TokenTargets(tokens, mask), ctx.transform, RowStats(*stats)
         gradients = passes.backward(ctx.backend, head, *saved, d_logprobs, d_entropy, 0)
         return *narrowed(gradients, head, ctx.wanted), None, None, None, None, None
 
@@ -78,13 +78,13 @@ class Fused(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         tokens: Tensor,
-        transform: Transform,
+        transform: LogitTransform,
         wanted: Wanted,
         backend: str,
-        objective: Objective,
+        objective: LossOptions,
         *fields: Any,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        head, batch = Head(hidden, weight, bias), Batch(*fields)
+        head, batch = Head(hidden, weight, bias), LossBatch(*fields)
         logprobs, entropy, *early = passes.fused(
             backend, head, wanted, tokens, transform, batch, objective
         )
@@ -113,11 +113,11 @@ class Fused(torch.autograd.Function):
             early, ctx.early = ctx.early, None
             backend, transform, rows, objective = ctx.settings
             if early is None:
-                batch = Batch(*saved[1:], *rows)
+                batch = LossBatch(*saved[1:], *rows)
                 early = passes.fused(
                     backend, head, ctx.wanted, saved[0], transform, batch, objective
                 )[2:]
             gradients = [
                 _scaled(backend, x, upstream, like) for x, like in zip(early, head, strict=True)
             ]
-        return *narrowed(gradients, head, ctx.wanted), *[None] * (5 + len(Batch._fields))
+        return *narrowed(gradients, head, ctx.wanted), *[None] * (5 + len(LossBatch._fields))

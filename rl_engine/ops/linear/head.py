@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rl_engine.backends._tracing import constant_when_traced
-from rl_engine.ops import _checks as check
-from rl_engine.ops._rows import Rows, chunks
+from rl_engine.backends.support import constant_when_traced
+from rl_engine.ops import checks as check
+from rl_engine.ops.chunking import Rows, chunks
 
 # A chunk's logits fill about this much, but a chunk keeps enough rows for the products to run at
 # full speed: each one reads the whole weight.

@@ -6,29 +6,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_engine.ops import _checks as check
+from rl_engine.ops import checks as check
 from rl_engine.ops import logprob, losses
-from rl_engine.ops._opaque import opaque
-from rl_engine.ops._rows import pick
+from rl_engine.ops.chunking import pick
+from rl_engine.ops.dispatch import opaque
 from rl_engine.ops.linear.head import Chunk, Head, Products, Wanted, empty_gradients
-from rl_engine.ops.logprob.rows import RowStats, Targets, Transform, empty_stats
-from rl_engine.ops.losses.row_index import RowIndex
-from rl_engine.ops.losses.terms import Batch, Objective
+from rl_engine.ops.logprob.rows import LogitTransform, RowStats, TokenTargets, empty_stats
+from rl_engine.ops.losses.terms import LossBatch, LossOptions, RowIndex
 
 
-def _allocate_stats(head: Head, targets: Targets, *_: Any) -> RowStats:
+def _allocate_stats(head: Head, targets: TokenTargets, *_: Any) -> RowStats:
     return RowStats(*[x.zero_() for x in empty_stats(targets.tokens, check.result_dtype(*head))])
 
 
-def _targets_of(chunk: Chunk, targets: Targets, vocab: int) -> Targets:
+def _targets_of(chunk: Chunk, targets: TokenTargets, vocab: int) -> TokenTargets:
     tokens = targets.tokens[chunk.rows]
     if not check.readable(tokens):  # A bad id must not pass for one of the padding columns.
         tokens = tokens.where(tokens < vocab, -1)
-    return Targets(tokens, pick(targets.mask, chunk.rows))
+    return TokenTargets(tokens, pick(targets.mask, chunk.rows))
 
 
 def _reduce(
-    backend: str, chunk: Chunk, targets: Targets, transform: Transform, stats: RowStats
+    backend: str, chunk: Chunk, targets: TokenTargets, transform: LogitTransform, stats: RowStats
 ) -> RowStats:
     """The chunk's row stats, which are also written to their place in `stats`."""
     part = empty_stats(targets.tokens, chunk.logits.dtype)
@@ -40,7 +39,7 @@ def _reduce(
 
 @opaque("linear_logprob_entropy", _allocate_stats)
 def forward(
-    backend: str, head: Head, targets: Targets, transform: Transform, spare: int
+    backend: str, head: Head, targets: TokenTargets, transform: LogitTransform, spare: int
 ) -> tuple[Tensor, ...]:
     """One product: the row stats of every token. The `spare` next ids are forbidden tokens."""
     stats, products = _allocate_stats(head, targets), Products(head, Wanted(False, False, False))
@@ -55,8 +54,8 @@ def backward(
     backend: str,
     head: Head,
     wanted: Wanted,
-    targets: Targets,
-    transform: Transform,
+    targets: TokenTargets,
+    transform: LogitTransform,
     stats: RowStats,
     d_logprobs: Tensor,
     d_entropy: Tensor,
@@ -78,7 +77,7 @@ def backward(
 
 
 def _allocate_fused(head: Head, wanted: Wanted, tokens: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    return *_allocate_stats(head, Targets(tokens, None))[:2], *empty_gradients(head, wanted)
+    return *_allocate_stats(head, TokenTargets(tokens, None))[:2], *empty_gradients(head, wanted)
 
 
 @opaque("linear_policy_loss", _allocate_fused)
@@ -87,12 +86,12 @@ def fused(
     head: Head,
     wanted: Wanted,
     tokens: Tensor,
-    transform: Transform,
-    batch: Batch,
-    objective: Objective,
+    transform: LogitTransform,
+    batch: LossBatch,
+    objective: LossOptions,
 ) -> tuple[Tensor, ...]:
     """Three products: log-probs, entropies, and the head's gradients of the summed loss."""
-    targets = Targets(tokens, batch.mask)
+    targets = TokenTargets(tokens, batch.mask)
     stats, products = _allocate_stats(head, targets), Products(head, wanted)
     if tokens.numel() == 0:
         return stats.logprobs, stats.entropy, *products.gradients()
@@ -106,7 +105,7 @@ def fused(
             torch.ones_like(advantages) if batch.mask is None else batch.mask.to(advantages.dtype)
         )
         share = rows.spread(1 / rows.sum(kept).clamp(min=1))
-    by_token = Objective(*objective[:-1], sequence_mean=False)
+    by_token = LossOptions(*objective[:-1], sequence_mean=False)
     constants = batch.old_logprobs, advantages.contiguous(), *batch[2:6]
 
     for chunk in products.chunks(batch.mask):
@@ -114,7 +113,7 @@ def fused(
         part = _reduce(backend, chunk, part_targets, transform, stats)
         inputs: list[Any] = [pick(x, chunk.rows) for x in constants] + [None, 0, False]
         _, *upstream = losses.policy_terms(
-            backend, part.logprobs, part.entropy, Batch(*inputs), by_token
+            backend, part.logprobs, part.entropy, LossBatch(*inputs), by_token
         )
         if share is not None:
             upstream = [x * share[chunk.rows] for x in upstream]

@@ -10,16 +10,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rl_engine.ops._derivatives import refuse_second_order
+from rl_engine.ops.derivatives import refuse_second_order
 from rl_engine.ops.linear import passes
 from rl_engine.ops.linear.autograd import narrowed
 from rl_engine.ops.linear.head import Head, Wanted
-from rl_engine.ops.logprob.rows import RowStats, Targets, Transform, make_targets
+from rl_engine.ops.logprob.rows import LogitTransform, RowStats, TokenTargets, make_targets
 
 
 def own_targets(
     tokens: Tensor, mask: Tensor | None, hidden: Tensor, rows: int, group: Any
-) -> Targets:
+) -> TokenTargets:
     """Ids among this rank's `rows`. Another rank's becomes `rows`, and one that none has, -1."""
     if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
         raise TypeError(f"group must be a process group that has this rank; got {group!r}")
@@ -28,7 +28,7 @@ def own_targets(
     tokens, mask = make_targets(tokens, mask, hidden, int(vocab) if vocab.is_cpu else 2**62)
     own = tokens - sizes[: group.rank()].sum()
     own = own.where((own >= 0) & (own < rows), rows)
-    return Targets(own.where((tokens >= 0) & (tokens < vocab), -1), mask)
+    return TokenTargets(own.where((tokens >= 0) & (tokens < vocab), -1), mask)
 
 
 class Sharded(torch.autograd.Function):
@@ -42,12 +42,12 @@ class Sharded(torch.autograd.Function):
         bias: Tensor | None,
         tokens: Tensor,
         mask: Tensor | None,
-        transform: Transform,
+        transform: LogitTransform,
         wanted: Wanted,
         backend: str,
         group: Any,
     ) -> tuple[Tensor, Tensor]:
-        head, targets = Head(hidden, weight, bias), Targets(tokens, mask)
+        head, targets = Head(hidden, weight, bias), TokenTargets(tokens, mask)
         own = RowStats(*passes.forward(backend, head, targets, transform, 1))
         if bias is not None:  # The kernels give NaN where every token is forbidden.
             own.peak.masked_fill_(bias.isneginf().all(), -torch.inf)
@@ -64,14 +64,14 @@ class Sharded(torch.autograd.Function):
         refuse_second_order("linear_logprob_entropy", d_logprobs, d_entropy)
         hidden, weight, bias, tokens, mask, *stats = ctx.saved_tensors
         head = Head(hidden, weight, bias)
-        saved = ctx.wanted, Targets(tokens, mask), ctx.transform, RowStats(*stats)
+        saved = ctx.wanted, TokenTargets(tokens, mask), ctx.transform, RowStats(*stats)
         gradients = passes.backward(ctx.backend, head, *saved, d_logprobs, d_entropy, 1)
         if ctx.wanted.hidden:
             dist.all_reduce(gradients[0], group=ctx.group)  # while it is still in fp32
         return *narrowed(gradients, head, ctx.wanted), *[None] * 6
 
 
-def _combined(parts: RowStats, transform: Transform) -> RowStats:
+def _combined(parts: RowStats, transform: LogitTransform) -> RowStats:
     """Those of the whole rows, from each rank's `[R, N]`."""
     absent = parts.peak == -torch.inf  # all of that rank's tokens are forbidden
     peak = parts.peak.amax(0)

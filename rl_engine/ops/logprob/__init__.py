@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rl_engine.backends._selection import select
-from rl_engine.ops import _checks as check
-from rl_engine.ops._compiled_guard import guard
-from rl_engine.ops._derivatives import (
+from rl_engine.backends.selection import select
+from rl_engine.ops import checks as check
+from rl_engine.ops.derivatives import (
     backward_is_transformed,
     differentiable_gradients,
+    guard,
     transformed,
 )
-from rl_engine.ops._opaque import load, opaque
+from rl_engine.ops.dispatch import load, opaque
 from rl_engine.ops.logprob import reference
 from rl_engine.ops.logprob.rows import (
+    LogitTransform,
     RowStats,
-    Targets,
-    Transform,
+    TokenTargets,
     empty_stats,
     make_targets,
     make_transform,
@@ -75,13 +75,13 @@ def kernels(backend: str) -> ModuleType:
     return reference if backend == "torch" else load(__name__, backend)
 
 
-def _allocate_stats(logits: Tensor, targets: Targets, *_: Any) -> RowStats:
+def _allocate_stats(logits: Tensor, targets: TokenTargets, *_: Any) -> RowStats:
     return empty_stats(targets.tokens, check.result_dtype(logits))
 
 
 @opaque("logprob_entropy", _allocate_stats)
 def _forward(
-    backend: str, logits: Tensor, targets: Targets, transform: Transform
+    backend: str, logits: Tensor, targets: TokenTargets, transform: LogitTransform
 ) -> tuple[Tensor, ...]:
     stats = _allocate_stats(logits, targets)
     kernels(backend).forward(logits, targets, transform, stats)
@@ -96,8 +96,8 @@ def _allocate_gradient(logits: Tensor, *_: Any) -> tuple[Tensor]:
 def _backward(
     backend: str,
     logits: Tensor,
-    targets: Targets,
-    transform: Transform,
+    targets: TokenTargets,
+    transform: LogitTransform,
     stats: RowStats,
     d_logprobs: Tensor,
     d_entropy: Tensor,
@@ -115,10 +115,10 @@ class _LogprobEntropy(torch.autograd.Function):
         logits: Tensor,
         tokens: Tensor,
         mask: Tensor | None,
-        transform: Transform,
+        transform: LogitTransform,
         backend: str,
     ) -> tuple[Tensor, Tensor]:
-        stats = _forward(backend, logits, Targets(tokens, mask), transform)
+        stats = _forward(backend, logits, TokenTargets(tokens, mask), transform)
         ctx.save_for_backward(logits, tokens, mask, *stats)
         ctx.transform, ctx.backend = transform, backend
         # Copies, so that the caller may change the results in place.
@@ -127,7 +127,7 @@ class _LogprobEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor) -> tuple[Tensor | None, ...]:
         logits, tokens, mask, *stats = ctx.saved_tensors
-        targets, upstream = Targets(tokens, mask), (d_logprobs, d_entropy)
+        targets, upstream = TokenTargets(tokens, mask), (d_logprobs, d_entropy)
         if backward_is_transformed(*upstream):
             define = partial(reference.differentiable, targets=targets, transform=ctx.transform)
             return *differentiable_gradients(define, [logits], upstream), None, None, None, None

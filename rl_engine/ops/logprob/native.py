@@ -2,18 +2,20 @@
 
 from torch import Tensor
 
-from rl_engine.ops._native import kernels, stream
-from rl_engine.ops.logprob.rows import RowStats, Targets, Transform
+from rl_engine.ops.logprob.rows import LogitTransform, RowStats, TokenTargets
+from rl_engine.ops.native import kernels, stream
 
 
-def forward(logits: Tensor, targets: Targets, transform: Transform, out: RowStats) -> None:
+def forward(
+    logits: Tensor, targets: TokenTargets, transform: LogitTransform, out: RowStats
+) -> None:
     kernels.logprob_forward_kernel.default(logits, *targets, *transform, *out, stream(logits))
 
 
 def backward(
     logits: Tensor,
-    targets: Targets,
-    transform: Transform,
+    targets: TokenTargets,
+    transform: LogitTransform,
     stats: RowStats,
     d_logprobs: Tensor,
     d_entropy: Tensor,

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from rl_engine.ops import _checks as check
-from rl_engine.ops._rows import elementwise_chunks, take
-from rl_engine.ops.logprob.rows import RowStats, Targets, Transform
+from rl_engine.ops import checks as check
+from rl_engine.ops.chunking import elementwise_chunks, take
+from rl_engine.ops.logprob.rows import LogitTransform, RowStats, TokenTargets
 
 # exp() of this is 0 in every dtype, so a forbidden token adds 0 * finite rather than 0 * inf.
 _FLOOR = -1e4
@@ -21,7 +21,9 @@ def _valid(tokens: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
     return safe[:, None], safe == tokens
 
 
-def differentiable(logits: Tensor, targets: Targets, transform: Transform) -> tuple[Tensor, Tensor]:
+def differentiable(
+    logits: Tensor, targets: TokenTargets, transform: LogitTransform
+) -> tuple[Tensor, Tensor]:
     """The log-probs and entropies in ops that torch can differentiate in any mode, to any order."""
     shape, vocab = logits.shape[:-1], logits.shape[-1]
     tokens, in_range = _valid(targets.tokens, vocab)
@@ -44,7 +46,9 @@ def differentiable(logits: Tensor, targets: Targets, transform: Transform) -> tu
     return logprobs.view(shape), entropy.view(shape)
 
 
-def forward(logits: Tensor, targets: Targets, transform: Transform, out: RowStats) -> None:
+def forward(
+    logits: Tensor, targets: TokenTargets, transform: LogitTransform, out: RowStats
+) -> None:
     tokens, in_range = _valid(targets.tokens, logits.shape[-1])
     for rows in elementwise_chunks(logits, targets.mask):
         y = _capped(take(logits, rows).to(out.peak.dtype), transform.squash)
@@ -65,8 +69,8 @@ def forward(logits: Tensor, targets: Targets, transform: Transform, out: RowStat
 
 def backward(
     logits: Tensor,
-    targets: Targets,
-    transform: Transform,
+    targets: TokenTargets,
+    transform: LogitTransform,
     stats: RowStats,
     d_logprobs: Tensor,
     d_entropy: Tensor,

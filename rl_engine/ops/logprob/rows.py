@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rl_engine.ops import _checks as check
+from rl_engine.ops import checks as check
 
 
-class Transform(NamedTuple):
+class LogitTransform(NamedTuple):
     """`z = gain * x`, or `z = gain * tanh(squash * x)` when `squash` is not 0."""
 
     gain: float
@@ -25,25 +25,25 @@ def bounded(gain: float) -> float:
     return min(max(gain, 1e-30), 1e38)
 
 
-def make_transform(temperature: float, scale: float, softcap: float | None) -> Transform:
+def make_transform(temperature: float, scale: float, softcap: float | None) -> LogitTransform:
     temperature = check.number("temperature", temperature, 0.0, above=True)
     scale = check.number("scale", scale, 0.0, above=True)
     if softcap is None:
-        return Transform(bounded(scale / temperature), 0.0)
+        return LogitTransform(bounded(scale / temperature), 0.0)
     softcap = check.number("softcap", softcap, 0.0, above=True)
-    return Transform(bounded(softcap / temperature), scale / softcap)
+    return LogitTransform(bounded(softcap / temperature), scale / softcap)
 
 
-class Targets(NamedTuple):
+class TokenTargets(NamedTuple):
     tokens: Tensor
     mask: Tensor | None
 
 
-def make_targets(tokens: Tensor, mask: Tensor | None, rows: Tensor, vocab: int) -> Targets:
+def make_targets(tokens: Tensor, mask: Tensor | None, rows: Tensor, vocab: int) -> TokenTargets:
     """Checks `tokens` and `mask` against the leading dimensions of `rows`."""
     mask = check.flags("mask", mask, rows.shape[:-1], rows.device)
     tokens = check.tokens(tokens, rows.shape[:-1], rows.device, vocab, mask)
-    return Targets(tokens.view(-1), None if mask is None else mask.contiguous().view(-1))
+    return TokenTargets(tokens.view(-1), None if mask is None else mask.contiguous().view(-1))
 
 
 class RowStats(NamedTuple):

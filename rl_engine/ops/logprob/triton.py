@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rl_engine.ops._triton import INF, LN2, LOG2E, LOWEST, ceil_div, launch, tanh
-from rl_engine.ops.logprob.rows import RowStats, Targets, Transform
+from rl_engine.ops.logprob.rows import LogitTransform, RowStats, TokenTargets
+from rl_engine.ops.triton import INF, LN2, LOG2E, LOWEST, ceil_div, launch, tanh
 
 # Chosen by the vocabulary alone, so that a row's result does not depend on its batch. LANES should
 # give each thread 16 bytes, and DEPTH is how many such loads it makes at a time.
@@ -53,7 +53,9 @@ def size_class(logits: Tensor) -> str:
     return "small" if logits.shape[-1] <= SMALL_VOCAB else "large"
 
 
-def forward(logits: Tensor, targets: Targets, transform: Transform, out: RowStats) -> None:
+def forward(
+    logits: Tensor, targets: TokenTargets, transform: LogitTransform, out: RowStats
+) -> None:
     args = describe(logits), *targets, transform.gain, transform.squash or None, *out
     launch(_forward, (out.peak.numel(),), logits.device, *args, **FORWARD[size_class(logits)])
 
@@ -66,8 +68,8 @@ def normalizers(logits: Tensor, gain: float, peak: Tensor, log_sum: Tensor) -> N
 
 def backward(
     logits: Tensor,
-    targets: Targets,
-    transform: Transform,
+    targets: TokenTargets,
+    transform: LogitTransform,
     stats: RowStats,
     d_logprobs: Tensor,
     d_entropy: Tensor,

@@ -6,16 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rl_engine.backends._selection import select
-from rl_engine.ops import _checks as check
-from rl_engine.ops._compiled_guard import guard
-from rl_engine.ops._derivatives import refuse_second_order, refuse_transforms
-from rl_engine.ops._opaque import load, opaque
+from rl_engine.backends.selection import select
+from rl_engine.ops import checks as check
+from rl_engine.ops.derivatives import guard, refuse_second_order, refuse_transforms
+from rl_engine.ops.dispatch import load, opaque
 from rl_engine.ops.losses import reference
 from rl_engine.ops.losses.terms import (
     SUMS,
-    Batch,
-    Objective,
+    LossBatch,
+    LossOptions,
     check_normalizer,
     loss_dtype,
     make_batch,
@@ -91,8 +90,8 @@ def run(
     backend: str,
     logprobs: Tensor,
     entropy: Tensor | None,
-    batch: Batch,
-    objective: Objective,
+    batch: LossBatch,
+    objective: LossOptions,
     normalizer: float | Tensor | None,
 ) -> PolicyLoss:
     """`policy_loss` on checked inputs."""
@@ -102,7 +101,7 @@ def run(
 
 
 def finish(
-    total: Tensor, sums: Tensor, objective: Objective, normalizer: float | Tensor | None
+    total: Tensor, sums: Tensor, objective: LossOptions, normalizer: float | Tensor | None
 ) -> PolicyLoss:
     """Divides the summed loss and stats by their counts."""
     counts = sums[1:3].clamp(min=1)
@@ -128,7 +127,7 @@ def _allocate(logprobs: Tensor, entropy: Tensor | None, *_: Any) -> tuple[Tensor
 
 @opaque("policy_terms", _allocate)
 def policy_terms(
-    backend: str, logprobs: Tensor, entropy: Tensor | None, batch: Batch, objective: Objective
+    backend: str, logprobs: Tensor, entropy: Tensor | None, batch: LossBatch, objective: LossOptions
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The sums, and the flat derivatives of the summed loss by `logprobs` and by `entropy`."""
     out = _allocate(logprobs, entropy)
@@ -144,10 +143,10 @@ class _Terms(torch.autograd.Function):
         logprobs: Tensor,
         entropy: Tensor | None,
         backend: str,
-        objective: Objective,
+        objective: LossOptions,
         *batch: Any,
     ) -> tuple[Tensor, Tensor]:
-        sums, *derivatives = policy_terms(backend, logprobs, entropy, Batch(*batch), objective)
+        sums, *derivatives = policy_terms(backend, logprobs, entropy, LossBatch(*batch), objective)
         ctx.save_for_backward(*derivatives)
         ctx.shape, ctx.has_entropy = logprobs.shape, entropy is not None
         ctx.mark_non_differentiable(sums)
@@ -158,4 +157,8 @@ class _Terms(torch.autograd.Function):
         refuse_second_order("policy_loss", upstream)
         d_logprobs, d_entropy = ctx.saved_tensors
         d_entropy = d_entropy.view(ctx.shape) * upstream if ctx.has_entropy else None
-        return d_logprobs.view(ctx.shape) * upstream, d_entropy, *[None] * (2 + len(Batch._fields))
+        return (
+            d_logprobs.view(ctx.shape) * upstream,
+            d_entropy,
+            *[None] * (2 + len(LossBatch._fields)),
+        )

@@ -2,15 +2,15 @@
 
 from torch import Tensor
 
-from rl_engine.ops._native import kernels, stream
-from rl_engine.ops.losses.terms import Batch, Objective
+from rl_engine.ops.losses.terms import LossBatch, LossOptions
+from rl_engine.ops.native import kernels, stream
 
 
 def terms(
     logprobs: Tensor,
     entropy: Tensor | None,
-    batch: Batch,
-    objective: Objective,
+    batch: LossBatch,
+    objective: LossOptions,
     sums: Tensor,
     d_logprobs: Tensor,
     d_entropy: Tensor,

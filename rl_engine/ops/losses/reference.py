@@ -3,15 +3,21 @@
 import torch
 from torch import Tensor
 
-from rl_engine.ops.losses.row_index import RowIndex
-from rl_engine.ops.losses.terms import KL_ESTIMATORS, MAX_LOG_RATIO, OBJECTIVES, Batch, Objective
+from rl_engine.ops.losses.terms import (
+    KL_ESTIMATORS,
+    MAX_LOG_RATIO,
+    OBJECTIVES,
+    LossBatch,
+    LossOptions,
+    RowIndex,
+)
 
 
 def terms(
     logprobs: Tensor,
     entropy: Tensor | None,
-    batch: Batch,
-    objective: Objective,
+    batch: LossBatch,
+    objective: LossOptions,
     sums: Tensor,
     d_logprobs: Tensor,
     d_entropy: Tensor,
@@ -82,7 +88,7 @@ def _clamped(log_ratio: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO), ~(log_ratio.abs() > MAX_LOG_RATIO)
 
 
-def _kl(difference: Tensor, mask: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
+def _kl(difference: Tensor, mask: Tensor, objective: LossOptions) -> tuple[Tensor, Tensor]:
     d, free = _clamped(difference, mask)
     estimator = KL_ESTIMATORS[objective.kl_kind]
     if estimator == "k1":
@@ -94,7 +100,7 @@ def _kl(difference: Tensor, mask: Tensor, objective: Objective) -> tuple[Tensor,
 
 
 def _correction(
-    logprobs: Tensor, batch: Batch, objective: Objective, mask: Tensor, rows: RowIndex
+    logprobs: Tensor, batch: LossBatch, objective: LossOptions, mask: Tensor, rows: RowIndex
 ) -> Tensor | None:
     if batch.sampler_logprobs is None:
         return None

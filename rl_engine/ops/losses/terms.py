@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rl_engine.ops import _checks as check
-from rl_engine.ops.losses.row_index import RowIndex
+from rl_engine.ops import checks as check
+from rl_engine.ops.upload import upload
 
 # The kernels know each choice by its position here.
 OBJECTIVES = ("clip", "gspo", "cispo")
@@ -20,7 +20,26 @@ MAX_LOG_RATIO = 20.0
 SUMS = ("loss", "tokens", "rows", "clip_fraction", "approx_kl", "kl")
 
 
-class Batch(NamedTuple):
+class RowIndex:
+    """The rows of `like` `[N]`: those that `offsets` mark, or else equal ones of `length`."""
+
+    def __init__(self, offsets: Tensor | None, length: int, like: Tensor) -> None:
+        self.length, self.tokens = length, like.numel()
+        self.lengths = None if offsets is None else upload(offsets.diff(), like.device)
+
+    def sum(self, x: Tensor) -> Tensor:
+        if self.lengths is None:
+            return x.view(-1, self.length).sum(1)
+        # Unlike a scatter, this adds in the same order on every run.
+        return torch.segment_reduce(x, "sum", lengths=self.lengths, unsafe=True, initial=0.0)
+
+    def spread(self, x: Tensor) -> Tensor:
+        if self.lengths is None:
+            return x[:, None].expand(-1, self.length).reshape(-1)
+        return x.repeat_interleave(self.lengths, output_size=self.tokens)
+
+
+class LossBatch(NamedTuple):
     """The constants of a loss. Tensors are flat and contiguous, one value a token."""
 
     old_logprobs: Tensor | None
@@ -34,7 +53,7 @@ class Batch(NamedTuple):
     row_advantages: bool
 
 
-class Objective(NamedTuple):
+class LossOptions(NamedTuple):
     kind: int
     ratio_low: float
     ratio_high: float
@@ -62,7 +81,7 @@ def make_objective(
     correction: str,
     correction_bounds: tuple[float, float],
     reduction: str,
-) -> Objective:
+) -> LossOptions:
     check.one_of("objective", objective, OBJECTIVES)
     check.one_of("kl", kl, KL_ESTIMATORS)
     check.one_of("correction", correction, CORRECTIONS)
@@ -70,7 +89,7 @@ def make_objective(
     if not isinstance(correction_bounds, (tuple, list)) or len(correction_bounds) != 2:
         raise ValueError(f"correction_bounds must be (low, high); got {correction_bounds!r}")
     low = check.number("correction_bounds[0]", correction_bounds[0], 0.0)
-    return Objective(
+    return LossOptions(
         kind=OBJECTIVES.index(objective),
         ratio_low=1 - check.number("clip_low", clip_low, 0.0, finite=False),
         ratio_high=1 + check.number("clip_high", clip_high, 0.0, finite=False),
@@ -91,7 +110,7 @@ def make_objective(
     )
 
 
-def whole_row_option(objective: Objective, sampler_logprobs: Tensor | None) -> str | None:
+def whole_row_option(objective: LossOptions, sampler_logprobs: Tensor | None) -> str | None:
     """The option, if any, that makes a token's gradient depend on its row's other log-probs."""
     if OBJECTIVES[objective.kind] == "gspo":
         return "objective 'gspo'"
@@ -103,7 +122,7 @@ def whole_row_option(objective: Objective, sampler_logprobs: Tensor | None) -> s
 def make_batch(
     like: Tensor,
     dtype: torch.dtype,
-    objective: Objective,
+    objective: LossOptions,
     old_logprobs: Tensor | None,
     advantages: Tensor,
     ref_logprobs: Tensor | None,
@@ -111,7 +130,7 @@ def make_batch(
     sampler_logprobs: Tensor | None,
     mask: Tensor | None,
     offsets: Tensor | None,
-) -> Batch:
+) -> LossBatch:
     """Checks the inputs against `like`, which is `[B, T]` or `[N]`, and flattens them."""
     shape, device = like.shape, like.device
 
@@ -147,7 +166,7 @@ def make_batch(
         weights = RowIndex(offsets, row_length, like).spread(weights.flatten()).view(shape)
     row_advantages = by_row("advantages", advantages)
     mask = check.flags("mask", mask, shape, device)
-    return Batch(
+    return LossBatch(
         flat("old_logprobs", old_logprobs),
         advantages.detach().to(dtype).contiguous().view(-1),
         flat("ref_logprobs", ref_logprobs),
@@ -165,7 +184,7 @@ def loss_dtype(*tensors: object) -> torch.dtype:
     return check.result_dtype(*[x for x in tensors if isinstance(x, Tensor)])
 
 
-def check_normalizer(normalizer: float | Tensor | None, like: Tensor, batch: Batch) -> None:
+def check_normalizer(normalizer: float | Tensor | None, like: Tensor, batch: LossBatch) -> None:
     if normalizer is None:
         return
     if isinstance(normalizer, Tensor):

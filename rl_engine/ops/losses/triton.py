@@ -7,17 +7,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rl_engine.ops._triton import ceil_div, clamp, expm1, launch
-from rl_engine.ops._upload import upload
 from rl_engine.ops.losses.terms import (
     KL_ESTIMATORS,
     MAX_LOG_RATIO,
     OBJECTIVES,
     SUMS,
-    Batch,
-    Objective,
+    LossBatch,
+    LossOptions,
     whole_row_option,
 )
+from rl_engine.ops.triton import ceil_div, clamp, expm1, launch
+from rl_engine.ops.upload import upload
 
 CONFIG = {"LANES": 512, "num_warps": 8}
 PIECE = 1024  # tokens to a program, when no option needs the rows
@@ -51,8 +51,8 @@ class Choices(NamedTuple):
 def terms(
     logprobs: Tensor,
     entropy: Tensor | None,
-    batch: Batch,
-    objective: Objective,
+    batch: LossBatch,
+    objective: LossOptions,
     sums: Tensor,
     d_logprobs: Tensor,
     d_entropy: Tensor,

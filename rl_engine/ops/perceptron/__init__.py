@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from rl_engine.ops import _checks as check
-from rl_engine.ops._compiled_guard import guard
-from rl_engine.ops._small import choose
+from rl_engine.ops import checks as check
+from rl_engine.ops.derivatives import guard
+from rl_engine.ops.dispatch import select_small
 from rl_engine.ops.perceptron import native, reference
 
 _LARGEST_LAYER = 512 * 512  # Beyond this a weight leaves the cache, and a BLAS blocks it better.
@@ -82,7 +82,7 @@ def select_mlp(
             refusal = f"takes layers of 1 to {_LARGEST_LAYER} weights"
         parameters += weight, bias
         inputs = outputs
-    return choose("mlp", x, dtype, refusal), parameters
+    return select_small("mlp", x, dtype, refusal), parameters
 
 
 def _mismatch(layer: int, weight: Tensor, bias: Tensor, inputs: int, x: Tensor) -> Exception:

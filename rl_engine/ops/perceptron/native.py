@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_engine.ops._derivatives import backward_is_transformed, differentiable_gradients
-from rl_engine.ops._native import kernels, repeated
+from rl_engine.ops.derivatives import backward_is_transformed, differentiable_gradients
+from rl_engine.ops.native import kernels, repeated
 from rl_engine.ops.perceptron import reference
 
 _CODES = {name: code for code, name in enumerate(reference.ACTIVATIONS)}

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rl_engine.backends._selection import select
-from rl_engine.ops import _checks as check
-from rl_engine.ops._opaque import load, opaque
+from rl_engine.backends.selection import select
+from rl_engine.ops import checks as check
+from rl_engine.ops.dispatch import load, opaque
 from rl_engine.ops.logprob import too_deep
 from rl_engine.ops.logprob.rows import bounded
 from rl_engine.ops.sampling import reference
-from rl_engine.ops.sampling.filters import Filters
+from rl_engine.ops.sampling.reference import Filters
 
 BACKENDS = ("native", "triton", "torch")
 

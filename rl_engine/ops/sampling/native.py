@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from rl_engine.ops._native import kernels, stream
-from rl_engine.ops.sampling.filters import Filters
+from rl_engine.ops.native import kernels, stream
+from rl_engine.ops.sampling.reference import Filters
 
 
 def sample(

@@ -1,13 +1,22 @@
 """The PyTorch path, which defines the op: filter, then invert the CDF in token order."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from rl_engine.ops import _checks as check
-from rl_engine.ops._rows import elementwise_chunks, take
+from rl_engine.ops import checks as check
+from rl_engine.ops.chunking import elementwise_chunks, take
 from rl_engine.ops.logprob import reference as logprob
-from rl_engine.ops.logprob.rows import Targets, Transform, empty_stats
-from rl_engine.ops.sampling.filters import Filters
+from rl_engine.ops.logprob.rows import LogitTransform, TokenTargets, empty_stats
+
+
+class Filters(NamedTuple):
+    gain: float  # 1 / temperature, or 1 when greedy
+    greedy: bool
+    top_k: int  # 0 keeps all
+    top_p: float
+    min_p: float
 
 
 def sample(
@@ -17,7 +26,7 @@ def sample(
         x = take(logits, rows).to(logprobs.dtype)
         tokens[rows] = x.argmax(1) if filters.greedy else _draw(x, uniforms[rows], filters)
     stats = empty_stats(tokens, check.result_dtype(logits))
-    logprob.forward(logits, Targets(tokens, None), Transform(filters.gain, 0.0), stats)
+    logprob.forward(logits, TokenTargets(tokens, None), LogitTransform(filters.gain, 0.0), stats)
     logprobs.copy_(stats.logprobs)
 
 

@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rl_engine.ops._triton import INF, LOG2E, LOWEST, launch
 from rl_engine.ops.logprob.triton import (
     describe,
     log_probability,
@@ -16,7 +15,8 @@ from rl_engine.ops.logprob.triton import (
     row_start,
     size_class,
 )
-from rl_engine.ops.sampling.filters import Filters
+from rl_engine.ops.sampling.reference import Filters
+from rl_engine.ops.triton import INF, LOG2E, LOWEST, launch
 
 # A pass over the row narrows a cut-off PIVOTS times, and has STAGES steps of LANES in flight.
 CONFIGS = {

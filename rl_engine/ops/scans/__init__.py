@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rl_engine.backends._selection import select
-from rl_engine.ops import _checks as check
-from rl_engine.ops._derivatives import transformed
-from rl_engine.ops._opaque import load, opaque
+from rl_engine.backends.selection import select
+from rl_engine.ops import checks as check
+from rl_engine.ops.derivatives import transformed
+from rl_engine.ops.dispatch import load, opaque
 from rl_engine.ops.scans import reference
-from rl_engine.ops.scans.steps import Steps, Trace
+from rl_engine.ops.scans.reference import Steps, Trace
 
 BACKENDS = ("native", "triton", "torch")
 

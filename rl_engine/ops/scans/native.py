@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from rl_engine.ops._native import kernels, stream
-from rl_engine.ops.scans.steps import Steps, Trace
+from rl_engine.ops.native import kernels, stream
+from rl_engine.ops.scans.reference import Steps, Trace
 
 
 def scan(steps: Steps, trace: Trace, advantages: Tensor, returns: Tensor) -> None:

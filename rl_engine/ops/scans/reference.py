@@ -1,9 +1,30 @@
 """The PyTorch path, which defines the scans. It takes log T passes rather than T Python steps."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from rl_engine.ops.scans.steps import Steps, Trace
+
+class Steps(NamedTuple):
+    """Two-dimensional tensors of one shape and any strides. `log_ratios` selects V-trace."""
+
+    rewards: Tensor
+    values: Tensor
+    next_values: Tensor | None
+    discounts: Tensor | None
+    log_ratios: Tensor | None
+    terminated: Tensor | None
+    truncated: Tensor | None
+    mask: Tensor | None
+
+
+class Trace(NamedTuple):
+    dim: int  # time: 0 or 1
+    gamma: float  # unused when there are per-step discounts
+    lam: float
+    rho_clip: float
+    c_clip: float
 
 
 def scan(steps: Steps, trace: Trace, advantages: Tensor, returns: Tensor) -> None:

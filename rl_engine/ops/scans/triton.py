@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rl_engine.ops._triton import ceil_div, launch
-from rl_engine.ops.scans.steps import Steps, Trace
+from rl_engine.ops.scans.reference import Steps, Trace
+from rl_engine.ops.triton import ceil_div, launch
 
 # Tiles of LANES series by STEPS steps, by which of the two is adjacent in memory. STEPS alone sets
 # the order of the additions, so a series' result depends on neither its batch nor its layout.

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_engine.backends._selection import select
-from rl_engine.backends._support import is_hopper
-from rl_engine.ops import _checks as check
-from rl_engine.ops._compiled_guard import guard
-from rl_engine.ops._derivatives import refuse_second_order, refuse_transforms, transformed
-from rl_engine.ops._opaque import load, opaque
+from rl_engine.backends.selection import select
+from rl_engine.backends.support import is_hopper
+from rl_engine.ops import checks as check
+from rl_engine.ops.derivatives import guard, refuse_second_order, refuse_transforms, transformed
+from rl_engine.ops.dispatch import load, opaque
 from rl_engine.ops.tree_attention import limits, reference
 from rl_engine.ops.tree_attention.tree import Heads, Scoring, tree_of
 

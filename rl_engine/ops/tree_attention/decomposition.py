@@ -14,12 +14,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rl_engine.ops.tree_attention.tree import Scoring, Segment, Tree
+from rl_engine.ops.tree_attention.tree import Scoring, SegmentTree, TreeSegment
 
 Rows = slice | Tensor
 
 
-class Call(NamedTuple):
+class LibraryCall(NamedTuple):
     queries: Rows
     keys: Rows
     lengths: list[tuple[int, int]]  # the queries and keys of each sequence
@@ -34,14 +34,14 @@ class Call(NamedTuple):
 class _Side:
     """The queries or the keys of one call: for each sequence, the segments that it joins."""
 
-    def __init__(self, sequences: Sequence[Sequence[Segment]]) -> None:
+    def __init__(self, sequences: Sequence[Sequence[TreeSegment]]) -> None:
         self.lengths = [sum(s.end - s.start for s in sequence) for sequence in sequences]
         self.longest = max(self.lengths)
         self._segments = segments = [s for sequence in sequences for s in sequence]
         adjacent = all(a.end == b.start for a, b in pairwise(segments))
         self._view = slice(segments[0].start, segments[-1].end) if adjacent else None
 
-    def on(self, device: torch.device, tree: Tree, name: object) -> tuple[Rows, Tensor]:
+    def on(self, device: torch.device, tree: SegmentTree, name: object) -> tuple[Rows, Tensor]:
         bounds, *index = tree.cached(name, device, self._tables)
         return self._view or index[0], bounds
 
@@ -54,9 +54,9 @@ class _Side:
 
 
 @functools.lru_cache(maxsize=16)
-def _plan(tree: Tree) -> list[tuple[_Side, _Side, list[tuple[int, int]]]]:
+def _plan(tree: SegmentTree) -> list[tuple[_Side, _Side, list[tuple[int, int]]]]:
     filled = [s for s in tree.segments if s.end > s.start]
-    levels: dict[int, dict[Segment, list[Segment]]] = defaultdict(lambda: defaultdict(list))
+    levels: dict[int, dict[TreeSegment, list[TreeSegment]]] = defaultdict(lambda: defaultdict(list))
     for segment in filled:
         _, *ancestors = (s for s in tree.path(segment) if s.end > s.start)
         for depth, ancestor in enumerate(reversed(ancestors)):
@@ -67,7 +67,9 @@ def _plan(tree: Tree) -> list[tuple[_Side, _Side, list[tuple[int, int]]]]:
     return [(q, k, list(zip(q.lengths, k.lengths, strict=True))) for q, k in sides]
 
 
-def calls(tree: Tree, causal: bool, scoring: Scoring, device: torch.device) -> list[Call]:
+def calls(
+    tree: SegmentTree, causal: bool, scoring: Scoring, device: torch.device
+) -> list[LibraryCall]:
     """For a tree with tokens, and a window of at least its `longest_shared_path`."""
     result = []
     for i, (q, k, lengths) in enumerate(_plan(tree)):
@@ -76,13 +78,15 @@ def calls(tree: Tree, causal: bool, scoring: Scoring, device: torch.device) -> l
         # Told of single queries, FlashAttention decodes, and lays out the log-sum-exp otherwise.
         longest = max(q.longest, 2), k.longest
         bounds = q_bounds, k_bounds
-        result.append(Call(queries, keys, lengths, bounds, longest, scoring.scale, scoring.softcap))
+        result.append(
+            LibraryCall(queries, keys, lengths, bounds, longest, scoring.scale, scoring.softcap)
+        )
     lookback = scoring.window - 1 if scoring.window < result[0].longest[1] else -1
     return [result[0]._replace(causal=causal, lookback=lookback), *result[1:]]
 
 
 @functools.lru_cache(maxsize=16)
-def longest_shared_path(tree: Tree) -> int:
+def longest_shared_path(tree: SegmentTree) -> int:
     """The smallest window that hides no ancestor's key from any query."""
     shared = (s for s in tree.segments if s.position and s.end > s.start)
     return max((s.position + s.end - s.start for s in shared), default=0)

@@ -10,12 +10,12 @@ import torch
 from flash_attn import flash_attn_interface as interface
 from torch import Tensor
 
-from rl_engine.ops.tree_attention.decomposition import Call
+from rl_engine.ops.tree_attention.decomposition import LibraryCall
 from rl_engine.ops.tree_attention.merging import Library
 from rl_engine.ops.tree_attention.tree import Heads
 
 
-def _settings(call: Call) -> dict[str, Any]:
+def _settings(call: LibraryCall) -> dict[str, Any]:
     return {
         "cu_seqlens_q": call.bounds[0],
         "cu_seqlens_k": call.bounds[1],
@@ -31,12 +31,14 @@ def _settings(call: Call) -> dict[str, Any]:
     }
 
 
-def _attend(heads: Heads, call: Call) -> tuple[Tensor, Tensor]:
+def _attend(heads: Heads, call: LibraryCall) -> tuple[Tensor, Tensor]:
     out, log_sum, *_ = interface._flash_attn_varlen_forward(*heads, **_settings(call))
     return out, log_sum
 
 
-def _differentiate(heads: Heads, call: Call, out: Tensor, log_sum: Tensor, d_out: Tensor) -> Heads:
+def _differentiate(
+    heads: Heads, call: LibraryCall, out: Tensor, log_sum: Tensor, d_out: Tensor
+) -> Heads:
     gradients = Heads(*[x.new_empty(x.shape) for x in heads])
     interface._flash_attn_varlen_backward(
         d_out,

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from rl_engine.backends import _support
-from rl_engine.backends._selection import Refusals
+from rl_engine.backends import support
+from rl_engine.backends.selection import Refusals
 from rl_engine.ops.tree_attention.decomposition import longest_shared_path
-from rl_engine.ops.tree_attention.tree import Scoring, Tree
+from rl_engine.ops.tree_attention.tree import Scoring, SegmentTree
 
 _MAX_SEGMENTS = 65_535  # The libraries give each sequence a row of their launch grid.
 
@@ -16,7 +16,7 @@ def of_heads(q: Tensor) -> Refusals:
     if q.shape[2] > 256:
         reason = "takes heads of at most 256 elements"
         refusals += (("flash_attn", reason), ("sdpa", reason), ("triton", reason))
-    elif q.is_cuda and _support.is_before_ampere(q.device):  # Its tiles outgrow their memory.
+    elif q.is_cuda and support.is_before_ampere(q.device):  # Its tiles outgrow their memory.
         refusals += (("triton", "has attention on NVIDIA GPUs only from Ampere on"),)
     elif q.is_cuda and q.shape[2] > 128 and q.dtype == torch.float32:  # They would spill.
         refusals += (("triton", "takes float32 heads of at most 128 elements"),)
@@ -26,7 +26,7 @@ def of_heads(q: Tensor) -> Refusals:
 
 
 def of_libraries(
-    q: Tensor, offsets: Tensor, parents: Tensor | None, tree: Tree | None, scoring: Scoring
+    q: Tensor, offsets: Tensor, parents: Tensor | None, tree: SegmentTree | None, scoring: Scoring
 ) -> Refusals:
     """`tree` is None in a trace, whose choice must hold for any values of `offsets`."""
     both = flash_attn = sdpa = None
@@ -42,7 +42,7 @@ def of_libraries(
     if scoring.softcap:
         sdpa = "has no soft cap"
         flash_attn = "has no soft cap on ROCm" if torch.version.hip else None
-    elif scoring.window and not _support.torch_has_flash(q.device, q.dtype):
+    elif scoring.window and not support.torch_has_flash(q.device, q.dtype):
         sdpa = "takes a window only in 16 bits, on NVIDIA GPUs from Ampere on"
     reasons = ("flash_attn", both or flash_attn), ("sdpa", both or sdpa)
     return tuple([(name, reason) for name, reason in reasons if reason])

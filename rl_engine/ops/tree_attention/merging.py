@@ -13,20 +13,26 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from rl_engine.ops.tree_attention.decomposition import Call, Rows, calls
-from rl_engine.ops.tree_attention.tree import Heads, Scoring, Tree
+from rl_engine.ops.tree_attention.decomposition import LibraryCall, Rows, calls
+from rl_engine.ops.tree_attention.tree import Heads, Scoring, SegmentTree
 
 
 class Library(NamedTuple):
     """Attention over the sequences of one call. A log-sum-exp is `[Hq, queries]` here."""
 
-    attend: Callable[[Heads, Call], tuple[Tensor, Tensor]]
+    attend: Callable[[Heads, LibraryCall], tuple[Tensor, Tensor]]
     """`(heads, call) -> (out, log_sum)`"""
-    differentiate: Callable[[Heads, Call, Tensor, Tensor, Tensor], Heads]
+    differentiate: Callable[[Heads, LibraryCall, Tensor, Tensor, Tensor], Heads]
     """`(heads, call, out, log_sum, d_out) -> gradients`"""
 
     def forward(
-        self, heads: Heads, tree: Tree, causal: bool, scoring: Scoring, out: Tensor, log_sum: Tensor
+        self,
+        heads: Heads,
+        tree: SegmentTree,
+        causal: bool,
+        scoring: Scoring,
+        out: Tensor,
+        log_sum: Tensor,
     ) -> None:
         if len(out) == 0:
             return
@@ -47,7 +53,7 @@ class Library(NamedTuple):
     def backward(
         self,
         heads: Heads,
-        tree: Tree,
+        tree: SegmentTree,
         causal: bool,
         scoring: Scoring,
         out: Tensor,
@@ -60,7 +66,7 @@ class Library(NamedTuple):
         own, *shared = calls(tree, causal, scoring, out.device)
         heads, out, d_out = Heads(*map(_aligned, heads)), _aligned(out), _aligned(d_out)
 
-        def partial_gradients(call: Call) -> Heads:
+        def partial_gradients(call: LibraryCall) -> Heads:
             rows = call.queries
             merged = _take(out, rows), _take(log_sum, rows).T.contiguous(), _take(d_out, rows)
             return self.differentiate(_operands(heads, call), call, *merged)
@@ -90,7 +96,7 @@ def _take(x: Tensor, rows: Rows) -> Tensor:
     return x[rows] if isinstance(rows, slice) else x.index_select(0, rows)
 
 
-def _operands(heads: Heads, call: Call) -> Heads:
+def _operands(heads: Heads, call: LibraryCall) -> Heads:
     return Heads(_take(heads.q, call.queries), _take(heads.k, call.keys), _take(heads.v, call.keys))
 
 

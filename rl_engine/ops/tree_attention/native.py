@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from rl_engine.ops._native import kernels, stream
-from rl_engine.ops.tree_attention.tree import Heads, Scoring, Tree
+from rl_engine.ops.native import kernels, stream
+from rl_engine.ops.tree_attention.tree import Heads, Scoring, SegmentTree
 
 
 def forward(
-    heads: Heads, tree: Tree, causal: bool, scoring: Scoring, out: Tensor, log_sum: Tensor
+    heads: Heads, tree: SegmentTree, causal: bool, scoring: Scoring, out: Tensor, log_sum: Tensor
 ) -> None:
     kernels.attention_forward_kernel.default(
         *heads, tree.table, causal, *scoring, out, log_sum, stream(out)
@@ -16,7 +16,7 @@ def forward(
 
 def backward(
     heads: Heads,
-    tree: Tree,
+    tree: SegmentTree,
     causal: bool,
     scoring: Scoring,
     out: Tensor,

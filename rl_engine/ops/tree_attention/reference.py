@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rl_engine.ops import _checks as check
-from rl_engine.ops.tree_attention.tree import Heads, Scoring, Tree
+from rl_engine.ops import checks as check
+from rl_engine.ops.tree_attention.tree import Heads, Scoring, SegmentTree
 
 _CPU_SCORES, _GPU_SCORES = 1 << 21, 1 << 26  # elements a tile
 
@@ -18,7 +18,7 @@ class _Tile(NamedTuple):
     hidden: Tensor | None  # [queries, keys]
 
 
-def _tiles(q: Tensor, tree: Tree, causal: bool, window: int) -> Iterator[_Tile]:
+def _tiles(q: Tensor, tree: SegmentTree, causal: bool, window: int) -> Iterator[_Tile]:
     budget = (_CPU_SCORES if q.is_cpu else _GPU_SCORES) // q.shape[1]
     for segment in tree.segments:
         length = segment.end - segment.start
@@ -70,7 +70,7 @@ def _hide(scores: Tensor, hidden: Tensor | None) -> Tensor:
 
 
 def forward(
-    heads: Heads, tree: Tree, causal: bool, scoring: Scoring, out: Tensor, log_sum: Tensor
+    heads: Heads, tree: SegmentTree, causal: bool, scoring: Scoring, out: Tensor, log_sum: Tensor
 ) -> None:
     with torch.autocast(out.device.type, enabled=False):
         for tile in _tiles(heads.q, tree, causal, scoring.window):
@@ -85,7 +85,7 @@ def forward(
 
 def backward(
     heads: Heads,
-    tree: Tree,
+    tree: SegmentTree,
     causal: bool,
     scoring: Scoring,
     out: Tensor,

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from rl_engine.backends import _support
-from rl_engine.ops.tree_attention.decomposition import Call
+from rl_engine.backends import support
+from rl_engine.ops.tree_attention.decomposition import LibraryCall
 from rl_engine.ops.tree_attention.merging import Library
 from rl_engine.ops.tree_attention.tree import Heads
 
@@ -30,21 +30,23 @@ def backward(heads: Heads, *rest: Any) -> None:
 
 
 def _library(q: Tensor) -> Library:
-    return FLASH if _support.torch_has_flash(q.device, q.dtype) else EFFICIENT
+    return FLASH if support.torch_has_flash(q.device, q.dtype) else EFFICIENT
 
 
-def _flash_options(call: Call) -> dict[str, Any]:
+def _flash_options(call: LibraryCall) -> dict[str, Any]:
     return {"scale": call.scale, "window_size_left": call.lookback, "window_size_right": -1}
 
 
-def _flash(heads: Heads, call: Call) -> tuple[Tensor, Tensor]:
+def _flash(heads: Heads, call: LibraryCall) -> tuple[Tensor, Tensor]:
     out, log_sum, *_ = aten._flash_attention_forward.default(
         *heads, *call.bounds, *call.longest, 0.0, call.causal, False, **_flash_options(call)
     )
     return out, log_sum
 
 
-def _flash_backward(heads: Heads, call: Call, out: Tensor, log_sum: Tensor, d_out: Tensor) -> Heads:
+def _flash_backward(
+    heads: Heads, call: LibraryCall, out: Tensor, log_sum: Tensor, d_out: Tensor
+) -> Heads:
     seed = out.new_empty(2, dtype=torch.uint64)  # Only dropout would read it.
     operands = d_out, *heads, out, log_sum, *call.bounds, *call.longest
     gradients = aten._flash_attention_backward.default(
@@ -53,7 +55,7 @@ def _flash_backward(heads: Heads, call: Call, out: Tensor, log_sum: Tensor, d_ou
     return Heads(*gradients)
 
 
-def _batches(heads: Heads, call: Call, *per_query: Tensor) -> Iterator[list[Tensor]]:
+def _batches(heads: Heads, call: LibraryCall, *per_query: Tensor) -> Iterator[list[Tensor]]:
     """q, k, v and `per_query` as `[B, length, Hq, ...]`, for each run of equal sequences."""
     group = heads.q.shape[1] // heads.k.shape[1]
     k, v = (x.repeat_interleave(group, 1) if group > 1 else x for x in heads[1:])
@@ -71,7 +73,7 @@ def _joined(batches: tuple[Tensor, ...]) -> Tensor:
     return torch.cat(rows) if len(rows) > 1 else rows[0]
 
 
-def _efficient(heads: Heads, call: Call) -> tuple[Tensor, Tensor]:
+def _efficient(heads: Heads, call: LibraryCall) -> tuple[Tensor, Tensor]:
     results = []
     for q, k, v in _batches(heads, call):
         # Its causal mask aligns top-left, which is the same: only square calls are causal.
@@ -84,7 +86,7 @@ def _efficient(heads: Heads, call: Call) -> tuple[Tensor, Tensor]:
 
 
 def _efficient_backward(
-    heads: Heads, call: Call, out: Tensor, log_sum: Tensor, d_out: Tensor
+    heads: Heads, call: LibraryCall, out: Tensor, log_sum: Tensor, d_out: Tensor
 ) -> Heads:
     seed, results = out.new_empty((), dtype=torch.int64), []
     for q, k, v, result, logs, upstream in _batches(heads, call, out, log_sum.T, d_out):

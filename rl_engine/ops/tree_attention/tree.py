@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rl_engine.ops import _checks as check
-from rl_engine.ops._upload import capturing, upload
+from rl_engine.ops import checks as check
+from rl_engine.ops.upload import capturing, upload
 
 
 class Heads(NamedTuple):
@@ -23,29 +23,29 @@ class Scoring(NamedTuple):
     softcap: float  # 0 is none
 
 
-class Segment(NamedTuple):
+class TreeSegment(NamedTuple):
     start: int
     end: int
     parent: int
     position: int  # of its first token, along the path from its root
 
 
-class Tree:
+class SegmentTree:
     """Checked segments. Every layer of a model gets the same object, with what it has cached."""
 
     def __init__(self, offsets: tuple[int, ...], parents: tuple[int, ...], tokens: int) -> None:
         self._tables: dict[object, list[Tensor]] = {}
         with torch.inference_mode(False):
             check.offsets(torch.tensor(offsets, dtype=torch.int64, device="cpu"), tokens)
-            self.segments: list[Segment] = []
+            self.segments: list[TreeSegment] = []
             for i, parent in enumerate(parents):
                 if not -1 <= parent < i:
                     raise ValueError(
                         f"parents must hold -1 or an earlier segment; got {parent} at index {i}"
                     )
-                above = self.segments[parent] if parent >= 0 else Segment(0, 0, -1, 0)
+                above = self.segments[parent] if parent >= 0 else TreeSegment(0, 0, -1, 0)
                 position = above.position + above.end - above.start
-                self.segments.append(Segment(offsets[i], offsets[i + 1], parent, position))
+                self.segments.append(TreeSegment(offsets[i], offsets[i + 1], parent, position))
             self.table = torch.tensor(self.segments, dtype=torch.int64, device="cpu").view(-1, 4)
 
     def cached(
@@ -61,16 +61,16 @@ class Tree:
             self._tables[key] = [upload(x, device) for x in self._tables[name]]
         return self._tables[key]
 
-    def path(self, segment: Segment) -> Iterator[Segment]:
+    def path(self, segment: TreeSegment) -> Iterator[TreeSegment]:
         """The segment and then its ancestors, nearest first."""
         yield segment
         while segment.parent >= 0:
             yield (segment := self.segments[segment.parent])
 
 
-_cached_tree = functools.lru_cache(maxsize=16)(Tree)
+_cached_tree = functools.lru_cache(maxsize=16)(SegmentTree)
 
 
-def tree_of(offsets: Tensor, parents: Tensor | None, tokens: int) -> Tree:
+def tree_of(offsets: Tensor, parents: Tensor | None, tokens: int) -> SegmentTree:
     above = (-1,) * (len(offsets) - 1) if parents is None else tuple(parents.tolist())
     return _cached_tree(tuple(offsets.tolist()), above, tokens)

@@ -5,15 +5,15 @@ import math
 import torch
 from torch import Tensor
 
-from rl_engine.ops._triton import ceil_div, launch
 from rl_engine.ops.tree_attention import triton_backward, triton_forward
 from rl_engine.ops.tree_attention import triton_plan as plan
-from rl_engine.ops.tree_attention.tree import Heads, Scoring, Tree
-from rl_engine.ops.tree_attention.triton_tiles import Scores, Strided
+from rl_engine.ops.tree_attention.tree import Heads, Scoring, SegmentTree
+from rl_engine.ops.tree_attention.triton_tiles import ScoreScale, Strided
+from rl_engine.ops.triton import ceil_div, launch
 
 
 def forward(
-    heads: Heads, tree: Tree, causal: bool, scoring: Scoring, out: Tensor, log_sum: Tensor
+    heads: Heads, tree: SegmentTree, causal: bool, scoring: Scoring, out: Tensor, log_sum: Tensor
 ) -> None:
     (tokens, q_heads, _), kv_heads, device = out.shape, heads.k.shape[1], out.device
     if tokens == 0:
@@ -29,7 +29,7 @@ def forward(
 
 def backward(
     heads: Heads,
-    tree: Tree,
+    tree: SegmentTree,
     causal: bool,
     scoring: Scoring,
     out: Tensor,
@@ -91,10 +91,12 @@ def _strided(*tensors: Tensor) -> list[Strided]:
     return [Strided(x, x.stride(0), x.stride(1), x.shape[2]) for x in tensors]
 
 
-def _scores(scoring: Scoring) -> Scores:
+def _scores(scoring: Scoring) -> ScoreScale:
     if scoring.softcap:
-        return Scores(scoring.softcap / math.log(2), scoring.scale / scoring.softcap, scoring.scale)
-    return Scores(scoring.scale / math.log(2), None, scoring.scale)
+        return ScoreScale(
+            scoring.softcap / math.log(2), scoring.scale / scoring.softcap, scoring.scale
+        )
+    return ScoreScale(scoring.scale / math.log(2), None, scoring.scale)
 
 
 def _reach(causal: bool, scoring: Scoring, tokens: int) -> tuple[int, int]:

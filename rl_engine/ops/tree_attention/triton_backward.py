@@ -7,7 +7,6 @@ additions would take five, and gives the same bits on every run.
 import triton
 import triton.language as tl
 
-from rl_engine.ops._triton import LOG2E
 from rl_engine.ops.tree_attention.triton_tiles import (
     block_start,
     blocks_of,
@@ -19,6 +18,7 @@ from rl_engine.ops.tree_attention.triton_tiles import (
     scores_of,
     store_rows,
 )
+from rl_engine.ops.triton import LOG2E
 
 
 @triton.jit(do_not_specialize=["back", "forth", "tokens", "q_heads", "group", "abreast"])

@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from rl_engine.ops._triton import INF, LN2, LOWEST
 from rl_engine.ops.tree_attention.triton_tiles import (
     absorb,
     block_start,
@@ -16,6 +15,7 @@ from rl_engine.ops.tree_attention.triton_tiles import (
     scores_of,
     store_rows,
 )
+from rl_engine.ops.triton import INF, LN2, LOWEST
 
 
 @triton.jit(do_not_specialize=["back", "forth", "q_heads", "group", "abreast"])

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rl_engine.ops import _triton
-from rl_engine.ops._triton import ceil_div
-from rl_engine.ops.tree_attention.tree import Tree
+from rl_engine.ops import triton as our_triton
+from rl_engine.ops.tree_attention.tree import SegmentTree
+from rl_engine.ops.triton import ceil_div
 
 
 class Tiling(NamedTuple):
@@ -51,7 +51,7 @@ MAX_SPLITS = 32
 def options(kernel: str, q: Tensor) -> dict[str, int]:
     """The compile-time options of one of KERNELS."""
     dim = max(1 << (q.shape[2] - 1).bit_length(), 32)
-    row = TILINGS[_triton.chip(q.device).family, q.element_size(), max(dim, 64)]
+    row = TILINGS[our_triton.chip(q.device).family, q.element_size(), max(dim, 64)]
     tile, block, warps, stages = Tiling(*row[KERNELS.index(kernel)])
     return {"TILE": tile, "BLOCK": block, "DIM": dim, "num_warps": warps, "num_stages": stages}
 
@@ -68,7 +68,7 @@ class Node(NamedTuple):
     size: int  # segments in its subtree, itself included
 
 
-class _Survey(NamedTuple):
+class _Layout(NamedTuple):
     nodes: Tensor
     askers: Tensor  # for each node, the tokens of its subtree
     longest_path: int
@@ -76,7 +76,7 @@ class _Survey(NamedTuple):
 
 
 @functools.lru_cache(maxsize=16)
-def _survey(tree: Tree) -> _Survey:
+def _lay_out(tree: SegmentTree) -> _Layout:
     segments = tree.segments
     sizes, tokens = [1] * len(segments), [s.end - s.start for s in segments]
     for i, segment in reversed(list(enumerate(segments))):
@@ -91,7 +91,7 @@ def _survey(tree: Tree) -> _Survey:
         free[parent] += sizes[i]
         nodes[place[i]] = Node(start, end - start, position, place[parent], depth[i], sizes[i])
         askers[place[i]] = tokens[i]
-    return _Survey(
+    return _Layout(
         torch.tensor(nodes, dtype=torch.int32, device="cpu"),
         torch.tensor(askers, device="cpu"),
         max(node.position + node.length for node in nodes),
@@ -114,43 +114,43 @@ def _heavy_first(nodes: Tensor, firsts: Tensor, work: Tensor) -> Tensor:
     return torch.stack([nodes, firsts], 1)[order].int()
 
 
-def query_tiles(tree: Tree, tile: int, group: int, device: torch.device) -> list[Tensor]:
+def query_tiles(tree: SegmentTree, tile: int, group: int, device: torch.device) -> list[Tensor]:
     """The table of nodes, and `[tiles, 2]`. A token has a row for each of its `group` heads."""
 
     def build() -> list[Tensor]:
-        table = _survey(tree).nodes
+        table = _lay_out(tree).nodes
         nodes, firsts = (x.flip(0) for x in _cut(table[:, 1].long() * group, tile))
         return [table, _heavy_first(nodes, firsts, table[nodes, 2] + (firsts + tile) / group)]
 
     return tree.cached(("triton queries", tile, group), device, build)
 
 
-def key_tiles(tree: Tree, tile: int, device: torch.device) -> list[Tensor]:
+def key_tiles(tree: SegmentTree, tile: int, device: torch.device) -> list[Tensor]:
     """The table of nodes, and `[tiles, 2]`."""
 
     def build() -> list[Tensor]:
-        table, askers, *_ = _survey(tree)
+        table, askers, *_ = _lay_out(tree)
         nodes, firsts = _cut(table[:, 1].long(), tile)
         return [table, _heavy_first(nodes, firsts, askers[nodes] - firsts)]
 
     return tree.cached(("triton keys", tile), device, build)
 
 
-def heads_abreast(tree: Tree, k: Tensor) -> int:
+def heads_abreast(tree: SegmentTree, k: Tensor) -> int:
     """How many key heads to work on side by side: all that keep a path's keys in the cache."""
     _, heads, dim = k.shape
-    fit = CACHE_BYTES // (2 * _survey(tree).longest_path * dim * k.element_size())
+    fit = CACHE_BYTES // (2 * _lay_out(tree).longest_path * dim * k.element_size())
     return next(n for n in range(max(min(fit, heads), 1), 0, -1) if heads % n == 0)
 
 
-def group_splits(tree: Tree, tile: int, group: int, k: Tensor) -> int:
+def group_splits(tree: SegmentTree, tile: int, group: int, k: Tensor) -> int:
     """Between how many programs to share a key tile's query heads, so that the busiest tile takes
     no longer than a processor's share of the whole."""
-    needed = _triton.chip(k.device).processors * tile / (_survey(tree).spread * k.shape[1])
+    needed = our_triton.chip(k.device).processors * tile / (_lay_out(tree).spread * k.shape[1])
     return next(n for n in range(1, group + 1) if group % n == 0 and n >= min(needed, group))
 
 
 def decode_splits(programs: int, keys: int, block: int, device: torch.device) -> int:
     """Between how many programs to share a row's keys. The host knows only a bound on those."""
-    wanted = DECODE_PROGRAMS * _triton.chip(device).processors // programs
+    wanted = DECODE_PROGRAMS * our_triton.chip(device).processors // programs
     return max(min(wanted, ceil_div(keys, 2 * block), MAX_SPLITS), 1)

@@ -1,6 +1,6 @@
 """What the Triton attention kernels share: finding tiles, scoring them, and the running softmax.
 
-A program owns a tile of rows and visits blocks of the other kind. Scores are in units of log 2.
+A program owns a tile of rows and visits blocks of the other kind. ScoreScale are in units of log 2.
 """
 
 from typing import Any, NamedTuple
@@ -10,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import is_hip
 
-from rl_engine.ops._triton import INF, LOWEST, tanh
 from rl_engine.ops.tree_attention.triton_plan import Node
+from rl_engine.ops.triton import INF, LOWEST, tanh
 
 _NODE_FIELDS = tl.constexpr(len(Node._fields))
 
@@ -25,7 +25,7 @@ class Strided(NamedTuple):
     dim: int
 
 
-class Scores(NamedTuple):
+class ScoreScale(NamedTuple):
     """A score is `gain * q . k`, or `gain * tanh(squash * q . k)`."""
 
     gain: float

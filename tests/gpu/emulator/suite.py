@@ -15,8 +15,8 @@ import pytest
 import torch
 
 from rl_engine import _C, backends, ops, verify
-from rl_engine.ops import _native
 from rl_engine.ops.logprob import native, rows
+from rl_engine.ops.native import kernels, stream
 from tests.gpu import compiled
 
 LIBRARY = importlib.util.find_spec("rl_engine._kernels").origin
@@ -45,7 +45,7 @@ def selected(op):
 def pytest_collection_finish():
     """Gives the wrappers a stream for CPU tensors. The emulator refuses a launch on any other."""
     assert _C.gpu() == "emulated", _C.__file__
-    original = _native.stream
+    original = stream
     for name, module in list(sys.modules.items()):
         if name.startswith("rl_engine") and vars(module).get("stream") is original:
             module.stream = lambda _: STREAM
@@ -76,7 +76,11 @@ def test_fp32_logits_give_a_16_bit_gradient(dtype, softcap):
         outputs = ops.logprob_entropy(logits, tokens, temperature=0.7, softcap=softcap)
     (want,) = torch.autograd.grad(outputs, logits, upstream)
 
-    inputs = logits.detach(), rows.Targets(tokens, None), rows.make_transform(0.7, 1.0, softcap)
+    inputs = (
+        logits.detach(),
+        rows.TokenTargets(tokens, None),
+        rows.make_transform(0.7, 1.0, softcap),
+    )
     stats, got = rows.RowStats(*torch.empty(4, 3)), torch.empty_like(want, dtype=dtype)
     native.forward(*inputs, stats)
     native.backward(*inputs, stats, *upstream, got)
@@ -87,7 +91,7 @@ def test_fp32_logits_give_a_16_bit_gradient(dtype, softcap):
 def test_scaling_rounds_as_torch_does(dtype):
     x, factor = verify.Maker().normal((4099,), 2.0).float(), torch.tensor(0.35)
     got = torch.empty_like(x, dtype=dtype)
-    _native.kernels.scale_kernel.default(x, factor, got, STREAM)
+    kernels.scale_kernel.default(x, factor, got, STREAM)
     assert torch.equal(got, (x * factor).to(dtype))
 
 

@@ -20,7 +20,7 @@ from unittest import mock
 
 import torch._dynamo  # noqa: F401 (it reads torch.cuda as it loads, and must see the real one)
 
-from rl_engine.backends import _support
+from rl_engine.backends import support
 from rl_engine.ops.tree_attention import reference
 from tests.gpu.standin import runtime
 from tests.gpu.standin.functions import Functions
@@ -36,7 +36,7 @@ def cuda():
     parts = [
         *runtime.patches(device),
         functions.in_backward_passes(),
-        mock.patch.object(_support, "refusal", _only_pytorch_on_the_device(_support.refusal)),
+        mock.patch.object(support, "refusal", _only_pytorch_on_the_device(support.refusal)),
         # This reference reads its spans on the host. The kernels that a GPU runs for it do not.
         mock.patch.object(reference, "decode", operators.as_one_kernel(reference.decode)),
         functions,

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from rl_engine.backends import _extension, _self_check, _support
-from rl_engine.backends._tracing import constant_when_traced
+from rl_engine.backends import extension, self_check, support
+from rl_engine.backends.support import constant_when_traced
 
 NAMES = ("torch", "native", "triton", "flash_attn", "sdpa")
 VARIABLE = "RL_ENGINE_BACKEND"
@@ -105,10 +105,10 @@ def forced_obstacle() -> str | None:
     wanted = forced()
     if wanted is not None and wanted not in NAMES:
         return f"{VARIABLE} must be one of {', '.join(NAMES)}; got {wanted!r}"
-    if wanted == "native" and _extension.failure is not None:
-        return f"back end 'native' is forced, but {_extension.failure}. {_extension.remedy()}"
+    if wanted == "native" and extension.failure is not None:
+        return f"back end 'native' is forced, but {extension.failure}. {extension.remedy()}"
     try:
-        _support.rocm_attention()
+        support.rocm_attention()
     except ValueError as error:
         return str(error)
     return None
@@ -139,18 +139,18 @@ def _choose(
     tracing: bool,
 ) -> str:
     def refusal(name: str, candidate: bool = True) -> str | None:
-        reason = _support.refusal(name, device, dtype, name == wanted)
+        reason = support.refusal(name, device, dtype, name == wanted)
         if reason is None and refusals:
             reason = dict(refusals).get(name)
         if reason is None and name != "torch" and device.type == "cuda" and _state.checking:
             kernel = op, name, device, dtype
-            reason = _self_check.fault(kernel, tracing) if candidate else _self_check.known(kernel)
+            reason = self_check.fault(kernel, tracing) if candidate else self_check.known(kernel)
         return reason or None
 
     if wanted in order:
         backend = wanted
         if reason := refusal(backend):
-            mend = f". {_extension.remedy()}" if reason == _extension.failure else ""
+            mend = f". {extension.remedy()}" if reason == extension.failure else ""
             raise BackendError(f"back end {backend!r} cannot run {op}: {reason}{mend}")
     else:
         if wanted is not None and wanted not in NAMES:
@@ -158,8 +158,8 @@ def _choose(
         for backend in order:
             if refusal(backend) is None:
                 break
-        if _extension.failure is not None and "native" in order[: order.index(backend)]:
-            _extension.warn_once()
+        if extension.failure is not None and "native" in order[: order.index(backend)]:
+            extension.warn_once()
     if _state.explaining:
         others = (name for name in order if name != backend)
         rejected = {name: why for name in others if (why := refusal(name, candidate=False))}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_engine.backends import _extension
+from rl_engine.backends import extension
 
 kernels = torch.ops.rl_engine
 
@@ -30,7 +30,7 @@ def repeated(name: str) -> Callable[..., None]:
             return
         if again is None:
             address = getattr(kernels, f"bind_{name}").default._op(*arguments)
-            again = _extension.module.Bound(address).call  # type: ignore[union-attr]
+            again = extension.module.Bound(address).call  # type: ignore[union-attr]
         again()
 
     return call

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from rl_engine.backends import _verdicts
+from rl_engine.backends import verdicts
 
 Kernel = tuple[str, str, torch.device, torch.dtype]
 """The op, the back end, and the tensors' device and dtype."""
@@ -34,7 +34,7 @@ def fault(kernel: Kernel, tracing: bool) -> str:
         return found
     op, backend, device, dtype = kernel
     name = f"{op} {backend} {str(dtype).removeprefix('torch.')}"
-    if (found := _verdicts.read(device).get(name)) is None:
+    if (found := verdicts.read(device).get(name)) is None:
         if tracing or _must_not_run():
             return ""
         try:
@@ -50,7 +50,7 @@ def fault(kernel: Kernel, tracing: bool) -> str:
                     f"could not check its {backend} kernel for {op}, and will not use it: {cause}"
                 )
             return reason
-        _verdicts.write(device, name, found)
+        verdicts.write(device, name, found)
     faults[kernel] = found and f"failed its self-check ({found})"
     if found:
         _warn(

@@ -11,8 +11,6 @@ from pathlib import Path
 
 import torch
 
-import rl_engine
-
 VARIABLE = "RL_ENGINE_CACHE_DIR"
 
 
@@ -62,8 +60,8 @@ def triton_version() -> str | None:
 
 @functools.cache
 def _build() -> object:
-    package = Path(rl_engine.__file__).parent
+    package = Path(__file__).parents[1]
     files = sorted([*package.glob("_kernels*"), *package.glob("ops/**/*.py")])
     stamps = [(file.name, (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files]
     platform = torch.__version__, torch.version.cuda, torch.version.hip
-    return rl_engine.__version__, platform, triton_version(), version("flash-attn"), stamps
+    return version("rl-engine"), platform, triton_version(), version("flash-attn"), stamps

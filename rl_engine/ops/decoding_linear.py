@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from rl_engine.backends._selection import select
-from rl_engine.ops._native import kernels
+from rl_engine.backends.selection import select
+from rl_engine.ops.native import kernels
 
 _MOST_ROWS = 192  # Beyond this, packing the weight as a BLAS does has paid for itself.
 

@@ -9,14 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_engine import ops
-from rl_engine.backends import _self_check
-from rl_engine.backends._selection import unchecked, use
+from rl_engine.backends import self_check
+from rl_engine.backends.selection import unchecked, use
+from rl_engine.ops.linear import linear_logprob_entropy, linear_policy_loss
+from rl_engine.ops.logprob import logprob_entropy
+from rl_engine.ops.losses import policy_loss
+from rl_engine.ops.sampling import sample
+from rl_engine.ops.scans import gae, vtrace
+from rl_engine.ops.tree_attention import attention, decode_attention
 
 Inputs = dict[str, Any]
 
 
-class _Draw:
+class _SeededTensors:
     """The same numbers every time, from a generator of its own."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -34,67 +39,79 @@ class _Draw:
         return torch.randint(high, shape, generator=self._generator).to(self.device)
 
 
-def _targets(draw: _Draw) -> Inputs:
+def _targets(draw: _SeededTensors) -> Inputs:
     mask = draw.integers(5, 3, 7) > 0
     return {"tokens": draw.integers(4099, 3, 7), "mask": mask, "temperature": 0.7}
 
 
-def _head(draw: _Draw) -> Inputs:
+def _head(draw: _SeededTensors) -> Inputs:
     head = {"hidden": draw.leaf(3, 7, 32), "weight": draw.leaf(4099, 32, std=0.1)}
     return head | _targets(draw)
 
 
-def _loss(draw: _Draw, *shape: int, around: float) -> Inputs:
+def _loss(draw: _SeededTensors, *shape: int, around: float) -> Inputs:
     old, reference = (draw.floats(*shape, std=0.3) + around for _ in range(2))
     given = {"old_logprobs": old, "ref_logprobs": reference, "advantages": draw.floats(*shape)}
     return given | {"kl_coef": 0.1}
 
 
-def _sample(draw: _Draw) -> Inputs:
+def _sample(draw: _SeededTensors) -> Inputs:
     generator = torch.Generator(draw.device).manual_seed(0)
     filters = {"temperature": 0.7, "top_k": 50, "top_p": 0.9}
     return {"logits": draw.floats(7, 4099, std=2.0), "generator": generator, **filters}
 
 
-def _scan(draw: _Draw, *names: str) -> Inputs:
+def _scan(draw: _SeededTensors, *names: str) -> Inputs:
     steps = {name: draw.floats(5, 301) for name in ("rewards", "values", *names)}
     ends = draw.integers(40, 5, 301) == 0
     return steps | {"terminated": ends, "dim": 1, "gamma": 0.97, "lam": 0.9}
 
 
-def _attention(draw: _Draw) -> Inputs:
+def _attention(draw: _SeededTensors) -> Inputs:
     heads = {"q": draw.leaf(250, 4, 64), "k": draw.leaf(250, 2, 64), "v": draw.leaf(250, 2, 64)}
     offsets = torch.tensor([0, 133, 170, 171, 200, 241, 250])
     return heads | {"offsets": offsets, "parents": torch.tensor([-1, 0, 0, -1, 3, 4])}
 
 
-def _decode(draw: _Draw) -> Inputs:
+def _decode(draw: _SeededTensors) -> Inputs:
     spans = torch.tensor([[(0, 133), (133, 170)], [(0, 133), (170, 171)], [(171, 200), (241, 250)]])
     cache = {"k": draw.floats(250, 2, 64), "v": draw.floats(250, 2, 64)}
     return {"q": draw.floats(3, 4, 64), **cache, "spans": spans.to(draw.device)}
 
 
-INPUTS: dict[str, Callable[[_Draw], Inputs]] = {
-    "logprob_entropy": lambda draw: {"logits": draw.leaf(3, 7, 4099, std=2.0), **_targets(draw)},
-    "linear_logprob_entropy": _head,
-    "sample": _sample,
-    "gae": _scan,
-    "vtrace": lambda draw: _scan(draw, "log_ratios"),
-    "policy_loss": lambda draw: (
-        {"logprobs": draw.leaf(5, 301, std=0.1)} | _loss(draw, 5, 301, around=0.0)
-    ),
-    "linear_policy_loss": lambda draw: _head(draw) | _loss(draw, 3, 7, around=-8.5),
-    "attention": _attention,
-    "decode_attention": _decode,
+def _logits(draw: _SeededTensors) -> Inputs:
+    return {"logits": draw.leaf(3, 7, 4099, std=2.0)} | _targets(draw)
+
+
+def _policy_loss(draw: _SeededTensors) -> Inputs:
+    return {"logprobs": draw.leaf(5, 301, std=0.1)} | _loss(draw, 5, 301, around=0.0)
+
+
+def _linear_policy_loss(draw: _SeededTensors) -> Inputs:
+    return _head(draw) | _loss(draw, 3, 7, around=-8.5)
+
+
+# By name, each op that has a GPU kernel, and the function that makes its arguments.
+CALLS: dict[str, tuple[Callable[..., Any], Callable[[_SeededTensors], Inputs]]] = {
+    "logprob_entropy": (logprob_entropy, _logits),
+    "linear_logprob_entropy": (linear_logprob_entropy, _head),
+    "sample": (sample, _sample),
+    "gae": (gae, _scan),
+    "vtrace": (vtrace, lambda draw: _scan(draw, "log_ratios")),
+    "policy_loss": (policy_loss, _policy_loss),
+    "linear_policy_loss": (linear_policy_loss, _linear_policy_loss),
+    "attention": (attention, _attention),
+    "decode_attention": (decode_attention, _decode),
 }
 
 
 def run(op: str, backend: str, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
     """The outputs and the gradients of the op's small call, on the host."""
-    draw = _Draw(device, dtype)
-    inputs = INPUTS[op](draw)
+    draw = _SeededTensors(device, dtype)
+    function, make_inputs = CALLS[op]
+    inputs = make_inputs(draw)
     with use(backend), unchecked():
-        result = getattr(ops, op)(**inputs)
+        result = function(**inputs)
     named = {"out": result} if isinstance(result, Tensor) else result._asdict()
     results = {name: x for name, x in named.items() if isinstance(x, Tensor)}
     if outputs := [x for x in results.values() if x.requires_grad]:
@@ -105,4 +122,4 @@ def run(op: str, backend: str, device: torch.device, dtype: torch.dtype) -> dict
     return {name: x.detach().cpu() for name, x in results.items()}
 
 
-_self_check.trials.update(dict.fromkeys(INPUTS, run))
+self_check.trials.update(dict.fromkeys(CALLS, run))

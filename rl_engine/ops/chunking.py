@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from rl_engine.ops._checks import readable
+from rl_engine.ops.checks import readable
 
 Rows = slice | Tensor
 

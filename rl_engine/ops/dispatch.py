@@ -1,4 +1,4 @@
-"""Hides compiled kernels from torch.compile, and costs nothing outside it."""
+"""How an op reaches a back end: selecting it, importing it and hiding it from torch.compile."""
 
 import functools
 import importlib
@@ -9,6 +9,9 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+
+from rl_engine.backends.selection import select
+from rl_engine.ops.derivatives import transformed
 
 F = TypeVar("F", bound=Callable[..., tuple[Tensor, ...]])
 
@@ -21,6 +24,21 @@ _SCHEMA_TYPES: dict[Any, str] = {
     str: "str",
     torch.dtype: "ScalarType",
 }
+
+
+def traced() -> bool:
+    """Whether a compiler, an exporter or a `torch.func` transform is following this call."""
+    return torch.compiler.is_compiling() or transformed() or torch._C._is_tracing()
+
+
+def select_small(op: str, x: Tensor, dtype: torch.dtype, refusal: str | None = None) -> str:
+    """Selects the back end of an op for small networks, whose kernel saves per-call overhead.
+
+    A trace gets the PyTorch path, which a compiler can fuse and an exporter can read. So does a
+    GPU, where CUDA graphs remove that overhead.
+    """
+    order = ("native", "torch") if x.is_cpu and not traced() else ("torch",)
+    return select(op, order, x.device, dtype, (("native", refusal),) if refusal else ())
 
 
 @functools.cache

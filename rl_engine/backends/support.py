@@ -6,16 +6,28 @@ import importlib.util
 import os
 import shutil
 import sysconfig
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 
-from rl_engine.backends import _extension
-from rl_engine.backends._tracing import constant_when_traced
+from rl_engine.backends import extension
 from rl_engine.errors import UserError
 
 NEEDS_GPU = "needs a GPU tensor"
 ROCM_VARIABLE = "RL_KERNEL_ROCM_ATTN_BACKEND"
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def constant_when_traced(fn: F) -> F:
+    """A trace runs `fn` once and guards on its arguments.
+
+    This is `torch.compiler.assume_constant_result`, without its slow import of the compiler.
+    """
+    fn._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return fn
 
 
 def refusal(backend: str, device: torch.device, dtype: torch.dtype, forced: bool) -> str | None:
@@ -36,9 +48,9 @@ def refusal(backend: str, device: torch.device, dtype: torch.dtype, forced: bool
 
 
 def _native(device: torch.device) -> str | None:
-    if _extension.module is None:
-        return _extension.failure
-    if device.type == "cpu" or (device.type == "cuda" and _extension.module.gpu()):
+    if extension.module is None:
+        return extension.failure
+    if device.type == "cpu" or (device.type == "cuda" and extension.module.gpu()):
         return None
     return f"was built without kernels for {device.type} tensors"
 
