@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rl_engine import nn
 from rl_engine._nested import Nested, apply
-from rl_engine.envs import AgentSpaces, _layout
+from rl_engine.envs import AgentSpaces, space_layout
 from rl_engine.nn.encoder import is_vector
 
 
@@ -80,7 +80,7 @@ class Inputs:
         self._ids = torch.empty(0)
         self._joined = all(map(is_vector, [observed, *extras.values()]))
         # The parts keep the names by which the settings know them, and the whole has its own.
-        named = _layout.parts(observed)
+        named = space_layout.parts(observed)
         self._own_keys = named is not None and not extras.keys() & named.keys()
         self.space: Space[Any] = observed
         if extras and self._joined:

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from rl_engine import nn
 from rl_engine._nested import Nested
-from rl_engine.envs import _layout
-from rl_engine.envs.transforms._moments import Moments
-from rl_engine.envs.transforms._normalize import applies_to, standardized
+from rl_engine.envs import space_layout
+from rl_engine.envs.transforms.moments import Moments
+from rl_engine.envs.transforms.normalization import can_normalize, standardized
 from rl_engine.errors import UserError
 
 _CLIP = 10.0
@@ -59,12 +59,14 @@ class Discriminator(torch.nn.Module):
         self, observation_space: Space[Any], action_space: Space[Any], sizes: tuple[int, ...]
     ) -> None:
         super().__init__()
-        both = observation_space, _layout.with_leaves(_as_vector, action_space)
+        both = observation_space, space_layout.with_leaves(_as_vector, action_space)
         self.observations, self.actions = (nn.Encoder(space) for space in both)
         parts: Any = [*self.observations.parts, *self.actions.parts]
         self._widths = [part.features for part in parts]
         self._learned = [any(True for _ in part.parameters()) for part in parts]
-        reals = [applies_to(leaf) for space in both for _, leaf in _layout.leaf_spaces(space, "")]
+        reals = [
+            can_normalize(leaf) for space in both for _, leaf in space_layout.leaf_spaces(space, "")
+        ]
         flags = np.repeat(np.logical_and(reals, np.logical_not(self._learned)), self._widths)
         self.register_buffer("_reals", torch.from_numpy(flags), persistent=False)
         self.mlp = nn.MLP([len(flags), *sizes, 1])

@@ -19,7 +19,7 @@ from rl_engine.algorithms.adversarial import (
 )
 from rl_engine.algorithms.gail_config import GAILConfig
 from rl_engine.algorithms.ppo import PPO
-from rl_engine.envs.transforms._moments import Moments
+from rl_engine.envs.transforms.moments import Moments
 from rl_engine.errors import UserError
 from rl_engine.nn._custom import ModuleSource
 from rl_engine.nn.devices import batch_on, to_device

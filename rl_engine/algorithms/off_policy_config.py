@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from rl_engine.collect.config import ExplorationConfig
+from rl_engine.collect.exploration import ExplorationConfig
 from rl_engine.nn.config import LayersConfig, ValueConfig
 from rl_engine.settings import ChangeIsReported, Needs
 

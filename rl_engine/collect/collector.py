@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from rl_engine._nested import Nested, is_branch
-from rl_engine.collect._tape import tape
 from rl_engine.collect.bonuses import Bonus
 from rl_engine.envs import Env, EpisodeTally, Step
-from rl_engine.envs._tally import Scores
-from rl_engine.envs.agents._tally import AgentTally
+from rl_engine.envs.episode_stats import AgentEpisodeStats, Scores
 from rl_engine.errors import UserError
 from rl_engine.nn.sampler import Sampler
 
@@ -57,7 +56,9 @@ class Collector:
         self.env_steps = 0
         """The transitions so far, over all envs. A step of several agents counts once."""
         spaces = env.spaces if hasattr(env, "teams") else None  # type: ignore[attr-defined]
-        self.episodes = AgentTally(env.num_envs, spaces) if spaces else EpisodeTally(env.num_envs)
+        self.episodes = (
+            AgentEpisodeStats(env.num_envs, spaces) if spaces else EpisodeTally(env.num_envs)
+        )
         """The episodes that have ended, with the rewards that the env itself gave."""
         self.latest = env.reset(seed)
         """The env's `Step` that the next action answers. The env may overwrite its tensors."""
@@ -75,7 +76,7 @@ class Collector:
             raw: Any = batch.get("raw_rewards", rewards)
             if self._views and not scores:
                 for gains, terminated, truncated in self._views:
-                    self.episodes._add_step(gains, np.logical_or(terminated, truncated))
+                    self.episodes.add_step(gains, np.logical_or(terminated, truncated))
             elif "ended" in batch:
                 self.episodes.update(raw, batch["ended"], valid)
             else:
@@ -86,7 +87,7 @@ class Collector:
 
     def metrics(self) -> dict[str, float]:
         """Those of the bonus since the last call, and with several agents the teams' returns."""
-        teams = self.episodes.metrics() if isinstance(self.episodes, AgentTally) else {}
+        teams = self.episodes.metrics() if isinstance(self.episodes, AgentEpisodeStats) else {}
         return teams if self.bonus is None else teams | self.bonus.metrics()
 
     def state_dict(self) -> dict[str, Any]:
@@ -147,3 +148,67 @@ class Collector:
         fields = [(Step._fields.index(name), name) for name in names]
         rows = self.env.num_envs
         return [(i, tape(n, step[i], self.steps, rows)) for i, n in fields if step[i] is not None]
+
+
+def tape(name: str, example: Nested, steps: int, rows: int) -> "Leaf | Branch":
+    """Room for `steps` values like `example`."""
+    kind = Branch if is_branch(example) else Leaf
+    return kind(name, example, steps, rows)
+
+
+class Leaf:
+    """On the CPU it copies through NumPy's views, at a tenth of the cost of indexing a tensor."""
+
+    __slots__ = ("_name", "_source", "_target", "_through_numpy", "_view", "stacked")
+
+    def __init__(self, name: str, example: Tensor, steps: int, rows: int) -> None:
+        if not isinstance(example, Tensor) or example.shape[:1] != (rows,):
+            raise UserError(f"{name} must be a tensor of {rows} rows; got {_describe(example)}")
+        self.stacked = example.new_empty((steps, *example.shape))
+        self._through_numpy = example.is_cpu and example.dtype != torch.bfloat16
+        self._target: Any = self.stacked.numpy() if self._through_numpy else self.stacked
+        self._name = name
+        self._source: Any = self  # nothing that a step could give
+        self._view: Any = None
+
+    def write(self, t: int, x: Tensor) -> None:
+        if x is not self._source:
+            stacked = self.stacked
+            if (
+                not isinstance(x, Tensor)
+                or x.shape != stacked.shape[1:]
+                or x.dtype != stacked.dtype
+            ):
+                raise UserError(f"{self._name} was {_describe(stacked[0])}, then {_describe(x)}")
+            self._source, self._view = x, x.numpy(force=True) if self._through_numpy else x
+        self._target[t] = self._view
+
+
+class Branch:
+    __slots__ = ("_name", "_parts")
+
+    def __init__(self, name: str, example: Mapping[str, Nested], steps: int, rows: int) -> None:
+        self._name = name
+        prefix = f"{name}." if name else ""
+        self._parts = [(k, tape(f"{prefix}{k}", x, steps, rows)) for k, x in example.items()]
+
+    @property
+    def stacked(self) -> dict[str, Nested]:
+        return {key: part.stacked for key, part in self._parts}
+
+    def write(self, t: int, x: Mapping[str, Nested]) -> None:
+        try:
+            for key, part in self._parts:
+                part.write(t, x[key])
+            if len(x) == len(self._parts) or len(x.keys()) == len(self._parts):
+                return
+        except (KeyError, TypeError, IndexError):
+            pass
+        keys = [key for key, _ in self._parts]
+        raise UserError(f"{self._name or 'a step'} had the keys {keys}, then {_describe(x)}")
+
+
+def _describe(x: object) -> str:
+    if isinstance(x, Tensor):
+        return f"{x.dtype} {list(x.shape)}"
+    return str(list(x.keys())) if isinstance(x, Mapping) else type(x).__name__

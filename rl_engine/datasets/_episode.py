@@ -11,8 +11,8 @@ from gymnasium.spaces import Box, Discrete, MultiBinary
 from rl_engine._nested import Nested, apply, is_branch
 from rl_engine._sources import describe
 from rl_engine.datasets._files import Field, Flattened, decoded, is_jpeg
-from rl_engine.envs import _layout, _masks
-from rl_engine.envs._layout import Misfit
+from rl_engine.envs import masking, space_layout
+from rl_engine.envs.space_layout import EnvError
 
 _SLACK = 1e-5  # of a bound's size: what float32 and a rescaled action may be out by
 _UNMASKED = "--no-action-masks ignores the masks"
@@ -21,10 +21,10 @@ _UNMASKED = "--no-action-masks ignores the masks"
 def read_episode(
     field: Field, observed: Space[Any], chosen: Space[Any], *, masked: bool, clip: bool
 ) -> dict[str, Nested]:
-    """Arrays of T steps, with T + 1 "observations" and "action_masks". Raises `Misfit`."""
+    """Arrays of T steps, with T + 1 "observations" and "action_masks". Raises `EnvError`."""
     stored = _read(field, "rewards")
     if (steps := np.shape(stored)[0] if np.ndim(stored) else 0) == 0:
-        raise Misfit("no steps: its rewards are empty")
+        raise EnvError("no steps: its rewards are empty")
     rewards = _as_float32(_array(stored, steps, (), "rewards"), "rewards")
     terminated, truncated = (_flags(field, x, steps) for x in ("terminations", "truncations"))
     truncated[-1] |= not terminated[-1]  # Recording stopped here, and the task could have gone on.
@@ -41,9 +41,9 @@ def _read(field: Field, name: str, *, required: bool = True) -> Any:
     try:
         values = field(name)
     except Exception as error:  # h5py and pyarrow raise many kinds for a damaged file
-        raise Misfit(f"{name} that cannot be read: {describe(error)}") from error
+        raise EnvError(f"{name} that cannot be read: {describe(error)}") from error
     if values is None and required:
-        raise Misfit(f"no {name}")
+        raise EnvError(f"no {name}")
     return values
 
 
@@ -53,14 +53,14 @@ def _array(values: Any, rows: int, shape: tuple[int, ...], name: str) -> np.ndar
     if len(shape) >= 2 and is_jpeg(values):
         values = decoded(values, shape, name)
     if values.dtype.kind not in "biuf" or values.ndim == 0:
-        raise Misfit(f"{name} that are not an array of numbers")
+        raise EnvError(f"{name} that are not an array of numbers")
     if len(values) != rows:
         final = ", the final one included" * name.startswith("observations")
         steps = rows - bool(final)
-        raise Misfit(f"{len(values)} {name}, where its {steps} rewards need {rows}{final}")
+        raise EnvError(f"{len(values)} {name}, where its {steps} rewards need {rows}{final}")
     found, wanted = ([n for n in x if n != 1] for x in (values.shape[1:], shape))
     if found != wanted and not (flattened and math.prod(found) == math.prod(wanted)):
-        raise Misfit(f"{name} of shape {list(values.shape)}, not {[rows, *shape]}")
+        raise EnvError(f"{name} of shape {list(values.shape)}, not {[rows, *shape]}")
     return values.reshape(rows, *shape)
 
 
@@ -68,7 +68,7 @@ def _refuse(bad: np.ndarray, values: np.ndarray, name: str, rule: str = "") -> N
     if bad.any():
         place = tuple(np.argwhere(bad)[0])
         value = "NaN" if values[place] != values[place] else values[place]
-        raise Misfit(f"{value!s} in {name} at step {place[0]}{rule}")
+        raise EnvError(f"{value!s} in {name} at step {place[0]}{rule}")
 
 
 def _as_float32(values: np.ndarray, name: str) -> np.ndarray:
@@ -87,16 +87,16 @@ def _flags(field: Field, name: str, steps: int) -> np.ndarray:
 
 def _values(space: Space[Any], given: Any, rows: int, name: str, clip: bool | None) -> Nested:
     """`clip` is None for observations, which envs often let stray beyond a Box."""
-    if (named := _layout.parts(space)) is not None:
+    if (named := space_layout.parts(space)) is not None:
         if missing := [key for key in named if _part(given, key) is None]:
-            raise Misfit(f"no {name}.{missing[0]}")
+            raise EnvError(f"no {name}.{missing[0]}")
         return {
             key: _values(part, _part(given, key), rows, f"{name}.{key}", clip)
             for key, part in named.items()
         }
     leaf: Any = space
     values = _array(given, rows, leaf.shape, name)
-    dtype = _layout.dtype_name(leaf, action=clip is not None)
+    dtype = space_layout.dtype_name(leaf, action=clip is not None)
     if dtype != "float32":
         if not values.dtype == leaf.dtype == np.uint8 == np.dtype(dtype):
             low, high = _whole_range(leaf)
@@ -131,39 +131,39 @@ def _whole_range(leaf: Any) -> tuple[Any, Any]:
 
 def _action_masks(field: Field, space: Space[Any], episode: dict[str, Nested]) -> Nested | None:
     """From where an env gives them: its infos, or a Dict observation."""
-    found = {f"infos.{key}": _read(field, f"infos/{key}", required=False) for key in _masks.KEYS}
-    if key := _masks.key_in(episode["observations"]):
+    found = {f"infos.{key}": _read(field, f"infos/{key}", required=False) for key in masking.KEYS}
+    if key := masking.key_in(episode["observations"]):
         found[f"observations.{key}"] = episode["observations"][key]
     name, given = next(((name, x) for name, x in found.items() if x is not None), ("", None))
     if given is None:
         return None
     steps = len(episode["rewards"])
     try:
-        masks = _masks.flatten(space, _per_choice(space, given), (steps + 1,), name)
-    except Misfit as error:
-        raise Misfit(f"{error}, one for each observation; {_UNMASKED}") from None
+        masks = masking.flatten(space, _per_choice(space, given), (steps + 1,), name)
+    except EnvError as error:
+        raise EnvError(f"{error}, one for each observation; {_UNMASKED}") from None
     if masks is None:
         return None
     _check_allowed(space, masks, episode["actions"], name, "actions")
     over = np.append(np.zeros(steps, bool), episode["terminated"][-1])
-    return apply(np.asarray, _masks.opened(space, masks, over))
+    return apply(np.asarray, masking.opened(space, masks, over))
 
 
 def _per_choice(space: Space[Any], given: Any) -> Any:
     """Gymnasium's tuple of masks for a MultiDiscrete is stored with numbered keys."""
     if not isinstance(given, Mapping):
         return given
-    if (named := _layout.parts(space)) is None:
+    if (named := space_layout.parts(space)) is None:
         return tuple(given.get(str(i)) for i in range(len(given))) or None
     return {key: _per_choice(named.get(key, space), part) for key, part in given.items()}
 
 
 def _check_allowed(space: Any, masks: Nested, actions: Nested, mask_name: str, name: str) -> None:
-    if (named := _layout.parts(space)) is not None:
+    if (named := space_layout.parts(space)) is not None:
         for key, mask in masks.items():
             _check_allowed(named[key], mask, actions[key], mask_name, f"{name}.{key}")
         return
-    taken, sizes = actions.reshape(len(actions), -1), _masks.choices(space)
+    taken, sizes = actions.reshape(len(actions), -1), masking.choices(space)
     columns = taken - np.ravel(_whole_range(space)[0]) + np.cumsum([0, *sizes[:-1]])
     allowed = np.take_along_axis(masks[:-1], columns, 1)
     _refuse(~allowed, taken, name, f", which {mask_name} forbids; {_UNMASKED}")

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from rl_engine.datasets._header import Header, needed
-from rl_engine.envs._layout import Misfit
+from rl_engine.envs.space_layout import EnvError
 from rl_engine.errors import UserError
 
 Field = Callable[[str], Any]
@@ -44,7 +44,7 @@ def opened(header: Header) -> Iterator[Callable[[int], Field]]:
 
 def _group(file: Any, number: int) -> Field:
     if (episode := file.get(f"episode_{number}")) is None:
-        raise Misfit("no data, so the dataset is cut short")
+        raise EnvError("no data, so the dataset is cut short")
     return lambda name: _nodes(episode.get(name))
 
 
@@ -57,7 +57,7 @@ def _nodes(node: Any) -> Any:
 def _table(folder: Path, kind: str, number: int) -> Field:
     arrow = needed("pyarrow")
     if not (files := sorted((folder / str(number)).glob(f"[!._]*.{kind}"))):
-        raise Misfit("no data, so the dataset is cut short")
+        raise EnvError("no data, so the dataset is cut short")
     if kind == "parquet":
         parts = [needed("pyarrow.parquet").ParquetFile(file).read() for file in files]
     else:
@@ -112,5 +112,5 @@ def decoded(frames: np.ndarray, shape: tuple[int, ...], name: str) -> np.ndarray
                     raise ValueError(f"it is {size[0]} by {size[1]} pixels")
                 images[step] = np.asarray(image).reshape(shape)
         except (OSError, ValueError, TypeError) as error:
-            raise Misfit(f"{name} whose frame {step} is no JPEG of {shape}: {error}") from None
+            raise EnvError(f"{name} whose frame {step} is no JPEG of {shape}: {error}") from None
     return images

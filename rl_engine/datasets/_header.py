@@ -15,7 +15,7 @@ from gymnasium import Space
 from gymnasium.spaces import Dict, Text, Tuple
 
 from rl_engine._sources import describe
-from rl_engine.envs._layout import check_supported, leaf_spaces
+from rl_engine.envs.space_layout import check_supported, leaf_spaces
 from rl_engine.errors import UserError, install_command
 
 FORMATS = ("hdf5", "arrow", "parquet")

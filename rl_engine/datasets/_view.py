@@ -9,9 +9,9 @@ from torch import Tensor
 
 from rl_engine import ops
 from rl_engine._nested import Nested, apply, leaves
-from rl_engine.envs import EnvConfig, ObservationPipeline, _layout
-from rl_engine.envs.transforms._moments import Moments, inverse_deviation
-from rl_engine.envs.transforms._normalize import applies_to
+from rl_engine.envs import EnvConfig, ObservationPipeline, space_layout
+from rl_engine.envs.transforms.moments import Moments, inverse_deviation
+from rl_engine.envs.transforms.normalization import can_normalize
 
 Episode = dict[str, Nested]
 
@@ -73,8 +73,8 @@ class Transforms:
     def _measure(self, episodes: Iterable[Episode], space: Space[Any], gamma: float) -> None:
         host, normalizes = torch.device("cpu"), self._config.normalize_observations
         parts = [
-            Moments(leaf.shape, host, spikes=True) if normalizes and applies_to(leaf) else None
-            for _, leaf in _layout.leaf_spaces(space, "")
+            Moments(leaf.shape, host, spikes=True) if normalizes and can_normalize(leaf) else None
+            for _, leaf in space_layout.leaf_spaces(space, "")
         ]
         returns = Moments((), host)
         for episode in episodes:

@@ -13,7 +13,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from rl_engine._nested import Nested
 from rl_engine.datasets._header import local_root, needed
-from rl_engine.envs import _layout
+from rl_engine.envs import space_layout
 from rl_engine.errors import UserError
 from rl_engine.runs import _disk
 from rl_engine.runs.outputs import check_target
@@ -75,7 +75,7 @@ def write(
             }
         )
         observations, actions = (
-            _layout.as_given(space, values, lambda leaf, x: x.astype(leaf.dtype, copy=False))
+            space_layout.as_given(space, values, lambda leaf, x: x.astype(leaf.dtype, copy=False))
             for space, values in zip(spaces, (episode.observations, episode.actions), strict=True)
         )
         return buffer_type(

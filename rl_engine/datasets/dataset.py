@@ -15,7 +15,7 @@ from rl_engine._sources import describe
 from rl_engine.datasets import _files
 from rl_engine.datasets._episode import read_episode
 from rl_engine.datasets._header import Header, read_header
-from rl_engine.envs import _layout
+from rl_engine.envs import space_layout
 from rl_engine.errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -125,7 +125,7 @@ class Dataset:
                 where = f"dataset {header.name}: episode {number}"
                 try:
                     episode = read_episode(fields(number), *spaces, **self._options)
-                except _layout.Misfit as error:
+                except space_layout.EnvError as error:
                     raise UserError(f"{where} has {error}") from None
                 except UserError:
                     raise
@@ -151,7 +151,7 @@ def _agreed(headers: list[Header], kind: str, wanted: Space[Any] | None) -> Spac
             continue
         if wanted is None:
             wanted, owner = space, f"dataset {header.name}"
-        theirs, ours = (dict(_layout.leaf_spaces(x, f"{kind}s")) for x in (space, wanted))
+        theirs, ours = (dict(space_layout.leaf_spaces(x, f"{kind}s")) for x in (space, wanted))
         for name in theirs | ours:
             if not _alike(theirs.get(name), ours.get(name), bounds=kind == "action"):
                 has, needs = (x.get(name, "nothing") for x in (theirs, ours))
@@ -170,7 +170,7 @@ def _alike(a: Any, b: Any, *, bounds: bool) -> bool:
         return False
     if isinstance(a, Box) and isinstance(b, Box):
         if not bounds:
-            return _layout.dtype_name(a) == _layout.dtype_name(b)
+            return space_layout.dtype_name(a) == space_layout.dtype_name(b)
         return np.allclose(a.low, b.low, 1e-6) and np.allclose(a.high, b.high, 1e-6)
     for kind, names in ((MultiBinary, ()), (MultiDiscrete, ("nvec", "start"))):
         if isinstance(a, kind) or isinstance(b, kind):

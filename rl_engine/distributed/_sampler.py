@@ -11,8 +11,8 @@ from rl_engine._nested import Nested
 from rl_engine.collect import Collector, Explorer
 from rl_engine.distributed._messages import Trajectory, Weights
 from rl_engine.distributed._statistics import SharedMoments
-from rl_engine.envs._tally import WINDOW
-from rl_engine.envs.transforms._deferred import DeferredNormalizer
+from rl_engine.envs.episode_stats import WINDOW
+from rl_engine.envs.transforms.normalization import DeferredNormalizer
 from rl_engine.errors import UserError
 from rl_engine.loops import Policy
 from rl_engine.runs import rng_state, seed_everything, set_rng_state
@@ -110,7 +110,7 @@ class Sampler:
         latest = slice(len(tally.recent_returns) - min(ended, WINDOW), None)
         episodes = ended, tally.recent_returns[latest], tally.recent_lengths[latest]
         self.sequence += 1
-        added, sums = self._moments.since(before), tally._take_totals()[1:]
+        added, sums = self._moments.since(before), tally.take_totals()[1:]
         return Trajectory(self.name, self.sequence - 1, self.version, *episodes, batch, added, sums)
 
     def policy(self) -> Policy:

@@ -9,7 +9,7 @@ from typing import Any
 
 from rl_engine.distributed._messages import Statistics
 from rl_engine.envs import Env, NormalizeObservations, NormalizeRewards, Transform
-from rl_engine.envs.transforms._moments import Moments
+from rl_engine.envs.transforms.moments import Moments
 
 
 class SharedMoments:

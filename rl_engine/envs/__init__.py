@@ -6,12 +6,12 @@ from rl_engine._lazy import loader
 
 if TYPE_CHECKING:
     from rl_engine.envs import spaces
-    from rl_engine.envs._check import check
-    from rl_engine.envs._make import make
-    from rl_engine.envs._pipeline import ObservationPipeline, pipeline_state, wrap
-    from rl_engine.envs._tally import EpisodeTally
-    from rl_engine.envs.agents._teams import AgentSpaces
+    from rl_engine.envs.agents.teams import AgentSpaces
     from rl_engine.envs.config import AgentEnvConfig, EnvConfig
+    from rl_engine.envs.conformance import check
+    from rl_engine.envs.episode_stats import EpisodeTally
+    from rl_engine.envs.factory import make
+    from rl_engine.envs.pipeline import ObservationPipeline, pipeline_state, wrap
     from rl_engine.envs.protocol import Env, Step
     from rl_engine.envs.transforms import (
         ClipRewards,
@@ -54,11 +54,11 @@ __all__ = [
 __getattr__ = loader(
     __name__,
     {
-        "_check": ["check"],
-        "_make": ["make"],
-        "_pipeline": ["ObservationPipeline", "pipeline_state", "wrap"],
-        "_tally": ["EpisodeTally"],
-        "agents._teams": ["AgentSpaces"],
+        "conformance": ["check"],
+        "factory": ["make"],
+        "pipeline": ["ObservationPipeline", "pipeline_state", "wrap"],
+        "episode_stats": ["EpisodeTally"],
+        "agents.teams": ["AgentSpaces"],
         "config": ["AgentEnvConfig", "EnvConfig"],
         "protocol": ["Env", "Step"],
         "spaces": ["spaces"],

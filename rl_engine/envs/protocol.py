@@ -93,3 +93,10 @@ class Env(Protocol):
         ...
 
     def close(self) -> None: ...
+
+
+def reset_step(observations: Nested, starts: Tensor, action_masks: Nested | None) -> Step:
+    """The report of a reset, a restart or a load, in which no transition happened."""
+    never = torch.zeros_like(starts)
+    rewards = torch.zeros_like(starts, dtype=torch.float32)
+    return Step(observations, starts, rewards, never, never, observations, action_masks, never)

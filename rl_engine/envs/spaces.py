@@ -14,8 +14,8 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from rl_engine._nested import Nested, apply, leaves
-from rl_engine.envs import _layout, _masks
-from rl_engine.envs._layout import Misfit, check_supported
+from rl_engine.envs import masking, space_layout
+from rl_engine.envs.space_layout import EnvError, check_supported
 from rl_engine.errors import UserError
 
 __all__ = ["check_supported", "from_json", "masks_to_tensors", "to_json", "to_numpy", "to_tensors"]
@@ -92,7 +92,7 @@ def to_tensors(
     """A batch of arrays, lists or tensors as [B, ...] tensors, which may share its memory."""
     try:
         tensors = batch_of(space, values, device, name)
-    except Misfit as error:
+    except EnvError as error:
         raise UserError(f"got {error}") from None
     if len(sizes := {len(x) for x in leaves(tensors)}) > 1:
         raise UserError(f"the parts of {name} have different batch sizes: {sorted(sizes)}")
@@ -102,24 +102,26 @@ def to_tensors(
 def batch_of(
     space: Space[Any], values: Any, device: Device, name: str, late: Findings | None = None
 ) -> Nested:
-    """`to_tensors`, for callers that put the env's name before a `Misfit`.
+    """`to_tensors`, for callers that put the env's name before a `EnvError`.
 
     With `late`, values on a device are not read. Whether they fit their dtype is added to it.
     """
-    if (named := _layout.parts(space)) is not None:
-        given = {key: _layout.part_of(space, values, key, name) for key in named}
+    if (named := space_layout.parts(space)) is not None:
+        given = {key: space_layout.part_of(space, values, key, name) for key in named}
         return {
             key: batch_of(part, given[key], device, f"{name}.{key}", late)
             for key, part in named.items()
         }
-    dtype, shape = _layout.dtype_name(space), space.shape or ()
+    dtype, shape = space_layout.dtype_name(space), space.shape or ()
     if not isinstance(values, torch.Tensor):
-        array = _layout.numbers(values, space, f"a batch of {name}")
+        array = space_layout.numbers(values, space, f"a batch of {name}")
         values = torch.from_numpy(np.require(array, dtype, ["C", "W"]))
-    elif limits := _layout.limits_for(_numpy_dtype(values.dtype), _layout.holding_dtype(space)):
+    elif limits := space_layout.limits_for(
+        _numpy_dtype(values.dtype), space_layout.holding_dtype(space)
+    ):
         exact = values.detach().double() if values.is_floating_point() else values
         if late is None or values.is_cpu:
-            _layout.numbers(exact, space, f"a batch of {name}")
+            space_layout.numbers(exact, space, f"a batch of {name}")
         else:
             exact = exact.double()
             fits = (exact >= float(limits[0])) & (exact <= float(limits[1]))
@@ -127,10 +129,10 @@ def batch_of(
                 fits &= exact == exact.round()
             late.append((f"{name} that the dtype {space.dtype} cannot hold", fits))
     if values.is_complex():
-        raise Misfit(f"{name} that are complex numbers")
+        raise EnvError(f"{name} that are complex numbers")
     if values.ndim == 0 or values.shape[1:] != shape:
         wanted = ", ".join(map(str, ("batch", *shape)))
-        raise Misfit(f"{name} of shape {list(values.shape)}, where {space} needs [{wanted}]")
+        raise EnvError(f"{name} of shape {list(values.shape)}, where {space} needs [{wanted}]")
     return (values.detach() if values.requires_grad else values).to(device, getattr(torch, dtype))
 
 
@@ -142,8 +144,8 @@ def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
 
 def to_numpy(space: Space[Any], values: Nested) -> Any:
     """[B, ...] tensors as new arrays in the space's own dtype, in dicts and tuples as it nests."""
-    return _layout.as_given(
-        space, values, lambda leaf, x: _layout.in_own_dtype(leaf, x.numpy(force=True))
+    return space_layout.as_given(
+        space, values, lambda leaf, x: space_layout.in_own_dtype(leaf, x.numpy(force=True))
     )
 
 
@@ -154,15 +156,17 @@ def masks_to_tensors(space: Space[Any], masks: Any, device: Device = None) -> Ne
     for MultiBinary [B, bits], where 0 or 1 fixes the bit and 2 leaves it free.
     """
     try:
-        masks = _masks.from_info(space, masks, "masks")
-        flat = _masks.flatten(space, masks, (_batch_size(space, masks),), "masks")
-    except Misfit as error:
+        masks = masking.from_info(space, masks, "masks")
+        flat = masking.flatten(space, masks, (_batch_size(space, masks),), "masks")
+    except EnvError as error:
         raise UserError(f"got {error}") from None
     return None if flat is None else apply(lambda x: torch.as_tensor(x, device=device), flat)
 
 
 def _batch_size(space: Space[Any], masks: Any) -> int:
-    if (named := _layout.parts(space)) is not None and isinstance(masks, Mapping | tuple | list):
+    if (named := space_layout.parts(space)) is not None and isinstance(
+        masks, Mapping | tuple | list
+    ):
         given = masks.items() if isinstance(masks, Mapping) else zip(named, masks, strict=False)
         return max((_batch_size(named[key], x) for key, x in given if key in named), default=0)
     while isinstance(space, MultiDiscrete) and isinstance(masks, tuple) and masks:

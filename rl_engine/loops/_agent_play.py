@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rl_engine.envs.agents._teams import difference
+from rl_engine.envs.agents.teams import describe_mismatch
 from rl_engine.errors import UserError
 from rl_engine.loops.agent_policy import AgentPolicy
 from rl_engine.loops.config import Trial
@@ -26,7 +26,7 @@ def check_agents(policy: Any, env: Any) -> None:
         raise UserError(f"the policy plays several agents, and {env.name} is not a PettingZoo env")
     if not isinstance(policy, AgentPolicy):
         raise UserError(f"the policy is a single agent's, and {env.name} is a PettingZoo env")
-    if differs := difference(policy.spaces, env.spaces):
+    if differs := describe_mismatch(policy.spaces, env.spaces):
         raise UserError(f"the policy cannot play in {env.name}, which {differs}")
 
 

@@ -12,9 +12,7 @@ import torch
 from torch import Tensor
 
 from rl_engine._nested import Nested, apply
-from rl_engine.collect._random_player import RandomPlayer
-from rl_engine.collect._scripted_player import ScriptedPlayer
-from rl_engine.collect._sides import Sides
+from rl_engine.collect.players import RandomPlayer, ScriptedPlayer, Sides
 from rl_engine.envs import Step
 from rl_engine.errors import UserError
 from rl_engine.loops._agent_play import check_agents

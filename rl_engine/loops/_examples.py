@@ -8,7 +8,7 @@ import torch
 from gymnasium.spaces import Box
 
 from rl_engine._nested import Nested
-from rl_engine.envs import _layout, _masks
+from rl_engine.envs import masking, space_layout
 from rl_engine.envs.spaces import to_tensors
 from rl_engine.loops.policy import Policy
 
@@ -32,10 +32,10 @@ def _observations(policy: Policy, rows: int, random: np.random.Generator) -> Nes
     def draw(leaf: Any) -> np.ndarray:
         shape = (rows, *leaf.shape)
         if not isinstance(leaf, Box):
-            sizes = np.reshape(_masks.choices(leaf), leaf.shape)
+            sizes = np.reshape(masking.choices(leaf), leaf.shape)
             return random.integers(sizes, size=shape) + getattr(leaf, "start", 0)
         # Near the normaliser's mean, or its clip would make every observation the same.
-        if _layout.dtype_name(leaf) == "float32" and (seen := next(statistics, None)):
+        if space_layout.dtype_name(leaf) == "float32" and (seen := next(statistics, None)):
             return random.normal(seen.mean.numpy(), seen.var.sqrt().numpy(), shape)
         low, high = leaf.low.astype(float), leaf.high.astype(float)
         near = (abs(low) <= _REACH) & (abs(high) <= _REACH)
@@ -44,7 +44,7 @@ def _observations(policy: Policy, rows: int, random: np.random.Generator) -> Nes
         return values if np.issubdtype(leaf.dtype, np.floating) else values.round()
 
     space = policy.observation_space
-    return to_tensors(space, _layout.per_leaf(draw, space))
+    return to_tensors(space, space_layout.per_leaf(draw, space))
 
 
 def _allowed(
@@ -52,7 +52,7 @@ def _allowed(
 ) -> dict[str, Nested]:
     """The masks under `path` by its last name, each with an option left in every choice."""
     name = path.rpartition(".")[2]
-    if (parts := _layout.parts(space)) is not None:
+    if (parts := space_layout.parts(space)) is not None:
         found = {
             key: mask
             for key, part in parts.items()
@@ -61,6 +61,6 @@ def _allowed(
         return {name: found} if found else {}
     if path not in policy.masked:
         return {}
-    draws = [random.random((rows, size)) for size in _masks.choices(space)]
+    draws = [random.random((rows, size)) for size in masking.choices(space)]
     masks = [x >= x.max(1, keepdims=True) / 2 for x in draws]
     return {name: torch.from_numpy(np.concatenate(masks, 1))}

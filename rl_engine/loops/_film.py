@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from rl_engine import envs
-from rl_engine.envs._seeds import seed_globals
-from rl_engine.envs._source import resolve
+from rl_engine.envs.seeding import seed_globals
+from rl_engine.envs.source import resolve
 from rl_engine.errors import UserError
 from rl_engine.loops.config import Trial
 from rl_engine.loops.evaluation import at_most, play

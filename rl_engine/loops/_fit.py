@@ -9,8 +9,8 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from rl_engine._nested import Nested
-from rl_engine.envs import _layout
-from rl_engine.envs.transforms._normalize import applies_to
+from rl_engine.envs import space_layout
+from rl_engine.envs.transforms.normalization import can_normalize
 from rl_engine.nn._sets import SetEncoder
 from rl_engine.nn._spaces import Path, at, leaf_spaces, nest, part_at, replaced, without
 from rl_engine.nn.autoregressive import AutoregressiveHead
@@ -30,7 +30,7 @@ def visible_statistics(
     """The normaliser's for `visible(actor, space)`, from those for `space`."""
     if not statistics or not (hidden := getattr(actor, "_privileged", ())):
         return statistics
-    normalized = [path for path, leaf in leaf_spaces(space) if applies_to(leaf)]
+    normalized = [path for path, leaf in leaf_spaces(space) if can_normalize(leaf)]
     kept = [i for i, path in enumerate(normalized) if path not in hidden]
     return {
         f"statistics.{new}.{name}": statistics[f"statistics.{old}.{name}"]
@@ -45,7 +45,7 @@ def spaces_for(policy: Any, observations: Any) -> Spaces:
     def shape(path: Path) -> tuple[int, ...]:
         value, space = observations, policy.observation_space
         for i, key in enumerate(path):
-            value = _layout.part_of(part_at(space, path[:i]), value, key, "observations")
+            value = space_layout.part_of(part_at(space, path[:i]), value, key, "observations")
         return tuple(np.shape(value)[1:])
 
     return _sized(policy, shape)

@@ -9,9 +9,16 @@ from gymnasium import Space
 from torch import Tensor
 
 from rl_engine._nested import Nested, apply, leaves, named_leaves
-from rl_engine.envs import AgentSpaces, EnvConfig, ObservationPipeline, _layout, _masks, spaces
-from rl_engine.envs.agents._teams import listed
-from rl_engine.envs.transforms._transform import pick
+from rl_engine.envs import (
+    AgentSpaces,
+    EnvConfig,
+    ObservationPipeline,
+    masking,
+    space_layout,
+    spaces,
+)
+from rl_engine.envs.agents.teams import list_agents
+from rl_engine.envs.transforms.transform import where_rows
 from rl_engine.errors import UserError
 from rl_engine.loops.policy import Policy, check_values
 from rl_engine.nn import _spaces
@@ -125,8 +132,8 @@ class AgentPolicy(Policy):
         if (before := self._memory.get("frames")) is not None:
             pushed = self.pipeline.stack(rows, before)
             for team, columns in self.spaces.columns.items():
-                moved = pick(acting[:, columns].flatten(), pushed[team], before[team])
-                frames[team] = pick(waiting[:, columns].flatten(), frames[team], moved)
+                moved = where_rows(acting[:, columns].flatten(), pushed[team], before[team])
+                frames[team] = where_rows(waiting[:, columns].flatten(), frames[team], moved)
         self._memory["frames"] = frames
         return apply(lambda x: x.unflatten(0, (len(starts), -1)), frames)
 
@@ -135,11 +142,11 @@ class AgentPolicy(Policy):
             return False
         if not isinstance(observations, Mapping):
             return True
-        parts = _layout.parts(next(iter(self.spaces.observation_space.values()))) or {}
+        parts = space_layout.parts(next(iter(self.spaces.observation_space.values()))) or {}
         return any(key in parts and key not in self.spaces.places for key in observations)
 
     def _by_agent(self, values: Any, name: str) -> dict[str, Any]:
-        known = listed(self.spaces.agents)
+        known = list_agents(self.spaces.agents)
         if not isinstance(values, Mapping):
             raise UserError(f"{name} must be a dict by agent ({known}); got {values!r:.100}")
         for key in values:
@@ -155,17 +162,17 @@ class AgentPolicy(Policy):
         whole, actions = self.spaces.observation_space[team], self.spaces.action_space[team]
         name = f"observations[{agent!r}]"
         observed, observation = self._as_given(whole, observation, has_mask=mask is not None)
-        if mask is None and self.masked and (key := _masks.key_in(observation)):
+        if mask is None and self.masked and (key := masking.key_in(observation)):
             mask = observation[key]
         try:
-            parts = _layout.per_part(observed, observation, name)
-            path, leaf = next(_layout.leaf_spaces(observed, name))
-            single = _layout.numbers(leaves(parts)[0], leaf, path).ndim <= len(leaf.shape)
+            parts = space_layout.per_part(observed, observation, name)
+            path, leaf = next(space_layout.leaf_spaces(observed, name))
+            single = space_layout.numbers(leaves(parts)[0], leaf, path).ndim <= len(leaf.shape)
             if single:
                 parts = _with_batch_axis(observed, parts, name)
-                mask = _masks.flatten(actions, mask, (), "masks")
+                mask = masking.flatten(actions, mask, (), "masks")
                 mask = None if mask is None else apply(lambda x: x[None], mask)
-        except _layout.Misfit as error:
+        except space_layout.EnvError as error:
             raise UserError(f"for agent {agent!r}, got {error}") from None
         values = spaces.to_tensors(observed, parts, name=name)
         check_values(observed, values, name)
@@ -189,8 +196,8 @@ class AgentPolicy(Policy):
     ) -> tuple[Space[Any], Any]:
         """The space less what the caller may leave out, and the observation nested as that is."""
         spared = {path for layer in self._layers for path in getattr(layer, "_privileged", ())}
-        key = _masks.key_in(_layout.parts(whole))
-        if key and has_mask and not _masks.key_in(observation):
+        key = masking.key_in(space_layout.parts(whole))
+        if key and has_mask and not masking.key_in(observation):
             spared |= {path for path, _ in _spaces.leaf_spaces(whole) if path[0] == key}
         observed: Any = _spaces.without(whole, spared)
         observed = whole if observed is None else observed
@@ -201,7 +208,7 @@ class AgentPolicy(Policy):
     def _by_team(self, values: Mapping[str, Nested], rows: int) -> Nested:
         joined = {}
         for team, agents in self.spaces.teams.items():
-            absent = _layout.per_leaf(
+            absent = space_layout.per_leaf(
                 lambda x: _blank(x, rows), self.spaces.observation_space[team]
             )
             parts = [values.get(agent, absent) for agent in agents]
@@ -210,18 +217,18 @@ class AgentPolicy(Policy):
 
     def _team_masks(self, masks: Mapping[str, Nested], rows: int) -> Nested | None:
         def free(leaf: Any) -> Tensor:
-            return torch.ones(rows, len(agents), sum(_masks.choices(leaf)), dtype=torch.bool)
+            return torch.ones(rows, len(agents), sum(masking.choices(leaf)), dtype=torch.bool)
 
         joined, paths = {}, list(self.masked)
         for team, agents in self.spaces.teams.items():
-            joined[team] = _layout.per_leaf(free, self.spaces.action_space[team])
+            joined[team] = space_layout.per_leaf(free, self.spaces.action_space[team])
             slots = named_leaves(joined[team], f"masks.{team}")
             for index, agent in enumerate(agents):
                 if masks.get(agent) is not None:
                     for path, mask in named_leaves(masks[agent], f"masks.{team}").items():
                         slots[path][:, index] = mask
                         paths.append(path)
-        return _masks.only(joined, paths, "masks")
+        return masking.only(joined, paths, "masks")
 
     def _agent_starts(self, given: Any, rows: int) -> Tensor:
         agents = self.spaces.agents
@@ -237,7 +244,7 @@ class AgentPolicy(Policy):
     def _action_of(self, agent: str, chosen: Nested, *, single: bool) -> Any:
         team, index = self.spaces.places[agent]
         own = apply(lambda x: x[0, index] if single else x[:, index], chosen[team])
-        return _layout.as_given(self.spaces.action_space[team], own, _as_action)
+        return space_layout.as_given(self.spaces.action_space[team], own, _as_action)
 
 
 def _completed(
@@ -250,7 +257,7 @@ def _completed(
         if path in known:
             return _spaces.at(values, path)
         blank = _blank(leaf, rows)
-        if path[0] not in _masks.KEYS or mask is None:
+        if path[0] not in masking.KEYS or mask is None:
             return blank
         try:
             return blank.copy_(_spaces.at(mask, path[1:]).reshape(blank.shape))
@@ -261,18 +268,20 @@ def _completed(
 
 
 def _blank(leaf: Any, rows: int) -> Tensor:
-    return torch.zeros(rows, *leaf.shape, dtype=getattr(torch, _layout.dtype_name(leaf)))
+    return torch.zeros(rows, *leaf.shape, dtype=getattr(torch, space_layout.dtype_name(leaf)))
 
 
 def _with_batch_axis(space: Space[Any], value: Nested, name: str) -> Nested:
-    if (parts := _layout.parts(space)) is not None:
+    if (parts := space_layout.parts(space)) is not None:
         return {k: _with_batch_axis(part, value[k], f"{name}.{k}") for k, part in parts.items()}
-    array = _layout.numbers(value, space, name)
+    array = space_layout.numbers(value, space, name)
     if array.shape != space.shape:
-        raise _layout.Misfit(f"{name} of shape {array.shape}, where {space} needs {space.shape}")
+        raise space_layout.EnvError(
+            f"{name} of shape {array.shape}, where {space} needs {space.shape}"
+        )
     return array[None]
 
 
 def _as_action(leaf: Space[Any], x: Tensor) -> Any:
-    array = _layout.in_own_dtype(leaf, x.numpy(force=True))
+    array = space_layout.in_own_dtype(leaf, x.numpy(force=True))
     return array.item() if array.ndim == 0 and array.dtype.kind != "f" else array

@@ -11,8 +11,8 @@ import torch
 
 from rl_engine import envs
 from rl_engine._nested import apply
-from rl_engine.envs._seeds import seed_globals
-from rl_engine.envs._tally import advance
+from rl_engine.envs.episode_stats import advance
+from rl_engine.envs.seeding import seed_globals
 from rl_engine.errors import UserError
 from rl_engine.loops import _fit
 from rl_engine.loops._agent_play import play_agents

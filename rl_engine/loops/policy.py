@@ -11,8 +11,8 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from rl_engine._nested import Nested, apply, leaves, named_leaves
-from rl_engine.envs import EnvConfig, ObservationPipeline, _layout, _masks, spaces
-from rl_engine.envs._faults import bounds
+from rl_engine.envs import EnvConfig, ObservationPipeline, masking, space_layout, spaces
+from rl_engine.envs.space_layout import bounds
 from rl_engine.errors import UserError
 from rl_engine.loops import _fit
 
@@ -61,7 +61,7 @@ class Policy:
         them. A recurrent or frame-stacking policy remembers each row from call to call, and forgets
         those that the [B] bool `episode_starts` marks.
         """
-        if masks is None and self.masked and (key := _masks.key_in(observations)):
+        if masks is None and self.masked and (key := masking.key_in(observations)):
             masks = observations[key]
         observed, chosen = _fit.spaces_for(self, observations)
         given = _fit.unpadded(self.actor, spaces.to_tensors(observed, observations, self.device))
@@ -169,10 +169,10 @@ class Policy:
     def _masks(self, chosen: Space[Any], given: Any, rows: int) -> Nested | None:
         masks = None if given is None else spaces.masks_to_tensors(chosen, given)
         if masks is not None:
-            for name, space, mask in _masks.masked_leaves(chosen, masks, "masks"):
+            for name, space, mask in masking.masked_leaves(chosen, masks, "masks"):
                 if len(mask) != rows:
                     raise UserError(f"got {name} for {len(mask)} rows, and {rows} observations")
-                if (stuck := _masks.dead_ends(space, mask.numpy(force=True))).any():
+                if (stuck := masking.dead_ends(space, mask.numpy(force=True))).any():
                     raise UserError(f"row {stuck.argmax()} of {name} allows no action")
         return masks
 
@@ -190,7 +190,7 @@ class Policy:
 
 def check_values(space: Space[Any], observations: Nested, name: str) -> None:
     """Raise for NaN, infinity, or a choice that its space does not have."""
-    parts = dict(_layout.leaf_spaces(space, name))
+    parts = dict(space_layout.leaf_spaces(space, name))
     for path, x in named_leaves(observations, name).items():
         if x.is_floating_point() and not x.isfinite().all():
             raise UserError(f"got {path} that hold NaN or infinity")

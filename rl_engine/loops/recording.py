@@ -12,13 +12,13 @@ from gymnasium.envs.registration import EnvSpec
 
 from rl_engine import _secrets, envs, nn, ops
 from rl_engine._nested import Nested, apply
-from rl_engine.collect._chooser import Draft
+from rl_engine.collect.selection import ActionBuffer
 from rl_engine.datasets import _writing
 from rl_engine.datasets._header import OWN_KEY
-from rl_engine.envs import _layout
-from rl_engine.envs._source import resolve
-from rl_engine.envs._tally import advance, scores_of
-from rl_engine.envs.transforms._transform import pick
+from rl_engine.envs import space_layout
+from rl_engine.envs.episode_stats import advance, scores_of
+from rl_engine.envs.source import resolve
+from rl_engine.envs.transforms.transform import where_rows
 from rl_engine.errors import UserError, as_path
 from rl_engine.loops.agent_policy import AgentPolicy
 from rl_engine.loops.config import RecordConfig
@@ -85,7 +85,7 @@ def _play(
     due = np.floor(np.stack([numbers, numbers + 1]) * config.random_episodes + 0.5)
     chances = np.where(due[1] > due[0], 1.0, config.random_actions)
     head = nn.ActionHead(env.action_space)
-    draft = Draft.blank(head.layout, env.num_envs)
+    draft = ActionBuffer.blank(head.layout, env.num_envs)
 
     step = env.reset(seed)
     policy._require_masks(step.action_masks, env.name)
@@ -104,8 +104,8 @@ def _play(
             draft.randomize(random, head.allowed(step.action_masks))
             choices, reals = torch.from_numpy(draft.choices), torch.from_numpy(draft.controls)
             drawn = head.actions(ops.SampledActions(choices, reals, reals, reals))
-            actions = pick(torch.from_numpy(replaced), drawn, actions)
-        taken = _layout.per_part(
+            actions = where_rows(torch.from_numpy(replaced), drawn, actions)
+        taken = space_layout.per_part(
             env.action_space, envs.spaces.to_numpy(env.action_space, actions), ""
         )
         step = env.step(apply(lambda x: x.to(env.device), actions))
@@ -117,7 +117,7 @@ def _play(
         returns = so_far.where(torch.as_tensor(playing, device=env.device), returns)
         flags = {"terminated": step.terminated & ended, "truncated": step.truncated & ended}
         steps.append(_copy({"rewards": rewards, **flags}) | {"actions": taken})
-        seen.append(_copy(pick(ended, step.next_observations, step.observations)))
+        seen.append(_copy(where_rows(ended, step.next_observations, step.observations)))
         masks.append(_copy(_masks_after(step, ended)))
         lengths += playing
         playing &= ~ended.numpy(force=True)
@@ -138,7 +138,7 @@ def _masks_after(step: envs.Step, ended: torch.Tensor) -> Nested | None:
         return None
     finals = step.next_action_masks
     finals = apply(torch.ones_like, step.action_masks) if finals is None else finals
-    return pick(ended, finals, step.action_masks)
+    return where_rows(ended, finals, step.action_masks)
 
 
 def _copy(values: Nested | None) -> Nested:

@@ -24,13 +24,13 @@ def env_config(setup: Setup) -> envs.EnvConfig:
 
 
 def check_kind(setup: Setup, env: Any) -> None:
-    from rl_engine.envs.agents._teams import listed
+    from rl_engine.envs.agents.teams import list_agents
 
     if hasattr(env, "teams") and setup.family not in MULTI_AGENT:
         names = [x for family, own in FAMILIES.items() if family in MULTI_AGENT for x in own]
         raise UserError(
             f"{setup.name} trains a single agent, and {env.name} is a PettingZoo env with the "
-            f"agents {listed(env.agents)}. Train those with one of {', '.join(names)}"
+            f"agents {list_agents(env.agents)}. Train those with one of {', '.join(names)}"
         )
     if setup.family in MULTI_AGENT and not hasattr(env, "teams"):
         raise UserError(
@@ -41,10 +41,10 @@ def check_kind(setup: Setup, env: Any) -> None:
 
 def check_resumable(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
     """Takes the run's `config.json` as it was, and as it would now be."""
-    from rl_engine.envs.agents._teams import difference
+    from rl_engine.envs.agents.teams import describe_mismatch
 
     was, now = (envs.AgentSpaces.from_json(x.get("agents", {})) for x in (old, new))
-    differs = difference(was, now)
+    differs = describe_mismatch(was, now)
     if not differs and getattr(was.state_space, "shape", 0) != getattr(now.state_space, "shape", 0):
         differs = f"has the global state {now.state_space}, where the run had {was.state_space}"
     if differs:
@@ -52,9 +52,9 @@ def check_resumable(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
 
 
 def roster(spaces: "envs.AgentSpaces") -> str:
-    from rl_engine.envs.agents._teams import listed
+    from rl_engine.envs.agents.teams import list_agents
 
-    teams = "; ".join(f"{team} ({listed(agents)})" for team, agents in spaces.teams.items())
+    teams = "; ".join(f"{team} ({list_agents(agents)})" for team, agents in spaces.teams.items())
     return f"{'turn-based' if spaces.turn_based else 'parallel'}, with the teams: {teams}"
 
 

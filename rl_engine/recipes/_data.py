@@ -11,7 +11,8 @@ import gymnasium
 from rl_engine.datasets import Dataset
 from rl_engine.datasets._header import Header, read_header
 from rl_engine.datasets.dataset import _agreed
-from rl_engine.envs import EnvConfig, _source
+from rl_engine.envs import EnvConfig
+from rl_engine.envs import source as _source
 from rl_engine.errors import UserError
 from rl_engine.recipes import _saved, _setup, _task
 

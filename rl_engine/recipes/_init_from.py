@@ -194,7 +194,7 @@ def _differences(before: _setup.Setup, given: "Materials", old_env: str | None) 
 
 def check_order(kind: str, trained: "Space[Any]", wanted: "Space[Any]") -> None:
     """Dicts are equal in any order, but a network's inputs and outputs follow theirs."""
-    from rl_engine.envs._layout import leaf_spaces
+    from rl_engine.envs.space_layout import leaf_spaces
 
     theirs, ours = ([name for name, _ in leaf_spaces(x, f"{kind}s")] for x in (trained, wanted))
     if theirs != ours:
@@ -248,13 +248,13 @@ def _copy_actor(source: Any, actor: Any, run: Path, *, keeps_std: bool) -> None:
 
 def _copy_normalizer(source: "Policy", env: Any) -> None:
     from rl_engine import envs
-    from rl_engine.envs import _layout
-    from rl_engine.envs.transforms._normalize import applies_to
+    from rl_engine.envs import space_layout
+    from rl_engine.envs.transforms.normalization import can_normalize
 
     while isinstance(env, envs.Transform) and not isinstance(env, envs.NormalizeObservations):
         env = env.env
     if isinstance(env, envs.NormalizeObservations):
-        leaves = _layout.leaf_spaces(source.observation_space, "observations")
-        names = [name for name, leaf in leaves if applies_to(leaf)]
+        leaves = space_layout.leaf_spaces(source.observation_space, "observations")
+        names = [name for name, leaf in leaves if can_normalize(leaf)]
         for name, part in zip(names, source.pipeline.statistics, strict=True):
             env.moments[name].load_state_dict({**part.state_dict(), "count": _SETTLED})

@@ -30,7 +30,7 @@ _log = logging.getLogger(__name__)
 
 def sample(config: SampleConfig) -> None:
     """Returns when the run has stopped. If a new run takes its name, the sampler joins that."""
-    from rl_engine.envs._source import resolve
+    from rl_engine.envs.source import resolve
 
     resolve(config.env)
     if config.module is not None:

@@ -244,7 +244,7 @@ def _valid(name: str, settings: Mapping[str, Any]) -> bool:
 
 def check_sources(setup: Setup, env: object) -> None:
     """Find the env and any module by name, so that a misspelt one starts no env or worker."""
-    from rl_engine.envs._source import resolve
+    from rl_engine.envs.source import resolve
 
     if setup.collectors:
         check_installed()

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from rl_engine import algorithms, backends, nn, runs
 from rl_engine.collect import ExplorationConfig, Explorer
-from rl_engine.collect.config import STRATEGIES
+from rl_engine.collect.exploration import STRATEGIES
 from rl_engine.envs import Step
 from rl_engine.errors import UserError
 

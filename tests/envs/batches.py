@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rl_engine._nested import apply
 from rl_engine.envs import Step
-from rl_engine.envs._check import random_actions
+from rl_engine.envs.conformance import random_actions
 
 
 class TensorCounter:

@@ -8,7 +8,7 @@ from gymnasium.vector import AutoresetMode
 
 from rl_engine import envs
 from rl_engine._nested import apply, leaves
-from rl_engine.envs import EnvConfig, Step, _guard
+from rl_engine.envs import EnvConfig, Step, validation
 from rl_engine.errors import UserError
 from tests.envs.batches import TensorCounter, TensorVector, assert_same, play
 from tests.gpu import standin
@@ -65,7 +65,7 @@ class Spoiled(TensorCounter):
 
 def test_a_fault_on_a_device_is_raised_before_the_next_checkpoint():
     env = envs.make(Spoiled)
-    env._late, env._inspector._on_host = _guard._LateVerdicts(env.name), False  # as on a device
+    env._late, env._inspector._on_host = validation._LateVerdicts(env.name), False  # as on a device
     play(env, 1)
     env.state_dict()
     play(env, 5)

@@ -7,8 +7,8 @@ import torch
 from gymnasium.utils.env_checker import check_env
 
 from rl_engine import envs
-from rl_engine.envs._goals import goal_rewards
 from rl_engine.envs.bit_flip import BitFlip
+from rl_engine.envs.goals import goal_rewards
 from rl_engine.errors import UserError
 
 ACHIEVED, DESIRED = torch.tensor([[0, 1], [1, 1], [0, 0]]), torch.tensor([[0, 1], [0, 1], [1, 1]])

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 
 from rl_engine import algorithms, backends, envs
-from rl_engine.envs.transforms._moments import Moments
+from rl_engine.envs.transforms.moments import Moments
 from rl_engine.errors import UserError
 from rl_engine.loops import Policy
 from tests.envs.batches import TensorCounter, play

@@ -14,7 +14,8 @@ import pytest
 import torch
 
 from rl_engine import envs
-from rl_engine.envs import EnvConfig, _workers
+from rl_engine.envs import EnvConfig
+from rl_engine.envs import workers as _workers
 from rl_engine.errors import UserError
 from tests.envs import toys
 from tests.envs.batches import assert_same, play

@@ -14,7 +14,7 @@ from rl_engine._nested import leaves
 from rl_engine.algorithms import PPO, SelfPlay, SelfPlayConfig
 from rl_engine.algorithms.league._moves import Moves, Timeline
 from rl_engine.collect import Collector
-from rl_engine.collect._sides import Sides
+from rl_engine.collect.players import Sides
 from rl_engine.errors import UserError
 from tests.league.games import Nim, Raid
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from rl_engine.algorithms.league._roster import Roster
 from rl_engine.algorithms.league.matchmaking import learner_chances, opponent_chances
-from rl_engine.collect._sides import Sides
+from rl_engine.collect.players import Sides
 
 LEARNER, OPPONENT, SEAT, PASSED = range(4)
 """The columns of a pairing. The last is how many stages were behind when the game began."""

@@ -12,8 +12,7 @@ from torch import Tensor
 from rl_engine._nested import Nested, apply
 from rl_engine.algorithms.league._actors import Player, merged, rows_of
 from rl_engine.algorithms.league._roster import RANDOM
-from rl_engine.collect._random_player import RandomPlayer
-from rl_engine.collect._scripted_player import ScriptedPlayer
+from rl_engine.collect.players import RandomPlayer, ScriptedPlayer
 from rl_engine.envs import AgentSpaces
 from rl_engine.nn._fast_paths import is_unmodified
 from rl_engine.runs.seeds import derive_seed, restore_generator

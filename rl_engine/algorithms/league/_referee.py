@@ -13,7 +13,7 @@ from rl_engine.algorithms.league._games import LEARNER, OPPONENT, SEAT, Draw
 from rl_engine.algorithms.league._opponents import Opponents
 from rl_engine.algorithms.league._roster import Roster
 from rl_engine.algorithms.ppo import PPO
-from rl_engine.collect._sides import Sides
+from rl_engine.collect.players import Sides
 from rl_engine.envs import AgentSpaces, Step
 from rl_engine.nn.devices import ActInputs, to_device
 from rl_engine.runs.seeds import derive_seed

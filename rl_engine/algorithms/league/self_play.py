@@ -15,9 +15,9 @@ from rl_engine.algorithms.league._referee import Contestant, Referee
 from rl_engine.algorithms.league._roster import MAIN, RANDOM, Roster
 from rl_engine.algorithms.league.config import SelfPlayConfig
 from rl_engine.algorithms.ppo import PPO
-from rl_engine.collect._sides import Sides
+from rl_engine.collect.players import Sides
 from rl_engine.envs import AgentSpaces
-from rl_engine.envs._tally import WINDOW
+from rl_engine.envs.episode_stats import WINDOW
 from rl_engine.errors import UserError
 from rl_engine.nn._custom import ModuleSource
 from rl_engine.runs.seeds import derive_seed

@@ -16,7 +16,7 @@ from ray import cloudpickle
 import rl_engine
 from rl_engine._sources import absolute_spec, describe
 from rl_engine.distributed._sampler import Blueprint
-from rl_engine.envs._source import resolve
+from rl_engine.envs.source import resolve
 from rl_engine.errors import UserError
 
 _INSTALLED = (os.path.dirname(rl_engine.__file__) + os.sep, os.path.dirname(os.__file__) + os.sep)

@@ -15,7 +15,7 @@ from rl_engine.distributed.ray._actor import Actor, Fault
 from rl_engine.distributed.ray._parcel import Parcel
 from rl_engine.distributed.ray._worker import Worker
 from rl_engine.distributed.ray.config import RayConfig
-from rl_engine.envs._workers import WorkerTraceback
+from rl_engine.envs.workers import WorkerTraceback
 from rl_engine.errors import UserError
 
 _log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from rl_engine.distributed._payload import PayloadError
 from rl_engine.distributed._statistics import SharedMoments
 from rl_engine.distributed.store._ledger import key_of
 from rl_engine.distributed.store.protocol import check_size
-from rl_engine.envs import Env, _layout, _masks
+from rl_engine.envs import Env, masking, space_layout
 from rl_engine.errors import UserError
 from rl_engine.replay._layout import Layout
 
@@ -60,7 +60,7 @@ class Inspector:
         statistics = {k: _array(x) for k, x in named_leaves(found.statistics, "statistics").items()}
         scores = {"returns": np.array([*found.returns, *found.lengths, *found.sums], np.float64)}
         for name, x in (arrays | statistics | scores).items():
-            if x.dtype.kind == "f" and not _layout.all_finite(x):
+            if x.dtype.kind == "f" and not space_layout.all_finite(x):
                 raise PayloadError(f"{name} holds NaN or infinity")
         for name, x in statistics.items():
             if not name.endswith(".mean") and (x < 0).any():
@@ -83,14 +83,14 @@ class Inspector:
         for side in ("action_masks", "next_action_masks"):
             if side not in batch or not valid.any():
                 continue
-            for name, space, _ in _masks.masked_leaves(self._actions, batch[side], side):
+            for name, space, _ in masking.masked_leaves(self._actions, batch[side], side):
                 mask = arrays[name][valid]
-                if _masks.dead_ends(space, mask).any():
+                if masking.dead_ends(space, mask).any():
                     raise PayloadError(f"{name} allows no action")
                 if side == "action_masks":
                     actions = arrays[name.replace(side, "actions", 1)][valid]
                     choices = (actions - getattr(space, "start", 0)).reshape(len(mask), -1)
-                    offsets = np.cumsum([0, *_masks.choices(space)[:-1]])
+                    offsets = np.cumsum([0, *masking.choices(space)[:-1]])
                     if not np.take_along_axis(mask, choices + offsets, 1).all():
                         raise PayloadError(f"it takes an action that {name} forbids")
 
@@ -120,7 +120,7 @@ def _compare(forms: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
 
 def _ranges(space: Any, name: str, *, reals: bool) -> Iterator[tuple[str, tuple[Any, Any]]]:
     """The least and the greatest value of each part. Envs often leave an observed Box's bounds."""
-    for path, leaf in _layout.leaf_spaces(space, name):
+    for path, leaf in space_layout.leaf_spaces(space, name):
         if isinstance(leaf, MultiBinary):
             yield path, (0, 1)
         elif not isinstance(leaf, Box):

@@ -15,7 +15,7 @@ from rl_engine.algorithms import GAIL
 from rl_engine.datasets._view import Transforms
 from rl_engine.datasets.loading import Unchanged
 from rl_engine.envs.transforms import NormalizeObservations
-from rl_engine.envs.transforms._deferred import DeferredNormalizer
+from rl_engine.envs.transforms.normalization import DeferredNormalizer
 from rl_engine.loops import on_policy
 from rl_engine.loops._driver import Job, Stateful
 from rl_engine.nn.devices import to_device

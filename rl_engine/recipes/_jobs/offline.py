@@ -12,7 +12,7 @@ from rl_engine._nested import Nested, named_leaves
 from rl_engine.datasets import Dataset, load_replay
 from rl_engine.datasets._view import Transforms
 from rl_engine.datasets.loading import Episode, Unchanged
-from rl_engine.envs._tally import WINDOW
+from rl_engine.envs.episode_stats import WINDOW
 from rl_engine.loops import Evaluation, OffPolicyConfig, Policy, UpdateCount, off_policy
 from rl_engine.loops._driver import Job, Stateful
 from rl_engine.recipes._data import NO_ENV

@@ -10,7 +10,7 @@ from typing import Any
 from rl_engine import envs
 from rl_engine._nested import Nested, named_leaves
 from rl_engine.algorithms.league._curriculum import parse_stages
-from rl_engine.envs.agents._teams import difference
+from rl_engine.envs.agents.teams import describe_mismatch
 from rl_engine.envs.transforms import Transform
 from rl_engine.errors import UserError
 from rl_engine.loops import duel, on_policy
@@ -115,7 +115,7 @@ class _Staged(Transform):
         if not kwargs:
             return
         with closing(self._make(kwargs, num_envs=1, workers=0)) as env:
-            if differs := difference(self.spaces, env.spaces):
+            if differs := describe_mismatch(self.spaces, env.spaces):
                 raise UserError(f"env {self.name} {differs}")
             ours, its = (named_leaves(x.reset(0).action_masks or {}, "") for x in (self._task, env))
             if ours.keys() != its.keys():

@@ -1,0 +1,155 @@
+"""The plain ways to choose actions, from which the strategies of exploration are made.
+
+They work in NumPy on the host, where a call costs a fifth of torch's.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_engine._nested import Nested, leaves
+from rl_engine.nn import Actor
+from rl_engine.nn._fast_paths import is_unmodified, overrides
+from rl_engine.nn.devices import to_device
+from rl_engine.ops.actions import SampledActions, prepared_sampler
+from rl_engine.ops.actions.layout import ActionLayout, bounds
+
+
+class ActionBuffer:
+    """The actions of N envs while they are being decided. The arrays are filled in place."""
+
+    def __init__(self, layout: ActionLayout, choices: np.ndarray, controls: np.ndarray) -> None:
+        self.layout = layout
+        self.choices = choices
+        """`[N, choices + bits]`, counted from 0."""
+        self.controls = controls
+        """`[N, reals]`, in the env's units."""
+        self.sizes = np.array([*layout.categories, *[2] * layout.bits], np.int64)
+        table = bounds(layout, torch.empty(0, dtype=torch.float32, device="cpu"))
+        rows: Any = np.zeros((4, 0), np.float32) if table is None else table.numpy()
+        self._centre, self.reach, self._low, self._high = rows
+
+    @classmethod
+    def blank(cls, layout: ActionLayout, rows: int) -> "ActionBuffer":
+        choices = np.zeros((rows, layout.discrete), np.int64)
+        return cls(layout, choices, np.zeros((rows, layout.reals), np.float32))
+
+    def part(self, rows: slice) -> "ActionBuffer":
+        return ActionBuffer(self.layout, self.choices[rows], self.controls[rows])
+
+    def randomize(
+        self, random: np.random.Generator, allowed: Tensor | None, rows: np.ndarray | None = None
+    ) -> None:
+        """Uniform over what is allowed, in every row or in those that `rows` numbers."""
+        where = slice(None) if rows is None else rows
+        count = len(self.choices if rows is None else rows)
+        if self.layout.reals:
+            self.place(random.uniform(-1, 1, (count, self.layout.reals)), where)
+        if allowed is not None:
+            keys = np.where(allowed.numpy(force=True)[where], 1, -1.0)
+            keys += random.random(keys.shape)
+            for column, part in enumerate(np.split(keys, self.sizes.cumsum()[:-1], 1)):
+                self.choices[where, column] = part.argmax(1)
+        elif self.layout.discrete:
+            self.choices[where] = random.random((count, self.layout.discrete)) * self.sizes
+
+    def place(self, units: np.ndarray, rows: np.ndarray | slice = slice(None)) -> None:
+        """Sets the reals from `units`, on the scale where the bounds are -1 and 1."""
+        self.controls[rows] = self._within(self._centre + self.reach * units)
+
+    def shake(self, noise: np.ndarray) -> None:
+        """Adds `[N, reals]` noise on that scale."""
+        self.controls[:] = self._within(self.controls + self.reach * noise)
+
+    def _within(self, controls: np.ndarray) -> np.ndarray:
+        return np.minimum(np.maximum(controls, self._low), self._high)
+
+
+class ActionSelector:
+    """Asks `actor` about batches of observations like `example`, and writes to `draft`."""
+
+    def __init__(
+        self, actor: Actor, example: Nested, draft: ActionBuffer, generator: torch.Generator
+    ) -> None:
+        self.draft, self._actor, self._generator = draft, actor, generator
+        head, device = actor.head, generator.device
+        layout, self._moved = head.layout, leaves(example)[0].device != device
+        self._outputs: Callable[[Nested], Tensor] = actor._outputs_of(self._placed(example))
+        like = torch.empty((len(draft.choices), head.width), dtype=torch.float32, device=device)
+        self._draw, self._likeliest = (
+            prepared_sampler(like, layout, head.log_std, deterministic, generator)
+            for deterministic in (False, True)
+        )
+        # An actor with a way of its own to decide, such as a flow, has more to it than its outputs.
+        self._opaque = overrides(actor, "decide")
+        self._own_head = not is_unmodified(head)
+        one_choice = len(layout.categories) == layout.discrete == 1 and not layout.reals
+        self._picks = draft.choices[:, 0] if one_choice else None
+        self._on_host = device.type == "cpu"
+        self._last: tuple[Tensor | None, np.ndarray] = None, np.empty(0)
+
+    def greedy(self, observations: Nested, masks: Nested | None) -> None:
+        if self._opaque:
+            return self._decide(observations, masks, deterministic=True)
+        outputs = self._outputs(self._placed(observations) if self._moved else observations)
+        if self._own_head:
+            return self._ask_head(outputs, masks, deterministic=True)
+        if masks is not None or self._picks is None:
+            return self._take(self._likeliest(outputs, self._allowed(masks)))
+        if outputs is not self._last[0] or not self._on_host:
+            self._last = outputs, outputs.numpy(force=True)
+        self._last[1].argmax(1, self._picks)
+
+    def sample(self, observations: Nested, masks: Nested | None, temperature: float = 1.0) -> None:
+        if self._opaque and temperature == 1:
+            return self._decide(observations, masks, deterministic=False)
+        if self._opaque:
+            with self._actor.tower.register_forward_hook(
+                lambda _, __, result: (result[0] / temperature, result[1])
+            ):
+                return self._decide(observations, masks, deterministic=False)
+        outputs = self._outputs(self._placed(observations) if self._moved else observations)
+        outputs = outputs if temperature == 1 else outputs / temperature
+        if self._own_head:
+            return self._ask_head(outputs, masks, deterministic=False)
+        self._take(self._draw(outputs, self._allowed(masks)))
+
+    def uniform(
+        self, random: np.random.Generator, masks: Nested | None, rows: np.ndarray | None = None
+    ) -> None:
+        self.draft.randomize(random, self._actor.head.allowed(masks), rows)
+
+    def _take(self, sampled: SampledActions) -> None:
+        draft = self.draft
+        if draft.layout.discrete:
+            draft.choices[:] = sampled.choices.numpy(force=True)
+        if draft.layout.reals:
+            draft.controls[:] = sampled.controls.numpy(force=True)
+
+    def _ask_head(self, outputs: Tensor, masks: Nested | None, *, deterministic: bool) -> None:
+        head, masks = self._actor.head, self._placed(masks)
+        self._take(
+            head.sample(outputs, masks, deterministic=deterministic, generator=self._generator)
+        )
+
+    def _decide(self, observations: Nested, masks: Nested | None, *, deterministic: bool) -> None:
+        head, masks = self._actor.head, self._placed(masks)
+        actions, _ = self._actor.decide(
+            self._placed(observations),
+            masks,
+            deterministic=deterministic,
+            generator=self._generator,
+        )
+        choices, reals = head.draws(actions).split([head.layout.discrete, head.layout.reals], 1)
+        self.draft.choices[:] = choices.numpy(force=True)
+        self.draft.place((reals.tanh() if head.layout.squash else reals).numpy(force=True))
+
+    def _allowed(self, masks: Nested | None) -> Tensor | None:
+        allowed = self._actor.head.allowed(masks)
+        return allowed if allowed is None else allowed.to(self._generator.device)
+
+    def _placed(self, x: Nested) -> Nested:
+        return to_device(x, self._generator.device)
