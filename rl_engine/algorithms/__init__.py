@@ -5,30 +5,26 @@ from typing import TYPE_CHECKING
 from rl_engine._lazy import loader
 
 if TYPE_CHECKING:
-    from rl_engine.algorithms.a2c import A2C
-    from rl_engine.algorithms.adversarial import (
-        discriminator_loss,
-        gradient_penalty,
-        imitation_rewards,
-    )
+    from rl_engine.algorithms.a2c import A2C, A2CConfig
     from rl_engine.algorithms.bc import BC
-    from rl_engine.algorithms.config import A2CConfig, IMPALAConfig, PPOConfig, REINFORCEConfig
-    from rl_engine.algorithms.cooperative_config import MATConfig, QMIXConfig, VDNConfig
+    from rl_engine.algorithms.cooperative_config import QMIXConfig, VDNConfig
     from rl_engine.algorithms.cql import CQL
     from rl_engine.algorithms.deterministic import DDPG, TD3
     from rl_engine.algorithms.dqn import DQN
     from rl_engine.algorithms.dreamer import Dreamer
     from rl_engine.algorithms.dreamer_config import DreamerConfig
-    from rl_engine.algorithms.gail import GAIL
-    from rl_engine.algorithms.gail_config import GAILConfig
-    from rl_engine.algorithms.impala import IMPALA
+    from rl_engine.algorithms.gail import (
+        GAIL,
+        GAILConfig,
+        discriminator_loss,
+        gradient_penalty,
+        imitation_rewards,
+    )
+    from rl_engine.algorithms.impala import IMPALA, IMPALAConfig
     from rl_engine.algorithms.iql import IQL
-    from rl_engine.algorithms.league.config import SelfPlayConfig
-    from rl_engine.algorithms.league.self_play import SelfPlay
-    from rl_engine.algorithms.mappo import IPPO, MAPPO
-    from rl_engine.algorithms.mat import MAT
+    from rl_engine.algorithms.mappo import IPPO, MAPPO, IPPOConfig, MAPPOConfig
+    from rl_engine.algorithms.mat import MAT, MATConfig
     from rl_engine.algorithms.mixing import QMIX, VDN
-    from rl_engine.algorithms.multi_agent_config import IPPOConfig, MAPPOConfig
     from rl_engine.algorithms.off_policy_config import DDPGConfig, DQNConfig, SACConfig, TD3Config
     from rl_engine.algorithms.offline_config import BCConfig, CQLConfig, IQLConfig, TD3BCConfig
     from rl_engine.algorithms.offline_losses import (
@@ -39,9 +35,10 @@ if TYPE_CHECKING:
         expectile_loss,
         td3_bc_loss,
     )
-    from rl_engine.algorithms.ppo import PPO
-    from rl_engine.algorithms.reinforce import REINFORCE
+    from rl_engine.algorithms.ppo import PPO, PPOConfig
+    from rl_engine.algorithms.reinforce import REINFORCE, REINFORCEConfig
     from rl_engine.algorithms.sac import SAC
+    from rl_engine.algorithms.self_play import SelfPlay, SelfPlayConfig
     from rl_engine.algorithms.td3_bc import TD3BC
     from rl_engine.algorithms.team_losses import greedy_values, lambda_targets, sequence_loss
 
@@ -103,34 +100,35 @@ __all__ = [
 __getattr__ = loader(
     __name__,
     {
-        "a2c": ["A2C"],
-        "adversarial": ["discriminator_loss", "gradient_penalty", "imitation_rewards"],
+        "a2c": ["A2C", "A2CConfig"],
         "bc": ["BC"],
-        "config": ["A2CConfig", "IMPALAConfig", "PPOConfig", "REINFORCEConfig"],
-        "cooperative_config": ["MATConfig", "QMIXConfig", "VDNConfig"],
+        "cooperative_config": ["QMIXConfig", "VDNConfig"],
         "cql": ["CQL"],
         "deterministic": ["DDPG", "TD3"],
         "dqn": ["DQN"],
         "dreamer": ["Dreamer"],
         "dreamer_config": ["DreamerConfig"],
-        "gail": ["GAIL"],
-        "gail_config": ["GAILConfig"],
-        "impala": ["IMPALA"],
+        "gail": [
+            "GAIL",
+            "GAILConfig",
+            "discriminator_loss",
+            "gradient_penalty",
+            "imitation_rewards",
+        ],
+        "impala": ["IMPALA", "IMPALAConfig"],
         "iql": ["IQL"],
-        "league.config": ["SelfPlayConfig"],
-        "league.self_play": ["SelfPlay"],
-        "mappo": ["IPPO", "MAPPO"],
-        "mat": ["MAT"],
+        "self_play": ["SelfPlay", "SelfPlayConfig"],
+        "mappo": ["IPPO", "MAPPO", "IPPOConfig", "MAPPOConfig"],
+        "mat": ["MAT", "MATConfig"],
         "mixing": ["QMIX", "VDN"],
-        "multi_agent_config": ["IPPOConfig", "MAPPOConfig"],
         "off_policy_config": ["DDPGConfig", "DQNConfig", "SACConfig", "TD3Config"],
         "offline_config": ["BCConfig", "CQLConfig", "IQLConfig", "TD3BCConfig"],
         "offline_losses": [
             *("advantage_weights", "cloning_loss", "conservative_loss", "distillation_loss"),
             *("expectile_loss", "td3_bc_loss"),
         ],
-        "ppo": ["PPO"],
-        "reinforce": ["REINFORCE"],
+        "ppo": ["PPO", "PPOConfig"],
+        "reinforce": ["REINFORCE", "REINFORCEConfig"],
         "sac": ["SAC"],
         "td3_bc": ["TD3BC"],
         "team_losses": ["greedy_values", "lambda_targets", "sequence_loss"],

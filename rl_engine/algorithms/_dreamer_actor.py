@@ -11,9 +11,9 @@ from rl_engine._nested import Nested
 from rl_engine.algorithms.dreamer_config import DreamerConfig
 from rl_engine.errors import UserError
 from rl_engine.nn import world
-from rl_engine.nn._custom import Custom, ModuleSource
 from rl_engine.nn.devices import act_on
-from rl_engine.nn.sampler import Situation
+from rl_engine.nn.sampler import StepLike
+from rl_engine.nn.user_module import ModuleSource, UserModule
 from rl_engine.runs.seeds import restore_generator
 
 
@@ -34,10 +34,10 @@ class DreamerActor(torch.nn.Module):
         sizes, source = config._sizes, config.module if module is None else module
         hidden = sizes.hidden_size
         shape = {"hidden_size": hidden, "layers": sizes.layers, "channels": sizes.channels}
-        encoder: Custom | world.ObservationEncoder
+        encoder: UserModule | world.ObservationEncoder
         if source is None:
             encoder = world.ObservationEncoder(observation_space, **shape)
-        elif (encoder := Custom(source, observation_space, action_space)).whole:
+        elif (encoder := UserModule(source, observation_space, action_space)).whole:
             raise UserError("Dreamer needs a module that gives features, not a pair")
         state_size = sizes.memory_size + sizes.latents * sizes.classes
         self.policy = policy = world.LatentPolicy(
@@ -98,10 +98,10 @@ class Acting:
         self._actor, self._generator, self._state = actor, generator, actor.initial_state(0)
 
     @torch.no_grad()
-    def __call__(self, step: Situation) -> dict[str, Nested]:
+    def __call__(self, step: StepLike) -> dict[str, Nested]:
         return act_on(self._state.device, self._decide, step)
 
-    def _decide(self, step: Situation) -> dict[str, Nested]:
+    def _decide(self, step: StepLike) -> dict[str, Nested]:
         rows = len(step.starts)
         state = self._state if len(self._state) == rows else self._actor.initial_state(rows)
         actions, self._state = self._actor.decide(

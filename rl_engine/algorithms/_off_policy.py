@@ -16,11 +16,11 @@ from rl_engine._nested import Nested, named_leaves
 from rl_engine.algorithms.off_policy_config import BackupConfig
 from rl_engine.collect import ExplorationConfig, Explorer
 from rl_engine.errors import UserError
-from rl_engine.nn._custom import ModuleSource
 from rl_engine.nn.devices import batch_on
-from rl_engine.nn.q_networks import Parts
-from rl_engine.nn.targets import move
-from rl_engine.nn.values import Returns
+from rl_engine.nn.optimizer import polyak_update
+from rl_engine.nn.q_networks import NetworkFactory
+from rl_engine.nn.user_module import ModuleSource
+from rl_engine.nn.values import ReturnDistribution
 from rl_engine.runs.seeds import derive_seed, restore_generator
 
 Config = TypeVar("Config", bound=BackupConfig)
@@ -67,7 +67,7 @@ class OffPolicy(abc.ABC, Generic[Config]):
         self._updates, self._seed = 0, seed
         self._custom = module is not None or config.module is not None
 
-        parts = Parts(observation_space, action_space, config, module)
+        parts = NetworkFactory(observation_space, action_space, config, module)
         with _seeded(derive_seed(seed, "weights")):
             self.actor = self._add("actor", self._make_actor(parts, action_space, config))
             self._build(parts)
@@ -85,7 +85,7 @@ class OffPolicy(abc.ABC, Generic[Config]):
         module: ModuleSource | None = None,
     ) -> nn.Actor:
         """A network that `actor.state_dict()` can be loaded into."""
-        parts = Parts(observation_space, action_space, config, module)
+        parts = NetworkFactory(observation_space, action_space, config, module)
         with _seeded(0):
             return cls._make_actor(parts, action_space, config).eval()
 
@@ -103,8 +103,8 @@ class OffPolicy(abc.ABC, Generic[Config]):
         metrics["lr"] = self._optimizer("critic")[1]
         if self._updates % self.config._target_period == 0:
             with torch.no_grad():
-                move(*self._moved, self.config.tau)
-                move(*self._copied, 1.0)
+                polyak_update(*self._moved, self.config.tau)
+                polyak_update(*self._copied, 1.0)
         if self.device.type == "cpu" or self._updates % _GPU_CHECK_EVERY == 0:
             metrics = {name: float(value) for name, value in metrics.items()}
             if not math.isfinite(sum(metrics.values())):
@@ -112,7 +112,7 @@ class OffPolicy(abc.ABC, Generic[Config]):
         return metrics
 
     @abc.abstractmethod
-    def targets(self, sample: Sample) -> Returns:
+    def targets(self, sample: Sample) -> ReturnDistribution:
         """What the critics are trained towards, for each row and discount head."""
 
     def state_dict(self) -> dict[str, Any]:
@@ -136,10 +136,12 @@ class OffPolicy(abc.ABC, Generic[Config]):
 
     @staticmethod
     @abc.abstractmethod
-    def _make_actor(parts: Parts, action_space: Space[Any], config: Config) -> nn.Actor: ...
+    def _make_actor(
+        parts: NetworkFactory, action_space: Space[Any], config: Config
+    ) -> nn.Actor: ...
 
     @abc.abstractmethod
-    def _build(self, parts: Parts) -> None:
+    def _build(self, parts: NetworkFactory) -> None:
         """Adds the other networks, the targets and the optimisers."""
 
     @abc.abstractmethod
@@ -173,7 +175,7 @@ class OffPolicy(abc.ABC, Generic[Config]):
         self._optimizers[name] = optimizer, schedule
 
     def _descend(self, name: str, loss: Tensor | list[Tensor]) -> Tensor:
-        """A step on a loss, or on the gradient of every parameter. Returns the gradient's norm."""
+        """A step on a loss, or on the gradient of every parameter. ReturnDistribution the gradient's norm."""
         optimizer, lr = self._optimizer(name)
         if isinstance(loss, list):
             return optimizer._descend(loss, lr)
@@ -189,7 +191,11 @@ class OffPolicy(abc.ABC, Generic[Config]):
         return optimizer, schedule(self.act.steps + 1 if self._collects else self._updates)
 
     def _fit(
-        self, outputs: Tensor, target: Returns, sample: Sample, penalty: Tensor | None = None
+        self,
+        outputs: Tensor,
+        target: ReturnDistribution,
+        sample: Sample,
+        penalty: Tensor | None = None,
     ) -> dict[str, Any]:
         """A step of the critics, whose `outputs` for the actions taken are `[C, N, G, K]`."""
         losses = self.values.loss(outputs, target)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from rl_engine import nn
-from rl_engine.algorithms._chain import can_chain
 from rl_engine.algorithms._off_policy import Sample
 from rl_engine.algorithms._td_chain import TDChain
+from rl_engine.algorithms.gradient_step import can_fuse
 from rl_engine.errors import UserError
 from rl_engine.nn.networks import Tower
 from rl_engine.ops.perceptron import select_mlp
@@ -58,7 +58,7 @@ class QChain(TDChain):
 
     def _prepare(self, sample: Sample) -> bool:
         actor, target = self._networks()
-        if not (can_chain(actor.tower, self._optimizers["critic"]) and can_chain(target)):
+        if not (can_fuse(actor.tower, self._optimizers["critic"]) and can_fuse(target)):
             return False
         self._online, self._head = actor.tower, actor.head
         self._double = self._algorithm.config.double

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from rl_engine import nn
-from rl_engine.algorithms._chain import can_chain
 from rl_engine.algorithms._off_policy import Sample
 from rl_engine.algorithms._td_chain import TDChain
+from rl_engine.algorithms.gradient_step import can_fuse
 from rl_engine.nn.q_networks import Critics
 from rl_engine.nn.squashed import LOG_STD_RANGE, SquashedGaussian
 from rl_engine.ops.perceptron import select_mlp
@@ -105,7 +105,7 @@ class SoftChain(TDChain):
     def _prepare(self, sample: Sample) -> bool:
         (actor, critics, targets), optimizers = self._networks(), self._optimizers
         pairs = (actor, optimizers["actor"]), (critics, optimizers["critic"]), (targets, None)
-        if type(actor) is not SquashedGaussian or not all(can_chain(*pair) for pair in pairs):
+        if type(actor) is not SquashedGaussian or not all(can_fuse(*pair) for pair in pairs):
             return False
         self._actor, self._generator = actor, self._algorithm._generator
         mlps: list[Any] = [actor.tower.mlp, *critics.mlps, *targets.mlps]

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from rl_engine.algorithms._chain import all_learn
 from rl_engine.algorithms._off_policy import Sample
+from rl_engine.algorithms.gradient_step import all_trainable
 from rl_engine.backends.selection import forced
-from rl_engine.nn._fast_paths import Snapshot, is_unmodified
+from rl_engine.nn.fast_paths import Snapshot, is_unmodified
 
 
 class TDChain(abc.ABC):
@@ -30,7 +30,7 @@ class TDChain(abc.ABC):
             plain = algorithm.values.width == 1 and is_unmodified(*skipped)
             self._serves = plain and self._prepare(sample)
             self._prepared_for = Snapshot(*key)
-        return self._serves and all_learn(self._trained)
+        return self._serves and all_trainable(self._trained)
 
     def _loss(self, errors: np.ndarray, sample: Sample) -> tuple[np.floating, np.ndarray]:
         """For `errors [N]` or `[critics, N]`: the sum of the critics' losses, and its slopes."""

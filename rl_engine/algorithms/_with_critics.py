@@ -14,7 +14,7 @@ from rl_engine._nested import Nested
 from rl_engine.algorithms._off_policy import OffPolicy, Sample, chosen, one_choice
 from rl_engine.algorithms.off_policy_config import ActorAndCriticsConfig
 from rl_engine.errors import UserError
-from rl_engine.nn.q_networks import Critics, Parts
+from rl_engine.nn.q_networks import Critics, NetworkFactory
 from rl_engine.ops.actions.layout import is_bounded
 from rl_engine.runs.seeds import derive_seed
 
@@ -22,7 +22,7 @@ Config = TypeVar("Config", bound=ActorAndCriticsConfig)
 
 
 class WithCritics(OffPolicy[Config]):
-    def _build(self, parts: Parts) -> None:
+    def _build(self, parts: NetworkFactory) -> None:
         c, head = self.config, self.actor.head
         sizes = {"reals": head.layout.reals, "choices": one_choice(head)}
         self.critics = self._add("critics", Critics(parts, c.critics, self.values, **sizes))

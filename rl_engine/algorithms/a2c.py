@@ -1,9 +1,27 @@
 """Advantage actor-critic: the synchronous form of Mnih et al. (2016)."""
 
+from dataclasses import dataclass
+
 from rl_engine import ops
-from rl_engine.algorithms._actor_critic import PolicyGradient
-from rl_engine.algorithms._rollouts import Batch, estimate_values
-from rl_engine.algorithms.config import A2CConfig
+from rl_engine.algorithms.actor_critic import ActorCriticConfig, PolicyGradient
+from rl_engine.algorithms.rollouts import Batch, estimate_values
+from rl_engine.settings import ChangeIsReported
+
+
+@dataclass(frozen=True, kw_only=True)
+class A2CConfig(ActorCriticConfig):
+    """A2C's settings."""
+
+    rollout_steps: int = 8
+    """Steps of each env between updates."""
+    lr: ChangeIsReported[float] = 7e-4
+    """Adam's learning rate."""
+    gae_lambda: float = 1.0
+    """GAE's lambda; 1 gives n-step returns."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._fraction("gae_lambda")
 
 
 class A2C(PolicyGradient[A2CConfig]):

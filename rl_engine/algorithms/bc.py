@@ -12,14 +12,14 @@ from torch import Tensor
 
 from rl_engine import nn
 from rl_engine._nested import Nested, apply
-from rl_engine.algorithms._descent import Descent
 from rl_engine.algorithms._targets import floor_std, recorded_draws
+from rl_engine.algorithms.gradient_step import GradientStep
 from rl_engine.algorithms.offline_config import BCConfig
 from rl_engine.algorithms.offline_losses import cloning_loss, distillation_loss
 from rl_engine.errors import UserError
-from rl_engine.nn._custom import ModuleSource
 from rl_engine.nn.devices import batch_on
-from rl_engine.nn.sampler import Sampler
+from rl_engine.nn.sampler import ActionSampler
+from rl_engine.nn.user_module import ModuleSource
 from rl_engine.ops.actions.layout import is_bounded
 from rl_engine.runs.seeds import derive_seed
 
@@ -55,7 +55,7 @@ class BC:
         self.network = _network(observation_space, action_space, c, seed, module).to(self.device)
         self.actor = self.network.actor
         generator = torch.Generator(self.device).manual_seed(derive_seed(seed, "actions"))
-        self.act = Sampler(self.network, generator)
+        self.act = ActionSampler(self.network, generator)
         """For a `Collector`: an env's `Step` to drawn actions."""
         self._schedule = nn.Schedule(
             peak=c.lr, horizon=horizon or 1, decay=c.schedule, final_fraction=c.final_lr_fraction
@@ -68,7 +68,7 @@ class BC:
             max_grad_norm=c.max_grad_norm,
         )
         options = {"normalize_advantages": False, "value_coef": 0.0, "entropy_coef": c.entropy_coef}
-        self._descent = Descent(self.network, self._optimizer, options, compiled=False)
+        self._descent = GradientStep(self.network, self._optimizer, options, compiled=False)
         self._updates = 0
         self._memory: Tensor | None = None
 

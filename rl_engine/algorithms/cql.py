@@ -10,7 +10,7 @@ from rl_engine.algorithms._off_policy import Sample
 from rl_engine.algorithms.offline_config import CQLConfig
 from rl_engine.algorithms.offline_losses import conservative_loss
 from rl_engine.algorithms.sac import _Soft
-from rl_engine.nn.q_networks import Parts
+from rl_engine.nn.q_networks import NetworkFactory
 from rl_engine.nn.squashed import SquashedGaussian
 
 
@@ -23,7 +23,7 @@ class CQL(_Soft[CQLConfig]):
 
     _config_type = CQLConfig
 
-    def _build(self, parts: Parts) -> None:
+    def _build(self, parts: NetworkFactory) -> None:
         super()._build(parts)
         self._backs_up_entropy = self.config.backup_entropy
 

@@ -10,24 +10,24 @@ from rl_engine import nn
 from rl_engine.algorithms._off_policy import Sample
 from rl_engine.algorithms._with_critics import WithCritics, real_head
 from rl_engine.algorithms.off_policy_config import DDPGConfig, DeterministicConfig, TD3Config
-from rl_engine.nn.q_networks import Parts
-from rl_engine.nn.values import Returns
+from rl_engine.nn.q_networks import NetworkFactory
+from rl_engine.nn.values import ReturnDistribution
 
 Config = TypeVar("Config", bound=DeterministicConfig)
 
 
 class _Deterministic(WithCritics[Config]):
     @staticmethod
-    def _make_actor(parts: Parts, action_space: Space[Any], config: Config) -> nn.Actor:
+    def _make_actor(parts: NetworkFactory, action_space: Space[Any], config: Config) -> nn.Actor:
         head = real_head("a deterministic policy", action_space, stochastic=False)
         return nn.Actor(parts.tower(head.width), head)
 
-    def _build(self, parts: Parts) -> None:
+    def _build(self, parts: NetworkFactory) -> None:
         super()._build(parts)
         self.target_actor = self._add_target("target_actor", self.actor.tower)
 
     @torch.no_grad()
-    def targets(self, sample: Sample) -> Returns:
+    def targets(self, sample: Sample) -> ReturnDistribution:
         c, following = self.config, sample["next_observations"]
         actions = self.target_actor(following)[0].tanh()
         if c.target_noise:

@@ -13,10 +13,10 @@ from rl_engine.algorithms._off_policy import OffPolicy, Sample, chosen, one_choi
 from rl_engine.algorithms._q_chain import QChain
 from rl_engine.algorithms.off_policy_config import DQNConfig
 from rl_engine.errors import UserError
-from rl_engine.nn._fast_paths import fast_paths_skip
+from rl_engine.nn.fast_paths import fast_paths_skip
 from rl_engine.nn.networks import Tower
-from rl_engine.nn.q_networks import Parts, QTower
-from rl_engine.nn.values import Returns
+from rl_engine.nn.q_networks import NetworkFactory, QTower
+from rl_engine.nn.values import ReturnDistribution
 
 
 @fast_paths_skip("targets", "_fit", "_descend")
@@ -26,7 +26,7 @@ class DQN(OffPolicy[DQNConfig]):
     _config_type = DQNConfig
 
     @staticmethod
-    def _make_actor(parts: Parts, action_space: Space[Any], config: DQNConfig) -> nn.Actor:
+    def _make_actor(parts: NetworkFactory, action_space: Space[Any], config: DQNConfig) -> nn.Actor:
         head = nn.ActionHead(action_space)
         values = nn.ValueHead(config, config.gamma, huber=config.huber)
         if not (actions := one_choice(head)):
@@ -38,7 +38,7 @@ class DQN(OffPolicy[DQNConfig]):
             return nn.Actor(parts.tower(actions), head)
         return nn.Actor(QTower(parts, actions, values, dueling=config.dueling), head)
 
-    def _build(self, parts: Parts) -> None:
+    def _build(self, parts: NetworkFactory) -> None:
         c = self.config
         if isinstance(tower := self.actor.tower, QTower):
             self.values = tower.values  # The policy reads its values from the grid that learns.
@@ -47,7 +47,7 @@ class DQN(OffPolicy[DQNConfig]):
         self._chain = QChain(self)
 
     @torch.no_grad()
-    def targets(self, sample: Sample) -> Returns:
+    def targets(self, sample: Sample) -> ReturnDistribution:
         following = judged = _heads(self._target, sample["next_observations"])
         if self.config.double:
             judged = _heads(self.actor.tower, sample["next_observations"])

@@ -16,9 +16,9 @@ from rl_engine.algorithms._off_policy import _seeded
 from rl_engine.algorithms.dreamer_config import DreamerConfig
 from rl_engine.errors import UserError
 from rl_engine.nn import world
-from rl_engine.nn._custom import ModuleSource
 from rl_engine.nn.devices import batch_on
-from rl_engine.nn.targets import move
+from rl_engine.nn.optimizer import polyak_update
+from rl_engine.nn.user_module import ModuleSource
 from rl_engine.nn.values import RangeCheck
 from rl_engine.runs.seeds import derive_seed, restore_generator
 
@@ -110,7 +110,9 @@ class Dreamer:
             loss = loss + c.replay_critic_coef * metrics["replay_critic_loss"]
         metrics |= self._descend(loss)
         with torch.no_grad():
-            move(list(self.slow_critic.parameters()), list(self.critic.parameters()), c.tau)
+            polyak_update(
+                list(self.slow_critic.parameters()), list(self.critic.parameters()), c.tau
+            )
             numbers = torch.stack(list(metrics.values())).tolist()
         if not math.isfinite(sum(numbers)):
             raise nn.NonFiniteGradientError(_diagnosis(batch))

@@ -1,12 +1,40 @@
 """IMPALA's update (Espeholt et al., 2018), which corrects for a sampler that lags the learner."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 from rl_engine import ops
-from rl_engine.algorithms._actor_critic import PolicyGradient
-from rl_engine.algorithms._rollouts import Batch, estimate_values
-from rl_engine.algorithms.config import IMPALAConfig
+from rl_engine.algorithms.actor_critic import ActorCriticConfig, PolicyGradient
+from rl_engine.algorithms.rollouts import Batch, estimate_values
+from rl_engine.settings import ChangeIsReported
+
+
+@dataclass(frozen=True, kw_only=True)
+class IMPALAConfig(ActorCriticConfig):
+    """IMPALA's settings."""
+
+    rollout_steps: int = 20
+    """Steps of each env between updates."""
+    lr: ChangeIsReported[float] = 7e-4
+    """Adam's learning rate."""
+    entropy_coef: float = 0.01
+    """The weight of the entropy bonus."""
+    epochs: int = 2
+    """Gradient steps on each rollout, with V-trace worked out anew for each."""
+    vtrace_lambda: float = 1.0
+    """V-trace's lambda."""
+    rho_clip: float = 1.0
+    """The largest importance weight of a step's own error."""
+    c_clip: float = 1.0
+    """The largest importance weight in the trace."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_least(1, "epochs")
+        self._above(0, "rho_clip", "c_clip")
+        self._fraction("vtrace_lambda")
 
 
 class IMPALA(PolicyGradient[IMPALAConfig]):

@@ -12,8 +12,8 @@ from rl_engine.algorithms._targets import floor_std, recorded_draws
 from rl_engine.algorithms._with_critics import WithCritics, real_head
 from rl_engine.algorithms.offline_config import IQLConfig
 from rl_engine.algorithms.offline_losses import advantage_weights, cloning_loss, expectile_loss
-from rl_engine.nn.q_networks import Parts
-from rl_engine.nn.values import Returns
+from rl_engine.nn.q_networks import NetworkFactory
+from rl_engine.nn.values import ReturnDistribution
 
 
 class IQL(WithCritics[IQLConfig]):
@@ -23,23 +23,23 @@ class IQL(WithCritics[IQLConfig]):
     _config_type = IQLConfig
 
     @staticmethod
-    def _make_actor(parts: Parts, action_space: Space[Any], config: IQLConfig) -> nn.Actor:
+    def _make_actor(parts: NetworkFactory, action_space: Space[Any], config: IQLConfig) -> nn.Actor:
         if not one_choice(head := nn.ActionHead(action_space)):
             real_head("IQL", action_space, stochastic=True)  # which refuses any other space
             head = nn.ActionHead(action_space, squash=True)
         return nn.Actor(parts.tower(head.width), head)
 
-    def _build(self, parts: Parts) -> None:
+    def _build(self, parts: NetworkFactory) -> None:
         super()._build(parts)
         c = self.config
         self.state_values = self._add("state_values", parts.tower(c.discount_heads))
         self._add_optimizer("value", self.state_values, c.lr, c.schedule, c.max_grad_norm)
 
     @torch.no_grad()
-    def targets(self, sample: Sample) -> Returns:
+    def targets(self, sample: Sample) -> ReturnDistribution:
         following, _ = self.state_values(sample["next_observations"])
         rewards, discounts = (sample[k].view(len(following), -1) for k in ("rewards", "discounts"))
-        return Returns(torch.addcmul(rewards, discounts, following)[..., None])
+        return ReturnDistribution(torch.addcmul(rewards, discounts, following)[..., None])
 
     def _learn(self, sample: Sample) -> dict[str, Any]:
         head, observations = self.actor.head, sample["observations"]

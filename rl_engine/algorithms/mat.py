@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,19 +12,71 @@ from torch import Tensor
 
 from rl_engine import ops
 from rl_engine._nested import Nested
-from rl_engine.algorithms import _cooperative as cooperative
+from rl_engine.algorithms import cooperative
 from rl_engine.algorithms._off_policy import _seeded
-from rl_engine.algorithms._rollouts import Batch, Rows, flat, minibatches, pieces, take
-from rl_engine.algorithms._value_norm import ValueNorm
-from rl_engine.algorithms.cooperative_config import MATConfig
+from rl_engine.algorithms.cooperative import CooperativeConfig
+from rl_engine.algorithms.rollouts import Batch, Rows, flat, minibatches, pieces, take
 from rl_engine.errors import UserError
-from rl_engine.nn._custom import ModuleSource
-from rl_engine.nn.agent_transformer import AgentTransformer, unless_all
+from rl_engine.nn.agent_transformer import AgentTransformer, presence_mask
 from rl_engine.nn.devices import act_on, batch_on
+from rl_engine.nn.user_module import ModuleSource
+from rl_engine.nn.values import ValueNorm
 from rl_engine.ops.actor_critic.reference import standardized
 from rl_engine.ops.actor_critic.terms import STATS
 from rl_engine.replay.teams import team_ends
 from rl_engine.runs.seeds import derive_seed, restore_generator
+
+
+@dataclass(frozen=True, kw_only=True)
+class MATConfig(CooperativeConfig):
+    """MAT's settings."""
+
+    embedding_size: int = 64
+    """The width of the transformer."""
+    attention_heads: int = 1
+    """The heads of each attention."""
+    blocks: int = 1
+    """The blocks of the encoder, and those of the decoder."""
+    log_std_init: float = 0.0
+    """The log of each Gaussian's std at first. Bounded actions are drawn on a scale of -1 to 1."""
+    squash: bool = False
+    """Bring Gaussian actions within their bounds by tanh, where otherwise they are clipped."""
+    rollout_steps: int = 128
+    """Steps of each env between updates."""
+    minibatch_size: int = 256
+    """Env steps in each gradient step, each with all of its agents."""
+    epochs: int = 5
+    """Passes over each rollout."""
+    gae_lambda: float = 0.95
+    """GAE's lambda."""
+    clip: float | None = 0.2
+    """An agent gains nothing by moving a probability ratio further than this from 1."""
+    value_clip: float | None = None
+    """The critic gains nothing by moving further than this from the rollout's values."""
+    target_kl: float | None = None
+    """End an update when a minibatch's divergence exceeds 1.5 times this."""
+    value_coef: float = 0.5
+    """The weight of the critic's squared error."""
+    entropy_coef: float = 0.01
+    """The weight of the entropy bonus."""
+    normalize_advantages: bool = True
+    """Standardise the advantages of each rollout."""
+    normalize_values: bool = True
+    """The critic learns returns that are standardised by their running mean and variance."""
+    max_grad_norm: float | None = 0.5
+    """The gradient is scaled down to this norm."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_least(1, "attention_heads", "blocks", "rollout_steps", "minibatch_size", "epochs")
+        self._at_least(2, "embedding_size")
+        self._at_least(0, "value_coef", "entropy_coef")
+        self._above(0, "clip", "value_clip", "target_kl")
+        self._fraction("gae_lambda")
+        self._require("log_std_init", -20 <= self.log_std_init <= 2, "between -20 and 2")
+        heads, rule = self.attention_heads, "a multiple of attention_heads"
+        self._require("embedding_size", self.embedding_size % heads == 0, f"{rule} ({heads})")
+
 
 if TYPE_CHECKING:
     from rl_engine.envs import AgentSpaces, Step
@@ -165,7 +218,7 @@ class MAT:
         self._env_steps = state["env_steps"]
 
     def _decide(self, step: "Step") -> dict[str, Nested]:
-        masks, present = step.action_masks, unless_all(step.acting)
+        masks, present = step.action_masks, presence_mask(step.acting)
         encoded = self.actor.encode(step.observations, present)
         return self.actor.sample(encoded, masks, present, generator=self._acting)._asdict()
 
@@ -173,7 +226,7 @@ class MAT:
         """The critic's outputs `[N, A]`, and the team's values `[N]`, which are their means."""
         actor, rows = self.actor, {"observations": observations, "present": present}
         parts = [
-            actor.values(actor.encode(part["observations"], unless_all(part["present"])))
+            actor.values(actor.encode(part["observations"], presence_mask(part["present"])))
             for part in pieces(rows, self.config.minibatch_size)
         ]
         outputs = torch.cat(parts)
@@ -200,7 +253,7 @@ class MAT:
     def _loss(self, rows: Rows) -> tuple[Tensor, Tensor]:
         """The loss and its stats, as means over the agents that are present, of whatever team."""
         c, actor, valid = self.config, self.actor, rows["valid"]
-        present = unless_all(valid)
+        present = presence_mask(valid)
         encoded = actor.encode(rows["observations"], present)
         outputs = actor.outputs(encoded, rows["draws"], present)
         by_agent = {

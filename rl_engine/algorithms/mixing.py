@@ -11,7 +11,7 @@ from rl_engine._nested import Nested
 from rl_engine.algorithms._decomposition import Decomposition
 from rl_engine.algorithms.cooperative_config import QMIXConfig, VDNConfig
 from rl_engine.errors import UserError
-from rl_engine.nn.mixer import MonotonicMixer
+from rl_engine.nn.agent_values import MonotonicMixer
 
 if TYPE_CHECKING:
     from rl_engine.envs import AgentSpaces

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from rl_engine.collect.exploration import ExplorationConfig
-from rl_engine.nn.config import LayersConfig, ValueConfig
+from rl_engine.nn.config import LayersConfig
+from rl_engine.nn.values import ValueConfig
 from rl_engine.settings import ChangeIsReported, Needs
 
 

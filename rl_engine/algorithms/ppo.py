@@ -2,15 +2,54 @@
 
 import itertools
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rl_engine import ops
-from rl_engine.algorithms._actor_critic import PolicyGradient
-from rl_engine.algorithms._rollouts import Batch, estimate_values
-from rl_engine.algorithms.config import PPOConfig
+from rl_engine.algorithms.actor_critic import ActorCriticConfig, PolicyGradient
+from rl_engine.algorithms.rollouts import Batch, estimate_values
+from rl_engine.nn.values import ValueConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPOConfig(ValueConfig, ActorCriticConfig):
+    """PPO's settings."""
+
+    minibatch_size: int = 128
+    """Steps in each gradient step."""
+    epochs: int = 10
+    """Passes over each rollout."""
+    gae_lambda: float = 0.95
+    """GAE's lambda."""
+    normalize_advantages: bool = True
+    """Standardise the advantages of each minibatch."""
+    clip: float | None = 0.2
+    """The policy gains nothing by moving a probability ratio further than this from 1."""
+    dual_clip: float | None = None
+    """The largest ratio that a negative advantage is multiplied by (Ye et al., 2020)."""
+    value_clip: float | None = None
+    """The critic gains nothing by moving further than this from the rollout's values."""
+    kl_coef: float = 0.0
+    """The weight of a penalty on the KL divergence from the rollout's policy."""
+    adaptive_kl: float | None = None
+    """Double or halve that weight after each update, to keep the divergence near this."""
+    target_kl: float | None = None
+    """End an update when a minibatch's divergence exceeds 1.5 times this."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_least(1, "minibatch_size", "epochs")
+        self._at_least(0, "kl_coef")
+        self._above(0, "clip", "value_clip", "adaptive_kl", "target_kl")
+        self._above(1, "dual_clip")
+        self._fraction("gae_lambda")
+        plain = self.value_head == "scalar" and self.discount_heads == 1
+        self._require("value_clip", plain or self.value_clip is None, "unset with value heads")
+        adapts = self.adaptive_kl is not None
+        self._require("kl_coef", self.kl_coef > 0 or not adapts, "above 0 with adaptive_kl")
 
 
 class PPO(PolicyGradient[PPOConfig]):

@@ -1,15 +1,37 @@
 """REINFORCE (Williams, 1992): the policy gradient from the returns of whole episodes."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from rl_engine import ops
 from rl_engine._nested import apply
-from rl_engine.algorithms._actor_critic import PolicyGradient
-from rl_engine.algorithms._rollouts import Batch, estimate_values
-from rl_engine.algorithms.config import REINFORCEConfig
+from rl_engine.algorithms.actor_critic import ActorCriticConfig, PolicyGradient
+from rl_engine.algorithms.rollouts import Batch, estimate_values
+from rl_engine.settings import ChangeIsReported
+
+
+@dataclass(frozen=True, kw_only=True)
+class REINFORCEConfig(ActorCriticConfig):
+    """REINFORCE's settings."""
+
+    rollout_steps: int = 32
+    """Steps of each env between looks at whether they have all ended an episode."""
+    lr: ChangeIsReported[float] = 3e-3
+    """Adam's learning rate."""
+    normalize_advantages: bool = True
+    """Standardise the advantages of each gradient step."""
+    baseline: bool = True
+    """Learn a value for each state, and subtract it from the return."""
+    max_wait_steps: int = 2000
+    """After this many steps of each env, learn from unfinished episodes as if they were cut off."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_least(1, "max_wait_steps")
+        self._require("privileged", self.baseline or not self.privileged, "unset with no baseline")
 
 
 class REINFORCE(PolicyGradient[REINFORCEConfig]):

@@ -14,10 +14,10 @@ from rl_engine.algorithms._soft_chain import SoftChain
 from rl_engine.algorithms._with_critics import WithCritics, real_head
 from rl_engine.algorithms.off_policy_config import SACConfig, SoftConfig
 from rl_engine.errors import UserError
-from rl_engine.nn._fast_paths import fast_paths_skip
-from rl_engine.nn.q_networks import Parts
+from rl_engine.nn.fast_paths import fast_paths_skip
+from rl_engine.nn.q_networks import NetworkFactory
 from rl_engine.nn.squashed import SquashedFlow, SquashedGaussian
-from rl_engine.nn.values import Returns
+from rl_engine.nn.values import ReturnDistribution
 
 Config = TypeVar("Config", bound=SoftConfig)
 
@@ -26,7 +26,7 @@ class _Soft(WithCritics[Config]):
     _backs_up_entropy = True
 
     @staticmethod
-    def _make_actor(parts: Parts, action_space: Space[Any], config: Config) -> nn.Actor:
+    def _make_actor(parts: NetworkFactory, action_space: Space[Any], config: Config) -> nn.Actor:
         head = nn.ActionHead(action_space)
         if choices := one_choice(head):
             if config.flow_layers:
@@ -39,7 +39,7 @@ class _Soft(WithCritics[Config]):
             return SquashedFlow(parts, head, config.flow_layers)
         return SquashedGaussian(parts, head)
 
-    def _build(self, parts: Parts) -> None:
+    def _build(self, parts: NetworkFactory) -> None:
         super()._build(parts)
         first = torch.tensor(math.log(self.config.alpha), dtype=torch.float32)
         temperature = self._add("log_alpha", torch.nn.ParameterList([first]))
@@ -47,7 +47,7 @@ class _Soft(WithCritics[Config]):
         self._add_optimizer("alpha", temperature, *self._actor_rate, None)
 
     @torch.no_grad()
-    def targets(self, sample: Sample) -> Returns:
+    def targets(self, sample: Sample) -> ReturnDistribution:
         following = sample["next_observations"]
         alpha = self._log_alpha.exp() if self._backs_up_entropy else 0.0
         rewards, discounts = (sample[k].view(len(sample[k]), -1) for k in ("rewards", "discounts"))
@@ -118,7 +118,7 @@ class SAC(_Soft[SACConfig]):
 
     _config_type = SACConfig
 
-    def _build(self, parts: Parts) -> None:
+    def _build(self, parts: NetworkFactory) -> None:
         super()._build(parts)
         self._chain = SoftChain(self)
         self._alpha_gradient = torch.zeros((), dtype=torch.float32)

@@ -17,7 +17,7 @@ from rl_engine.envs import space_layout
 from rl_engine.envs.transforms.moments import Moments
 from rl_engine.envs.transforms.normalization import standardized
 from rl_engine.errors import UserError
-from rl_engine.nn._spaces import at, leaf_spaces
+from rl_engine.nn.spaces import at, leaf_spaces
 from rl_engine.runs.seeds import derive_seed, restore_generator
 from rl_engine.settings import ChangeIsReported, Needs, Settings
 

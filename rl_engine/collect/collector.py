@@ -12,7 +12,7 @@ from rl_engine.collect.bonuses import Bonus
 from rl_engine.envs import Env, EpisodeTally, Step
 from rl_engine.envs.episode_stats import AgentEpisodeStats, Scores
 from rl_engine.errors import UserError
-from rl_engine.nn.sampler import Sampler
+from rl_engine.nn.sampler import ActionSampler
 
 _BEFORE = ("observations", "starts", "action_masks", "global_states", "acting")
 _SCORES = ("episode_ends", "episode_returns")  # These are only tallied, and no batch holds them.
@@ -120,7 +120,7 @@ class Collector:
             if decisions is None:
                 named = is_branch(decision) and "actions" in decision
                 decisions = tape("" if named else "actions", decision, self.steps, len(step.starts))
-            if not t and type(act) is Sampler:
+            if not t and type(act) is ActionSampler:
                 act = act._decide  # It has just checked its networks, which stay for the rollout.
             decisions.write(t, decision)
             step = self.latest = advance(decision["actions"] if named else decision)

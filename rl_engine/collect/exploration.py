@@ -13,8 +13,8 @@ from rl_engine.collect.selection import ActionBuffer, ActionSelector
 from rl_engine.collect.strategies import Schedule, Strategy, StrategyContext
 from rl_engine.errors import UserError
 from rl_engine.nn import Actor
-from rl_engine.nn._fast_paths import overrides
-from rl_engine.nn.sampler import PreparedAct, Situation
+from rl_engine.nn.fast_paths import overrides
+from rl_engine.nn.sampler import PreparedAct, StepLike
 from rl_engine.ops import SampledActions
 from rl_engine.runs.seeds import derive_seed, restore_generator
 from rl_engine.settings import Needs, Settings
@@ -140,7 +140,7 @@ class Explorer(PreparedAct):
         span = self._span
         return lambda: first + (final - first) * n / span if (n := self.steps) < span else final
 
-    def _prepare(self, example: Situation) -> Callable[[Situation], dict[str, Nested]]:
+    def _prepare(self, example: StepLike) -> Callable[[StepLike], dict[str, Nested]]:
         means, count, ways = self._means, len(example.starts), len(self._strategies)
         if count < ways:
             raise UserError(
@@ -157,7 +157,7 @@ class Explorer(PreparedAct):
         act, chooser, _ = groups[0]
         deliver = _delivery(means, draft, example.starts.device)
 
-        def decide(step: Situation) -> dict[str, Nested]:
+        def decide(step: StepLike) -> dict[str, Nested]:
             observations, masks = step.observations, step.action_masks
             if self.steps < warm_up:
                 draft.randomize(means.random, head.allowed(masks))

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from rl_engine._nested import Nested, leaves
 from rl_engine.nn import Actor
-from rl_engine.nn._fast_paths import is_unmodified, overrides
 from rl_engine.nn.devices import to_device
+from rl_engine.nn.fast_paths import is_unmodified, overrides
 from rl_engine.ops.actions import SampledActions, prepared_sampler
 from rl_engine.ops.actions.layout import ActionLayout, bounds
 

@@ -21,7 +21,7 @@ from rl_engine.envs.agents.teams import list_agents
 from rl_engine.envs.transforms.transform import where_rows
 from rl_engine.errors import UserError
 from rl_engine.loops.policy import Policy, check_values
-from rl_engine.nn import _spaces
+from rl_engine.nn import spaces as _spaces
 
 
 class AgentPolicy(Policy):

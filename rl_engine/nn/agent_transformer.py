@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from rl_engine import ops
 from rl_engine._nested import Nested
-from rl_engine.nn._agent_blocks import DecoderBlock, EncoderBlock, linear
-from rl_engine.nn._custom import ModuleSource
-from rl_engine.nn._team import Members, Teams
+from rl_engine.nn.team import TeamNetwork, Teams
+from rl_engine.nn.user_module import ModuleSource
 from rl_engine.ops.actions.layout import is_bounded
 
 
@@ -48,14 +47,15 @@ class AgentTransformer(nn.Module):
         """`head` is for each team's `ActionHead`."""
         super().__init__()
         self.members = [
-            _Team(name, teams, observation_space, action_space, module, **head) for name in teams
+            _TeamLayers(name, teams, observation_space, action_space, module, **head)
+            for name in teams
         ]
         for team in self.members:
             team.build(size, agent_ids)
         self.teams = nn.ModuleList(self.members)
         self.agents = sum(team.count for team in self.members)
-        self._encoder = [EncoderBlock(size, heads) for _ in range(layers)]
-        self._decoder = [DecoderBlock(size, heads) for _ in range(layers)]
+        self._encoder = [_EncoderBlock(size, heads) for _ in range(layers)]
+        self._decoder = [_DecoderBlock(size, heads) for _ in range(layers)]
         self.encoder, self.decoder = nn.ModuleList(self._encoder), nn.ModuleList(self._decoder)
         self.first_token = nn.Parameter(torch.randn(size))
         self.critic = _ending(size, 1)
@@ -142,7 +142,7 @@ class AgentTransformer(nn.Module):
         generator: torch.Generator | None = None,
     ) -> tuple[dict[str, Nested], None]:
         """Actions for an env."""
-        present = unless_all(acting)
+        present = presence_mask(acting)
         encoded = self.encode(observations, present)
         joint = self.sample(
             encoded, masks, present, deterministic=deterministic, generator=generator
@@ -155,12 +155,12 @@ class AgentTransformer(nn.Module):
         return present[:, None, None] | own
 
 
-def unless_all(present: Tensor | None) -> Tensor | None:
+def presence_mask(present: Tensor | None) -> Tensor | None:
     """None if nobody is absent, which saves the masks. A GPU is not made to say."""
     return None if present is None or (present.is_cpu and present.all()) else present
 
 
-class _Team(Members):
+class _TeamLayers(TeamNetwork):
     owners: Tensor
     categories: Tensor
     limits: Tensor
@@ -176,8 +176,8 @@ class _Team(Members):
         self.register_buffer("owners", torch.tensor(owners, dtype=torch.int64), False)
         self.register_buffer("categories", torch.tensor(categories), False)
         self.register_buffer("limits", torch.tensor(limits).view(-1, 2).T, False)
-        self.observed = linear(self.encoder.features, size, math.sqrt(2))
-        self.acted = linear(len(owners) + layout.reals, size, math.sqrt(2))
+        self.observed = _linear(self.encoder.features, size, math.sqrt(2))
+        self.acted = _linear(len(owners) + layout.reals, size, math.sqrt(2))
         self.observed_norm, self.acted_norm = nn.LayerNorm(size), nn.LayerNorm(size)
         self.policy = _ending(size, self.head.width)
         self.ids = nn.Parameter(0.1 * torch.randn(2, self.count, size)) if agent_ids else None
@@ -199,9 +199,103 @@ class _Team(Members):
 
 
 def _ending(size: int, outputs: int) -> nn.Sequential:
-    hidden = linear(size, size, math.sqrt(2)), nn.GELU(), nn.LayerNorm(size)
-    return nn.Sequential(*hidden, linear(size, outputs, 0.01))
+    hidden = _linear(size, size, math.sqrt(2)), nn.GELU(), nn.LayerNorm(size)
+    return nn.Sequential(*hidden, _linear(size, outputs, 0.01))
 
 
 def _joined(parts: list[Tensor], axis: int = 1) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
+
+
+_BRANCH_GAIN = 0.01  # of a branch's last layer, so that each block begins near the identity
+
+
+def _linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+class _Attention(nn.Module):
+    """Attends with queries, keys and values that are made already, and adds the result to `x`."""
+
+    def __init__(self, size: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.out, self.norm = _linear(size, size, _BRANCH_GAIN), nn.LayerNorm(size)
+
+    def forward(
+        self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None, causal: bool = False
+    ) -> Tensor:
+        if k.shape[1] > 1:  # A lone key gets all of the weight.
+            q, k, v = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in (q, k, v))
+            v = F.scaled_dot_product_attention(q, k, v, seen, is_causal=causal and seen is None)
+            v = v.transpose(1, 2).flatten(2)
+        return self.norm(x + self.out(v))
+
+
+class _FeedForward(nn.Module):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.first, self.second = (
+            _linear(size, size, math.sqrt(2)),
+            _linear(size, size, _BRANCH_GAIN),
+        )
+        self.norm = nn.LayerNorm(size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(x + self.second(F.gelu(self.first(x))))
+
+
+class _EncoderBlock(nn.Module):
+    def __init__(self, size: int, heads: int) -> None:
+        super().__init__()
+        self.project = _linear(size, 3 * size, 1.0)
+        self.attend, self.feed = _Attention(size, heads), _FeedForward(size)
+
+    def forward(self, x: Tensor, seen: Tensor | None) -> Tensor:
+        return self.feed(self.attend(x, *self.project(x).chunk(3, 2), seen))
+
+
+class _DecoderCache(NamedTuple):
+    """What a decoder block keeps while the agents of one step act."""
+
+    encoded: Tensor
+    queries: Tensor
+    own: Tensor
+    """`[N, A, 3 * size]`: the first attention's projections so far."""
+    recalled: Tensor
+    """`[N, A, 2 * size]`: the second's keys and values so far."""
+
+
+class _DecoderBlock(nn.Module):
+    """The earlier actions attend to one another. Then each agent's encoding attends to them."""
+
+    def __init__(self, size: int, heads: int) -> None:
+        super().__init__()
+        self.project, self.attend = _linear(size, 3 * size, 1.0), _Attention(size, heads)
+        self.ask, self.offer = _linear(size, size, 1.0), _linear(size, 2 * size, 1.0)
+        self.recall, self.feed = _Attention(size, heads), _FeedForward(size)
+
+    def forward(self, x: Tensor, encoded: Tensor, seen: Tensor | None) -> Tensor:
+        x = self.attend(x, *self.project(x).chunk(3, 2), seen, causal=True)
+        x = self.recall(encoded, self.ask(encoded), *self.offer(x).chunk(2, 2), seen, causal=True)
+        return self.feed(x)
+
+    def begin(self, encoded: Tensor) -> _DecoderCache:
+        rows, agents, size = encoded.shape
+        room = (encoded.new_empty((rows, agents, n * size)) for n in (3, 2))
+        return _DecoderCache(encoded, self.ask(encoded), *room)
+
+    def step(self, x: Tensor, cache: _DecoderCache, agent: int, seen: Tensor | None) -> Tensor:
+        """`forward` for one agent's `x [N, 1, size]`, once the earlier agents have been here."""
+        here, so_far = slice(agent, agent + 1), slice(agent + 1)
+        seen = None if seen is None else seen[:, :, here, so_far]
+        cache.own[:, here] = self.project(x)
+        q, k, v = cache.own[:, so_far].chunk(3, 2)
+        cache.recalled[:, here] = self.offer(self.attend(x, q[:, here], k, v, seen))
+        offered = cache.recalled[:, so_far].chunk(2, 2)
+        return self.feed(
+            self.recall(cache.encoded[:, here], cache.queries[:, here], *offered, seen)
+        )

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from rl_engine._nested import Nested, apply, leaves
 from rl_engine.errors import UserError
-from rl_engine.nn._custom import ModuleSource
-from rl_engine.nn._gru import GRU
-from rl_engine.nn._team import Members, Teams
 from rl_engine.nn.layers import MLP
+from rl_engine.nn.team import TeamNetwork, Teams
+from rl_engine.nn.user_module import ModuleSource
 from rl_engine.ops import SampledActions
+from rl_engine.ops.derivatives import guard, refuse_second_order, refuse_transforms
 
 
 class AgentValues(nn.Module):
@@ -39,7 +39,7 @@ class AgentValues(nn.Module):
     ) -> None:
         super().__init__()
         self._teams = [
-            _Team(name, teams, observation_space, action_space, module) for name in teams
+            _TeamValues(name, teams, observation_space, action_space, module) for name in teams
         ]
         for team in self._teams:
             layout = team.head.layout
@@ -148,7 +148,7 @@ class AgentValues(nn.Module):
         return x if x.shape[-1] == self.choices else F.pad(x, (0, self.choices - x.shape[-1]))
 
 
-class _Team(Members):
+class _TeamValues(TeamNetwork):
     places: Tensor
     ids: Tensor
 
@@ -184,3 +184,99 @@ def _in_time(observations: Nested) -> Nested:
 
 def _joined(parts: list[Tensor], axis: int = 2) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
+
+
+class MonotonicMixer(nn.Module):
+    """Joins the agents' values into the team's, which never falls when one of them rises.
+
+    So each agent's own best action is also the team's. The state shapes the mix in any way: it
+    gives the weights, whose signs are dropped, of one ELU layer of `size` and a linear one.
+    """
+
+    def __init__(self, agents: int, features: int, *, size: int = 32, hidden: int = 64) -> None:
+        super().__init__()
+        self.first = MLP([features, hidden, agents * size], activation="relu")
+        self.bias = MLP([features, size])
+        self.second = MLP([features, hidden, size], activation="relu")
+        self.value = MLP([features, size, 1], activation="relu")
+
+    def forward(self, values: Tensor, states: Tensor) -> Tensor:
+        """`values [..., agents]` and `states [..., features]` to `[...]`."""
+        weights = self.first(states).abs().unflatten(-1, (values.shape[-1], -1))
+        mixed = F.elu((values[..., None] * weights).sum(-2) + self.bias(states))
+        return torch.linalg.vecdot(mixed, self.second(states).abs()) + self.value(states)[..., 0]
+
+
+_NAME = "The agents' GRU"
+
+
+class GRU(nn.Module):
+    """`torch.nn.GRUCell` without its input layer."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        bound = 1 / math.sqrt(size)
+        self.weight = nn.Parameter(torch.empty(3 * size, size).uniform_(-bound, bound))
+        # Of the candidate alone: those of the other two gates would repeat the input layer's.
+        self.bias = nn.Parameter(torch.empty(size).uniform_(-bound, bound))
+
+    def forward(self, inputs: Tensor, state: Tensor, starts: Tensor) -> Tensor:
+        """The states `[L, M, H]` that follow `state [M, H]`, which gets no gradient.
+
+        `inputs [L, M, 3H]` feed the reset gate, the update gate and the candidate. The state is
+        cleared before each step that `starts [L, M]` marks.
+        """
+        kept = (~starts)[..., None].to(inputs.dtype)
+        trained = inputs, self.weight, self.bias
+        refuse_transforms(_NAME, *trained)
+        return guard(_Scan.apply(*trained, state.detach(), kept), *trained, first_order=_NAME)
+
+
+class _Scan(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor, state: Tensor, kept: Tensor
+    ) -> Tensor:
+        size, transposed = len(bias), weight.T
+        gates = inputs.clone(memory_format=torch.contiguous_format)
+        gates[..., 2 * size :] = bias
+        before, candidates, after = (inputs.new_empty(len(inputs), *state.shape) for _ in range(3))
+        given = inputs[..., 2 * size :], kept, before, candidates, after
+        parts = gates, gates[..., : 2 * size], *gates.split(size, 2), *given
+        for every, both, reset, update, recalled, x, keep, old, new, out in zip(
+            *(part.unbind() for part in parts), strict=True
+        ):
+            every.addmm_(torch.mul(state, keep, out=old), transposed)
+            both.sigmoid_()
+            torch.addcmul(x, reset, recalled, out=new).tanh_()
+            state = torch.lerp(new, old, update, out=out)
+        ctx.save_for_backward(weight, gates, before, candidates, kept)
+        return after
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order(_NAME, upstream)
+        weight, gates, before, candidates, kept = ctx.saved_tensors
+        size = weight.shape[1]
+        reset, update, recalled = gates.split(size, 2)
+        # The slope of each new state in what enters its gates. The loop makes them gradients.
+        slopes = torch.empty_like(gates)
+        to_reset, to_update, to_recalled = slopes.split(size, 2)
+        share = 1 - update
+        to_candidate = torch.ops.aten.tanh_backward(share, candidates)
+        torch.mul(to_candidate, reset, out=to_recalled)
+        torch.mul(to_recalled, recalled, out=to_reset).addcmul_(to_reset, reset, value=-1)
+        torch.sub(before, candidates, out=to_update).mul_(share.mul_(update))
+
+        totals = upstream.clone(memory_format=torch.contiguous_format)
+        steps, by_gate = totals.unbind(), slopes.unflatten(2, (3, size))
+        parts = steps, totals[:, :, None], slopes, by_gate, update, kept
+        rows = list(zip(*parts, strict=True))
+        for t in reversed(range(len(rows))):
+            total, column, slope, each, carried, keep = rows[t]
+            each.mul_(column)
+            if t:
+                steps[t - 1].addcmul_((total * carried).addmm_(slope, weight), keep)
+        d_weight, d_bias = slopes.flatten(0, 1).T @ before.flatten(0, 1), to_recalled.sum((0, 1))
+        torch.mul(to_candidate, totals, out=to_recalled)
+        return slopes, d_weight, d_bias, None, None

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from rl_engine import ops
 from rl_engine._nested import Nested
 from rl_engine.errors import UserError
-from rl_engine.nn._spaces import Path, find, part_at, replaced
 from rl_engine.nn.entities import PointerHead
 from rl_engine.nn.head import ActionHead
+from rl_engine.nn.spaces import Path, find, part_at, replaced
 from rl_engine.ops.actions.layout import bounds
 from rl_engine.ops.perceptron.reference import ACTIVATIONS
 

@@ -77,27 +77,3 @@ class NetworkConfig(LayersConfig):
         apart = self.critic != "shared" or not self.privileged
         self._require("critic", apart, "separate with privileged")
         self._require("log_std_init", -20 <= self.log_std_init <= 2, "between -20 and 2")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ValueConfig(Settings):
-    """What a critic gives for each value."""
-
-    value_head: Literal["scalar", "categorical", "quantile"] = "scalar"
-    """One number, or the distribution of the return: on a grid (C51), or as quantiles."""
-    atoms: Annotated[int, Needs("value_head", "categorical", "quantile")] = 51
-    """The points of that grid, or the number of quantiles."""
-    value_range: Annotated[tuple[float, float] | None, Needs("value_head", "categorical")] = None
-    """The grid's ends, after any scaling of the rewards. By default it widens from -100 and 100."""
-    discount_heads: int = 1
-    """With several, each has its own discount, and together they discount hyperbolically."""
-    hyperbolic_k: Annotated[float, Needs("discount_heads")] = 0.02
-    """They weigh a reward t steps away by gamma^t / (1 + k t)."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._at_least(2, "atoms")
-        self._require("discount_heads", 1 <= self.discount_heads <= 100, "from 1 to 100")
-        self._above(0, "hyperbolic_k")
-        low, high = self.value_range or (0, 1)
-        self._require("value_range", low < high, "in order")

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from rl_engine._nested import Nested
 from rl_engine.errors import UserError
-from rl_engine.nn._fast_paths import fast_paths_skip
-from rl_engine.nn._spaces import at, leaf_spaces
+from rl_engine.nn.fast_paths import fast_paths_skip
 from rl_engine.nn.layers import CNN
+from rl_engine.nn.spaces import at, leaf_spaces
 
 _LEAST_SIDE = 8
 

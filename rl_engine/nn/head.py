@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from rl_engine import ops
 from rl_engine._nested import Nested, is_branch, named_leaves
 from rl_engine.errors import UserError
-from rl_engine.nn._fast_paths import fast_paths_skip
-from rl_engine.nn._spaces import Path, at, leaf_spaces, nest
+from rl_engine.nn.fast_paths import fast_paths_skip
+from rl_engine.nn.spaces import Path, at, leaf_spaces, nest
 from rl_engine.ops.actions.layout import bounds, is_bounded
 
 

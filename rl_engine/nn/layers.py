@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_engine import ops
-from rl_engine.nn._fast_paths import fast_paths_skip
+from rl_engine.nn.fast_paths import fast_paths_skip
 from rl_engine.ops.perceptron import prepared_mlp
 
 

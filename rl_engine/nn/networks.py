@@ -9,15 +9,15 @@ from torch import Tensor, nn
 
 from rl_engine._nested import Nested
 from rl_engine.errors import UserError
-from rl_engine.nn._custom import Custom, ModuleSource
-from rl_engine.nn._fast_paths import fast_paths_skip, is_unmodified
-from rl_engine.nn._sets import EntitySet, SetEncoder, Visible, entity_sets, privileged_paths
-from rl_engine.nn._spaces import Path, without
 from rl_engine.nn.autoregressive import AutoregressiveHead
 from rl_engine.nn.config import NetworkConfig
 from rl_engine.nn.encoder import Encoder, is_vector
+from rl_engine.nn.entities import EntitySet, SetEncoder, VisibleParts, entity_sets, privileged_paths
+from rl_engine.nn.fast_paths import fast_paths_skip, is_unmodified
 from rl_engine.nn.head import ActionHead
 from rl_engine.nn.layers import MLP, Memory, orthogonal_init
+from rl_engine.nn.spaces import Path, without
+from rl_engine.nn.user_module import ModuleSource, UserModule
 from rl_engine.nn.values import ValueHead
 
 
@@ -153,9 +153,11 @@ class ActorCritic(nn.Module):
         visible: Any = without(observation_space, privileged)
         seen = [x for x in sets if x.path not in privileged]
 
-        def encode(space: Space[Any], sets: Sequence[EntitySet]) -> Custom | Encoder | SetEncoder:
+        def encode(
+            space: Space[Any], sets: Sequence[EntitySet]
+        ) -> UserModule | Encoder | SetEncoder:
             if source is not None:
-                return Custom(source, space, action_space)
+                return UserModule(source, space, action_space)
             return SetEncoder(space, sets, config) if sets else Encoder(space)
 
         bare = source is None and is_vector(observation_space)
@@ -165,12 +167,12 @@ class ActorCritic(nn.Module):
             torch.default_generator.manual_seed(seed)
             head = _head(action_space, config, seen)
             encoder = encode(visible, seen)
-            self.custom = isinstance(encoder, Custom)
-            self.heavy = isinstance(encoder, Custom) or encoder.has_images
+            self.custom = isinstance(encoder, UserModule)
+            self.heavy = isinstance(encoder, UserModule) or encoder.has_images
             self.shared = config.critic == "shared" or (config.critic == "auto" and self.heavy)
             self.shared &= with_critic and not privileged
             self.critic: Tower | None = None
-            if isinstance(encoder, Custom) and encoder.whole:
+            if isinstance(encoder, UserModule) and encoder.whole:
                 _check_whole(encoder, head, config)
                 if self.value_head:
                     raise UserError("a value head needs a module that gives features, not a pair")
@@ -183,12 +185,12 @@ class ActorCritic(nn.Module):
                 if config.state_dependent_std and tower.mlp and not staged:
                     stds = slice(head.layout.width(), head.width)
                     tower.mlp.biases[-1].data[stds] += config.log_std_init
-                if privileged and isinstance(encoder, Custom):
-                    tower.encoder = Visible(encoder, visible)
+                if privileged and isinstance(encoder, UserModule):
+                    tower.encoder = VisibleParts(encoder, visible)
                 self.actor = Actor(tower, head)
                 if with_critic and not self.shared:
                     second = encode(observation_space, sets)
-                    self.heavy = self.heavy or isinstance(second, Custom) or second.has_images
+                    self.heavy = self.heavy or isinstance(second, UserModule) or second.has_images
                     self.critic = _tower(second, bare, config, [value])
         self.heavy |= bool(sets)
         self.actor._privileged = privileged
@@ -228,7 +230,7 @@ class ActorCritic(nn.Module):
 
 
 def _tower(
-    encoder: Custom | Encoder | SetEncoder,
+    encoder: UserModule | Encoder | SetEncoder,
     bare: bool,
     config: NetworkConfig,
     gains: list[tuple[int, float]],
@@ -241,7 +243,9 @@ def _tower(
         features = memory.features
     widths = [width for width, _ in gains]
     mlp = MLP([features, *config.hidden_sizes, sum(widths)], activation=config.activation)
-    built_in = [x for x in (encoder, memory, mlp) if x is not None and not isinstance(x, Custom)]
+    built_in = [
+        x for x in (encoder, memory, mlp) if x is not None and not isinstance(x, UserModule)
+    ]
     if config.orthogonal_init:
         for part in built_in:
             orthogonal_init(part)
@@ -280,7 +284,7 @@ def _head(space: Space[Any], config: NetworkConfig, sets: Sequence[EntitySet]) -
     ).float()
 
 
-def _check_whole(network: Custom, head: ActionHead, config: NetworkConfig) -> None:
+def _check_whole(network: UserModule, head: ActionHead, config: NetworkConfig) -> None:
     name = type(network.module).__name__
     for setting in ("autoregressive", "privileged"):
         if getattr(config, setting):

@@ -9,16 +9,16 @@ from torch import Tensor, nn
 
 from rl_engine._nested import Nested
 from rl_engine.errors import UserError
-from rl_engine.nn._custom import Custom, ModuleSource
-from rl_engine.nn._fast_paths import fast_paths_skip
 from rl_engine.nn.config import LayersConfig
 from rl_engine.nn.encoder import Encoder, is_vector
+from rl_engine.nn.fast_paths import fast_paths_skip
 from rl_engine.nn.layers import MLP
 from rl_engine.nn.networks import Tower
+from rl_engine.nn.user_module import ModuleSource, UserModule
 from rl_engine.nn.values import ValueHead
 
 
-class Parts:
+class NetworkFactory:
     """Makes the encoders and MLPs of one algorithm. Each encoder is a new one."""
 
     def __init__(
@@ -36,7 +36,7 @@ class Parts:
         if self._source is None:
             built = Encoder(self._spaces[0]).float()
             return None if is_vector(self._spaces[0]) else built, built.features
-        custom = Custom(self._source, *self._spaces)
+        custom = UserModule(self._source, *self._spaces)
         custom.checked_copy(self._spaces[0])  # A target network will be one.
         if custom.whole:
             name = type(custom.module).__name__
@@ -57,7 +57,9 @@ class QTower(Tower):
 
     mlp: MLP
 
-    def __init__(self, parts: Parts, actions: int, values: ValueHead, *, dueling: bool) -> None:
+    def __init__(
+        self, parts: NetworkFactory, actions: int, values: ValueHead, *, dueling: bool
+    ) -> None:
         encoder, features = parts.encoder()
         super().__init__(encoder, None, parts.mlp(features, (actions + dueling) * values.width))
         self.values, self._actions, self._dueling = values, actions, dueling
@@ -82,7 +84,13 @@ class Critics(nn.Module):
     """Several MLPs on one encoder. They take real actions as inputs, or value each of `choices`."""
 
     def __init__(
-        self, parts: Parts, count: int, values: ValueHead, *, reals: int = 0, choices: int = 0
+        self,
+        parts: NetworkFactory,
+        count: int,
+        values: ValueHead,
+        *,
+        reals: int = 0,
+        choices: int = 0,
     ) -> None:
         super().__init__()
         self.encoder, features = parts.encoder()

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from rl_engine._nested import Nested
 from rl_engine.backends.selection import forced
-from rl_engine.nn._fast_paths import Snapshot, is_unmodified
 from rl_engine.nn.devices import act_on, inputs_on
+from rl_engine.nn.fast_paths import Snapshot, is_unmodified
 from rl_engine.nn.networks import Actor, ActorCritic
 from rl_engine.ops.actions import prepared_sampler
 from rl_engine.runs.seeds import restore_generator
 
 
-class Situation(Protocol):
+class StepLike(Protocol):
     """What acting needs of an env's `Step`."""
 
     @property
@@ -34,7 +34,7 @@ class PreparedAct(abc.ABC):
     _actor: Actor
     _prepared_for = Snapshot()
 
-    def __call__(self, step: Situation) -> dict[str, Any]:
+    def __call__(self, step: StepLike) -> dict[str, Any]:
         if torch.is_grad_enabled():
             with torch.no_grad():
                 return self(step)
@@ -45,7 +45,7 @@ class PreparedAct(abc.ABC):
         return self._decide(step)
 
     @abc.abstractmethod
-    def _prepare(self, example: Situation) -> Callable[[Situation], dict[str, Any]]: ...
+    def _prepare(self, example: StepLike) -> Callable[[StepLike], dict[str, Any]]: ...
 
     def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
         raise TypeError(
@@ -54,7 +54,7 @@ class PreparedAct(abc.ABC):
         )
 
 
-class Sampler(PreparedAct):
+class ActionSampler(PreparedAct):
     """Draws actions from `network`, and carries its memory from one call to the next.
 
     A call gives "actions" and "logprobs"; "draws" if some are real; and with a memory the "states"
@@ -74,13 +74,13 @@ class Sampler(PreparedAct):
         restore_generator(self._generator, state["generator"])
         self._states = {k: x.to(self._generator.device) for k, x in state["states"].items()}
 
-    def _prepare(self, example: Situation) -> Callable[[Situation], dict[str, Any]]:
+    def _prepare(self, example: StepLike) -> Callable[[StepLike], dict[str, Any]]:
         device = self._generator.device
         if device.type == "cpu" and example.starts.is_cpu:
             return self._prepare_on_device(example)
         return partial(act_on, device, self._prepare_on_device(inputs_on(device, example)))
 
-    def _prepare_on_device(self, example: Situation) -> Callable[[Situation], dict[str, Any]]:
+    def _prepare_on_device(self, example: StepLike) -> Callable[[StepLike], dict[str, Any]]:
         head = self._actor.head
         width, shared, recurrent = head.width, self._network.shared, bool(self._remembering)
         if not is_unmodified(head):
@@ -93,7 +93,7 @@ class Sampler(PreparedAct):
         views = head.gives_views
         last, decision = None, {}
 
-        def decide(step: Situation) -> dict[str, Any]:
+        def decide(step: StepLike) -> dict[str, Any]:
             nonlocal last, decision
             if recurrent:
                 outputs, states = self._remember(step)
@@ -113,7 +113,7 @@ class Sampler(PreparedAct):
 
         return decide
 
-    def _through_head(self, step: Situation) -> dict[str, Any]:
+    def _through_head(self, step: StepLike) -> dict[str, Any]:
         tower, head = self._actor.tower, self._actor.head
         decision: dict[str, Any] = {}
         if self._remembering:
@@ -126,7 +126,7 @@ class Sampler(PreparedAct):
             decision["draws"] = sampled.draws
         return {"actions": head.actions(sampled), "logprobs": sampled.logprobs, **decision}
 
-    def _remember(self, step: Situation) -> tuple[Tensor, dict[str, Tensor]]:
+    def _remember(self, step: StepLike) -> tuple[Tensor, dict[str, Tensor]]:
         rows, before, outputs = len(step.starts), {}, {}
         for name, tower in self._remembering.items():
             state: Any = self._states.get(name)

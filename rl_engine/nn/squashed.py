@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rl_engine._nested import Nested
-from rl_engine.nn._fast_paths import fast_paths_skip
+from rl_engine.nn.fast_paths import fast_paths_skip
 from rl_engine.nn.head import ActionHead
 from rl_engine.nn.networks import Actor
-from rl_engine.nn.q_networks import Parts
+from rl_engine.nn.q_networks import NetworkFactory
 
 LOG_STD_RANGE = -20.0, 2.0
 _CONTEXT, _COUPLING_WIDTH = 32, 64
@@ -20,7 +20,7 @@ _CONTEXT, _COUPLING_WIDTH = 32, 64
 class SquashedGaussian(Actor):
     """A Gaussian with a state-dependent std, through tanh."""
 
-    def __init__(self, parts: Parts, head: ActionHead, context: int = 0) -> None:
+    def __init__(self, parts: NetworkFactory, head: ActionHead, context: int = 0) -> None:
         super().__init__(parts.tower(head.width + context), head)
 
     def rsample(
@@ -56,7 +56,7 @@ class SquashedFlow(SquashedGaussian):
 
     kept: Tensor
 
-    def __init__(self, parts: Parts, head: ActionHead, layers: int) -> None:
+    def __init__(self, parts: NetworkFactory, head: ActionHead, layers: int) -> None:
         super().__init__(parts, head, _CONTEXT)
         reals = head.layout.reals
         couplings = [

@@ -1,6 +1,7 @@
 """Values as a number, a categorical distribution or quantiles, and the loss of each."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -8,15 +9,39 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rl_engine.errors import UserError
-from rl_engine.nn._fast_paths import fast_paths_skip
-from rl_engine.nn.config import ValueConfig
+from rl_engine.nn.fast_paths import fast_paths_skip
 from rl_engine.ops import checks as check
 from rl_engine.ops.derivatives import guard, refuse_second_order, refuse_transforms
+from rl_engine.settings import Needs, Settings
 
 _FIRST_RANGE = -100.0, 100.0  # of a grid that widens itself
 _CHECK_EVERY = 200  # losses; looking at a target on a GPU waits for the device
 _MOST_CLIPPED = 0.2  # the share of the targets
 _MOST_LOST = 0.005  # their mean distance beyond the range, as a share of its width
+
+
+@dataclass(frozen=True, kw_only=True)
+class ValueConfig(Settings):
+    """What a critic gives for each value."""
+
+    value_head: Literal["scalar", "categorical", "quantile"] = "scalar"
+    """One number, or the distribution of the return: on a grid (C51), or as quantiles."""
+    atoms: Annotated[int, Needs("value_head", "categorical", "quantile")] = 51
+    """The points of that grid, or the number of quantiles."""
+    value_range: Annotated[tuple[float, float] | None, Needs("value_head", "categorical")] = None
+    """The grid's ends, after any scaling of the rewards. By default it widens from -100 and 100."""
+    discount_heads: int = 1
+    """With several, each has its own discount, and together they discount hyperbolically."""
+    hyperbolic_k: Annotated[float, Needs("discount_heads")] = 0.02
+    """They weigh a reward t steps away by gamma^t / (1 + k t)."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_least(2, "atoms")
+        self._require("discount_heads", 1 <= self.discount_heads <= 100, "from 1 to 100")
+        self._above(0, "hyperbolic_k")
+        low, high = self.value_range or (0, 1)
+        self._require("value_range", low < high, "in order")
 
 
 def td_loss(
@@ -95,7 +120,7 @@ class _QuantileLoss(torch.autograd.Function):
         return ctx.saved_tensors[0] * upstream[..., None], None
 
 
-class Returns(NamedTuple):
+class ReturnDistribution(NamedTuple):
     """A distribution of the return for each row and discount head, as point masses `[N, G, J]`."""
 
     locations: Tensor
@@ -181,14 +206,16 @@ class ValueHead(nn.Module):
         """`[..., G]` to `[...]`: the value that the agent acts on."""
         return means.squeeze(-1) if self.shape[0] == 1 else means @ self.shares
 
-    def backup(self, outputs: Tensor, rewards: Tensor, discounts: Tensor) -> Returns:
+    def backup(self, outputs: Tensor, rewards: Tensor, discounts: Tensor) -> ReturnDistribution:
         """`rewards + discounts * outputs`, with the first two `[N]` or `[N, G]`."""
         rewards, discounts = (x.view(len(x), -1, 1) for x in (rewards, discounts))
         if self.kind != "categorical":
-            return Returns(torch.addcmul(rewards, discounts, outputs))
-        return Returns((rewards + discounts * self._atoms).expand_as(outputs), outputs.softmax(-1))
+            return ReturnDistribution(torch.addcmul(rewards, discounts, outputs))
+        return ReturnDistribution(
+            (rewards + discounts * self._atoms).expand_as(outputs), outputs.softmax(-1)
+        )
 
-    def loss(self, outputs: Tensor, target: Returns) -> Tensor:
+    def loss(self, outputs: Tensor, target: ReturnDistribution) -> Tensor:
         """`[..., N]` for `outputs [..., N, G, K]`: the mean over the discount heads."""
         if self.kind == "scalar":
             losses = _errors(outputs, target.locations.expand_as(outputs), self._huber).squeeze(-1)
@@ -204,7 +231,7 @@ class ValueHead(nn.Module):
         return self.grid * self.stretch if self._widens else self.grid
 
     @torch.no_grad()
-    def _on_grid(self, target: Returns) -> Returns:
+    def _on_grid(self, target: ReturnDistribution) -> ReturnDistribution:
         """Return `target` in the units of `grid`, after widening that or checking that it fits."""
         if not self._widens:
             self._range_check.add(target.means)
@@ -212,9 +239,61 @@ class ValueHead(nn.Module):
         # The grid grows by the most that clipping would take from any row. So it covers a single
         # return at once, and a distribution's tail only as fast as that tail has weight.
         beyond = (target.locations.abs() / self._high - self.stretch).clamp_(min=0)
-        self.stretch.add_(Returns(beyond, target.probs).means.nan_to_num(0.0, 0.0).amax())
-        return Returns(target.locations / self.stretch, target.probs)
+        self.stretch.add_(
+            ReturnDistribution(beyond, target.probs).means.nan_to_num(0.0, 0.0).amax()
+        )
+        return ReturnDistribution(target.locations / self.stretch, target.probs)
 
 
 def _errors(values: Tensor, targets: Tensor, huber: bool) -> Tensor:
     return (F.huber_loss if huber else F.mse_loss)(values, targets, reduction="none")
+
+
+_OUTLIER = 1e6  # times the usual size of a return
+_LEAST_VARIANCE = 1e-2  # Equal returns would otherwise magnify the critic's noise without bound.
+
+
+class ValueNorm(nn.Module):
+    """The mean and variance of the returns, in which each update counts `decay` times as much as
+    the next. Before the first they are 0 and 1."""
+
+    mean: Tensor
+    var: Tensor
+    weight: Tensor
+
+    def __init__(self, decay: float = 0.99) -> None:
+        super().__init__()
+        self.decay = decay
+        for name, value in (("mean", 0.0), ("var", 1.0), ("weight", 0.0)):
+            self.register_buffer(name, torch.tensor(value, dtype=torch.float64))
+
+    @torch.no_grad()
+    def update(self, returns: Tensor, mask: Tensor | None = None) -> None:
+        returns = returns if mask is None else returns[mask]
+        if returns.numel():
+            self._refuse_outlier(returns)
+            var, mean = torch.var_mean(returns.double(), correction=0)
+            share, gap = 1 / self.weight.mul_(self.decay).add_(1), mean - self.mean
+            self.mean += share * gap
+            self.var.add_(share * gap * gap).lerp_(var, share)
+
+    def normalize(self, values: Tensor) -> Tensor:
+        return (values - self.mean.float()) / self._deviation
+
+    def denormalize(self, values: Tensor) -> Tensor:
+        return values * self._deviation + self.mean.float()
+
+    def _refuse_outlier(self, returns: Tensor) -> None:
+        """One would stay in the variance, and in every value read with it, for the whole run."""
+        sizes = returns.double().abs()
+        usual = (self.var + self.mean.square()).sqrt().where(self.weight > 0, sizes.median())
+        if _OUTLIER * (usual + 1) < sizes.max() < torch.inf:  # The update names an infinite one.
+            raise UserError(
+                f"a return of {float(sizes.max()):.3g}, where {float(usual):.3g} is usual, would "
+                "ruin the critic's scale. Mend the env's reward, or use --normalize-rewards or "
+                "--reward-clip"
+            )
+
+    @property
+    def _deviation(self) -> Tensor:
+        return self.var.clamp(min=_LEAST_VARIANCE).sqrt().float()

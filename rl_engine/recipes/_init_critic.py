@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rl_engine.algorithms.config import ActorCriticConfig
+from rl_engine.algorithms.actor_critic import ActorCriticConfig
 from rl_engine.algorithms.off_policy_config import ActorAndCriticsConfig, SoftConfig
 from rl_engine.errors import UserError
-from rl_engine.nn.config import ValueConfig
+from rl_engine.nn.values import ValueConfig
 from rl_engine.recipes import _setup
 from rl_engine.runs import read_checkpoint
 

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from rl_engine import algorithms, backends
-from rl_engine.algorithms._rollouts import estimate_values
+from rl_engine.algorithms.rollouts import estimate_values
 from rl_engine.errors import UserError
 from rl_engine.nn import NonFiniteGradientError
 from tests.algorithms.toys import ACTION_SPACES, Follow, Recall, build, train

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from rl_engine import nn
 from rl_engine._nested import apply
-from rl_engine.nn._gru import GRU
 from rl_engine.nn.agent_transformer import AgentTransformer
+from rl_engine.nn.agent_values import GRU
 
 TEAMS = {"a": ("a_0", "a_1"), "b": ("b_0",), "c": ("c_0", "c_1")}
 SEEN = {"a": Box(-1, 1, (3,)), "b": Discrete(4), "c": Box(-1, 1, (2, 2))}

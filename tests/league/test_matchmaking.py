@@ -10,16 +10,19 @@ from hypothesis import strategies as st
 
 from rl_engine.algorithms import SelfPlayConfig
 from rl_engine.algorithms.league import WinTable, elo_ratings, pfsp
-from rl_engine.algorithms.league._games import Draw
-from rl_engine.algorithms.league._roster import Roster
-from rl_engine.algorithms.league.matchmaking import learner_chances, opponent_chances
+from rl_engine.algorithms.league.matchmaking import (
+    PairingSampler,
+    learner_chances,
+    opponent_chances,
+)
+from rl_engine.algorithms.league.pool import PlayerPool
 from rl_engine.errors import UserError
 
 MAIN, HUNTER, ROVER = "main_0", "main_exploiter_0", "league_exploiter_0"
 
 
 def roster_of(pool=(), **settings):
-    roster = Roster(SelfPlayConfig(**settings))
+    roster = PlayerPool(SelfPlayConfig(**settings))
     roster.pool |= {name: name.partition("@")[0] for name in pool}
     return roster
 
@@ -138,7 +141,7 @@ def test_exploiters_meet_their_targets():
 
 
 def test_pairings_and_seats_are_drawn_by_those_chances():
-    drawn = list(Draw(roster_of(scheme="league"))(20_000, np.random.default_rng(0)))
+    drawn = list(PairingSampler(roster_of(scheme="league"))(20_000, np.random.default_rng(0)))
     pairs = [pairing[:2] for pairing in drawn]
     wanted = {(0, "random"): 0.03, (0, MAIN): 0.3, (0, "main_0@0"): 0.27}
     wanted |= {(1, MAIN): 0.2, (2, "main_0@0"): 0.2}

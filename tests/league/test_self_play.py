@@ -12,7 +12,7 @@ from torch.nn.utils import parameters_to_vector
 from rl_engine import envs
 from rl_engine._nested import leaves
 from rl_engine.algorithms import PPO, SelfPlay, SelfPlayConfig
-from rl_engine.algorithms.league._moves import Moves, Timeline
+from rl_engine.algorithms.league.games import Moves, Timeline
 from rl_engine.collect import Collector
 from rl_engine.collect.players import Sides
 from rl_engine.errors import UserError

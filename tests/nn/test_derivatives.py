@@ -5,7 +5,7 @@ import torch
 from torch.autograd import forward_ad
 
 from rl_engine.nn import world
-from rl_engine.nn._gru import GRU
+from rl_engine.nn.agent_values import GRU
 from rl_engine.nn.values import quantile_loss
 
 FIRST_ORDER = {

@@ -6,7 +6,7 @@ from gymnasium import spaces
 
 from rl_engine import algorithms, nn
 from rl_engine.errors import UserError
-from rl_engine.nn.values import Returns
+from rl_engine.nn.values import ReturnDistribution
 
 ROWS = 20
 ONES = torch.ones(ROWS)
@@ -66,7 +66,8 @@ def test_ppos_critic_widens_its_grid():
 def test_a_target_that_is_not_finite_leaves_the_grid_alone():
     head = nn.ValueHead(nn.ValueConfig(value_head="categorical", atoms=2), 0.9)
     head.loss(
-        torch.zeros(3, 1, 2), Returns(torch.tensor([torch.nan, torch.inf, 250]).view(3, 1, 1))
+        torch.zeros(3, 1, 2),
+        ReturnDistribution(torch.tensor([torch.nan, torch.inf, 250]).view(3, 1, 1)),
     )
     assert head.means(torch.tensor([[0.0, 99]])).item() == 250
 
@@ -81,7 +82,7 @@ def test_a_given_range_stays_and_is_refused_if_it_clips_often_or_by_much(common,
 
     def fit():
         for _ in range(200):
-            head.loss(torch.zeros(50, 1, 2), Returns(target.view(50, 1, 1)))
+            head.loss(torch.zeros(50, 1, 2), ReturnDistribution(target.view(50, 1, 1)))
 
     if refused:
         with pytest.raises(UserError, match=r"outside value_range \(-10 to 10\).*unset"):

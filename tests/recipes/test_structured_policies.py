@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 import rl_engine
 from rl_engine import algorithms, cli, envs
-from rl_engine.algorithms._rollouts import estimate_values
+from rl_engine.algorithms.rollouts import estimate_values
 from rl_engine.collect import Collector
 from rl_engine.errors import UserError
 from rl_engine.loops import evaluate, export_onnx

@@ -1,11 +1,11 @@
 """Whom a learner meets, as a chance for each opponent. The rules are those of AlphaStar."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rl_engine.algorithms.league._roster import RANDOM, Roster
+from rl_engine.algorithms.league.pool import RANDOM, PlayerPool
 
 Chances = dict[str, float]
 
@@ -32,7 +32,7 @@ def pfsp(win_rates: ArrayLike, weighting: str = "squared") -> np.ndarray:
     return weights / weights.sum() if weights.any() else np.full(len(rates), 1 / len(rates))
 
 
-def learner_chances(roster: Roster) -> Chances:
+def learner_chances(roster: PlayerPool) -> Chances:
     """Who learns from a game."""
     mains = roster.learning("main")
     exploiters = [name for name in roster.learners if name not in mains]
@@ -42,7 +42,7 @@ def learner_chances(roster: Roster) -> Chances:
     return _mix((1 - share, _even(mains)), (share, _even(exploiters)))
 
 
-def opponent_chances(roster: Roster, learner: str) -> Chances:
+def opponent_chances(roster: PlayerPool, learner: str) -> Chances:
     """Whom it meets there."""
     c, role, pool = roster.config, roster.learners[learner].role, list(roster.pool)
     if role == "main_exploiter":
@@ -61,7 +61,7 @@ def opponent_chances(roster: Roster, learner: str) -> Chances:
     return _mix(*parts, (1 - sum(share for share, _ in parts), past))
 
 
-def _main_agents(roster: Roster, learner: str, outmatched: float) -> Chances:
+def _main_agents(roster: PlayerPool, learner: str, outmatched: float) -> Chances:
     """Each main agent as it now is, unless it is too strong to learn from."""
     mains, parts = roster.learning("main"), []
     for main in mains:
@@ -71,7 +71,7 @@ def _main_agents(roster: Roster, learner: str, outmatched: float) -> Chances:
     return _mix(*((1 / len(mains), part) for part in parts))
 
 
-def _troubling(roster: Roster, learner: str) -> list[str]:
+def _troubling(roster: PlayerPool, learner: str) -> list[str]:
     """Past main exploiters that beat it, or else past main agents that it has forgotten how to
     beat: those that it does worse against than against a later one."""
     exploiters = [
@@ -89,7 +89,7 @@ def _troubling(roster: Roster, learner: str) -> list[str]:
     return forgotten
 
 
-def _weighted(roster: Roster, learner: str, names: list[str], weighting: str) -> Chances:
+def _weighted(roster: PlayerPool, learner: str, names: list[str], weighting: str) -> Chances:
     chances = pfsp([roster.win_rate(learner, name) for name in names], weighting)
     return dict(zip(names, chances.tolist(), strict=True))
 
@@ -104,3 +104,24 @@ def _mix(*parts: tuple[float, Chances]) -> Chances:
         for name, chance in chances.items() if share > 1e-12 else ():
             mixed[name] = mixed.get(name, 0.0) + share * chance
     return mixed
+
+
+class PairingSampler:
+    """Draws pairings, by the chances that the roster gives when it is made."""
+
+    def __init__(self, roster: PlayerPool) -> None:
+        numbers = {name: i for i, name in enumerate(roster.learners)}
+        chances = {
+            (numbers[learner], opponent): share * chance
+            for learner, share in learner_chances(roster).items()
+            for opponent, chance in opponent_chances(roster, learner).items()
+        }
+        self._pairs, self._bounds = list(chances), np.cumsum(list(chances.values()))
+
+    def __call__(self, count: int, random: np.random.Generator) -> Iterator[tuple[int, str, int]]:
+        """A learner's number, its opponent's name and its seat, `count` times."""
+        points, seats = random.random((2, count))
+        picks = np.searchsorted(self._bounds[:-1], points * self._bounds[-1], "right")
+        for pick, seat in zip(picks.tolist(), (seats < 0.5).tolist(), strict=True):
+            learner, opponent = self._pairs[pick]
+            yield learner, opponent, int(seat)

@@ -1,13 +1,11 @@
 """The parts of a world model and of learning in its imagination, after Hafner et al. (2025)."""
 
-from rl_engine.nn.world.layers import BlockGRU, NormedMLP
-from rl_engine.nn.world.model import WorldModel
+from rl_engine.nn.world.layers import BlockGRU, NormedMLP, TwoHot, symexp, symlog
+from rl_engine.nn.world.model import Stream, WorldModel, as_stream
 from rl_engine.nn.world.observations import ObservationDecoder, ObservationEncoder
 from rl_engine.nn.world.policy import LatentPolicy
 from rl_engine.nn.world.returns import ReturnNormalizer, actor_loss, critic_loss, lambda_returns
 from rl_engine.nn.world.rssm import RSSM, Observed, kl_loss, sample_one_hot, unimix
-from rl_engine.nn.world.scalars import TwoHot, symexp, symlog
-from rl_engine.nn.world.stream import Stream, as_stream
 
 __all__ = [
     "RSSM",

@@ -15,9 +15,8 @@ from rl_engine import ops
 from rl_engine._nested import Nested
 from rl_engine.nn.encoder import Encoder
 from rl_engine.nn.head import ActionHead
-from rl_engine.nn.world.layers import NormedMLP
+from rl_engine.nn.world.layers import NormedMLP, symlog
 from rl_engine.nn.world.rssm import unimix
-from rl_engine.nn.world.scalars import symlog
 from rl_engine.ops.actions.layout import is_bounded
 
 # Its exponential is exactly 0. Unlike -inf, it gives no NaN where a predicted mask allows nothing.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_engine import ops
-from rl_engine.nn.world.scalars import TwoHot
+from rl_engine.nn.world.layers import TwoHot
 from rl_engine.ops import checks as check
 
 

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from importlib import import_module
 
 from rl_engine.loops._driver import Job
-from rl_engine.nn._sets import entity_sets
+from rl_engine.nn.entities import entity_sets
 from rl_engine.recipes._jobs.materials import Materials
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from rl_engine import envs
 from rl_engine._nested import Nested, named_leaves
-from rl_engine.algorithms.league._curriculum import parse_stages
+from rl_engine.algorithms.league.curriculum import parse_stages
 from rl_engine.envs.agents.teams import describe_mismatch
 from rl_engine.envs.transforms import Transform
 from rl_engine.errors import UserError

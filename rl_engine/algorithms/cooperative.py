@@ -1,14 +1,44 @@
 """What MAT, VDN and QMIX share: the team's reward, their optimiser and the envs they refuse."""
 
-from typing import TYPE_CHECKING, Any, TypeVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
 
 from rl_engine import nn
 from rl_engine._nested import named_leaves
-from rl_engine.algorithms.cooperative_config import CooperativeConfig
 from rl_engine.errors import UserError
+from rl_engine.settings import ChangeIsReported, MayMove, Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class CooperativeConfig(Settings):
+    team_reward: Literal["mean", "sum"] = "mean"
+    """How the rewards of the agents in the game become the one that all of them learn from."""
+    agent_ids: bool = True
+    """Tell agents that share a network which of them each one is."""
+    module: MayMove[str | None] = None
+    """file.py:factory, which makes your own encoder of an agent's observations."""
+    gamma: float = 0.99
+    """The discount."""
+    lr: ChangeIsReported[float] = 5e-4
+    """Adam's learning rate."""
+    schedule: ChangeIsReported[Literal["constant", "linear", "cosine"]] = "constant"
+    """How the learning rate falls over the run."""
+    final_lr_fraction: ChangeIsReported[float] = 0.0
+    """The share of it that is left at the end."""
+    adam_eps: float = 1e-5
+    """Adam's epsilon."""
+    max_grad_norm: float | None = 10.0
+    """The gradient is scaled down to this norm."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_least(0, "lr")
+        self._above(0, "adam_eps", "max_grad_norm")
+        self._fraction("gamma", "final_lr_fraction")
+
 
 if TYPE_CHECKING:
     from rl_engine.envs import AgentSpaces

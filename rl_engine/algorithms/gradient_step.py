@@ -1,30 +1,31 @@
 """The gradient step of an actor-critic: the networks, the loss, its gradient and the optimiser."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rl_engine import backends, nn, ops
-from rl_engine.algorithms._chain import Chain, all_learn, can_chain
-from rl_engine.algorithms._rollouts import Rows
+from rl_engine.algorithms.rollouts import Rows
 from rl_engine.backends.selection import forced
 from rl_engine.errors import UserError
-from rl_engine.nn._fast_paths import Snapshot, fast_paths_skip, is_unmodified, overrides
-from rl_engine.nn._spaces import nest
-from rl_engine.nn.values import Returns
+from rl_engine.nn.fast_paths import Snapshot, fast_paths_skip, is_unmodified, overrides
+from rl_engine.nn.spaces import nest
+from rl_engine.nn.values import ReturnDistribution
+from rl_engine.ops.actor_critic.native import PreparedLoss
 from rl_engine.ops.actor_critic.reference import loss_from_logprobs, mean
 from rl_engine.ops.actor_critic.terms import STATS, Targets, make_coefficients
+from rl_engine.ops.perceptron.native import PreparedPasses
 
 _METRICS = ("loss", *STATS, "grad_norm")
 
 
 @fast_paths_skip("_through_autograd", "_plain_loss")
-class Descent:
+class GradientStep:
     """`evaluate`, then `step` unless the stats speak against it; `report` closes the update.
 
-    Networks that are plain MLPs on the CPU have their kernels called in a `Chain`, since autograd
+    Plain MLPs on the CPU have their kernels called by `FusedPasses`, since autograd
     would cost several times what they do. Any other goes through autograd.
     """
 
@@ -44,12 +45,12 @@ class Descent:
             self._compiled_loss = torch.compile(
                 self._plain_loss, mode="reduce-overhead" if on_gpu else None
             )
-        self._chains: dict[object, Chain | None] = {}
+        self._chains: dict[object, FusedPasses | None] = {}
         """By the kinds of minibatch that have run natively. The second of a kind makes one."""
         self._taken: list[Any] = []
         self._checked, self._plain, self._own_logprobs = Snapshot(), False, False
         self._lr, self._chainable = 0.0, False
-        self._chain: Chain | None = None
+        self._chain: FusedPasses | None = None
         self._numbers: list[float] = []
         self._result: Any = None
 
@@ -60,8 +61,8 @@ class Descent:
             self._checked, self._chains = Snapshot(self, network, optimizer), {}
             self._own_logprobs = overrides(network.actor.head, "logprob_entropy")
             eager = not self._compiled_loss and network.value_head is None
-            self._plain = eager and is_unmodified(self) and can_chain(network, optimizer)
-        self._chainable = self._plain and all_learn(optimizer._parameters.values())
+            self._plain = eager and is_unmodified(self) and can_fuse(network, optimizer)
+        self._chainable = self._plain and all_trainable(optimizer._parameters.values())
 
     def evaluate(self, rows: Rows, **options: Any) -> Mapping[str, Tensor | float]:
         """The stats of the loss on these rows, with further `options` of the op."""
@@ -69,7 +70,7 @@ class Descent:
         kind = size, *rows, *options.items(), forced()
         self._chain = None
         if self._chainable and kind in self._chains:
-            chain = self._chains[kind] or Chain(self._network, size, self._options | options)
+            chain = self._chains[kind] or FusedPasses(self._network, size, self._options | options)
             self._chain = self._chains[kind] = chain
             self._numbers = chain.forward(rows)
             return dict(zip(_METRICS, self._numbers, strict=False))
@@ -142,7 +143,9 @@ class Descent:
         if value_head is None or returns is None:
             return result
         # A distribution is fitted to the lambda-return, as one sample of it.
-        value_loss = mean(value_head.loss(values, Returns(returns[..., None])), rest.get("mask"))
+        value_loss = mean(
+            value_head.loss(values, ReturnDistribution(returns[..., None])), rest.get("mask")
+        )
         loss = result.loss + self._options["value_coef"] * value_loss
         return ops.PolicyLoss(loss, result.stats | {"value_loss": value_loss.detach()})
 
@@ -164,3 +167,64 @@ def _loss_from_head(
     coefficients = make_coefficients(**arguments)
     loss, stats = loss_from_logprobs(logprobs, entropy, values, targets, coefficients)
     return ops.PolicyLoss(loss, dict(zip(STATS, stats.unbind(), strict=True)))
+
+
+def can_fuse(network: torch.nn.Module, optimizer: nn.Optimizer | None = None) -> bool:
+    """Whether `network` is made of unmodified MLPs, whose weights are all that `optimizer` has."""
+    modules = list(network.modules())
+    if not is_unmodified(*modules) or any(getattr(x, "activate_last", False) for x in modules):
+        return False
+    if optimizer is None:
+        return True
+    weights = [p for x in modules if isinstance(x, nn.MLP) for p in (*x.weights, *x.biases)]
+    weights += [p for name, p in network.named_parameters() if name.endswith("head.log_std")]
+    trained = list(map(id, optimizer._parameters.values()))
+    same = trained == list(map(id, network.parameters())) and {*trained} == {*map(id, weights)}
+    return same and is_unmodified(optimizer)
+
+
+def all_trainable(parameters: Iterable[Tensor]) -> bool:
+    """Whether none of them is frozen or has a hook on its gradient."""
+    return all(p.requires_grad and not p._backward_hooks for p in parameters)
+
+
+class FusedPasses:
+    """For minibatches of `size` rows, like one that the ops have already checked and run."""
+
+    def __init__(self, network: nn.ActorCritic, size: int, options: Mapping[str, Any]) -> None:
+        head, tower = network.actor.head, network.actor.tower
+        mlps = [x.mlp for x in (tower, network.critic) if x is not None and x.mlp is not None]
+        self._tower = tower
+        self._critic = network.critic if network.actor._privileged else None
+        self._passes = [PreparedPasses(size, m.weights, m.biases, m.activation) for m in mlps]
+        self._upstreams = [torch.zeros_like(passes.out) for passes in self._passes]
+        has_values = network.shared or network.critic is not None
+        self._loss = PreparedLoss(
+            self._passes[0].out[:, : head.width],
+            head.log_std,
+            self._passes[-1].out[:, -1] if has_values else None,
+            head.layout,
+            make_coefficients(**options),
+            d_outputs=self._upstreams[0][:, : head.width],
+        )
+        self._value_column = self._upstreams[0][:, -1] if network.shared else None
+        if network.critic is not None:
+            self._upstreams[1] = self._loss.d_values[:, None]
+        found = {p: g for x in self._passes for p, g in zip(x.parameters, x.gradients, strict=True)}
+        self._gradients = [found.get(p, self._loss.d_log_std) for p in network.parameters()]
+
+    def forward(self, rows: Rows) -> list[float]:
+        """The loss, then its stats."""
+        x = self._tower.encode(rows["observations"])
+        self._inputs = x, x if self._critic is None else self._critic.encode(rows["observations"])
+        for passes, x in zip(self._passes, self._inputs, strict=False):
+            passes.forward(x)
+        return self._loss(rows.get("allowed"), *map(rows.get, Targets._fields))
+
+    def backward(self) -> list[Tensor]:
+        """A gradient for each of the network's parameters."""
+        if self._value_column is not None:
+            self._value_column.copy_(self._loss.d_values)
+        for passes, x, upstream in zip(self._passes, self._inputs, self._upstreams, strict=False):
+            passes.backward(x, upstream)
+        return self._gradients

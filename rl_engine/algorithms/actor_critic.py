@@ -3,7 +3,8 @@
 import abc
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, TypeVar
 
 import torch
 from gymnasium import Space
@@ -11,14 +12,51 @@ from torch import Tensor
 
 from rl_engine import nn
 from rl_engine._nested import named_leaves
-from rl_engine.algorithms._descent import Descent
-from rl_engine.algorithms._rollouts import Batch, Rows, flat, minibatches
-from rl_engine.algorithms.config import ActorCriticConfig
+from rl_engine.algorithms.gradient_step import GradientStep
+from rl_engine.algorithms.rollouts import Batch, Rows, flat, minibatches
 from rl_engine.errors import UserError
-from rl_engine.nn._custom import ModuleSource
+from rl_engine.nn.config import NetworkConfig
 from rl_engine.nn.devices import batch_on
-from rl_engine.nn.sampler import Sampler
+from rl_engine.nn.sampler import ActionSampler
+from rl_engine.nn.user_module import ModuleSource
 from rl_engine.runs.seeds import derive_seed, restore_generator
+from rl_engine.settings import ChangeIsReported
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActorCriticConfig(NetworkConfig):
+    rollout_steps: int = 128
+    """Steps of each env between updates."""
+    gamma: float = 0.99
+    """The discount."""
+    lr: ChangeIsReported[float] = 3e-4
+    """Adam's learning rate."""
+    schedule: ChangeIsReported[Literal["constant", "linear", "cosine"]] = "constant"
+    """How the learning rate falls over the run."""
+    final_lr_fraction: ChangeIsReported[float] = 0.0
+    """The share of it that is left at the end."""
+    adam_eps: float = 1e-5
+    """Adam's epsilon."""
+    max_grad_norm: float | None = 0.5
+    """The gradient is scaled down to this norm."""
+    value_coef: float = 0.5
+    """The weight of the critic's squared error."""
+    entropy_coef: float = 0.0
+    """The weight of the entropy bonus."""
+    normalize_advantages: bool = False
+    """Standardise the advantages of each gradient step."""
+    sequence_length: int = 16
+    """With a memory, how many steps gradients flow back through."""
+    compile: ChangeIsReported[bool] = False
+    """Run the networks and the loss under torch.compile, on a GPU with CUDA graphs."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_least(1, "rollout_steps", "sequence_length")
+        self._at_least(0, "lr", "value_coef", "entropy_coef")
+        self._above(0, "adam_eps", "max_grad_norm")
+        self._fraction("gamma", "final_lr_fraction")
+
 
 Config = TypeVar("Config", bound=ActorCriticConfig)
 
@@ -52,7 +90,7 @@ class PolicyGradient(abc.ABC, Generic[Config]):
             torch.Generator(self.device).manual_seed(derive_seed(seed, use))
             for use in ("actions", "minibatches")
         )
-        self.act = Sampler(self.network, acting)
+        self.act = ActionSampler(self.network, acting)
         """For a `Collector`: an env's `Step` to its actions, and what `update` needs with them."""
         self._horizon, self._env_steps = horizon or 1, 0
         self._optimizer = nn.Optimizer(
@@ -63,7 +101,9 @@ class PolicyGradient(abc.ABC, Generic[Config]):
         )
         fixed = ("normalize_advantages", "value_coef", "entropy_coef")
         options = {name: getattr(config, name) for name in fixed}
-        self._descent = Descent(self.network, self._optimizer, options, compiled=config.compile)
+        self._descent = GradientStep(
+            self.network, self._optimizer, options, compiled=config.compile
+        )
 
     @classmethod
     def _blank_actor(

@@ -1,28 +1,37 @@
 """PPO against its own past: a pool, prioritised fictitious self-play, or a league."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
 from rl_engine._nested import Nested, apply
-from rl_engine.algorithms._rollouts import Batch
-from rl_engine.algorithms.league import _moves
-from rl_engine.algorithms.league._actors import Player
-from rl_engine.algorithms.league._games import LEARNER, PASSED, VOID, Scores
-from rl_engine.algorithms.league._referee import Contestant, Referee
-from rl_engine.algorithms.league._roster import MAIN, RANDOM, Roster
-from rl_engine.algorithms.league.config import SelfPlayConfig
-from rl_engine.algorithms.ppo import PPO
+from rl_engine.algorithms.league import games
+from rl_engine.algorithms.league.actor import Contestant, Player, SelfPlayActor
+from rl_engine.algorithms.league.games import LEARNER, PASSED, VOID, Scores
+from rl_engine.algorithms.league.pool import MAIN, RANDOM, LeagueConfig, PlayerPool
+from rl_engine.algorithms.ppo import PPO, PPOConfig
+from rl_engine.algorithms.rollouts import Batch
 from rl_engine.collect.players import Sides
 from rl_engine.envs import AgentSpaces
 from rl_engine.envs.episode_stats import WINDOW
 from rl_engine.errors import UserError
-from rl_engine.nn._custom import ModuleSource
+from rl_engine.nn.user_module import ModuleSource
 from rl_engine.runs.seeds import derive_seed
 
 _RECENT_GAMES = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelfPlayConfig(LeagueConfig, PPOConfig):
+    """Who plays whom, and the settings of each learner's PPO."""
+
+    entropy_coef: float = 0.01
+    """The weight of the entropy bonus."""
+    epochs: int = 4
+    """Passes over each rollout."""
 
 
 class SelfPlay:
@@ -50,10 +59,10 @@ class SelfPlay:
         self.device = torch.device(device)
         self._spec, self._horizon, self._seed, self._module = env_spec, horizon, seed, module
         sides = Sides(env_spec.teams, config.side, config.draw_margin)
-        self._roster, self._scores = Roster(config), Scores(sides)
+        self._roster, self._scores = PlayerPool(config), Scores(sides)
         self._learners = {name: self._make_learner(name) for name in self._roster.learners}
         self.actor = self._learners[MAIN].player
-        self.act = Referee(env_spec, self._roster, sides, self._learners, seed, self.device)
+        self.act = SelfPlayActor(env_spec, self._roster, sides, self._learners, seed, self.device)
         """For a `Collector`: an env's `Step` to its actions, and what `update` needs with them."""
         self._random = np.random.default_rng(derive_seed(seed, "resets"))
         self._waiting: dict[str, Any] = {}  # each team's open moves
@@ -153,7 +162,7 @@ class SelfPlay:
         names = dict.fromkeys(name for report in reports for name in report)
         return {name: float(np.mean([r[name] for r in reports if name in r])) for name in names}
 
-    def _moves_of(self, team: str, batch: Batch) -> _moves.Moves:
+    def _moves_of(self, team: str, batch: Batch) -> games.Moves:
         columns = self.actor.columns[team]
         steps, rows, _ = shape = batch["owners"][..., columns].shape
         begins = batch["begins"][..., None].expand(shape)
@@ -171,8 +180,8 @@ class SelfPlay:
         waiting = self._waiting.get(team)
         if waiting and len(waiting["owners"]) != rows * shape[2]:  # another number of envs
             waiting = None
-        timeline, turns = _moves.Timeline(*line), self._spec.turn_based
-        return _moves.Moves(timeline, by_agent(kept), finals, waiting, turn_based=turns)
+        timeline, turns = games.Timeline(*line), self._spec.turn_based
+        return games.Moves(timeline, by_agent(kept), finals, waiting, turn_based=turns)
 
     def _record(self, batch: Batch) -> list[float]:
         """Returns the first main agent's return in each of its new games, and at least 20."""
@@ -199,7 +208,7 @@ class SelfPlay:
                 for team, fresh in self._make_learner(parent).ppos.items():
                     self._learners[parent].ppos[team].load_state_dict(fresh.state_dict())
                 pairings[pairings[:, LEARNER] == number, PASSED] = VOID
-                self._waiting = {t: _moves.without(x, number) for t, x in self._waiting.items()}
+                self._waiting = {t: games.without(x, number) for t, x in self._waiting.items()}
 
     def _report(self, returns: list[float]) -> dict[str, float]:
         roster, ratings = self._roster, self._roster.ratings()

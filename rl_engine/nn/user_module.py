@@ -15,13 +15,13 @@ from torch.nn.parameter import is_lazy
 from rl_engine._nested import Nested
 from rl_engine._sources import describe, load_object
 from rl_engine.errors import UserError
-from rl_engine.nn._spaces import leaf_spaces, nest
+from rl_engine.nn.spaces import leaf_spaces, nest
 
 ModuleSource: TypeAlias = nn.Module | Callable[..., nn.Module] | str
 """A module, a factory that takes up to the observation and action spaces, or `file.py:factory`."""
 
 
-class Custom(nn.Module):
+class UserModule(nn.Module):
     """Wraps the user's module to give `[N, features]`, or if it is `whole`, outputs and a value.
 
     Weights that the caller already holds are copied, so training never changes them.

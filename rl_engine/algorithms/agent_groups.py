@@ -15,7 +15,7 @@ from rl_engine.envs import AgentSpaces, space_layout
 from rl_engine.nn.encoder import is_vector
 
 
-class Crew(NamedTuple):
+class AgentGroup(NamedTuple):
     """A whole team, or with separate parameters one of its agents."""
 
     name: str
@@ -45,17 +45,17 @@ class Crew(NamedTuple):
         return apply(lambda x: x.view(-1, self.size, *x.shape[1:]), rows)
 
 
-def crews_of(agents: AgentSpaces, *, shared: bool) -> list[Crew]:
+def agent_groups(agents: AgentSpaces, *, shared: bool) -> list[AgentGroup]:
     crews = []
     for team, names in agents.teams.items():
         size, first = len(names) if shared else 1, agents.columns[team].start
         for i in range(0, len(names), size):
             places = slice(i, i + size), slice(first + i, first + i + size)
-            crews.append(Crew(team if shared else names[i], team, size, *places))
+            crews.append(AgentGroup(team if shared else names[i], team, size, *places))
     return crews
 
 
-def by_team(crews: Sequence[Crew], parts: Sequence[Nested]) -> dict[str, Nested]:
+def by_team(crews: Sequence[AgentGroup], parts: Sequence[Nested]) -> dict[str, Nested]:
     """The crews' `[B, size, ...]` values as `{team: [B, A_team, ...]}`."""
     teams: dict[str, list[Nested]] = {}
     for crew, part in zip(crews, parts, strict=True):
@@ -66,7 +66,7 @@ def by_team(crews: Sequence[Crew], parts: Sequence[Nested]) -> dict[str, Nested]
     }
 
 
-class Inputs:
+class GroupInputs:
     """What a crew's network sees: an agent's observation, then the global state and which of the
     crew it is, where those are wanted. Vectors are joined, so that a plain MLP takes them."""
 
@@ -109,11 +109,11 @@ class Inputs:
         return {**(observations if self._own_keys else {"observations": observations}), **extras}
 
 
-class CrewActors(torch.nn.Module):
+class GroupActors(torch.nn.Module):
     """An `nn.Actor` for each crew. An agent's memory moves on only when it acts."""
 
     def __init__(
-        self, crews: Sequence[Crew], inputs: Sequence[Inputs], actors: Sequence[nn.Actor]
+        self, crews: Sequence[AgentGroup], inputs: Sequence[GroupInputs], actors: Sequence[nn.Actor]
     ) -> None:
         super().__init__()
         self._crews, self._inputs = crews, inputs

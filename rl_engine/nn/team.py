@@ -8,14 +8,14 @@ from torch import Tensor, nn
 
 from rl_engine._nested import Nested, apply, leaves
 from rl_engine.errors import UserError
-from rl_engine.nn._custom import Custom, ModuleSource
 from rl_engine.nn.encoder import Encoder
 from rl_engine.nn.head import ActionHead
+from rl_engine.nn.user_module import ModuleSource, UserModule
 
 Teams = Mapping[str, Sequence[str]]
 
 
-class Members(nn.Module):
+class TeamNetwork(nn.Module):
     """Agents with equal spaces, which lie at `columns` of the agent axis."""
 
     def __init__(
@@ -60,9 +60,9 @@ class Members(nn.Module):
 
 def _encoder(
     observed: Space[Any], actions: Space[Any], module: ModuleSource | None
-) -> Custom | Encoder:
+) -> UserModule | Encoder:
     if module is None:
         return Encoder(observed)
-    if (custom := Custom(module, observed, actions)).whole:
+    if (custom := UserModule(module, observed, actions)).whole:
         raise UserError(f"{type(custom.module).__name__} must return features, and not a pair")
     return custom
