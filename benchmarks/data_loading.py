@@ -15,7 +15,7 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rl_engine.llm.data import load_prompts
+from rl_engine.llm.data.dataset import load_prompts
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "dataset", "list")
 

@@ -8,7 +8,7 @@ from rl_engine.llm.method_configs import DPOConfig, GRPOConfig, PPOConfig, SFTCo
 if TYPE_CHECKING:
     from rl_engine.llm.evaluation import Evaluation, evaluate
     from rl_engine.llm.grpo import GRPOTrainer
-    from rl_engine.llm.head import ModelHead
+    from rl_engine.llm.model.head import ModelHead
     from rl_engine.llm.ppo import PPOTrainer
     from rl_engine.llm.supervised import DPOTrainer, SFTTrainer
 

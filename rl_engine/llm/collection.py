@@ -12,14 +12,18 @@ import torch
 from torch import Tensor
 
 from rl_engine.llm.config import RolloutConfig
+from rl_engine.llm.data.prompts import Codec, Prompt
 from rl_engine.llm.policy import Policy
-from rl_engine.llm.prompts import Codec, Prompt
-from rl_engine.llm.rewards import Rewards, Scores, TrainerState
-from rl_engine.llm.rollout import PackedRollout, PaddedRollout, Rollout, Sampling, StopStrings
+from rl_engine.llm.rewards import TrainerState
+from rl_engine.llm.rewards.scoring import Rewards, Scores
+from rl_engine.llm.rollout.packed import PackedRollout
+from rl_engine.llm.rollout.padded import PaddedRollout
+from rl_engine.llm.rollout.protocol import Rollout
+from rl_engine.llm.rollout.sampling import SamplingParams, StopStrings
 from rl_engine.llm.samples import Sample
 from rl_engine.llm.turns import Interaction
-from rl_engine.llm.turns.episodes import Episode, Episodes
-from rl_engine.llm.vllm import choice
+from rl_engine.llm.turns.episodes import Episode, EpisodeRunner
+from rl_engine.llm.vllm import connect
 from rl_engine.llm.workers import Workers
 from rl_engine.runs import rng_state, seed_everything, set_rng_state
 from rl_engine.runs.seeds import derive_seed
@@ -41,7 +45,7 @@ class Experience:
 
 def own_rollout(policy: Policy, tokenizer: Any, config: RolloutConfig) -> Rollout:
     if config.rollout != "builtin":
-        return choice.open_rollout(policy, tokenizer, config)
+        return connect.open_rollout(policy, tokenizer, config)
     return (PackedRollout if policy.packs else PaddedRollout)(policy, config.rollout_batch_size)
 
 
@@ -59,7 +63,7 @@ class Collector:
         remote = workers.rollout(policy, codec.tokenizer, config) if workers else None
         self.rollout = remote or own_rollout(policy, codec.tokenizer, config)
         stop_strings = [*config.stop_strings, *codec.template.stop_strings]
-        self.sampling = Sampling(
+        self.sampling = SamplingParams(
             completions=config.group_size,
             max_new_tokens=config.max_new_tokens,
             stop_ids=frozenset(codec.template.stop_ids(policy.model)),
@@ -69,7 +73,7 @@ class Collector:
             top_p=config.top_p,
             min_p=config.min_p,
         )
-        self.episodes = Episodes(interaction, codec, config) if interaction else None
+        self.episodes = EpisodeRunner(interaction, codec, config) if interaction else None
 
     def collect(
         self, prompts: Sequence[Prompt], state: TrainerState, attempt: int = 0
@@ -94,7 +98,7 @@ class Collector:
             set_rng_state(outer)
 
     def _run(
-        self, prompts: Sequence[Prompt], sampling: Sampling, seed: int, state: TrainerState
+        self, prompts: Sequence[Prompt], sampling: SamplingParams, seed: int, state: TrainerState
     ) -> Experience:
         began = time.perf_counter()
         self.rollout.sync(state.global_step)
@@ -102,7 +106,7 @@ class Collector:
         return self.scored(samples, episodes, len(prompts), state, began)
 
     def sample(
-        self, rollout: Rollout, prompts: Sequence[Prompt], sampling: Sampling, seed: int
+        self, rollout: Rollout, prompts: Sequence[Prompt], sampling: SamplingParams, seed: int
     ) -> tuple[list[Sample], list[Episode]]:
         if self.episodes:
             return self.episodes.play(rollout, prompts, sampling, seed)

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from rl_engine.errors import UserError
-from rl_engine.llm import loading
-from rl_engine.llm.borrowing import borrowed
 from rl_engine.llm.config import LoopConfig, RolloutConfig
 from rl_engine.llm.method_configs import DPOConfig, GRPOConfig, SFTConfig
+from rl_engine.llm.model import loading
+from rl_engine.llm.model.restore import restored_after
 from rl_engine.llm.objectives.dpo import DPOObjective
 from rl_engine.llm.policy import Policy
 from rl_engine.llm.regimes import (
@@ -78,7 +78,7 @@ def evaluate_saved(
 
     # An adapter is added only to take the weights of one.
     adapted = None if state is None else config
-    with borrowed(model, copy_weights=state is not None):
+    with restored_after(model, copy_weights=state is not None):
         device = loading.pick_device(config.device, model)
         model = loading.load_model(model, device, adapted, state)
         if state is not None:

@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 
-from rl_engine.llm import loading, samples
+from rl_engine.llm import samples
 from rl_engine.llm.config import LoopConfig
 from rl_engine.llm.gap import GapError, UpdateWatch
+from rl_engine.llm.model import loading
 from rl_engine.llm.objectives.protocol import Minibatch, Objective
+from rl_engine.llm.parallel import sharding
+from rl_engine.llm.parallel.optimizer import DistributedOptimizer
+from rl_engine.llm.parallel.ranks import SINGLE_PROCESS, World
 from rl_engine.llm.policy import DivergedError, Policy
-from rl_engine.llm.ranks import shards
-from rl_engine.llm.ranks.optimizer import SharedOptimizer
-from rl_engine.llm.ranks.world import ALONE, World
 from rl_engine.llm.rewards import TrainerState
 from rl_engine.llm.sources import Source
 from rl_engine.nn import Optimizer, Schedule
@@ -29,8 +30,10 @@ _Start = tuple[int, dict[str, Any]]
 """The position in the data and the state of the generators, before a rollout."""
 
 
-def optimizer_factory(config: LoopConfig, horizon: int, world: World = ALONE) -> MakeOptimizer:
-    kind = Optimizer if world.size == 1 else partial(SharedOptimizer, world)
+def optimizer_factory(
+    config: LoopConfig, horizon: int, world: World = SINGLE_PROCESS
+) -> MakeOptimizer:
+    kind = Optimizer if world.size == 1 else partial(DistributedOptimizer, world)
 
     def make(parameters: Iterable[tuple[str, torch.nn.Parameter]], lr: float) -> Optimizer:
         schedule = Schedule(
@@ -137,7 +140,7 @@ class Learner:
         return metrics, [{"step": self.step, **record} for record in records]
 
     def state_dict(self) -> dict[str, Any]:
-        trained = [shards.local(p) for p in self._policy.model.parameters() if p.requires_grad]
+        trained = [sharding.local(p) for p in self._policy.model.parameters() if p.requires_grad]
         finite = bool(torch.nn.utils.get_total_norm(trained).isfinite())
         if not all(self._policy.world.gather("whether the weights are finite", finite)):
             raise DivergedError(self.step, "weights")
@@ -193,7 +196,7 @@ class Learner:
             experience = self._source.take(self.trainer_state)
             targets, metrics = self._objective.prepare(experience)
             # The division of the work depends on these, so no rank may have its own.
-            self._policy.world.follow_(list(targets.values()))
+            self._policy.world.broadcast_(list(targets.values()))
             minibatches = self._objective.split(Minibatch(experience.samples, targets))
         except BaseException:
             self._rewind(start)

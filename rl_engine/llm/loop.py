@@ -14,8 +14,8 @@ from rl_engine.llm import tracking
 from rl_engine.llm.config import LoopConfig
 from rl_engine.llm.idle_steps import IdleSteps
 from rl_engine.llm.learner import Learner
+from rl_engine.llm.parallel.folder import open_folder
 from rl_engine.llm.policy import DivergedError, Policy
-from rl_engine.llm.ranks.folder import open_folder
 from rl_engine.llm.regimes import Evaluation
 from rl_engine.llm.saved_models import SavedModels
 from rl_engine.runs import (

@@ -12,14 +12,14 @@ from torch import Tensor
 from rl_engine import backends, ops
 from rl_engine.backends.selection import forced
 from rl_engine.errors import UserError
-from rl_engine.llm import bridge, checkpointing, fast_layers, head, packability
 from rl_engine.llm.batching import MicroBatch, padded_batches, token_places
-from rl_engine.llm.budget import default_budget
 from rl_engine.llm.config import LoopConfig, RolloutConfig
-from rl_engine.llm.packing import packed_batches
-from rl_engine.llm.ranks import dealing, joining
-from rl_engine.llm.ranks.fsdp import Place, ShardedModel
-from rl_engine.llm.ranks.world import ALONE, World
+from rl_engine.llm.model import activation_memory, attention_patch, fast_layers, head
+from rl_engine.llm.model.activation_memory import default_budget
+from rl_engine.llm.model.packing import packed_batches
+from rl_engine.llm.parallel import ranks
+from rl_engine.llm.parallel.ranks import SINGLE_PROCESS, World
+from rl_engine.llm.parallel.sharding import ShardedModel, WeightKey
 from rl_engine.llm.samples import Sample, Segment, by_prompt
 
 T = TypeVar("T")
@@ -62,12 +62,17 @@ class Policy:
     """
 
     def __init__(
-        self, model: Any, config: LoopConfig, *, trains_head: bool = True, world: World = ALONE
+        self,
+        model: Any,
+        config: LoopConfig,
+        *,
+        trains_head: bool = True,
+        world: World = SINGLE_PROCESS,
     ) -> None:
-        self.world, self.sharded = world, joining.shards_weights(world, config)
+        self.world, self.sharded = world, ranks.shards_weights(world, config)
         self._shards: ShardedModel | None = None
         self._trains_head = trains_head
-        joining.equalize(world, model)
+        ranks.broadcast_weights(world, model)
         self.model = model.eval()
         self.device: torch.device = model.device
         self._config = config
@@ -78,8 +83,10 @@ class Policy:
             and torch.cuda.is_bf16_supported(including_emulation=False)
         )
         self.dtype = torch.bfloat16 if bf16 else torch.float32
-        self._model_configs = bridge.configs_of(model)
-        self._recomputed = checkpointing.layers_to_recompute(model, config.gradient_checkpointing)
+        self._model_configs = attention_patch.configs_of(model)
+        self._recomputed = activation_memory.layers_to_recompute(
+            model, config.gradient_checkpointing
+        )
 
         self._lean: fast_layers.Forwards = {}
         self._output_layer = model.get_output_embeddings()
@@ -99,7 +106,7 @@ class Policy:
                 linear = self.linear_head if trains_head else None
                 weight = linear.layer.weight if linear else None
                 self._lean = fast_layers.for_updating(model, self.device, weight)
-        self.rope_threshold = packability.rope_threshold(model)
+        self.rope_threshold = attention_patch.rope_threshold(model)
         self.budget = self._budget()
 
     def distribute(self) -> None:
@@ -113,12 +120,12 @@ class Policy:
 
     @contextmanager
     def whole(
-        self, device: torch.device | None, dtypes: Mapping[Place, torch.dtype] | None = None
+        self, device: torch.device | None, dtypes: Mapping[WeightKey, torch.dtype] | None = None
     ) -> Iterator[None]:
         """All ranks enter this, and one that gives a device can then use the policy by itself."""
         shared = self.world, self.sharded, self._shards
         with self._shards.gathered(device, dtypes) if self._shards else nullcontext():
-            self.world, self.sharded, self._shards = ALONE, False, None
+            self.world, self.sharded, self._shards = SINGLE_PROCESS, False, None
             try:
                 yield
             finally:
@@ -141,15 +148,15 @@ class Policy:
     def packs(self) -> bool:
         return bool(self.key_shapes)
 
-    def run(self, attend: bridge.Attend | None = None, **inputs: Any) -> Any:
+    def run(self, attend: attention_patch.Attend | None = None, **inputs: Any) -> Any:
         """The one place that calls the model. With `attend`, that is its attention."""
         context = partial(self._running, attend is not None, forced())
         layers = self._recomputed if torch.is_grad_enabled() else []
         with (
             context(),
-            checkpointing.recomputing(layers, context),
+            activation_memory.recomputing(layers, context),
             fast_layers.replacing(self._lean if torch.is_grad_enabled() else {}),
-            bridge.attending(attend, self.dtype) if attend else nullcontext(),
+            attention_patch.attention_function(attend, self.dtype) if attend else nullcontext(),
         ):
             return self.model(**inputs, return_dict=True)
 
@@ -160,7 +167,9 @@ class Policy:
             if backend is not None:
                 stack.enter_context(backends.use(backend))
             if bridged:
-                stack.enter_context(bridge.implementation(self._model_configs, bridge.NAME))
+                stack.enter_context(
+                    attention_patch.use_implementation(self._model_configs, attention_patch.NAME)
+                )
             if self.dtype != torch.float32:
                 # A cached cast would outlive a change of weights, or dangle in a CUDA graph.
                 stack.enter_context(
@@ -169,7 +178,10 @@ class Policy:
             yield
 
     def logits(
-        self, ids: Tensor, positions: Tensor | None = None, attend: bridge.Attend | None = None
+        self,
+        ids: Tensor,
+        positions: Tensor | None = None,
+        attend: attention_patch.Attend | None = None,
     ) -> Tensor:
         """`[B, T, V]` with no cache: of rows padded on the right, or of one packed row."""
         # A mask that hides nothing keeps the causal kernel, and spares transformers a search of
@@ -196,7 +208,7 @@ class Policy:
         return self.in_step(list(self.batches_of(own))) if self.sharded else self.batches_of(own)
 
     def share_of(self, groups: Sequence[Sequence[Sample]]) -> list[Sample]:
-        return dealing.own_samples(self.world, groups, packed=self.packs)
+        return ranks.own_samples(self.world, groups, packed=self.packs)
 
     def in_step(self, passes: Sequence[T]) -> Iterator[T]:
         """Sharded weights take all the ranks to gather, so each must make as many passes."""
@@ -373,10 +385,10 @@ class Policy:
             )
 
     def _probe_packing(self) -> list[torch.Size]:
-        tokens = self.probe_ids(1, packability.PROBE_TOKENS)[0]
+        tokens = self.probe_ids(1, attention_patch.PROBE_TOKENS)[0]
         try:
-            return packability.key_shapes(self.model, self.logits, tokens)
-        except bridge.UnpackableError as reason:
+            return attention_patch.key_shapes(self.model, self.logits, tokens)
+        except attention_patch.UnpackableError as reason:
             _log.warning("this model cannot be packed, so it runs padded and slower: %s", reason)
             return []
 

@@ -13,17 +13,18 @@ from rl_engine.errors import UserError
 from rl_engine.llm import turns
 from rl_engine.llm.collection import Collector
 from rl_engine.llm.config import LoopConfig, RolloutConfig
-from rl_engine.llm.data import PromptSet, load_eval_prompts, load_prompts
-from rl_engine.llm.demonstrations import Demonstrations
+from rl_engine.llm.data.dataset import PromptSet, load_eval_prompts, load_prompts
+from rl_engine.llm.data.demonstrations import Demonstrations
+from rl_engine.llm.data.prompts import Codec, PromptStream
 from rl_engine.llm.method_configs import DPOConfig, GRPOConfig, SFTConfig
 from rl_engine.llm.objectives import dpo
 from rl_engine.llm.objectives.sft import SFTObjective
+from rl_engine.llm.parallel.collector import SharedCollector
 from rl_engine.llm.policy import Policy
-from rl_engine.llm.prompts import Codec, PromptStream
-from rl_engine.llm.ranks.collector import SharedCollector
-from rl_engine.llm.rewards import Rewards, TrainerState
+from rl_engine.llm.rewards import TrainerState
+from rl_engine.llm.rewards.scoring import Rewards
 from rl_engine.llm.sources import Examples, Rollouts, Source
-from rl_engine.llm.vllm import choice
+from rl_engine.llm.vllm import connect
 from rl_engine.llm.vllm.ahead import Ahead
 from rl_engine.llm.workers import Workers
 
@@ -47,7 +48,7 @@ class FromRewards:
         workers: Workers | None = None,
     ) -> None:
         self.config, self._workers = config, workers
-        choice.check(config)
+        connect.check_available(config)
         self._interaction = interaction = turns.load(tools, environment)
         self._rewards = Rewards(
             rewards,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from rl_engine.llm import loading, lora
+from rl_engine.llm.model import loading, lora
 from rl_engine.llm.policy import Policy
 from rl_engine.runs import RunFolder, _disk, published, read_metrics
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from rl_engine.llm.collection import Collector, Experience, merged_metrics, summary
 from rl_engine.llm.config import LoopConfig, RolloutConfig
-from rl_engine.llm.prompts import PromptStream
-from rl_engine.llm.ranks.collector import SharedCollector
+from rl_engine.llm.data.prompts import PromptStream
+from rl_engine.llm.parallel.collector import SharedCollector
 from rl_engine.llm.rewards import TrainerState
 
 

@@ -16,9 +16,10 @@ import transformers
 
 from rl_engine._fingerprint import fingerprints
 from rl_engine.errors import UserError, as_path
-from rl_engine.llm import loading, tracking
+from rl_engine.llm import tracking
 from rl_engine.llm.config import LoopConfig
-from rl_engine.llm.data import load_eval_prompts, load_prompts
+from rl_engine.llm.data.dataset import load_eval_prompts, load_prompts
+from rl_engine.llm.data.prompts import PromptStream
 from rl_engine.llm.description import (
     evaluation_basis,
     fingerprint_of,
@@ -27,11 +28,11 @@ from rl_engine.llm.description import (
 )
 from rl_engine.llm.learner import Learner, MakeOptimizer, optimizer_factory
 from rl_engine.llm.loop import LESS_MEMORY, Loop
+from rl_engine.llm.model import loading
 from rl_engine.llm.objectives.protocol import Objective
+from rl_engine.llm.parallel import ranks
+from rl_engine.llm.parallel.folder import open_folder
 from rl_engine.llm.policy import Policy
-from rl_engine.llm.prompts import PromptStream
-from rl_engine.llm.ranks import joining
-from rl_engine.llm.ranks.folder import open_folder
 from rl_engine.llm.regimes import Evaluation, Regime, held_out_rows, load_held_out
 from rl_engine.llm.saved_models import SavedModels
 from rl_engine.runs import Progress, RunFolder, dependencies, published, seed_everything
@@ -86,7 +87,7 @@ class Trainer:
         by_name = resume and isinstance(model, str | os.PathLike)
         if kept := published.starting_point(out) if by_name else None:
             model, tokenizer = kept, None if isinstance(tokenizer, str) else tokenizer
-        joining.claim_gpu()
+        ranks.claim_gpu()
         regime = make_regime()
         config, kind = regime.config, regime.kind
         check_samples_fit(config)
@@ -116,11 +117,11 @@ class Trainer:
         hashes = fingerprints(**custom or {})
         description["fingerprints"] = regime.description.get("fingerprints", {}) | hashes
         description["files"] = dependencies.hashes(description)
-        self._world = world = joining.join(config)
+        self._world = world = ranks.join(config)
         description["world_size"] = world.size
         shared = {"algorithm": algorithm, "resume": resume, "the data's hash": data.fingerprint}
         shared |= {"the eval data's hash": held_out and held_out.fingerprint}
-        joining.check_same(world, shared | dataclasses.asdict(config))
+        ranks.check_same(world, shared | dataclasses.asdict(config))
         if resume:
             with open_folder(world, out) as folder:
                 description = resumed(dependencies.relocated(folder.config, out), description)
@@ -144,7 +145,7 @@ class Trainer:
 
         seed_everything(config.seed)  # A new adapter is drawn at random.
         # A model that is to be sharded may not fit on one device.
-        sharded = joining.shards_weights(world, config)
+        sharded = ranks.shards_weights(world, config)
         saved = loading.saved_adapter(out, config) if resume else None
         self.model = loading.load_model(model, _HOST if sharded else device, config, saved)
         policy = Policy(self.model, config, world=world)

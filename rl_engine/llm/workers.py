@@ -4,8 +4,8 @@ from typing import Any, Protocol
 
 from rl_engine.llm.config import RolloutConfig
 from rl_engine.llm.policy import Policy
-from rl_engine.llm.rewards import Caller, Rewards
-from rl_engine.llm.rollout import Rollout
+from rl_engine.llm.rewards.scoring import RewardCaller, Rewards
+from rl_engine.llm.rollout.protocol import Rollout
 
 
 class Workers(Protocol):
@@ -16,7 +16,7 @@ class Workers(Protocol):
         """Their settings, for `config.json`."""
         ...
 
-    def rewards(self, rewards: Rewards, config: RolloutConfig) -> Caller | None:
+    def rewards(self, rewards: Rewards, config: RolloutConfig) -> RewardCaller | None:
         """Called first, before the model loads."""
         ...
 

@@ -15,11 +15,11 @@ from rl_engine.distributed.ray import WorkerConfig
 from rl_engine.distributed.ray._cluster import check_installed as check_ray
 from rl_engine.errors import UserError, require
 from rl_engine.llm import tracking, turns
-from rl_engine.llm.data import PromptSet, load_eval_prompts, load_prompts
+from rl_engine.llm.data.dataset import PromptSet, load_eval_prompts, load_prompts
+from rl_engine.llm.data.tasks import TASKS
 from rl_engine.llm.description import CHANGES, report_held_out_change
-from rl_engine.llm.rewards import Rewards
-from rl_engine.llm.tasks import TASKS
-from rl_engine.llm.vllm import choice
+from rl_engine.llm.rewards.scoring import Rewards
+from rl_engine.llm.vllm import connect
 from rl_engine.llm.vllm.settings import BUILTIN
 from rl_engine.recipes import Report, _launch, _llm_saved
 from rl_engine.recipes._llm_methods import METHODS, Inputs, RolloutInputs
@@ -170,7 +170,7 @@ class LLMRecipe:
 
         import torch
 
-        from rl_engine.llm import loading, lora
+        from rl_engine.llm.model import loading, lora
 
         tokenizer = loading.load_tokenizer(tokenizer, source)
         model = loading.load_model(source, torch.device("cpu"), config, state)
@@ -209,7 +209,7 @@ class LLMRecipe:
             raise UserError("--eval-every needs --eval-data to evaluate on")
         if scorers:
             _check_scorers(config, [data, held_out], **scorers)
-            choice.check(config)
+            connect.check_available(config)
         tracking.check(config.report_to, saved and saved.get("trackers"))
 
         with ExitStack() as stack:

@@ -11,7 +11,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rl_engine import llm
-from rl_engine.llm.tasks import TASKS
+from rl_engine.llm.data.tasks import TASKS
 from rl_engine.runs import read_checkpoint, read_config, read_metrics
 from tests.cli.processes import Command
 from tests.llm import tiny

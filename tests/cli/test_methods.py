@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rl_engine import llm
 from rl_engine.cli import main
-from rl_engine.llm import loading
+from rl_engine.llm.model import loading
 from rl_engine.runs import read_checkpoint, read_config
 from tests.llm import naive, tiny
 

@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from rl_engine.llm.ranks import shards
+from rl_engine.llm.parallel import sharding
 from rl_engine.llm.sources import Rollouts
 from tests.llm import methods
 
@@ -29,7 +29,9 @@ def trainer(method, out, family="llama", seed=0, **options):
 
 
 def weights(model):
-    return {n: shards.whole(p).clone() for n, p in model.named_parameters() if p.requires_grad}
+    return {
+        n: sharding.full_tensor(p).clone() for n, p in model.named_parameters() if p.requires_grad
+    }
 
 
 def record(method, out, replay=None, **options):

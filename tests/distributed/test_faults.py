@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from rl_engine.errors import UserError
-from rl_engine.llm.ranks.world import RankLostError
+from rl_engine.llm.parallel.ranks import RankLostError
 from rl_engine.nn.optimizer import NonFiniteGradientError
 from rl_engine.runs import RunFolder, read_checkpoint, read_metrics
 from tests.distributed import runs

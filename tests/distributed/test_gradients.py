@@ -5,7 +5,7 @@ import torch
 
 from rl_engine.llm.batching import token_places
 from rl_engine.llm.objectives import surrogate
-from rl_engine.llm.ranks import shards
+from rl_engine.llm.parallel import sharding
 from rl_engine.llm.samples import Sample, Segment
 from tests.distributed import runs
 from tests.distributed.launching import rank
@@ -138,7 +138,7 @@ def _token_losses(out, leaves, **options):
     gradients = {}
     for name, p in policy.model.named_parameters():
         own = torch.zeros_like(p) if p.grad is None else p.grad.to_dense()
-        gradients[name] = shards.whole(own) if policy.sharded else policy.world.sum_(own)
+        gradients[name] = sharding.full_tensor(own) if policy.sharded else policy.world.sum_(own)
     return metrics["loss"], gradients
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rl_engine.llm import loading
+from rl_engine.llm.model import loading
 from tests.llm import tiny
 
 

@@ -13,8 +13,10 @@ from rl_engine.cli import main
 from rl_engine.distributed.ray import RayWorkers, WorkerConfig
 from rl_engine.errors import UserError
 from rl_engine.llm import GRPOConfig
-from rl_engine.llm.rewards import Rewards, TrainerState
-from rl_engine.llm.rollout import PackedRollout, Sampling, StopStrings
+from rl_engine.llm.rewards import TrainerState
+from rl_engine.llm.rewards.scoring import Rewards
+from rl_engine.llm.rollout.packed import PackedRollout
+from rl_engine.llm.rollout.sampling import SamplingParams, StopStrings
 from rl_engine.llm.samples import Segment
 from tests.llm import tiny
 
@@ -39,8 +41,8 @@ def test_collectors_keep_the_rollout_protocol_when_one_is_killed(monkeypatch):
     prompts = [Segment([1, *range(5, 6 + 9 * i)]) for i in range(5)]
     stop = StopStrings(["e"], tokenizer.decode)
     shape = {"completions": 3, "max_new_tokens": 9, "stop_ids": frozenset({2})}
-    drawn = Sampling(**shape, stop_strings=stop, temperature=0.5, top_p=0.75)
-    greedy = Sampling(**shape, stop_strings=stop, temperature=0.0)
+    drawn = SamplingParams(**shape, stop_strings=stop, temperature=0.5, top_p=0.75)
+    greedy = SamplingParams(**shape, stop_strings=stop, temperature=0.0)
 
     def reply(turns):
         return [[7, 8] if len(s.segments) == 2 and s.ids[-1] % 2 else None for s in turns.values()]

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl_engine import llm
-from rl_engine.llm.ranks.dealing import deal
+from rl_engine.llm.parallel.ranks import partition
 from tests.distributed import runs
 from tests.distributed.launching import rank
 from tests.llm import methods, naive, tiny
@@ -19,7 +19,7 @@ from tests.llm import methods, naive, tiny
 @settings(derandomize=True, database=None, deadline=None)
 @given(st.lists(st.integers(1, 50), max_size=6), st.integers(1, 3))
 def test_a_deal_is_whole_and_near_the_best_one(costs, ranks):
-    shares = deal(costs, ranks)
+    shares = partition(costs, ranks)
     assert sorted(itertools.chain(*shares)) == list(range(len(costs)))
     best = min(
         max(

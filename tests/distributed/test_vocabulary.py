@@ -5,7 +5,7 @@ import torch
 
 from rl_engine import backends, ops
 from rl_engine.llm import SFTConfig
-from rl_engine.llm.ranks import joining
+from rl_engine.llm.parallel import ranks as joining
 from tests.distributed.launching import rank
 
 

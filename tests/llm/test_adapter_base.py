@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from rl_engine import cli, llm
 from rl_engine.errors import UserError
-from rl_engine.llm import loading
+from rl_engine.llm.model import loading
 from rl_engine.runs import read_checkpoint
 from tests.llm import tiny
 from tests.llm.test_lora import CPU, logits

@@ -1,6 +1,6 @@
 import pytest
 
-from rl_engine.llm.tasks import arithmetic
+from rl_engine.llm.rewards.builtin import arithmetic
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch
 
 from rl_engine import llm
 from rl_engine.errors import UserError
-from rl_engine.llm import loading
+from rl_engine.llm.model import loading
 from tests.llm import tiny
 
 SMALL = {"max_new_tokens": 3, "device": "cpu"}

@@ -8,7 +8,8 @@ from tokenizers import processors
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from rl_engine.errors import UserError
-from rl_engine.llm.rewards import Classifier, Rewards, TrainerState
+from rl_engine.llm.rewards import Classifier, TrainerState
+from rl_engine.llm.rewards.scoring import Rewards
 from tests.llm import tiny
 
 

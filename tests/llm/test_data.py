@@ -11,7 +11,7 @@ import pytest
 
 from rl_engine.errors import UserError
 from rl_engine.llm.config import LoopConfig
-from rl_engine.llm.data import load_eval_prompts, load_prompts
+from rl_engine.llm.data.dataset import load_eval_prompts, load_prompts
 
 ROWS = [
     {"prompt": "café \u2028 \x85 日本 😀", "answer": "007"},
@@ -403,8 +403,8 @@ def test_loaded_rows_take_the_settings_of_the_run():
 def test_checking_data_and_rewards_loads_nothing_slow():
     script = """
 import sys
-from rl_engine.llm.data import load_prompts
-from rl_engine.llm.rewards import Rewards
+from rl_engine.llm.data.dataset import load_prompts
+from rl_engine.llm.rewards.scoring import Rewards
 Rewards(["math", "classifier(absent/model)"]).check(load_prompts("arithmetic").columns)
 print(*{"torch", "transformers", "sympy", "pyarrow", "datasets"} & sys.modules.keys())
 """

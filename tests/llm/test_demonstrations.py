@@ -2,7 +2,7 @@ import pytest
 
 from rl_engine.errors import UserError
 from rl_engine.llm import DPOConfig, SFTConfig
-from rl_engine.llm.data import load_prompts
+from rl_engine.llm.data.dataset import load_prompts
 from rl_engine.llm.regimes import FromExamples
 from tests.llm import tiny
 

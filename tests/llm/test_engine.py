@@ -9,12 +9,15 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from rl_engine import backends
-from rl_engine.llm.rollout import PackedRollout, Sampling, decoder, sampler
+from rl_engine.llm.rollout import model_runner
+from rl_engine.llm.rollout import sampling as sampler
+from rl_engine.llm.rollout.packed import PackedRollout
+from rl_engine.llm.rollout.sampling import SamplingParams
 from rl_engine.llm.samples import Segment
 from tests.conftest import Spy
 from tests.llm import naive, tiny
 
-SAMPLING = Sampling(
+SAMPLING = SamplingParams(
     completions=3, max_new_tokens=9, stop_ids=frozenset(range(2, 12)), temperature=0.7
 )
 
@@ -30,7 +33,7 @@ def decoders(monkeypatch):
     """Each decoder that is made, its cache full of NaN, with the batches that it was given."""
     made = []
 
-    class Watched(decoder.Decoder):
+    class Watched(model_runner.ModelRunner):
         def __init__(self, *args):
             super().__init__(*args)
             self.batches = []
@@ -73,7 +76,7 @@ def test_the_cache_does_not_grow_with_the_prompts_and_is_given_back(decoders):
 def test_groups_wait_while_stragglers_fill_the_room_for_prompts(decoders):
     model = tiny.model()
     rollout = PackedRollout(tiny.policy(model), 8)
-    sampling = Sampling(
+    sampling = SamplingParams(
         completions=8, max_new_tokens=5, stop_ids=frozenset(range(36)), temperature=0.7
     )
     samples = rollout.generate([Segment([5 + i] * 6) for i in range(10)], sampling, 0)

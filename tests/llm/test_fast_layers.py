@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from rl_engine import backends
-from rl_engine.llm import fast_layers
+from rl_engine.llm.model import fast_layers
 from tests.llm import tiny
 
 CPU = torch.device("cpu")

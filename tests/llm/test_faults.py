@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from rl_engine.errors import UserError
-from rl_engine.llm import GRPOTrainer, loading
+from rl_engine.llm import GRPOTrainer
+from rl_engine.llm.model import loading
 from rl_engine.runs import _state, read_checkpoint
 from tests.llm import naive, tiny
 

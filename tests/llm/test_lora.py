@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from rl_engine import cli, llm
 from rl_engine.errors import UserError
-from rl_engine.llm import fast_layers, loading
+from rl_engine.llm.model import fast_layers, loading
 from rl_engine.llm.samples import Sample, Segment
 from rl_engine.runs import read_checkpoint
 from tests.llm import naive, tiny

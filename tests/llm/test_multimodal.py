@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from rl_engine import cli, llm
 from rl_engine.errors import UserError
-from rl_engine.llm import loading
+from rl_engine.llm.model import loading
 from rl_engine.runs import read_checkpoint, read_config, read_metrics
 from tests.llm import naive, tiny
 

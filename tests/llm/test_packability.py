@@ -9,7 +9,8 @@ from transformers import masking_utils
 from transformers.models.llama import modeling_llama
 
 from rl_engine import llm
-from rl_engine.llm.rollout import PaddedRollout, Sampling
+from rl_engine.llm.rollout.padded import PaddedRollout
+from rl_engine.llm.rollout.sampling import SamplingParams
 from rl_engine.llm.samples import Sample, Segment
 from tests.llm import naive, tiny
 
@@ -76,7 +77,9 @@ def test_it_is_detected_and_right(make, reason, caplog):
     assert "\n" not in line
     assert any(word in line for word in reason.split("|"))
 
-    sampling = Sampling(completions=2, max_new_tokens=4, stop_ids=frozenset(), temperature=0.7)
+    sampling = SamplingParams(
+        completions=2, max_new_tokens=4, stop_ids=frozenset(), temperature=0.7
+    )
     samples = PaddedRollout(policy, 64).generate(PROMPTS, sampling, seed=0)
     naive.assert_sampler_matches(policy.model, samples)
     naive.assert_trainer_matches(policy, samples)
@@ -95,7 +98,9 @@ def test_a_long_sequence_does_not_change_the_rotary_embedding_of_a_short_one():
     samples = [Sample(Segment([5, 6, 7], p, [0.0] * 3), "stop", 0) for p in prompts]
     naive.assert_trainer_matches(policy, samples)
 
-    sampling = Sampling(completions=2, max_new_tokens=3, stop_ids=frozenset(), temperature=0.7)
+    sampling = SamplingParams(
+        completions=2, max_new_tokens=3, stop_ids=frozenset(), temperature=0.7
+    )
     sampled = PaddedRollout(policy, 64).generate(prompts, sampling, seed=0)
     naive.assert_sampler_matches(policy.model, sampled)
 

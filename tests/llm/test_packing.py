@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rl_engine.llm.batching import token_places
-from rl_engine.llm.packing import packed_batches
+from rl_engine.llm.model.packing import packed_batches
 from rl_engine.llm.samples import Sample, Segment
 from tests.llm import naive, tiny
 

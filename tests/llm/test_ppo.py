@@ -6,9 +6,10 @@ import torch
 import transformers
 
 from rl_engine.errors import UserError
-from rl_engine.llm import PPOConfig, loading
+from rl_engine.llm import PPOConfig
 from rl_engine.llm.collection import Experience
 from rl_engine.llm.learner import optimizer_factory
+from rl_engine.llm.model import loading
 from rl_engine.llm.objectives.critic import Critic
 from rl_engine.llm.objectives.ppo import PPOObjective
 from rl_engine.llm.policy import Policy

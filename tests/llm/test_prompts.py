@@ -4,8 +4,8 @@ from tokenizers import processors
 from rl_engine.errors import UserError
 from rl_engine.llm import GRPOConfig
 from rl_engine.llm.config import LoopConfig
-from rl_engine.llm.data import load_prompts
-from rl_engine.llm.prompts import Codec, PromptStream
+from rl_engine.llm.data.dataset import load_prompts
+from rl_engine.llm.data.prompts import Codec, PromptStream
 from tests.llm import tiny
 
 USER = {"role": "user", "content": "hi"}

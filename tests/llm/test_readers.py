@@ -11,8 +11,8 @@ import pytest
 
 from rl_engine.errors import UserError
 from rl_engine.llm.config import LoopConfig
-from rl_engine.llm.data import load_eval_prompts, load_prompts
-from rl_engine.llm.readers import _arrow, _csv
+from rl_engine.llm.data.dataset import load_eval_prompts, load_prompts
+from rl_engine.llm.data.readers import arrow, csv_files
 
 ROWS = [
     {"prompt": 'Say "when", café;\n\nplease', "answer": "007"},
@@ -206,7 +206,9 @@ def test_a_wide_table_takes_a_few_looks_at_each_name(load, monkeypatch):
             looks.append(None)
             return str.__eq__(self, other)
 
-    monkeypatch.setattr(_csv, "_stripped", lambda cells: [Name(cell.strip()) for cell in cells])
+    monkeypatch.setattr(
+        csv_files, "_stripped", lambda cells: [Name(cell.strip()) for cell in cells]
+    )
     row = {f"column_{i}": "1" for i in range(20_000)} | {"prompt": "a"}
     assert list(load("t.csv", table([row]))) == [row]
     assert 0 < len(looks) < 50 * len(row)
@@ -292,7 +294,7 @@ def test_what_is_broken_is_placed_and_named(load, name, content, cause):
 
 
 def test_every_batch_of_a_table_is_checked_and_hashed(load, monkeypatch):
-    monkeypatch.setattr(_arrow, "_BATCH", 3)
+    monkeypatch.setattr(arrow, "_BATCH", 3)
     changed = [*ROWS[:3], {"prompt": "=1+1", "answer": "1.5"}]
     assert load("t.parquet", ROWS).fingerprint != load("t.parquet", changed).fingerprint
     assert load("t.csv", CSV).fingerprint != load("t.csv", table(changed)).fingerprint

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from rl_engine.errors import UserError
-from rl_engine.llm.rewards import Rewards, TrainerState
+from rl_engine.llm.rewards import TrainerState
+from rl_engine.llm.rewards.scoring import Rewards
 
 VERL_ROWS = [
     {

@@ -8,8 +8,9 @@ import time
 import pytest
 
 from rl_engine.errors import UserError
-from rl_engine.llm import _deadline
-from rl_engine.llm.rewards import Rewards, TrainerState
+from rl_engine.llm import concurrency
+from rl_engine.llm.rewards import TrainerState
+from rl_engine.llm.rewards.scoring import Rewards
 
 
 def score(rewards):
@@ -112,7 +113,7 @@ def test_async_rewards_share_their_event_loop_with_tools():
         return [await tool() == expected]
 
     for _ in range(3):
-        expected = _deadline.wait(_deadline.start(tool()), 30)
+        expected = concurrency.wait(concurrency.start(tool()), 30)
         assert score(Rewards(judge)).total == [1]
 
 

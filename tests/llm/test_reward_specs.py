@@ -4,7 +4,8 @@ import sys
 import pytest
 
 from rl_engine.errors import UserError
-from rl_engine.llm.rewards import Rewards, load_reward
+from rl_engine.llm.rewards.scoring import Rewards
+from rl_engine.llm.rewards.specs import load_reward
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,10 @@
 import pytest
 import torch
 
-from rl_engine.llm.rollout import PackedRollout, PaddedRollout, Sampling, sampler
+from rl_engine.llm.rollout import sampling
+from rl_engine.llm.rollout.packed import PackedRollout
+from rl_engine.llm.rollout.padded import PaddedRollout
+from rl_engine.llm.rollout.sampling import SamplingParams
 from rl_engine.llm.samples import Segment
 from tests.llm import naive, tiny
 
@@ -23,7 +26,7 @@ def make_rollout(request):
 
 def generate(rollout, seed=1, **options):
     defaults = {"completions": 3, "max_new_tokens": 7, "stop_ids": STOP_IDS, "temperature": 0.7}
-    return rollout.generate(PROMPTS, Sampling(**defaults | options), seed)
+    return rollout.generate(PROMPTS, SamplingParams(**defaults | options), seed)
 
 
 def assert_exact(model, samples):
@@ -81,7 +84,7 @@ def test_the_batch_is_bounded(batch_size, make_rollout):
 
 
 def test_rows_that_run_on_between_checks_are_cut_at_their_stop(make_rollout, monkeypatch):
-    monkeypatch.setattr(sampler, "_CPU_BURST", 4)  # as on a GPU
+    monkeypatch.setattr(sampling, "_CPU_BURST", 4)  # as on a GPU
     model = tiny.model("gpt2", max_position_embeddings=8 + 7)
     assert_exact(model, generate(make_rollout(model, 5)))
 

@@ -3,7 +3,7 @@ import random
 import pytest
 from tokenizers import decoders
 
-from rl_engine.llm.rollout import StopStrings
+from rl_engine.llm.rollout.sampling import StopStrings
 
 PIECES = ["a", "▁a", "▁", "b", "ab", "b▁", "\n", "a\n\nb", "", "<0xC3>", "<0xA9>", "<0xE2>"]
 PIECES += ["<0x82>", "<0xAC>"]

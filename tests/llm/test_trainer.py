@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rl_engine.errors import UserError
 from rl_engine.llm import evaluate
-from rl_engine.llm.data import load_eval_prompts
+from rl_engine.llm.data.dataset import load_eval_prompts
 from rl_engine.runs import read_checkpoint
 from tests.llm import naive, tiny
 

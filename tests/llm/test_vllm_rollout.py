@@ -16,13 +16,13 @@ from rl_engine.errors import UserError
 from rl_engine.llm import GRPOConfig
 from rl_engine.llm.gap import Sampler
 from rl_engine.llm.policy import DivergedError
-from rl_engine.llm.rollout import Sampling
+from rl_engine.llm.rollout.sampling import SamplingParams
 from rl_engine.llm.samples import Sample, Segment
-from rl_engine.llm.vllm import choice, colocated, launch, nccl, rescoring
+from rl_engine.llm.vllm import colocated, connect, launch, nccl, rescoring
 from rl_engine.llm.vllm.client import Client, ServerError
-from rl_engine.llm.vllm.engine import Draw, request
-from rl_engine.llm.vllm.pool import Pool
-from rl_engine.llm.vllm.rollout import Draws
+from rl_engine.llm.vllm.engine import Generation, request
+from rl_engine.llm.vllm.pool import ServerPool
+from rl_engine.llm.vllm.rollout import UncheckedRollout
 from rl_engine.llm.vllm.server import Server
 from tests.llm import tiny
 
@@ -31,7 +31,7 @@ SAMPLER = Sampler("it", torch.float32)
 
 
 def sampling(**options):
-    return Sampling(completions=1, max_new_tokens=4, stop_ids=frozenset({2}), **options)
+    return SamplingParams(completions=1, max_new_tokens=4, stop_ids=frozenset({2}), **options)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_other_versions_are_refused_by_name_installed_or_serving(version, mock, 
     monkeypatch.setattr(launch, "require", lambda *_: None)
     monkeypatch.setattr(launch.importlib.metadata, "version", lambda name: version)
     with pytest.raises(UserError, match=refusal):
-        choice.check(GRPOConfig(rollout="vllm"))
+        connect.check_available(GRPOConfig(rollout="vllm"))
     serving(mock, version=version)
     with pytest.raises(UserError, match=f"{mock.url} {refusal}"):
         Server(mock.url, 60, "run").meet()
@@ -119,12 +119,12 @@ class Scripted:
 
     def complete(self, requests):
         self.requests += requests
-        return [[Draw(*self.draws.pop(0), SAMPLER)]]
+        return [[Generation(*self.draws.pop(0), SAMPLER)]]
 
 
 def test_a_turn_that_vllm_stops_for_its_own_reasons_goes_on():
     engine = Scripted(([7], [-1.0], "stop"), ([8, 2, 9], [-2.0, -3.0, -4.0], "length"))
-    (sample,) = Draws(engine).generate([Segment([5])], sampling(), 0)
+    (sample,) = UncheckedRollout(engine).generate([Segment([5])], sampling(), 0)
     assert (sample.ids, sample.logprobs) == ([5, 7, 8, 2], [-1, -2, -3])
     assert sample.finish_reason == "stop"
     first, second = engine.requests
@@ -134,9 +134,11 @@ def test_a_turn_that_vllm_stops_for_its_own_reasons_goes_on():
 
 def test_a_cut_completion_and_nan_are_errors():
     with pytest.raises(UserError, match="at 1 of 4 tokens"):
-        Draws(Scripted(([7], [-1.0], "length"))).generate([Segment([5])], sampling(), 0)
+        UncheckedRollout(Scripted(([7], [-1.0], "length"))).generate([Segment([5])], sampling(), 0)
     with pytest.raises(DivergedError):
-        Draws(Scripted(([2], [float("nan")], "stop"))).generate([Segment([5])], sampling(), 0)
+        UncheckedRollout(Scripted(([2], [float("nan")], "stop"))).generate(
+            [Segment([5])], sampling(), 0
+        )
 
 
 def reply(handler, answer):
@@ -202,7 +204,7 @@ def serving(mock, version="0.35.1+cu130", extension=launch.WORKER_EXTENSION, kin
 
 
 def pool(mock, model, **settings):
-    return Pool(model, GRPOConfig(**SERVER | {"vllm_url": mock.url}, **settings))
+    return ServerPool(model, GRPOConfig(**SERVER | {"vllm_url": mock.url}, **settings))
 
 
 def adapted(model):
@@ -270,7 +272,7 @@ def test_a_broadcast_that_fails_is_aborted_and_the_server_resumed(mock, hangs):
     aborted = threading.Event()
     send = aborted.wait if hangs else lambda: 1 / 0
     serving(mock)
-    broadcast = nccl.Broadcast(Client(mock.url, 1 if hangs else 60), tiny.model(), torch.float32)
+    broadcast = nccl.NcclSender(Client(mock.url, 1 if hangs else 60), tiny.model(), torch.float32)
     broadcast._engine = SimpleNamespace(send_weights=send, shutdown=aborted.set)
     with pytest.raises(ServerError, match="the NCCL transfer failed"):
         broadcast.send()
@@ -281,7 +283,7 @@ def test_a_broadcast_that_fails_is_aborted_and_the_server_resumed(mock, hangs):
 def test_a_transfer_that_a_killed_trainer_left_open_is_ended_first(mock, monkeypatch):
     serving(mock)
     mock.answers["/weight_info"] = {"weight_version": "rl-engine-0123-loading"}
-    monkeypatch.setattr(nccl.Broadcast, "_send", lambda _: mock.asked.append("send"))
+    monkeypatch.setattr(nccl.NcclSender, "_send", lambda _: mock.asked.append("send"))
     pool(mock, tiny.model(), vllm_sync="nccl").load()
     steps = ["/finish_weight_update", "/pause", "send", "/resume"]
     assert [path for path in mock.asked if path in steps] == steps
@@ -369,7 +371,7 @@ def test_vllm_is_not_woken_into_less_memory_than_it_gave_up(monkeypatch):
     monkeypatch.setattr(colocated, "_gpu_memory", lambda: (gpu["free"], 100 << 30))
     policy = tiny.policy(tiny.model())
     policy.device = torch.device("cuda")
-    engine = colocated.Colocated(policy, None, GRPOConfig(rollout="vllm"))
+    engine = colocated.ColocatedEngine(policy, None, GRPOConfig(rollout="vllm"))
     gpu["free"] = 25 << 30
     with pytest.raises(UserError, match=r"needs 30.0 GiB .* Lower vllm_memory to 0.20"):
         engine.awake().__enter__()
@@ -381,11 +383,11 @@ def test_an_adapter_goes_by_file_only_where_the_server_can_read_it(shared, tmp_p
     ways = []
     monkeypatch.setattr(Server, "meet", lambda server: setattr(server, "lora_rank", 8))
     monkeypatch.setattr(Server, "why_unapplied", lambda *_: None)
-    monkeypatch.setattr(Pool, "_broadcast", lambda *_: ways.append("nccl"))
-    monkeypatch.setattr(Pool, "_update", lambda *_, **__: ways.append("files"))
+    monkeypatch.setattr(ServerPool, "_broadcast", lambda *_: ways.append("nccl"))
+    monkeypatch.setattr(ServerPool, "_update", lambda *_, **__: ways.append("files"))
     remote = {"vllm_url": "http://node.invalid:1", "vllm_sync": "nccl"}
     config = GRPOConfig(**SERVER | remote, vllm_sync_dir=tmp_path if shared else None)
-    Pool(peft.get_peft_model(tiny.model(), peft.LoraConfig(r=4)), config).load()
+    ServerPool(peft.get_peft_model(tiny.model(), peft.LoraConfig(r=4)), config).load()
     assert ways == ["files" if shared else "nccl"]
 
 
@@ -394,7 +396,7 @@ def test_a_missing_vllm_is_reported_before_a_model_loads(monkeypatch):
         unheard.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{unheard.getsockname()[1]}"
         with pytest.raises(UserError, match=f"{url}: cannot connect"):
-            choice.check(GRPOConfig(**SERVER | {"vllm_url": url}))
+            connect.check_available(GRPOConfig(**SERVER | {"vllm_url": url}))
     monkeypatch.setattr(launch.importlib.util, "find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"rl-engine\[vllm\]"):
-        choice.check(GRPOConfig(rollout="vllm"))
+        connect.check_available(GRPOConfig(rollout="vllm"))

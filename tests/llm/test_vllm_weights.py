@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from rl_engine.errors import UserError
-from rl_engine.llm import towers
+from rl_engine.llm.model import multimodal
 from rl_engine.llm.vllm import weights
 from tests.llm import tiny
 
@@ -38,7 +38,7 @@ def test_the_files_are_a_checkpoint_with_a_tied_head_written_out(family, tmp_pat
     model.save_pretrained(tmp_path / "theirs")
     expected = {"lm_head.weight": model.lm_head.weight} | read(tmp_path / "theirs")
     monkeypatch.setattr(weights, "_SHARD_BYTES", 20_000)
-    exports = weights.Exports(str(tmp_path))
+    exports = weights.WeightExporter(str(tmp_path))
     folder = exports.model(weights.named_weights(model, torch.float32))
     assert len(list(folder.iterdir())) > 1
     torch.testing.assert_close(read(folder), expected, rtol=0, atol=0)
@@ -47,7 +47,7 @@ def test_the_files_are_a_checkpoint_with_a_tied_head_written_out(family, tmp_pat
 @pytest.mark.parametrize("family", tiny.MULTIMODAL)
 def test_a_multimodal_model_goes_whole_under_its_checkpoints_names(family, tmp_path):
     model = tiny.model(family)
-    towers.freeze(model)
+    multimodal.freeze_encoders(model)
     model.save_pretrained(tmp_path)
     expected, sent = read(tmp_path), dict(weights.named_weights(model, torch.float32))
     assert all(name.endswith("lm_head.weight") for name in sent.keys() - expected.keys())
@@ -87,7 +87,7 @@ def test_adapters_that_vllm_cannot_apply_are_merged(options):
 
 
 def test_a_plain_adapter_is_a_folder_that_peft_reads(tmp_path):
-    model, exports = adapted(use_rslora=True), weights.Exports(str(tmp_path))
+    model, exports = adapted(use_rslora=True), weights.WeightExporter(str(tmp_path))
     assert weights.adapter_rank(model) == 3
     base = tiny.model(seed=1)
     base.load_state_dict(dict(weights.named_weights(model, torch.float32, merged=False)))
@@ -115,7 +115,7 @@ def test_an_adapter_that_unties_the_head_is_refused():
 @pytest.mark.parametrize(("parent", "expected"), [(0o1777, 0o600), (0o2770, 0o640)])
 def test_the_weights_are_not_readable_by_everyone_in_a_public_folder(tmp_path, parent, expected):
     tmp_path.chmod(parent)
-    exports = weights.Exports(str(tmp_path))
+    exports = weights.WeightExporter(str(tmp_path))
     (file,) = exports.model([("a", torch.zeros(1))]).iterdir()
     assert file.stat().st_mode & file.parents[1].stat().st_mode & 0o777 == expected
 
@@ -123,4 +123,4 @@ def test_the_weights_are_not_readable_by_everyone_in_a_public_folder(tmp_path, p
 def test_a_folder_that_cannot_be_written_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UserError, match="vllm_sync_dir"):
-        weights.Exports(str(tmp_path / "file"))
+        weights.WeightExporter(str(tmp_path / "file"))

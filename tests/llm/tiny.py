@@ -160,7 +160,8 @@ def model(family="llama", *, seed=0, **overrides):
 
 
 def policy(model, **settings):
-    from rl_engine.llm import GRPOConfig, loading
+    from rl_engine.llm import GRPOConfig
+    from rl_engine.llm.model import loading
     from rl_engine.llm.policy import Policy
 
     config = GRPOConfig(temperature=0.7, **settings)

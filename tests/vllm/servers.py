@@ -83,7 +83,10 @@ class RealServer:
     def forget(self):
         """Leaves it as a restart would, in a fraction of the time."""
         # The model's own folder omits the tied head, of which vLLM may keep a separate copy.
-        original, exports = AutoModelForCausalLM.from_pretrained(self.model), weights.Exports(None)
+        original, exports = (
+            AutoModelForCausalLM.from_pretrained(self.model),
+            weights.WeightExporter(None),
+        )
         self.reload(str(exports.model(weights.named_weights(original, original.dtype))))
         for card in self.call("GET", "/v1/models").json()["data"]:
             if card["parent"]:

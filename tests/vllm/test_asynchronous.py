@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from rl_engine.llm.vllm.rollout import Draws
+from rl_engine.llm.vllm.rollout import UncheckedRollout
 from tests.llm import tiny
 from tests.vllm import runs
 
@@ -30,7 +30,7 @@ def test_each_sample_is_of_the_version_that_it_names(tmp_path, server, options, 
 
 def test_the_next_rollout_is_sampled_during_the_update(tmp_path, server, monkeypatch):
     """Each waits for the other, so taking them in turn would break the barrier."""
-    meeting, generate = threading.Barrier(2, timeout=60), Draws.generate
+    meeting, generate = threading.Barrier(2, timeout=60), UncheckedRollout.generate
     rollouts = []
 
     def sampling(self, *args):
@@ -45,7 +45,7 @@ def test_the_next_rollout_is_sampled_during_the_update(tmp_path, server, monkeyp
             meeting.wait()
         return -advantages * logprobs
 
-    monkeypatch.setattr(Draws, "generate", sampling)
+    monkeypatch.setattr(UncheckedRollout, "generate", sampling)
     options = {"steps": 3, "max_staleness": 1, "loss_fn": loss_fn}
     run = runs.trainer(tmp_path, runs.on(server), **WEIGHTED, **options)
     run.train()

@@ -9,9 +9,9 @@ import torch
 from rl_engine.errors import UserError
 from rl_engine.llm import GRPOConfig
 from rl_engine.llm.policy import Policy
-from rl_engine.llm.rollout import Sampling, StopStrings
+from rl_engine.llm.rollout.sampling import SamplingParams, StopStrings
 from rl_engine.llm.samples import Segment
-from rl_engine.llm.vllm import choice, weights
+from rl_engine.llm.vllm import connect, weights
 from rl_engine.runs import read_checkpoint
 from tests.llm import tiny
 from tests.vllm import runs
@@ -77,12 +77,12 @@ def test_it_learns(tmp_path, engine):
 
 def test_the_rollout_protocol(engine):
     config, policy, tokenizer = GRPOConfig(**engine), runs.model(), tiny.tokenizer()
-    rollout = choice.open_rollout(Policy(policy, config), tokenizer, config)
+    rollout = connect.open_rollout(Policy(policy, config), tokenizer, config)
     rollout.sync(7)
     prompts = [Segment([5, 6, 66]), Segment([5, 6, 66])]
 
     def draw(seed, completions=4, max_new_tokens=12, stop_ids=(), **options):
-        sampling = Sampling(
+        sampling = SamplingParams(
             completions=completions,
             max_new_tokens=max_new_tokens,
             stop_ids=frozenset(stop_ids),
@@ -126,7 +126,9 @@ def test_the_rollout_protocol(engine):
     assert ids(draw(5, top_k=1)) == ids(draw(4, temperature=0.0))
     draw(6, temperature=1.3, top_k=7, top_p=0.9)
     draw(7, top_k=1000, min_p=0.2)
-    assert rollout.generate([], Sampling(completions=1, max_new_tokens=1, stop_ids={2}), 0) == []
+    assert (
+        rollout.generate([], SamplingParams(completions=1, max_new_tokens=1, stop_ids={2}), 0) == []
+    )
 
     # Weights that change with no step, as when a checkpoint is loaded, are sent too.
     policy.load_state_dict(runs.model(seed=1).state_dict())

@@ -12,9 +12,9 @@ import torch
 
 from rl_engine.cli import main
 from rl_engine.errors import UserError
-from rl_engine.llm.vllm import choice, nccl, weights
+from rl_engine.llm.vllm import connect, nccl, weights
 from rl_engine.llm.vllm.client import Client
-from rl_engine.llm.vllm.pool import Pool
+from rl_engine.llm.vllm.pool import ServerPool
 from rl_engine.llm.vllm.rollout import VLLMRollout
 from rl_engine.llm.vllm.server import Server
 from rl_engine.runs import read_checkpoint, read_config, read_metrics
@@ -212,7 +212,7 @@ def test_the_steps_around_an_nccl_transfer(tmp_path, server, monkeypatch):
     """Files stand in for the broadcast itself."""
     from vllm.distributed.weight_transfer import WeightTransferTrainerFactory
 
-    groups, exports, read = [], weights.Exports(str(tmp_path)), Server._read_settings
+    groups, exports, read = [], weights.WeightExporter(str(tmp_path)), Server._read_settings
 
     failing = []
 
@@ -227,11 +227,11 @@ def test_the_steps_around_an_nccl_transfer(tmp_path, server, monkeypatch):
         return SimpleNamespace(send_weights=send_weights, shutdown=lambda: None)
 
     def open_pool(policy, _, config):
-        return VLLMRollout(Pool(policy.model, config), policy, None)
+        return VLLMRollout(ServerPool(policy.model, config), policy, None)
 
     with pytest.raises(UserError, match="needs the trainer on a GPU"):
         runs.trainer(tmp_path / "a", runs.on(server), vllm_sync="nccl")
-    monkeypatch.setattr(choice, "open_rollout", open_pool)
+    monkeypatch.setattr(connect, "open_rollout", open_pool)
     with pytest.raises(UserError, match="start it with --nccl"):
         runs.trainer(tmp_path / "b", runs.on(server), vllm_sync="nccl").train()
     monkeypatch.setattr(WeightTransferTrainerFactory, "trainer_init", trainer_init)
@@ -289,7 +289,7 @@ def test_the_command_saves_and_exits_when_its_only_server_dies(
 
 
 def test_a_path_that_the_server_cannot_see_is_named(tmp_path, server, monkeypatch):
-    monkeypatch.setattr(weights.Exports, "model", lambda *_: tmp_path / "elsewhere")
+    monkeypatch.setattr(weights.WeightExporter, "model", lambda *_: tmp_path / "elsewhere")
     try:
         with pytest.raises(UserError, match=r"elsewhere, so it must see that path"):
             runs.trainer(tmp_path / "run", runs.on(server), vllm_timeout=20).train()

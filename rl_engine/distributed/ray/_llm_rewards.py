@@ -7,9 +7,9 @@ import torch
 from rl_engine.distributed.ray._actor import Actor
 from rl_engine.distributed.ray._gang import Gang
 from rl_engine.distributed.ray._parcel import Parcel, unwrap, wrap
-from rl_engine.llm._reward_forms import Batch, Notes
 from rl_engine.llm.config import RolloutConfig
-from rl_engine.llm.rewards import Result, Rewards
+from rl_engine.llm.rewards.functions import RewardBatch, RewardLog
+from rl_engine.llm.rewards.scoring import RewardResult, Rewards
 from rl_engine.runs import seed_everything
 from rl_engine.runs.seeds import derive_seed
 
@@ -27,7 +27,7 @@ class RewardWorker(Actor):
         self._rewards = Rewards(list(map(here, sources)), **settings)
         self._rewards.load_models()
 
-    def _score(self, batch: Batch, seed: int) -> list[Result]:
+    def _score(self, batch: RewardBatch, seed: int) -> list[RewardResult]:
         seed_everything(seed)
         results = self._rewards.call(batch)
         return [results[name] for name in self._rewards.names]
@@ -39,7 +39,7 @@ class RayRewards:
     def __init__(self, gang: Gang, names: Sequence[str], seed: int) -> None:
         self._gang, self._names, self._seed = gang, names, seed
 
-    def __call__(self, batch: Batch) -> dict[str, Result]:
+    def __call__(self, batch: RewardBatch) -> dict[str, RewardResult]:
         size = batch.group_size
         groups = len(batch.texts) // size
         count = min(len(self._gang.posts), groups)
@@ -54,12 +54,12 @@ class RayRewards:
         return dict(zip(self._names, map(_joined, by_function), strict=True))
 
 
-def _joined(parts: Sequence[Result]) -> Result:
-    notes = Notes()
+def _joined(parts: Sequence[RewardResult]) -> RewardResult:
+    notes = RewardLog()
     columns = dict.fromkeys(column for part in parts for column in part.notes.extras)
     for values, own in parts:
         for name, figures in own.metrics.items():
             notes.metrics.setdefault(name, []).extend(figures)
         for column in columns:
             notes.log_extra(column, own.extras.get(column, [None] * len(values)))
-    return Result([value for part in parts for value in part.values], notes)
+    return RewardResult([value for part in parts for value in part.values], notes)

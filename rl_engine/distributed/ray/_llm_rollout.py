@@ -17,13 +17,15 @@ from rl_engine.distributed.ray._gang import Gang
 from rl_engine.distributed.ray._parcel import Parcel, unwrap, wrap
 from rl_engine.distributed.ray._post import settle
 from rl_engine.errors import UserError
-from rl_engine.llm import loading, lora, samples
+from rl_engine.llm import samples
 from rl_engine.llm.collection import own_rollout
 from rl_engine.llm.config import RolloutConfig
+from rl_engine.llm.data.prompts import Codec
+from rl_engine.llm.model import loading, lora
+from rl_engine.llm.parallel.ranks import partition
 from rl_engine.llm.policy import DivergedError, Policy
-from rl_engine.llm.prompts import Codec
-from rl_engine.llm.ranks.dealing import deal
-from rl_engine.llm.rollout import Reply, Rollout, Sampling, StopStrings, in_rounds
+from rl_engine.llm.rollout.protocol import ReplyFunction, Rollout, generate_turns
+from rl_engine.llm.rollout.sampling import SamplingParams, StopStrings
 from rl_engine.llm.samples import Sample, Segment
 from rl_engine.runs.seeds import derive_seed
 
@@ -79,7 +81,7 @@ class RolloutWorker(Actor):
         stops = {"stop_ids": frozenset(settings["stop_ids"]), "stop_strings": strings}
         contexts = [path.leaf for path in samples.from_state(prompts)]
         try:
-            drawn = self._engine.generate(contexts, Sampling(**settings | stops), seed)
+            drawn = self._engine.generate(contexts, SamplingParams(**settings | stops), seed)
         except DivergedError:
             return None
         return encode([(s.leaf.ids, s.leaf.logprobs, s.finish_reason) for s in drawn])
@@ -102,15 +104,19 @@ class RayRollout:
         self._version = weight_version
 
     def generate(
-        self, prompts: Sequence[Segment], sampling: Sampling, seed: int, reply: Reply | None = None
+        self,
+        prompts: Sequence[Segment],
+        sampling: SamplingParams,
+        seed: int,
+        reply: ReplyFunction | None = None,
     ) -> list[Sample]:
         if not prompts:
             return []
         if reply is not None:
-            return in_rounds(self.generate, prompts, sampling, seed, reply)
+            return generate_turns(self.generate, prompts, sampling, seed, reply)
         paths = [Sample(prompt, "stop", 0) for prompt in prompts]
         count, room = sampling.completions, sampling.completions * sampling.max_new_tokens
-        shares = deal([len(path.ids) + room for path in paths], len(self._gang.posts))
+        shares = partition([len(path.ids) + room for path in paths], len(self._gang.posts))
         strings = sampling.stop_strings.strings if sampling.stop_strings else ()
         settings = vars(sampling) | {"stop_ids": sorted(sampling.stop_ids), "stop_strings": strings}
         requests = {

@@ -9,8 +9,8 @@ from rl_engine.distributed.ray.config import RayConfig, WorkerConfig
 from rl_engine.errors import UserError
 from rl_engine.llm.config import RolloutConfig
 from rl_engine.llm.policy import Policy
-from rl_engine.llm.rewards import Caller, Rewards
-from rl_engine.llm.rollout import Rollout
+from rl_engine.llm.rewards.scoring import RewardCaller, Rewards
+from rl_engine.llm.rollout.protocol import Rollout
 
 if TYPE_CHECKING:
     from rl_engine.distributed.ray._actor import Actor
@@ -44,7 +44,7 @@ class RayWorkers:
     def description(self) -> dict[str, Any]:
         return dataclasses.asdict(self.config)
 
-    def rewards(self, rewards: Rewards, config: RolloutConfig) -> Caller | None:
+    def rewards(self, rewards: Rewards, config: RolloutConfig) -> RewardCaller | None:
         self._check(config)
         if not (self.config.reward_workers and rewards.names):
             return None

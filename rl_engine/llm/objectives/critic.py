@@ -11,11 +11,11 @@ import transformers
 from torch import Tensor
 
 from rl_engine.errors import UserError
-from rl_engine.llm import loading, lora, towers
 from rl_engine.llm.batching import MicroBatch
+from rl_engine.llm.data.prompts import context_of
 from rl_engine.llm.method_configs import PPOConfig
+from rl_engine.llm.model import loading, lora, multimodal
 from rl_engine.llm.policy import Policy
-from rl_engine.llm.prompts import context_of
 from rl_engine.llm.samples import Sample
 from rl_engine.runs import published
 
@@ -158,7 +158,7 @@ def _own_model(policy: Policy, source: Any, config: PPOConfig, resumed: Path | N
 
 def _as_causal(scorer: Any) -> Any:
     """The body of a reward model, under a language head that is never trained or read."""
-    model = towers.auto_class(scorer.config).from_config(scorer.config)
+    model = multimodal.auto_class(scorer.config).from_config(scorer.config)
     setattr(model, model.base_model_prefix, scorer.base_model)
     model.tie_weights()
     return model

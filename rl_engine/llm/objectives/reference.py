@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from rl_engine.llm.batching import token_places
+from rl_engine.llm.parallel import sharding
 from rl_engine.llm.policy import Policy
-from rl_engine.llm.ranks import shards
 from rl_engine.llm.samples import Sample
 
 
@@ -30,11 +30,13 @@ class Reference:
         if self._sync_every and step % self._sync_every == 0:
             for name, parameter in self._policy.model.named_parameters():
                 if name in self.weights:
-                    shards.local(self.weights[name]).lerp_(shards.local(parameter), self._sync_mix)
+                    sharding.local(self.weights[name]).lerp_(
+                        sharding.local(parameter), self._sync_mix
+                    )
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         self.weights = {
-            name: shards.sharded_like(self.weights.get(name), x).to(self._policy.device)
+            name: sharding.sharded_like(self.weights.get(name), x).to(self._policy.device)
             for name, x in weights.items()
         }
 

@@ -1,7 +1,6 @@
-"""Engines that turn prompts into samples."""
+"""The built-in engines that sample completions. `protocol` has the interface, shared with vLLM.
 
-from rl_engine.llm.rollout.packed import PackedRollout
-from rl_engine.llm.rollout.padded import PaddedRollout
-from rl_engine.llm.rollout.protocol import Reply, Rollout, Sampling
-from rl_engine.llm.rollout.rounds import in_rounds
-from rl_engine.llm.rollout.stop_strings import StopStrings
+`packed` is the fast engine. Its `scheduler` decides which completions run, its `kv_cache` holds
+their keys and values, and its `model_runner` computes their logits. `padded` is the fallback for
+models that cannot be packed. Both draw tokens in `sampling`, which calls `ops.sample`.
+"""

@@ -9,14 +9,14 @@ import torch
 from torch import nn
 
 from rl_engine.backends.selection import forced
-from rl_engine.llm import fast_layers
+from rl_engine.llm.model import fast_layers
 from rl_engine.llm.policy import Policy
-from rl_engine.llm.rollout.decoder import Decoder
-from rl_engine.llm.rollout.graphs import Graphs
-from rl_engine.llm.rollout.protocol import Reply, Sampling
-from rl_engine.llm.rollout.sampler import Completion, Sampler
-from rl_engine.llm.rollout.schedule import Row, Schedule
-from rl_engine.llm.rollout.weights import CastWeights
+from rl_engine.llm.rollout.cast_weights import CastWeights
+from rl_engine.llm.rollout.cuda_graphs import CudaGraphs
+from rl_engine.llm.rollout.model_runner import ModelRunner
+from rl_engine.llm.rollout.protocol import ReplyFunction
+from rl_engine.llm.rollout.sampling import Completion, SamplingParams, TokenSampler
+from rl_engine.llm.rollout.scheduler import Row, Scheduler
 from rl_engine.llm.samples import Sample, Segment
 
 
@@ -27,23 +27,27 @@ class PackedRollout:
         self._policy, self._batch_size = policy, batch_size
         self._weight_version = 0
         self._weights = CastWeights(policy)
-        self._graphs = Graphs(policy.device)
-        self._decoder: Decoder | None = None
+        self._graphs = CudaGraphs(policy.device)
+        self._decoder: ModelRunner | None = None
         self._captured_for: list[Any] = []
 
     def sync(self, weight_version: int) -> None:
         self._weight_version = weight_version
 
     def generate(
-        self, prompts: Sequence[Segment], sampling: Sampling, seed: int, reply: Reply | None = None
+        self,
+        prompts: Sequence[Segment],
+        sampling: SamplingParams,
+        seed: int,
+        reply: ReplyFunction | None = None,
     ) -> list[Sample]:
         if not prompts:
             return []
-        sampler = Sampler(sampling, seed, self._policy.device, self._weight_version)
+        sampler = TokenSampler(sampling, seed, self._policy.device, self._weight_version)
         groups = [sampler.group(prompt, reply is not None) for prompt in prompts]
         places = {completion: i for i, completion in enumerate(chain(*groups))}
         answer = partial(_answer, reply, places, sampler)
-        schedule = Schedule(groups, self._batch_size, sampling.max_new_tokens)
+        schedule = Scheduler(groups, self._batch_size, sampling.max_new_tokens)
         try:
             # What is kept for the graphs must stay writable outside a caller's inference mode.
             with torch.inference_mode(False), torch.no_grad():
@@ -60,9 +64,9 @@ class PackedRollout:
 
     def _step(
         self,
-        schedule: Schedule,
-        decoder: Decoder,
-        sampler: Sampler,
+        schedule: Scheduler,
+        decoder: ModelRunner,
+        sampler: TokenSampler,
         answer: Callable[[list[Row]], list[Row]],
     ) -> bool:
         """Prefill the groups that can join, begin new turns, or decode. False when all is done."""
@@ -86,7 +90,7 @@ class PackedRollout:
             sampler.deliver(completions)
         return bool(rows)
 
-    def _decoder_with(self, slots: int) -> Decoder:
+    def _decoder_with(self, slots: int) -> ModelRunner:
         """The last rollout's decoder, and so its graphs, if they still fit."""
         if self._graphs.enabled:
             state = _what_graphs_fix(self._policy.model)
@@ -95,7 +99,7 @@ class PackedRollout:
             self._captured_for = state
             slots += slots // 4  # so that slightly longer prompts need no new capture
         if self._decoder is None:
-            self._decoder = Decoder(self._policy, slots, self._batch_size, self._graphs)
+            self._decoder = ModelRunner(self._policy, slots, self._batch_size, self._graphs)
         return self._decoder
 
     def _release(self) -> None:
@@ -105,7 +109,10 @@ class PackedRollout:
 
 
 def _answer(
-    reply: Reply | None, places: dict[Completion, int], sampler: Sampler, rows: list[Row]
+    reply: ReplyFunction | None,
+    places: dict[Completion, int],
+    sampler: TokenSampler,
+    rows: list[Row],
 ) -> list[Row]:
     """End these rows, or begin their next turns. Returns those that go on."""
     turns = {places[row.completion]: sampler.sample(row.completion) for row in rows}

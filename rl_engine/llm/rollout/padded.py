@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_engine.llm.head import PROBE_FAILURES, agree
+from rl_engine.llm.model.head import PROBE_FAILURES, agree
 from rl_engine.llm.policy import Policy
-from rl_engine.llm.rollout.protocol import Reply, Sampling
-from rl_engine.llm.rollout.rounds import in_rounds
-from rl_engine.llm.rollout.sampler import Completion, Sampler
-from rl_engine.llm.rollout.weights import CastWeights
+from rl_engine.llm.rollout.cast_weights import CastWeights
+from rl_engine.llm.rollout.protocol import ReplyFunction, generate_turns
+from rl_engine.llm.rollout.sampling import Completion, SamplingParams, TokenSampler
 from rl_engine.llm.samples import Sample, Segment
 
 _log = logging.getLogger(__name__)
@@ -48,11 +47,15 @@ class PaddedRollout:
         self._weight_version = weight_version
 
     def generate(
-        self, prompts: Sequence[Segment], sampling: Sampling, seed: int, reply: Reply | None = None
+        self,
+        prompts: Sequence[Segment],
+        sampling: SamplingParams,
+        seed: int,
+        reply: ReplyFunction | None = None,
     ) -> list[Sample]:
         if reply is not None:
-            return in_rounds(self.generate, prompts, sampling, seed, reply)
-        sampler = Sampler(sampling, seed, self._policy.device, self._weight_version)
+            return generate_turns(self.generate, prompts, sampling, seed, reply)
+        sampler = TokenSampler(sampling, seed, self._policy.device, self._weight_version)
         groups = [sampler.group(prompt) for prompt in prompts]
         with torch.no_grad(), self._weights.installed(keep=False):
             for rows in self._batches(groups, sampling):
@@ -60,7 +63,7 @@ class PaddedRollout:
         return sampler.samples(groups)
 
     def _batches(
-        self, groups: list[list[Completion]], sampling: Sampling
+        self, groups: list[list[Completion]], sampling: SamplingParams
     ) -> Iterator[list[Completion]]:
         """Like lengths go together, and groups stay whole if they fit."""
         threshold = self._policy.rope_threshold or math.inf
@@ -76,7 +79,7 @@ class PaddedRollout:
             rows = list(alike)
             yield from (rows[start : start + size] for start in range(0, len(rows), size))
 
-    def _complete(self, rows: list[Completion], sampler: Sampler) -> None:
+    def _complete(self, rows: list[Completion], sampler: TokenSampler) -> None:
         device = self._policy.device
         contexts = {row.prompt: row.context for row in rows}
         distinct = {prompt: i for i, prompt in enumerate(contexts)}

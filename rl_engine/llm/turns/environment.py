@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from rl_engine import _sources
 from rl_engine.errors import UserError
-from rl_engine.llm.readers import copied
+from rl_engine.llm.data.cells import copied
 from rl_engine.llm.turns.running import Task, TimedOutError
 from rl_engine.llm.turns.tools import Tool
 

@@ -8,11 +8,13 @@ from functools import partial
 from typing import Any
 
 from rl_engine._sources import describe
-from rl_engine.llm.chat_template import Call, Malformed, Message
 from rl_engine.llm.config import RolloutConfig
-from rl_engine.llm.prompts import Codec, Prompt
-from rl_engine.llm.readers import copied
-from rl_engine.llm.rollout import Rollout, Sampling
+from rl_engine.llm.data.cells import copied
+from rl_engine.llm.data.chat_template.calls import Call, Malformed
+from rl_engine.llm.data.chat_template.rendering import Message
+from rl_engine.llm.data.prompts import Codec, Prompt
+from rl_engine.llm.rollout.protocol import Rollout
+from rl_engine.llm.rollout.sampling import SamplingParams
 from rl_engine.llm.samples import Sample
 from rl_engine.llm.turns.environment import text_of
 from rl_engine.llm.turns.interaction import Interaction
@@ -42,7 +44,7 @@ class Episode:
     """Or environment, max_turns or max_new_tokens."""
 
 
-class Episodes:
+class EpisodeRunner:
     def __init__(self, interaction: Interaction, codec: Codec, config: RolloutConfig) -> None:
         self._tools, self._environment = interaction.tools, interaction.environment
         self._gives_rewards = interaction.gives_rewards
@@ -52,7 +54,7 @@ class Episodes:
         self._reported: set[tuple[str, type]] = set()
 
     def play(
-        self, rollout: Rollout, prompts: Sequence[Prompt], sampling: Sampling, seed: int
+        self, rollout: Rollout, prompts: Sequence[Prompt], sampling: SamplingParams, seed: int
     ) -> tuple[list[Sample], list[Episode]]:
         """`sampling.completions` samples for each prompt, and the episode of each."""
         size = sampling.completions

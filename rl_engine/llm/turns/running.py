@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rl_engine.errors import UserError
-from rl_engine.llm import _deadline
+from rl_engine.llm import concurrency as _deadline
 
 T = TypeVar("T")
 Task = Generator[Callable[[], Any], Any, T]

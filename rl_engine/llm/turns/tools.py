@@ -10,7 +10,7 @@ from typing import Any
 
 from rl_engine import _secrets
 from rl_engine.errors import UserError
-from rl_engine.llm.chat_template.calls import value_of
+from rl_engine.llm.data.chat_template.calls import value_of
 
 _TYPES: dict[str, tuple[type, ...]] = {
     "string": (str,),

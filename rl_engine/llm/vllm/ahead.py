@@ -11,7 +11,7 @@ from typing import NamedTuple
 from rl_engine.errors import UserError
 from rl_engine.llm.collection import Collector, Experience
 from rl_engine.llm.config import RolloutConfig
-from rl_engine.llm.prompts import Prompt, PromptStream
+from rl_engine.llm.data.prompts import Prompt, PromptStream
 from rl_engine.llm.rewards import TrainerState
 from rl_engine.llm.samples import Sample, Segment
 from rl_engine.llm.turns.episodes import Episode

@@ -19,12 +19,12 @@ from typing import Any
 import torch
 
 from rl_engine.errors import UserError
-from rl_engine.llm import lora
 from rl_engine.llm.config import RolloutConfig
 from rl_engine.llm.gap import Sampler
+from rl_engine.llm.model import lora
 from rl_engine.llm.policy import Policy
 from rl_engine.llm.vllm import isolation, launch, weights, worker
-from rl_engine.llm.vllm.engine import Draw, Request
+from rl_engine.llm.vllm.engine import Generation, Request
 from rl_engine.runs import rng_state, set_rng_state
 
 _log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ _SPARE_SHARE = 0.05  # of the GPU, for weights on their way in and for the check
 _RUNNING: list[Callable[[], None]] = []
 
 
-class Colocated:
+class ColocatedEngine:
     """Starts with random weights and takes the policy's from memory, so it reads no checkpoint."""
 
     def __init__(self, policy: Policy, tokenizer: Any, config: RolloutConfig) -> None:
@@ -43,7 +43,7 @@ class Colocated:
         # vLLM's GPU kernels for adapters take only 16 bits.
         in_fp32 = self._on_gpu and policy.dtype == torch.float32
         rank = None if in_fp32 else weights.adapter_rank(policy.model)
-        self._exports = weights.Exports(config.vllm_sync_dir) if rank else None
+        self._exports = weights.WeightExporter(config.vllm_sync_dir) if rank else None
         self._numbers = count(1)
         self._released = 0  # the bytes of the GPU that its last sleep freed
 
@@ -71,11 +71,11 @@ class Colocated:
         finally:
             self._sleep()
 
-    def complete(self, requests: Sequence[Request]) -> list[list[Draw]]:
+    def complete(self, requests: Sequence[Request]) -> list[list[Generation]]:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         engine, deadline = self._llm.llm_engine, time.monotonic() + self._timeout
-        results: dict[str, list[Draw]] = {}
+        results: dict[str, list[Generation]] = {}
         names, rng = [str(next(self._numbers)) for _ in requests], rng_state()
         try:
             for name, (prompt, options) in zip(names, requests, strict=True):
@@ -116,7 +116,7 @@ class Colocated:
             self._exports = None
         self._sleep()
 
-    def _why_merged(self, exports: weights.Exports) -> str | None:
+    def _why_merged(self, exports: weights.WeightExporter) -> str | None:
         if self._llm.llm_engine.vllm_config.lora_config is None:
             return "it has no LoRA for this kind of model"
         folder = str(exports.adapter(self._model))
@@ -141,10 +141,10 @@ class Colocated:
     def _llm(self) -> Any:
         return self._held[0]
 
-    def _draw(self, choice: Any) -> Draw:
+    def _draw(self, choice: Any) -> Generation:
         ids = list(choice.token_ids)
         logprobs = [own[token].logprob for token, own in zip(ids, choice.logprobs, strict=True)]
-        return Draw(ids, logprobs, choice.finish_reason, self._sampler)
+        return Generation(ids, logprobs, choice.finish_reason, self._sampler)
 
     def _send(self) -> None:
         if not self._has_base:

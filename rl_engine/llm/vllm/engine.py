@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from rl_engine.llm.gap import Sampler
-from rl_engine.llm.rollout import Sampling
+from rl_engine.llm.rollout.sampling import SamplingParams
 
 
 class Request(NamedTuple):
@@ -14,7 +14,7 @@ class Request(NamedTuple):
     """Keywords of `vllm.SamplingParams`, which are also fields of /v1/completions."""
 
 
-class Draw(NamedTuple):
+class Generation(NamedTuple):
     ids: list[int]
     logprobs: list[float]
     """vLLM's processed ones: at the temperature, and renormalised over what the filters kept."""
@@ -29,11 +29,13 @@ class Engine(Protocol):
     def awake(self) -> AbstractContextManager[None]:
         """Surrounds the calls of `complete` that make up a rollout."""
 
-    def complete(self, requests: Sequence[Request]) -> list[list[Draw]]:
+    def complete(self, requests: Sequence[Request]) -> list[list[Generation]]:
         """The `n` draws of each request."""
 
 
-def request(prompt: list[int], sampling: Sampling, count: int, room: int, seed: int) -> Request:
+def request(
+    prompt: list[int], sampling: SamplingParams, count: int, room: int, seed: int
+) -> Request:
     """Names everything that shapes a draw, since a server fills the gaps with its own defaults."""
     strings = sampling.stop_strings
     options = {

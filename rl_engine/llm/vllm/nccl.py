@@ -9,7 +9,7 @@ from rl_engine.llm.vllm import background, launch, weights
 from rl_engine.llm.vllm.client import Client, ServerError
 
 
-class Broadcast:
+class NcclSender:
     """One NCCL group for each server, so that a dead one takes no other with it."""
 
     def __init__(self, client: Client, model: Any, dtype: torch.dtype) -> None:

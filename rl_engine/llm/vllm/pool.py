@@ -18,9 +18,9 @@ from rl_engine.errors import UserError
 from rl_engine.llm.config import RolloutConfig
 from rl_engine.llm.vllm import background, weights
 from rl_engine.llm.vllm.client import ServerError
-from rl_engine.llm.vllm.engine import Draw, Request
+from rl_engine.llm.vllm.engine import Generation, Request
 from rl_engine.llm.vllm.launch import is_loopback
-from rl_engine.llm.vllm.nccl import Broadcast
+from rl_engine.llm.vllm.nccl import NcclSender
 from rl_engine.llm.vllm.server import LOADING, Server
 
 _log = logging.getLogger(__name__)
@@ -30,15 +30,15 @@ _LONGEST_WAIT = 30
 _SHARE_OF_RANK_TIMEOUT = 0.9
 
 
-class Pool:
+class ServerPool:
     """No draw is kept unless its server held the current weights before and after making it."""
 
     def __init__(self, model: Any, config: RolloutConfig) -> None:
         self._model, self._config = model, config
         run = secrets.token_hex(6)
         self._servers = [Server(url, config.vllm_timeout, run) for url in config.vllm_url]
-        self._exports = weights.Exports(config.vllm_sync_dir)
-        self._broadcasts: dict[Server, Broadcast] = {}
+        self._exports = weights.WeightExporter(config.vllm_sync_dir)
+        self._broadcasts: dict[Server, NcclSender] = {}
         self._version, self._writing = 0, threading.Lock()
         self._folder: Path | None = None  # the whole weights, or with an adapter its base
         self._adapter: Path | None = None
@@ -83,8 +83,8 @@ class Pool:
         finally:
             self._give_up_after(math.inf)
 
-    def complete(self, requests: Sequence[Request]) -> list[list[Draw]]:
-        results: dict[int, list[Draw]] = {}
+    def complete(self, requests: Sequence[Request]) -> list[list[Generation]]:
+        results: dict[int, list[Generation]] = {}
 
         def serve(shares: dict[Server, list[int]], server: Server) -> None:
             own = shares[server]
@@ -182,7 +182,7 @@ class Pool:
         if label != server.label(self._version - 1):  # its end of the group may be gone
             if server in self._broadcasts:
                 self._broadcasts[server].close()
-            self._broadcasts[server] = Broadcast(server.client, self._model, self._dtype)
+            self._broadcasts[server] = NcclSender(server.client, self._model, self._dtype)
         if label.endswith(LOADING):  # as a trainer that was killed leaves it
             self._broadcasts[server].abandon()
         server.load(self._version, self._broadcasts[server].send, None)

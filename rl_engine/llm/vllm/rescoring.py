@@ -8,20 +8,20 @@ from torch import Tensor
 from rl_engine import ops
 from rl_engine.llm.batching import MicroBatch, token_places
 from rl_engine.llm.policy import Policy
-from rl_engine.llm.rollout import Sampling
+from rl_engine.llm.rollout.sampling import SamplingParams
 from rl_engine.llm.samples import Sample
 
 _LOGITS_AT_ONCE = 1 << 24
 _LIKELIEST = 256  # most rows reach top_p within these, which spares sorting the vocabulary
 
 
-def filters(sampling: Sampling) -> bool:
+def filters(sampling: SamplingParams) -> bool:
     cuts = sampling.top_k is not None or sampling.top_p < 1 or sampling.min_p > 0
     return cuts and sampling.temperature > 0
 
 
 def rescore(
-    policy: Policy, samples: Sequence[Sample], sampling: Sampling
+    policy: Policy, samples: Sequence[Sample], sampling: SamplingParams
 ) -> dict[Sample, list[tuple[float, float]]]:
     """For each chosen token: the trainer's log-prob, and the log of the mass that filters keep."""
     places, temperature = token_places(samples), sampling.temperature or 1.0
@@ -37,7 +37,7 @@ def rescore(
     return {sample: pairs[own.start : own.stop] for sample, own in places.items()}
 
 
-def kept_mass(logits: Tensor, sampling: Sampling) -> Tensor:
+def kept_mass(logits: Tensor, sampling: SamplingParams) -> Tensor:
     """`[N]`: the probability, at the temperature, of the tokens that vLLM's filters leave."""
     probs = (logits.float() / sampling.temperature).softmax(-1)
     size = probs.shape[-1]

@@ -13,10 +13,11 @@ import torch
 from rl_engine.errors import UserError
 from rl_engine.llm.gap import ENOUGH_TOKENS, GapWatch, Sampler
 from rl_engine.llm.policy import DivergedError, Policy
-from rl_engine.llm.rollout import Reply, Sampling, in_rounds
+from rl_engine.llm.rollout.protocol import ReplyFunction, generate_turns
+from rl_engine.llm.rollout.sampling import SamplingParams
 from rl_engine.llm.samples import Sample, Segment
 from rl_engine.llm.vllm import background, rescoring
-from rl_engine.llm.vllm.engine import Draw, Engine, request
+from rl_engine.llm.vllm.engine import Engine, Generation, request
 from rl_engine.runs.seeds import derive_seed
 
 T = TypeVar("T")
@@ -41,7 +42,7 @@ class _Turn:
     sampler: Sampler | None = None
 
 
-class Draws:
+class UncheckedRollout:
     """A `Rollout` but for its log-probs, which are vLLM's own. It never runs the policy."""
 
     def __init__(self, engine: Engine) -> None:
@@ -53,16 +54,22 @@ class Draws:
         self.version = weight_version
 
     def generate(
-        self, prompts: Sequence[Segment], sampling: Sampling, seed: int, reply: Reply | None = None
+        self,
+        prompts: Sequence[Segment],
+        sampling: SamplingParams,
+        seed: int,
+        reply: ReplyFunction | None = None,
     ) -> list[Sample]:
         if not prompts:
             return []
         with self._engine.awake():
             if reply is None:
                 return self._turns(prompts, sampling, seed)
-            return in_rounds(self._turns, prompts, sampling, seed, reply)
+            return generate_turns(self._turns, prompts, sampling, seed, reply)
 
-    def _turns(self, prompts: Sequence[Segment], sampling: Sampling, seed: int) -> list[Sample]:
+    def _turns(
+        self, prompts: Sequence[Segment], sampling: SamplingParams, seed: int
+    ) -> list[Sample]:
         groups = [_group(prompt, sampling) for prompt in prompts]
         turns = [turn for group in groups for turn in group]
         while groups:
@@ -85,7 +92,7 @@ class Draws:
             seed = derive_seed(seed, "further")
         return list(map(self._sample, turns))
 
-    def _extend(self, turn: _Turn, draw: Draw, sampling: Sampling) -> None:
+    def _extend(self, turn: _Turn, draw: Generation, sampling: SamplingParams) -> None:
         strings, turn.sampler = sampling.stop_strings, draw.sampler
         for token, logprob in zip(draw.ids, draw.logprobs, strict=True):
             if not math.isfinite(logprob):
@@ -125,7 +132,7 @@ class VLLMRollout:
     """
 
     def __init__(self, engine: Engine, policy: Policy, max_gap: float | None) -> None:
-        self.draws, self.last_gap = Draws(engine), 0.0
+        self.draws, self.last_gap = UncheckedRollout(engine), 0.0
         causes = _MISMATCH
         if policy.rope_threshold is not None:
             causes += (
@@ -151,7 +158,11 @@ class VLLMRollout:
             self._synced = state
 
     def generate(
-        self, prompts: Sequence[Segment], sampling: Sampling, seed: int, reply: Reply | None = None
+        self,
+        prompts: Sequence[Segment],
+        sampling: SamplingParams,
+        seed: int,
+        reply: ReplyFunction | None = None,
     ) -> list[Sample]:
         synced, self._synced = self._synced, None  # after a fault, the weights are sent again
         samples = self.draws.generate(prompts, sampling, seed, reply)
@@ -181,7 +192,7 @@ class VLLMRollout:
         self._running.append(future := background.start(run))  # type: ignore[arg-type]
         return future
 
-    def adopt(self, samples: list[Sample], sampling: Sampling) -> list[Sample]:
+    def adopt(self, samples: list[Sample], sampling: SamplingParams) -> list[Sample]:
         """Samples from `draws`, of whatever age, with the log-probs that `generate` gives."""
         if not rescoring.filters(sampling):
             return samples
@@ -215,7 +226,7 @@ class VLLMRollout:
         return samples
 
 
-def _group(prompt: Segment, sampling: Sampling) -> list[_Turn]:
+def _group(prompt: Segment, sampling: SamplingParams) -> list[_Turn]:
     path = Sample(prompt, "stop", 0)
     room = sampling.max_new_tokens - len(path.completion_ids)
     return [_Turn(prompt, path.ids, room) for _ in range(sampling.completions)]

@@ -12,7 +12,7 @@ from rl_engine.errors import UserError
 from rl_engine.llm.gap import Sampler
 from rl_engine.llm.vllm import launch, worker
 from rl_engine.llm.vllm.client import PING_SECONDS, Client, RefusedError, ServerError
-from rl_engine.llm.vllm.engine import Draw, Request
+from rl_engine.llm.vllm.engine import Generation, Request
 
 LABEL_PREFIX = "rl-engine-"
 LOADING = "-loading"
@@ -106,7 +106,7 @@ class Server:
             body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
             self.client.post("/collective_rpc", body)
 
-    def complete(self, request: Request, version: int) -> list[Draw]:
+    def complete(self, request: Request, version: int) -> list[Generation]:
         body = {"prompt": request.prompt, "model": self._adapter, **request.options}
         body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
         try:
@@ -118,7 +118,7 @@ class Server:
         sampler = Sampler(self.name, self.dtype)
         with _reading("/v1/completions"):
             draws = [
-                Draw(
+                Generation(
                     [int(token) for token in choice["token_ids"]],
                     [float(value) for value in choice["logprobs"]["token_logprobs"]],
                     choice["finish_reason"],

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
 from rl_engine.errors import UserError
-from rl_engine.llm import lora, model_files
+from rl_engine.llm.model import checkpoint_files, lora
 from rl_engine.llm.vllm.launch import lora_slot
 
 Weights = Iterator[tuple[str, Tensor]]
@@ -38,7 +38,7 @@ def named_weights(model: Any, dtype: torch.dtype, *, merged: bool = True) -> Wei
     """
     if lora.has_adapter(model):
         model = model.get_base_model()
-    plain = model_files.without_adapters(model)
+    plain = checkpoint_files.without_adapters(model)
     for _, layer in groupby(_own_weights(model, "", merged), lambda item: _layer_of(item[0])):
         # transformers renames some weights as it loads them, and stacks those of experts.
         for name, tensor in revert_weight_conversion(plain, dict(layer)).items():
@@ -76,7 +76,7 @@ def check_servable(model: Any) -> None:
         )
 
 
-class Exports:
+class WeightExporter:
     """Folders for vLLM to read. Each has a new name, and they all go when this object does."""
 
     def __init__(self, parent: str | None) -> None:

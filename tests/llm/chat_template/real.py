@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from rl_engine.llm import SFTConfig
-from rl_engine.llm.data import load_prompts
+from rl_engine.llm.data.dataset import load_prompts
 from rl_engine.llm.regimes import FromExamples
 from tests.llm.turns import scripted
 

@@ -3,7 +3,8 @@ import random
 
 import pytest
 
-from rl_engine.llm.chat_template import Call, ChatTemplate, Malformed
+from rl_engine.llm.data.chat_template.calls import Call, Malformed
+from rl_engine.llm.data.chat_template.template import ChatTemplate
 from tests.llm.turns.scripted import tokenizer
 
 ADD = Call("add", {"a": 1, "b": "x"})

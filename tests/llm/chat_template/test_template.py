@@ -10,7 +10,7 @@ from trl.chat_template_utils import add_response_schema, parse_response
 
 from rl_engine.errors import UserError
 from rl_engine.llm import DPOConfig, GRPOConfig, SFTConfig, SFTTrainer, evaluate
-from rl_engine.llm.chat_template import ChatTemplate
+from rl_engine.llm.data.chat_template.template import ChatTemplate
 from tests.llm import tiny
 from tests.llm.chat_template import real
 from tests.llm.chat_template.real import BOS, EOS, assistant, calling, user

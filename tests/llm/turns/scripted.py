@@ -9,10 +9,11 @@ from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 from rl_engine.llm import GRPOConfig, turns
 from rl_engine.llm.collection import Collector
-from rl_engine.llm.data import load_prompts
-from rl_engine.llm.prompts import Codec
-from rl_engine.llm.rewards import Rewards, TrainerState
-from rl_engine.llm.rollout import in_rounds
+from rl_engine.llm.data.dataset import load_prompts
+from rl_engine.llm.data.prompts import Codec
+from rl_engine.llm.rewards import TrainerState
+from rl_engine.llm.rewards.scoring import Rewards
+from rl_engine.llm.rollout.protocol import generate_turns
 from rl_engine.llm.samples import Sample, Segment
 
 END = "<|end|>"
@@ -88,7 +89,7 @@ class Script:
 
     def generate(self, prompts, sampling, seed, reply=None):
         if reply:
-            return in_rounds(self.generate, prompts, sampling, seed, reply)
+            return generate_turns(self.generate, prompts, sampling, seed, reply)
         return [self._turn(p, sampling) for p in prompts for _ in range(sampling.completions)]
 
     def _turn(self, context, sampling):

@@ -5,12 +5,15 @@ import random
 import pytest
 import torch
 
-from rl_engine.llm.rollout import PackedRollout, PaddedRollout, Sampling, decoder
+from rl_engine.llm.rollout import model_runner
+from rl_engine.llm.rollout.packed import PackedRollout
+from rl_engine.llm.rollout.padded import PaddedRollout
+from rl_engine.llm.rollout.sampling import SamplingParams
 from rl_engine.llm.samples import Segment
 from tests.llm import naive, tiny
 from tests.llm.test_engine import prompts, with_graphs
 
-SAMPLING = Sampling(
+SAMPLING = SamplingParams(
     completions=3, max_new_tokens=20, stop_ids=frozenset(range(2, 14)), temperature=0.7
 )
 
@@ -46,7 +49,7 @@ def assert_sampler_matches(model, samples):
 @pytest.mark.parametrize("family", ["gemma2", "gpt2"])
 @pytest.mark.parametrize("tiled", [0, 1000])
 def test_the_cache_is_kept_so_that_every_token_runs_once(family, tiled, monkeypatch):
-    monkeypatch.setattr(decoder, "_CPU_TILED", tiled)
+    monkeypatch.setattr(model_runner, "_CPU_TILED", tiled)
     model, asked = tiny.model(family), prompts(5)
     rollout = PackedRollout(tiny.policy(model, micro_batch_tokens=14), 7)
     shapes = tiny.watch_shapes(model)
@@ -77,7 +80,9 @@ def test_log_probs_and_gradients_are_those_of_each_sample_alone(family, packing)
 def test_a_prompt_stands_for_its_whole_path(engine):
     model = tiny.model()
     asked = [Segment([7] * n, Segment([5, 6])) for n in (17, 3)]
-    sampling = Sampling(completions=2, max_new_tokens=20, stop_ids=frozenset(), temperature=0.7)
+    sampling = SamplingParams(
+        completions=2, max_new_tokens=20, stop_ids=frozenset(), temperature=0.7
+    )
     samples = engine(tiny.policy(model), 4).generate(asked, sampling, 0)
     assert [len(sample.logprobs) for sample in samples] == [3, 3, 17, 17]
     assert_sampler_matches(model, samples)

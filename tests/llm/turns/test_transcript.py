@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from rl_engine.errors import UserError
-from rl_engine.llm.chat_template.escaping import Escaper
+from rl_engine.llm.data.chat_template.escaping import Escaper
 from tests.llm.turns.scripted import END, TEMPLATES, call, collect, outputs, tokenizer
 
 ASK = "<|start|>assistant\n"

@@ -1,0 +1,72 @@
+"""Tokenises text that continues other tokens, and keeps a tool's text from being control tokens."""
+
+from collections.abc import Callable
+from typing import Any
+
+from rl_engine.llm.data.chat_template.rendering import any_of
+
+# Letters and digits pass unchanged through a template's filters, such as tojson.
+_CUT = "Zq7cutHere4f9Xz"
+
+
+class Escaper:
+    """`escape` marks a cut inside each control token, and `encode` tokenises either side apart.
+
+    So the model sees the same characters, and text without such tokens gets its usual ids.
+    """
+
+    def __init__(self, tokenizer: Any, template: str) -> None:
+        """`template` is the source of the chat template."""
+        self._tokenizer = tokenizer
+        special = set(tokenizer.all_special_ids)
+        added = tokenizer.added_tokens_decoder
+        special |= {id_ for id_, token in added.items() if token.special}
+        # Qwen's </tool_response> is not special, yet it would end the tool's message.
+        marks = {i for i, t in added.items() if t.content.strip() and t.content in template}
+        ids = sorted((special | marks) - {tokenizer.unk_token_id})
+        self._control = dict(zip(ids, tokenizer.convert_ids_to_tokens(ids), strict=True))
+        self._special = any_of(text for id_, text in self._control.items() if id_ in special)
+
+    def escape(self, text: str) -> str:
+        return _CUT.join(self._pieces(text))
+
+    def encode(self, text: str, start: Callable[[str], list[int]] | None = None) -> list[int]:
+        """The ids of a text with escaped parts. Without `start`, it continues other tokens."""
+        first, *others = text.split(_CUT)
+        ids = (start or self._continuing)(first)
+        return ids + [token for piece in others for token in self._continuing(piece)]
+
+    def shown(self, text: str) -> str:
+        return text.replace(_CUT, "")
+
+    def without_special(self, text: str) -> str:
+        return self._special.sub("", text)
+
+    def _pieces(self, text: str) -> list[str]:
+        found = {self._control[token] for token in self._ids(text) if token in self._control}
+        if not found:
+            return [text]
+        if len(text) == 1:
+            return ["\ufffd"]
+        marked = text
+        for token in sorted(found):
+            marked = marked.replace(token, f"{token[0]}{_CUT}{token[1:]}")
+        parts = [part for part in marked.split(_CUT) if part]
+        if len(parts) == 1:  # the tokenizer's normaliser made the token out of other characters
+            parts = [text[: len(text) // 2], text[len(text) // 2 :]]
+        return [piece for part in parts for piece in self._pieces(part)]
+
+    def _continuing(self, text: str) -> list[int]:
+        """Some tokenizers put a space before the start of a text, which this is not."""
+        alone, line = self._ids(text), self._ids("\n")
+        decode = self._tokenizer.decode
+        if decode(line + alone) == decode(line) + text:
+            return alone
+        for lead in ("\n", "0"):  # One of the two does not merge with the text.
+            before, joined = self._ids(lead), self._ids(lead + text)
+            if joined[: len(before)] == before:
+                return joined[len(before) :]
+        return alone
+
+    def _ids(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)

@@ -1,0 +1,109 @@
+"""Data in TRL's forms, from a file, the hub, memory or a built-in task, checked row by row."""
+
+import hashlib
+import os
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from rl_engine.errors import UserError
+from rl_engine.llm.config import LoopConfig
+from rl_engine.llm.data.cells import folded, spellings
+from rl_engine.llm.data.readers.detect import open_held_out, open_rows
+from rl_engine.llm.data.readers.protocol import MemoryRows, Rows
+from rl_engine.llm.data.rows import Kind, RowForm
+from rl_engine.llm.data.tasks import TASKS
+
+
+class PromptSet:
+    """Checked rows of one kind. Make one with `load_prompts`.
+
+    Attributes:
+        columns: every row's keys, in the order first seen.
+        fingerprint: a hash of the rows and their order, the same in every process.
+        source: what `load_prompts` would need in another process: an absolute path, the name of a
+            data set or a task, or None for rows that live only in memory.
+    """
+
+    def __init__(self, rows: Rows, form: RowForm, source: str | None) -> None:
+        self.source = source
+        self._rows, self._form = rows, form
+        layouts: dict[tuple[str, ...], None] = {}
+        digest = hashlib.sha256()
+        for index, row in rows.scan(digest.update):
+            try:
+                layouts[tuple(form(row))] = None
+            except UserError as error:
+                raise UserError(f"{rows.where(index)}: {error}") from None
+        if not len(rows):
+            raise UserError(f"{rows.name} holds no prompts")
+        columns = dict.fromkeys(column for layout in layouts for column in layout)
+        self._respelt = _respelt(columns, layouts)
+        self.columns = tuple(column for column in columns if column not in self._respelt)
+        self.fingerprint = digest.hexdigest()
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        """A fresh copy of a row, with None for the columns that only other rows have."""
+        row = self._form(self._rows[index])
+        for column in self._respelt.keys() & row.keys():
+            row[self._respelt[column]] = row[column]
+        return {column: row.get(column) for column in self.columns}
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (self[index] for index in range(len(self)))
+
+    def where(self, index: int) -> str:
+        """Where the user can find a row, as in "train.jsonl line 7"."""
+        return self._rows.where(index)
+
+
+def _respelt(columns: Iterable[str], layouts: Collection[tuple[str, ...]]) -> dict[str, str]:
+    """The name to use for each column that rows spell in several ways, as `answer` and `Answer`.
+
+    Two spellings are two columns if any row has both.
+    """
+    names: dict[str, str] = {}
+    for group in spellings(columns):
+        if all(sum(name in layout for name in group) < 2 for layout in layouts):
+            kept = folded(group[0]) if folded(group[0]) in group else group[0]
+            names |= {name: kept for name in group if name != kept}
+    return names
+
+
+def load_prompts(data: Any, config: LoopConfig | None = None, kind: Kind = "prompts") -> PromptSet:
+    """Load a file, a data set or its name, a built-in task's name or a list of dicts.
+
+    `config` gives `prompt_column`, `chat` and `system_prompt`. By `kind`, each row has:
+
+    - "prompts": a `prompt`, as text or as messages.
+    - "completions": `prompt` and `completion`, both text or both messages; `messages`; or `text`.
+    - "preferences": `prompt`, `chosen` and `rejected`, all text or all messages.
+    """
+    form = RowForm(config, kind)
+    if isinstance(data, PromptSet):
+        same = config is None or data._form.settings == form.settings
+        return data if same else PromptSet(data._rows, form, data.source)
+    if isinstance(data, str) and data in TASKS:
+        return PromptSet(MemoryRows(TASKS[data].train(), data), form, data)
+    if (rows := open_rows(data, form.columns)) is None:
+        raise UserError(
+            f"there is no data file {os.fspath(data)}. Give a JSON Lines, JSON, CSV, TSV, "
+            "Parquet or .txt file, a data set on the hub as OWNER/NAME, or a built-in task "
+            f"({', '.join(TASKS)})"
+        )
+    return PromptSet(rows, form, rows.source)
+
+
+def load_eval_prompts(
+    data: Any, config: LoopConfig | None = None, kind: Kind = "prompts"
+) -> PromptSet | None:
+    """The held-out split of a built-in task, or of a data set named without a split; else None."""
+    form = RowForm(config, kind)
+    name = data.source if isinstance(data, PromptSet) else data
+    if isinstance(name, str) and name in TASKS:
+        return PromptSet(MemoryRows(TASKS[name].held_out(), f"{name} (held out)"), form, None)
+    named = isinstance(data, (str, os.PathLike))
+    rows = open_held_out(os.fspath(data), form.columns) if named else None
+    return None if rows is None else PromptSet(rows, form, rows.source)

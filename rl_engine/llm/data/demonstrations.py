@@ -1,0 +1,158 @@
+"""From rows that hold their own completions to samples, for SFT and DPO."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from rl_engine.errors import UserError
+from rl_engine.llm.data.dataset import PromptSet
+from rl_engine.llm.data.prompts import Codec, located
+from rl_engine.llm.method_configs import DPOConfig, SFTConfig
+from rl_engine.llm.samples import Sample, Segment
+
+# The keys with which OpenAI's, Axolotl's and ms-swift's data keep a message from being trained on.
+_WEIGHT_KEYS = ("weight", "train", "training", "loss")
+
+
+class _Marked(NamedTuple):
+    ids: list[int]
+    trained: list[bool]
+
+
+class Demonstrations:
+    """Stands in for a `Codec` in a stream. A pair gives its chosen, then its rejected.
+
+    Text is tokenised whole, as it would be in pre-training, so a token that spans the end of the
+    prompt is trained on. No sampler made these tokens, and their log-probs are NaN.
+    """
+
+    def __init__(self, codec: Codec, config: SFTConfig | DPOConfig, *, pairs: bool) -> None:
+        self._codec, self._pairs, self._most_prompt = codec, pairs, config.max_prompt_tokens
+        limits = [(config.max_tokens, "max_tokens"), (codec.context, "the model's context")]
+        self._limit = min(((n, cause) for n, cause in limits if n), default=None)
+        self._template = codec.template
+        self._stops = frozenset(self._template.stop_ids())
+
+    def encode(self, data: PromptSet, index: int) -> list[Sample] | None:
+        """None for a row that is too long, if the user chose to skip such rows."""
+        row, where = data[index], data.where(index)
+        with located(where):
+            sequences = self._sequences(row)
+        for ids, trained in sequences:
+            trained[0] = False  # Nothing predicts it.
+            if not any(trained):
+                raise UserError(f"{where}: there is no token to train on")
+            self._codec.check_ids(ids, where)
+            if problem := self._excess(len(ids), trained.index(True)):
+                self._codec.too_long(where, problem)
+                return None
+        return _samples(sequences)
+
+    def encode_all(self, data: PromptSet, indices: Iterable[int]) -> list[list[Sample]]:
+        return [samples for index in indices if (samples := self.encode(data, index))]
+
+    def _excess(self, tokens: int, prompt: int) -> str | None:
+        if self._limit and tokens > self._limit[0]:
+            limit, cause = self._limit
+            return f"the row is too long, {tokens} tokens where {cause} allows {limit}"
+        if (limit := self._most_prompt or prompt) < prompt:
+            return f"the prompt is too long, {prompt} tokens where max_prompt_tokens allows {limit}"
+        return None
+
+    def _sequences(self, row: dict[str, Any]) -> list[_Marked]:
+        if self._pairs:
+            sides = [self._mark(row, row["prompt"], row[side]) for side in ("chosen", "rejected")]
+            if any(len(side) != 1 for side in sides):
+                raise UserError(
+                    "the chat template rewrites earlier turns, so chosen and rejected must each "
+                    "be one assistant's message"
+                )
+            sequences = [side[0] for side in sides]
+            if isinstance(row["prompt"], str):
+                _start_together(sequences)
+            return sequences
+        if row.get("completion") is not None:
+            return self._mark(row, row["prompt"], row["completion"])
+        whole = row.get("messages") or row["text"]
+        return self._mark(row, whole[:0], whole)
+
+    def _mark(self, row: dict[str, Any], prompt: Any, completion: Any) -> list[_Marked]:
+        if isinstance(completion, str):
+            return [self._mark_text(prompt, completion)]
+        messages = [*prompt, *completion]
+        sequences: list[_Marked] = []
+        # A turn is trained in the context that it would be sampled in. With most templates that is
+        # a prefix of the whole chat; one that rewrites earlier turns needs a sequence for each.
+        for i in reversed(range(len(prompt), len(messages))):
+            if not _is_trained(messages[i]):
+                continue
+            if i == 0:
+                raise UserError("the chat begins with the assistant, so nothing prompts it")
+            ids, begin = self._template.answer(messages[: i + 1], row)
+            ended = not self._stops.isdisjoint(ids[begin:])
+            home = next((s for s in sequences if s.ids[: len(ids)] == ids), None)
+            if home is None:
+                ids = ids if ended else self._with_eos(ids)
+                sequences.append(home := _Marked(ids, [False] * len(ids)))
+            # GLM's template ends a turn only with the marker that opens the next.
+            end = len(ids) + (0 if ended else self._template.end_length(home.ids, len(ids)))
+            home.trained[begin:end] = [True] * (end - begin)
+        if not sequences:
+            raise UserError("there is no assistant's message to train on")
+        return sequences
+
+    def _mark_text(self, prompt: str, completion: str) -> _Marked:
+        template, text = self._template, prompt + completion
+        if prompt:
+            self._codec.note_plain_text(prompt)
+        before, ids = template.encode_text(prompt), template.encode_text(text)
+        # A template may follow the end of a turn with a line break.
+        last = (template.encode(text.rstrip()) if text[-1:].isspace() else ids)[-1:]
+        if self._stops.isdisjoint(last):
+            ids = self._with_eos(ids)
+        begin = min(_common_length(before, ids), len(ids) - 1)
+        return _Marked(ids, [i >= begin for i in range(len(ids))])
+
+    def _with_eos(self, ids: list[int]) -> list[int]:
+        """Without an end, the model would never learn to stop."""
+        eos = self._codec.tokenizer.eos_token_id
+        return ids if eos is None else [*ids, eos]
+
+
+def _is_trained(message: dict[str, Any]) -> bool:
+    if message["role"] != "assistant":
+        return False
+    marks = {key: message[key] for key in _WEIGHT_KEYS if message.get(key) is not None}
+    for key, value in marks.items():
+        if value not in (0, 1):
+            raise UserError(f"a message's {key!r} must be 0 or 1; got {value!r:.60}")
+    return all(marks.values())
+
+
+def _start_together(sides: list[_Marked]) -> None:
+    """A token may span the prompt's end on one side alone. Both then start there, since two
+    log-probs compare only if they follow the same tokens."""
+    begins = [trained.index(True) if any(trained) else 0 for _, trained in sides]
+    for (_, trained), begin in zip(sides, begins, strict=True):
+        trained[min(begins) : begin] = [True] * (begin - min(begins))
+
+
+def _samples(sequences: list[_Marked]) -> list[Sample]:
+    """The sequences share the segment of their common opening, so that they are packed together."""
+    first = sequences[0].ids
+    shared = min(min(_common_length(first, ids), trained.index(True)) for ids, trained in sequences)
+    root, samples = Segment(first[:shared]) if shared else None, []
+    for ids, trained in sequences:
+        leaf: Any = root
+        pairs = zip(ids[shared:], trained[shared:], strict=True)
+        for chosen, run in itertools.groupby(pairs, lambda pair: pair[1]):
+            tokens = [token for token, _ in run]
+            leaf = Segment(tokens, leaf, [math.nan] * len(tokens) if chosen else None)
+        samples.append(Sample(leaf, "stop", 0))
+    return samples
+
+
+def _common_length(a: list[int], b: list[int]) -> int:
+    pairs = enumerate(zip(a, b, strict=False))
+    return next((i for i, (x, y) in pairs if x != y), min(len(a), len(b)))

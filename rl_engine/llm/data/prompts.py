@@ -1,0 +1,223 @@
+"""From rows of data to prompt tokens, and the order in which a run takes them."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from rl_engine.errors import UserError
+from rl_engine.llm.config import LoopConfig
+from rl_engine.llm.data.chat_template.replies import Reply
+from rl_engine.llm.data.chat_template.template import ChatTemplate
+from rl_engine.llm.data.dataset import PromptSet
+from rl_engine.llm.samples import Sample, Segment
+from rl_engine.runs import printable
+from rl_engine.runs.seeds import derive_seed
+
+_log = logging.getLogger(__name__)
+# Rows tokenised before the model loads. The rest are checked when their turn comes, so that a large
+# file starts as quickly as a small one.
+_CHECKED_AHEAD = 2000
+
+
+@dataclass(frozen=True)
+class Prompt:
+    row: dict[str, Any]
+    text: str
+    """As the model sees it, chat template included."""
+    segment: Segment
+
+
+class Codec:
+    """Turns rows into prompts that fit the model, and sampled ids into text.
+
+    Attributes:
+        template: the chat template, with the run's variables and tools.
+        context: the longest sequence that the model declares, if it declares one.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        model_config: Any,
+        config: LoopConfig,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        """`tools` are JSON schemas, for the chat template."""
+        if getattr(model_config, "is_encoder_decoder", False):
+            raise UserError(
+                f"this {model_config.model_type} model has an encoder and a decoder. It must be a "
+                "causal language model"
+            )
+        self.tokenizer = tokenizer
+        self.template = ChatTemplate(tokenizer, config._template_variables, tools)
+        self._calls_unchecked, self._note_due = bool(tools), bool(self.template.renderer.source)
+        self._stop_strings = getattr(config, "stop_strings", ())
+        self._skip = config.long_prompts == "skip"
+        self._reported: set[str] = set()
+        self._last_id = max(tokenizer.get_vocab().values())
+        text_config = model_config.get_text_config()
+        self._embedded = text_config.vocab_size
+        self.context = context_of(text_config)
+
+        limits = []
+        if config.max_prompt_tokens is not None:
+            limits.append((config.max_prompt_tokens, "max_prompt_tokens"))
+        if context := self.context:
+            reserved = getattr(config, "max_new_tokens", 0)
+            if reserved >= context:
+                raise UserError(
+                    f"max_new_tokens is {reserved}, which leaves no room for a "
+                    f"prompt in the model's context of {context} tokens"
+                )
+            cause = f"the model's context of {context}" + " less max_new_tokens" * bool(reserved)
+            limits.append((context - reserved, cause))
+        self._limit = min(limits, default=None)
+
+    def encode(self, data: PromptSet, index: int) -> Prompt | None:
+        """The prompt of a row, or None if it is too long and the user chose to skip such rows."""
+        row, where = data[index], data.where(index)
+        with located(where):
+            text, ids = self._tokenize(row)
+        if not ids:
+            raise UserError(f"{where}: the prompt has no tokens")
+        self.check_ids(ids, where)
+        if self._limit is None or len(ids) <= self._limit[0]:
+            return Prompt(row, text, Segment(ids))
+        limit, cause = self._limit
+        problem = f"the prompt is too long, {len(ids)} tokens where {cause} allows {limit}"
+        self.too_long(where, problem)
+        return None
+
+    def encode_all(self, data: PromptSet, indices: Iterable[int]) -> list[Prompt]:
+        return [prompt for index in indices if (prompt := self.encode(data, index))]
+
+    def decode(self, ids: list[int], special: bool = False) -> str:
+        """An embedding may have spare rows. Their ids can be sampled, and have no text."""
+        known = [token for token in ids if token <= self._last_id]
+        return self.tokenizer.decode(known, skip_special_tokens=not special)
+
+    def completion(self, sample: Sample, prompt: Prompt) -> str:
+        """All that follows the prompt, as text. It has special tokens only if it needs them."""
+        ids = sample.completion_ids
+        if not self.keeps_markup(prompt):
+            return self.decode(ids)
+        ended = sample.finish_reason == "stop" and not self.decode(ids[-1:])
+        return self.decode(ids[:-1] if ended else ids, special=True)
+
+    def keeps_markup(self, prompt: Prompt) -> bool:
+        """Whether special tokens may be all that parts the reasoning from the answer after it."""
+        is_text = isinstance(prompt.row["prompt"], str)
+        template = self.template
+        return template.has_special_markup and (not is_text or template.is_formatted(prompt.text))
+
+    def read(self, sample: Sample, prompt: Prompt) -> Reply:
+        """What the model said in the last turn of a sample that may have several."""
+        template, given = self.template, sample.segments[-2]
+        before = self.decode(given.ids, special=True) if given.parent else prompt.text
+        if isinstance(prompt.row["prompt"], str) and not template.is_formatted(before):
+            before = template.reader.turn_so_far(before)
+        text = self.decode(sample.leaf.ids, special=template.reads_special)
+        return template.read(text, before, cut=self.is_cut(sample, text))
+
+    def is_cut(self, sample: Sample, text: str) -> bool:
+        """Whether the length limit or a user's stop string ended the turn whose text is given."""
+        return sample.finish_reason == "length" or any(s in text for s in self._stop_strings)
+
+    def note_plain_text(self, prompt: str) -> None:
+        """Say once that a model with a chat template is being given text without it."""
+        if self._note_due and not self.template.is_formatted(prompt):
+            self._note_due = False
+            _log.warning(
+                "the prompts are plain text, so the model's chat template is not applied. An "
+                "instruct model needs it, or it may answer with nothing: pass --chat (chat=True)"
+            )
+
+    def check_ids(self, ids: Sequence[int], where: str) -> None:
+        if ids and max(ids) >= self._embedded:
+            raise UserError(
+                f"{where}: the tokenizer gives id {max(ids)}, but the model has only "
+                f"{self._embedded} embeddings. Is it this model's tokenizer?"
+            )
+
+    def too_long(self, where: str, problem: str) -> None:
+        """Raise, or warn once for each row if the user chose to skip such rows."""
+        problem = f"{where}: {problem}"
+        if not self._skip:
+            raise UserError(f"{problem}. Shorten it, or skip such rows with --long-prompts skip")
+        if where not in self._reported:
+            self._reported.add(where)
+            _log.warning("%s; skipped", printable(problem))
+
+    def _tokenize(self, row: Mapping[str, Any]) -> tuple[str, list[int]]:
+        prompt = row["prompt"]
+        if isinstance(prompt, str):
+            self.note_plain_text(prompt)
+            return prompt, self.template.encode_text(prompt)
+        text = self.template.prompt(prompt, row)
+        if self._calls_unchecked:
+            self.template.check_calls()
+            self._calls_unchecked = False
+        return text, self.template.encode(text)
+
+
+class PromptStream:
+    """Passes over the data without end. Its whole state is `position`, the rows taken so far."""
+
+    def __init__(self, data: PromptSet, codec: Codec, config: LoopConfig) -> None:
+        self.position = 0
+        self._data, self._codec, self._config = data, codec, config
+        self._order: tuple[int, list[int]] | None = None
+        ahead = range(min(len(data), _CHECKED_AHEAD))
+        if not codec.encode_all(data, map(self._row, ahead)):
+            self.take(1)
+            self.position = 0
+
+    @property
+    def epoch(self) -> float:
+        return self.position / len(self._data)
+
+    def take(self, count: int) -> list[Prompt]:
+        prompts: list[Prompt] = []
+        skipped = set()
+        while len(prompts) < count:
+            index = self._row(self.position)
+            if prompt := self._codec.encode(self._data, index):
+                prompts.append(prompt)
+            else:
+                skipped.add(index)
+            if len(skipped) == len(self._data):
+                raise UserError("every prompt is too long, so there is nothing to train on")
+            self.position += 1
+        return prompts
+
+    def _row(self, position: int) -> int:
+        epoch, place = divmod(position, len(self._data))
+        if not self._config.shuffle:
+            return place
+        if self._order is None or self._order[0] != epoch:
+            generator = torch.Generator().manual_seed(
+                derive_seed(self._config.seed, "order", epoch)
+            )
+            self._order = epoch, torch.randperm(len(self._data), generator=generator).tolist()
+        return self._order[1][place]
+
+
+def context_of(text_config: Any) -> int | None:
+    """The longest sequence that the model declares; recurrent and some ALiBi models have none."""
+    for name in ("max_position_embeddings", "max_seq_len", "max_target_positions"):
+        if isinstance(length := getattr(text_config, name, None), int) and length > 0:
+            return length
+    return None
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    """Begin the message of a `UserError` with the place in the data that caused it."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from error

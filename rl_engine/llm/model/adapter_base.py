@@ -1,0 +1,115 @@
+"""The base under an adapter: the record of which it is, finding it, and keeping it in a run."""
+
+import json
+import os
+import shutil
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rl_engine.errors import UserError
+from rl_engine.llm.model import checkpoint_files, lora
+from rl_engine.runs import _disk, read_checkpoint, read_config
+from rl_engine.runs.published import KEPT_BASE, LATEST
+
+_RECORD = "adapter_base.json"
+# peft's ways to start an adapter that change the base, and do so again on every load.
+_REWRITING_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
+
+
+@dataclass(frozen=True)
+class Record:
+    """What an adapter's folder says about its base, beyond the name that peft stores."""
+
+    checksum: str
+    relative_path: str | None = None
+    trained_weights: list[str] = field(default_factory=list)
+    """The base's weights that were trained. The adapter holds them, and the checksum skips them."""
+
+
+def write_record(model: Any, folder: Path) -> None:
+    base = model.active_peft_config.base_model_name_or_path
+    relative = None
+    if base and Path(base).is_dir():
+        with suppress(ValueError):  # on another drive
+            relative = Path(os.path.relpath(base, folder.resolve())).as_posix()
+    record = Record(lora.checksum(lora.state(model)), relative, [*lora.trained_base_weights(model)])
+    (folder / _RECORD).write_text(json.dumps(asdict(record), indent=2) + "\n")
+
+
+def read_record(adapter: str) -> Record | None:
+    """None for an adapter that something else saved."""
+    if file := checkpoint_files.find(adapter, _RECORD):
+        return Record(**json.loads(file.read_bytes()))
+    # A run's checkpoint has the checksum too, and in format 1 nothing else does.
+    folder = Path(adapter)
+    if folder.name == LATEST and _is_run(folder.parent):
+        with suppress(UserError):
+            checkpoint = read_checkpoint(folder.parent, only="model")
+            if checkpoint and lora.BASE_CHECKSUM in (state := checkpoint[1]["model"]):
+                return Record(lora.checksum(state), f"../{KEPT_BASE}", [*state])
+    return None
+
+
+def folder_beside(adapter: str, record: Record | None) -> str | None:
+    """The folder in which the base is, if it has moved together with the adapter."""
+    if record is None or record.relative_path is None or not Path(adapter).is_dir():
+        return None
+    folder = Path(adapter, record.relative_path).resolve()
+    return str(folder) if (folder / "config.json").is_file() else None
+
+
+def fits(model: Any, record: Record) -> bool:
+    """Whether a loaded adapter is on the base that the record describes."""
+    lora.train_base_weights(model, record.trained_weights)
+    return lora.checksum(lora.state(model)) == record.checksum
+
+
+def keep(model: Any, tokenizer: Any, run: Path, *, just_read: bool) -> None:
+    """Put the base into the run's folder, unless it lies outside every run with the same weights.
+
+    A run replaces its `model/` whenever it goes on. A model that was not `just_read` from its
+    files may have been changed in memory, or have no files.
+    """
+    base = checkpoint_files.without_adapters(model.get_base_model())
+    source, kept = base.name_or_path, run.resolve() / KEPT_BASE
+    folder = Path(source).resolve() if source and Path(source).is_dir() else None
+    if just_read and folder == kept:
+        return
+    in_a_run = folder is not None and any(map(_is_run, folder.parents))
+    deleted = folder is None and Path(source).is_absolute()
+    if not (in_a_run or deleted) and (just_read or checkpoint_files.holds(source, base)):
+        return
+    if not (kept.is_dir() and checkpoint_files.holds(str(kept), base)):
+        with _disk.replace_folder(kept) as new:
+            if folder is not None and in_a_run:
+                with suppress(FileNotFoundError):  # The other run is replacing it just now.
+                    _link_files(folder, new)
+            if not ((new / "config.json").is_file() and checkpoint_files.holds(str(new), base)):
+                for file in new.iterdir():
+                    file.unlink()
+                checkpoint_files.write(base, new)
+                tokenizer.save_pretrained(new)
+    for settings in model.peft_config.values():
+        settings.base_model_name_or_path, settings.revision = str(kept), None
+        if str(getattr(settings, "init_lora_weights", "")).lower().startswith(_REWRITING_STARTS):
+            settings.init_lora_weights = True  # The kept base has been rewritten already.
+
+
+def _link_files(source: Path, target: Path) -> None:
+    """Only weights are linked, since an editor would change a small file under both names."""
+    for file in filter(Path.is_file, source.iterdir()):
+        if file.suffix == ".safetensors":
+            with suppress(OSError):
+                os.link(file.resolve(), target / file.name)
+                continue
+        shutil.copyfile(file, target / file.name)
+
+
+def _is_run(folder: Path) -> bool:
+    try:
+        read_config(folder)
+    except UserError:
+        return False
+    return True

@@ -1,0 +1,174 @@
+"""The files of a transformers checkpoint, and what they hold that a loaded model does not."""
+
+import copy
+import json
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file
+from torch import Tensor
+from transformers import core_model_loading as conversion
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+from rl_engine.llm.model import multimodal
+
+_TEMPLATE_FILES = ("chat_template.json", "processor_config.json")
+_PROCESSOR_FILES = (
+    *_TEMPLATE_FILES,
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+)
+
+
+@dataclass(frozen=True)
+class Carried:
+    """What goes unchanged from a checkpoint into every model that is saved from it.
+
+    It is held in memory, since the checkpoint may be gone by the end of the run.
+    """
+
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    """Those that transformers has no layer for, such as a multi-token prediction head."""
+    files: dict[str, bytes] = field(default_factory=dict)
+    """The processor's settings."""
+
+    def __deepcopy__(self, memo: Any) -> "Carried":
+        return self
+
+
+def find(name: str, file: str, *, download: bool = True) -> Path | None:
+    """A file of a folder or of a model on the hub, if it has one."""
+    if Path(name).is_dir():
+        return Path(name, file) if Path(name, file).is_file() else None
+    try:
+        found = transformers.utils.cached_file(
+            name, file, local_files_only=not download, _raise_exceptions_for_missing_entries=False
+        )
+    except (OSError, ValueError):
+        if download:
+            raise
+        return None
+    return Path(found) if found else None
+
+
+def processor_template(name: str) -> str | None:
+    """The chat template in the files that only a processor reads."""
+    for file in _TEMPLATE_FILES:
+        if (path := find(name, file)) and (
+            template := json.loads(path.read_bytes()).get("chat_template")
+        ):
+            return template
+    return None
+
+
+def carried(model: Any) -> Carried:
+    """What `read_carried` found for a model, or for an adapter's base."""
+    return getattr(model, "_rl_engine_carried", Carried())
+
+
+def read_carried(model: Any, *, download: bool) -> None:
+    """Read what `from_pretrained` left behind in the checkpoint that `model` came from."""
+    name = model.name_or_path
+    pretrained = name and hasattr(model, "_weight_conversions")
+    if not pretrained or hasattr(model, "_rl_engine_carried"):
+        return
+    if (config := find(name, "config.json", download=False)) is None:
+        return
+    # Another class, such as the language model alone, has left the rest behind on purpose.
+    own = type(model).__name__
+    if own not in (json.loads(config.read_bytes()).get("architectures") or [own]):
+        return
+    wanted = _PROCESSOR_FILES if multimodal.is_multimodal(model.config) else ()
+    paths = {file: find(name, file, download=download) for file in wanted}
+    files = {file: path.read_bytes() for file, path in paths.items() if path}
+    model._rl_engine_carried = Carried(
+        _dropped_weights(without_adapters(model), _stored_weights(name)), files
+    )
+
+
+def holds(name: str, model: Any) -> bool:
+    """Whether the checkpoint `name` has exactly the frozen weights of `model`."""
+    if not (stored := _stored_weights(name) if name else {}):
+        return False
+    state = {k: x for k, x in model.state_dict(keep_vars=True).items() if not x.requires_grad}
+    uses = Counter(tensor.data_ptr() for tensor in state.values())
+    # Undoing a conversion copies the weights, so it is done for one layer at a time.
+    for _, layer in groupby(state.items(), lambda item: re.findall(r"\.\d+\.", item[0])[:1]):
+        for key, ours in conversion.revert_weight_conversion(model, dict(layer)).items():
+            theirs = stored.get(key, stored.get(key.removeprefix(f"{model.base_model_prefix}.")))
+            if theirs is None:
+                if uses[ours.data_ptr()] < 2:  # Tied weights are stored under one name.
+                    return False
+            elif not torch.equal(theirs.to(ours.dtype), ours.cpu()):
+                return False
+    return True
+
+
+def write(model: Any, folder: Path) -> None:
+    """Write the model's config and weights, and all that it carries."""
+    weights, dropped = model.state_dict(), carried(model).weights
+    if dropped:  # They still have the names in the files, so only the others are converted back.
+        weights = remove_tied_weights_from_state_dict(weights, model)
+        weights = dropped | conversion.revert_weight_conversion(model, weights)
+    # transformers loads generation defaults that it then refuses to save, such as a temperature
+    # without do_sample. They are the model's own, so they are written as they came.
+    plain = copy.copy(model)
+    plain.generation_config = transformers.GenerationConfig()
+    plain.save_pretrained(folder, state_dict=weights, save_original_format=not dropped)
+    if (defaults := vars(model).get("generation_config")) is not None:
+        defaults.to_json_file(folder / "generation_config.json")
+    write_processor(model, folder)
+
+
+def write_processor(model: Any, folder: Path) -> None:
+    for file, content in carried(model).files.items():
+        (folder / file).write_bytes(content)
+
+
+def _stored_weights(name: str) -> dict[str, Tensor]:
+    """The tensors of a checkpoint that is on this machine, mapped from its safetensors files."""
+    files = [find(name, "model.safetensors", download=False)]
+    if not files[0] and (index := find(name, "model.safetensors.index.json", download=False)):
+        shards = set(json.loads(index.read_bytes())["weight_map"].values())
+        files = [find(name, shard, download=False) for shard in sorted(shards)]
+    return {key: x for file in files if file for key, x in load_file(file).items()}
+
+
+def _dropped_weights(model: Any, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies of the stored tensors whose names lead to no module of the model."""
+    rules = model._weight_conversions
+    rules = get_model_conversion_mapping(model) if rules is None else rules
+    renamings = [rule for rule in rules if isinstance(rule, conversion.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, conversion.WeightConverter)]
+    own, prefix = model.state_dict(), model.base_model_prefix
+
+    def is_loaded(key: str) -> bool:
+        return any(
+            conversion.rename_source_key(key, *applied, prefix, own)[0] in own
+            for applied in ((renamings, converters), ([], []))
+        )
+
+    return {key: tensor.clone() for key, tensor in stored.items() if not is_loaded(key)}
+
+
+def without_adapters(module: Any) -> Any:
+    """The module as it was before peft wrapped its layers. It shares the original's weights."""
+    for wrapped in ("original_module", "base_layer"):
+        if hasattr(module, wrapped):
+            return without_adapters(getattr(module, wrapped))
+    plain = object.__new__(type(module))  # copy.copy would call the constructor under FSDP
+    vars(plain).update(vars(module))
+    if vars(plain).pop("_hf_peft_config_loaded", False):
+        plain._weight_conversions = None  # transformers has replaced them with the adapter's
+    children = module._modules.items()
+    plain._modules = {name: None if x is None else without_adapters(x) for name, x in children}
+    return plain

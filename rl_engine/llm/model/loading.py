@@ -1,0 +1,376 @@
+"""Read a model and its tokenizer from a name, a folder or memory, and write them back."""
+
+import copy
+import json
+import os
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from rl_engine.errors import UserError
+from rl_engine.llm.config import LoopConfig
+from rl_engine.llm.data.chat_template.template import ChatTemplate
+from rl_engine.llm.model import adapter_base, checkpoint_files, head, lora, multimodal
+from rl_engine.llm.parallel import sharding
+from rl_engine.runs import _disk, published, read_checkpoint
+
+_FINDING_A_BASE = (
+    "Set base_model_name_or_path in its adapter_config.json, or pass a loaded PeftModel"
+)
+
+
+class _Base(NamedTuple):
+    """Where a model's own files are, the keywords to read them with, and what errors call it."""
+
+    name: str
+    options: dict[str, Any]
+    what: str
+
+
+class _Origin(NamedTuple):
+    """How `load_model` came by a model."""
+
+    just_read: bool
+    had_adapter: bool
+
+
+def location(source: Any) -> str | None:
+    """The absolute path or the hub name of a model; None for one that is already loaded."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    name, path = os.fspath(source), Path(source).expanduser()
+    if path.is_dir():
+        return str(path.resolve())
+    if path.exists():
+        raise UserError(f"model {name} is a file; give the folder that holds its config.json")
+    if isinstance(source, os.PathLike) or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise UserError(f"there is no model folder {name}")
+    return name
+
+
+def load_config(model: Any) -> Any:
+    """The model's config, without reading its weights."""
+    if (name := location(model)) is None:
+        if not isinstance(model, torch.nn.Module) or not hasattr(model, "save_pretrained"):
+            raise UserError(
+                f"model must be a name, a folder or a loaded model, got {type(model).__name__}"
+            )
+        config = model.config
+    elif Path(name, "metrics.jsonl").is_file() and Path(name, "model").is_dir():
+        raise UserError(f"{model} is a run's folder; its model is {Path(model, 'model')}")
+    else:
+        base, options, what = _bases(name, _adapter_settings(name))[0]
+        with _loading(what):
+            config = transformers.AutoConfig.from_pretrained(base, **options)
+    return config
+
+
+def load_tokenizer(tokenizer: Any, model: Any) -> Any:
+    """The tokenizer given, or else the one stored with the model, or with an adapter's base."""
+    if tokenizer is None:
+        tokenizer = model if location(model) else model.config.name_or_path
+        if not tokenizer:
+            raise UserError("this model was made in memory, so pass its tokenizer as tokenizer=")
+    if (name := location(tokenizer)) is None:
+        if not hasattr(tokenizer, "get_vocab"):
+            raise UserError(
+                f"tokenizer must be a name, a folder or a tokenizer, got {type(tokenizer).__name__}"
+            )
+        return _with_processor_template(tokenizer, getattr(tokenizer, "name_or_path", ""))
+    adapter = _adapter_settings(name)
+    if adapter is not None and _file_of(name, "tokenizer_config.json"):
+        adapter = None
+    name, options, _ = _bases(name, adapter)[0]
+    with _loading(f"the tokenizer of {name}"):
+        # Where mistral-common is installed, its tokenizer would be chosen, which has no template.
+        loaded = transformers.AutoTokenizer.from_pretrained(name, mistral_format=False, **options)
+    # With no tokenizer files, transformers may return one that has only its special tokens.
+    if len(loaded) <= len(loaded.all_special_ids) + 1:
+        raise UserError(f"{name} holds no tokenizer; save one there with save_pretrained")
+    return _with_processor_template(loaded, name)
+
+
+def load_model(
+    model: Any,
+    device: torch.device,
+    config: LoopConfig | None = None,
+    saved: Mapping[str, torch.Tensor] | None = None,
+    *,
+    needs_head: bool = True,
+) -> Any:
+    """The model with fp32 weights, where small updates survive. A loaded one changes in place.
+
+    An adapter comes on its base. Any other model gets the new adapter that `config` may ask for,
+    on the same layers as the one in `saved`, if that is a checkpoint's. Towers for images and
+    sound are frozen.
+    """
+    if config is not None and config.lora_rank is not None:
+        lora.check_installed()
+    if (name := location(model)) is not None:
+        model = _read_model(name, config, needs_head)
+    if getattr(model, "is_quantized", False):
+        raise UserError("a quantised model cannot be trained; load its unquantised weights")
+    inner = model.get_base_model() if lora.has_adapter(model) else model
+    if type(inner).forward is torch.nn.Module.forward:
+        raise UserError(
+            f"{type(inner).__name__} is a chain of models with no forward pass of its own. Load "
+            "the part that writes text, and pass that"
+        )
+    if name is not None or config is not None:  # or else it is only to be run
+        with _loading(f"the other files of {inner.name_or_path}"):
+            checkpoint_files.read_carried(inner, download=name is not None)
+        had_adapter = bool(getattr(model, "peft_config", None))
+        inner._rl_engine_origin = _Origin(name is not None, had_adapter)
+    if "flash" in (model.config._attn_implementation or ""):
+        model.set_attn_implementation("sdpa")  # the probes run in fp32, which flash attention lacks
+    if getattr(model.config, "rescale_every", 0):
+        model.config.rescale_every = 0  # or RWKV rewrites its weights whenever dropout is off
+    model = lora.adapted(model.float(), config, saved)
+    multimodal.freeze_encoders(inner)
+    return model.to(device)
+
+
+def saved_adapter(run: Path, config: LoopConfig, part: str = "model") -> Any:
+    """A part of the run's newest checkpoint, if `config` asks for a new adapter. Else None."""
+    checkpoint = None if config.lora_rank is None else read_checkpoint(run, only=part)
+    return checkpoint and checkpoint[1][part]
+
+
+def keep_base(model: Any, tokenizer: Any, run: Path) -> None:
+    """Put into the run's folder what an adapter's run needs and might not find again.
+
+    That is the adapter that it began with, and a base that lies in another run or only in memory.
+    """
+    if not lora.has_adapter(model):
+        return
+    origin: _Origin = model._rl_engine_origin
+    with _no_progress_bars():
+        adapter_base.keep(model, tokenizer, run, just_read=origin.just_read)
+    if origin.had_adapter and not (initial := run / published.INITIAL_ADAPTER).exists():
+        with _disk.replace_folder(initial) as folder:
+            save_model(model, tokenizer, folder)
+
+
+def trained_state(model: Any) -> dict[str, torch.Tensor]:
+    """What a checkpoint holds of the model: with an adapter, not the base."""
+    return lora.state(model) if lora.has_adapter(model) else model.state_dict()
+
+
+def load_weights(model: Any, state: Mapping[str, torch.Tensor]) -> None:
+    """Copy a checkpoint's weights into the model, or say how the two differ."""
+    own = trained_state(model)
+    if (lora.BASE_CHECKSUM in state) != (lora.BASE_CHECKSUM in own):
+        kinds = ["a whole model", "a LoRA adapter"]
+        there, here = kinds[::-1] if lora.BASE_CHECKSUM in state else kinds
+        raise UserError(f"the checkpoint is of {there}, but what is trained here is {here}")
+    ours = {name: tuple(tensor.shape) for name, tensor in own.items()}
+    theirs = {name: tuple(tensor.shape) for name, tensor in state.items()}
+    for name in sorted(ours.keys() | theirs.keys()):
+        if ours.get(name) != theirs.get(name):
+            raise UserError(
+                f"the checkpoint is of another model: {name} is {theirs.get(name, 'absent')} "
+                f"there and {ours.get(name, 'absent')} here"
+            )
+    state = {name: sharding.sharded_like(own[name], tensor) for name, tensor in state.items()}
+    if not lora.has_adapter(model):
+        model.load_state_dict(state)
+        return
+    if not torch.equal(own.pop(lora.BASE_CHECKSUM), state[lora.BASE_CHECKSUM].cpu()):
+        raise UserError(
+            "the checkpoint's adapter was trained on another base: the weights of "
+            f"{model.config.name_or_path or 'this model'} are not those that the run began with"
+        )
+    for name, weight in own.items():
+        weight.copy_(state[name])
+
+
+def save_model(model: Any, tokenizer: Any, folder: Path) -> None:
+    """Write a folder that transformers, or peft for an adapter, loads as it is."""
+    if lora.has_adapter(model):
+        lora.save(model, folder)
+        adapter_base.write_record(model, folder)
+        checkpoint_files.write_processor(model, folder)
+    else:
+        with _no_progress_bars():
+            checkpoint_files.write(model, folder)
+    tokenizer.save_pretrained(folder)
+    ChatTemplate(tokenizer).save_generation_config(model, folder)
+
+
+def standalone(model: Any) -> Any:
+    """A model that needs no peft, and was seen to give the same logits. This uses up `model`."""
+    if not lora.has_adapter(model):
+        return model
+    ids = torch.arange(8, device=model.device)[None] * 7 % model.config.get_text_config().vocab_size
+    with torch.no_grad():
+        expected = model.eval()(input_ids=ids, use_cache=False).logits
+        model = lora.merged(model)
+        if not head.agree(model(input_ids=ids, use_cache=False).logits, expected):
+            raise UserError("merging this adapter changes the model's logits, so use it with peft")
+    return model
+
+
+def pick_device(name: str, model: Any) -> torch.device:
+    """For `auto`: the GPU that a loaded model is on, else any GPU, else the CPU."""
+    if name == "auto":
+        if location(model) is None and model.device.type == "cuda":
+            return model.device
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        probe = torch.zeros(1, device=name)
+        probe.item()  # which the meta device cannot do
+        return probe.device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = _first_line(error).removesuffix(".")
+        raise UserError(
+            f"cannot use device {name!r}: {cause}. Choose another with --device"
+        ) from error
+
+
+def _read_model(name: str, config: LoopConfig | None, needs_head: bool) -> Any:
+    """A whole model, or an adapter on the first of its possible bases that fits its checksum."""
+    if (adapter := _adapter_settings(name)) is None:
+        return _read_whole(_bases(name, None)[0], needs_head)
+    if config is not None:
+        lora.check_same(adapter, config)
+    *others, last = _bases(name, adapter)
+    for base in others:
+        with suppress(UserError):
+            return _read_adapter(name, base, needs_head)
+    return _read_adapter(name, last, needs_head)
+
+
+def _read_whole(base: _Base, needs_head: bool, adapted: Collection[str] = ()) -> Any:
+    name, options, what = base
+    with _loading(what):
+        kind = multimodal.auto_class(
+            transformers.AutoConfig.from_pretrained(name, **options), adapted
+        )
+        model, report = kind.from_pretrained(
+            name, dtype=torch.float32, output_loading_info=True, **options
+        )
+    needed = {key for key, _ in model.named_parameters()}
+    if not needs_head and (layer := model.get_output_embeddings()) is not None:
+        own = set(layer.parameters()) - set(model.get_input_embeddings().parameters())
+        needed = {key for key, parameter in model.named_parameters() if parameter not in own}
+    if missing := sorted(needed.intersection(report["missing_keys"])):
+        more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+        raise UserError(
+            f"the files of {what} lack {missing[0]}{more}, which would be drawn at random. If that "
+            "is meant, load the model yourself and pass the object"
+        )
+    return model
+
+
+def _read_adapter(name: str, base: _Base, needs_head: bool) -> Any:
+    import peft
+
+    with _loading(f"the adapter {name}"):
+        adapted = list(load_file(str(checkpoint_files.find(name, "adapter_model.safetensors"))))
+    model = _read_whole(base, needs_head, adapted)
+    with _loading(f"the adapter {name} onto {base.name}"), warnings.catch_warnings():
+        # peft would go on without those weights, as if they had never been trained.
+        warnings.filterwarnings("error", ".*Found (missing|unexpected) adapter keys")
+        warnings.filterwarnings("ignore", "Model has `tie_word_embeddings")
+        model = peft.PeftModel.from_pretrained(model, name, is_trainable=True, torch_device="cpu")
+        record = adapter_base.read_record(name)
+    if record is not None and not adapter_base.fits(lora.adapted(model, None), record):
+        raise UserError(
+            f"the adapter {name} was trained on another base: the weights of {base.name} are not "
+            f"those that it was saved with. {_FINDING_A_BASE}"
+        )
+    model.active_peft_config.base_model_name_or_path = base.name
+    return model
+
+
+def _with_processor_template(tokenizer: Any, name: str) -> Any:
+    """The tokenizer, or a copy with the chat template that only its processor's files hold."""
+    if getattr(tokenizer, "chat_template", None) or not name:
+        return tokenizer
+    with _loading(f"the chat template of {name}"):
+        if not Path(name).is_dir():  # The hub is asked only about models that have a processor.
+            config = checkpoint_files.find(name, "config.json", download=False)
+            settings = json.loads(config.read_bytes()) if config else {}
+            if not {"text_config", "vision_config", "audio_config"} & settings.keys():
+                return tokenizer
+        if (template := checkpoint_files.processor_template(name)) is not None:
+            tokenizer = copy.copy(tokenizer)
+            tokenizer.chat_template = template
+    return tokenizer
+
+
+def _adapter_settings(name: str) -> dict[str, Any] | None:
+    """What `adapter_config.json` holds, if `name` is an adapter."""
+    # With no network, each question about a file that is not in the cache takes a while to fail.
+    if not Path(name).is_dir() and _file_of(name, "config.json"):
+        return None
+    if (file := _file_of(name, "adapter_config.json")) is None:
+        return None
+    lora.check_installed()
+    with _loading(str(file)):
+        settings = dict(json.loads(file.read_bytes()))
+    if _file_of(name, "adapter_model.safetensors") is None:
+        raise UserError(f"the adapter {name} has no adapter_model.safetensors; no pickle is read")
+    return settings
+
+
+def _bases(name: str, adapter: dict[str, Any] | None) -> list[_Base]:
+    """The places that may hold the model's own files, the likeliest first."""
+    options = {"trust_remote_code": False}
+    if adapter is None:
+        return [_Base(name, options, f"model {name}")]
+    with _loading(f"what the adapter {name} records of its base"):
+        record = adapter_base.read_record(name)
+    beside = adapter_base.folder_beside(name, record)
+    places: dict[str, dict[str, Any]] = {beside: options} if beside else {}
+    if isinstance(base := adapter.get("base_model_name_or_path"), str) and base:
+        revision = {"revision": adapter["revision"]} if adapter.get("revision") else {}
+        try:
+            places.setdefault(str(location(base)), options | revision)
+        except UserError as error:
+            if not places:
+                raise UserError(
+                    f"the adapter {name} needs its base, but {error}. {_FINDING_A_BASE}"
+                ) from None
+    if not places:
+        raise UserError(f"the adapter {name} does not name its base model. {_FINDING_A_BASE}")
+    return [_Base(x, own, f"{x}, the base of the adapter {name}") for x, own in places.items()]
+
+
+def _file_of(name: str, file: str) -> Path | None:
+    with _loading(f"model {name}"):
+        return checkpoint_files.find(name, file)
+
+
+@contextmanager
+def _loading(what: str) -> Iterator[None]:
+    try:
+        with _no_progress_bars():
+            yield
+    except Exception as error:  # the hub client, JSON, safetensors and tokenizers each have theirs
+        raise UserError(f"cannot load {what}: {_first_line(error)}") from error
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    """Bars for reading and writing shards would tear the live display and litter piped logs."""
+    previous = transformers.utils.logging.set_tqdm_hook(
+        lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True})
+    )
+    try:
+        yield
+    finally:
+        transformers.utils.logging.set_tqdm_hook(previous)
+
+
+def _first_line(error: Exception) -> str:
+    first, _, rest = str(error).strip().partition("\n")
+    if first.endswith(":"):  # a heading, as over torch's list of weights that do not fit
+        first += " " + rest.strip().partition("\n")[0]
+    return first[:500] or type(error).__name__

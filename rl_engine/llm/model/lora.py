@@ -1,0 +1,236 @@
+"""LoRA adapters through peft, which is imported only for a run that has one."""
+
+import dataclasses
+import hashlib
+import re
+import sys
+import warnings
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from rl_engine.errors import UserError, require
+from rl_engine.llm.config import LoopConfig
+from rl_engine.llm.model import lora_targets, multimodal
+from rl_engine.llm.parallel import sharding
+
+BASE_CHECKSUM = "base_checksum"
+"""The one entry of an adapter's state that is not a weight."""
+
+
+def check_installed() -> None:
+    require("peft", "llm", "LoRA needs peft")
+
+
+def has_adapter(model: Any) -> bool:
+    peft = sys.modules.get("peft")
+    return peft is not None and isinstance(model, peft.PeftModel)
+
+
+def adapted(model: Any, config: LoopConfig | None, saved: Collection[str] | None = None) -> Any:
+    """The model with its own adapter made trainable, or else with any that `config` asks for.
+
+    `saved` names the weights of a checkpoint that the new adapter must be able to take.
+    """
+    if not has_adapter(model) and getattr(model, "peft_config", None):
+        model = _wrapped(model)
+    if has_adapter(model):
+        if config is not None:
+            check_same(model.active_peft_config.to_dict(), config)
+        _make_trainable(model)
+    elif config is not None and config.lora_rank is not None:
+        model = _with_new_adapter(model, config.lora_rank, config, saved)
+    # peft moves a parameter that it adapts directly to the end of its module in each pass. The
+    # base's checksum follows that order, so it must be the same before the first pass.
+    for module in reversed(list(model.modules())):
+        if hasattr(module, "base_layer") and hasattr(module, "parameter_name"):
+            own = module.get_base_layer()._parameters
+            own[module.parameter_name] = own.pop(module.parameter_name)
+    return model
+
+
+def check_same(adapter: dict[str, Any], config: LoopConfig) -> None:
+    """An existing adapter keeps its shape, so the settings may only repeat it."""
+    for name, key in (("lora_rank", "r"), ("lora_alpha", "lora_alpha")):
+        if getattr(config, name) not in (None, adapter.get(key)):
+            raise _other_adapter(name, getattr(config, name), adapter.get(key))
+    modules, parameters = adapter.get("target_modules") or (), adapter.get("target_parameters")
+    aliases = lora_targets.FUSED_NAMES if parameters else {}
+
+    def leaves(names: Iterable[str]) -> list[str]:
+        own = (lora_targets.leaf(name.removesuffix(".weight")) for name in names)
+        return sorted({aliases.get(name, name) for name in own})
+
+    theirs = leaves([*([modules] if isinstance(modules, str) else modules), *(parameters or ())])
+    if config.lora_targets and leaves(config.lora_targets) != theirs:
+        raise _other_adapter("lora_targets", list(config.lora_targets), theirs)
+
+
+def state(model: Any) -> dict[str, Tensor]:
+    """The adapter's weights, not copied, and a checksum in place of those of its base."""
+    active = model.active_adapters
+    others = model.peft_config.keys() - {*active}
+    weights, digest = {}, hashlib.sha256()
+    for name, parameter in model.named_parameters():
+        parts = name.split(".")
+        if parameter.requires_grad or not {*active}.isdisjoint(parts):
+            # A lone adapter is saved without its name, and so comes back as "default".
+            plain = name.replace(f".{active[0]}.", ".default.") if len(active) == 1 else name
+            weights[plain] = parameter.detach()
+        elif others.isdisjoint(parts):
+            # Integer sums wrap around alike on every device, and run at the speed of memory.
+            bits = torch.atleast_1d(sharding.full_tensor(parameter)).view(torch.int32)
+            digest.update(bits.sum(-1, dtype=torch.int32).cpu().numpy().tobytes())
+    return weights | {BASE_CHECKSUM: torch.tensor(list(digest.digest()), dtype=torch.uint8)}
+
+
+def checksum(state: Mapping[str, Tensor]) -> str:
+    """The base's checksum in an adapter's `state`, as text."""
+    return bytes(state[BASE_CHECKSUM].tolist()).hex()
+
+
+def trained_base_weights(model: Any) -> dict[str, Tensor]:
+    """The base's own weights that are trained along with the adapter, such as biases or norms."""
+    named = model.named_parameters()
+    return {name: p.detach() for name, p in named if p.requires_grad and _is_of_base(model, name)}
+
+
+def train_base_weights(model: Any, names: Collection[str]) -> None:
+    """Of the base's own weights, train these and no others."""
+    for name, parameter in model.named_parameters():
+        if _is_of_base(model, name):
+            parameter.requires_grad_(name in names)
+
+
+def save(model: Any, folder: Path) -> None:
+    """Write the active adapter, with the place of its base in a form that works from anywhere."""
+    active = model.active_adapters
+    for settings in map(model.peft_config.get, active):
+        if (base := settings.base_model_name_or_path) and Path(base).is_dir():
+            settings.base_model_name_or_path = str(Path(base).resolve())
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Setting `save_embedding_layers`|Could not find a config")
+        warnings.filterwarnings("ignore", "Unable to fetch remote file")
+        model.save_pretrained(folder, selected_adapters=active)
+    (folder / "README.md").unlink(missing_ok=True)  # a model card with nothing filled in
+    if len(active) == 1 and (named := folder / active[0]).is_dir():
+        for file in named.iterdir():
+            file.rename(folder / file.name)
+        named.rmdir()
+    # peft leaves these out, but loads them from its file like any others.
+    if trained := trained_base_weights(model):
+        for file in list(folder.rglob("adapter_model.safetensors")):
+            weights = load_file(file) | trained
+            own = {name: x.to("cpu", copy=True).contiguous() for name, x in weights.items()}
+            del weights  # which are mapped from the file
+            save_file(own, file, metadata={"format": "pt"})
+
+
+def merged(model: Any) -> Any:
+    """The base with the adapter added into its weights. This uses up `model`."""
+    inner = model.get_base_model()
+    ends = inner.get_input_embeddings(), inner.get_output_embeddings()
+    if any(hasattr(layer, "base_layer") for layer in ends):
+        # What is merged into one of two tied layers would change the other too.
+        lookup, product = (getattr(layer, "base_layer", layer) for layer in ends)
+        if product is not None and product.weight is lookup.weight:
+            product.weight = nn.Parameter(product.weight.detach().clone(), requires_grad=False)
+            inner.config.tie_word_embeddings = False
+            inner.config.get_text_config().tie_word_embeddings = False
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Model with `tie_word_embeddings|Input and output embed")
+        try:
+            return model.merge_and_unload()
+        except (AttributeError, NotImplementedError, ValueError) as error:
+            raise UserError(f"peft cannot merge this adapter: {error}") from error
+
+
+def _with_new_adapter(
+    model: Any, rank: int, config: LoopConfig, saved: Collection[str] | None
+) -> Any:
+    import peft
+
+    targets, alpha = lora_targets.choose(model, config.lora_targets), config.lora_alpha or rank
+    # Two layers in one stack get the rank of two adapters.
+    doubled = [re.escape(name) for name in targets.parameters if name.endswith(".gate_up_proj")]
+    layers: dict[str, Any] = {
+        "target_modules": targets.patterns,
+        "target_parameters": targets.parameters or None,
+        "rank_pattern": dict.fromkeys(doubled, 2 * rank),
+        "alpha_pattern": dict.fromkeys(doubled, 2 * alpha),
+    }
+    if chosen_by_peft := bool(saved and _holders(saved) not in (targets.holders, set())):
+        # As in the runs of format 1, whose routers may be adapted.
+        layers = {"target_modules": list(config.lora_targets) or "all-linear"}
+    # With no task, peft records the base's class, and does not load it as a text-only model.
+    task = None if multimodal.is_multimodal(model.config) else "CAUSAL_LM"
+    settings = peft.LoraConfig(task_type=task, r=rank, lora_alpha=alpha, **layers)  # type: ignore[arg-type]
+    with warnings.catch_warnings():
+        # peft corrects the first itself. The second is about merging, which `merged` sees to.
+        warnings.filterwarnings("ignore", "fan_in_fan_out is set|Model has `tie_word_embeddings")
+        try:
+            model = peft.get_peft_model(model, settings)
+        except ValueError as error:
+            cause = " ".join(str(error).split())
+            raise UserError(
+                f"peft cannot adapt this model: {cause:.300}. Choose its layers with lora_targets"
+            ) from error
+    if not chosen_by_peft:  # peft shortens the names to ones that may mean more when they are read
+        model.active_peft_config.target_modules = set(targets.patterns)
+    if saved is None and not (torch.distributed.is_initialized() and torch.distributed.get_rank()):
+        size = sum(p.numel() for p in model.parameters() if p.requires_grad)
+        print(f"LoRA of rank {rank} with {size:,} weights on {targets}", file=sys.stderr)
+    return model
+
+
+def _holders(weights: Iterable[str]) -> set[str]:
+    """The base's modules that these weights of an adapter belong to."""
+    found = (
+        re.fullmatch(r"base_model\.model\.(.+?)(\.base_layer)*\.lora_.*", name) for name in weights
+    )
+    return {match[1] for match in found if match}
+
+
+def _is_of_base(model: Any, name: str) -> bool:
+    return model.peft_config.keys().isdisjoint(name.split("."))
+
+
+def _wrapped(model: Any) -> Any:
+    """transformers, and earlier trainers, leave adapter layers in a model that is no PeftModel."""
+    import peft
+
+    if len(model.peft_config) != 1:
+        raise UserError("this model holds several adapters, so pass it as a peft.PeftModel")
+    ((name, settings),) = model.peft_config.items()
+    kept = {key: v.clone() for key, v in model.state_dict().items() if name in key.split(".")}
+    if hasattr(settings, "init_lora_weights"):  # some ways to start one rewrite the base
+        settings = dataclasses.replace(settings, init_lora_weights=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the model is being adapted a second time
+        wrapped = peft.get_peft_model(model, settings, adapter_name=name)
+    model.load_state_dict(kept, strict=False)
+    return wrapped
+
+
+def _make_trainable(model: Any) -> None:
+    if any(getattr(module, "merged_adapters", None) for module in model.modules()):
+        raise UserError(
+            "this model's adapter is merged into its base, where it gets no gradient. "
+            "Call unmerge_adapter() first"
+        )
+    if model.active_peft_config.is_prompt_learning:
+        return
+    named = model.named_parameters()
+    if not any(p.requires_grad and not _is_of_base(model, name) for name, p in named):
+        model.set_requires_grad(model.active_adapters)  # peft loads an adapter frozen by default
+
+
+def _other_adapter(name: str, ours: Any, theirs: Any) -> UserError:
+    return UserError(
+        f"{name} is {ours}, but the model already has an adapter with {theirs}. Leave the lora "
+        "settings out to go on training it, or merge it first (rl-engine export) to add a new one"
+    )

@@ -1,0 +1,129 @@
+"""Choose the layers that a new LoRA adapter goes on."""
+
+import difflib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from rl_engine.errors import UserError
+from rl_engine.llm.model import multimodal
+
+FUSED_NAMES = {
+    "gate_proj": "gate_up_proj",
+    "up_proj": "gate_up_proj",
+    "w1": "gate_up_proj",
+    "w3": "gate_up_proj",
+    "w2": "down_proj",
+}
+"""The parameter in which transformers stacks a layer of all the experts, by the layer's name."""
+
+
+@dataclass(frozen=True)
+class Targets:
+    """Full names of what is to be adapted."""
+
+    modules: list[str]
+    parameters: list[str]
+    """Weights with no linear layer of their own: stacks of experts, and routers asked for."""
+    patterns: list[str]
+    """The shortest names by which peft finds `modules`, and nothing else."""
+
+    @property
+    def holders(self) -> set[str]:
+        """The modules that peft will wrap."""
+        return {*self.modules, *(name.rpartition(".")[0] for name in self.parameters)}
+
+    def __str__(self) -> str:
+        counts = Counter(map(leaf, self.modules))
+        counts.update(".".join(name.split(".")[-2:]) for name in self.parameters)
+        return ", ".join(f"{name} ({count})" for name, count in counts.items())
+
+
+def choose(model: Any, names: Sequence[str]) -> Targets:
+    """The language model's layers with these names, or with none, its linear layers and experts.
+
+    A router is adapted only by a name that matches nothing else, since moving it changes which
+    experts a token reaches.
+    """
+    frozen = multimodal.encoder_weights(model)
+    layers = {
+        name: module
+        for name, module in model.named_modules()
+        if getattr(getattr(module, "weight", None), "ndim", 0) >= 2
+        if f"{name}.weight" not in frozen
+    }
+    experts = [
+        name
+        for name, parameter in model.named_parameters()
+        if parameter.ndim == 3 and leaf(name.rpartition(".")[0]) == "experts" and name not in frozen
+    ]
+    routers = {name for name in layers if _is_router(model, name)}
+    if names:
+        chosen = set()
+        for name in names:
+            found = _named(name, layers, experts)
+            chosen |= found - routers or found
+    else:
+        chosen = {name for name in layers.keys() - routers if _is_adapted_by_default(model, name)}
+        chosen.update(experts)
+
+    # Most routers return their choice of experts, which peft's layer could not add to.
+    bare = [n for n in layers if n in chosen & routers and type(layers[n]) is not nn.Linear]
+    modules = [name for name in layers if name in chosen and name not in bare]
+    parameters = [name for name in experts if name in chosen] + [f"{n}.weight" for n in bare]
+    # By these names peft would also take the experts or the router.
+    taken = {*FUSED_NAMES, "down_proj", "gate"} if experts else set()
+    everything = [name for name, _ in model.named_modules()]
+    patterns: set[str] = set()
+    for name in names or set(map(leaf, modules)):
+        own = _ending_in(name, modules)
+        exact = own and leaf(name) not in taken and own == _ending_in(name, everything)
+        patterns |= {name} if exact else own
+    return Targets(modules, parameters, sorted(patterns))
+
+
+def leaf(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def _named(target: str, layers: Iterable[str], experts: Sequence[str]) -> set[str]:
+    """What one name stands for. peft would pass over one that matches nothing."""
+    stacked = target.removesuffix(leaf(target)) + FUSED_NAMES.get(leaf(target), leaf(target))
+    if found := _ending_in(target, [*layers, *experts]) | _ending_in(stacked, experts):
+        return found
+    known = sorted(set(map(leaf, [*layers, *experts])))
+    close = difflib.get_close_matches(target, known, n=1)
+    raise UserError(
+        f"lora_targets has {target!r}, which is no linear or embedding layer of the language model"
+        + (f" (did you mean {close[0]!r}?)" if close else "")
+        + f". It has {', '.join(known)}"
+    )
+
+
+def _ending_in(target: str, names: Iterable[str]) -> set[str]:
+    return {name for name in names if f".{name}".endswith(f".{target}")}
+
+
+def _is_router(model: Any, name: str) -> bool:
+    """Whether the layer weighs experts, or is a part of a module that does."""
+    parent = model
+    for part in name.split("."):
+        module = parent.get_submodule(part)
+        gates_experts = part in ("gate", "shared_expert_gate") and hasattr(parent, "experts")
+        if gates_experts or "router" in part or "Router" in type(module).__name__:
+            return True
+        parent = module
+    return False
+
+
+def _is_adapted_by_default(model: Any, name: str) -> bool:
+    layer, parent = model.get_submodule(name), model.get_submodule(name.rpartition(".")[0])
+    if not isinstance(layer, nn.Linear | Conv1D) or layer is model.get_output_embeddings():
+        return False
+    # Mamba's kernels read these two weights without calling their layers.
+    is_mamba = hasattr(parent, "A_log") and hasattr(parent, "D")
+    return not (is_mamba and leaf(name) in ("out_proj", "dt_proj"))

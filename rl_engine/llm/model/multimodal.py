@@ -1,0 +1,55 @@
+"""Multimodal checkpoints on text: the class to load one in, and the towers that text never uses."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+import transformers
+from transformers.models.auto import modeling_auto
+
+# Some models keep a tower inside their decoder.
+_OTHER_SENSES = re.compile(r"vision|visual|image|audio")
+
+
+def is_multimodal(config: Any) -> bool:
+    """Whether the checkpoint with this config takes images or sound as well as text."""
+    name = modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(config.model_type)
+    if name is None:
+        return False
+    # A model type can have a text-only class as well, and then the checkpoint says which it is.
+    text_only = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type, name)
+    return text_only == name or text_only not in (config.architectures or ())
+
+
+def auto_class(config: Any, adapted: Collection[str] = ()) -> Any:
+    """The auto class that loads all of the checkpoint. The causal one may drop its towers.
+
+    `adapted` names an adapter's weights. One that was made without the towers fits only so.
+    """
+    has_causal_class = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    made_without = adapted and not any(".language_model." in name for name in adapted)
+    if is_multimodal(config) and not (has_causal_class and made_without):
+        return transformers.AutoModelForMultimodalLM
+    return transformers.AutoModelForCausalLM
+
+
+def encoder_weights(model: Any) -> set[str]:
+    """The names of the parameters outside the language model. A text-only model has none."""
+    if not is_multimodal(model.config):
+        return set()
+    parts = model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()
+    text = {p for part in parts if part is not None for p in part.parameters()}
+    for layer in model.modules():  # Mllama has layers that run only when there is an image.
+        if hasattr(layer, "cross_attn") and not hasattr(layer, "self_attn"):
+            text.difference_update(layer.parameters())
+    return {
+        name
+        for name, parameter in model.named_parameters()
+        if parameter not in text or _OTHER_SENSES.search(name)
+    }
+
+
+def freeze_encoders(model: Any) -> None:
+    """Turn off the towers' gradients, so that no optimiser or reference holds anything for them."""
+    for name in encoder_weights(model):
+        model.get_parameter(name).requires_grad_(False)

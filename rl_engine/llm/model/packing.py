@@ -1,0 +1,145 @@
+"""Pack samples into micro-batches as trees, so that a shared segment is computed once."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from itertools import chain, compress
+
+import torch
+
+from rl_engine.llm.batching import MicroBatch, assemble
+from rl_engine.llm.samples import Sample, Segment, by_prompt
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import chain, takewhile
+from typing import NamedTuple
+
+import torch
+
+from rl_engine.llm.batching import Tree, integers
+
+
+class _Pack:
+    """Samples that run together."""
+
+    def __init__(self) -> None:
+        self.samples: list[Sample] = []
+        self.lengths: dict[Segment, int] = {}
+        """How many tokens of each segment the model runs, at most."""
+        self.size = 0
+
+    def cost(self, sample: Sample) -> int:
+        """The tokens that `sample` would add."""
+        return sum(max(n - self.lengths.get(segment, 0), 0) for segment, n in _needs(sample))
+
+    def add(self, sample: Sample) -> None:
+        self.size += self.cost(sample)
+        self.samples.append(sample)
+        for segment, length in _needs(sample):
+            self.lengths[segment] = max(length, self.lengths.get(segment, 0))
+
+
+def packed_batches(
+    places: dict[Sample, range], budget: int, device: torch.device
+) -> Iterator[MicroBatch]:
+    """Each sample once. A group stays whole if it fits, and a sample over the budget runs alone."""
+    parts = [part for group in by_prompt(places) for part in _split(group, budget)]
+    packs: list[_Pack] = []
+    for part in sorted(parts, key=lambda part: -part.size):
+        if pack := next((pack for pack in packs if pack.size + part.size <= budget), None):
+            for sample in part.samples:
+                pack.add(sample)
+        else:
+            packs.append(part)
+    for pack in packs:
+        yield _micro_batch(pack, places, device)
+
+
+def _needs(sample: Sample) -> Iterator[tuple[Segment, int]]:
+    """The tokens to run of each segment: all but the sample's last, which predicts nothing."""
+    left = len(sample.ids) - 1
+    for segment in sample.segments:
+        yield segment, min(left, len(segment.ids))
+        left = max(left - len(segment.ids), 0)
+
+
+def _split(group: list[Sample], budget: int) -> list[_Pack]:
+    """As few parts as the budget allows, and as even as they can be, with relatives together."""
+    rank = {s: i for i, s in enumerate(dict.fromkeys(s for x in group for s in x.segments))}
+    group = sorted(group, key=lambda sample: [rank[segment] for segment in sample.segments])
+    parts = _fill(group, budget)
+    if 1 < len(parts) < len(group):
+        least = bisect_left(range(budget), True, key=lambda n: len(_fill(group, n)) <= len(parts))
+        return _fill(group, least)
+    return parts
+
+
+def _fill(samples: Iterable[Sample], budget: int) -> list[_Pack]:
+    packs: list[_Pack] = []
+    for sample in samples:
+        if not packs or packs[-1].size + packs[-1].cost(sample) > budget:
+            packs.append(_Pack())
+        packs[-1].add(sample)
+    return packs
+
+
+def _micro_batch(pack: _Pack, places: dict[Sample, range], device: torch.device) -> MicroBatch:
+    sequences = [[segment.ids for segment in sample.segments] for sample in pack.samples]
+    ids, tree, rows = lay_out(sequences, device, drop_last=True)
+    trained = (sample.loss_mask[1:] for sample in pack.samples)
+    predictors = [*chain(*map(compress, rows, trained))]
+    return assemble([ids], tree, predictors, {s: places[s] for s in pack.samples}, device)
+
+
+
+# On a GPU a short segment still costs attention a whole tile, or a library a whole call.
+_GPU_LEAST_SHARED = 32
+
+Parts = list[list[int]]
+"""A sequence, as its prompt and whatever follows it."""
+
+
+class Trie(NamedTuple):
+    ids: list[int]
+    tree: Tree
+    rows: list[list[int]]
+    """For each sequence, where in `ids` its tokens lie."""
+
+
+def lay_out(sequences: Sequence[Parts], device: torch.device, *, drop_last: bool = False) -> Trie:
+    """In sorted order, a sequence shares most with the one before it, and adds only its other
+    tokens. So a group's prompt, a system prompt and the common opening of answers all run once.
+    """
+    least = 1 if device.type == "cpu" else _GPU_LEAST_SHARED
+    ids: list[int] = []
+    positions: list[int] = []
+    follows: dict[int, int] = {}  # the first row of each branch, and the row before it on its path
+    rows: list[list[int]] = [[] for _ in sequences]
+    before = None
+    for i in sorted(range(len(sequences)), key=sequences.__getitem__):
+        tokens = [*chain(*sequences[i])][: -1 if drop_last else None]
+        if before is not None:
+            shared = _shared(sequences[before], sequences[i], least)
+            rows[i] = rows[before][: min(shared, len(tokens))]
+        if new := range(len(rows[i]), len(tokens)):
+            follows[len(ids)] = rows[i][-1] if rows[i] else -1
+        rows[i] += range(len(ids), len(ids) + len(new))
+        ids += tokens[new.start :]
+        positions += new
+        before = i
+
+    offsets = sorted({len(ids), *follows, *(row + 1 for row in follows.values())})
+    parents = [bisect_right(offsets, follows.get(start, start - 1)) - 1 for start in offsets[:-1]]
+    tree = Tree(integers([positions], device), torch.tensor(offsets), torch.tensor(parents))
+    return Trie(ids, tree, rows)
+
+
+def _shared(a: Parts, b: Parts, least: int) -> int:
+    """The tokens of their equal parts, and those in common after that if there are `least`."""
+    whole = _common_length(a, b)
+    extra = _common_length([*chain(*a[whole:])], [*chain(*b[whole:])])
+    return sum(map(len, a[:whole])) + extra * (extra >= least)
+
+
+def _common_length(a: Sequence[object], b: Sequence[object]) -> int:
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False)))

@@ -1,0 +1,57 @@
+"""Use a caller's model, and give it back as it was."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedConfig
+
+
+@contextmanager
+def restored_after(model: Any, *, copy_weights: bool = False) -> Iterator[None]:
+    """In the block the model may be cast, moved, wrapped and reconfigured. None of that lasts.
+
+    Its parameters are set aside for new ones on the same memory, so writing to those needs
+    `copy_weights`. Anything but a module, such as a model's name, is left alone.
+    """
+    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    before = [(owner, dict(vars(owner))) for owner in (*modules, *_settings(modules))]
+    stand_ins: dict[int, Tensor] = {}  # so that tied weights stay tied
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        if id(tensor) not in stand_ins:
+            new = tensor.detach().clone() if copy_weights else tensor.detach()
+            is_parameter = isinstance(tensor, nn.Parameter)
+            stand_ins[id(tensor)] = nn.Parameter(new, tensor.requires_grad) if is_parameter else new
+        return stand_ins[id(tensor)]
+
+    try:
+        for owner, own in before:
+            containers = {k: v for k, v in own.items() if isinstance(v, dict | list | set)}
+            vars(owner).update({key: copy.copy(value) for key, value in containers.items()})
+        for module in modules:
+            tensors: Any
+            for tensors in (module._parameters, module._buffers):
+                tensors.update({k: stand_in(x) for k, x in tensors.items() if x is not None})
+        stand_ins.clear()
+        yield
+    finally:
+        for owner, own in before:
+            vars(owner).clear()
+            vars(owner).update(own)
+
+
+def _settings(modules: list[nn.Module]) -> list[Any]:
+    """The configs of these modules, of their parts and of their adapters."""
+    found: dict[int, Any] = {}
+    owners: list[Any] = [*modules]
+    while owners:
+        own = vars(owners.pop())
+        configs = [v for v in own.values() if isinstance(v, PreTrainedConfig | GenerationConfig)]
+        for config in (*configs, *own.get("peft_config", {}).values()):
+            if id(config) not in found:
+                found[id(config)] = config
+                owners.append(config)
+    return list(found.values())

@@ -1,0 +1,91 @@
+"""One run folder for all the ranks. The first holds its lock and writes; the others read it, and
+add their shards to a checkpoint while that is still being written aside."""
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rl_engine.errors import UserError
+from rl_engine.llm.parallel import sharding
+from rl_engine.llm.parallel.ranks import World
+from rl_engine.runs import RunFolder, _disk, _state, checkpoints
+
+
+def open_folder(
+    world: World, path: Path, new: Mapping[str, Any] | None = None, *, sharded: bool = False
+) -> RunFolder:
+    """Open the run at `path`, or start it with the config `new`. With `sharded`, a rank reads only
+    its own rows of a checkpoint's sharded tensors."""
+    if world.size == 1:
+        return RunFolder.open(path) if new is None else RunFolder.create(path, new)
+    folder: _Leader | _Follower | None = None
+    try:
+        with world.together():
+            if world.leads:
+                folder = _Leader.open(path) if new is None else _Leader.create(path, new)  # type: ignore[assignment]
+        folder = folder or _Follower(path)
+        folder.world, folder.sharded = world, sharded
+        folder.config = world.gather("config.json", folder.config)[0]
+        return folder
+    except BaseException:
+        if folder:
+            folder.close()
+        raise
+
+
+class _Shared(RunFolder):
+    world: World
+    sharded: bool
+
+    def load_checkpoint(self) -> tuple[int, Any] | None:
+        world, found = self.world, None
+        with world.together():
+            if world.leads:
+                found = checkpoints.load(self.path, owner=True, read=lambda folder: folder.name)
+            if (found := world.gather("the newest checkpoint", found)[0]) is None:
+                return None
+            folder = self._visible(found[1])
+            empty = partial(sharding.empty, world.mesh) if self.sharded else torch.empty
+            return found[0], _state.read(folder, copy=not self.sharded, empty=empty)
+
+    def _write_shards(self, state: Any, aside: Path | None = None) -> None:
+        name = self.world.gather("a checkpoint", aside and aside.name)[0]
+        with self.world.together(), _disk.writing(self.path / "checkpoints"):
+            if self.sharded:
+                _state.write_shards(self._visible(name), state, self.world.rank)
+
+    def _visible(self, checkpoint: str) -> Path:
+        folder = self.path / "checkpoints" / checkpoint
+        # Listing it gets past a network mount's memory of the name having been absent.
+        if folder not in self.path.glob("checkpoints/*"):
+            raise UserError(
+                f"rank {self.world.rank} cannot see {folder}. The run's folder must be on a file "
+                "system that all the machines share"
+            )
+        return folder
+
+
+class _Leader(_Shared):
+    def save_checkpoint(self, step: int, state: Any, keep: int | None = None) -> Path:
+        with self.world.together():
+            self._sync_logs()
+            add = partial(self._write_shards, state)
+            return checkpoints.save(self.path, step, state, keep, add_files=add)
+
+
+class _Follower(_Shared):
+    def __init__(self, path: Path) -> None:
+        self.path, self.config = path, {}
+
+    def save_checkpoint(self, step: int, state: Any, keep: int | None = None) -> Path:
+        with self.world.together():
+            self._write_shards(state)
+        return checkpoints.path_of(self.path, step)
+
+    def _left_to_the_leader(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    update_config = _log_many = log_samples = rewind = close = _left_to_the_leader

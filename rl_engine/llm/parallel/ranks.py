@@ -1,0 +1,299 @@
+"""The processes of one run, and how they agree, also on having failed.
+
+Whatever the ranks do together begins with an exchange of JSON on the host. A rank that fails sends
+its error in place of its next message, so the others raise it wherever they are waiting.
+"""
+
+import atexit
+import functools
+import heapq
+import json
+import os
+import socket
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rl_engine.errors import UserError
+from rl_engine.llm.config import LoopConfig
+from rl_engine.llm.samples import Sample
+from rl_engine.runs._jsonl import plain
+
+_KNOWN_TO_ALL = "_known_to_all_ranks"
+
+
+class RankLostError(UserError):
+    """The ranks can no longer work together, so nothing more can be saved."""
+
+
+class World:
+    """With one rank, nothing here costs anything or touches torch.distributed.
+
+    Attributes:
+        device: this rank's own.
+        group: the process group for tensors on that device.
+        connected: False while the others may be waiting where no message can reach them.
+    """
+
+    def __init__(
+        self, device: torch.device | None = None, group: Any = None, host_group: Any = None
+    ) -> None:
+        self.device, self.group, self._host_group = device, group, host_group
+        self.rank: int = 0 if group is None else group.rank()
+        self.size: int = 1 if group is None else group.size()
+        self.connected = True
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the rank that writes the run's folder and shows its progress."""
+        return self.rank == 0
+
+    @cached_property
+    def mesh(self) -> Any:
+        """What sharded tensors are laid out on."""
+        assert self.device is not None
+        return dist.DeviceMesh.from_group(self.group, self.device.type)
+
+    def gather(self, topic: str, value: Any = None) -> list[Any]:
+        """Each rank's `value`, as it comes back from JSON. All must name the same `topic`."""
+        if self.size == 1:
+            return [value]
+        messages = self._exchange({"topic": topic, "value": value})
+        for rank, message in enumerate(messages):
+            if "error" in message:
+                kind = UserError if message["by_user"] else RuntimeError
+                raise _known_to_all(kind(f"on rank {rank}: {message['error']}"))
+        if any(message["topic"] != topic for message in messages):
+            places = ", ".join(f"rank {i} at {m['topic']!r}" for i, m in enumerate(messages))
+            cause = f"the ranks are out of step ({places}). Make each call of a trainer on all"
+            raise _known_to_all(UserError(cause))
+        return [message["value"] for message in messages]
+
+    def totals(self, values: Mapping[str, Any]) -> dict[str, float]:
+        """The sums over the ranks, where one that lacks a name adds nothing."""
+        parts = self.gather("totals", {name: float(x) for name, x in values.items()})
+        names = dict.fromkeys(name for part in parts for name in part)
+        return {name: sum(part[name] for part in parts if name in part) for name in names}
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        """In place, over the ranks."""
+        if self.size > 1:
+            with self.lockstep("sum"):
+                dist.all_reduce(tensor, group=self.group_for(tensor))
+        return tensor
+
+    def broadcast_(self, tensors: list[Tensor]) -> None:
+        """Overwrite these with the first rank's."""
+        if self.size == 1:
+            return
+        with self.lockstep("broadcast"), torch.no_grad():
+            for tensor in tensors:
+                dense = tensor.detach().contiguous()
+                dist.broadcast(dense, 0, group=self.group_for(dense))
+                if not tensor.is_contiguous():
+                    tensor.copy_(dense)
+
+    def group_for(self, tensor: Tensor) -> Any:
+        return self._host_group if tensor.is_cpu else self.group
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """No rank leaves the block before all have, and an error on one is raised on all."""
+        if self.size == 1:
+            yield
+            return
+        try:
+            yield
+        except Exception as error:
+            if self.connected and not _is_known_to_all(error):
+                by_user = isinstance(error, UserError)
+                text = str(error) if by_user else f"{type(error).__name__}: {error}"
+                self._exchange({"error": text, "by_user": by_user})
+                _known_to_all(error)
+            raise
+        self.gather("the end of a phase")
+
+    @contextmanager
+    def lockstep(self, topic: str, value: Any = None) -> Iterator[list[Any]]:
+        """For collectives on tensors, entered with a `gather`. An error in the block is final."""
+        values = self.gather(topic, value)
+        self.connected = False
+        yield values
+        self.connected = True
+
+    def _exchange(self, message: dict[str, Any]) -> list[dict[str, Any]]:
+        if not self.connected:
+            raise RankLostError("an earlier error has left the ranks out of step; start them again")
+        text = json.dumps(message, default=plain)
+        data = torch.frombuffer(bytearray(text, "ascii"), dtype=torch.uint8)
+        self.connected = False
+        try:
+            sizes = [int(size) for size in self._all_gather(torch.tensor([len(data)]))]
+            parts = self._all_gather(torch.cat([data, data.new_zeros(max(sizes) - len(data))]))
+        except RuntimeError as error:
+            raise RankLostError(
+                f"rank {self.rank} has lost the others: one has died, or was silent for longer "
+                "than rank_timeout. The run can be resumed from its last checkpoint"
+            ) from error
+        self.connected = True
+        return [json.loads(x[:n].numpy().tobytes()) for x, n in zip(parts, sizes, strict=True)]
+
+    def _all_gather(self, own: Tensor) -> list[Tensor]:
+        parts = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(parts, own, group=self._host_group)
+        return parts
+
+
+SINGLE_PROCESS = World()
+
+
+def _known_to_all(error: Exception) -> Exception:
+    vars(error)[_KNOWN_TO_ALL] = True
+    return error
+
+
+def _is_known_to_all(error: BaseException | None) -> bool:
+    return error is not None and (_KNOWN_TO_ALL in vars(error) or _is_known_to_all(error.__cause__))
+
+
+def claim_gpu() -> None:
+    """Make this rank's GPU the one that "cuda" means, before a reward model is put on it."""
+    index = os.environ.get("LOCAL_RANK", "")
+    if "RANK" in os.environ and index.isdigit() and int(index) < torch.cuda.device_count():
+        torch.cuda.set_device(int(index))
+
+
+def shards_weights(world: World, config: LoopConfig) -> bool:
+    return world.size > 1 and config.parallel == "fsdp"
+
+
+def join(config: LoopConfig) -> World:
+    """The ranks of the default process group, which is started if `torchrun` has asked for one."""
+    if dist.is_available() and dist.is_initialized():
+        many = dist.get_world_size() > 1
+    else:  # A cluster may set WORLD_SIZE for every process, but only a launcher gives a RANK.
+        many = os.environ.get("WORLD_SIZE", "1") != "1" and "RANK" in os.environ
+    if not many:
+        return SINGLE_PROCESS
+    if getattr(config, "rollout", None) == "vllm":
+        raise UserError(
+            "rollout vllm runs in one process only. With several ranks use rollout vllm-server, "
+            "on GPUs of its own, or the builtin rollout"
+        )
+    return _connect(_own_device(config.device), config.rank_timeout)
+
+
+def check_same(world: World, settings: Mapping[str, Any]) -> None:
+    first, *others = world.gather("the run's settings", settings)
+    for rank, theirs in enumerate(others, 1):
+        for name in {**first, **theirs}:
+            if first.get(name) != theirs.get(name):
+                raise UserError(
+                    f"{name} is {first.get(name)!r} on rank 0 and {theirs.get(name)!r} on rank "
+                    f"{rank}. Give every rank the same settings and all of the data"
+                )
+
+
+def broadcast_weights(world: World, model: torch.nn.Module) -> None:
+    """Give all the first rank's weights, where they differ, as they do if drawn with no seed."""
+    if world.size == 1:
+        return
+    tensors = {name: x.detach() for name, x in (*model.named_parameters(), *model.named_buffers())}
+    check_same(world, {f"the shape of {name}": x.shape for name, x in tensors.items()})
+    sums = world.gather("weights", [float(x.sum(dtype=torch.float64)) for x in tensors.values()])
+    world.broadcast_(
+        [x for x, *own in zip(tensors.values(), *sums, strict=True) if len({*own}) > 1]
+    )
+
+
+def _own_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if name not in ("auto", "cuda"):
+        raise UserError(
+            f"with several ranks, device must be auto, cuda or cpu, got {name!r}. Each rank takes "
+            "the GPU of its LOCAL_RANK; choose them with CUDA_VISIBLE_DEVICES"
+        )
+    count = torch.cuda.device_count()
+    # With no launcher's word on it, the script that started the process group has chosen.
+    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device() if count else 0))
+    if index >= count:
+        raise UserError(
+            f"local rank {index} needs a GPU of its own, but this machine shows {count}. "
+            "Lower --nproc-per-node, or set device to cpu"
+        )
+    return torch.device("cuda", index)
+
+
+@functools.cache
+def _connect(device: torch.device, seconds: float) -> World:
+    """The groups are our own, so that the time limit holds, and no user's collective meets ours."""
+    backend, timeout = "gloo", timedelta(seconds=seconds)
+    if device.type == "cuda":
+        backend = "nccl"  # which on ROCm is RCCL
+        torch.cuda.set_device(device)
+    ours = not dist.is_initialized()
+    try:
+        with _loopback_on_one_machine():
+            if ours:
+                dist.init_process_group(backend, timeout=timeout)
+            groups = [dist.new_group(backend=kind, timeout=timeout) for kind in (backend, "gloo")]
+    except (RuntimeError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(f"cannot join the other ranks: {cause:.300}") from error
+    world = World(device, *groups)
+    if ours:
+        atexit.register(_leave, world)
+    return world
+
+
+def _leave(world: World) -> None:
+    # NCCL would first wait for collectives that a lost rank will never join.
+    if world.connected and dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@contextmanager
+def _loopback_on_one_machine() -> Iterator[None]:
+    """gloo would listen at the address of the host's name, and it checks nobody's identity."""
+    variable, size = "GLOO_SOCKET_IFNAME", os.environ.get("WORLD_SIZE")
+    loopback = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
+    local = size is not None and os.environ.get("LOCAL_WORLD_SIZE") == size
+    if variable in os.environ or not (local and loopback):
+        yield
+        return
+    os.environ[variable] = loopback[0]
+    try:
+        yield
+    finally:
+        del os.environ[variable]
+
+
+def partition(costs: Sequence[int], ranks: int) -> list[list[int]]:
+    """The items of each rank, in order. The dearest left goes to the rank with the least so far,
+    so no rank is ahead of another by more than one item, and the slowest is within 4/3 of the best.
+    """
+    loads = [(0, rank) for rank in range(ranks)]
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    for item in sorted(range(len(costs)), key=lambda item: -costs[item]):
+        load, rank = loads[0]
+        heapq.heapreplace(loads, (load + costs[item], rank))
+        shares[rank].append(item)
+    return [sorted(share) for share in shares]
+
+
+def own_samples(world: World, groups: Sequence[Sequence[Sample]], *, packed: bool) -> list[Sample]:
+    """Those of this rank's groups, balanced by the tokens that the model will run."""
+    share = partition([_tokens(group, packed) for group in groups], world.size)[world.rank]
+    return [sample for index in share for sample in groups[index]]
+
+
+def _tokens(group: Sequence[Sample], packed: bool) -> int:
+    segments = [segment for sample in group for segment in sample.segments]
+    return sum(len(segment.ids) for segment in (set(segments) if packed else segments))

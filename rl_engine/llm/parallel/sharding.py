@@ -1,0 +1,193 @@
+"""A model whose weights are sharded by FSDP2, one unit for each layer and one for the rest."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from rl_engine.llm.parallel.ranks import World
+
+
+def is_sharded(x: Tensor) -> bool:
+    return hasattr(x, "device_mesh")
+
+
+def local(x: Any) -> Tensor:
+    """This rank's rows, in the same memory and outside autograd."""
+    with torch.no_grad():
+        return (x.to_local() if is_sharded(x) else x).detach()
+
+
+def full_tensor(x: Any) -> Tensor:
+    """All the rows, for which every rank must ask."""
+    return x.detach().full_tensor() if is_sharded(x) else x.detach()
+
+
+def as_part_of(like: Any, rows: Tensor) -> Tensor:
+    """The tensor, sharded as `like` is, of which this rank holds `rows`."""
+    if not is_sharded(like):
+        return rows
+    from torch.distributed.tensor import DTensor
+
+    layout = {"shape": like.shape, "stride": like.stride()}
+    return DTensor.from_local(rows, like.device_mesh, like.placements, **layout)
+
+
+def sharded_like(like: Any, x: Tensor) -> Tensor:
+    """`x`, cut down to a copy of this rank's rows if `like` is sharded and it is not."""
+    if is_sharded(x) or not is_sharded(like):
+        return x
+    mesh = like.device_mesh
+    each = -(-len(x) // mesh.size())  # as torch.chunk divides them
+    rows = x[each * mesh.get_local_rank() :][:each]
+    return as_part_of(like, rows.to(like.device, copy=True).contiguous())
+
+
+def empty(mesh: Any, shape: list[int], *, dtype: torch.dtype) -> Tensor:
+    from torch.distributed import tensor
+
+    return tensor.empty(*shape, dtype=dtype, device_mesh=mesh, placements=[tensor.Shard(0)])
+
+
+T = TypeVar("T")
+WeightKey = tuple[nn.Module, str]
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+
+
+class _Root(nn.Module):
+    """The outermost unit surrounds the fused head too, which reads its weight after the model's
+    own `forward` has returned."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, compute: Callable[[], T]) -> T:
+        # FSDP hangs its hooks on the outputs, and cannot rely on those of a view.
+        return tree_map_only(Tensor, lambda x: x if x._base is None else x.clone(), compute())
+
+
+class ShardedModel:
+    """Shards `model` in place. From the host it moves to the device a layer at a time."""
+
+    def __init__(self, model: nn.Module, world: World) -> None:
+        from torch.distributed.fsdp import fully_shard
+
+        self._model, self._world = model, world
+        self._root: Any = _Root(model)
+        self._inside = False
+        scalars = {p for p in model.parameters() if p.ndim == 0}  # stay whole, as in data parallel
+        for p in model.parameters():
+            p.data = p.data.to(world.device) if p in scalars else p.data.contiguous()
+        layers = _layers(model)
+        before = {(m, kind): {*getattr(m, kind)} for m in layers for kind in _HOOKS}
+        unit: Any
+        for unit in (*layers, self._root):
+            outermost = unit is self._root
+            options = {"reshard_after_forward": not outermost, "ignored_params": scalars}
+            fully_shard(unit, mesh=world.mesh, **options)  # type: ignore[call-overload]
+            unit.set_gradient_divide_factor(1.0)  # each loss is already over the global count
+            unit.set_force_sum_reduction_for_comms(True)
+            # Or ranks whose tokens reach different experts would reduce tensors of unlike sizes.
+            if not outermost and hasattr(unit, "set_reduce_scatter_unused_params"):
+                unit.set_reduce_scatter_unused_params(True)
+        self._hooks = {place: {*getattr(*place)} - own for place, own in before.items()}
+
+    def run(self, compute: Callable[[], T]) -> T:
+        """One pass, which calls the model once. Only inside it are the weights at hand."""
+        if self._inside:
+            return compute()
+        self._inside = True
+        try:
+            return self._root(compute)
+        finally:
+            self._inside = False
+
+    def in_step(self, work: Sequence[T], idle: Callable[[], None]) -> Iterator[T]:
+        """Each item is for one pass, and every pass is a collective, so a rank with fewer items
+        than another makes up the difference with `idle` ones."""
+        with self._world.lockstep("passes", len(work)) as counts:
+            yield from work
+            for _ in range(max(counts) - len(work)):
+                idle()
+            self._root.reshard()  # only a backward pass does that by itself
+
+    @contextmanager
+    def swapped(self, snapshot: Mapping[str, Tensor]) -> Iterator[None]:
+        """FSDP keeps its own views of the shards, so it is their contents that change places."""
+
+        def swap() -> None:
+            for own, other in pairs:
+                kept = own.clone()
+                own.copy_(other)
+                other.copy_(kept)
+
+        named = self._model.named_parameters()
+        pairs = [(local(p), local(snapshot[n])) for n, p in named if n in snapshot]
+        swap()
+        try:
+            yield
+        finally:
+            swap()
+
+    @contextmanager
+    def gathered(
+        self, device: torch.device | None, dtypes: Mapping[WeightKey, torch.dtype] | None = None
+    ) -> Iterator[None]:
+        """In the block the model is a plain one, with a copy of its weights on `device`.
+
+        A rank that gives no device only helps the others to theirs. `dtypes` narrows some weights.
+        """
+        sharded = {
+            (module, name): p
+            for module in self._model.modules()
+            for name, p in module._parameters.items()
+            if p is not None and is_sharded(p)
+        }
+        hooks = {place: getattr(*place) for place in self._hooks}
+        copies: dict[tuple[int, torch.dtype], Any] = {}  # tied weights stay tied
+        try:
+            with self._world.lockstep("gathering the weights"), torch.inference_mode(False):
+                for (module, name), p in sharded.items():
+                    key = id(p), (dtypes or {}).get((module, name), p.dtype)
+                    if key not in copies:
+                        full = full_tensor(p.detach().to(key[1]))
+                        copies[key] = device and nn.Parameter(full.to(device), p.requires_grad)
+                    if device:
+                        module._parameters[name] = copies[key]
+            for place, own in hooks.items():
+                setattr(*place, _without(own, self._hooks[place]))
+            yield
+        finally:
+            for (module, name), p in sharded.items():
+                module._parameters[name] = p
+            for place, own in hooks.items():
+                setattr(*place, own)
+
+
+def _without(hooks: Mapping[int, Any], keys: Collection[int]) -> "OrderedDict[int, Any]":
+    return OrderedDict((key, hook) for key, hook in hooks.items() if key not in keys)
+
+
+def _layers(model: nn.Module) -> list[nn.Module]:
+    """The outermost repeated blocks, less any that shares a weight with another module."""
+    names = getattr(model, "_no_split_modules", None) or ()
+    uses = Counter(p for _, p in model.named_parameters(remove_duplicate=False))
+
+    def search(module: nn.Module) -> Iterator[nn.Module]:
+        for child in module.children():
+            if (
+                not isinstance(child, GradientCheckpointingLayer)
+                and type(child).__name__ not in names
+            ):
+                yield from search(child)
+            elif all(uses[p] == 1 for p in child.parameters()):
+                yield child
+
+    return list(search(model))

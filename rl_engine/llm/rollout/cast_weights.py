@@ -1,0 +1,59 @@
+"""bf16 copies of the weights, made once for a rollout where autocast would for every token."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from rl_engine.llm.model.head import PROBE_FAILURES
+from rl_engine.llm.policy import Policy
+
+
+class CastWeights:
+    """Only the matmul_weights of matrix products are copied, so the rest runs as it does in the update.
+
+    A copy takes its weight's place in one module, which leaves a tied embedding in fp32.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._copies: dict[tuple[nn.Module, str], nn.Parameter] = {}
+        self._wanted = policy.dtype != torch.float32
+        if self._wanted:
+            try:
+                with torch.no_grad(), self.installed(keep=False):
+                    policy.logits(policy.probe_ids(1, 3))
+            except PROBE_FAILURES:  # it multiplies by one of them with autocast turned off
+                self._wanted = False
+
+    @contextmanager
+    def installed(self, *, keep: bool) -> Iterator[None]:
+        """Run on copies of the current weights. With `keep`, the next ones reuse their memory."""
+        found = matmul_weights(self._policy.model) if self._wanted else ()
+        masters = {place: p for place, p in found if p.dtype != self._policy.dtype}
+        try:
+            for (module, name), master in masters.items():
+                if (module, name) not in self._copies:
+                    empty = torch.empty_like(master, dtype=self._policy.dtype)
+                    self._copies[module, name] = nn.Parameter(empty, requires_grad=False)
+                module._parameters[name] = copy = self._copies[module, name]
+                copy.copy_(master.detach())
+            yield
+        finally:
+            for (module, name), master in masters.items():
+                module._parameters[name] = master
+            if not keep:
+                self.release()
+
+    def release(self) -> None:
+        self._copies.clear()
+
+
+def matmul_weights(model: nn.Module) -> Iterator[tuple[tuple[nn.Module, str], nn.Parameter]]:
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            dense = isinstance(module, nn.Linear | Conv1D) and name in ("weight", "bias")
+            if dense or (parameter.ndim == 3 and hasattr(module, "num_experts")):
+                yield (module, name), parameter

@@ -1,0 +1,152 @@
+"""The model on a preallocated cache: prefill prompts into it, then decode from it."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import accumulate, chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl_engine import ops
+from rl_engine.llm.batching import integers
+from rl_engine.llm.model import packing
+from rl_engine.llm.model.attention_patch import Attend
+from rl_engine.llm.policy import Policy
+from rl_engine.llm.rollout.cuda_graphs import CudaGraphs, padded_size
+from rl_engine.llm.rollout.scheduler import Row
+
+# A row of the batch is its newest token, that token's position and slot, and the (start, end) of
+# its prompt and of its lane. A row of zeros is padding: it writes to slot 0 and sees nothing.
+_TOKEN, _POSITION, _SLOT, _SPANS = 0, 1, 2, slice(3, 7)
+_ADVANCE = [0, 1, 1, 0, 0, 0, 1]
+# Tokens that join a lane can attend one by one, as in decoding, or in tiles, which also compute a
+# result for every cached token. Tiles are used while the cached ones are at most this many times
+# as many; a GPU's tiles run on its matrix units, and its decoding kernel does not.
+_CPU_TILED, _GPU_TILED = 2, 32
+
+
+class ModelRunner:
+    """The inputs of a decoding step stay at fixed addresses, so that a graph can replay it."""
+
+    def __init__(self, policy: Policy, slots: int, batch_size: int, graphs: CudaGraphs) -> None:
+        self.slots = slots
+        self._policy, self._graphs = policy, graphs
+        # One block, so that it is freed whole and leaves no holes in the heap.
+        sizes = [2 * slots * shape.numel() for shape in policy.key_shapes]
+        block = torch.empty(sum(sizes), dtype=policy.dtype, device=policy.device)
+        self._cache = [
+            part.view(2, slots, *shape).unbind()
+            for part, shape in zip(block.split(sizes), policy.key_shapes, strict=True)
+        ]
+        self._advance = integers(_ADVANCE, policy.device)
+        self._table = self._advance.new_zeros(padded_size(batch_size), len(_ADVANCE))
+        self._rows = 0
+
+    def prefill(self, rows: Sequence[Row]) -> Tensor:
+        """Store the prompts of these R rows, and return the logits `[R, V]` that follow them."""
+        policy, device = self._policy, self._policy.device
+        ids, tree, places = packing.lay_out([[row.completion.context] for row in rows], device)
+        sources = integers([place for own in places for place in own], device)
+        slots = integers([slot for row in rows for slot in row.prompt], device)
+        layers = iter(self._cache)
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, **scoring: Any) -> Tensor:
+            _store(next(layers), slots, k.index_select(0, sources), v.index_select(0, sources))
+            return ops.attention(q, k, v, tree.offsets, parents=tree.parents, **scoring)
+
+        forward = partial(policy.logits, integers([ids], device), tree.positions, attend)
+        return policy.logits_at(forward, integers([own[-1] for own in places], device))
+
+    def extend(self, rows: Sequence[Row]) -> Tensor:
+        """Run what these R rows were given after their turns; the logits `[R, V]` that follow."""
+        return torch.cat([self._extend(part) for part in _parts(rows, self._policy.budget)])
+
+    def _extend(self, entries: dict[Row, list[list[int]]]) -> Tensor:
+        policy, device = self._policy, self._policy.device
+        table = integers([*chain(*entries.values())], device)
+        prompts = dict.fromkeys(row.prompt for row in entries)
+        lanes = [range(row.lane, own[-1][_SLOT] + 1) for row, own in entries.items()]
+        cached = sum(map(len, (*prompts, *lanes))) - len(table)
+        if cached <= len(table) * (_CPU_TILED if device.type == "cpu" else _GPU_TILED):
+            parents = [-1] * len(prompts) + [[*prompts].index(row.prompt) for row in entries]
+            attention = _tiled([*prompts, *lanes], parents, table[:, _SLOT], self.slots)
+        else:
+            attention = _one_by_one(table)
+        ends = [end - 1 for end in accumulate(map(len, entries.values()))]
+        return policy.logits_at(partial(self._run, table, attention), integers(ends, device))
+
+    def load(self, rows: Sequence[Row]) -> None:
+        """Make these rows the batch. The newest token of each is the one still to be run."""
+        table = [_entry(row, row.completion.ids[-1], row.completion.length - 1) for row in rows]
+        self._rows = len(rows)
+        self._table[: self._rows] = integers(table, self._table.device)
+        self._table[self._rows :] = 0
+
+    def next_logits(self) -> Tensor:
+        """`[R, V]`, valid until the next call."""
+        return self._graphs.run(self._step, self._rows)[: self._rows]
+
+    def append(self, tokens: Tensor) -> None:
+        table = self._table[: self._rows]
+        table += self._advance
+        table[:, _TOKEN] = tokens
+
+    def _step(self, rows: int) -> Tensor:
+        """Running it twice changes nothing, as a graph's warm-up needs."""
+        table = self._table[:rows]
+        return self._run(table, _one_by_one(table))[0]
+
+    def _run(self, table: Tensor, attention: Attend) -> Tensor:
+        """`[1, T, V]`. Each token is stored, and then `attention` gets the whole cache."""
+        columns = table.T.contiguous()
+        layers, slots = iter(self._cache), columns[_SLOT]
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, **scoring: Any) -> Tensor:
+            return attention(q, *_store(next(layers), slots, k, v), **scoring)
+
+        return self._policy.logits(columns[None, _TOKEN], columns[None, _POSITION], attend)
+
+
+def _entry(row: Row, token: int, place: int) -> list[int]:
+    """The line of the table for the token at this place in the row's lane."""
+    prompt, slot = row.prompt, row.lane + place
+    return [token, len(prompt) + place, slot, prompt.start, prompt.stop, row.lane, slot + 1]
+
+
+def _parts(rows: Sequence[Row], budget: int) -> Iterator[dict[Row, list[list[int]]]]:
+    """The lines of the tokens that the rows have yet to run, about `budget` at a time."""
+    part: dict[Row, list[list[int]]] = {}
+    for row in rows:
+        given = row.completion.parent
+        # The last token of a turn was drawn, but never run.
+        tokens = given.parent.ids[-1:] + given.ids if given.parent else given.ids
+        if part and sum(map(len, part.values())) + len(tokens) > budget:
+            yield part
+            part = {}
+        places = enumerate(tokens, row.completion.earlier - len(tokens))
+        part[row] = [_entry(row, token, place) for place, token in places]
+    yield part
+
+
+def _one_by_one(table: Tensor) -> Attend:
+    return partial(ops.decode_attention, spans=table[:, _SPANS].reshape(-1, 2, 2).contiguous())
+
+
+def _tiled(runs: list[range], parents: list[int], new: Tensor, slots: int) -> Attend:
+    """Attention over a tree of `runs` of the cache, in which only the `new` slots have queries."""
+    seen = integers([*chain(*runs)], new.device)
+    places = seen.new_empty(slots).index_copy_(0, seen, torch.arange(len(seen), device=new.device))
+    places = places[new]
+    offsets, above = torch.tensor([0, *accumulate(map(len, runs))]), torch.tensor(parents)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, **scoring: Any) -> Tensor:
+        q = q.new_zeros(len(seen), *q.shape[1:]).index_copy_(0, places, q)
+        k, v = k.index_select(0, seen), v.index_select(0, seen)
+        return ops.attention(q, k, v, offsets, parents=above, **scoring).index_select(0, places)
+
+    return attend
+
+
+def _store(layer: Sequence[Tensor], slots: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    return layer[0].index_copy_(0, slots, k), layer[1].index_copy_(0, slots, v)

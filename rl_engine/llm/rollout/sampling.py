@@ -1,0 +1,168 @@
+"""Draw tokens on the device, and hand them to their completions on the host a few at a time."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from rl_engine import ops
+from rl_engine.llm.policy import DivergedError
+from rl_engine.llm.samples import Sample, Segment
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import islice
+
+_PART_OF_A_CHARACTER = "\ufffd"
+
+
+class StopStrings:
+    def __init__(self, strings: Sequence[str], decode: Callable[[list[int]], str]) -> None:
+        self.strings, self._decode = tuple(strings), decode
+        self._endings = {string[-1] for string in strings} | {_PART_OF_A_CHARACTER}
+        # A token with any text has at least a byte, and a tokenizer may strip the first one's.
+        self._reach = max((len(string.encode()) for string in strings), default=0) + 1
+        # Twice, since the space that begins a word shows only after another token.
+        self._text = cache(lambda token: decode([token, token]))
+
+    def __bool__(self) -> bool:
+        return bool(self.strings)
+
+    def completed(self, ids: list[int]) -> bool:
+        """Whether the text of `ids` holds a stop string, given that it did not before the last."""
+        if self._endings.isdisjoint(self._text(ids[-1])):
+            return False
+        recent = list(islice(filter(self._text, reversed(ids)), self._reach))
+        tail = self._decode(recent[::-1])
+        # The tail only saves time. Cut inside a character or a word, it may read differently.
+        return (_PART_OF_A_CHARACTER in tail or self._in(tail)) and self._in(self._decode(ids))
+
+    def _in(self, text: str) -> bool:
+        return any(string in text for string in self.strings)
+
+
+
+# Asking a GPU which rows have finished stalls it, so they run on for a few tokens.
+_CPU_BURST, _GPU_BURST = 1, 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """All that shapes a draw. A model's own generation defaults never do."""
+
+    completions: int
+    max_new_tokens: int
+    """Bounds all that follows a sample's root segment."""
+    stop_ids: frozenset[int]
+    stop_strings: StopStrings | None = None
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+
+@dataclass(eq=False)
+class Completion:
+    """`ids`, `logprobs` and `finish_reason` are those of its current turn."""
+
+    prompt: Segment
+    context: list[int]
+    """The ids from the root to the end of `prompt`."""
+    room: int
+    """The most tokens that may follow `context`."""
+    parent: Segment
+    """What the current turn follows."""
+    answerable: bool = False
+    """Whether a reply may still follow the current turn."""
+    earlier: int = 0
+    """The tokens between `context` and the current turn."""
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    finish_reason: Literal["stop", "length"] | None = None
+
+    @property
+    def length(self) -> int:
+        return self.earlier + len(self.ids)
+
+    @property
+    def over(self) -> bool:
+        return self.finish_reason is not None and not self.answerable
+
+    def next_turn(self, last: Segment, given: list[int]) -> None:
+        """Begin another turn, after `last` (the current one) and the `given` tokens."""
+        self.parent, self.earlier = Segment(given, last), self.length + len(given)
+        self.ids, self.logprobs, self.finish_reason = [], [], None
+
+
+class TokenSampler:
+    """The draws of one rollout."""
+
+    def __init__(
+        self, sampling: SamplingParams, seed: int, device: torch.device, weight_version: int
+    ) -> None:
+        self._sampling, self._weight_version = sampling, weight_version
+        self._generator = torch.Generator(device).manual_seed(seed)
+        self._burst = _CPU_BURST if device.type == "cpu" else _GPU_BURST
+        self._pending: list[tuple[Tensor, Tensor]] = []
+
+    def group(self, prompt: Segment, answerable: bool = False) -> list[Completion]:
+        context, root = prompt.ids, prompt
+        while root.parent is not None:
+            root = root.parent
+            context = root.ids + context
+        room = self._sampling.max_new_tokens - (len(context) - len(root.ids))
+        count = self._sampling.completions
+        return [Completion(prompt, context, room, prompt, answerable) for _ in range(count)]
+
+    def burst(self, rows: Sequence[Completion]) -> int:
+        """How many tokens to draw before the next `deliver`. No row passes its length limit."""
+        return min(self._burst, *(row.room - row.length for row in rows))
+
+    def draw(self, logits: Tensor) -> Tensor:
+        """A token for each row of `logits` `[R, V]`, without waiting for the device."""
+        sampling = self._sampling
+        try:
+            drawn = ops.sample(
+                logits,
+                temperature=sampling.temperature,
+                top_k=sampling.top_k,
+                top_p=sampling.top_p,
+                min_p=sampling.min_p,
+                generator=self._generator,
+            )
+        except ValueError as error:
+            if logits.amax(1).isfinite().all():
+                raise
+            raise DivergedError(self._weight_version, "logits") from error
+        self._pending.append(drawn)
+        return drawn.tokens
+
+    def deliver(self, rows: Sequence[Completion]) -> None:
+        """Give these R rows what was drawn since the last call, each up to its end."""
+        tokens, logprobs = (torch.stack(x, 1).tolist() for x in zip(*self._pending, strict=True))
+        self._pending.clear()
+        for row, *drawn in zip(rows, tokens, logprobs, strict=True):
+            for token, logprob in zip(*drawn, strict=True):
+                if not row.finish_reason:
+                    self._append(row, token, logprob)
+
+    def sample(self, row: Completion) -> Sample:
+        leaf = Segment(row.ids, row.parent, row.logprobs)
+        return Sample(leaf, row.finish_reason or "length", self._weight_version)
+
+    def samples(self, groups: Sequence[Sequence[Completion]]) -> list[Sample]:
+        return [self.sample(row) for group in groups for row in group]
+
+    def _append(self, row: Completion, token: int, logprob: float) -> None:
+        if not math.isfinite(logprob):  # where a check would stall, ops.sample gives NaN
+            raise DivergedError(self._weight_version, "logits")
+        row.ids.append(token)
+        row.logprobs.append(logprob)
+        strings = self._sampling.stop_strings
+        if token in self._sampling.stop_ids or (strings and strings.completed(row.ids)):
+            row.finish_reason = "stop"
+        elif row.length >= row.room:
+            row.finish_reason = "length"

@@ -1,0 +1,49 @@
+"""From a run's settings to its vLLM, with what can be checked before a model loads."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from rl_engine.errors import UserError
+from rl_engine.llm.config import RolloutConfig
+from rl_engine.llm.vllm import launch
+from rl_engine.llm.vllm.client import PING_SECONDS, Client, ServerError
+
+if TYPE_CHECKING:
+    from rl_engine.llm.policy import Policy
+    from rl_engine.llm.vllm.rollout import VLLMRollout
+
+
+def check_available(config: RolloutConfig) -> None:
+    """Loads no torch."""
+    if config.rollout == "vllm":
+        launch.check_installed("rollout vllm")
+    # Under torchrun only the first rank talks to the servers, and the others may not reach them.
+    if config.rollout != "vllm-server" or os.environ.get("RANK", "0") != "0":
+        return
+    if config.vllm_sync == "nccl":
+        launch.check_installed("vllm_sync nccl")
+    causes = ""
+    for url in config.vllm_url:
+        try:
+            Client(url, config.vllm_timeout).get("/weight_info", PING_SECONDS)
+        except ServerError as error:
+            causes += f"\n  {url}: {error}"
+        else:
+            return
+    raise UserError(
+        f"no vLLM server answers:{causes}\nStart one with `rl-engine serve MODEL`, and wait for "
+        "its line 'Application startup complete'"
+    )
+
+
+def open_rollout(policy: "Policy", tokenizer: Any, config: RolloutConfig) -> "VLLMRollout":
+    from rl_engine.llm.vllm import colocated, pool, rollout, weights
+
+    weights.check_servable(policy.model)
+    if config.rollout == "vllm":
+        engine: Any = colocated.ColocatedEngine(policy, tokenizer, config)
+    elif config.vllm_sync == "nccl" and policy.device.type != "cuda":
+        raise UserError(f"vllm_sync nccl needs the trainer on a GPU, and it is on {policy.device}")
+    else:
+        engine = pool.ServerPool(policy.model, config)
+    return rollout.VLLMRollout(engine, policy, config.max_logprob_gap)
