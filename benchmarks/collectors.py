@@ -20,7 +20,7 @@ import torch
 from benchmarks.measure import machine
 from rl_engine import algorithms, envs, loops
 from rl_engine.collect import Collector
-from rl_engine.distributed._sampler import Sampler
+from rl_engine.distributed.env_runner import EnvRunner
 from rl_engine.distributed.ray import RayCollector, RayConfig, cluster
 from rl_engine.replay import Replay, ReplayConfig
 
@@ -105,7 +105,7 @@ def exchange(label: str, source: Any, collectors: int, width: int, **settings: A
     with ExitStack() as stack:
         remote = RayCollector(algorithm, source, config, RayConfig(collectors=collectors))
         stack.enter_context(remote)
-        sampler = Sampler(remote._plan.share(0, width), name="here", seed=0)
+        sampler = EnvRunner(remote._plan.share(0, width), name="here", seed=0)
         sent, received = remote.weights().encode(), sampler.collect().encode()
         runs = sampler.collect, partial(next, remote)
         calls = max(int(0.3 / min(timed(runs[1]) for _ in range(5))), 1)

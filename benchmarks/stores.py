@@ -22,12 +22,12 @@ from benchmarks import collectors
 from benchmarks.collectors import COLLECTORS, ENVS, TARGET, Frames, made, timed
 from benchmarks.measure import machine
 from rl_engine import algorithms, envs
-from rl_engine.distributed._receiver import Receiver
-from rl_engine.distributed._sampler import Blueprint, Sampler
+from rl_engine.distributed.collector import RemoteCollector
+from rl_engine.distributed.env_runner import EnvRunner, WorkerSpec
 from rl_engine.distributed.store import Store, StoreConfig, connect
-from rl_engine.distributed.store._feed import StoreFeed
-from rl_engine.distributed.store._inspection import Inspector
-from rl_engine.distributed.store._ledger import key_of
+from rl_engine.distributed.store.checker import TrajectoryChecker
+from rl_engine.distributed.store.schema import key_of
+from rl_engine.distributed.store.transport import StoreTransport
 from rl_engine.runs import read_metrics
 from tests.distributed import databases
 
@@ -64,13 +64,13 @@ def speed(out: Path, steps: int, url: str | None = None) -> float:
 def exchange(label: str, store: Store, kind: Any, source: Any, width: int, steps: int) -> None:
     """Each side's share of a trajectory and of new weights, with no other process at work."""
     algorithm, config = made(kind, source), envs.EnvConfig(num_envs=width)
-    plan = Blueprint(source, config, kind, algorithm.config, None, steps, replayed=True)
+    plan = WorkerSpec(source, config, kind, algorithm.config, None, steps, replayed=True)
     env = envs.make(source, config)
     settings = StoreConfig(store="redis://unused", publish_every=10**9, max_waiting=QUEUED)
-    feed = StoreFeed(store, settings, {}, Inspector(env, algorithm), copies=0)
-    receiver = Receiver(feed, algorithm, env, lanes=width)
+    feed = StoreTransport(store, settings, {}, TrajectoryChecker(env, algorithm), copies=0)
+    receiver = RemoteCollector(feed, algorithm, env, lanes=width)
     feed.open(receiver.weights())
-    sampler = Sampler(plan, name=feed.state_dict()["id"], seed=0)
+    sampler = EnvRunner(plan, name=feed.state_dict()["id"], seed=0)
     weights, rounds = receiver.weights(), []
 
     def send(trajectory: Any) -> None:

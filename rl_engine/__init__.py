@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from rl_engine._lazy import loader
+from rl_engine.lazy import loader
 
 if TYPE_CHECKING:
     from rl_engine.loops import Policy

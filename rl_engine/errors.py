@@ -4,7 +4,7 @@ import importlib.util
 import os
 from pathlib import Path
 
-from rl_engine._secrets import scrub
+from rl_engine.secrets import scrub
 
 __all__ = ["UserError"]
 

@@ -12,8 +12,8 @@ import typing
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal, TypeVar
 
-from rl_engine._secrets import starred
 from rl_engine.errors import UserError
+from rl_engine.secrets import starred
 
 T = TypeVar("T")
 

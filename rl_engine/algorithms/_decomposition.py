@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from rl_engine import nn
-from rl_engine._nested import Nested, apply
 from rl_engine.algorithms import cooperative
 from rl_engine.algorithms._off_policy import _GPU_CHECK_EVERY, _seeded
 from rl_engine.algorithms._team_explorer import TeamExplorer
 from rl_engine.algorithms.cooperative_config import MixingConfig
 from rl_engine.algorithms.team_losses import greedy_values, lambda_targets, sequence_loss
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested, apply
 from rl_engine.nn.agent_values import AgentValues
 from rl_engine.nn.devices import batch_on
 from rl_engine.nn.user_module import ModuleSource

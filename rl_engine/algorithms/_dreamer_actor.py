@@ -7,9 +7,9 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
-from rl_engine._nested import Nested
 from rl_engine.algorithms.dreamer_config import DreamerConfig
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested
 from rl_engine.nn import world
 from rl_engine.nn.devices import act_on
 from rl_engine.nn.sampler import StepLike

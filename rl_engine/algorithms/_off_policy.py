@@ -12,10 +12,10 @@ from gymnasium import Space
 from torch import Tensor
 
 from rl_engine import nn
-from rl_engine._nested import Nested, named_leaves
 from rl_engine.algorithms.off_policy_config import BackupConfig
 from rl_engine.collect import ExplorationConfig, Explorer
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested, named_leaves
 from rl_engine.nn.devices import batch_on
 from rl_engine.nn.optimizer import polyak_update
 from rl_engine.nn.q_networks import NetworkFactory

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rl_engine import nn, ops
-from rl_engine._nested import Nested
+from rl_engine.nested import Nested
 
 # Under tanh, an action on its bound lies at infinity. It is taken to be this close to the bound.
 _EDGE = 0.995

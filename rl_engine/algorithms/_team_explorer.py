@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_engine._nested import Nested
 from rl_engine.algorithms.cooperative_config import MixingConfig
 from rl_engine.envs import Step
+from rl_engine.nested import Nested
 from rl_engine.nn.agent_values import AgentValues
 from rl_engine.nn.devices import act_on
 from rl_engine.runs.seeds import restore_generator

@@ -10,10 +10,10 @@ from gymnasium import Space
 from torch import Tensor
 
 from rl_engine import nn
-from rl_engine._nested import Nested
 from rl_engine.algorithms._off_policy import OffPolicy, Sample, chosen, one_choice
 from rl_engine.algorithms.off_policy_config import ActorAndCriticsConfig
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested
 from rl_engine.nn.q_networks import Critics, NetworkFactory
 from rl_engine.ops.actions.layout import is_bounded
 from rl_engine.runs.seeds import derive_seed

@@ -11,10 +11,10 @@ from gymnasium import Space
 from torch import Tensor
 
 from rl_engine import nn
-from rl_engine._nested import named_leaves
 from rl_engine.algorithms.gradient_step import GradientStep
 from rl_engine.algorithms.rollouts import Batch, Rows, flat, minibatches
 from rl_engine.errors import UserError
+from rl_engine.nested import named_leaves
 from rl_engine.nn.config import NetworkConfig
 from rl_engine.nn.devices import batch_on
 from rl_engine.nn.sampler import ActionSampler

@@ -10,8 +10,8 @@ from gymnasium import Space, spaces
 from torch import Tensor
 
 from rl_engine import nn
-from rl_engine._nested import Nested, apply
 from rl_engine.envs import AgentSpaces, space_layout
+from rl_engine.nested import Nested, apply
 from rl_engine.nn.encoder import is_vector
 
 

@@ -11,12 +11,12 @@ from gymnasium import Space
 from torch import Tensor
 
 from rl_engine import nn
-from rl_engine._nested import Nested, apply
 from rl_engine.algorithms._targets import floor_std, recorded_draws
 from rl_engine.algorithms.gradient_step import GradientStep
 from rl_engine.algorithms.offline_config import BCConfig
 from rl_engine.algorithms.offline_losses import cloning_loss, distillation_loss
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested, apply
 from rl_engine.nn.devices import batch_on
 from rl_engine.nn.sampler import ActionSampler
 from rl_engine.nn.user_module import ModuleSource

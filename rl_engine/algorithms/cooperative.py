@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from rl_engine import nn
-from rl_engine._nested import named_leaves
 from rl_engine.errors import UserError
+from rl_engine.nested import named_leaves
 from rl_engine.settings import ChangeIsReported, MayMove, Settings
 
 

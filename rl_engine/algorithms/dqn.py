@@ -8,11 +8,11 @@ from gymnasium import Space
 from torch import Tensor
 
 from rl_engine import nn
-from rl_engine._nested import Nested
 from rl_engine.algorithms._off_policy import OffPolicy, Sample, chosen, one_choice
 from rl_engine.algorithms._q_chain import QChain
 from rl_engine.algorithms.off_policy_config import DQNConfig
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested
 from rl_engine.nn.fast_paths import fast_paths_skip
 from rl_engine.nn.networks import Tower
 from rl_engine.nn.q_networks import NetworkFactory, QTower

@@ -10,11 +10,11 @@ from gymnasium import Space
 from torch import Tensor
 
 from rl_engine import nn
-from rl_engine._nested import Nested, apply, named_leaves
 from rl_engine.algorithms._dreamer_actor import Acting, DreamerActor
 from rl_engine.algorithms._off_policy import _seeded
 from rl_engine.algorithms.dreamer_config import DreamerConfig
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested, apply, named_leaves
 from rl_engine.nn import world
 from rl_engine.nn.devices import batch_on
 from rl_engine.nn.optimizer import polyak_update

@@ -13,13 +13,13 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from rl_engine import nn
-from rl_engine._nested import Nested, apply
 from rl_engine.algorithms.ppo import PPO, PPOConfig
 from rl_engine.algorithms.rollouts import Batch, Rows, flat, pieces, take
 from rl_engine.envs import space_layout
 from rl_engine.envs.transforms.moments import Moments
 from rl_engine.envs.transforms.normalization import can_normalize, standardized
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested, apply
 from rl_engine.nn.devices import batch_on, to_device
 from rl_engine.nn.user_module import ModuleSource
 from rl_engine.runs.seeds import derive_seed, restore_generator

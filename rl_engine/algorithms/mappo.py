@@ -13,7 +13,6 @@ from gymnasium.spaces import Discrete
 from torch import Tensor
 
 from rl_engine import nn, ops
-from rl_engine._nested import Nested, apply
 from rl_engine.algorithms.actor_critic import ActorCriticConfig
 from rl_engine.algorithms.agent_groups import (
     AgentGroup,
@@ -26,6 +25,7 @@ from rl_engine.algorithms.gradient_step import GradientStep
 from rl_engine.algorithms.rollouts import Batch, Rows, estimate_values, flat, minibatches, take
 from rl_engine.envs import AgentSpaces, Step
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested, apply
 from rl_engine.nn.devices import ActInputs, act_on, batch_on
 from rl_engine.nn.sampler import ActionSampler
 from rl_engine.nn.user_module import ModuleSource

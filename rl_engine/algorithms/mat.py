@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from rl_engine import ops
-from rl_engine._nested import Nested
 from rl_engine.algorithms import cooperative
 from rl_engine.algorithms._off_policy import _seeded
 from rl_engine.algorithms.cooperative import CooperativeConfig
 from rl_engine.algorithms.rollouts import Batch, Rows, flat, minibatches, pieces, take
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested
 from rl_engine.nn.agent_transformer import AgentTransformer, presence_mask
 from rl_engine.nn.devices import act_on, batch_on
 from rl_engine.nn.user_module import ModuleSource

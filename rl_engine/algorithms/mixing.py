@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from rl_engine import nn
-from rl_engine._nested import Nested
 from rl_engine.algorithms._decomposition import Decomposition
 from rl_engine.algorithms.cooperative_config import QMIXConfig, VDNConfig
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested
 from rl_engine.nn.agent_values import MonotonicMixer
 
 if TYPE_CHECKING:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from rl_engine import ops
-from rl_engine._nested import apply
 from rl_engine.algorithms.actor_critic import ActorCriticConfig, PolicyGradient
 from rl_engine.algorithms.rollouts import Batch, estimate_values
+from rl_engine.nested import apply
 from rl_engine.settings import ChangeIsReported
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_engine._nested import Nested, apply, is_branch
+from rl_engine.nested import Nested, apply, is_branch
 from rl_engine.nn import ActorCritic
 
 Batch = Mapping[str, Nested]

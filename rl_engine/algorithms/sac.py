@@ -8,12 +8,12 @@ from gymnasium import Space
 from torch import Tensor
 
 from rl_engine import nn
-from rl_engine._nested import Nested
 from rl_engine.algorithms._off_policy import Sample, one_choice
 from rl_engine.algorithms._soft_chain import SoftChain
 from rl_engine.algorithms._with_critics import WithCritics, real_head
 from rl_engine.algorithms.off_policy_config import SACConfig, SoftConfig
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested
 from rl_engine.nn.fast_paths import fast_paths_skip
 from rl_engine.nn.q_networks import NetworkFactory
 from rl_engine.nn.squashed import SquashedFlow, SquashedGaussian

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from rl_engine._nested import Nested, apply
 from rl_engine.algorithms.league import games
 from rl_engine.algorithms.league.actor import Contestant, Player, SelfPlayActor
 from rl_engine.algorithms.league.games import LEARNER, PASSED, VOID, Scores
@@ -18,6 +17,7 @@ from rl_engine.collect.players import Sides
 from rl_engine.envs import AgentSpaces
 from rl_engine.envs.episode_stats import WINDOW
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested, apply
 from rl_engine.nn.user_module import ModuleSource
 from rl_engine.runs.seeds import derive_seed
 

@@ -7,11 +7,11 @@ import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
-from rl_engine import __version__, _secrets
+from rl_engine import __version__, secrets
 from rl_engine.cli._menu import choose
-from rl_engine.distributed.store._address import conceal_all
 from rl_engine.errors import UserError
 from rl_engine.runs import printable
+from rl_engine.secrets import conceal_store_urls
 
 __all__ = ["main"]
 
@@ -32,8 +32,8 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. A user's mistake gives 2, and a signal 128 plus its number."""
-    arguments = conceal_all(list(sys.argv[1:] if argv is None else argv))
-    starred = list(map(_secrets.starred, arguments))
+    arguments = conceal_store_urls(list(sys.argv[1:] if argv is None else argv))
+    starred = list(map(secrets.starred, arguments))
     if argv is None:  # Trackers record the command line.
         sys.argv[1:] = starred
     if arguments == ["--version"]:

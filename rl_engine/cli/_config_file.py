@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from rl_engine._text_files import JSON, open_text, unique_keys
 from rl_engine.errors import UserError
 from rl_engine.recipes._names import with_suggestion
+from rl_engine.text_files import JSON, open_text, unique_keys
 
 
 def read_config_file(path: Path, known: Collection[str]) -> dict[str, Any]:

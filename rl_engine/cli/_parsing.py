@@ -6,12 +6,12 @@ from typing import Any
 
 import tyro
 
-from rl_engine import _secrets
+from rl_engine import secrets
 
 
 def parse_flags(kind: Any, argv: list[str], **options: Any) -> Any:
     """`tyro.cli` for a dataclass. It quotes the words that it cannot place, and may wrap them."""
-    starred = list(map(_secrets.starred, argv))
+    starred = list(map(secrets.starred, argv))
     try:
         with nullcontext() if starred == argv else redirect_stderr(io.StringIO()):
             return tyro.cli(kind, args=argv, **options)

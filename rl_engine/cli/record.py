@@ -56,7 +56,7 @@ def _record(
         device: A torch device to run the weights on.
         trust: Let a run folder that came from elsewhere run the code that it names.
     """
-    from rl_engine.datasets import _writing
+    from rl_engine.datasets import writing
 
     if (algorithm := read_config(run).get("algorithm")) not in recipes.IN_ENVS:
         raise UserError(f"record needs a policy for an env, and {run} is a run of {algorithm}")
@@ -84,10 +84,10 @@ def _record(
     if dataset_id is None:
         folder = run / "dataset" if out is None else Path(out)
     elif out is None:
-        folder = _writing.local_folder(dataset_id)
+        folder = writing.local_folder(dataset_id)
     else:
         raise UserError("give --out or --dataset-id, not both")
-    _writing.check_free(folder)
+    writing.check_free(folder)
     with trusting.granted(trust):
         if env is None:
             _saved.admit(saved, run, "env")

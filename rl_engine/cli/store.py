@@ -9,7 +9,7 @@ from typing import Any
 import tyro
 
 from rl_engine.cli._menu import choose
-from rl_engine.distributed.store import Store, Unreachable, _notes
+from rl_engine.distributed.store import Store, Unreachable, schema
 from rl_engine.errors import UserError
 from rl_engine.recipes import _stored
 from rl_engine.recipes._sample_config import Whereabouts
@@ -50,7 +50,7 @@ def main(argv: list[str]) -> int:
 
 def _carry_out(action: str, store: Store, flags: Any) -> str:
     notes, name = store.notes(), repr(flags.run_name)
-    if _notes.run_of(notes) is None:
+    if schema.run_of(notes) is None:
         raise UserError(f"the store holds no run named {name}; --run-name chooses another")
     if action == "status":
         return json.dumps(_status(store, notes), indent=2)
@@ -60,7 +60,7 @@ def _carry_out(action: str, store: Store, flags: Any) -> str:
         written = _stored.write_best(store, Path(flags.out))
         return "\n".join(f"{score.episode_return:12,.2f}  {folder}" for score, folder in written)
     if action == "delete":
-        if _notes.has_trainer(store):
+        if schema.has_trainer(store):
             raise UserError(f"the run {name} has a trainer. End it first: rl-engine store stop")
         store.clear()
         return f"deleted the run {name}"
@@ -71,12 +71,12 @@ def _carry_out(action: str, store: Store, flags: Any) -> str:
 
 
 def _status(store: Store, notes: dict[str, Any]) -> dict[str, Any]:
-    progress = {name: count for name, count in _notes.progress(notes).items() if name != "revision"}
+    progress = {name: count for name, count in schema.progress(notes).items() if name != "revision"}
     return {
-        "trainer": _notes.has_trainer(store),
+        "trainer": schema.has_trainer(store),
         "signal": notes.get("signal"),
         **progress,
         **store.backlog()._asdict(),
-        "kept": [score._asdict() for score in _notes.kept(notes)],
+        "kept": [score._asdict() for score in schema.kept(notes)],
         "last_set_aside": {k: note for k, note in sorted(notes.items()) if k.startswith("aside/")},
     }

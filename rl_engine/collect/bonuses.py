@@ -12,11 +12,11 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from rl_engine import nn
-from rl_engine._nested import Nested, apply, leaves
 from rl_engine.envs import space_layout
 from rl_engine.envs.transforms.moments import Moments
 from rl_engine.envs.transforms.normalization import standardized
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested, apply, leaves
 from rl_engine.nn.spaces import at, leaf_spaces
 from rl_engine.runs.seeds import derive_seed, restore_generator
 from rl_engine.settings import ChangeIsReported, Needs, Settings

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_engine._nested import Nested, is_branch
 from rl_engine.collect.bonuses import Bonus
 from rl_engine.envs import Env, EpisodeTally, Step
 from rl_engine.envs.episode_stats import AgentEpisodeStats, Scores
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested, is_branch
 from rl_engine.nn.sampler import ActionSampler
 
 _BEFORE = ("observations", "starts", "action_masks", "global_states", "acting")

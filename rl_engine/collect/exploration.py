@@ -7,11 +7,11 @@ from typing import Annotated, Any
 import numpy as np
 import torch
 
-from rl_engine._nested import Nested, apply
 from rl_engine.collect import strategies
 from rl_engine.collect.selection import ActionBuffer, ActionSelector
 from rl_engine.collect.strategies import Schedule, Strategy, StrategyContext
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested, apply
 from rl_engine.nn import Actor
 from rl_engine.nn.fast_paths import overrides
 from rl_engine.nn.sampler import PreparedAct, StepLike

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from gymnasium import Space
 
-from rl_engine._nested import Nested, apply, leaves
-from rl_engine._sources import describe, load_object
 from rl_engine.collect.selection import ActionBuffer
 from rl_engine.envs import space_layout, spaces
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested, apply, leaves
 from rl_engine.nn import ActionHead
 from rl_engine.ops import SampledActions
+from rl_engine.user_code import describe, load_object
 
 
 class RandomPlayer:

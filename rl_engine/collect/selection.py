@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_engine._nested import Nested, leaves
+from rl_engine.nested import Nested, leaves
 from rl_engine.nn import Actor
 from rl_engine.nn.devices import to_device
 from rl_engine.nn.fast_paths import is_unmodified, overrides

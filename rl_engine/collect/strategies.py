@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_engine._nested import Nested, apply
 from rl_engine.collect.selection import ActionBuffer, ActionSelector
+from rl_engine.nested import Nested, apply
 from rl_engine.nn import Actor
 
 Schedule = Callable[[], float]

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from rl_engine._nested import Nested, apply, leaves
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested, apply, leaves
 
 if TYPE_CHECKING:
     from tensordict import TensorDict

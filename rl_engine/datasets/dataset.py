@@ -4,23 +4,51 @@ import hashlib
 import logging
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, MultiBinary, MultiDiscrete
 
-from rl_engine._nested import Nested, apply, named_leaves
-from rl_engine._sources import describe
-from rl_engine.datasets import _files
-from rl_engine.datasets._episode import read_episode
-from rl_engine.datasets._header import Header, read_header
+from rl_engine.datasets.header import DatasetHeader, read_header
+from rl_engine.datasets.reading import open_episodes, read_episode
 from rl_engine.envs import space_layout
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested, apply, named_leaves
+from rl_engine.settings import MayMove, Settings
+from rl_engine.user_code import describe
 
 _log = logging.getLogger(__name__)
-
 Source = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig(Settings):
+    """The recorded episodes to learn from."""
+
+    data: MayMove[tuple[str, ...]] = ()
+    """Minari datasets to mix, each as its folder or as the id of one that is on this machine."""
+    clip_actions: bool = False
+    """Clip real actions that lie beyond their bounds, where otherwise they are refused."""
+
+    def __post_init__(self) -> None:
+        given: Any = self.data
+        if isinstance(given, str | os.PathLike):
+            given = [given]
+        if isinstance(given, list | tuple):
+            object.__setattr__(self, "data", tuple(map(anchored, given)))
+        super().__post_init__()
+        self._require("data", all(self.data), "folders or ids, none of them empty")
+
+
+def anchored(source: Any) -> Any:
+    """A path that exists as an absolute one, so that a run resumes from any working directory."""
+    if not isinstance(source, str | os.PathLike):
+        return source
+    path = os.path.expanduser(text := os.fspath(source))
+    return os.path.abspath(path) if os.path.exists(path) else text
 
 
 class _Summary(NamedTuple):
@@ -53,8 +81,8 @@ class Dataset:
         if not names:
             raise UserError("name at least one dataset, with --data")
         self._headers = [read_header(name) for name in names]
-        self.observation_space = _agreed(self._headers, "observation", observation_space)
-        self.action_space = _agreed(self._headers, "action", action_space)
+        self.observation_space = common_space(self._headers, "observation", observation_space)
+        self.action_space = common_space(self._headers, "action", action_space)
         if texts := sorted({path for header in self._headers for path in header.texts}):
             _log.warning("no network here reads text, so %s is left out", " and ".join(texts))
         self.steps = sum(header.steps for header in self._headers)
@@ -70,7 +98,6 @@ class Dataset:
 
         One that ends with neither flag is "truncated", since its task could have gone on.
         """
-        import torch
 
         def tensor(x: np.ndarray) -> torch.Tensor:
             return torch.from_numpy(np.require(x, requirements=["C", "W"]))[:, None]
@@ -118,9 +145,9 @@ class Dataset:
                 yield episode
         self._summary = _Summary(returns, digest.hexdigest())
 
-    def _episodes(self, header: Header) -> Iterator[tuple[str, dict[str, Nested]]]:
+    def _episodes(self, header: DatasetHeader) -> Iterator[tuple[str, dict[str, Nested]]]:
         spaces, steps = (self.observation_space, self.action_space), 0
-        with _files.opened(header) as fields:
+        with open_episodes(header) as fields:
             for number in range(header.episodes):
                 where = f"dataset {header.name}: episode {number}"
                 try:
@@ -144,7 +171,7 @@ class Dataset:
             )
 
 
-def _agreed(headers: list[Header], kind: str, wanted: Space[Any] | None) -> Space[Any]:
+def common_space(headers: list[DatasetHeader], kind: str, wanted: Space[Any] | None) -> Space[Any]:
     owner = "the env"
     for header in headers:
         if (space := getattr(header, f"{kind}_space")) is None:

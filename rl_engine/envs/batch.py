@@ -12,14 +12,14 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Discrete
 
-from rl_engine._nested import Nested, leaves
-from rl_engine._sources import describe
 from rl_engine.envs import masking, space_layout, wrappers
 from rl_engine.envs.config import EnvConfig
 from rl_engine.envs.source import Source
 from rl_engine.envs.space_layout import EnvError, number
 from rl_engine.envs.wrappers import ScoreReader, reported_return
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested, leaves
+from rl_engine.user_code import describe
 
 _log = logging.getLogger(__name__)
 

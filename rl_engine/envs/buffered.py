@@ -11,7 +11,6 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from rl_engine._nested import Nested, apply, is_branch, leaves
 from rl_engine.envs import masking, seeding, space_layout, wrappers
 from rl_engine.envs.agents import spread, tictactoe
 from rl_engine.envs.agents.adapters import spaces_of, unused_state
@@ -24,6 +23,7 @@ from rl_engine.envs.source import Source
 from rl_engine.envs.space_layout import bounds
 from rl_engine.envs.validation import ActionChecker, StepChecker
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested, apply, is_branch, leaves
 
 
 class GymnasiumEnvs:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-from rl_engine._nested import Nested, apply, leaves
 from rl_engine.envs import masking, space_layout
+from rl_engine.nested import Nested, apply, leaves
 
 _ALIGNMENT = 64
 

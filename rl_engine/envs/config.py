@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rl_engine import _secrets
-from rl_engine._sources import with_variables
+from rl_engine import secrets
 from rl_engine.errors import UserError
 from rl_engine.settings import MayChange, MayHoldSecret, Settings
+from rl_engine.user_code import with_variables
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +61,7 @@ class EnvConfig(Settings):
         except (ValueError, RecursionError):
             is_object = False
         self._require("env_kwargs", is_object, 'a JSON object, such as {"g": 9.81}')
-        _secrets.remember(self.env_kwargs)
+        secrets.remember(self.env_kwargs)
 
     @property
     def _kwargs(self) -> dict[str, Any]:

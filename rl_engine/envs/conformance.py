@@ -14,16 +14,16 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from rl_engine._nested import Nested, apply, leaves, named_leaves
-from rl_engine._sources import describe
 from rl_engine.envs import masking, space_layout
 from rl_engine.envs.config import EnvConfig
 from rl_engine.envs.factory import make
 from rl_engine.envs.protocol import Step
 from rl_engine.envs.transforms import NormalizeObservations, NormalizeRewards, Transform
 from rl_engine.errors import UserError
-from rl_engine.runs import _state
+from rl_engine.nested import Nested, apply, leaves, named_leaves
+from rl_engine.runs import serialization
 from rl_engine.runs.seeds import own_generators
+from rl_engine.user_code import describe
 
 _REPLAYED_STEPS = 20
 
@@ -204,10 +204,10 @@ class _Trial:
         played = list(self._play(last, _REPLAYED_STEPS))
         with tempfile.TemporaryDirectory() as folder:
             try:
-                _state.write(Path(folder), state)
+                serialization.write(Path(folder), state)
             except TypeError as error:
                 raise self._fault(str(error)) from None
-            step = _copy(self._env.load_state_dict(_state.read(Path(folder), copy=True)))
+            step = _copy(self._env.load_state_dict(serialization.read(Path(folder), copy=True)))
         if step.starts.any():
             self._require(step.starts.all(), "load_state_dict() must start every row or none")
             self._waiting = torch.zeros_like(waiting)

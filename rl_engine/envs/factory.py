@@ -7,7 +7,6 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import VectorEnv
 
-from rl_engine._sources import describe
 from rl_engine.envs.agents.adapters import is_game
 from rl_engine.envs.batch import close_all
 from rl_engine.envs.buffered import AgentEnvs, GymnasiumEnvs
@@ -17,6 +16,7 @@ from rl_engine.envs.observation_statistics import refuse_observation_statistics
 from rl_engine.envs.source import Source, resolve
 from rl_engine.envs.space_layout import EnvError, check_supported
 from rl_engine.errors import UserError
+from rl_engine.user_code import describe
 
 
 def make(

@@ -10,8 +10,6 @@ from gymnasium.spaces import Dict
 from gymnasium.vector import SyncVectorEnv
 from torch import Tensor
 
-from rl_engine._nested import Nested, leaves
-from rl_engine._sources import describe
 from rl_engine.envs import space_layout, spaces
 from rl_engine.envs.batch import close_all
 from rl_engine.envs.buffered import GymnasiumEnvs
@@ -21,6 +19,8 @@ from rl_engine.envs.source import resolve
 from rl_engine.envs.transforms import Transform
 from rl_engine.envs.vector import VectorEnvs
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested, leaves
+from rl_engine.user_code import describe
 
 _GOALS = ("achieved_goal", "desired_goal")
 

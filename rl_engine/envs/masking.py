@@ -8,8 +8,8 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from rl_engine._nested import Nested, apply, is_branch
 from rl_engine.envs.space_layout import EnvError, is_tensor, parts
+from rl_engine.nested import Nested, apply, is_branch
 
 KEYS = ("action_mask", "action_masks")
 

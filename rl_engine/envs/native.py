@@ -10,13 +10,13 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from rl_engine._nested import Nested
 from rl_engine.envs import seeding
 from rl_engine.envs.config import EnvConfig
 from rl_engine.envs.protocol import Step, reset_step
 from rl_engine.envs.source import Source
 from rl_engine.envs.validation import ActionChecker
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested
 
 
 class NativeTask(NamedTuple):

@@ -7,7 +7,6 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from rl_engine._nested import Nested, apply, leaves
 from rl_engine.envs import space_layout
 from rl_engine.envs.config import EnvConfig
 from rl_engine.envs.protocol import Env
@@ -23,6 +22,7 @@ from rl_engine.envs.transforms import (
 )
 from rl_engine.envs.transforms.teams import TeamTransforms
 from rl_engine.envs.validation import CheckedEnv
+from rl_engine.nested import Nested, apply, leaves
 
 
 def wrap(env: Env, config: EnvConfig, *, gamma: float) -> Env:

@@ -7,7 +7,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
-from rl_engine._nested import Nested
+from rl_engine.nested import Nested
 
 
 class Step(NamedTuple):

@@ -14,7 +14,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
-from rl_engine import _secrets, _sources
+from rl_engine import secrets, user_code
 from rl_engine.envs import bit_flip, grid_world  # noqa: F401  (they register their ids)
 from rl_engine.envs.config import EnvConfig
 from rl_engine.errors import UserError, install_command
@@ -40,7 +40,7 @@ class Source:
         except UserError:
             raise
         except (Exception, SystemExit) as error:
-            cause = _sources.describe(error)
+            cause = user_code.describe(error)
             raise UserError(f"env {self.name}: making it raised {cause}") from error
 
     def _registered(self, spec: EnvSpec, config: EnvConfig, render_mode: str | None) -> Any:
@@ -83,7 +83,7 @@ def resolve(source: Any) -> Source:
     """Takes a Gymnasium id, `module:Id`, `file.py:factory`, `module:factory`, a callable, or the
     name of a PettingZoo env's module."""
     if callable(source):
-        _secrets.remember(getattr(source, "keywords", None))
+        secrets.remember(getattr(source, "keywords", None))
         named = getattr(source, "func", source)  # a functools.partial
         return Source(getattr(named, "__name__", type(named).__name__), factory=source)
     if not isinstance(source, str):
@@ -97,11 +97,11 @@ def resolve(source: Any) -> Source:
         return Source(source, factory=factory, location=location)
     if not target:
         return Source(source, spec=_registered_spec(source, source))
-    module, location = _sources.load_module(source, "env"), _sources.absolute_spec(source)
+    module, location = user_code.load_module(source, "env"), user_code.absolute_spec(source)
     shown = f"{os.path.basename(target)}:{name}"
-    is_factory = _sources.is_spec(source) and name not in gymnasium.registry
+    is_factory = user_code.is_spec(source) and name not in gymnasium.registry
     if is_factory and (hasattr(module, name.partition(".")[0]) or not _latest(name)):
-        return Source(shown, factory=_sources.load_object(source, "env"), location=location)
+        return Source(shown, factory=user_code.load_object(source, "env"), location=location)
     return Source(shown, spec=_registered_spec(name, source), location=location)
 
 
@@ -171,7 +171,7 @@ def _pettingzoo_factory(source: str) -> tuple[Callable[..., Any], str]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # of the very import by name
-            module = _sources.load_module(f"{source}:env", "env")
+            module = user_code.load_module(f"{source}:env", "env")
     except UserError as error:
         raise _explained(source, error.__cause__ or error) from error.__cause__
     name = "parallel_env" if hasattr(module, "parallel_env") else "env"
@@ -181,7 +181,7 @@ def _pettingzoo_factory(source: str) -> tuple[Callable[..., Any], str]:
     def make(render_mode: str | None = None, **keywords: Any) -> Any:
         return factory(**keywords, **({"render_mode": render_mode} if render_mode else {}))
 
-    return make, _sources.absolute_spec(f"{source}:{name}")
+    return make, user_code.absolute_spec(f"{source}:{name}")
 
 
 def _explained(source: str, cause: BaseException) -> UserError:
@@ -192,7 +192,7 @@ def _explained(source: str, cause: BaseException) -> UserError:
         )
     if missing and f"{source}.".startswith(f"{missing}."):
         return UserError(f"unknown env {source!r}: there is no module {missing}{_hint(missing)}")
-    return UserError(f"env {source}: importing it raised {_sources.describe(cause)}")
+    return UserError(f"env {source}: importing it raised {user_code.describe(cause)}")
 
 
 def _hint(missing: str) -> str:

@@ -13,10 +13,10 @@ import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from rl_engine._nested import Nested, apply, leaves
 from rl_engine.envs import masking, space_layout
 from rl_engine.envs.space_layout import EnvError, check_supported
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested, apply, leaves
 
 __all__ = ["check_supported", "from_json", "masks_to_tensors", "to_json", "to_numpy", "to_tensors"]
 

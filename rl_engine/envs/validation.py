@@ -9,14 +9,14 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from rl_engine._nested import Nested, apply, is_branch, leaves
-from rl_engine._sources import describe
 from rl_engine.envs import masking, space_layout, spaces
 from rl_engine.envs.batch import close_all
 from rl_engine.envs.protocol import Env, Step, reset_step
 from rl_engine.envs.space_layout import EnvError
 from rl_engine.envs.transforms import Transform
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested, apply, is_branch, leaves
+from rl_engine.user_code import describe
 
 
 class StepChecker:

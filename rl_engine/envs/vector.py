@@ -11,12 +11,12 @@ from gymnasium.spaces import Dict
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from torch import Tensor
 
-from rl_engine._nested import Nested, apply, leaves
 from rl_engine.envs import masking, seeding, space_layout, spaces, wrappers
 from rl_engine.envs.protocol import Step, reset_step
 from rl_engine.envs.space_layout import EnvError
 from rl_engine.envs.transforms.transform import where_rows
 from rl_engine.envs.vector_returns import VectorScores
+from rl_engine.nested import Nested, apply, leaves
 
 _FINAL_KEYS = ("final_obs", "final_observation")
 

@@ -14,7 +14,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from rl_engine._sources import describe
 from rl_engine.envs import seeding
 from rl_engine.envs.agents.adapters import spaces_of
 from rl_engine.envs.agents.batch import AgentEnvBatch, agent_buffers, agent_signature, build_games
@@ -23,6 +22,7 @@ from rl_engine.envs.buffers import Buffers
 from rl_engine.envs.config import AgentEnvConfig, EnvConfig
 from rl_engine.envs.source import Source
 from rl_engine.errors import UserError
+from rl_engine.user_code import describe
 
 _WATCH_SECONDS = 2.0
 

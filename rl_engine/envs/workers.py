@@ -24,12 +24,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from rl_engine._nested import Nested, apply
 from rl_engine.envs import worker
 from rl_engine.envs.buffers import Buffers
 from rl_engine.envs.config import EnvConfig
 from rl_engine.envs.source import Source
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested, apply
 
 _CLOSE_SECONDS = 3.0
 _LOOK_EVERY = struct.pack("ll", 1, 0)  # a timeval of one second

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from rl_engine._lazy import loader
+from rl_engine.lazy import loader
 from rl_engine.llm.method_configs import DPOConfig, GRPOConfig, PPOConfig, SFTConfig
 
 if TYPE_CHECKING:

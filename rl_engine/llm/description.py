@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from rl_engine import _secrets
+from rl_engine import secrets
 from rl_engine.errors import UserError
 from rl_engine.runs import changes, dependencies
 
@@ -104,7 +104,7 @@ def _settings(description: Mapping[str, Any]) -> dict[str, Any]:
 
 def _arguments(description: Mapping[str, Any]) -> list[str]:
     """Each reward's name and arguments, without its place on the disk or its secrets."""
-    specs = [_secrets.REFERENCE.sub("", _secrets.conceal(x or "")) for x in description["rewards"]]
+    specs = [secrets.REFERENCE.sub("", secrets.conceal(x or "")) for x in description["rewards"]]
     return [re.sub(r'(^|(?<="))/[^"(]*/', "", spec) for spec in specs]
 
 

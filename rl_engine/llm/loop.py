@@ -28,8 +28,7 @@ from rl_engine.runs import (
     set_rng_state,
 )
 from rl_engine.runs.folder import check_restart, stamped
-from rl_engine.runs.heap import reusing_memory
-from rl_engine.runs.memory import naming_lack_of_memory
+from rl_engine.runs.memory import naming_lack_of_memory, reusing_memory
 
 _log = logging.getLogger(__name__)
 

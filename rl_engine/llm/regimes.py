@@ -8,8 +8,8 @@ import os
 from functools import partial
 from typing import Any, NamedTuple
 
-from rl_engine._fingerprint import fingerprints
 from rl_engine.errors import UserError
+from rl_engine.fingerprint import fingerprints
 from rl_engine.llm import turns
 from rl_engine.llm.collection import Collector
 from rl_engine.llm.config import LoopConfig, RolloutConfig

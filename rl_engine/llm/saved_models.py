@@ -8,7 +8,7 @@ from typing import Any
 
 from rl_engine.llm.model import loading, lora
 from rl_engine.llm.policy import Policy
-from rl_engine.runs import RunFolder, _disk, published, read_metrics
+from rl_engine.runs import RunFolder, disk, published, read_metrics
 
 _log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class SavedModels:
         with self._world.together():
             undated = self._world.leads and model.is_dir() and not published.read_manifest(model)
             if undated and step < total == len(read_metrics(folder.path)):
-                with _disk.writing(model):
+                with disk.writing(model):
                     published.write_manifest(model, {"step": total})
 
     def save_if_best(self, folder: RunFolder, metrics: Mapping[str, Any]) -> None:

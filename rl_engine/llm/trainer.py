@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import torch
 import transformers
 
-from rl_engine._fingerprint import fingerprints
 from rl_engine.errors import UserError, as_path
+from rl_engine.fingerprint import fingerprints
 from rl_engine.llm import tracking
 from rl_engine.llm.config import LoopConfig
 from rl_engine.llm.data.dataset import load_eval_prompts, load_prompts

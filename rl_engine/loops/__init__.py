@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from rl_engine._lazy import loader
+from rl_engine.lazy import loader
 from rl_engine.loops._off_policy import OffPolicy, UpdateCount, off_policy
 from rl_engine.loops._on_policy import OnPolicy, on_policy
 from rl_engine.loops.config import OffPolicyConfig, RecordConfig, RunConfig

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from signal import Signals
 from typing import Any, Protocol
 
-from rl_engine._sources import describe
 from rl_engine.errors import UserError
 from rl_engine.loops import _weights
 from rl_engine.loops._journal import Journal
@@ -20,6 +19,7 @@ from rl_engine.loops.policy import Policy
 from rl_engine.runs import RunFolder, StopRequest, read_metrics, rng_state, set_rng_state
 from rl_engine.runs.folder import check_restart
 from rl_engine.runs.seeds import own_generators
+from rl_engine.user_code import describe
 
 _log = logging.getLogger(__name__)
 

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_engine._nested import Nested, apply
 from rl_engine.collect.players import RandomPlayer, ScriptedPlayer, Sides
 from rl_engine.envs import Step
 from rl_engine.errors import UserError
@@ -19,6 +18,7 @@ from rl_engine.loops._agent_play import check_agents
 from rl_engine.loops.config import FIRST_SEED, Trial
 from rl_engine.loops.evaluation import Evaluation, _opened
 from rl_engine.loops.policy import Policy
+from rl_engine.nested import Nested, apply
 from rl_engine.runs.seeds import derive_seed
 
 

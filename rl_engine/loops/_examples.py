@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 
-from rl_engine._nested import Nested
 from rl_engine.envs import masking, space_layout
 from rl_engine.envs.spaces import to_tensors
 from rl_engine.loops.policy import Policy
+from rl_engine.nested import Nested
 
 _REACH = 1000  # a bound further out than this is taken for none
 

@@ -17,7 +17,7 @@ from rl_engine.errors import UserError
 from rl_engine.loops.config import Trial
 from rl_engine.loops.evaluation import at_most, play
 from rl_engine.loops.policy import Policy
-from rl_engine.runs.outputs import write_file
+from rl_engine.runs.disk import write_file
 from rl_engine.runs.seeds import own_generators
 
 _MAX_FRAMES = 1000  # a quarter of a gigabyte at Gymnasium's usual size

@@ -8,9 +8,9 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from rl_engine._nested import Nested
 from rl_engine.envs import space_layout
 from rl_engine.envs.transforms.normalization import can_normalize
+from rl_engine.nested import Nested
 from rl_engine.nn.autoregressive import AutoregressiveHead
 from rl_engine.nn.entities import SetEncoder
 from rl_engine.nn.spaces import Path, at, leaf_spaces, nest, part_at, replaced, without

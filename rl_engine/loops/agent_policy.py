@@ -8,7 +8,6 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
-from rl_engine._nested import Nested, apply, leaves, named_leaves
 from rl_engine.envs import (
     AgentSpaces,
     EnvConfig,
@@ -21,6 +20,7 @@ from rl_engine.envs.agents.teams import list_agents
 from rl_engine.envs.transforms.transform import where_rows
 from rl_engine.errors import UserError
 from rl_engine.loops.policy import Policy, check_values
+from rl_engine.nested import Nested, apply, leaves, named_leaves
 from rl_engine.nn import spaces as _spaces
 
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 
 from rl_engine import envs
-from rl_engine._nested import apply
 from rl_engine.envs.episode_stats import advance
 from rl_engine.envs.seeding import seed_globals
 from rl_engine.errors import UserError
@@ -19,6 +18,7 @@ from rl_engine.loops._agent_play import play_agents
 from rl_engine.loops.agent_policy import AgentPolicy
 from rl_engine.loops.config import FIRST_SEED, Trial
 from rl_engine.loops.policy import Policy
+from rl_engine.nested import apply
 from rl_engine.runs.seeds import derive_seed, own_generators
 
 

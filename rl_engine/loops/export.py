@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from rl_engine import backends
-from rl_engine._nested import Nested, apply, leaves, named_leaves
 from rl_engine.errors import UserError, as_path, require
 from rl_engine.loops._examples import examples
 from rl_engine.loops.agent_policy import AgentPolicy
 from rl_engine.loops.policy import Policy
-from rl_engine.runs.outputs import write_file
+from rl_engine.nested import Nested, apply, leaves, named_leaves
+from rl_engine.runs.disk import write_file
 from rl_engine.runs.seeds import own_generators
 
 _TRACED_ROWS = 3  # the exporter takes a size of 0 or 1 for a constant

@@ -10,11 +10,11 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from rl_engine._nested import Nested, apply, leaves, named_leaves
 from rl_engine.envs import EnvConfig, ObservationPipeline, masking, space_layout, spaces
 from rl_engine.envs.space_layout import bounds
 from rl_engine.errors import UserError
 from rl_engine.loops import _fit
+from rl_engine.nested import Nested, apply, leaves, named_leaves
 
 
 class Policy:

@@ -10,11 +10,10 @@ import numpy as np
 import torch
 from gymnasium.envs.registration import EnvSpec
 
-from rl_engine import _secrets, envs, nn, ops
-from rl_engine._nested import Nested, apply
+from rl_engine import envs, nn, ops, secrets
 from rl_engine.collect.selection import ActionBuffer
-from rl_engine.datasets import _writing
-from rl_engine.datasets._header import OWN_KEY
+from rl_engine.datasets import writing
+from rl_engine.datasets.header import OWN_KEY
 from rl_engine.envs import space_layout
 from rl_engine.envs.episode_stats import advance, scores_of
 from rl_engine.envs.source import resolve
@@ -24,6 +23,7 @@ from rl_engine.loops.agent_policy import AgentPolicy
 from rl_engine.loops.config import RecordConfig
 from rl_engine.loops.evaluation import Evaluation, _check_spaces, _opened
 from rl_engine.loops.policy import Policy
+from rl_engine.nested import Nested, apply
 from rl_engine.runs.seeds import derive_seed
 
 
@@ -38,14 +38,14 @@ def record(policy: Policy, env: Any, out: str | os.PathLike[str], **settings: An
         raise UserError(f"policy must be a trained Policy; got a {type(policy).__name__}")
     if isinstance(policy, AgentPolicy):
         raise UserError("a Minari dataset holds one agent's episodes, and this policy has several")
-    _writing.check_free(folder)
+    writing.check_free(folder)
     source = resolve(env)
     made = policy.env_config
     returns: list[float] = []
     lengths: list[int] = []
     cut_short = 0
 
-    def episodes() -> Iterator[_writing.Played]:
+    def episodes() -> Iterator[writing.RecordedEpisode]:
         nonlocal cut_short
         for first in range(0, config.episodes, batch.num_envs):
             for episode, score, unfinished in _play(policy, batch, config, first):
@@ -60,7 +60,7 @@ def record(policy: Policy, env: Any, out: str | os.PathLike[str], **settings: An
         metadata = {"algorithm_name": "rl-engine", OWN_KEY: notes}
         metadata["description"] = f"A policy's episodes in {batch.name}, recorded by rl-engine."
         spaces = batch.observation_space, batch.action_space
-        _writing.write(folder, episodes(), spaces, _spec(source.spec, made), metadata)
+        writing.write(folder, episodes(), spaces, _spec(source.spec, made), metadata)
     return Evaluation(returns, lengths, cut_short)
 
 
@@ -69,13 +69,13 @@ def _spec(spec: EnvSpec | None, config: envs.EnvConfig) -> EnvSpec | None:
     if spec is None or not isinstance(spec.entry_point, str):
         return None
     limit = config.max_episode_steps or spec.max_episode_steps
-    kwargs = spec.kwargs | json.loads(_secrets.conceal(config.env_kwargs))
+    kwargs = spec.kwargs | json.loads(secrets.conceal(config.env_kwargs))
     return dataclasses.replace(spec, kwargs=kwargs, max_episode_steps=limit)
 
 
 def _play(
     policy: Policy, env: envs.Env, config: RecordConfig, first: int
-) -> Iterator[tuple[_writing.Played, float, bool]]:
+) -> Iterator[tuple[writing.RecordedEpisode, float, bool]]:
     """Episodes `first` and on, one in each row, with the return of each and whether `max_steps` cut
     it short. An episode is a whole game, however many lives that has."""
     seed, numbers = config.seed + first, first + np.arange(env.num_envs)
@@ -129,7 +129,7 @@ def _play(
         columns["truncated"][-1] |= playing[row]
         allowed = None if masks[0] is None else _of_row(masks[: length + 1], row)
         observations = _of_row(seen[: length + 1], row)
-        episode = _writing.Played(seed + row, observations, masks=allowed, **columns)
+        episode = writing.RecordedEpisode(seed + row, observations, masks=allowed, **columns)
         yield episode, float(returns[row]), bool(playing[row])
 
 

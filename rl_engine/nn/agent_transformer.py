@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rl_engine import ops
-from rl_engine._nested import Nested
+from rl_engine.nested import Nested
 from rl_engine.nn.team import TeamNetwork, Teams
 from rl_engine.nn.user_module import ModuleSource
 from rl_engine.ops.actions.layout import is_bounded

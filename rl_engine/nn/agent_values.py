@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rl_engine._nested import Nested, apply, leaves
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested, apply, leaves
 from rl_engine.nn.layers import MLP
 from rl_engine.nn.team import TeamNetwork, Teams
 from rl_engine.nn.user_module import ModuleSource

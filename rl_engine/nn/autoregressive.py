@@ -11,8 +11,8 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from rl_engine import ops
-from rl_engine._nested import Nested
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested
 from rl_engine.nn.entities import PointerHead
 from rl_engine.nn.head import ActionHead
 from rl_engine.nn.spaces import Path, find, part_at, replaced

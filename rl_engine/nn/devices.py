@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rl_engine._nested import Nested, apply
+from rl_engine.nested import Nested, apply
 
 
 class ActInputs(NamedTuple):

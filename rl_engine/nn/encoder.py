@@ -9,8 +9,8 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from rl_engine._nested import Nested
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested
 from rl_engine.nn.fast_paths import fast_paths_skip
 from rl_engine.nn.layers import CNN
 from rl_engine.nn.spaces import at, leaf_spaces

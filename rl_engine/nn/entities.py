@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from rl_engine._nested import Nested
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested
 from rl_engine.nn.config import NetworkConfig
 from rl_engine.nn.encoder import Encoder
 from rl_engine.nn.layers import MLP

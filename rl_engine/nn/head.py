@@ -9,8 +9,8 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from rl_engine import ops
-from rl_engine._nested import Nested, is_branch, named_leaves
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested, is_branch, named_leaves
 from rl_engine.nn.fast_paths import fast_paths_skip
 from rl_engine.nn.spaces import Path, at, leaf_spaces, nest
 from rl_engine.ops.actions.layout import bounds, is_bounded

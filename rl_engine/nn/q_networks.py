@@ -7,8 +7,8 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from rl_engine._nested import Nested
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested
 from rl_engine.nn.config import LayersConfig
 from rl_engine.nn.encoder import Encoder, is_vector
 from rl_engine.nn.fast_paths import fast_paths_skip

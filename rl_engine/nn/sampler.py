@@ -8,8 +8,8 @@ from typing import Any, NoReturn, Protocol
 import torch
 from torch import Tensor
 
-from rl_engine._nested import Nested
 from rl_engine.backends.selection import forced
+from rl_engine.nested import Nested
 from rl_engine.nn.devices import act_on, inputs_on
 from rl_engine.nn.fast_paths import Snapshot, is_unmodified
 from rl_engine.nn.networks import Actor, ActorCritic

@@ -5,8 +5,8 @@ from typing import Any
 
 from gymnasium import Space, spaces
 
-from rl_engine._nested import Nested
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested
 
 Path = tuple[str, ...]
 

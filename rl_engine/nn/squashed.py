@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rl_engine._nested import Nested
+from rl_engine.nested import Nested
 from rl_engine.nn.fast_paths import fast_paths_skip
 from rl_engine.nn.head import ActionHead
 from rl_engine.nn.networks import Actor

@@ -6,8 +6,8 @@ from typing import Any
 from gymnasium import Space
 from torch import Tensor, nn
 
-from rl_engine._nested import Nested, apply, leaves
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested, apply, leaves
 from rl_engine.nn.encoder import Encoder
 from rl_engine.nn.head import ActionHead
 from rl_engine.nn.user_module import ModuleSource, UserModule

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
 
-from rl_engine._nested import Nested
-from rl_engine._sources import describe, load_object
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested
 from rl_engine.nn.spaces import leaf_spaces, nest
+from rl_engine.user_code import describe, load_object
 
 ModuleSource: TypeAlias = nn.Module | Callable[..., nn.Module] | str
 """A module, a factory that takes up to the observation and action spaces, or `file.py:factory`."""

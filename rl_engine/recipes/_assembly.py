@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 import gymnasium
 
 from rl_engine import backends, envs
-from rl_engine._fingerprint import fingerprints
-from rl_engine._sources import absolute_spec
-from rl_engine.distributed.ray.collector import count_envs, probing
-from rl_engine.distributed.store._connect import DEFAULT_NAME
+from rl_engine.distributed.ray.collector import count_envs, probe_config
+from rl_engine.distributed.store.connection import DEFAULT_NAME
 from rl_engine.envs import spaces
 from rl_engine.errors import UserError
+from rl_engine.fingerprint import fingerprints
 from rl_engine.loops import Policy, evaluate
 from rl_engine.loops._driver import Driver, Job
 from rl_engine.loops.evaluation import at_most
@@ -27,9 +26,9 @@ from rl_engine.recipes._jobs import Materials, make_job
 from rl_engine.recipes._setup import Setup
 from rl_engine.runs import RunFolder, dependencies, printable, seed_everything, trust
 from rl_engine.runs.folder import read_description, stamped
-from rl_engine.runs.heap import reusing_memory
-from rl_engine.runs.memory import naming_lack_of_memory
+from rl_engine.runs.memory import naming_lack_of_memory, reusing_memory
 from rl_engine.runs.seeds import own_generators
+from rl_engine.user_code import absolute_spec
 
 _log = logging.getLogger(__name__)
 
@@ -56,7 +55,7 @@ def carry_out(
     with own_generators(), naming_lack_of_memory(_LESS_MEMORY), ExitStack() as stack:
         seed_everything(setup.run.seed)
         used = stack.enter_context(backends.record())
-        config = probing(setup.env) if setup.collectors else _agents.env_config(setup)
+        config = probe_config(setup.env) if setup.collectors else _agents.env_config(setup)
         env = stack.enter_context(closing(envs.make(source, config)))
         _agents.check_kind(setup, env)
         description = _describe(setup, source, env, module)

@@ -9,8 +9,8 @@ from typing import Any
 import gymnasium
 
 from rl_engine.datasets import Dataset
-from rl_engine.datasets._header import Header, read_header
-from rl_engine.datasets.dataset import _agreed
+from rl_engine.datasets.dataset import common_space
+from rl_engine.datasets.header import DatasetHeader, read_header
 from rl_engine.envs import EnvConfig
 from rl_engine.envs import source as _source
 from rl_engine.errors import UserError
@@ -73,12 +73,12 @@ def stand_in(data: tuple[str, ...]) -> Any:
     return make
 
 
-def _serves(name: str, task: Mapping[str, Any], headers: list[Header]) -> bool:
+def _serves(name: str, task: Mapping[str, Any], headers: list[DatasetHeader]) -> bool:
     """Whether that env can be made here, and has the data's spaces."""
     try:
         with gymnasium.make(name, **json.loads(task.get("env_kwargs", "{}"))) as env:
-            _agreed(headers, "observation", env.observation_space)
-            _agreed(headers, "action", env.action_space)
+            common_space(headers, "observation", env.observation_space)
+            common_space(headers, "action", env.action_space)
     except Exception:  # such as a simulator that is not installed
         return False
     return True
@@ -101,7 +101,7 @@ def _task_of_run(folder: Any, env: Any) -> dict[str, Any]:
 
 
 def _task_of_data(
-    headers: list[Header], env: Any, given: Mapping[str, Any]
+    headers: list[DatasetHeader], env: Any, given: Mapping[str, Any]
 ) -> dict[str, Any] | None:
     """The arguments and time limit of the datasets that were recorded in the user's own `env`.
 
@@ -122,14 +122,14 @@ def _task_of_data(
     return tasks[0] if tasks and tasks.count(tasks[0]) == len(tasks) else None
 
 
-def _frame_skip(headers: list[Header]) -> Any:
+def _frame_skip(headers: list[DatasetHeader]) -> Any:
     skips = [header.notes.get("frame_skip", 1) for header in headers]
     if any(skip != skips[0] for skip in skips):
         raise UserError(f"the datasets were recorded with different frame_skip: {skips!r:.100}")
     return skips[0]
 
 
-def _named_env(headers: list[Header]) -> tuple[str | None, dict[str, Any]]:
+def _named_env(headers: list[DatasetHeader]) -> tuple[str | None, dict[str, Any]]:
     named = [(header, _registered(header, spec)) for header in headers if (spec := header.env_spec)]
     for header, task in named[1:]:
         if task != named[0][1]:
@@ -140,7 +140,7 @@ def _named_env(headers: list[Header]) -> tuple[str | None, dict[str, Any]]:
     return named[0][1] if named else (None, {})
 
 
-def _registered(header: Header, spec: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+def _registered(header: DatasetHeader, spec: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     """Only an id that is registered already, with no wrappers: a dataset could name any code."""
     name, origin = spec["id"], f"dataset {header.name} comes from {spec['id']!r:.100}"
     if ":" in name or name not in gymnasium.registry:
@@ -162,7 +162,7 @@ def _registered(header: Header, spec: Mapping[str, Any]) -> tuple[str, dict[str,
 
 
 def _recorded_task(
-    header: Header, spec: Mapping[str, Any], given: Mapping[str, Any] | None
+    header: DatasetHeader, spec: Mapping[str, Any], given: Mapping[str, Any] | None
 ) -> dict[str, Any]:
     """The settings in which `spec` differs from its registered id, less the `given` arguments.
 
@@ -191,7 +191,7 @@ def _recorded_task(
 
 
 @contextmanager
-def _reading_spec(header: Header) -> Iterator[None]:
+def _reading_spec(header: DatasetHeader) -> Iterator[None]:
     try:
         yield
     except (AttributeError, LookupError, TypeError):

@@ -7,13 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rl_engine._sources import is_spec
 from rl_engine.errors import UserError
 from rl_engine.loops.config import FIRST_SEED, Trial
 from rl_engine.recipes import Report, _launch, _saved, _setup, _standings, _training
 from rl_engine.runs import RunFolder, printable, read_config, seed_everything
+from rl_engine.runs.disk import check_target
 from rl_engine.runs.memory import check_fits
-from rl_engine.runs.outputs import check_target
+from rl_engine.user_code import is_spec
 
 if TYPE_CHECKING:
     from rl_engine.recipes._assembly import Outcome

@@ -169,7 +169,7 @@ def _latest_state(run: Path) -> Mapping[str, Any]:
 
 def _statistics(state: Mapping[str, Any]) -> dict[str, Any]:
     """Those of the normalisers in a checkpoint, which also cover keys that only a critic sees."""
-    from rl_engine.distributed._statistics import SharedMoments
+    from rl_engine.distributed.statistics import SharedMoments
 
     collector = state.get("collector", {})
     found = collector.get("statistics") or SharedMoments.saved_in(collector.get("env", {}))
@@ -177,7 +177,7 @@ def _statistics(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _load_statistics(wrapped: Sequence["envs.Env"], saved: Mapping[str, Any]) -> None:
-    from rl_engine.distributed._statistics import SharedMoments
+    from rl_engine.distributed.statistics import SharedMoments
 
     for moments in map(SharedMoments, wrapped):
         moments.load_state_dict({**moments.state_dict(), **saved})

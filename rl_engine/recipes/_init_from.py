@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rl_engine import _secrets
+from rl_engine import secrets
 from rl_engine.algorithms.off_policy_config import BackupConfig, DQNConfig, SoftConfig
 from rl_engine.errors import UserError
 from rl_engine.nn.config import NetworkConfig
@@ -189,7 +189,7 @@ def _differences(before: _setup.Setup, given: "Materials", old_env: str | None) 
     changed = [f"env {given.task.name} (was {old_env})"] if old_env else []
     changed += [f"{key} {new[key]} (was {old[key]})" for key in compared if old[key] != new[key]]
     lines = {"kept from it": kept, "changed from it": changed}
-    return [_secrets.starred(f"{title}: {', '.join(x)}") for title, x in lines.items() if x]
+    return [secrets.starred(f"{title}: {', '.join(x)}") for title, x in lines.items() if x]
 
 
 def check_order(kind: str, trained: "Space[Any]", wanted: "Space[Any]") -> None:

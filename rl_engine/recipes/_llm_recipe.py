@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rl_engine import llm
-from rl_engine._sources import with_variables
 from rl_engine.distributed import ray as on_ray
 from rl_engine.distributed.ray import WorkerConfig
-from rl_engine.distributed.ray._cluster import check_installed as check_ray
+from rl_engine.distributed.ray.connection import check_installed as check_ray
 from rl_engine.errors import UserError, require
 from rl_engine.llm import tracking, turns
 from rl_engine.llm.data.dataset import PromptSet, load_eval_prompts, load_prompts
@@ -23,10 +22,11 @@ from rl_engine.llm.vllm import connect
 from rl_engine.llm.vllm.settings import BUILTIN
 from rl_engine.recipes import Report, _launch, _llm_saved
 from rl_engine.recipes._llm_methods import METHODS, Inputs, RolloutInputs
-from rl_engine.runs import RunFolder, _disk, dependencies, printable, published, trust
+from rl_engine.runs import RunFolder, dependencies, disk, printable, published, trust
+from rl_engine.runs.disk import check_target
 from rl_engine.runs.folder import read_description
 from rl_engine.runs.memory import check_samples_fit, naming_lack_of_memory
-from rl_engine.runs.outputs import check_target
+from rl_engine.user_code import with_variables
 
 _TRAINING_ROWS_TO_EVALUATE = 64
 _CODE = {"reward": "rewards", "tool": "tools", "environment": "environment"}  # flag: argument
@@ -178,7 +178,7 @@ class LLMRecipe:
             loading.load_weights(model, state)
         how = ", with its adapter merged in" if lora.has_adapter(model) else ""
         model = loading.standalone(model)
-        with _disk.replace_folder(target) as folder:
+        with disk.replace_folder(target) as folder:
             loading.save_model(model, tokenizer, folder)
             _free_folder(out)  # again, since whatever is there by now would be deleted
         return f"wrote {out}: the model at step {step}{how}, for transformers' from_pretrained"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from rl_engine.loops import OffPolicyConfig
-from rl_engine.replay.config import ReplayConfig
+from rl_engine.replay.buffer import ReplayConfig
 from rl_engine.settings import MayChange, Needs, Settings
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from rl_engine.datasets.config import anchored
+from rl_engine.datasets.dataset import anchored
 from rl_engine.loops import RunConfig
 from rl_engine.settings import MayChange, MayMove, Needs, Settings
 

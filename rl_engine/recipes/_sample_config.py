@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from rl_engine.collect.exploration import ExplorationConfig
-from rl_engine.distributed.store._connect import DEFAULT_NAME
+from rl_engine.distributed.store.connection import DEFAULT_NAME
 from rl_engine.envs import EnvConfig
 from rl_engine.errors import UserError
 from rl_engine.settings import Settings

@@ -8,22 +8,21 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
-from rl_engine._sources import load_object
-from rl_engine.distributed.store import _notes
-from rl_engine.distributed.store._ledger import key_of
-from rl_engine.distributed.store._membership import Membership, Replaced, Stopped
-from rl_engine.distributed.store._validation import Podium
-from rl_engine.distributed.store._waiting import Backoff
+from rl_engine.distributed.store import schema
+from rl_engine.distributed.store.connection import Backoff
 from rl_engine.distributed.store.protocol import check_size
+from rl_engine.distributed.store.sampler import BestWeights, Replaced, SamplerClient, Stopped
+from rl_engine.distributed.store.schema import key_of
 from rl_engine.errors import UserError
 from rl_engine.recipes import _launch, _stored
 from rl_engine.recipes._sample_config import REPLAYED_STEPS, SampleConfig
 from rl_engine.recipes._setup import Setup
 from rl_engine.runs import printable
+from rl_engine.user_code import load_object
 
 if TYPE_CHECKING:
-    from rl_engine.distributed._messages import Weights
-    from rl_engine.distributed._sampler import Sampler
+    from rl_engine.distributed.env_runner import EnvRunner
+    from rl_engine.distributed.messages import PolicyWeights
 
 _log = logging.getLogger(__name__)
 
@@ -38,18 +37,18 @@ def sample(config: SampleConfig) -> None:
     with closing(_stored.opened(config)) as store:
         while True:
             try:
-                return _serve(Membership(store, _say), config)
+                return _serve(SamplerClient(store, _say), config)
             except Replaced:
                 _say("another run has taken the name")
             except Stopped:
                 return _say("the run has stopped")
 
 
-def _serve(member: Membership, config: SampleConfig) -> None:
+def _serve(member: SamplerClient, config: SampleConfig) -> None:
     description = member.description
     setup = _settings(description, config)
 
-    from rl_engine.distributed._sampler import Sampler
+    from rl_engine.distributed.env_runner import EnvRunner
     from rl_engine.recipes._jobs._remote import blueprint
 
     _launch.check_backend()
@@ -57,7 +56,7 @@ def _serve(member: Membership, config: SampleConfig) -> None:
     plan = blueprint(setup, config.env, description["schedule_horizon"], steps=steps)
     seed = secrets.randbelow(2**31) if config.seed is None else config.seed
     name = f"{member.run.id}-{uuid.uuid4().hex[:12]}"
-    with closing(Sampler(plan, name=name, seed=seed)) as sampler:
+    with closing(EnvRunner(plan, name=name, seed=seed)) as sampler:
         task = sampler.task
         _check_env(task, description)
         doing = "validating" if config.validate else f"sampling with seed {seed}"
@@ -102,8 +101,8 @@ def _settings(description: Mapping[str, Any], config: SampleConfig) -> Setup:
 def _check_env(task: Any, description: Mapping[str, Any]) -> None:
     import gymnasium
 
-    from rl_engine._nested import named_leaves
     from rl_engine.envs import spaces
+    from rl_engine.nested import named_leaves
 
     for kind in ("observation", "action"):
         ours, theirs = getattr(task, f"{kind}_space"), description[f"{kind}_space"]
@@ -122,19 +121,18 @@ def _check_env(task: Any, description: Mapping[str, Any]) -> None:
         _log.warning(printable(f"this env is {task.name}, the run's {description['env_name']}"))
 
 
-def _newer(member: Membership, known: int | None) -> "Weights | None":
-    from rl_engine.distributed._messages import Weights
-    from rl_engine.distributed._payload import PayloadError
+def _newer(member: SamplerClient, known: int | None) -> "PolicyWeights | None":
+    from rl_engine.distributed.messages import PayloadError, PolicyWeights
 
     if (found := member.weights(known)) is None:
         return None
     try:
-        return Weights.decode(found[1])
+        return PolicyWeights.decode(found[1])
     except PayloadError as error:
         raise UserError(f"cannot read the weights in the store: {error}") from None
 
 
-def _load(member: Membership, sampler: "Sampler", weights: "Weights") -> None:
+def _load(member: SamplerClient, sampler: "EnvRunner", weights: "PolicyWeights") -> None:
     try:
         sampler.load(weights)
     except UserError:
@@ -142,7 +140,7 @@ def _load(member: Membership, sampler: "Sampler", weights: "Weights") -> None:
         raise
 
 
-def _send(member: Membership, sampler: "Sampler", most: float) -> None:
+def _send(member: SamplerClient, sampler: "EnvRunner", most: float) -> None:
     sent = steps = 0
     version, idle = None, Backoff(0.05, 1)
     try:
@@ -169,20 +167,25 @@ def _send(member: Membership, sampler: "Sampler", most: float) -> None:
         _say(f"sent {sent} trajectories of {steps} steps in all{again}")
 
 
-def _validate(member: Membership, sampler: "Sampler", config: SampleConfig, setup: Setup) -> None:
+def _validate(
+    member: SamplerClient, sampler: "EnvRunner", config: SampleConfig, setup: Setup
+) -> None:
     from rl_engine.loops import _weights, evaluate
 
-    podium, idle = Podium(member.store, config.keep_best), Backoff(0.05, 0.5)
+    podium, idle = BestWeights(member.store, config.keep_best), Backoff(0.05, 0.5)
     episodes, cap = config.episodes or setup.run.eval_episodes, setup.run.eval_max_steps
     version = scored = None
-    newest: Weights | None = None
+    newest: PolicyWeights | None = None
 
-    def score(weights: "Weights") -> None:
+    def score(weights: "PolicyWeights") -> None:
         _load(member, sampler, weights)
         policy = sampler.policy()
         mean = evaluate(policy, sampler.task, episodes=episodes, max_steps=cap).mean
         when = {"step": weights.version, "env_steps": weights.env_steps}
-        entry = _notes.Score(mean, weights.env_steps), _weights.encode(_weights.of(policy), when)
+        entry = (
+            schema.ValidationScore(mean, weights.env_steps),
+            _weights.encode(_weights.of(policy), when),
+        )
         kept = math.isfinite(mean) and member.outages.outlast(podium.enter, *entry)
         _say(f"{weights.env_steps:,} steps: {mean:,.2f}{', kept' if kept else ''}")
 

@@ -6,13 +6,12 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from rl_engine import algorithms
-from rl_engine._sources import absolute_spec, load_object
 from rl_engine.collect import BonusConfig
 from rl_engine.datasets import DataConfig
 from rl_engine.distributed.ray import RayConfig
-from rl_engine.distributed.ray._cluster import check_installed
+from rl_engine.distributed.ray.connection import check_installed
 from rl_engine.distributed.store import StoreConfig
-from rl_engine.distributed.store._waiting import reached
+from rl_engine.distributed.store.connection import connect_within
 from rl_engine.envs import AgentEnvConfig, EnvConfig
 from rl_engine.errors import UserError
 from rl_engine.loops import OffPolicyConfig, RunConfig
@@ -28,7 +27,8 @@ from rl_engine.recipes._offline_config import (
     TransitionsConfig,
 )
 from rl_engine.recipes.presets import PRESETS
-from rl_engine.replay.config import ReplayConfig
+from rl_engine.replay.buffer import ReplayConfig
+from rl_engine.user_code import absolute_spec, load_object
 
 _FAMILY_OF = {name: family for family, members in FAMILIES.items() for name in members}
 # Each family's settings beyond those of the run, the env and the algorithm, by their titles.
@@ -252,4 +252,4 @@ def check_sources(setup: Setup, env: object) -> None:
     if setup.algorithm.module is not None:
         load_object(setup.algorithm.module, "module")
     if (config := setup.store) and config.store:
-        reached(config.store, config.run_name, config.connect_seconds).close()
+        connect_within(config.store, config.run_name, config.connect_seconds).close()

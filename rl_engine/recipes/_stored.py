@@ -10,13 +10,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rl_engine.distributed.store import Store, _address, _notes
-from rl_engine.distributed.store._waiting import reached
+from rl_engine.distributed.store import Store, connection, schema
+from rl_engine.distributed.store.connection import connect_within
 from rl_engine.errors import UserError
 from rl_engine.recipes import _setup
 from rl_engine.recipes._sample_config import Whereabouts
 from rl_engine.runs import checkpoints
-from rl_engine.runs.outputs import write_file
+from rl_engine.runs.disk import write_file
 
 _NEEDED = {
     **{"algorithm": str, "config": dict, "env_name": str, "custom": dict, "masked": list},
@@ -25,10 +25,10 @@ _NEEDED = {
 
 
 def opened(where: Whereabouts) -> Store:
-    url = os.environ.get(_address.URL_VARIABLE) if where.store is None else where.store
+    url = os.environ.get(connection.URL_VARIABLE) if where.store is None else where.store
     if not url:
-        raise UserError(f"give the database's URL with --store, or in {_address.URL_VARIABLE}")
-    return reached(url, where.run_name, where.connect_seconds)
+        raise UserError(f"give the database's URL with --store, or in {connection.URL_VARIABLE}")
+    return connect_within(url, where.run_name, where.connect_seconds)
 
 
 def settings(description: Mapping[str, Any], own: Mapping[str, Any]) -> _setup.Setup:
@@ -41,14 +41,14 @@ def settings(description: Mapping[str, Any], own: Mapping[str, Any]) -> _setup.S
     return _setup.exact(name, {**description["config"], **never, **own})
 
 
-def write_best(store: Store, out: Path) -> list[tuple[_notes.Score, Path]]:
+def write_best(store: Store, out: Path) -> list[tuple[schema.ValidationScore, Path]]:
     """A folder for each of the kept weights, best first, that reads as a run's does."""
-    kept, found = _notes.kept(store.notes()), store.fetch(_notes.DESCRIPTION)
+    kept, found = schema.kept(store.notes()), store.fetch(schema.DESCRIPTION)
     if not kept or not found:
         raise UserError(
             "the run has no validated weights; `rl-engine sample --validate` keeps them"
         )
-    description = _notes.description(found[1])
+    description = schema.description(found[1])
     setup, env = settings(description, {}), description.get("env")
     is_plain = isinstance(env, str) and ":" not in env
     config = {

@@ -6,11 +6,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from rl_engine._fingerprint import fingerprint
-from rl_engine._sources import absolute_spec, source_files
 from rl_engine.envs import EnvConfig
+from rl_engine.fingerprint import fingerprint
 from rl_engine.recipes._setup import Setup
 from rl_engine.runs import dependencies
+from rl_engine.user_code import absolute_spec, source_files
 
 SETTINGS = ("env_kwargs", "max_episode_steps", "frame_skip", "action_masks")
 

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rl_engine._sources import with_variables
 from rl_engine.errors import UserError, as_path
 from rl_engine.recipes import FROM_DATA, _saved, _setup
 from rl_engine.runs import RunFolder, changes
 from rl_engine.runs import trust as trusting
 from rl_engine.runs.memory import check_fits
+from rl_engine.user_code import with_variables
 
 if TYPE_CHECKING:
     from rl_engine.loops import Policy

@@ -3,28 +3,58 @@
 import contextlib
 import math
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rl_engine._nested import Nested, apply
 from rl_engine.errors import UserError
-from rl_engine.replay import _checks as check
-from rl_engine.replay._layout import Layout
-from rl_engine.replay.config import ReplayConfig
+from rl_engine.nested import Nested, apply
+from rl_engine.replay import checks
 from rl_engine.replay.hindsight import ComputeReward, Hindsight, check_goals
+from rl_engine.replay.layout import BatchLayout
+from rl_engine.replay.readers import Gamma, Sequences, Transitions, checked_gamma
 from rl_engine.replay.ring import Ring, check_fits
 from rl_engine.replay.samplers import PrioritizedSampler, UniformSampler, nothing_to_sample
-from rl_engine.replay.sequences import Sequences
 from rl_engine.replay.storage import Folder, place_of
-from rl_engine.replay.transitions import Gamma, Transitions, checked_gamma
+from rl_engine.settings import MayChange, Needs, Settings
 
 _PRIORITY_BYTES = 5
 # Slots to reserve for each expected step, since a final observation takes one too. The first
 # covers episodes of any length, and the second is for when that much does not fit.
 _AMPLE, _TIGHT = 2.0, 1.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplayConfig(Settings):
+    """What is kept, where, and how it is sampled."""
+
+    buffer_size: MayChange[int] = 1_000_000
+    """The transitions to keep, over all envs. An episode's final observation counts as one."""
+    buffer_on: MayChange[Literal["memory", "device", "disk"]] = "memory"
+    """Where they are kept: main memory, the networks' device, or a memory-mapped file."""
+    n_step: int = 1
+    """The rewards that a sample sums before it bootstraps."""
+    prioritized: bool = False
+    """Sample transitions by the size of their last error, where otherwise all are alike."""
+    priority_alpha: Annotated[float, Needs("prioritized")] = 0.6
+    """The power of the error that a priority is. 0 is uniform."""
+    priority_beta: Annotated[float, Needs("prioritized")] = 0.4
+    """How far the loss's weights undo that preference at first. It rises to 1 over the run."""
+    priority_eps: Annotated[float, Needs("prioritized")] = 1e-6
+    """Added to each error, so that every transition can be drawn again."""
+    hindsight: Literal["none", "future", "final", "episode"] = "none"
+    """In a goal env, swap the goal for one that the episode reached: later, last or ever."""
+    hindsight_share: Annotated[float, Needs("hindsight")] = 0.8
+    """The share of samples that get such a goal."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_least(1, "buffer_size", "n_step")
+        self._at_least(0, "priority_alpha", "priority_eps")
+        self._fraction("priority_beta", "hindsight_share")
 
 
 class Replay:
@@ -55,10 +85,10 @@ class Replay:
         if config.hindsight != "none" and not callable(compute_reward):
             raise UserError("hindsight needs compute_reward(achieved, desired), as a goal env has")
         self.config, self.gamma, self.device = config, checked_gamma(gamma), torch.device(device)
-        self._seed, self._folder, self._compute_reward = check.seed(seed), folder, compute_reward
-        self._history = check.count("history", history)
+        self._seed, self._folder, self._compute_reward = checks.seed(seed), folder, compute_reward
+        self._history = checks.count("history", history)
         expected = config.buffer_size if expected_steps is None else expected_steps
-        self._expected = check.count("expected_steps", expected)
+        self._expected = checks.count("expected_steps", expected)
         self._room: float = 0
         """The steps of each env that are sure to fit before the ring must grow."""
         self._on_host = self.device.type == "cpu"
@@ -78,14 +108,14 @@ class Replay:
     def check_fits(self, example: Mapping[str, Nested]) -> None:
         """Raises, with the size, if there is no room for all the steps of such batches."""
         if self.ring is None:
-            self._size_for(Layout.of(example, self._history))
+            self._size_for(BatchLayout.of(example, self._history))
 
     def add(self, batch: Mapping[str, Nested]) -> None:
         """Copies in `[T, B, ...]` tensors: "observations", "next_observations", "rewards",
         "terminated" and "truncated", and any others, such as "actions"."""
         ring = self.ring
         if ring is None:
-            ring = self._build(Layout.of(batch, self._history))
+            ring = self._build(BatchLayout.of(batch, self._history))
         if self._room < math.inf:
             steps = sum(np.shape(batch.get("terminated", ()))[:1])  # The ring refuses a bad one.
             if steps > self._room:
@@ -134,7 +164,7 @@ class Replay:
         if not state:
             self.ring = self.sampler = self._reader = None
             return
-        layout = Layout.from_state_dict(state["ring"]["layout"])
+        layout = BatchLayout.from_state_dict(state["ring"]["layout"])
         for name, saved, own in (
             ("prioritized", "priorities" in state["sampler"], self.config.prioritized),
             ("history", layout.history, self._history),
@@ -156,7 +186,7 @@ class Replay:
     def _holds(self, ring: Ring, rows: int) -> bool:
         return ring.index.rows >= rows or ring.index.size >= self.config.buffer_size
 
-    def _restore(self, state: Mapping[str, Any], layout: Layout, rows: int) -> Ring:
+    def _restore(self, state: Mapping[str, Any], layout: BatchLayout, rows: int) -> Ring:
         """Load `state` into a ring of at least `rows` slots for each env, or of the full size."""
         before, ring, self._room = (self.ring, self.sampler, self._reader), self.ring, 0
         try:
@@ -177,7 +207,7 @@ class Replay:
         config = self.config
         if config.prioritized:
             if type(progress) is not float or not 0 <= progress <= 1:
-                progress = min(check.number("progress", progress), 1.0)
+                progress = min(checks.number("progress", progress), 1.0)
             beta = 1 - (1 - config.priority_beta) * (1 - progress)
             slots, indices, weights = self.sampler.draw(n, beta)
             sample = reader.read(slots)
@@ -186,7 +216,7 @@ class Replay:
             sample = reader.read(self.sampler.draw(n))
         return sample if self._on_host else apply(lambda x: x.to(self.device), sample)
 
-    def _size_for(self, layout: Layout, rows: int = 0) -> int:
+    def _size_for(self, layout: BatchLayout, rows: int = 0) -> int:
         """The slots to allocate for the expected steps, or for `rows` of each env if that is more.
 
         Raises if they do not fit.
@@ -206,7 +236,7 @@ class Replay:
             return checked(_AMPLE)
         return checked(_TIGHT)
 
-    def _build(self, layout: Layout, rows: int = 0) -> Ring:
+    def _build(self, layout: BatchLayout, rows: int = 0) -> Ring:
         config, seed, size = self.config, self._seed, self._size_for(layout, rows)
         ring = Ring(layout, size, on=config.buffer_on, device=self.device, folder=self._folder)
         if config.prioritized:

@@ -7,21 +7,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_engine._nested import Nested, apply
 from rl_engine.errors import UserError
-from rl_engine.replay import _checks as check
-from rl_engine.replay._index import TERMINATED
-from rl_engine.replay._layout import Layout
-from rl_engine.replay._random import Random
+from rl_engine.nested import Nested, apply
+from rl_engine.replay import checks
+from rl_engine.replay.index import TERMINATED
+from rl_engine.replay.layout import BatchLayout
+from rl_engine.replay.readers import Transitions
+from rl_engine.replay.samplers import SplitMix64
 from rl_engine.replay.storage import bits, rows_of
-from rl_engine.replay.transitions import Transitions
 
 ComputeReward = Callable[[Nested, Nested], Any]
 STRATEGIES = ("future", "final", "episode")
 _SIDES = ("observations", "next_observations")
 
 
-def check_goals(layout: Layout) -> None:
+def check_goals(layout: BatchLayout) -> None:
     achieved, desired = (
         {c.key[2:]: c[1:] for c in layout.columns if c.key[:2] == ("observations", name)}
         for name in ("achieved_goal", "desired_goal")
@@ -56,8 +56,8 @@ class Hindsight:
         ring = self.ring = transitions.ring
         check_goals(ring.layout)
         self._transitions, self._compute_reward = transitions, compute_reward
-        self._strategy, self._share = strategy, check.number("share", share, 1)
-        self._random = Random(seed, "goals")
+        self._strategy, self._share = strategy, checks.number("share", share, 1)
+        self._random = SplitMix64(seed, "goals")
         self._observations = ring.storage.tensors["observations"]
         self._desired = [
             c for c, _ in ring.columns if c.key[:2] == ("observations", "desired_goal")
@@ -145,7 +145,7 @@ class Hindsight:
 
 
 def _checked(name: str, values: Any, shape: tuple[int, ...]) -> Tensor:
-    x = check.tensor(f"the {name} from compute_reward", values)
+    x = checks.tensor(f"the {name} from compute_reward", values)
     if x.shape != shape:
         raise UserError(
             f"compute_reward must give {name} of shape {list(shape)} for {shape[0]} goals, "

@@ -10,19 +10,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_engine._nested import Nested, apply
 from rl_engine.errors import UserError
-from rl_engine.replay import _backend, _memory
-from rl_engine.replay import _checks as check
-from rl_engine.replay._index import SLOT_BYTES, Index
-from rl_engine.replay._layout import FLAGS, Column, Key, Layout, dotted, nested, not_stacks
-from rl_engine.replay._writer import Writer
-from rl_engine.replay.storage import Folder, Storage, place_of, rows_of
+from rl_engine.nested import Nested, apply
+from rl_engine.replay import checks
+from rl_engine.replay.index import SLOT_BYTES, START, STEP, TERMINATED, TRUNCATED, SlotIndex
+from rl_engine.replay.layout import FLAGS, BatchLayout, Column, Key, dotted, nested, not_stacks
+from rl_engine.replay.storage import (
+    Folder,
+    Storage,
+    bits,
+    check_room,
+    native_extension,
+    place_of,
+    raw_bytes,
+    rows_of,
+)
 
 _PER_SLOT = ("flags", "behind", "ahead")
 
 
-def check_fits(layout: Layout, size: int, place: torch.device | Path, extra_bytes: int = 0) -> int:
+def check_fits(
+    layout: BatchLayout, size: int, place: torch.device | Path, extra_bytes: int = 0
+) -> int:
     """The rows of a ring of `size` slots, if they fit with `extra_bytes` of memory for each."""
     rows, least = -(-size // layout.lanes), layout.history + 2
     if rows < least:
@@ -33,8 +42,8 @@ def check_fits(layout: Layout, size: int, place: torch.device | Path, extra_byte
     slots = rows * layout.lanes
     stored, indexed = slots * layout.slot_bytes, slots * (SLOT_BYTES + extra_bytes)
     what, host = f"a replay buffer of {size:,} transitions", torch.device("cpu")
-    _memory.require(what, stored + indexed * (place == host), place)
-    _memory.require(f"the index of {what}", indexed, host)
+    check_room(what, stored + indexed * (place == host), place)
+    check_room(f"the index of {what}", indexed, host)
     if rows >= 2**31 - 1:
         raise UserError(f"buffer_size must be below {2**31 - 1:,} for each env, got {size:,}")
     return rows
@@ -51,7 +60,7 @@ class Ring:
 
     def __init__(
         self,
-        example: Mapping[str, Nested] | Layout,
+        example: Mapping[str, Nested] | BatchLayout,
         size: int,
         *,
         history: int = 1,
@@ -59,18 +68,18 @@ class Ring:
         device: torch.device | str = "cpu",
         folder: Folder = None,
     ) -> None:
-        if not isinstance(example, Layout):
-            example = Layout.of(example, check.count("history", history))
+        if not isinstance(example, BatchLayout):
+            example = BatchLayout.of(example, checks.count("history", history))
         layout = self.layout = example
-        rows = check_fits(layout, check.count("size", size), place_of(on, device, folder))
-        self.index = Index(layout.lanes, rows)
+        rows = check_fits(layout, checks.count("size", size), place_of(on, device, folder))
+        self.index = SlotIndex(layout.lanes, rows)
         slot = nested((c.key, torch.empty(c.stored_shape, dtype=c.dtype)) for c in layout.columns)
         self.storage = Storage(slot, self.index.size, on=on, device=device, folder=folder)
         self.columns = [(c, _at(self.storage.tensors, c.key)) for c in layout.columns]
         self.watchers: list[weakref.ref[Any]] = []
         """Each is told, by `refresh(slots)`, of the slots that have gained or lost a step."""
-        self._writer = Writer(layout, self.index, self.columns)
-        self.extension = _backend.extension("replay")
+        self._writer = _TorchWriter(layout, self.index, self.columns)
+        self.extension = native_extension("replay")
         self.copies_natively = self.extension is not None and self.storage.device.type == "cpu"
         self.native = self._native_ring()
 
@@ -109,7 +118,7 @@ class Ring:
 
     def _steps_at(self, slots: Any) -> np.ndarray:
         """`slots` as an [N] array, if each holds a step."""
-        slots = check.indices("slots", slots, self.index.size)
+        slots = checks.indices("slots", slots, self.index.size)
         if slots.ndim != 1 or not len(slots):
             raise UserError(f"slots must be [N], with N at least 1; got {list(slots.shape)}")
         if not (held := self.index.is_step(slots)).all():
@@ -128,7 +137,7 @@ class Ring:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The sizes may differ if neither ring would have overwritten a slot by now."""
-        index, own, saved = self.index, self.layout, Layout.from_state_dict(state["layout"])
+        index, own, saved = self.index, self.layout, BatchLayout.from_state_dict(state["layout"])
         unwrapped = state["index"]["cursors"].max() <= min(state["rows"], index.rows)
         fits = unwrapped or state["rows"] == index.rows
         if not fits or (saved.lanes, saved.history) != (own.lanes, own.history):
@@ -168,7 +177,7 @@ class Ring:
         )
         for column, stored in self.columns if self.copies_natively else ():
             sources = places[column.key], places.get(column.next_key, -1)
-            ring.column(_backend.raw(stored), _kind(column), *_sizes(column), *sources)
+            ring.column(raw_bytes(stored), _kind(column), *_sizes(column), *sources)
         return ring
 
 
@@ -187,3 +196,122 @@ def _sizes(column: Column) -> tuple[int, int]:
     """The pieces that a frame is cut into in its stack, and the bytes of each."""
     shape, axis = column.stored_shape, column.axis
     return math.prod(shape[:axis]), math.prod(shape[axis:]) * column.dtype.itemsize
+
+
+class _TorchWriter:
+    @torch.inference_mode(False)  # The views outlive this call.
+    def __init__(
+        self, layout: BatchLayout, index: SlotIndex, columns: list[tuple[Column, Tensor]]
+    ) -> None:
+        self._layout, self._index, self._device = layout, index, columns[0][1].device
+        self._observations = [(c, bits(x)) for c, x in columns if c.is_observation]
+        self._others = [(c, bits(x)) for c, x in columns if not c.is_observation]
+        self._changed: list[np.ndarray] = []
+
+    def add(self, batch: dict[Key, Tensor]) -> np.ndarray:
+        """Takes conformed inputs. Returns the slots that gained or lost a step."""
+        flags = {name: batch[name,].numpy() for name in FLAGS if (name,) in batch}
+        starts = flags.get("starts", np.zeros_like(flags["terminated"]))
+        valid = flags.get("valid", np.ones_like(starts))
+        ends = (flags["terminated"] * TERMINATED | flags["truncated"] * TRUNCATED).astype(np.uint8)
+        values = {key: bits(x) for key, x in batch.items() if key[0] not in FLAGS}
+        if self._layout.history > 1:
+            rows = self._there(valid)
+            for column, _ in self._observations:
+                assert column.next_key is not None
+                if not column.slides(values[column.key][rows], values[column.next_key][rows]):
+                    raise not_stacks(column.key, column.frames)
+        self._changed = [np.zeros(0, np.int64)]
+        for t in range(len(valid)):
+            self._cut(np.flatnonzero(starts[t] & self._index.running))
+            if len(lanes := np.flatnonzero(valid[t])):
+                chosen = t if len(lanes) == self._index.lanes else (t, self._there(lanes))
+                self._step(lanes, {key: x[chosen] for key, x in values.items()}, ends[t, lanes])
+        return np.concatenate(self._changed)
+
+    def _step(self, lanes: np.ndarray, values: dict[Key, Tensor], ends: np.ndarray) -> None:
+        index = self._index
+        running = index.running[lanes]
+        continues = running & self._matches(index.newest(lanes), values)
+        if self._layout.waits:
+            self._admit(index.moved(index.newest(lanes[continues]), -1))
+        if not continues.all():
+            self._cut(lanes[running & ~continues])
+            fresh = self._there(np.flatnonzero(~continues))
+            stacks = [c.split(values[c.key][fresh]) for c, _ in self._observations]
+            self._begin(lanes[~continues], stacks)
+
+        slots = index.newest(lanes)
+        here, after = self._there(slots), self._there(self._push(lanes, index.behind[slots] + 1))
+        for column, stored in self._observations:
+            assert column.next_key is not None
+            stored[after] = column.split(values[column.next_key])[:, -1]
+        for column, stored in self._others:
+            stored[here] = values[column.key]
+            if column.next_key is not None:
+                stored[after] = values.get(column.next_key, 1)
+        index.flags[slots] |= ends
+        index.running[lanes] = True
+        self._admit(slots[ends != 0] if self._layout.waits else slots)
+        self._close(lanes[ends != 0])
+
+    def _matches(self, slots: np.ndarray, values: dict[Key, Tensor]) -> np.ndarray:
+        """Whether the observations are the ones that the slots hold."""
+        frames = self._there(self._index.stacks(slots, self._layout.history))
+        same = [
+            (stored[frames] == column.split(values[column.key])).flatten(1).all(1)
+            for column, stored in self._observations
+        ]
+        return torch.stack(same).all(0).numpy(force=True)
+
+    def _begin(self, lanes: np.ndarray, stacks: list[Tensor]) -> None:
+        """Writes the first observation of a run: one frame if it is all padding, or else each."""
+        history = self._layout.history
+        whole = np.zeros(len(lanes), np.bool_)
+        if history > 1:
+            varied = [(x != x[:, :1]).flatten(1).any(1) for x in stacks]
+            whole = torch.stack(varied).any(0).numpy(force=True)
+        for frame in range(history if whole.any() else 1):
+            rows = np.flatnonzero(whole | (frame == 0))
+            slots, chosen = self._there(self._push(lanes[rows], frame)), self._there(rows)
+            for (_, stored), x in zip(self._observations, stacks, strict=True):
+                stored[slots] = x[chosen, frame]
+        self._index.flags[self._index.newest(lanes)] = START
+
+    def _push(self, lanes: np.ndarray, behind: np.ndarray | int) -> np.ndarray:
+        """Takes each lane's oldest slot, and drops the steps whose observations need it."""
+        index = self._index
+        index.cursors[lanes] += 1
+        slots, offsets = index.newest(lanes), np.arange(self._layout.history)
+        later = index.moved(slots[:, None], offsets)
+        lost = later[index.is_step(later) & (index.behind[later] >= offsets)]
+        index.flags[lost] ^= STEP
+        self._changed.append(lost)
+        index.flags[slots], index.ahead[slots] = 0, 0
+        index.behind[slots] = np.minimum(behind, index.rows)
+        index.totals[:] = index.totals[0] - len(lost), max(index.totals[1], slots.max() + 1)
+        return slots
+
+    def _admit(self, slots: np.ndarray) -> None:
+        self._index.flags[slots] |= STEP
+        self._index.totals[0] += len(slots)
+        self._changed.append(slots)
+
+    def _cut(self, lanes: np.ndarray) -> None:
+        """Ends runs that were left unfinished, as a time limit would."""
+        if len(lanes):
+            last = self._index.moved(self._index.newest(lanes), -1)
+            self._index.flags[last] |= TRUNCATED
+            if self._layout.waits:
+                self._admit(last)
+            self._close(lanes)
+
+    def _close(self, lanes: np.ndarray) -> None:
+        index = self._index
+        index.running[lanes] = False
+        for slot in index.newest(lanes):
+            distances = np.arange(1, min(index.behind[slot] + 1, index.rows))
+            index.ahead[index.moved(slot, -distances)] = distances
+
+    def _there(self, x: np.ndarray) -> Tensor:
+        return torch.from_numpy(x).to(self._device)

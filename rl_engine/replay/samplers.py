@@ -9,13 +9,27 @@ import torch
 from torch import Tensor
 
 from rl_engine.errors import UserError
-from rl_engine.replay import _checks as check
-from rl_engine.replay._random import Random
+from rl_engine.replay import checks
 from rl_engine.replay.ring import Ring
 from rl_engine.replay.sum_tree import LARGEST, SumTree
+from rl_engine.runs.seeds import derive_seed
 
+_STRIDE = 0x9E3779B97F4A7C15
 SMALLEST = 1e-12
 """The floor on a priority. It keeps every step within reach, and every weight above 0."""
+
+
+class SplitMix64:
+    def __init__(self, seed: int, purpose: str) -> None:
+        self.state = np.array([derive_seed(checks.seed(seed), "replay", purpose)], np.uint64)
+
+    def units(self, n: int) -> np.ndarray:
+        """[n] float64 in [0, 1)."""
+        x = self.state + np.arange(1, n + 1, dtype=np.uint64) * np.uint64(_STRIDE)
+        self.state[0] = x[-1]
+        x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+        x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+        return ((x ^ x >> np.uint64(31)) >> np.uint64(11)) * 2.0**-53
 
 
 def nothing_to_sample() -> UserError:
@@ -26,13 +40,13 @@ class UniformSampler:
     """Draws with replacement, every step alike."""
 
     def __init__(self, ring: Ring, *, seed: int = 0) -> None:
-        self.ring, self._random = ring, Random(seed, "slots")
+        self.ring, self._random = ring, SplitMix64(seed, "slots")
         self._slots = np.zeros(0, np.int64)
 
     def draw(self, n: int) -> np.ndarray:
         """[n] slots, in an array that the next call overwrites."""
         if type(n) is not int or n != len(self._slots) or not n:
-            self._slots = np.zeros(check.count("n", n), np.int64)
+            self._slots = np.zeros(checks.count("n", n), np.int64)
         ring, slots = self.ring, self._slots
         if ring.native is not None:
             if not ring.native.draw(self._random.state, slots):
@@ -55,7 +69,7 @@ class UniformSampler:
         self._random.state[:] = state["random"]
 
 
-class Draw(NamedTuple):
+class PrioritizedDraw(NamedTuple):
     slots: np.ndarray
     """[n], to read from the ring."""
     indices: Tensor
@@ -72,8 +86,8 @@ class PrioritizedSampler:
     """
 
     def __init__(self, ring: Ring, *, alpha: float = 0.6, eps: float = 1e-6, seed: int = 0) -> None:
-        self.ring, self._random = ring, Random(seed, "slots")
-        self._alpha, self._eps = check.number("alpha", alpha), check.number("eps", eps)
+        self.ring, self._random = ring, SplitMix64(seed, "slots")
+        self._alpha, self._eps = checks.number("alpha", alpha), checks.number("eps", eps)
         self.tree = SumTree(ring.index.size)
         self._largest = np.ones(1, np.float32)
         self._n = -1
@@ -86,15 +100,17 @@ class PrioritizedSampler:
         self._refresh(np.arange(ring.index.totals[1]))
         ring.watchers.append(weakref.ref(self))
 
-    def draw(self, n: int, beta: float = 1.0) -> Draw:
+    def draw(self, n: int, beta: float = 1.0) -> PrioritizedDraw:
         """In arrays that the next call overwrites."""
         if type(n) is not int or n != self._n:
-            self._n = n = check.count("n", n)
+            self._n = n = checks.count("n", n)
             self._arrays = np.zeros(n, np.int64), np.zeros(n, np.int64), np.zeros(n, np.float32)
             with torch.inference_mode(False):
-                self._draw = Draw(self._arrays[0], *map(torch.from_numpy, self._arrays[1:]))
+                self._draw = PrioritizedDraw(
+                    self._arrays[0], *map(torch.from_numpy, self._arrays[1:])
+                )
         if type(beta) is not float or not 0 <= beta <= 1:
-            beta = check.number("beta", beta, 1)
+            beta = checks.number("beta", beta, 1)
         if not len(self.ring):
             raise nothing_to_sample()
         if self._native is not None:
@@ -109,8 +125,8 @@ class PrioritizedSampler:
     def update(self, indices: Tensor, errors: Tensor) -> None:
         """Takes [N] of each. A step that has been overwritten since it was drawn is passed over."""
         if not (_plain(indices, torch.int64) and _plain(errors, torch.float32)):
-            indices = torch.from_numpy(check.integers("indices", indices))
-            errors = check.tensor("errors", errors).to("cpu", torch.float32).contiguous()
+            indices = torch.from_numpy(checks.integers("indices", indices))
+            errors = checks.tensor("errors", errors).to("cpu", torch.float32).contiguous()
         shape = indices.shape
         if len(shape) != 1 or errors.shape != shape:
             shapes = f"{list(shape)} and {list(errors.shape)}"

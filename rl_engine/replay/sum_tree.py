@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from rl_engine.errors import UserError
-from rl_engine.replay import _backend, _memory
-from rl_engine.replay import _checks as check
+from rl_engine.replay import checks
+from rl_engine.replay.storage import host_zeros, native_extension
 
 FANOUT = 16
 LARGEST = 1e25
@@ -24,19 +24,19 @@ class SumTree:
     """
 
     def __init__(self, size: int) -> None:
-        self.size = check.count("size", size)
+        self.size = checks.count("size", size)
         nodes = self.size
         widths: list[int] = []
         while not widths or nodes > 1:
             nodes = -(-nodes // FANOUT)
             widths.append(nodes * FANOUT)
         widths.append(FANOUT)  # the root, and padding
-        sums = _memory.zeros((sum(widths),), torch.float32)
-        minima = _memory.zeros((sum(widths[1:]),), torch.float32)
+        sums = host_zeros((sum(widths),), torch.float32)
+        minima = host_zeros((sum(widths[1:]),), torch.float32)
         self._sums = sums.split(widths)
         self._minima = (self._sums[0], *minima.split(widths[1:]))
         self.native: Any = None
-        if extension := _backend.extension("sum_tree"):
+        if extension := native_extension("sum_tree"):
             arrays = {"sums": sums.numpy(), "minima": minima.numpy()}
             self.native = extension.SumTree(arrays, self.size)
 
@@ -59,9 +59,9 @@ class SumTree:
 
     def update(self, indices: Any, priorities: Any) -> None:
         """Sets [N] priorities. Of an index that is repeated, the last counts."""
-        indices = check.indices("indices", indices, self.size)
+        indices = checks.indices("indices", indices, self.size)
         values = (
-            check.tensor("priorities", priorities).to("cpu", torch.float32).contiguous().numpy()
+            checks.tensor("priorities", priorities).to("cpu", torch.float32).contiguous().numpy()
         )
         if indices.ndim != 1 or values.shape != indices.shape:
             shapes = f"{list(indices.shape)} and {list(values.shape)}"
@@ -89,7 +89,7 @@ class SumTree:
 
         It is never one whose priority is 0: `total` itself gives the last that is not.
         """
-        masses = check.tensor("masses", masses).to("cpu", torch.float64).contiguous()
+        masses = checks.tensor("masses", masses).to("cpu", torch.float64).contiguous()
         if masses.ndim != 1 or not (masses >= 0).all():
             raise UserError("masses must be [N] numbers of at least 0")
         if self.total == 0:

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_engine._nested import Nested, apply
-from rl_engine.replay.buffer import Replay
-from rl_engine.replay.config import ReplayConfig
+from rl_engine.nested import Nested, apply
+from rl_engine.replay.buffer import Replay, ReplayConfig
 
 
 def team_ends(batch: Mapping[str, Nested]) -> tuple[Tensor, Tensor, Tensor]:

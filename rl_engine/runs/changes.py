@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rl_engine import _secrets
+from rl_engine import secrets
 from rl_engine.errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class Rules:
             if name not in self.free
             and old.get(name, value) != value
             and not (name in self.movable and old[name] and value)
-            and not (name in self.secret and _secrets.same(old[name], value))
+            and not (name in self.secret and secrets.same(old[name], value))
         }
         if refused := [change for name, change in changes.items() if name not in self.noted]:
             raise UserError(
@@ -72,4 +72,4 @@ def check_decay(schedule: str, final_fraction: float, horizon: int, steps: int) 
 
 
 def _shown(value: Any) -> str:
-    return _secrets.starred(repr(value))
+    return secrets.starred(repr(value))

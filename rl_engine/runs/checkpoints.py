@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_engine.errors import UserError
-from rl_engine.runs import _disk
+from rl_engine.runs import disk
 
 FORMAT_VERSION = 1
 
@@ -30,9 +30,9 @@ def read_checkpoint(
     are put together in memory, so name the `only` key of the state that is wanted, if there is one.
     With `step` it is the checkpoint of that step, or None if the run does not keep it.
     """
-    from rl_engine.runs import _state
+    from rl_engine.runs import serialization
 
-    read = partial(_state.read, copy=False, only=only)
+    read = partial(serialization.read, copy=False, only=only)
     return load(Path(path).expanduser(), owner=False, read=read, wanted=step)
 
 
@@ -52,23 +52,23 @@ def save(
     keep: int | None,
     add_files: Callable[[Path], None] | None = None,
 ) -> Path:
-    from rl_engine.runs import _state
+    from rl_engine.runs import serialization
 
     if keep is not None and keep < 1:
         raise ValueError(f"keep must be at least 1, or None for all; got {keep}")
     path = path_of(run, step)
-    with _disk.replace_folder(path) as folder:
+    with disk.replace_folder(path) as folder:
         if add_files:
             add_files(folder)
-        _state.write(folder, state, with_shards=add_files is not None)
+        serialization.write(folder, state, with_shards=add_files is not None)
         files = {file.name: describe(file) for file in sorted(folder.iterdir())}
         manifest = {"format_version": FORMAT_VERSION, "step": step, "files": files}
         (folder / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n")
-    with _disk.writing(run):
-        _disk.sync(run)  # `checkpoints` itself may be new
+    with disk.writing(run):
+        disk.sync(run)  # `checkpoints` itself may be new
         older = [folder for number, folder in _newest_first(run) if number < step]
         for folder in older[keep - 1 :] if keep else []:
-            _disk.remove_folder(folder)
+            disk.remove_folder(folder)
     return path
 
 
@@ -76,7 +76,7 @@ def load(
     run: Path, *, owner: bool, read: Callable[[Path], Any] | None = None, wanted: int | None = None
 ) -> tuple[int, Any] | None:
     """The owner, who holds the lock, gets its own copy and moves damaged checkpoints aside."""
-    from rl_engine.runs import _state
+    from rl_engine.runs import serialization
 
     damaged: dict[Path, str] = {}
     for step, folder in _newest_first(run):
@@ -84,7 +84,7 @@ def load(
             continue
         try:
             _verify(folder, step)
-            state = read(folder) if read else _state.read(folder, copy=owner)
+            state = read(folder) if read else serialization.read(folder, copy=owner)
         except Exception as error:
             if not folder.exists():  # a live run pruned it, so there is a newer one
                 return load(run, owner=owner, read=read, wanted=wanted)
@@ -161,7 +161,7 @@ def describe(path: Path) -> dict[str, int]:
 def _set_aside(folder: Path) -> None:
     """Keep it for inspection, under a name that does not count among the newest few."""
     aside = folder.with_name(f"damaged-{folder.name}")
-    with _disk.writing(aside):
+    with disk.writing(aside):
         if aside.exists():
-            _disk.remove_folder(aside)
+            disk.remove_folder(aside)
         folder.rename(aside)

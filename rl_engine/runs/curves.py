@@ -4,14 +4,13 @@ import io
 import math
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rl_engine.errors import UserError
-from rl_engine.runs._groups import Group, group_seeds
+from rl_engine.runs.disk import check_target, write_file
 from rl_engine.runs.folder import read_config, read_metrics
-from rl_engine.runs.outputs import check_target, write_file
 from rl_engine.runs.progress import printable
 
 _HEADLINES = (
@@ -27,6 +26,22 @@ _LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 _Curve = dict[int, float]
 _Path = str | os.PathLike[str]
+_INPUTS = (
+    *("algorithm", "custom", "files", "fingerprints"),
+    *("env", "env_name", "num_envs", "observation_space", "action_space", "agents"),
+    *("model", "tokenizer", "data", "data_fingerprint", "eval_data", "eval_fingerprint"),
+    *("rewards", "reward_names", "tools", "environment"),
+)
+# These say how long or how closely watched a run is, so its curve is that of the same setting.
+_IGNORED = (
+    *("steps", "stop_at_return", "checkpoint_every", "keep_checkpoints"),
+    *("eval_every", "workers"),
+)
+
+
+class SeedGroup(NamedTuple):
+    label: str
+    runs: list[Path]
 
 
 def plot(
@@ -87,7 +102,7 @@ def _curves(rows: list[dict[str, Any]], axis: str) -> dict[str, _Curve]:
 
 
 def _draw(
-    groups: list[Group], curves: dict[Path, dict[str, _Curve]], names: list[str], axis: str
+    groups: list[SeedGroup], curves: dict[Path, dict[str, _Curve]], names: list[str], axis: str
 ) -> bytes:
     from matplotlib.figure import Figure  # not pyplot, which would pick a window system
     from matplotlib.lines import Line2D
@@ -152,3 +167,60 @@ def _draw_seeds(axes: Any, seeds: list[_Curve], color: str) -> None:
         values = np.stack([np.interp(steps, list(curve), list(curve.values())) for curve in seeds])
         axes.fill_between(steps, values.min(0), values.max(0), color=color, alpha=0.2, linewidth=0)
         axes.plot(steps, values.mean(0), color=color, marker="." if first == last else None)
+
+
+def group_seeds(configs: Mapping[Path, Mapping[str, Any]]) -> list[SeedGroup]:
+    """The runs, given with their `config.json`, in groups that differ only in `seed`."""
+    found: list[tuple[dict[str, Any], dict[Any, Path]]] = []
+    for run, config in configs.items():
+        setting = _setting(config)
+        seed = setting.pop("seed", None)
+        if _has_unknown_input(config):
+            setting["run"] = run
+        # A repeated seed is no further sample: whatever differs there is not in the settings.
+        fitting = (seeds for other, seeds in found if other == setting and seed not in seeds)
+        if (seeds := next(fitting, None)) is None:
+            found.append((setting, seeds := {}))
+        seeds[seed] = run
+    root = Path(os.path.commonpath([run.parent for run in configs]))
+    return [SeedGroup(_label([*seeds.values()], root), [*seeds.values()]) for _, seeds in found]
+
+
+def _setting(config: Mapping[str, Any]) -> dict[str, Any]:
+    settings = config.get("config")
+    if not isinstance(settings, dict):  # a folder of the user's own loop
+        return dict(config)
+    kept = {name: value for name, value in settings.items() if name not in _IGNORED}
+    if _follows_horizon(settings):
+        kept["schedule_horizon"] = config.get("schedule_horizon")
+    return kept | {f"input {name}": config.get(name) or None for name in _INPUTS}
+
+
+def _follows_horizon(settings: Mapping[str, Any]) -> bool:
+    """Whether a learning rate, exploration or a bonus is spread over the length of the run."""
+    return (
+        settings.get("schedule", "constant") != "constant"
+        or "exploration_fraction" in settings
+        or settings.get("bonus", "none") != "none"
+    )
+
+
+def _has_unknown_input(config: Mapping[str, Any]) -> bool:
+    """Whether something lived only in memory, and the run has no more than its name for it."""
+    if not isinstance(config.get("config"), dict):
+        return False
+    if config.get("model", "") is None:  # No fingerprint covers a loaded model's weights.
+        return True
+    environment = config.get("environment") or {}
+    sources = [config.get("env", ""), environment.get("spec", "")]
+    sources += [*config.get("rewards", ()), *config.get("tools", ())]
+    in_memory = None in sources or any((config.get("custom") or {}).values())
+    return in_memory and not config.get("fingerprints")
+
+
+def _label(runs: list[Path], root: Path) -> str:
+    names = [str(run.relative_to(root)) for run in runs]
+    if len(names) == 1:
+        return names[0]
+    shared = os.path.commonprefix(names)  # noqa: RUF071  (by character is what a label needs)
+    return f"{shared + '*' if shared else ', '.join(names)} ({len(names)} seeds)"

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rl_engine import _sources
+from rl_engine import user_code
 from rl_engine.runs import checkpoints
 
 _log = logging.getLogger(__name__)
@@ -42,13 +42,13 @@ def code_of(config: Mapping[str, Any]) -> dict[str, str]:
     return {
         role: spec
         for role, spec in named.items()
-        if isinstance(spec, str) and ":" in _sources.split_call(spec)[0]
+        if isinstance(spec, str) and ":" in user_code.split_call(spec)[0]
     }
 
 
 def hash_of(spec: str) -> str | None:
     """A hash of the file that `spec` names and of those beside it that it imports."""
-    files = _sources.source_files(_sources.absolute_spec(_sources.split_call(spec)[0]))
+    files = user_code.source_files(user_code.absolute_spec(user_code.split_call(spec)[0]))
     digests = [
         hashlib.sha256(file.read_bytes()).digest() for file in files if os.access(file, os.R_OK)
     ]
@@ -90,7 +90,7 @@ def _hashable(config: Mapping[str, Any]) -> dict[str, tuple[str, Callable[[], st
     """For each role, what a message calls it and a function that hashes it."""
     found: dict[str, tuple[str, Callable[[], str | None]]] = {}
     for role, spec in code_of(config).items():
-        file = _sources.split_call(spec)[0].rpartition(":")[0]
+        file = user_code.split_call(spec)[0].rpartition(":")[0]
         found[role] = f"file {file}, or a module beside it that it imports,", partial(hash_of, spec)
     for number, spec in enumerate(config.get("rewards") or (), 1):
         if str(spec).startswith("classifier(") and (folder := _QUOTED_PATH.search(spec)):
@@ -141,7 +141,7 @@ def relocated(config: Mapping[str, Any], run: Path) -> dict[str, Any]:
 def _exists(text: str) -> bool:
     """`text` is a path, a spec, or a dataset's folder with a `:subset` or an `@split`."""
     folder = re.sub(r"[:@][^/]*$", "", text)
-    return os.path.exists(text) or os.path.isdir(folder) or bool(_sources.source_files(text))
+    return os.path.exists(text) or os.path.isdir(folder) or bool(user_code.source_files(text))
 
 
 def _opponents(stages: Any) -> list[Any]:

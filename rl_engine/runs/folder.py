@@ -10,11 +10,11 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from rl_engine import __version__, _secrets
+from rl_engine import __version__, secrets
 from rl_engine.errors import UserError
-from rl_engine.runs import _disk, _jsonl, checkpoints, dependencies, published, trust
-from rl_engine.runs._events import EventFile, position
-from rl_engine.runs._lock import Lock
+from rl_engine.runs import checkpoints, dependencies, disk, jsonl, published, trust
+from rl_engine.runs.disk import FolderLock
+from rl_engine.runs.tensorboard import EventFile, position
 
 _log = logging.getLogger(__name__)
 
@@ -55,15 +55,15 @@ def stamped(
 
     It has no secrets, and the code that it names is on record as trusted, but for those roles.
     """
-    config = json.loads(json.dumps(description, default=_jsonl.plain))
+    config = json.loads(json.dumps(description, default=jsonl.plain))
     tables = [config.get(name, {}) for name in ("config", "workers")]
     places: list[Any] = [(x, key) for x in tables for key in _MAY_HOLD_SECRETS if key in x]
     rewards, code = config.get("rewards", []), dependencies.code_of(config)
     places += [(rewards, i) for i in range(len(rewards)) if f"reward {i + 1}" in code]
-    concealed = _secrets.conceal([table[key] for table, key in places])
+    concealed = secrets.conceal([table[key] for table, key in places])
     for (table, key), value in zip(places, concealed, strict=True):
         table[key] = value
-    for name in dict.fromkeys(_secrets.REFERENCE.findall(json.dumps(concealed))):
+    for name in dict.fromkeys(secrets.REFERENCE.findall(json.dumps(concealed))):
         if name not in os.environ:
             _log.warning("a secret is not stored with the run. To resume or score it, set %s", name)
     config |= {"id": uuid.uuid4().hex, "location": os.path.abspath(run.expanduser())}
@@ -86,7 +86,7 @@ def check_restart(run: Path) -> None:
 
 def read_metrics(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """The whole lines of a run's `metrics.jsonl`. Takes no lock."""
-    return _jsonl.read(Path(path).expanduser() / "metrics.jsonl")
+    return jsonl.read(Path(path).expanduser() / "metrics.jsonl")
 
 
 class RunFolder:
@@ -96,9 +96,9 @@ class RunFolder:
         self.path = Path(path).expanduser().absolute()
         self.config: dict[str, Any] = {}
         self._events: EventFile | None = None
-        with _disk.writing(self.path):
+        with disk.writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = Lock(self.path)
+            self._lock = FolderLock(self.path)
 
     @staticmethod
     def check_free(path: str | os.PathLike[str]) -> None:
@@ -143,9 +143,9 @@ class RunFolder:
         run = cls(path)
         try:
             cls.check_free(path)  # another process may have come and gone before we had the lock
-            with _disk.writing(run.path):
+            with disk.writing(run.path):
                 for leftover in filter(Path.is_dir, map(run._file, _STARTING_POINT)):
-                    _disk.remove_folder(leftover)
+                    disk.remove_folder(leftover)
             run.update_config(
                 {**config, "format_version": checkpoints.FORMAT_VERSION, "versions": versions}
             )
@@ -161,9 +161,9 @@ class RunFolder:
         run = cls(path)
         try:
             run.config = read_config(path)
-            with _disk.writing(run.path):
-                _disk.recover(run.path)
-                _disk.recover(run.path / "checkpoints")
+            with disk.writing(run.path):
+                disk.recover(run.path)
+                disk.recover(run.path / "checkpoints")
         except BaseException:
             run.close()
             raise
@@ -171,8 +171,8 @@ class RunFolder:
 
     def update_config(self, changes: Mapping[str, Any]) -> None:
         """Replace these top-level keys of `config.json`, atomically."""
-        text = json.dumps({**self.config, **changes}, indent=2, default=_jsonl.plain)
-        _disk.replace_file(self._file("config.json"), text.encode() + b"\n")
+        text = json.dumps({**self.config, **changes}, indent=2, default=jsonl.plain)
+        disk.replace_file(self._file("config.json"), text.encode() + b"\n")
         self.config = json.loads(text)
 
     def _note_backends(self, used: Mapping[str, Collection[str]]) -> None:
@@ -191,13 +191,13 @@ class RunFolder:
     ) -> None:
         """Add `rows` to `metrics.jsonl` in one write, and only the `charted` to TensorBoard."""
         if rows:
-            events = self._events or self._start_events(position(_jsonl.plain(rows[0])))
-            _jsonl.append(self._file("metrics.jsonl"), rows)
-            events.log(map(_jsonl.plain, charted))
+            events = self._events or self._start_events(position(jsonl.plain(rows[0])))
+            jsonl.append(self._file("metrics.jsonl"), rows)
+            events.log(map(jsonl.plain, charted))
 
     def log_samples(self, rows: Iterable[Mapping[str, Any]]) -> None:
         """Add lines, which must each have a `step`, to `samples.jsonl`."""
-        _jsonl.append(self._file("samples.jsonl"), rows)
+        jsonl.append(self._file("samples.jsonl"), rows)
 
     def save_checkpoint(self, step: int, state: Any, keep: int | None = None) -> Path:
         """Save nested dicts, lists and tuples of tensors, arrays and JSON values.
@@ -213,18 +213,18 @@ class RunFolder:
 
     def rewind(self, step: int) -> None:
         """Drop what was logged after `step`, and any torn last line."""
-        with _disk.writing(self.path):
-            last = _jsonl.rewind(self._file("metrics.jsonl"), step)
-            _jsonl.rewind(self._file("samples.jsonl"), step)
+        with disk.writing(self.path):
+            last = jsonl.rewind(self._file("metrics.jsonl"), step)
+            jsonl.rewind(self._file("samples.jsonl"), step)
         self._start_events((position(last) if last else step) + 1)
 
     def publish(self, name: str) -> AbstractContextManager[Path]:
         """Yield an empty folder that replaces `<run>/<name>` once the block has filled it."""
-        return _disk.replace_folder(self._file(name))
+        return disk.replace_folder(self._file(name))
 
     def publish_file(self, name: str, data: bytes) -> None:
         """Replace `<run>/<name>`, so that a reader finds the old file or the new one, whole."""
-        _disk.replace_file(self._file(name), data)
+        disk.replace_file(self._file(name), data)
 
     def close(self) -> None:
         self._lock.release()
@@ -242,9 +242,9 @@ class RunFolder:
 
     def _sync_logs(self) -> None:
         """So that no checkpoint is ever ahead of the logs."""
-        with _disk.writing(self.path):
+        with disk.writing(self.path):
             for log in filter(Path.exists, map(self._file, _LOGS)):
-                _disk.sync(log)
+                disk.sync(log)
 
     def _start_events(self, first: int) -> EventFile:
         self._events = EventFile(self._file("."), first)

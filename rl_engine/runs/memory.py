@@ -1,19 +1,22 @@
 """Turns a lack of memory into a message that names the settings to lower."""
 
+import ctypes
 import os
+import platform
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rl_engine._sources import describe
 from rl_engine.errors import UserError
+from rl_engine.user_code import describe
 
 # torch raises a plain RuntimeError on the CPU, and sizes may overflow before they are allocated.
 _TOO_LARGE = re.compile(
     "can't allocate memory|Cannot allocate memory|out of memory|bad_alloc|calculation overflowed"
     "|multiplication overflow|Overflow when unpacking|array is too big|Maximum allowed dimension"
 )
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's parameters
 
 
 @contextmanager
@@ -47,3 +50,26 @@ def check_samples_fit(config: Any) -> None:
         check_fits("eval_samples", config.eval_samples, 2000)
     else:
         check_fits("prompts_per_step", config.prompts_per_step, 2000)
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """glibc hands large blocks back to the system when they are freed, so every step would fault
+    its activations and gradients in again, which takes a tenth of its time. A user's own
+    allocator settings are left alone.
+    """
+    tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if tuned or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_MMAP_MAX, 0)
+    libc.mallopt(_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        # The thresholds no longer adapt once set, so they get the values that they would grow to.
+        libc.mallopt(_MMAP_MAX, 65536)
+        libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_TRIM_THRESHOLD, 64 << 20)
+        libc.malloc_trim(0)

@@ -1,14 +1,13 @@
 """What a run shows while it trains: a live display on a terminal, plain lines anywhere else."""
 
+import math
 import os
 import re
 import sys
 import time
+from collections import deque
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from rl_engine.runs._live import LiveDisplay
+from typing import Any
 
 # metric -> (label, format). Those that a run does not have are left out.
 _SHOWN = {
@@ -23,6 +22,7 @@ _SAMPLE_LENGTH = 100
 
 # Control codes but for tab and newline, line separators, bidirectional overrides, surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_WIDTH = 40
 
 
 def printable(text: str, *, one_line: bool = False) -> str:
@@ -41,14 +41,12 @@ class Progress:
         self._total, self._start, self._step = total, start, start
         self._began = time.monotonic()
         self._sample = ""
-        self._live: LiveDisplay | None = None
+        self._live: _LiveDisplay | None = None
 
     def __enter__(self) -> "Progress":
         self._began = time.monotonic()
         if sys.stdout.isatty():
-            from rl_engine.runs._live import LiveDisplay
-
-            live = LiveDisplay(self._total)
+            live = _LiveDisplay(self._total)
             self._live = live if live.start(self._step) else None
         return self
 
@@ -108,3 +106,60 @@ def _write(line: str) -> None:
     except BrokenPipeError:  # Ctrl-C also ends `| tee`, and the checkpoint is still to be saved
         with open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), sys.stdout.fileno())
+
+
+class _LiveDisplay:
+    """Takes text that is already printable, and never reads it as markup."""
+
+    def __init__(self, total: int) -> None:
+        from rich.console import Console
+        from rich.live import Live
+
+        self._total = total
+        self._rewards: deque[float] = deque(maxlen=_WIDTH)
+        self._console = Console(markup=False, highlight=False, emoji=False)
+        # While it runs, what others print appears above it.
+        self._live = Live(
+            console=self._console, refresh_per_second=2, redirect_stderr=sys.stderr.isatty()
+        )
+
+    def start(self, step: int) -> bool:
+        """False if this terminal cannot redraw a line."""
+        if self._console.is_interactive:
+            self.show(step, "", "", None, "")
+            self._live.start(refresh=True)
+        return self._console.is_interactive
+
+    def stop(self) -> None:
+        self._live.stop()
+
+    def show(self, step: int, figures: str, timing: str, reward: float | None, sample: str) -> None:
+        from rich.console import Group
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+        from rich.text import Text
+
+        if reward is not None and math.isfinite(reward):
+            self._rewards.append(reward)
+        bar = Table.grid(padding=(0, 2))
+        bar.add_row(
+            Text(f"step {step}/{self._total}", "bold"),
+            ProgressBar(self._total, step, width=_WIDTH),
+            Text(timing, "cyan"),
+        )
+        lines = [Text(figures)] if figures else []
+        if len(self._rewards) > 1:
+            lines.append(Text.assemble(("reward  ", "dim"), (self._spark(), "green")))
+        if sample:
+            lines.append(Text.assemble(("sample  ", "dim"), sample))
+        self._live.update(Group(bar, *lines))
+
+    def note(self, text: str) -> None:
+        from rich.text import Text
+
+        self._console.print(Text(text), soft_wrap=True)
+
+    def _spark(self) -> str:
+        levels = "_.-=+*%#" if self._console.options.ascii_only else "▁▂▃▄▅▆▇█"
+        low, span = min(self._rewards), max(self._rewards) - min(self._rewards)
+        return "".join(levels[round(7 * (r - low) / span) if span else 0] for r in self._rewards)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_engine.errors import UserError
-from rl_engine.runs import _disk, checkpoints
+from rl_engine.runs import checkpoints, disk
 
 LATEST, BEST = "model", "best"
 KEPT_BASE, INITIAL_ADAPTER = "base", "initial-adapter"
@@ -58,7 +58,7 @@ def set_aside(folder: Path) -> Path:
     name = f"{folder.name}-step-{read_manifest(folder)['step']}"
     names = (name + f"-{n}" * (n > 1) for n in itertools.count(1))
     aside = next(x for x in map(folder.with_name, names) if not os.path.lexists(x))
-    with _disk.writing(aside):
+    with disk.writing(aside):
         return folder.rename(aside)
 
 

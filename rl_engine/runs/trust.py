@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from rl_engine import _secrets, _sources
+from rl_engine import secrets, user_code
 from rl_engine.errors import UserError
 from rl_engine.runs import dependencies
 
@@ -58,7 +58,7 @@ def check(config: Mapping[str, Any], run: Path, *roles: str) -> None:
     else:
         cause = "There is no record that you started the run with that"
     raise UserError(
-        f"{run} names the {role.split()[0]} {_secrets.starred(named):.300}, which could run any "
+        f"{run} names the {role.split()[0]} {secrets.starred(named):.300}, which could run any "
         f"code. {cause}. If you trust its config.json and the files that it names, give --trust "
         f"(trust=True in Python, or set {VARIABLE}=1)"
     )
@@ -92,7 +92,7 @@ def remember(config: Mapping[str, Any], but: Collection[str] = ()) -> None:
 
 def _named(config: Mapping[str, Any]) -> dict[str, str]:
     named = dependencies.code_of(config)
-    if _PETTINGZOO.fullmatch(env := named.get("env", "")) and _sources.absolute_spec(env) == env:
+    if _PETTINGZOO.fullmatch(env := named.get("env", "")) and user_code.absolute_spec(env) == env:
         del named["env"]  # as good as a registered id, unless the working directory shadows it
     sections = [x for key in ("config", "workers") if isinstance(x := config.get(key), dict)]
     for name in CONNECTIONS:
@@ -121,7 +121,7 @@ def _signatures(config: Mapping[str, Any], role: str, named: str) -> set[str]:
         arguments = [settings.get("env_kwargs"), stages]
     forms = [named]
     if kind not in CONNECTIONS and (content := dependencies.hash_of(named)):
-        head, text = _sources.split_call(named)
+        head, text = user_code.split_call(named)
         forms.append(f"{content} {os.path.basename(head)} {text}")
     return {_digest([kind, form, arguments]) for form in forms}
 

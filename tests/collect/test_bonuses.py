@@ -4,10 +4,10 @@ import torch
 from gymnasium import spaces
 
 from rl_engine import envs, runs
-from rl_engine._nested import apply
 from rl_engine.collect import Bonus, BonusConfig, Collector
 from rl_engine.envs.spaces import to_tensors
 from rl_engine.errors import UserError
+from rl_engine.nested import apply
 
 PICTURE = spaces.Box(0, 255, (12, 12), np.uint8)
 SPACES = [

@@ -9,9 +9,9 @@ from gymnasium.spaces import Box, Discrete
 from mpe2 import simple_spread_v4
 
 from rl_engine import envs
-from rl_engine._nested import apply
 from rl_engine.collect import Collector
 from rl_engine.errors import UserError
+from rl_engine.nested import apply
 from tests.cooperative.games import Leaving, Lottery, Sampled, Shifts, Turns
 
 SPREAD = "mpe2.simple_spread_v4"

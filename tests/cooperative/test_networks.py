@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl_engine import nn
-from rl_engine._nested import apply
+from rl_engine.nested import apply
 from rl_engine.nn.agent_transformer import AgentTransformer
 from rl_engine.nn.agent_values import GRU
 

@@ -9,9 +9,9 @@ from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
 import rl_engine
 from rl_engine import algorithms, envs
-from rl_engine._nested import apply
 from rl_engine.collect import Collector
 from rl_engine.errors import UserError
+from rl_engine.nested import apply
 from rl_engine.nn.values import ValueNorm
 from tests.cooperative.games import Leaving, Lottery, Recall, Roles, Sampled, Shifts, Turns
 from tests.cooperative.test_games import payoff

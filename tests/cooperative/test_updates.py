@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from rl_engine import algorithms, envs, nn
-from rl_engine._nested import apply
 from rl_engine.collect import Collector
 from rl_engine.errors import UserError
+from rl_engine.nested import apply
 from rl_engine.replay import ReplayConfig, Sequences, TeamReplay
 from tests.cooperative.games import Shifts
 from tests.cooperative.test_networks import stirred

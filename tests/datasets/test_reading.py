@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from rl_engine import envs
 from rl_engine.datasets import Dataset, load_replay
-from rl_engine.datasets._view import Transforms
+from rl_engine.datasets.transforms import EpisodeTransforms
 from rl_engine.errors import UserError
 from rl_engine.replay import ReplayConfig
 from tests.datasets.stored import ACTIONS, OBSERVED, counting, edit_metadata, store
@@ -227,7 +227,7 @@ def test_transforms_take_their_statistics_from_all_the_data(tmp_path):
     data = Dataset(store(tmp_path / "d", [counting(10, 1), counting(20, 2)]))
     both = {"normalize_observations": True, "normalize_rewards": True}
     config = envs.EnvConfig(**both, frame_stack=2, reward_scale=0.35, reward_clip=0.85)
-    transforms = Transforms(data, data.observation_space, config, 0.5)
+    transforms = EpisodeTransforms(data, data.observation_space, config, 0.5)
     second = transforms(list(data)[1])
     a, b, c = (np.array([20, 21, 22]) - 17) / np.std([10, 20, 21])
     stacks = [[a, -a, a, -a], [a, -a, b, -b], [b, -b, c, -c]]

@@ -82,7 +82,7 @@ class Trainer:
 
     def workers(self):
         """Those of the Ray that it started itself."""
-        return [x for x in alive(self.family()) if "ray::Worker" in "".join(x.cmdline()[:1])]
+        return [x for x in alive(self.family()) if "ray::EnvWorker" in "".join(x.cmdline()[:1])]
 
     def end_by(self, number):
         """Signals the whole group, sees that nothing is left, and returns the exit code."""

@@ -2,8 +2,9 @@
 
 import pytest
 
+from rl_engine import secrets
 from rl_engine.cli import main
-from rl_engine.distributed.store import _address
+from rl_engine.distributed.store import connection
 from rl_engine.errors import UserError
 
 STARRED = "redis://:***@127.0.0.1:1/0"
@@ -11,9 +12,9 @@ STARRED = "redis://:***@127.0.0.1:1/0"
 
 @pytest.fixture(autouse=True)
 def nothing_known(monkeypatch):
-    monkeypatch.setattr(_address, "_whole", {})
-    monkeypatch.delenv(_address.URL_VARIABLE, raising=False)
-    monkeypatch.delenv(_address.PASSWORD_VARIABLE, raising=False)
+    monkeypatch.setattr(secrets, "_original_urls", {})
+    monkeypatch.delenv(connection.URL_VARIABLE, raising=False)
+    monkeypatch.delenv(connection.PASSWORD_VARIABLE, raising=False)
 
 
 @pytest.mark.parametrize("exported", [False, True])
@@ -29,19 +30,19 @@ def nothing_known(monkeypatch):
     ],
 )
 def test_only_stars_take_the_password_from_the_environment(given, whole, exported, monkeypatch):
-    monkeypatch.setenv(_address.PASSWORD_VARIABLE, "a@b")
-    shown = _address.conceal(given)
+    monkeypatch.setenv(connection.PASSWORD_VARIABLE, "a@b")
+    shown = secrets.conceal_url(given)
     if exported:  # as for a resumed run, which knows only what config.json shows
-        _address._whole.clear()
-        monkeypatch.setenv(_address.URL_VARIABLE, given)
-    assert _address.reveal(shown) == whole
+        secrets._original_urls.clear()
+        monkeypatch.setenv(connection.URL_VARIABLE, given)
+    assert connection.reveal(shown) == whole
 
 
 @pytest.mark.parametrize("given", [STARRED, "rediss://:***@db?ssl_password=key"])
 def test_stars_with_no_password_are_refused(given, monkeypatch):
-    monkeypatch.setenv(_address.URL_VARIABLE, given)
-    with pytest.raises(UserError, match=_address.PASSWORD_VARIABLE):
-        _address.reveal(_address.conceal(given))
+    monkeypatch.setenv(connection.URL_VARIABLE, given)
+    with pytest.raises(UserError, match=connection.PASSWORD_VARIABLE):
+        connection.reveal(secrets.conceal_url(given))
 
 
 @pytest.mark.parametrize("words", [["--store", "s3cr3t@db:6379"], ["valkey://:s3cr3t@db"]])

@@ -11,7 +11,7 @@ import torch
 from safetensors import safe_open
 from transformers import AutoModelForCausalLM
 
-from rl_engine.runs import RunFolder, _state, read_checkpoint, read_config, read_metrics
+from rl_engine.runs import RunFolder, read_checkpoint, read_config, read_metrics, serialization
 from tests.distributed import runs
 from tests.distributed.launching import rank
 from tests.llm import methods, tiny
@@ -39,7 +39,9 @@ def without_pickle(*args, **options):
         mock.patch.multiple(pickle, load=refuse, loads=refuse),
         mock.patch("torch.load", refuse),
         mock.patch("torch.distributed.distributed_c10d._unpickler", refuse),
-        mock.patch.object(_state, "SHARD_BYTES", 20_000),  # so that each rank has several files
+        mock.patch.object(
+            serialization, "SHARD_BYTES", 20_000
+        ),  # so that each rank has several files
     ):
         return runs.record(*args, **options)
 

@@ -13,7 +13,7 @@ import pytest
 import rl_engine
 from rl_engine.cli import main
 from rl_engine.distributed.ray import cluster
-from rl_engine.distributed.ray._parcel import unwrap, wrap
+from rl_engine.distributed.ray.payload import pack_payload, unpack_payload
 from rl_engine.errors import UserError
 from rl_engine.replay import Replay, ReplayConfig
 from rl_engine.runs import RunFolder
@@ -132,12 +132,14 @@ def test_a_local_cluster_turns_away_a_client_without_its_token(ray_cluster):
 def test_a_worker_takes_no_other_version_of_a_source_file(tmp_path):
     file = tmp_path / "game.py"
     file.write_text("REWARD = 1")
-    parcel = wrap("content", "the env", "")._replace(files={"game.py": (str(file), b"REWARD = 1")})
+    parcel = pack_payload("content", "the env", "")._replace(
+        files={"game.py": (str(file), b"REWARD = 1")}
+    )
     with ExitStack() as stack:
-        assert unwrap(parcel, stack, "the env")[0] == "content"
+        assert unpack_payload(parcel, stack, "the env")[0] == "content"
         file.write_text("REWARD = -1")
         with pytest.raises(UserError, match=r"game\.py differs"):
-            unwrap(parcel, stack, "the env")
+            unpack_payload(parcel, stack, "the env")
 
 
 def test_a_ray_that_is_too_old_is_refused(monkeypatch):

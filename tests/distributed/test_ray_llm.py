@@ -35,7 +35,7 @@ def own_logprobs(model, sample, temperature):
 
 
 def test_collectors_keep_the_rollout_protocol_when_one_is_killed(monkeypatch):
-    monkeypatch.setattr("rl_engine.distributed.ray._llm_rollout._CHUNK_BYTES", 10_000)
+    monkeypatch.setattr("rl_engine.distributed.ray.rollout_workers._CHUNK_BYTES", 10_000)
     # Its embeddings are tied, and the cast has rounded its rotary frequencies.
     policy, tokenizer = tiny.policy(tiny.model("qwen2").bfloat16()), tiny.tokenizer()
     prompts = [Segment([1, *range(5, 6 + 9 * i)]) for i in range(5)]

@@ -10,13 +10,11 @@ from hypothesis import strategies as st
 
 from rl_engine import algorithms, envs
 from rl_engine.collect import Bonus, BonusConfig, Collector
-from rl_engine.distributed._lanes import Lanes
-from rl_engine.distributed._messages import Trajectory, Weights
-from rl_engine.distributed._payload import PayloadError, encode
-from rl_engine.distributed._receiver import Receiver
-from rl_engine.distributed._sampler import Blueprint, Sampler
+from rl_engine.distributed.collector import RemoteCollector, TrajectoryPacker
+from rl_engine.distributed.env_runner import EnvRunner, WorkerSpec
+from rl_engine.distributed.messages import PayloadError, PolicyWeights, Trajectory, encode
+from rl_engine.distributed.store.sampler import check_env
 from rl_engine.errors import UserError
-from rl_engine.recipes._sampling import _check_env
 from rl_engine.replay import Replay, ReplayConfig
 from rl_engine.runs.seeds import derive_seed
 from tests.distributed.numbered import Numbered, assert_unbroken, assert_whole, stored, streams
@@ -32,7 +30,7 @@ class Direct:
     def exchange(self, weights):
         data = weights.encode()
         for sampler in self.samplers:
-            sampler.load(Weights.decode(data))
+            sampler.load(PolicyWeights.decode(data))
         return [Trajectory.decode(sampler.collect().encode()) for sampler in self.samplers]
 
     def metrics(self):
@@ -42,17 +40,19 @@ class Direct:
 def assemble(kind, env, widths, config, steps=8, bonus=None, **env_settings):
     env_config = envs.EnvConfig(num_envs=sum(widths), **env_settings)
     replayed = hasattr(config, "exploration")
-    plan = Blueprint(env, env_config, kind, config, 1000, steps, replayed)
+    plan = WorkerSpec(env, env_config, kind, config, 1000, steps, replayed)
     firsts = np.cumsum([0, *widths]).tolist()
     samplers = [
-        Sampler(plan.share(first, width), name=f"s{first}", seed=first)
+        EnvRunner(plan.share(first, width), name=f"s{first}", seed=first)
         for first, width in zip(firsts, widths, strict=False)
     ]
     task = envs.make(env, env_config)
     seen = envs.ObservationPipeline(task.observation_space, env_config).observation_space
     algorithm = kind(seen, task.action_space, config, horizon=1000)
     lanes = sum(widths) if replayed else None
-    receiver = Receiver(Direct(samplers), algorithm, plan.wrap(task)[0], lanes=lanes, bonus=bonus)
+    receiver = RemoteCollector(
+        Direct(samplers), algorithm, plan.wrap(task)[0], replay_envs=lanes, bonus=bonus
+    )
     return algorithm, receiver, plan
 
 
@@ -111,7 +111,7 @@ def test_reinforce_does_not_run_a_lost_episode_into_the_next():
     config = algorithms.REINFORCEConfig(hidden_sizes=(8,))
     algorithm, receiver, plan = assemble(algorithms.REINFORCE, Numbered, [1, 2], config)
     algorithm.update(next(receiver))
-    receiver._feed.samplers[1] = Sampler(plan.share(1, 2), name="new", seed=9)
+    receiver._feed.samplers[1] = EnvRunner(plan.share(1, 2), name="new", seed=9)
     algorithm.update(next(receiver))
     assert algorithm._waiting[0]["truncated"][-1].tolist() == [False, True, True]
 
@@ -141,7 +141,10 @@ class Stream:
     ),
 )
 def test_no_window_joins_two_samplers_or_crosses_a_gap(widths, frames, rounds):
-    sources, lanes = [Stream(i, width, frames) for i, width in enumerate(widths)], Lanes(4)
+    sources, lanes = (
+        [Stream(i, width, frames) for i, width in enumerate(widths)],
+        TrajectoryPacker(4),
+    )
     replay = Replay(ReplayConfig(buffer_size=8000, n_step=4), gamma=1.0, history=frames)
     sent = []
     for picks in rounds:
@@ -152,33 +155,33 @@ def test_no_window_joins_two_samplers_or_crosses_a_gap(widths, frames, rounds):
                 source.next()
             arrived.append(source.next())
         sent += [x.batch["observations"].flatten(0, 1) for x in arrived]
-        replay.add(lanes.lay(arrived))
+        replay.add(lanes.pack(arrived))
     rows = stored(replay)
     assert_unbroken(rows)
     assert sorted(rows["observations"].tolist()) == sorted(torch.cat(sent).tolist())
 
 
 def test_a_gap_ends_a_window_even_where_the_observations_match():
-    source, lanes = Stream(0, 1, 1), Lanes(1)
+    source, lanes = Stream(0, 1, 1), TrajectoryPacker(1)
     replay = Replay(ReplayConfig(buffer_size=100, n_step=4), gamma=1.0)
-    replay.add(lanes.lay([source.next()]))
-    replay.add(lanes.lay([source.next()._replace(sequence=2)]))
+    replay.add(lanes.pack([source.next()]))
+    replay.add(lanes.pack([source.next()._replace(sequence=2)]))
     assert stored(replay)["next_observations"][:5, 2].tolist() == [4, 5, 5, 5, 5]
 
 
 def test_steady_samplers_store_each_observation_once():
-    sources, lanes = [Stream(0, 1, 1), Stream(1, 2, 1)], Lanes(3)
+    sources, lanes = [Stream(0, 1, 1), Stream(1, 2, 1)], TrajectoryPacker(3)
     replay = Replay(ReplayConfig(buffer_size=300, n_step=4), gamma=1.0)
     for picks in ([0, 1], [1, 1], [0], [0, 0, 1]):
-        replay.add(lanes.lay([sources[i].next() for i in picks]))
+        replay.add(lanes.pack([sources[i].next() for i in picks]))
     assert len(replay) == 60
     assert replay.ring.index.totals[1] == 63  # and one slot for each env's newest observation
     assert_whole(streams(stored(replay)["observations"]))
 
 
 def test_a_lone_env_comes_to_fill_every_lane():
-    source, lanes = Stream(0, 1, 1, steps=600), Lanes(3)
-    filled = sum(lanes.lay([source.next()])["valid"].sum(0) for _ in range(12))
+    source, lanes = Stream(0, 1, 1, steps=600), TrajectoryPacker(3)
+    filled = sum(lanes.pack([source.next()])["valid"].sum(0) for _ in range(12))
     assert filled.min() >= 1200
 
 
@@ -196,7 +199,7 @@ def test_a_malformed_trajectory_is_refused(change):
     with pytest.raises(PayloadError):
         Trajectory.decode(Stream(0, 2, 1).next()._replace(**change).encode())
     with pytest.raises(PayloadError):
-        Weights.decode(encode([1]))
+        PolicyWeights.decode(encode([1]))
 
 
 def test_another_id_with_the_same_spaces_is_refused():
@@ -207,4 +210,4 @@ def test_another_id_with_the_same_spaces_is_refused():
     }
     run |= {"masked": [], "env": "CartPole-v0", "env_name": "CartPole-v0"}
     with pytest.raises(UserError, match="CartPole-v1, and the run's is CartPole-v0"):
-        _check_env(task, run)
+        check_env(task, run)

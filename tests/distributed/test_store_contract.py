@@ -128,7 +128,7 @@ def test_payloads_past_a_mongodb_document(store):
 
 @pytest.mark.parametrize("database", ["mongo"], indirect=True)
 def test_no_piece_of_a_payload_outlives_it(store, monkeypatch):
-    monkeypatch.setattr("rl_engine.distributed.store._mongo._PIECE_BYTES", 4)
+    monkeypatch.setattr("rl_engine.distributed.store.mongo_store._PIECE_BYTES", 4)
 
     def pieces():
         return store._pieces.count_documents({"run": store._run})

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from rl_engine.distributed.store import StoreConfig
-from rl_engine.distributed.store._ledger import Ledger
-from rl_engine.distributed.store._membership import Membership, Stopped
-from rl_engine.distributed.store._tenure import Tenure
+from rl_engine.distributed.store.lease import Lease
+from rl_engine.distributed.store.sampler import SamplerClient, Stopped
+from rl_engine.distributed.store.schema import SeenKeys
 from rl_engine.replay import Replay, ReplayConfig
 from rl_engine.runs import read_checkpoint
 from tests.distributed import counting
@@ -128,15 +128,15 @@ def test_the_trainer_is_killed_and_resumed(fleet, also):
 
 def test_a_sampler_that_is_told_to_stop_first_puts_back_what_was_lost(store):
     store.publish("description", 0, b"{}")
-    tenure = Tenure(store, StoreConfig(), "run")
+    tenure = Lease(store, StoreConfig(), "run")
     tenure.post({}, run=tenure.run._asdict())
-    member = Membership(store, print)
+    member = SamplerClient(store, print)
     tenure.end()
     for number in range(12):  # more than may wait
         member.deliver(f"a/{number}", b"x")
         store.take([f"a/{number}"])
     store.acknowledge([f"a/{number}" for number in range(12)])
-    store.publish("acknowledged", 1, Ledger({"a/": [0, 1]}).encode())
+    store.publish("acknowledged", 1, SeenKeys({"a/": [0, 1]}).encode())
     store.signal("stop")
     with pytest.raises(Stopped):
         member.attend(now=True)

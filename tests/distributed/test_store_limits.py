@@ -7,7 +7,7 @@ import pytest
 import redis
 
 from rl_engine.distributed.store import Unreachable, connect
-from rl_engine.distributed.store._waiting import reached
+from rl_engine.distributed.store.connection import connect_within
 from rl_engine.errors import UserError
 from tests.distributed import counting, databases
 from tests.distributed.fleets import sent_by
@@ -104,5 +104,5 @@ def test_what_a_sampler_sent_before_leaving_survives_a_crash(database, store, ru
     with closing(connect(database.url, run_name)) as sampler:
         assert all(sampler.put(key, b"x", 10) for key in keys)
     database.restart()
-    with closing(reached(database.url, run_name, 120)) as again:
+    with closing(connect_within(database.url, run_name, 120)) as again:
         assert again.missing(keys) == []

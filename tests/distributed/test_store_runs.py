@@ -7,7 +7,7 @@ import signal
 import pytest
 
 import rl_engine
-from rl_engine.distributed._messages import Trajectory
+from rl_engine.distributed.messages import Trajectory
 from rl_engine.runs import read_config
 from tests.distributed.fleets import kill, sent_by
 

@@ -7,9 +7,9 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from rl_engine._nested import apply
 from rl_engine.envs import Step
 from rl_engine.envs.conformance import random_actions
+from rl_engine.nested import apply
 
 
 class TensorCounter:

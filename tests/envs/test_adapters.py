@@ -11,9 +11,9 @@ from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from rl_engine import envs
-from rl_engine._nested import apply
 from rl_engine.envs import EnvConfig
 from rl_engine.errors import UserError
+from rl_engine.nested import apply
 from tests.envs import toys
 from tests.envs.batches import TensorCounter, TensorVector, assert_same, column, episodes, play
 

@@ -7,9 +7,9 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from rl_engine import envs
-from rl_engine._nested import apply, leaves
 from rl_engine.envs import EnvConfig, Step, validation
 from rl_engine.errors import UserError
+from rl_engine.nested import apply, leaves
 from tests.envs.batches import TensorCounter, TensorVector, assert_same, play
 from tests.gpu import standin
 

@@ -6,9 +6,9 @@ import torch
 from gymnasium import spaces as gym
 from gymnasium.vector.utils import batch_space
 
-from rl_engine._nested import apply
 from rl_engine.envs import spaces
 from rl_engine.errors import UserError
+from rl_engine.nested import apply
 from tests.envs.toys import mixed_space
 
 SPACES = [

@@ -12,10 +12,10 @@ from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 
 from rl_engine import backends, envs
-from rl_engine._nested import apply
 from rl_engine.envs import EnvConfig
 from rl_engine.errors import UserError
-from rl_engine.runs import _state
+from rl_engine.nested import apply
+from rl_engine.runs import serialization
 from tests.envs import toys
 from tests.envs.batches import TensorCounter, assert_same, column, play
 
@@ -45,8 +45,8 @@ def echoes(space, vector=False, rows=3):
 
 
 def through_files(state, folder):
-    _state.write(folder, state)
-    return _state.read(folder, copy=True)
+    serialization.write(folder, state)
+    return serialization.read(folder, copy=True)
 
 
 @pytest.mark.parametrize("vector", [False, True])
@@ -91,7 +91,7 @@ def test_images_and_choices_are_not_standardised(backend):
 IN_A_NEW_PROCESS = """
 import pathlib, sys, gymnasium, torch
 from rl_engine import envs
-from rl_engine.runs import _state
+from rl_engine.runs import serialization
 config = envs.EnvConfig(normalize_observations=True)
 pipeline = envs.ObservationPipeline(gymnasium.spaces.Box(0, 100, (1,)), config)
 pipeline.load_state_dict(_state.read(pathlib.Path(sys.argv[1]), copy=True))
@@ -125,7 +125,7 @@ def test_the_normaliser_is_saved_and_evaluation_leaves_it_alone(backend, tmp_pat
 def test_the_normaliser_gives_the_same_in_a_new_process(tmp_path):
     env = envs.wrap(Showing(), EnvConfig(normalize_observations=True, reward_clip=1), gamma=0.9)
     env.reset(0)
-    _state.write(tmp_path, envs.pipeline_state(env))
+    serialization.write(tmp_path, envs.pipeline_state(env))
     output = subprocess.check_output([sys.executable, "-c", IN_A_NEW_PROCESS, tmp_path])
     np.testing.assert_allclose(json.loads(output), [[2], [2]], atol=1e-5)
 

@@ -18,9 +18,9 @@ import rl_engine
 from rl_engine import algorithms, envs, runs
 from rl_engine.collect import Collector
 from rl_engine.datasets import Dataset
-from rl_engine.distributed._messages import Trajectory
-from rl_engine.distributed._receiver import Receiver
-from rl_engine.distributed._sampler import Blueprint, Sampler
+from rl_engine.distributed.collector import RemoteCollector
+from rl_engine.distributed.env_runner import EnvRunner, WorkerSpec
+from rl_engine.distributed.messages import Trajectory
 from rl_engine.errors import UserError
 from rl_engine.loops import Policy, evaluate, record
 
@@ -243,13 +243,13 @@ def test_a_run_and_its_recording_count_whole_games(tmp_path):
 def test_a_remote_collector_reports_every_whole_game():
     config = algorithms.PPOConfig()
     rows = envs.EnvConfig(num_envs=30)
-    plan = Blueprint(
+    plan = WorkerSpec(
         lambda: Lives(Recorded(Arcade(seeded=True))),
         *(rows, algorithms.PPO, config, None, 24, False),
     )
-    sampler = Sampler(plan, name="one", seed=0)
+    sampler = EnvRunner(plan, name="one", seed=0)
     feed = SimpleNamespace(exchange=lambda _: [Trajectory.decode(sampler.collect().encode())])
-    receiver = Receiver(feed, sampler._algorithm, sampler.task)
+    receiver = RemoteCollector(feed, sampler._algorithm, sampler.task)
     next(receiver)
     # Half of the first 30 games have an odd seed, and the last 20 have none.
     assert (receiver.episodes.episodes, receiver.episodes.report()) == (60, (150, 12))

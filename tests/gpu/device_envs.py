@@ -3,7 +3,7 @@
 import torch
 
 from rl_engine import envs
-from rl_engine._nested import apply, leaves
+from rl_engine.nested import apply, leaves
 
 
 class OnDevice:

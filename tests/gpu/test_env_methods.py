@@ -12,8 +12,8 @@ import torch
 
 import rl_engine
 from rl_engine import cli, envs, loops, recipes
-from rl_engine._nested import apply
 from rl_engine.datasets import Dataset
+from rl_engine.nested import apply
 from rl_engine.runs import read_metrics
 from tests.gpu import cases
 from tests.gpu.checks import stepping_on

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from rl_engine import algorithms, envs
-from rl_engine._nested import apply, leaves
 from rl_engine.collect import Collector
-from rl_engine.distributed._messages import Trajectory, Weights
-from rl_engine.distributed._receiver import Receiver
-from rl_engine.distributed._sampler import Blueprint, Sampler
+from rl_engine.distributed.collector import RemoteCollector
+from rl_engine.distributed.env_runner import EnvRunner, WorkerSpec
+from rl_engine.distributed.messages import PolicyWeights, Trajectory
+from rl_engine.nested import apply, leaves
 from rl_engine.replay import Replay, ReplayConfig
 from tests.gpu import cases
 from tests.gpu.checks import refusing_to_wait, stepping_on
@@ -71,10 +71,10 @@ class OneSampler:
     """In the place of Ray or a store. As with those, only bytes pass between the two ends."""
 
     def __init__(self, blueprint):
-        self._sampler = Sampler(blueprint, name="only", seed=0)
+        self._sampler = EnvRunner(blueprint, name="only", seed=0)
 
     def exchange(self, weights):
-        self._sampler.load(Weights.decode(weights.encode()))
+        self._sampler.load(PolicyWeights.decode(weights.encode()))
         return [Trajectory.decode(self._sampler.collect().encode())]
 
 
@@ -83,7 +83,7 @@ def test_a_trainer_on_the_gpu_learns_from_a_sampler_on_the_host(gpu):
     env = envs.wrap(envs.make(cases.MIXED, config), config, gamma=0.99)
     with gpu(), stepping_on("cuda"):
         ppo = make("PPO", env, "cuda", epochs=1, lr=0.1, recurrent="gru")
-        feed = OneSampler(Blueprint(cases.MIXED, config, type(ppo), ppo.config, None, 6, False))
-        receiver = Receiver(feed, ppo, env)
+        feed = OneSampler(WorkerSpec(cases.MIXED, config, type(ppo), ppo.config, None, 6, False))
+        receiver = RemoteCollector(feed, ppo, env)
         gaps = [ppo.update(next(receiver))["approx_kl"] for _ in range(2)]
     assert gaps == pytest.approx([0, 0], abs=1e-5)  # So the sampler had the newest weights.

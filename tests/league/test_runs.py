@@ -12,10 +12,10 @@ from torch.testing import assert_close
 
 import rl_engine
 from rl_engine import envs
-from rl_engine._nested import named_leaves
 from rl_engine.cli import main
 from rl_engine.errors import UserError
 from rl_engine.loops import duel
+from rl_engine.nested import named_leaves
 from rl_engine.runs import read_metrics
 from tests.league.games import Nim, Raid
 

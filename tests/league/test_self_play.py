@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from torch.nn.utils import parameters_to_vector
 
 from rl_engine import envs
-from rl_engine._nested import leaves
 from rl_engine.algorithms import PPO, SelfPlay, SelfPlayConfig
 from rl_engine.algorithms.league.games import Moves, Timeline
 from rl_engine.collect import Collector
 from rl_engine.collect.players import Sides
 from rl_engine.errors import UserError
+from rl_engine.nested import leaves
 from tests.league.games import Nim, Raid
 
 TINY = {"hidden_sizes": (16,), "epochs": 1, "minibatch_size": 4096, "memory_size": 8}

@@ -6,7 +6,7 @@ import torch
 from rl_engine.errors import UserError
 from rl_engine.llm import GRPOTrainer
 from rl_engine.llm.model import loading
-from rl_engine.runs import _state, read_checkpoint
+from rl_engine.runs import read_checkpoint, serialization
 from tests.llm import naive, tiny
 
 
@@ -100,7 +100,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
     steps = trainer.steps()
     next(steps)
     with monkeypatch.context() as patch:
-        patch.setattr(_state, "save_file", full)
+        patch.setattr(serialization, "save_file", full)
         with pytest.raises(UserError, match="disk is full"):
             next(steps)
     assert_last_checkpoint(tmp_path, 1)

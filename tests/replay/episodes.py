@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from rl_engine._nested import apply, named_leaves
+from rl_engine.nested import apply, named_leaves
 
 
 def steps(observations, rewards, *, following=None, terminated=(), truncated=(), **more):

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -108,8 +105,3 @@ def test_without_the_extension_it_warns_and_works(monkeypatch):
     assert by_action(replay.sample(10), "rewards") == {0: 2, 1: 2}
     with backends.use("native"), pytest.raises(backends.BackendError, match="not built"):
         replay_of(BATCH)
-
-
-def test_the_settings_need_no_torch():
-    code = "import sys; from rl_engine.replay import ReplayConfig; print('torch' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rl_engine import backends
-from rl_engine._nested import apply, leaves
+from rl_engine.nested import apply, leaves
 from rl_engine.replay import Replay, ReplayConfig
 from tests.replay.episodes import World, assert_same, stacked
 

@@ -8,9 +8,9 @@ from gymnasium.spaces import Box, Dict, Discrete
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from rl_engine import envs
-from rl_engine._nested import apply
 from rl_engine.collect import Collector
 from rl_engine.envs.transforms import FrameStack, NormalizeObservations
+from rl_engine.nested import apply
 from rl_engine.replay import Replay, ReplayConfig, Ring, Transitions, UniformSampler
 from tests.replay.episodes import assert_same, by_action, steps
 

@@ -4,18 +4,18 @@ import pytest
 import torch
 
 from rl_engine import backends
-from rl_engine._nested import leaves
 from rl_engine.errors import UserError
+from rl_engine.nested import leaves
 from rl_engine.replay import Replay, ReplayConfig
-from rl_engine.runs import _state
+from rl_engine.runs import serialization
 from tests.replay.episodes import assert_same, by_action, steps
 from tests.replay.test_hindsight import reward, walk
 from tests.replay.test_properties import drawn_case
 
 
 def saved(replay, folder):
-    _state.write(folder, replay.state_dict())
-    return _state.read(folder, copy=True)
+    serialization.write(folder, replay.state_dict())
+    return serialization.read(folder, copy=True)
 
 
 @pytest.mark.parametrize("seed", range(70, 78))

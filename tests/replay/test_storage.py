@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from rl_engine.errors import UserError
-from rl_engine.replay import Replay, ReplayConfig, Storage, _memory
+from rl_engine.replay import Replay, ReplayConfig, Storage
+from rl_engine.replay import storage as storage_module
 from tests.replay.episodes import assert_same, steps
 
 
@@ -47,7 +48,7 @@ def atari():
 
 @pytest.mark.parametrize(("history", "size"), [(1, "28.2 GB"), (4, "7.1 GB")])
 def test_a_buffer_that_will_not_fit_gives_its_size(history, size, monkeypatch):
-    monkeypatch.setattr(_memory, "free_memory", lambda: 5e9)
+    monkeypatch.setattr(storage_module, "free_memory", lambda: 5e9)
     replay = Replay(ReplayConfig(), gamma=0.5, history=history)
     message = f"1,000,000 transitions needs {size} of memory, and 5.0 GB is free.*'disk'"
     for call in (replay.check_fits, replay.add):
@@ -102,8 +103,8 @@ def test_free_memory_heeds_a_containers_limit(files, free, tmp_path, monkeypatch
     for name, text in (files | {"proc/meminfo": "MemAvailable:   1000 kB\n"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(_memory, "_SYSTEM", tmp_path)
-    assert _memory.free_memory() == free
+    monkeypatch.setattr(storage_module, "_SYSTEM", tmp_path)
+    assert storage_module.free_memory() == free
 
 
 def test_a_folder_that_is_a_file_is_named(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from rl_engine.errors import UserError
-from rl_engine.runs import RunFolder, _state, checkpoints, read_checkpoint
+from rl_engine.runs import RunFolder, checkpoints, read_checkpoint, serialization
 
 
 def save_steps(run, *steps, keep=None):
@@ -34,7 +34,7 @@ def test_plain_values_keep_their_types(run):
 
 @pytest.mark.parametrize("shard_bytes", [1 << 30, 40])
 def test_tensors_of_any_layout(run, monkeypatch, shard_bytes):
-    monkeypatch.setattr(_state, "SHARD_BYTES", shard_bytes)
+    monkeypatch.setattr(serialization, "SHARD_BYTES", shard_bytes)
     w = torch.randn(5, 3, requires_grad=True)
     tensors = [w, w, w.T, w[1:3], w[2:], w[:, 1], w[:0], w[0, 0], w[0].expand(4, 3), w > 0]
     tensors += [w.bfloat16(), w.half(), w.detach().view(torch.int32), torch.empty(0, 2)]
@@ -46,7 +46,7 @@ def test_tensors_of_any_layout(run, monkeypatch, shard_bytes):
 
 def test_slices_of_one_buffer_are_saved_without_copies():
     flat = torch.randn(10)
-    staged = _state._staged({"a": flat[:4], "b": flat[4:]})
+    staged = serialization.staged({"a": flat[:4], "b": flat[4:]})
     assert [t.data_ptr() for t in staged.values()] == [flat.data_ptr(), flat[4:].data_ptr()]
 
 

@@ -5,10 +5,10 @@ from matplotlib.figure import Figure
 from matplotlib.image import imread
 
 import rl_engine
-from rl_engine._fingerprint import fingerprint
 from rl_engine.errors import UserError
+from rl_engine.fingerprint import fingerprint
 from rl_engine.runs import RunFolder, plot
-from rl_engine.runs._groups import group_seeds
+from rl_engine.runs.curves import group_seeds
 
 
 def test_a_panel_for_each_metric_that_moves_whatever_its_name(run, recwarn):

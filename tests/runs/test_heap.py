@@ -6,7 +6,7 @@ import resource
 
 import torch
 
-from rl_engine.runs.heap import reusing_memory
+from rl_engine.runs.memory import reusing_memory
 
 
 def faults_of_a_large_tensor():

@@ -5,14 +5,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rl_engine import _secrets, envs
-from rl_engine._sources import with_variables
+from rl_engine import envs, secrets
 from rl_engine.errors import UserError
+from rl_engine.user_code import with_variables
 
 
 @pytest.fixture(autouse=True)
 def _none_seen(monkeypatch):
-    monkeypatch.setattr(_secrets, "_seen", {})
+    monkeypatch.setattr(secrets, "_seen", {})
 
 
 @pytest.mark.parametrize(
@@ -33,8 +33,8 @@ def _none_seen(monkeypatch):
     ],
 )
 def test_a_secret_becomes_a_reference(text, stored):
-    assert _secrets.conceal(text) == stored
-    assert _secrets.conceal(stored) == stored
+    assert secrets.conceal(text) == stored
+    assert secrets.conceal(stored) == stored
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_a_secret_becomes_a_reference(text, stored):
     ],
 )
 def test_other_arguments_stay(text):
-    assert _secrets.conceal(text) == text
+    assert secrets.conceal(text) == text
 
 
 @pytest.mark.parametrize(
@@ -65,14 +65,14 @@ def test_other_arguments_stay(text):
     ids=str,
 )
 def test_a_secret_is_found_wherever_it_stands(kwargs):
-    stored = _secrets.conceal(json.dumps(kwargs))
+    stored = secrets.conceal(json.dumps(kwargs))
     assert "ZZ" not in stored
     assert json.loads(stored).keys() == kwargs.keys()
 
 
 @pytest.mark.parametrize("typo", ['f(api_key="ZZx1" n=1)', "{api_key: ZZx1}", "{'token': 'ZZ x"])
 def test_a_typo_is_quoted_without_its_secret(typo):
-    assert "ZZ" not in _secrets.starred(typo + "'" * typo.endswith("x"))
+    assert "ZZ" not in secrets.starred(typo + "'" * typo.endswith("x"))
 
 
 def test_a_traceback_hides_a_secret():
@@ -85,20 +85,20 @@ def test_a_traceback_hides_a_secret():
 
 
 def test_two_secrets_of_one_name_get_two_variables():
-    first, second, again = _secrets.conceal([f"f(api_key={x})" for x in ("one1", "two2", "one1")])
+    first, second, again = secrets.conceal([f"f(api_key={x})" for x in ("one1", "two2", "one1")])
     assert first == again != second
 
 
 def test_the_variable_that_holds_it_is_named(monkeypatch):
     monkeypatch.setenv("JUDGE_KEY", "sk-1")
-    assert _secrets.conceal("j.py:f(api_key=sk-1)") == "j.py:f(api_key=${JUDGE_KEY})"
+    assert secrets.conceal("j.py:f(api_key=sk-1)") == "j.py:f(api_key=${JUDGE_KEY})"
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(st.text(st.characters(codec="ascii", exclude_characters="\0$<*"), min_size=6))
 def test_json_stays_json_and_gets_its_secret_back(secret):
     kwargs = {"n": 1, "api_key": secret, "name": "x"}
-    stored = json.loads(_secrets.conceal(json.dumps(kwargs)))
+    stored = json.loads(secrets.conceal(json.dumps(kwargs)))
     assert stored == kwargs | {"api_key": "${RL_ENGINE_SECRET_API_KEY}"}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RL_ENGINE_SECRET_API_KEY", secret)
@@ -106,5 +106,5 @@ def test_json_stays_json_and_gets_its_secret_back(secret):
 
 
 def test_an_error_hides_a_secret_wherever_it_stands():
-    _secrets.remember('{"api_key": "hunter22"}')
+    secrets.remember('{"api_key": "hunter22"}')
     assert str(UserError("401 for hunter22, not hunter222")) == "401 for ***, not hunter222"

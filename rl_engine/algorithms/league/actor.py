@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rl_engine._nested import Nested, apply, leaves
 from rl_engine.algorithms.league.games import LEARNER, OPPONENT, SEAT
 from rl_engine.algorithms.league.matchmaking import PairingSampler
 from rl_engine.algorithms.league.pool import RANDOM, PlayerPool
 from rl_engine.algorithms.ppo import PPO
 from rl_engine.collect.players import RandomPlayer, ScriptedPlayer, Sides
 from rl_engine.envs import AgentSpaces, Step
+from rl_engine.nested import Nested, apply, leaves
 from rl_engine.nn.devices import ActInputs, to_device
 from rl_engine.nn.fast_paths import is_unmodified
 from rl_engine.runs.seeds import derive_seed, restore_generator

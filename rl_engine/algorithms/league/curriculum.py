@@ -5,10 +5,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from rl_engine._sources import absolute_spec, is_spec
 from rl_engine.envs.config import EnvConfig
 from rl_engine.errors import UserError
 from rl_engine.settings import Settings
+from rl_engine.user_code import absolute_spec, is_spec
 
 _KINDS = ("scheme", "random", "pool")
 _EXAMPLE = '[{"opponent": "random", "win_rate": 0.8}]'

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rl_engine._nested import Nested, apply, leaves
 from rl_engine.collect.players import Sides
+from rl_engine.nested import Nested, apply, leaves
 
 LEARNER, OPPONENT, SEAT, PASSED = range(4)
 """The columns of a pairing. The last is how many stages were behind when the game began."""

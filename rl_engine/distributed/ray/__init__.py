@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from rl_engine._lazy import loader
-from rl_engine.distributed.ray._cluster import cluster
 from rl_engine.distributed.ray.config import RayConfig, WorkerConfig
+from rl_engine.distributed.ray.connection import cluster
+from rl_engine.lazy import loader
 
 if TYPE_CHECKING:
     from rl_engine.distributed.ray.collector import RayCollector

@@ -5,21 +5,21 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from rl_engine import envs
-from rl_engine._nested import Nested, named_leaves
 from rl_engine.algorithms import IMPALA
 from rl_engine.collect import Bonus, Explorer
-from rl_engine.distributed._receiver import Receiver
-from rl_engine.distributed._sampler import Blueprint
-from rl_engine.distributed.ray._cluster import cluster
+from rl_engine.distributed.collector import RemoteCollector
+from rl_engine.distributed.env_runner import WorkerSpec
 from rl_engine.distributed.ray.config import RayConfig
+from rl_engine.distributed.ray.connection import cluster
 from rl_engine.errors import UserError
 from rl_engine.loops import Policy, RunConfig
 from rl_engine.loops.evaluation import at_most
+from rl_engine.nested import Nested, named_leaves
 
 _STALENESS = 4
 
 
-class RayCollector(Receiver):
+class RayCollector(RemoteCollector):
     """An endless iterator of `[T, B, ...]` batches, to stand in for a `Collector`. Close it, or use
     it as a context manager.
 
@@ -47,14 +47,14 @@ class RayCollector(Receiver):
             raise UserError("a RayCollector needs collectors of at least 1; else use a Collector")
         config._check_fits(env_config.num_envs)
         with ExitStack() as stack:
-            self._task = stack.enter_context(closing(envs.make(env, probing(env_config))))
+            self._task = stack.enter_context(closing(envs.make(env, probe_config(env_config))))
             masks = self._task.reset(seed).action_masks
             self._masked = () if masks is None else tuple(named_leaves(masks, "masks"))
-            self._plan = plan(algorithm, env, env_config, config, module)
+            self._plan = worker_spec(algorithm, env, env_config, config, module)
             wrapped, self._normalizer = self._plan.wrap(self._task)
-            crew, _ = hire(self._plan, config, stack, seed=seed)
-            lanes = count_envs(self._task, env_config, config) if self._plan.replayed else None
-            super().__init__(crew, algorithm, wrapped, lanes=lanes, bonus=bonus)
+            pool, _ = start_workers(self._plan, config, stack, seed=seed)
+            width = count_envs(self._task, env_config, config) if self._plan.replayed else None
+            super().__init__(pool, algorithm, wrapped, replay_envs=width, bonus=bonus)
             self._stack = stack.pop_all()
 
     def __enter__(self) -> "RayCollector":
@@ -79,7 +79,7 @@ class RayCollector(Receiver):
         return self._normalizer.standardize(observations) if self._normalizer else observations
 
 
-def probing(config: envs.EnvConfig) -> envs.EnvConfig:
+def probe_config(config: envs.EnvConfig) -> envs.EnvConfig:
     """For the trainer's own env, which only shows the spaces and the masks."""
     return at_most(config, 1, workers=0)
 
@@ -89,17 +89,17 @@ def count_envs(probe: envs.Env, env_config: envs.EnvConfig, config: RayConfig) -
     return env_config.num_envs if probe.num_envs == 1 else probe.num_envs * config.collectors
 
 
-def plan(
+def worker_spec(
     algorithm: Any, env: Any, env_config: envs.EnvConfig, config: RayConfig, module: Any
-) -> Blueprint:
+) -> WorkerSpec:
     replayed, own = isinstance(algorithm.act, Explorer), algorithm.config
     steps = max(own.rollout_steps, config.send_steps) if replayed else own.rollout_steps
     horizon = getattr(algorithm, "_horizon", None)
-    return Blueprint(env, env_config, type(algorithm), own, horizon, steps, replayed, module)
+    return WorkerSpec(env, env_config, type(algorithm), own, horizon, steps, replayed, module)
 
 
-def hire(
-    blueprint: Blueprint,
+def start_workers(
+    spec: WorkerSpec,
     config: RayConfig,
     stack: ExitStack,
     *,
@@ -107,32 +107,34 @@ def hire(
     evaluated: RunConfig | None = None,
 ) -> tuple[Any, Any]:
     """The collectors, and an evaluator if one is wanted, started side by side."""
-    corrects = blueprint.replayed or issubclass(blueprint.algorithm, IMPALA)
-    config._check_staleness(blueprint.algorithm.__name__, corrects=corrects)
+    corrects = spec.replayed or issubclass(spec.algorithm, IMPALA)
+    config._check_staleness(spec.algorithm.__name__, corrects=corrects)
     staleness = _STALENESS * corrects if config.max_staleness is None else config.max_staleness
     ray = stack.enter_context(cluster(config.ray_address))
 
-    from rl_engine.distributed.ray import _crew, _evaluator, _parcel, _post
+    from rl_engine.distributed.ray.env_workers import CollectorPool, RemoteEvaluator
+    from rl_engine.distributed.ray.payload import pack_spec
+    from rl_engine.distributed.ray.workers import stop_workers, wait_until_started
 
-    parcel, num_envs = _parcel.pack(blueprint), blueprint.env_config.num_envs
+    payload, num_envs = pack_spec(spec), spec.env_config.num_envs
     if config.collector_cpus is None:
         enough = ray.available_resources().get("CPU", 0) >= config.collectors + bool(evaluated)
         config = dataclasses.replace(config, collector_cpus=float(enough))
     if config.ray_address in (None, "local"):  # Any other cluster may still grow.
         _check_resources(ray.cluster_resources(), config, config.collectors + bool(evaluated))
-    crew = _crew.Crew(parcel, config, num_envs=num_envs, staleness=staleness, seed=seed)
-    posts = list(crew.posts)
-    stack.callback(_post.dismiss, posts)
+    pool = CollectorPool(payload, config, num_envs=num_envs, staleness=staleness, seed=seed)
+    workers = list(pool.workers)
+    stack.callback(stop_workers, workers)
     evaluator = None
     if evaluated:
         if timeout := config.collector_timeout:  # It is for a trajectory, and episodes are longer.
             most = evaluated.eval_episodes * evaluated.eval_max_steps
-            longer = max(most / (blueprint.steps * (num_envs // config.collectors)), 1)
+            longer = max(most / (spec.steps * (num_envs // config.collectors)), 1)
             config = dataclasses.replace(config, collector_timeout=timeout * longer)
-        evaluator = _evaluator.RemoteEvaluator(parcel, config, evaluated, num_envs)
-        posts.append(evaluator.post)
-    _post.settle(posts)
-    return crew, evaluator
+        evaluator = RemoteEvaluator(payload, config, evaluated, num_envs)
+        workers.append(evaluator.worker)
+    wait_until_started(workers)
+    return pool, evaluator
 
 
 def _check_resources(present: dict[str, float], config: RayConfig, workers: int) -> None:

@@ -4,8 +4,8 @@ import dataclasses
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from rl_engine.distributed.ray._cluster import cluster
 from rl_engine.distributed.ray.config import RayConfig, WorkerConfig
+from rl_engine.distributed.ray.connection import cluster
 from rl_engine.errors import UserError
 from rl_engine.llm.config import RolloutConfig
 from rl_engine.llm.policy import Policy
@@ -13,9 +13,8 @@ from rl_engine.llm.rewards.scoring import RewardCaller, Rewards
 from rl_engine.llm.rollout.protocol import Rollout
 
 if TYPE_CHECKING:
-    from rl_engine.distributed.ray._actor import Actor
-    from rl_engine.distributed.ray._gang import Gang
-    from rl_engine.distributed.ray._parcel import Parcel
+    from rl_engine.distributed.ray.payload import WorkerPayload
+    from rl_engine.distributed.ray.workers import RayWorker, WorkerPool
 
 
 class RayWorkers:
@@ -48,23 +47,23 @@ class RayWorkers:
         self._check(config)
         if not (self.config.reward_workers and rewards.names):
             return None
-        from rl_engine.distributed.ray import _llm_rewards as remote
+        from rl_engine.distributed.ray import reward_workers as remote
 
         count, gpus = self.config.reward_workers, self.config.reward_gpus
-        parcel = remote.pack(rewards, config, self._threads(count))
-        gang = self._hire("reward worker", remote.RewardWorker, parcel, count, gpus)
-        return remote.RayRewards(gang, rewards.names, config.seed)
+        payload = remote.pack_rewards(rewards, config, self._threads(count))
+        pool = self._start_pool("reward worker", remote.RewardWorker, payload, count, gpus)
+        return remote.RayRewards(pool, rewards.names, config.seed)
 
     def rollout(self, policy: Policy, tokenizer: Any, config: RolloutConfig) -> Rollout | None:
         self._check(config)
         if not self.config.collectors:
             return None
-        from rl_engine.distributed.ray import _llm_rollout as remote
+        from rl_engine.distributed.ray import rollout_workers as remote
 
         count, gpus = self.config.collectors, self.config.collector_gpus
-        parcel = remote.pack(policy, tokenizer, config, self._threads(count))
-        gang = self._hire("collector", remote.RolloutWorker, parcel, count, gpus)
-        return remote.RayRollout(gang, policy)
+        payload = remote.pack_policy(policy, tokenizer, config, self._threads(count))
+        pool = self._start_pool("collector", remote.RolloutWorker, payload, count, gpus)
+        return remote.RayRollout(pool, policy)
 
     def _check(self, config: RolloutConfig) -> None:
         if self._ray is None:
@@ -85,10 +84,10 @@ class RayWorkers:
         cpus = [node["Resources"].get("CPU", 0) for node in self._ray.nodes() if node["Alive"]]
         return max(int(self.config.collector_cpus or min(sum(cpus) / count, max(cpus))), 1)
 
-    def _hire(
-        self, label: str, kind: "type[Actor]", parcel: "Parcel", count: int, gpus: float
-    ) -> "Gang":
-        from rl_engine.distributed.ray._gang import Gang
+    def _start_pool(
+        self, label: str, kind: "type[RayWorker]", payload: "WorkerPayload", count: int, gpus: float
+    ) -> "WorkerPool":
+        from rl_engine.distributed.ray.workers import WorkerPool
 
         c = self.config
         each = RayConfig(
@@ -98,6 +97,6 @@ class RayWorkers:
             collector_restarts=c.collector_restarts,
             collector_timeout=c.collector_timeout,
         )
-        gang = Gang(label, kind, parcel, each)
-        self._stack.callback(gang.close)
-        return gang
+        pool = WorkerPool(label, kind, payload, each)
+        self._stack.callback(pool.close)
+        return pool

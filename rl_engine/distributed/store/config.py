@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, fields
 
-from rl_engine.distributed.store import _address
-from rl_engine.distributed.store._connect import DEFAULT_NAME, check_name
+from rl_engine import secrets
+from rl_engine.distributed.store.connection import DEFAULT_NAME, check_name, kind_of
 from rl_engine.errors import UserError
 from rl_engine.settings import MayChange, Settings
 
@@ -31,8 +31,8 @@ class StoreConfig(Settings):
         if self.store is not None:
             if not isinstance(self.store, str):  # the usual message would quote it
                 raise UserError(f"store must be a URL, got a {type(self.store).__name__}")
-            object.__setattr__(self, "store", _address.conceal(self.store))
-            _address.kind_of(self.store)
+            object.__setattr__(self, "store", secrets.conceal_url(self.store))
+            kind_of(self.store)
         super().__post_init__()
         check_name(self.run_name)
         self._at_least(3, "backlog")

@@ -1,13 +1,16 @@
 """What samplers and a trainer need of a database."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
+from rl_engine import secrets
 from rl_engine.errors import UserError
 
 MAX_BYTES = 128 << 20
 """Of one payload."""
 SIGNALS = ("pause", "resume", "stop")
+CONNECT_SECONDS, REPLY_SECONDS = 2, 30  # unless the URL says otherwise
 
 
 class Unreachable(ConnectionError):
@@ -94,3 +97,26 @@ def check_size(name: str, payload: bytes) -> None:
             f"{name} takes {len(payload) / 2**20:,.1f} MiB, and a store's limit is "
             f"{MAX_BYTES >> 20} MiB"
         )
+
+
+@contextmanager
+def translate_errors(
+    url: str, passes: Callable[[Exception], bool], is_full: Callable[[Exception], bool]
+) -> Iterator[None]:
+    """Turns a client's errors into `Full`, `Unreachable` if they may pass, or else `UserError`."""
+    try:
+        yield
+        return
+    except (UserError, Full):
+        raise
+    except Exception as error:  # for a bad option in a URL, the clients raise all sorts
+        cause = secrets.scrub_client_error(error, url)
+        full = is_full(error)
+        retry = passes(error) and "CERTIFICATE_VERIFY_FAILED" not in str(error)
+    # Out here, the new error does not carry the client's, which may quote the URL.
+    shown = secrets.conceal_url(url)
+    if full:
+        raise Full(f"store {shown} is full: {cause}") from None
+    if retry:
+        raise Unreachable(f"cannot reach {shown}: {cause}") from None
+    raise UserError(f"cannot use store {shown}: {cause}") from None

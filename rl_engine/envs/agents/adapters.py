@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.spaces import Box, flatdim
 
-from rl_engine._sources import describe
 from rl_engine.envs import space_layout
 from rl_engine.envs.agents.teams import AgentSpaces, Pair, by_team, form_teams
 from rl_engine.envs.config import AgentEnvConfig
 from rl_engine.envs.space_layout import EnvError
 from rl_engine.errors import UserError
+from rl_engine.user_code import describe
 
 
 class Report(NamedTuple):

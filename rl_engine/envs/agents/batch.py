@@ -9,8 +9,6 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, MultiBinary
 
-from rl_engine._nested import Nested, apply, leaves
-from rl_engine._sources import describe
 from rl_engine.envs import masking, space_layout
 from rl_engine.envs.agents.adapters import Parallel, Report, TurnBased, is_game, spaces_of
 from rl_engine.envs.agents.teams import AgentSpaces, describe_mismatch, list_agents
@@ -20,6 +18,8 @@ from rl_engine.envs.config import AgentEnvConfig
 from rl_engine.envs.source import Source
 from rl_engine.envs.space_layout import EnvError, number
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested, apply, leaves
+from rl_engine.user_code import describe
 
 _FLAGS = ("terminated", "truncated", "starts", "valid", "acting")
 

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from gymnasium.utils.seeding import np_random
 
-from rl_engine._nested import Nested
 from rl_engine.envs.agents.teams import AgentSpaces
 from rl_engine.envs.config import AgentEnvConfig
 from rl_engine.envs.source import Source
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested
 
 _LOCATION = "mpe2.simple_spread_v4:parallel_env"
 _KEYWORDS = {"N", "local_ratio", "max_cycles", "continuous_actions"}

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from rl_engine._nested import Nested
 from rl_engine.envs.agents.teams import AgentSpaces
 from rl_engine.envs.config import AgentEnvConfig
 from rl_engine.envs.source import Source
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested
 
 _LOCATION = "pettingzoo.classic.tictactoe_v3:env"
 _GRID = np.arange(9).reshape(3, 3)

@@ -8,11 +8,11 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from rl_engine._nested import Nested, apply, leaves
 from rl_engine.envs import space_layout
 from rl_engine.envs.protocol import Env, Step
 from rl_engine.envs.transforms.transform import Transform
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested, apply, leaves
 
 
 class RescaleActions(Transform):

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_engine._nested import Nested, apply
 from rl_engine.envs.episode_stats import advance, scores_of
 from rl_engine.envs.protocol import Env, Step
 from rl_engine.envs.transforms.transform import Transform, counting, where_rows
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested, apply
 
 
 def _require_restart(env: Transform, purpose: str) -> None:

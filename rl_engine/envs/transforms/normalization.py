@@ -11,12 +11,12 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from rl_engine._nested import Nested, apply, named_leaves
 from rl_engine.envs import space_layout
 from rl_engine.envs.protocol import Env, Step
 from rl_engine.envs.transforms.moments import Moments, extension_for, inverse_deviation, readable
 from rl_engine.envs.transforms.stacking import filled, frame_axis
 from rl_engine.envs.transforms.transform import Transform, positive
+from rl_engine.nested import Nested, apply, named_leaves
 
 
 def can_normalize(leaf: Space[Any]) -> bool:

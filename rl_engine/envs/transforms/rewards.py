@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_engine._nested import Nested
 from rl_engine.envs.protocol import Env, Step
 from rl_engine.envs.transforms.moments import Moments, extension_for, inverse_deviation, readable
 from rl_engine.envs.transforms.transform import Transform, positive
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested
 
 
 def _with_rewards(step: Step, rewards: Tensor) -> Step:

@@ -11,10 +11,10 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from torch import Tensor
 
-from rl_engine._nested import Nested, apply
 from rl_engine.envs import space_layout
 from rl_engine.envs.protocol import Env, Step
 from rl_engine.envs.transforms.transform import Transform, counting, where_rows
+from rl_engine.nested import Nested, apply
 
 
 def frame_axis(leaf: Space[Any]) -> int | None:

@@ -8,12 +8,12 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
-from rl_engine._nested import Nested, apply
 from rl_engine.envs.agents.teams import AgentSpaces, by_team
 from rl_engine.envs.config import EnvConfig
 from rl_engine.envs.protocol import Env, Step
 from rl_engine.envs.transforms.transform import Transform, where_rows
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested, apply
 
 
 class _Relay:

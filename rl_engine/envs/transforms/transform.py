@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_engine._nested import Nested, apply
 from rl_engine.envs.protocol import Env, Step
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested, apply
 
 
 class Transform:

@@ -1,23 +1,17 @@
 """Lists and objects that were saved as text, as a table's cells hold them."""
 
 import ast
-import re
-import warnings
-from collections.abc import Mapping
-from typing import Any
-
-from rl_engine._text_files import JSON
-from rl_engine.errors import UserError
-
+import copy
 import functools
 import re
+import sys
 import unicodedata
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from rl_engine.errors import UserError
-import copy
-import sys
-
+from rl_engine.text_files import JSON
 
 
 @functools.lru_cache(4096)
@@ -46,7 +40,6 @@ def spellings(columns: Iterable[str]) -> list[list[str]]:
     for column in columns:
         groups.setdefault(re.sub(r"[\s_-]+", "_", column.strip().casefold()), []).append(column)
     return [group for group in groups.values() if len(group) > 1]
-
 
 
 MAX_DEPTH = 64

@@ -6,9 +6,9 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
-from rl_engine._text_files import JSON
 from rl_engine.errors import UserError
 from rl_engine.llm.data.cells import parse_literal, parse_object
+from rl_engine.text_files import JSON
 
 ROLES = ("user", "system", "assistant", "tool")
 TEXT_ONLY = "Only text models and text inputs are supported"

@@ -10,7 +10,7 @@ from typing import Any
 
 from rl_engine.errors import UserError
 from rl_engine.llm.model import checkpoint_files, lora
-from rl_engine.runs import _disk, read_checkpoint, read_config
+from rl_engine.runs import disk, read_checkpoint, read_config
 from rl_engine.runs.published import KEPT_BASE, LATEST
 
 _RECORD = "adapter_base.json"
@@ -82,7 +82,7 @@ def keep(model: Any, tokenizer: Any, run: Path, *, just_read: bool) -> None:
     if not (in_a_run or deleted) and (just_read or checkpoint_files.holds(source, base)):
         return
     if not (kept.is_dir() and checkpoint_files.holds(str(kept), base)):
-        with _disk.replace_folder(kept) as new:
+        with disk.replace_folder(kept) as new:
             if folder is not None and in_a_run:
                 with suppress(FileNotFoundError):  # The other run is replacing it just now.
                     _link_files(folder, new)

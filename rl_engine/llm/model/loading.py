@@ -18,7 +18,7 @@ from rl_engine.llm.config import LoopConfig
 from rl_engine.llm.data.chat_template.template import ChatTemplate
 from rl_engine.llm.model import adapter_base, checkpoint_files, head, lora, multimodal
 from rl_engine.llm.parallel import sharding
-from rl_engine.runs import _disk, published, read_checkpoint
+from rl_engine.runs import disk, published, read_checkpoint
 
 _FINDING_A_BASE = (
     "Set base_model_name_or_path in its adapter_config.json, or pass a loaded PeftModel"
@@ -153,7 +153,7 @@ def keep_base(model: Any, tokenizer: Any, run: Path) -> None:
     with _no_progress_bars():
         adapter_base.keep(model, tokenizer, run, just_read=origin.just_read)
     if origin.had_adapter and not (initial := run / published.INITIAL_ADAPTER).exists():
-        with _disk.replace_folder(initial) as folder:
+        with disk.replace_folder(initial) as folder:
             save_model(model, tokenizer, folder)
 
 

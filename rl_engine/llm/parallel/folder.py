@@ -11,7 +11,7 @@ import torch
 from rl_engine.errors import UserError
 from rl_engine.llm.parallel import sharding
 from rl_engine.llm.parallel.ranks import World
-from rl_engine.runs import RunFolder, _disk, _state, checkpoints
+from rl_engine.runs import RunFolder, checkpoints, disk, serialization
 
 
 def open_folder(
@@ -49,13 +49,13 @@ class _Shared(RunFolder):
                 return None
             folder = self._visible(found[1])
             empty = partial(sharding.empty, world.mesh) if self.sharded else torch.empty
-            return found[0], _state.read(folder, copy=not self.sharded, empty=empty)
+            return found[0], serialization.read(folder, copy=not self.sharded, empty=empty)
 
     def _write_shards(self, state: Any, aside: Path | None = None) -> None:
         name = self.world.gather("a checkpoint", aside and aside.name)[0]
-        with self.world.together(), _disk.writing(self.path / "checkpoints"):
+        with self.world.together(), disk.writing(self.path / "checkpoints"):
             if self.sharded:
-                _state.write_shards(self._visible(name), state, self.world.rank)
+                serialization.write_shards(self._visible(name), state, self.world.rank)
 
     def _visible(self, checkpoint: str) -> Path:
         folder = self.path / "checkpoints" / checkpoint

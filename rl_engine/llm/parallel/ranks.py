@@ -23,7 +23,7 @@ from torch import Tensor
 from rl_engine.errors import UserError
 from rl_engine.llm.config import LoopConfig
 from rl_engine.llm.samples import Sample
-from rl_engine.runs._jsonl import plain
+from rl_engine.runs.jsonl import plain
 
 _KNOWN_TO_ALL = "_known_to_all_ranks"
 

@@ -12,10 +12,10 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
-from rl_engine._sources import describe
 from rl_engine.errors import UserError
 from rl_engine.llm import concurrency
 from rl_engine.llm.rewards.functions import RewardBatch, RewardFunction
+from rl_engine.user_code import describe
 
 
 def call_all(

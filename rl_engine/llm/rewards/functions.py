@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rl_engine import _secrets
+from rl_engine import secrets
 from rl_engine.errors import UserError
 from rl_engine.llm.data.cells import copied, find_column, folded, parse_object
 from rl_engine.llm.rewards.think_format import spells_think_block
@@ -95,7 +95,7 @@ class RewardFunction:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = inner = function
         while isinstance(inner, functools.partial):
-            _secrets.remember(inner.keywords)
+            secrets.remember(inner.keywords)
             inner = inner.func
         self.name = str(getattr(inner, "__name__", type(inner).__name__))
         self.is_async = any(map(inspect.iscoroutinefunction, (inner, type(inner).__call__)))

@@ -14,7 +14,7 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
-from rl_engine import _secrets, _sources
+from rl_engine import secrets, user_code
 from rl_engine.errors import UserError
 from rl_engine.llm.rewards.builtin import ExactMatch, Length, MathAnswer, Regex, arithmetic
 from rl_engine.llm.rewards.classifier import Classifier
@@ -36,13 +36,13 @@ _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 def load_reward(spec: str) -> Callable[..., Any]:
     """The function for `file.py:name`, `module:name`, a built-in's name or a model's."""
-    _secrets.remember(spec)
+    secrets.remember(spec)
     head, text = _split(spec)
     if head in _BUILT_IN:
         function = _BUILT_IN[head]
     else:
         function = (
-            _TASK_REWARDS[head] if head in _TASK_REWARDS else _sources.load_object(head, "reward")
+            _TASK_REWARDS[head] if head in _TASK_REWARDS else user_code.load_object(head, "reward")
         )
         if text is None and not inspect.isclass(function) and not _returns_function(function):
             return function
@@ -59,8 +59,8 @@ def load_reward(spec: str) -> Callable[..., Any]:
             )
         return made
     except Exception as error:
-        cause = error if isinstance(error, UserError) else f"it raised {_sources.describe(error)}"
-        raise UserError(f"reward {_secrets.starred(spec)}: {cause}") from error
+        cause = error if isinstance(error, UserError) else f"it raised {user_code.describe(error)}"
+        raise UserError(f"reward {secrets.starred(spec)}: {cause}") from error
 
 
 def absolute_spec(spec: str) -> str:
@@ -68,21 +68,21 @@ def absolute_spec(spec: str) -> str:
     head, text = _split(spec)
     if head == "classifier":
         text = _ARGUMENT.sub(_with_absolute_folder, text or "")
-    elif _sources.is_spec(head):
-        head = _sources.absolute_spec(head)
+    elif user_code.is_spec(head):
+        head = user_code.absolute_spec(head)
     return f"{head}({text})" if text is not None else head
 
 
 def _split(spec: str) -> tuple[str, str | None]:
     """What is named, and the text of its arguments."""
-    head, text = _sources.split_call(spec)
-    if head in _BUILT_IN or head in _TASK_REWARDS or _sources.is_spec(head):
+    head, text = user_code.split_call(spec)
+    if head in _BUILT_IN or head in _TASK_REWARDS or user_code.is_spec(head):
         return head, text
     is_model = re.fullmatch(r"[\w.-]+/[\w.-]+", spec) and not spec.endswith(".py")
     if is_model or os.path.isfile(os.path.join(os.path.expanduser(spec), "config.json")):
         return "classifier", f'"{spec}"'
     raise UserError(
-        f"reward {_secrets.starred(spec)!r} must be file.py:function, module:function, a reward "
+        f"reward {secrets.starred(spec)!r} must be file.py:function, module:function, a reward "
         f"model's name or folder, or a built-in reward ({', '.join([*_BUILT_IN, *_TASK_REWARDS])})"
     )
 
@@ -132,7 +132,7 @@ def _bound(
     place = 0
     while text[place:].strip():
         if not (argument := _ARGUMENT.match(text, place)):
-            rest = _secrets.starred(text[place:])
+            rest = secrets.starred(text[place:])
             raise UserError(f"cannot read the arguments from {rest!r:.60}. Check the quotes")
         key, quote, quoted, bare = argument.groups()
         if key is None and (keywords or not makes):
@@ -141,9 +141,9 @@ def _bound(
             )
         name = key or (names[len(positional)] if len(positional) < len(names) else "")
         written = quoted if quote else bare
-        written = _sources.with_variables(written) if reads_variables else written
-        if _secrets.is_secret(name, written):
-            _secrets.remember_value(name, written)
+        written = user_code.with_variables(written) if reads_variables else written
+        if secrets.is_secret(name, written):
+            secrets.remember_value(name, written)
         value = written if quote else _value(written, name, signature.parameters.get(name))
         positional += [value] * (key is None)
         keywords |= {key: value} if key else {}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from rl_engine import _sources
+from rl_engine import user_code
 from rl_engine.errors import UserError
 from rl_engine.llm.data.cells import copied
 from rl_engine.llm.turns.running import Task, TimedOutError
@@ -35,7 +35,7 @@ class Environment:
 
     def __init__(self, given: Any) -> None:
         self._factory = (
-            _sources.load_object(given, "environment") if isinstance(given, str) else given
+            user_code.load_object(given, "environment") if isinstance(given, str) else given
         )
         if isinstance(given, Mapping):
             raise UserError(
@@ -119,7 +119,7 @@ class Environment:
         try:
             return self._factory()
         except (Exception, SystemExit) as error:
-            cause = _sources.describe(error)
+            cause = user_code.describe(error)
             raise UserError(f"environment {self.name}: making it raised {cause}") from error
 
     def _call(
@@ -132,7 +132,7 @@ class Environment:
                 f"environment {self.name}: {method} {error}. If it needs longer, raise tool_timeout"
             ) from None
         except Exception as error:
-            cause = _sources.describe(error)
+            cause = user_code.describe(error)
             raise UserError(f"environment {self.name}: {method} raised {cause}") from error
 
     def _text(self, observation: Any, method: str) -> str:

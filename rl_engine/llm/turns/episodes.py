@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from rl_engine._sources import describe
 from rl_engine.llm.config import RolloutConfig
 from rl_engine.llm.data.cells import copied
 from rl_engine.llm.data.chat_template.calls import Call, Malformed
@@ -23,6 +22,7 @@ from rl_engine.llm.turns.tools import BadArgumentsError
 from rl_engine.llm.turns.transcript import Transcript
 from rl_engine.runs import printable, rng_state, set_rng_state
 from rl_engine.runs.seeds import derive_seed
+from rl_engine.user_code import describe
 
 _log = logging.getLogger(__name__)
 _FAILURES = ("malformed", "unknown", "bad_arguments", "raised", "timed_out")

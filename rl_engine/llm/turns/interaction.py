@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from rl_engine import _sources
+from rl_engine import user_code
 from rl_engine.errors import UserError
 from rl_engine.llm.turns.environment import Environment
 from rl_engine.llm.turns.tools import Tool
@@ -22,7 +22,7 @@ class Interaction:
         self.tool_specs = [_spec(function) for function in functions]
         self._environment_spec = _spec(environment)
         tools = [
-            Tool(_sources.load_object(item, "tool") if isinstance(item, str) else item)
+            Tool(user_code.load_object(item, "tool") if isinstance(item, str) else item)
             for item in functions
         ]
         self.tools: dict[str, Tool] = {}
@@ -62,4 +62,4 @@ def load(tools: Any, environment: Any) -> Interaction | None:
 
 
 def _spec(given: Any) -> str | None:
-    return _sources.absolute_spec(given) if isinstance(given, str) else None
+    return user_code.absolute_spec(given) if isinstance(given, str) else None

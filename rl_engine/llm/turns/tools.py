@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from rl_engine import _secrets
+from rl_engine import secrets
 from rl_engine.errors import UserError
 from rl_engine.llm.data.chat_template.calls import value_of
 
@@ -37,7 +37,7 @@ class Tool:
         self.function, self.method = function, method
         self._inner, fixed = function, set[str]()
         while isinstance(self._inner, functools.partial):
-            _secrets.remember(self._inner.keywords)
+            secrets.remember(self._inner.keywords)
             fixed |= self._inner.keywords.keys()
             self._inner = self._inner.func
         default = getattr(self._inner, "__name__", type(self._inner).__name__)

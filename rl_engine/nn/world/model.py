@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rl_engine._nested import Nested, apply
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested, apply
 from rl_engine.nn.world.layers import NormedMLP, TwoHot
 from rl_engine.nn.world.observations import ObservationDecoder
 from rl_engine.nn.world.rssm import RSSM, Observed

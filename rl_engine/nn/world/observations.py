@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from rl_engine._nested import Nested
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested
 from rl_engine.nn.encoder import Encoder, picture_axis
 from rl_engine.nn.spaces import Path, at, leaf_spaces, nest
 from rl_engine.nn.world.layers import Activation, NormedMLP, symexp, symlog

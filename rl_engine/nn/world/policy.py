@@ -12,7 +12,7 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from rl_engine import ops
-from rl_engine._nested import Nested
+from rl_engine.nested import Nested
 from rl_engine.nn.encoder import Encoder
 from rl_engine.nn.head import ActionHead
 from rl_engine.nn.world.layers import NormedMLP, symlog

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from rl_engine.distributed._sampler import Blueprint
+from rl_engine.distributed.env_runner import WorkerSpec
 from rl_engine.recipes._setup import Setup
 
 
 def blueprint(
     setup: Setup, source: Any, horizon: int, module: Any = None, steps: int | None = None
-) -> Blueprint:
+) -> WorkerSpec:
     """The samplers of a run, with `steps` of each env in a trajectory if not its rollout's."""
     config, steps = setup.algorithm, steps or setup.algorithm.rollout_steps
     kind, replayed = setup.algorithm_class, "replay" in setup.further
-    return Blueprint(source, setup.env, kind, config, horizon, steps, replayed, module)
+    return WorkerSpec(source, setup.env, kind, config, horizon, steps, replayed, module)

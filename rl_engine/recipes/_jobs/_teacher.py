@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from rl_engine import envs, nn
-from rl_engine._nested import Nested, apply
 from rl_engine.algorithms._targets import taught_outputs
-from rl_engine.datasets._view import Viewer
-from rl_engine.datasets.loading import Unchanged
+from rl_engine.datasets.loading import FingerprintCheck
+from rl_engine.datasets.transforms import SequencePreprocessor
 from rl_engine.errors import UserError
 from rl_engine.loops import _weights
 from rl_engine.loops.evaluation import _check_spaces
+from rl_engine.nested import Nested, apply
 from rl_engine.nn.squashed import SquashedGaussian
 from rl_engine.recipes import _saved
 from rl_engine.recipes._init_from import check_order
@@ -47,9 +47,9 @@ class Teacher:
             _VALUES_TEMPERATURE if name == "dqn" else 1.0
         )
         self.require_masks = policy._require_masks
-        self._viewer, self._device = Viewer(policy.pipeline), policy.device
+        self._viewer, self._device = SequencePreprocessor(policy.pipeline), policy.device
         self._state: Tensor | None = None
-        self.identity = Unchanged(f"the teacher in {run}", _weights.fingerprint(policy))
+        self.identity = FingerprintCheck(f"the teacher in {run}", _weights.fingerprint(policy))
 
     @torch.no_grad()
     def __call__(self, observations: Nested, starts: Tensor) -> Tensor:

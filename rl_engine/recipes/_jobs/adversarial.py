@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from rl_engine import datasets, envs
-from rl_engine._nested import Nested
 from rl_engine.algorithms import GAIL
-from rl_engine.datasets._view import Transforms
-from rl_engine.datasets.loading import Unchanged
+from rl_engine.datasets.loading import FingerprintCheck
+from rl_engine.datasets.transforms import EpisodeTransforms
 from rl_engine.envs.transforms import NormalizeObservations
 from rl_engine.envs.transforms.normalization import DeferredNormalizer
 from rl_engine.loops import on_policy
 from rl_engine.loops._driver import Job, Stateful
+from rl_engine.nested import Nested
 from rl_engine.nn.devices import to_device
 from rl_engine.recipes import _init_from, _launch
 from rl_engine.recipes._jobs.materials import (
@@ -46,7 +46,7 @@ def make_job(given: Materials, stack: ExitStack) -> Job:
         device=_launch.pick_device(setup.run.device, task.device),
         folder=nearest_folder(given.out),
         history=config.frame_stack,
-        prepare=Transforms(data, task.observation_space, stacking, gamma),
+        prepare=EpisodeTransforms(data, task.observation_space, stacking, gamma),
     )
     env, sample = task, partial(replay.sample, copy=False)
     if config.normalize_observations:
@@ -72,7 +72,7 @@ def make_job(given: Materials, stack: ExitStack) -> Job:
     notes = _init_from.apply(given, env, algorithm, scaled)
     collector = make_collector(given, env, algorithm.act, reuse=False, algorithm=algorithm)
     parts: dict[str, Stateful] = {
-        "data": Unchanged("the data", data.fingerprint),
+        "data": FingerprintCheck("the data", data.fingerprint),
         "collector": collector,
         "demonstrations": replay.sampler,
         "rewards": scaled,

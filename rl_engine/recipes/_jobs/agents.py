@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 from rl_engine import envs
-from rl_engine._nested import named_leaves
 from rl_engine.collect import Collector
 from rl_engine.loops import AgentPolicy, on_policy
 from rl_engine.loops._driver import Job
+from rl_engine.nested import named_leaves
 from rl_engine.recipes import _launch
 from rl_engine.recipes._jobs.materials import Materials, make_collector
 

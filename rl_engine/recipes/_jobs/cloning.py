@@ -6,12 +6,11 @@ from functools import partial
 from typing import Any
 
 from rl_engine import envs
-from rl_engine._nested import Nested
 from rl_engine.collect import Collector
-from rl_engine.datasets._streams import Streams
-from rl_engine.datasets.loading import Episode
+from rl_engine.datasets.loading import Episode, EpisodeStreams
 from rl_engine.loops._driver import Job, Stateful
 from rl_engine.loops._standing import standing
+from rl_engine.nested import Nested
 from rl_engine.recipes._jobs._teacher import Teacher
 from rl_engine.recipes._jobs.materials import Materials, make_algorithm, make_policy
 from rl_engine.recipes._jobs.offline import Stored, counting_updates, seen_space
@@ -40,7 +39,7 @@ def make_job(given: Materials, stack: ExitStack) -> Job:
         return stored.job(stored.sample, parts | {"sampler": stored.replay.sampler})
     length = setup.algorithm.sequence_length
     columns = -(-setup.further["updates"].batch_size // length)
-    streams = Streams(stored.replay, length, columns, derive_seed(setup.run.seed, "streams"))
+    streams = EpisodeStreams(stored.replay, length, columns, derive_seed(setup.run.seed, "streams"))
     return stored.job(lambda *_: next(streams), parts | {"streams": streams})
 
 

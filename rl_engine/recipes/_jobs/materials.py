@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from gymnasium import Space
 
 from rl_engine import envs
-from rl_engine._nested import named_leaves
 from rl_engine.collect import Bonus, Collector
 from rl_engine.loops import Policy
+from rl_engine.nested import named_leaves
 from rl_engine.recipes import _launch
 from rl_engine.recipes._setup import Setup
 from rl_engine.runs.seeds import derive_seed

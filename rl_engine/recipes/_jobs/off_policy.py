@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any
 
 from rl_engine import envs
-from rl_engine._nested import Nested
 from rl_engine.envs.goals import goal_rewards
 from rl_engine.envs.transforms.normalization import DeferredNormalizer
 from rl_engine.loops import UpdateCount, off_policy
 from rl_engine.loops._driver import Job, Stateful
+from rl_engine.nested import Nested
 from rl_engine.recipes import _init_from
 from rl_engine.recipes._jobs.materials import (
     Materials,

@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any
 
 from rl_engine import envs
-from rl_engine._nested import Nested, named_leaves
 from rl_engine.datasets import Dataset, load_replay
-from rl_engine.datasets._view import Transforms
-from rl_engine.datasets.loading import Episode, Unchanged
+from rl_engine.datasets.loading import Episode, FingerprintCheck
+from rl_engine.datasets.transforms import EpisodeTransforms
 from rl_engine.envs.episode_stats import WINDOW
 from rl_engine.loops import Evaluation, OffPolicyConfig, Policy, UpdateCount, off_policy
 from rl_engine.loops._driver import Job, Stateful
+from rl_engine.nested import Nested, named_leaves
 from rl_engine.recipes._data import NO_ENV
 from rl_engine.recipes._jobs.materials import Materials, make_algorithm, nearest_folder
 from rl_engine.replay import ReplayConfig
@@ -59,7 +59,7 @@ class Stored:
             clip_actions=config.clip_actions,
         )
         discount = getattr(setup.algorithm, "gamma", 1.0)
-        self._transforms = transforms = Transforms(
+        self._transforms = transforms = EpisodeTransforms(
             data, task.observation_space, setup.env, discount
         )
 
@@ -101,7 +101,7 @@ class Stored:
 
         loop, updates = counting_updates(given, sample, scores.standing)
         own: dict[str, Stateful] = {
-            "data": Unchanged("the data", data.fingerprint),
+            "data": FingerprintCheck("the data", data.fingerprint),
             "updates": updates,
             "scores": scores,
         }

@@ -6,9 +6,9 @@ from contextlib import ExitStack
 from typing import Any
 
 from rl_engine.collect import Bonus, Collector
-from rl_engine.distributed._receiver import Receiver
-from rl_engine.distributed._statistics import SharedMoments
-from rl_engine.distributed.ray.collector import count_envs, hire, plan
+from rl_engine.distributed.collector import RemoteCollector
+from rl_engine.distributed.ray.collector import count_envs, start_workers, worker_spec
+from rl_engine.distributed.statistics import SharedMoments
 from rl_engine.envs import Env
 from rl_engine.loops._driver import Job
 from rl_engine.recipes._jobs.materials import Materials
@@ -22,13 +22,15 @@ def make_job(given: Materials, stack: ExitStack, own: MakeJob) -> Job:
     setup, config = given.setup, given.setup.further["ray"]
     evaluator = None
 
-    def remote(algorithm: Any, env: Env, bonus: Bonus | None) -> Receiver:
+    def remote(algorithm: Any, env: Env, bonus: Bonus | None) -> RemoteCollector:
         nonlocal evaluator
-        blueprint = plan(algorithm, given.source, setup.env, config, given.module)
+        blueprint = worker_spec(algorithm, given.source, setup.env, config, given.module)
         evaluated = setup.run if setup.run.eval_every else None
-        crew, evaluator = hire(blueprint, config, stack, seed=setup.run.seed, evaluated=evaluated)
+        crew, evaluator = start_workers(
+            blueprint, config, stack, seed=setup.run.seed, evaluated=evaluated
+        )
         lanes = count_envs(given.task, setup.env, config) if blueprint.replayed else None
-        return Receiver(crew, algorithm, env, lanes=lanes, bonus=bonus)
+        return RemoteCollector(crew, algorithm, env, lanes=lanes, bonus=bonus)
 
     job = own(given._replace(remote=remote) if config.collectors else given, stack)
     parts: dict[str, Any] = dict(job.parts)
@@ -55,7 +57,7 @@ class _Converted:
         self.load(self.part, state)
 
 
-def _load_remote(receiver: Receiver, state: Mapping[str, Any]) -> None:
+def _load_remote(receiver: RemoteCollector, state: Mapping[str, Any]) -> None:
     if "feed" not in state:
         fresh = receiver.state_dict()
         fresh["feed"]["numbered"] = state["env_steps"]  # for seeds that the run has not had

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from rl_engine import envs
-from rl_engine._nested import Nested, named_leaves
 from rl_engine.algorithms.league.curriculum import parse_stages
 from rl_engine.envs.agents.teams import describe_mismatch
 from rl_engine.envs.transforms import Transform
@@ -16,6 +15,7 @@ from rl_engine.errors import UserError
 from rl_engine.loops import duel, on_policy
 from rl_engine.loops._driver import Job
 from rl_engine.loops.evaluation import at_most
+from rl_engine.nested import Nested, named_leaves
 from rl_engine.recipes import _agents, _standings
 from rl_engine.recipes._jobs.agents import make_algorithm, make_policy
 from rl_engine.recipes._jobs.materials import Materials, make_collector

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from typing import Any
 
-from rl_engine import __version__, _secrets
-from rl_engine.distributed._receiver import Receiver
+from rl_engine import __version__, secrets
+from rl_engine.distributed.collector import RemoteCollector
 from rl_engine.distributed.store import StoreConfig, connect
-from rl_engine.distributed.store._feed import Interrupted, StoreFeed
-from rl_engine.distributed.store._inspection import Inspector
+from rl_engine.distributed.store.checker import TrajectoryChecker
+from rl_engine.distributed.store.transport import Interrupted, StoreTransport
 from rl_engine.envs import spaces
 from rl_engine.loops._driver import Job
 from rl_engine.loops._standing import reported, solved, standing
@@ -36,14 +36,14 @@ def make_job(given: Materials, stack: ExitStack, own: Callable[[Materials, ExitS
     receiver: Any = None
     last: dict[str, Any] = {}
 
-    def remote(algorithm: Any, env: Any, bonus: Any) -> Receiver:
+    def remote(algorithm: Any, env: Any, bonus: Any) -> RemoteCollector:
         nonlocal feed, receiver
         history = setup.env.frame_stack if plan.replayed else 1
-        inspector = Inspector(plan.wrap(given.task)[0], algorithm, history=history)
+        inspector = TrajectoryChecker(plan.wrap(given.task)[0], algorithm, history=history)
         copies = 0 if given.out is None else min(run.keep_checkpoints, 2)
-        feed = StoreFeed(store, config, description, inspector, copies)
+        feed = StoreTransport(store, config, description, inspector, copies)
         lanes = env.num_envs if plan.replayed else None
-        receiver = Receiver(feed, algorithm, env, lanes=lanes, bonus=bonus)
+        receiver = RemoteCollector(feed, algorithm, env, lanes=lanes, bonus=bonus)
         return receiver
 
     def leave() -> None:
@@ -66,7 +66,7 @@ def make_job(given: Materials, stack: ExitStack, own: Callable[[Materials, ExitS
     )
 
 
-def _lines(loop: Callable[[], Lines], feed: StoreFeed, receiver: Receiver) -> Lines:
+def _lines(loop: Callable[[], Lines], feed: StoreTransport, receiver: RemoteCollector) -> Lines:
     """Those of `loop`, and one more wherever the feed cuts it short. Only between lines can a run
     be saved or stopped, and a loop holds no state, so it is then begun again."""
     feed.open(receiver.weights())
@@ -88,7 +88,7 @@ def _lines(loop: Callable[[], Lines], feed: StoreFeed, receiver: Receiver) -> Li
             yield {"step": step, "elapsed": elapsed, **standing(receiver), **reported(receiver)}
         if feed.signal == "pause":
             _log.warning("paused at %s steps, until `rl-engine store resume`", f"{shown:,}")
-            feed.sit_out_pause(receiver.weights())
+            feed.wait_while_paused(receiver.weights())
         if feed.signal == "stop":
             _log.warning("told to stop at %s steps; `rl-engine resume` goes on", f"{shown:,}")
         if feed.signal == "stop" or stop.requested():
@@ -107,7 +107,7 @@ def _describe(given: Materials, job: Job) -> dict[str, Any]:
         "env": given.source if is_id else None,
         "env_name": task.name,
         "num_envs": task.num_envs,
-        "config": settings | {"module": None, "env_kwargs": _secrets.conceal(setup.env.env_kwargs)},
+        "config": settings | {"module": None, "env_kwargs": secrets.conceal(setup.env.env_kwargs)},
         "custom": {"module": "the trainer's module" if has_module else None},
         "observation_space": spaces.to_json(task.observation_space),
         "action_space": spaces.to_json(task.action_space),

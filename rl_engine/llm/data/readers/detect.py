@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rl_engine._text_files import open_text
 from rl_engine.errors import UserError
 from rl_engine.llm.data.readers import arrow
 from rl_engine.llm.data.readers.csv_files import CsvRows, find_header, heads_a_table
 from rl_engine.llm.data.readers.json_files import JsonRows
 from rl_engine.llm.data.readers.protocol import PADDING, LineRows, MemoryRows, Rows
+from rl_engine.text_files import open_text
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")

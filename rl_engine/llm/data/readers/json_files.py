@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from rl_engine._text_files import JSON
 from rl_engine.errors import UserError
 from rl_engine.llm.data.cells import TOO_DEEP, check_depth, folded, may_be_too_deep
 from rl_engine.llm.data.readers.protocol import MAX_ROW_CHARACTERS, PADDING, TOO_LONG
 from rl_engine.llm.data.rows import SHAPE_COLUMNS
+from rl_engine.text_files import JSON
 
 _SPACE = re.compile(f"[{PADDING}]*")
 _SEPARATOR = re.compile(f"[{PADDING}]*(,?)[{PADDING}]*")

@@ -1,0 +1,110 @@
+"""Takes a spec to a worker, with the user's own source files for a machine that lacks them."""
+
+import dataclasses
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gymnasium
+from gymnasium.envs.registration import load_env_creator
+from ray import cloudpickle
+
+import rl_engine
+from rl_engine.distributed.env_runner import WorkerSpec
+from rl_engine.envs.source import resolve
+from rl_engine.errors import UserError
+from rl_engine.user_code import absolute_spec, describe
+
+_INSTALLED = (os.path.dirname(rl_engine.__file__) + os.sep, os.path.dirname(os.__file__) + os.sep)
+_LARGEST_FILE = 1 << 20
+
+
+class WorkerPayload(NamedTuple):
+    search_path: list[str]
+    files: dict[str, tuple[str, bytes]]
+    """By where each goes under a folder on the search path: where it was, and its content."""
+    content: bytes
+    """In Ray's own format, which is the only way to send a function that has no file."""
+
+
+def pack_spec(spec: WorkerSpec) -> WorkerPayload:
+    env, registration = spec.env, None
+    if isinstance(env, str):
+        registration, env = resolve(env).spec, absolute_spec(env)
+        if registration and str(registration.entry_point).startswith("__main__:"):
+            creator: Any = load_env_creator(str(registration.entry_point))
+            registration = dataclasses.replace(registration, entry_point=creator)
+    remedy = "Make what it holds inside the factory, or name the factory as file.py:factory"
+    return pack_payload((spec._replace(env=env), registration), "the env or the module", remedy)
+
+
+def unpack_spec(payload: WorkerPayload, stack: ExitStack) -> WorkerSpec:
+    (spec, registration), here = unpack_payload(payload, stack, "the env")
+    if registration is not None and ":" not in spec.env:  # a script may have registered it
+        gymnasium.registry.setdefault(registration.id, registration)
+    config = dataclasses.replace(spec.config, module=here(spec.config.module))
+    return spec._replace(env=here(spec.env), module=here(spec.module), config=config)
+
+
+def pack_payload(content: Any, what: str, remedy: str) -> WorkerPayload:
+    try:
+        data = cloudpickle.dumps(content)
+    except Exception as error:
+        raise UserError(
+            f"{what} cannot be sent to a worker: {describe(error)}. {remedy}"
+        ) from error
+    return WorkerPayload([os.path.abspath(entry) for entry in sys.path], _own_files(), data)
+
+
+def unpack_payload(
+    payload: WorkerPayload, stack: ExitStack, what: str
+) -> tuple[Any, Callable[[Any], Any]]:
+    """The content, and a function that gives a `file.py:name` in it its place on this machine.
+
+    A machine's own copy of a file comes first, as its data may lie beside it. It must be the same
+    as the trainer's.
+    """
+    for origin, content in payload.files.values():
+        if os.path.isfile(origin) and Path(origin).read_bytes() != content:
+            raise UserError(
+                f"a worker cannot load {what}: its copy of {origin} differs from the one that the "
+                "trainer started with. Give every node the same file"
+            )
+    sys.path += [x for x in payload.search_path if x not in sys.path and os.path.isdir(x)]
+    copies: dict[str, Path] = {}
+    if not all(os.path.isfile(origin) for origin, _ in payload.files.values()):
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rl-engine-")))
+        for name, (origin, content) in payload.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+            copies[origin] = folder / name
+        sys.path.append(str(folder))
+
+    def here(source: Any) -> Any:
+        head, colon, name = source.partition(".py:") if isinstance(source, str) else ("", "", "")
+        moved = colon and f"{head}.py" in copies and not os.path.isfile(f"{head}.py")
+        return f"{copies[f'{head}.py']}:{name}" if moved else source
+
+    try:
+        return cloudpickle.loads(payload.content), here
+    except Exception as error:
+        raise UserError(f"a worker cannot load {what}: {describe(error)}") from error
+
+
+def _own_files() -> dict[str, tuple[str, bytes]]:
+    """The modules that this process has loaded, other than installed ones."""
+    files = {}
+    for name, module in list(sys.modules.items()):
+        origin = getattr(module, "__dict__", {}).get("__file__")
+        if not isinstance(origin, str) or not origin.endswith(".py") or name.startswith("__"):
+            continue
+        if "-packages" in origin or origin.startswith(_INSTALLED) or not os.path.isfile(origin):
+            continue
+        if os.path.getsize(origin) <= _LARGEST_FILE:
+            ending = "/__init__.py" if os.path.basename(origin) == "__init__.py" else ".py"
+            files[name.replace(".", "/") + ending] = origin, Path(origin).read_bytes()
+    return files
