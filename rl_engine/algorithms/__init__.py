@@ -1,46 +1,45 @@
-"""Algorithms for envs. Each has `act`, `update(batch) -> metrics` and a state dict."""
+"""Algorithms for envs. Each is a subclass of `Algorithm`, in one file with its config."""
 
-from typing import TYPE_CHECKING
-
-from rl_engine.lazy import loader
-
-if TYPE_CHECKING:
-    from rl_engine.algorithms.a2c import A2C, A2CConfig
-    from rl_engine.algorithms.bc import BC
-    from rl_engine.algorithms.cooperative_config import QMIXConfig, VDNConfig
-    from rl_engine.algorithms.cql import CQL
-    from rl_engine.algorithms.deterministic import DDPG, TD3
-    from rl_engine.algorithms.dqn import DQN
-    from rl_engine.algorithms.dreamer import Dreamer
-    from rl_engine.algorithms.dreamer_config import DreamerConfig
-    from rl_engine.algorithms.gail import (
-        GAIL,
-        GAILConfig,
-        discriminator_loss,
-        gradient_penalty,
-        imitation_rewards,
-    )
-    from rl_engine.algorithms.impala import IMPALA, IMPALAConfig
-    from rl_engine.algorithms.iql import IQL
-    from rl_engine.algorithms.mappo import IPPO, MAPPO, IPPOConfig, MAPPOConfig
-    from rl_engine.algorithms.mat import MAT, MATConfig
-    from rl_engine.algorithms.mixing import QMIX, VDN
-    from rl_engine.algorithms.off_policy_config import DDPGConfig, DQNConfig, SACConfig, TD3Config
-    from rl_engine.algorithms.offline_config import BCConfig, CQLConfig, IQLConfig, TD3BCConfig
-    from rl_engine.algorithms.offline_losses import (
-        advantage_weights,
-        cloning_loss,
-        conservative_loss,
-        distillation_loss,
-        expectile_loss,
-        td3_bc_loss,
-    )
-    from rl_engine.algorithms.ppo import PPO, PPOConfig
-    from rl_engine.algorithms.reinforce import REINFORCE, REINFORCEConfig
-    from rl_engine.algorithms.sac import SAC
-    from rl_engine.algorithms.self_play import SelfPlay, SelfPlayConfig
-    from rl_engine.algorithms.td3_bc import TD3BC
-    from rl_engine.algorithms.team_losses import greedy_values, lambda_targets, sequence_loss
+from rl_engine.algorithms.a2c import A2C
+from rl_engine.algorithms.adversarial import (
+    discriminator_loss,
+    gradient_penalty,
+    imitation_rewards,
+)
+from rl_engine.algorithms.algorithm import Algorithm, AlgorithmConfig
+from rl_engine.algorithms.bc import BC
+from rl_engine.algorithms.config import A2CConfig, IMPALAConfig, PPOConfig, REINFORCEConfig
+from rl_engine.algorithms.cooperative_config import MATConfig, QMIXConfig, VDNConfig
+from rl_engine.algorithms.cql import CQL
+from rl_engine.algorithms.deterministic import DDPG, TD3
+from rl_engine.algorithms.dqn import DQN
+from rl_engine.algorithms.dreamer import Dreamer
+from rl_engine.algorithms.dreamer_config import DreamerConfig
+from rl_engine.algorithms.gail import GAIL
+from rl_engine.algorithms.gail_config import GAILConfig
+from rl_engine.algorithms.impala import IMPALA
+from rl_engine.algorithms.iql import IQL
+from rl_engine.algorithms.league.config import SelfPlayConfig
+from rl_engine.algorithms.league.self_play import SelfPlay
+from rl_engine.algorithms.mappo import IPPO, MAPPO
+from rl_engine.algorithms.mat import MAT
+from rl_engine.algorithms.mixing import QMIX, VDN
+from rl_engine.algorithms.multi_agent_config import IPPOConfig, MAPPOConfig
+from rl_engine.algorithms.off_policy_config import DDPGConfig, DQNConfig, SACConfig, TD3Config
+from rl_engine.algorithms.offline_config import BCConfig, CQLConfig, IQLConfig, TD3BCConfig
+from rl_engine.algorithms.offline_losses import (
+    advantage_weights,
+    cloning_loss,
+    conservative_loss,
+    distillation_loss,
+    expectile_loss,
+    td3_bc_loss,
+)
+from rl_engine.algorithms.ppo import PPO
+from rl_engine.algorithms.reinforce import REINFORCE
+from rl_engine.algorithms.sac import SAC
+from rl_engine.algorithms.td3_bc import TD3BC
+from rl_engine.algorithms.team_losses import greedy_values, lambda_targets, sequence_loss
 
 __all__ = [
     "A2C",
@@ -62,6 +61,8 @@ __all__ = [
     "TD3BC",
     "VDN",
     "A2CConfig",
+    "Algorithm",
+    "AlgorithmConfig",
     "BCConfig",
     "CQLConfig",
     "DDPGConfig",
@@ -96,41 +97,3 @@ __all__ = [
     "sequence_loss",
     "td3_bc_loss",
 ]
-
-__getattr__ = loader(
-    __name__,
-    {
-        "a2c": ["A2C", "A2CConfig"],
-        "bc": ["BC"],
-        "cooperative_config": ["QMIXConfig", "VDNConfig"],
-        "cql": ["CQL"],
-        "deterministic": ["DDPG", "TD3"],
-        "dqn": ["DQN"],
-        "dreamer": ["Dreamer"],
-        "dreamer_config": ["DreamerConfig"],
-        "gail": [
-            "GAIL",
-            "GAILConfig",
-            "discriminator_loss",
-            "gradient_penalty",
-            "imitation_rewards",
-        ],
-        "impala": ["IMPALA", "IMPALAConfig"],
-        "iql": ["IQL"],
-        "self_play": ["SelfPlay", "SelfPlayConfig"],
-        "mappo": ["IPPO", "MAPPO", "IPPOConfig", "MAPPOConfig"],
-        "mat": ["MAT", "MATConfig"],
-        "mixing": ["QMIX", "VDN"],
-        "off_policy_config": ["DDPGConfig", "DQNConfig", "SACConfig", "TD3Config"],
-        "offline_config": ["BCConfig", "CQLConfig", "IQLConfig", "TD3BCConfig"],
-        "offline_losses": [
-            *("advantage_weights", "cloning_loss", "conservative_loss", "distillation_loss"),
-            *("expectile_loss", "td3_bc_loss"),
-        ],
-        "ppo": ["PPO", "PPOConfig"],
-        "reinforce": ["REINFORCE", "REINFORCEConfig"],
-        "sac": ["SAC"],
-        "td3_bc": ["TD3BC"],
-        "team_losses": ["greedy_values", "lambda_targets", "sequence_loss"],
-    },
-)

@@ -1,0 +1,246 @@
+"""The base class of every algorithm for envs, ours or a user's, and the base of its settings."""
+
+import copy
+import dataclasses
+import inspect
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from gymnasium import Space
+
+from rl_engine import nn
+from rl_engine._nested import Nested, named_leaves
+from rl_engine._settings import Settings
+from rl_engine.algorithms.stored import Stored, stored_objects
+from rl_engine.runs import attributes
+from rl_engine.errors import UserError
+from rl_engine.nn._custom import ModuleSource
+from rl_engine.runs.seeds import derive_seed
+
+GPU_CHECK_EVERY = 500
+"""Updates between checks for non-finite metrics on a GPU, where each check waits for the device."""
+
+Batch = Mapping[str, Nested]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlgorithmConfig(Settings):
+    """The base of an algorithm's settings.
+
+    Subclass it as a frozen dataclass. Each field becomes a flag of `rl-engine train` and a keyword
+    of `rl_engine.train`, and the string under a field is its help.
+    """
+
+
+class _PreferBehavior:
+    """Makes `algorithm.act` the algorithm's `behavior` itself, which saves a call at each step.
+
+    As with a method, a subclass can override it and reach it through `super()`.
+    """
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    def __get__(self, algorithm: Any, owner: type | None = None) -> Any:
+        if algorithm is None or algorithm.behavior is None:
+            return self._method.__get__(algorithm, owner)
+        return algorithm.behavior
+
+
+class Algorithm(Stored):
+    """An algorithm for envs. A subclass names its `Config` and `loop`, and writes `build`, `act`
+    and `update`.
+
+    The arguments become attributes, and then `build` is called. `horizon` is the length of the run
+    for schedules: env steps, or updates for an algorithm that learns from recorded data. `module`
+    is a user's encoder, for an algorithm that takes one.
+
+    Whatever a subclass keeps on `self` is saved with each checkpoint and restored on resuming:
+    networks, optimisers, tensors, arrays, generators, numbers, and containers or plain objects of
+    them. An attribute that cannot be saved or restored is refused by name.
+    """
+
+    Config: ClassVar[type[Any]] = AlgorithmConfig
+    """The class of its settings."""
+    loop: ClassVar[Any] = None
+    """The loop that trains it, such as `rl_engine.loops.OffPolicy`."""
+    multi_agent: ClassVar[bool] = False
+    """Whether it is for multi-agent envs. If so, its constructor takes the env's `spaces` in place
+    of the two spaces."""
+    corrects_staleness: ClassVar[bool] = False
+    """Whether it can learn from rollouts that an older policy collected."""
+    not_saved: ClassVar[tuple[str, ...]] = ()
+    """Attributes that resuming does not need, such as an open file. Its bases' lists count too."""
+
+    config: Any
+    actor: Any
+    """What is evaluated, loaded and exported: one of the actors of `rl_engine.nn`, or a torch
+    module from a batch of observations to their actions."""
+    behavior: Any = None
+    """An object that chooses the actions while training, such as a `collect.Explorer`. An algorithm
+    that sets it need not write `act`."""
+
+    _horizon_unit: ClassVar[str] = "env steps"
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        _check_config_class(cls)
+
+    def __init__(
+        self,
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        config: Any = None,
+        *,
+        horizon: int | None = None,
+        seed: int = 0,
+        device: torch.device | str = "cpu",
+        module: ModuleSource | None = None,
+    ) -> None:
+        self.config = self.Config() if config is None else config
+        if not isinstance(self.config, self.Config):
+            raise UserError(f"config must be a {self.Config.__name__}; got {config!r}")
+        self.observation_space, self.action_space = observation_space, action_space
+        self.horizon, self.seed, self.module = horizon, seed, module
+        self.device = torch.device(device)
+        self._unused_space = None
+        if isinstance(action_space, Space):  # So that `self.action_space.sample()` is repeatable.
+            self.action_space = copy.deepcopy(action_space)
+            self.action_space.seed(derive_seed(seed, "action space") % 2**32)
+            self._unused_space = attributes.space_states(self.action_space)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(derive_seed(seed, "weights"))
+            self.build()
+        self._built_config, self._built = self.config, {}
+        self._built = self._attributes()
+        for network in attributes.networks_in(self._built.values()):
+            network.to(self.device)
+
+    def build(self) -> None:
+        """Make `self.actor`, and any other networks, optimisers and counters.
+
+        torch's global generator is seeded from `seed` meanwhile. Networks that are kept on `self`
+        are moved to `self.device` afterwards.
+        """
+
+    @_PreferBehavior
+    def act(self, step: Any) -> Nested:
+        """Choose actions `[B, ...]` for an env's `Step`. A collector calls it with gradients off.
+
+        It may instead return a dict with "actions" and whatever else the batch should keep.
+        """
+        raise UserError(f"{type(self).__name__} must define act(self, step)")
+
+    def update(self, batch: Batch) -> dict[str, Any]:
+        """Learn from one batch of its `loop`, and return metrics by name."""
+        raise UserError(f"{type(self).__name__} must define update(self, batch)")
+
+    @classmethod
+    def blank_actor(cls, *arguments: Any, **options: Any) -> Any:
+        """An untrained actor that a trained one's `state_dict()` can be loaded into.
+
+        It takes the constructor's spaces, config and `module`.
+        """
+        algorithm = cls(*arguments, **{"horizon": 1, **options})
+        return algorithm.actor.eval()
+
+    def make_generator(self, use: str) -> torch.Generator:
+        """A generator on `self.device`, seeded from `self.seed` and the name of its `use`."""
+        return torch.Generator(self.device).manual_seed(derive_seed(self.seed, use))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Everything that resuming needs. Its tensors are the algorithm's own, not copies."""
+        state, own = super().state_dict(), self._attributes()
+        nodes = attributes.save_attributes(self, own, self.device, stored_objects(self))
+        if nodes := {k: x for k, x in nodes.items() if not self._is_as_built(k, own[k], x)}:
+            state["attributes"] = nodes
+        if changed := self._changed_settings():
+            state["changed_settings"] = changed
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from a `state_dict()` of the same class."""
+        super().load_state_dict(state)
+        saved, skipped = state.get("attributes", {}), self._skipped()
+        nodes = {name: node for name, node in saved.items() if name not in skipped}
+        attributes.restore_attributes(self, nodes, self.device, stored_objects(self))
+        if changed := state.get("changed_settings"):
+            self.config = dataclasses.replace(self.config, **changed)
+
+    def _skipped(self) -> set[str]:
+        given = ("config", "observation_space", "horizon", "seed", "device", "module")
+        own = ("_built", "_built_config", "_unused_space")
+        return {*given, *own, *self._stored.values(), *attributes.not_saved_by(type(self))}
+
+    def _attributes(self) -> dict[str, Any]:
+        """The attributes that are saved beside those of `_stored`."""
+        skipped = self._skipped()
+        return {name: value for name, value in vars(self).items() if name not in skipped}
+
+    def _is_as_built(self, name: str, value: Any, node: Any) -> bool:
+        """Whether a new algorithm has this attribute as it is, so that it need not be saved."""
+        if self._built.get(name) is not value or not isinstance(node, dict):
+            return False
+        if name == "action_space":
+            return node.get("states") == self._unused_space
+        if node["kind"] == "reference":
+            return attributes.attribute_of(node["path"]) in self._stored.values()
+        return bool(node["kind"] == "constant")
+
+    def _changed_settings(self) -> dict[str, Any]:
+        """The settings that the algorithm has itself replaced since it was built."""
+        now, built = vars(self.config), vars(self._built_config)
+        return {name: value for name, value in now.items() if built.get(name) != value}
+
+    def _make_schedule(self, peak: float, decay: Any = None) -> nn.Schedule:
+        """A learning rate that decays over the horizon, by default as `config.schedule` says."""
+        decay = decay or self.config.schedule
+        if self.horizon is None and decay != "constant":
+            raise UserError(f"the {decay} schedule needs a horizon, in {self._horizon_unit}")
+        final = self.config.final_lr_fraction
+        return nn.Schedule(peak=peak, horizon=self.horizon or 1, decay=decay, final_fraction=final)
+
+    def _make_optimizer(
+        self, network: torch.nn.Module, schedule: nn.Schedule, **options: Any
+    ) -> nn.Optimizer:
+        """Adam for `network`, by default with the config's `adam_eps` and `max_grad_norm`."""
+        usual = {"eps": self.config.adam_eps, "max_grad_norm": self.config.max_grad_norm}
+        return nn.Optimizer(network.named_parameters(), schedule, **(usual | options))
+
+
+def require_keys(batch: Batch, keys: Iterable[str]) -> None:
+    """Raise unless the batch has all of these keys."""
+    if missing := [key for key in keys if key not in batch]:
+        raise UserError(f"the batch lacks {', '.join(missing)}")
+
+
+def all_finite(metrics: Mapping[str, float]) -> bool:
+    return all(map(math.isfinite, metrics.values()))
+
+
+def diverged(
+    when: str,
+    inputs: Batch | None = None,
+    advice: str = "Lower the learning rate, or scale the observations and rewards",
+) -> nn.NonFiniteGradientError:
+    """The error for a non-finite loss. It names the first of `inputs` that is not finite, and
+    otherwise gives the `advice`. `when` is such as "in update 7"."""
+    bad = [name for name, x in named_leaves(inputs or {}, "").items() if not x.isfinite().all()]
+    cause = f"The {bad[0]} of the sample hold NaN or infinity" if bad else advice
+    return nn.NonFiniteGradientError(
+        f"the loss or its gradient is not finite {when}, and such a step is not applied. {cause}"
+    )
+
+
+def _check_config_class(algorithm: type[Algorithm]) -> None:
+    config = algorithm.Config
+    if not (isinstance(config, type) and issubclass(config, Settings)):
+        raise UserError(
+            f"{algorithm.__name__}.Config must be a subclass of rl_engine.AlgorithmConfig; got "
+            f"{config!r}"
+        )
+    if inspect.get_annotations(config) and "__dataclass_fields__" not in vars(config):
+        raise UserError(f"{config.__name__} needs the decorator @dataclass(frozen=True)")
