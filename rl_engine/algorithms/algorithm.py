@@ -12,13 +12,13 @@ import torch
 from gymnasium import Space
 
 from rl_engine import nn
-from rl_engine._nested import Nested, named_leaves
-from rl_engine._settings import Settings
 from rl_engine.algorithms.stored import Stored, stored_objects
-from rl_engine.runs import attributes
 from rl_engine.errors import UserError
-from rl_engine.nn._custom import ModuleSource
+from rl_engine.nested import Nested, named_leaves
+from rl_engine.nn.user_module import ModuleSource
+from rl_engine.runs import attributes
 from rl_engine.runs.seeds import derive_seed
+from rl_engine.settings import Settings
 
 GPU_CHECK_EVERY = 500
 """Updates between checks for non-finite metrics on a GPU, where each check waits for the device."""

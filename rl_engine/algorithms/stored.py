@@ -9,7 +9,14 @@ from torch import Tensor
 
 from rl_engine import nn
 from rl_engine.errors import UserError
-from rl_engine.runs.attributes import GENERATORS, contents, generator_state, has_state_dict, module_contents, set_generator_state
+from rl_engine.runs.attributes import (
+    GENERATORS,
+    contents,
+    generator_state,
+    has_state_dict,
+    module_contents,
+    set_generator_state,
+)
 
 
 class Stored:
@@ -71,5 +78,3 @@ def stored_objects(owner: Stored, prefix: str = "self") -> Iterator[tuple[str, A
                 yield from stored_objects(value, path)
             elif has_state_dict(value) or isinstance(value, GENERATORS):
                 yield path, value
-
-

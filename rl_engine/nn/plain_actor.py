@@ -7,8 +7,8 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from rl_engine._nested import Nested, leaves
 from rl_engine.errors import UserError
+from rl_engine.nested import Nested, leaves
 
 
 def as_actor(network: Any, action_space: Space[Any]) -> Any:

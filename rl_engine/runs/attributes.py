@@ -24,9 +24,9 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor
 
-from rl_engine._settings import Settings
 from rl_engine.errors import UserError
 from rl_engine.runs.seeds import restore_generator
+from rl_engine.settings import Settings
 
 _SCALARS = (type(None), bool, int, float, str)
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)

@@ -18,7 +18,7 @@ from rl_engine import envs, nn
 from rl_engine.algorithms import Algorithm, AlgorithmConfig
 from rl_engine.errors import UserError
 from rl_engine.nn.plain_actor import as_actor
-from rl_engine.runs import read_checkpoint, write_checkpoint
+from rl_engine.runs import checkpoints, read_checkpoint
 
 SEEN, CHOICES = spaces.Box(-1, 1, (3,)), spaces.Discrete(4, start=1)
 
@@ -100,7 +100,7 @@ class Hoarder(Algorithm):
 
 
 def through_a_checkpoint(state, folder):
-    write_checkpoint(folder, 1, state)
+    checkpoints.save(folder, 1, state, None)
     return read_checkpoint(folder)[1]
 
 
@@ -125,7 +125,9 @@ def test_the_weights_depend_on_the_seed_alone():
 def test_what_cannot_be_saved_is_refused_by_name(value):
     algorithm = Hoarder(SEEN, CHOICES)
     algorithm.tools = {"odd": value}
-    with pytest.raises(UserError, match=r"self.tools\['odd'\] of Hoarder.*not_saved = \('tools',\)"):
+    with pytest.raises(
+        UserError, match=r"self.tools\['odd'\] of Hoarder.*not_saved = \('tools',\)"
+    ):
         algorithm.state_dict()
     algorithm.__class__ = type("Skipping", (Hoarder,), {"not_saved": ("tools",)})
     assert "tools" not in algorithm.state_dict()["attributes"]
