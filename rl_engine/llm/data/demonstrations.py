@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from rl_engine.errors import UserError
+from rl_engine.llm.config import LoopConfig
 from rl_engine.llm.data.dataset import PromptSet
 from rl_engine.llm.data.prompts import Codec, located
-from rl_engine.llm.method_configs import DPOConfig, SFTConfig
 from rl_engine.llm.samples import Sample, Segment
 
 # The keys with which OpenAI's, Axolotl's and ms-swift's data keep a message from being trained on.
@@ -27,9 +27,10 @@ class Demonstrations:
     prompt is trained on. No sampler made these tokens, and their log-probs are NaN.
     """
 
-    def __init__(self, codec: Codec, config: SFTConfig | DPOConfig, *, pairs: bool) -> None:
+    def __init__(self, codec: Codec, config: LoopConfig, *, pairs: bool) -> None:
         self._codec, self._pairs, self._most_prompt = codec, pairs, config.max_prompt_tokens
-        limits = [(config.max_tokens, "max_tokens"), (codec.context, "the model's context")]
+        max_tokens = getattr(config, "max_tokens", None)
+        limits = [(max_tokens, "max_tokens"), (codec.context, "the model's context")]
         self._limit = min(((n, cause) for n, cause in limits if n), default=None)
         self._template = codec.template
         self._stops = frozenset(self._template.stop_ids())

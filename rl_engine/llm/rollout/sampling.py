@@ -1,20 +1,19 @@
 """Draw tokens on the device, and hand them to their completions on the host a few at a time."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from itertools import islice
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from rl_engine import ops
+from rl_engine.llm.config import RolloutConfig
 from rl_engine.llm.policy import DivergedError
 from rl_engine.llm.samples import Sample, Segment
-
-from collections.abc import Callable, Sequence
-from functools import cache
-from itertools import islice
 
 _PART_OF_A_CHARACTER = "\ufffd"
 
@@ -44,7 +43,6 @@ class StopStrings:
         return any(string in text for string in self.strings)
 
 
-
 # Asking a GPU which rows have finished stalls it, so they run on for a few tokens.
 _CPU_BURST, _GPU_BURST = 1, 8
 
@@ -62,6 +60,22 @@ class SamplingParams:
     top_k: int | None = None
     top_p: float = 1.0
     min_p: float = 0.0
+
+    @classmethod
+    def from_config(
+        cls, config: RolloutConfig, stop_ids: Iterable[int], stop_strings: StopStrings | None = None
+    ) -> "SamplingParams":
+        """Take a run's settings for training. Evaluation replaces the temperature and the count."""
+        return cls(
+            completions=config.group_size,
+            max_new_tokens=config.max_new_tokens,
+            stop_ids=frozenset(stop_ids),
+            stop_strings=stop_strings,
+            temperature=config.temperature,
+            top_k=config.top_k,
+            top_p=config.top_p,
+            min_p=config.min_p,
+        )
 
 
 @dataclass(eq=False)

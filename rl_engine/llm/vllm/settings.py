@@ -3,14 +3,11 @@
 import json
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import urlsplit
 
 from rl_engine.errors import UserError
 from rl_engine.llm.vllm.launch import KEY_VARIABLE, is_loopback
-
-if TYPE_CHECKING:
-    from rl_engine.llm.config import RolloutConfig
 
 BUILTIN: dict[str, Any] = {
     "rollout": "builtin",
@@ -29,7 +26,7 @@ _FIXED_OPTIONS = {
 _COLDEST, _HOTTEST = 0.01, 2.0  # vLLM raises a lower temperature to this, and refuses a higher
 
 
-def normalise_settings(config: "RolloutConfig") -> None:
+def normalise_settings(config: Any) -> None:
     """Takes the forms that are natural in Python and in a config file."""
     given: dict[str, Any] = vars(config)
     if isinstance(given["vllm_url"], str):
@@ -43,7 +40,7 @@ def normalise_settings(config: "RolloutConfig") -> None:
             raise UserError(f"vllm_options must hold JSON values: {error}") from None
 
 
-def check_settings(config: "RolloutConfig") -> None:
+def check_settings(config: Any) -> None:
     require = config._require
     if any({*url} & {*"@?"} for url in config.vllm_url):  # first, since other errors quote it
         raise UserError(
@@ -75,7 +72,7 @@ def check_settings(config: "RolloutConfig") -> None:
         require("correction", config.correction != "none", weighted)
 
 
-def _check_options(config: "RolloutConfig") -> None:
+def _check_options(config: Any) -> None:
     try:
         options = json.loads(config.vllm_options)
     except (ValueError, RecursionError):
@@ -88,7 +85,7 @@ def _check_options(config: "RolloutConfig") -> None:
         raise UserError(f"vllm_options cannot set {min(fixed)}, which the trainer decides")
 
 
-def _check_urls(config: "RolloutConfig") -> None:
+def _check_urls(config: Any) -> None:
     config._require("vllm_url", bool(config.vllm_url), "given with rollout vllm-server")
     seen = set()
     for url in config.vllm_url:
