@@ -10,8 +10,8 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from rl_engine._text_files import JSON
 from rl_engine.errors import UserError
+from rl_engine.text_files import JSON
 
 
 @functools.lru_cache(4096)

@@ -11,7 +11,7 @@ from rl_engine.llm.rollout.padded import PaddedRollout
 from rl_engine.llm.rollout.sampling import SamplingParams
 from rl_engine.llm.samples import Segment
 from tests.llm import naive, tiny
-from tests.llm.test_engine import prompts, with_graphs
+from tests.llm.rollout.test_packed import prompts, with_graphs
 
 SAMPLING = SamplingParams(
     completions=3, max_new_tokens=20, stop_ids=frozenset(range(2, 14)), temperature=0.7

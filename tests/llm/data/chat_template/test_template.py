@@ -12,8 +12,8 @@ from rl_engine.errors import UserError
 from rl_engine.llm import DPOConfig, GRPOConfig, SFTConfig, SFTTrainer, evaluate
 from rl_engine.llm.data.chat_template.template import ChatTemplate
 from tests.llm import tiny
-from tests.llm.chat_template import real
-from tests.llm.chat_template.real import BOS, EOS, assistant, calling, user
+from tests.llm.data.chat_template import real
+from tests.llm.data.chat_template.real import BOS, EOS, assistant, calling, user
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 CHAT = [user("Name a fruit."), assistant("Pear")]

@@ -8,13 +8,13 @@ import pytest
 from transformers.utils import get_json_schema
 
 from rl_engine.errors import UserError
-from tests.llm.chat_template import real
-from tests.llm.chat_template.real import EOS, assistant, calling, user
+from tests.llm.data.chat_template import real
+from tests.llm.data.chat_template.real import EOS, assistant, calling, user
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 QUESTION = user("Name a fruit.")
 ARGUMENTS = {"word": 'it\'s "é", (a=1)\nb', "pages": [1, 2]}
-MANUAL = (Path(__file__).parents[3] / "docs/chat-templates.md").read_text("utf-8")
+MANUAL = (Path(__file__).parents[4] / "docs/chat-templates.md").read_text("utf-8")
 REFUSED = {
     heading: set(re.findall(r"`(\w+)`", text.strip().rpartition("\n\n")[2]))
     for heading, text in re.findall(r"^### (.+)\n([^#]*)", MANUAL.partition("## Refused")[2], re.M)

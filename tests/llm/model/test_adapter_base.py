@@ -14,7 +14,7 @@ from rl_engine.errors import UserError
 from rl_engine.llm.model import loading
 from rl_engine.runs import read_checkpoint
 from tests.llm import tiny
-from tests.llm.test_lora import CPU, logits
+from tests.llm.model.test_lora import CPU, logits
 
 
 def command(*words):

@@ -5,9 +5,9 @@ import re
 import pytest
 
 from rl_engine.llm.rewards import Classifier
-from tests.llm.chat_template import real
-from tests.llm.chat_template.real import EOS, assistant, user
-from tests.llm.test_builtin_rewards import judge
+from tests.llm.data.chat_template import real
+from tests.llm.data.chat_template.real import EOS, assistant, user
+from tests.llm.rewards.test_builtin import judge
 
 CHAT = [user("q")]
 THOUGHT = "Maybe 41? No.\n</think>\n\n42"

@@ -11,7 +11,7 @@ from rl_engine import llm
 from rl_engine.errors import UserError
 from tests.llm import naive, tiny
 
-README = (Path(__file__).parents[2] / "README.md").read_text()
+README = (Path(__file__).parents[3] / "README.md").read_text()
 (SNIPPET,) = re.findall(r"^```python\n(.*?)^```", README, re.S | re.M)
 IDS = torch.randint(3, tiny.VOCAB_SIZE, (4, 7), generator=torch.Generator().manual_seed(0))
 MASK = torch.tensor([[3 <= t < end for t in range(7)] for end in (7, 5, 6, 4)])
