@@ -26,7 +26,7 @@ NAME = "rl_engine"
 Attend = Callable[..., Tensor]
 """`(q, k, v, *, scale, window, softcap) -> out`, with the shapes of `ops.attention`."""
 
-_POSITIONS = ("position_ids", "cache_position")
+_POSITION_INPUTS = ("position_ids", "cache_position")
 _SINKS = ("s_aux", "sinks")
 _current: ContextVar[tuple[Attend, torch.dtype]] = ContextVar("attend")
 
@@ -113,7 +113,7 @@ def _attention(
     if not attention_mask.plain:
         raise UnpackableError("its attention is chunked, or masked in some other way of its own")
     for name, other in others.items():
-        if isinstance(other, Tensor) and name not in _POSITIONS:
+        if isinstance(other, Tensor) and name not in _POSITION_INPUTS:
             what = "sinks" if name in _SINKS else f"the extra input {name}"
             raise UnpackableError(f"its attention has {what}")
     if value.shape != key.shape:

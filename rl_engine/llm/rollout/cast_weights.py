@@ -12,7 +12,7 @@ from rl_engine.llm.policy import Policy
 
 
 class CastWeights:
-    """Only the matmul_weights of matrix products are copied, so the rest runs as it does in the update.
+    """Only the matmul_weights of matrix products are copied, so the rest runs as in the update.
 
     A copy takes its weight's place in one module, which leaves a tied embedding in fp32.
     """

@@ -35,7 +35,8 @@ class Rollout(Protocol):
         used but `seed`.
 
         A prompt stands for the whole path from its root. With `reply`, every turn is handed to it
-        once, and a sample goes on until it is ended there. `generate_turns` adds that to any engine.
+        once, and a sample goes on until it is ended there.
+        `generate_turns` adds that to any engine.
         """
 
 

@@ -45,7 +45,7 @@ def decoders(monkeypatch):
             self.batches.append([row.completion.prompt for row in rows])
             super().load(rows)
 
-    monkeypatch.setattr("rl_engine.llm.rollout.packed.Decoder", Watched)
+    monkeypatch.setattr("rl_engine.llm.rollout.packed.ModelRunner", Watched)
     return made
 
 
