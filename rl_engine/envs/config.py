@@ -65,7 +65,12 @@ class EnvConfig(Settings):
 
     @property
     def _kwargs(self) -> dict[str, Any]:
-        return with_variables(json.loads(self.env_kwargs))
+        return keyword_arguments(self)
+
+
+def keyword_arguments(config: EnvConfig) -> dict[str, Any]:
+    """Parse `config.env_kwargs`, with each ${NAME} read from the environment."""
+    return with_variables(json.loads(config.env_kwargs))
 
 
 @dataclass(frozen=True, kw_only=True)

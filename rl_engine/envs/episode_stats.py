@@ -121,13 +121,15 @@ class EpisodeTally:
         returns, lengths = whole[:, -WINDOW:].tolist()
         count = whole.shape[1]
         self.episodes += count
-        self._add(returns, [int(x) for x in lengths], [count, *whole.sum(1).tolist()])
+        self.add_ended(returns, [int(x) for x in lengths], [count, *whole.sum(1).tolist()])
 
-    def _add(self, returns: list[float], lengths: list[int], totals: Sequence[float]) -> None:
+    def add_ended(self, returns: list[float], lengths: list[int], totals: Sequence[float]) -> None:
         """Take in the latest of some episodes, and the `take_totals` of them all."""
         self.recent_returns = (self.recent_returns + returns)[-WINDOW:]
         self.recent_lengths = (self.recent_lengths + lengths)[-WINDOW:]
         self._totals = [a + b for a, b in zip(self._totals, totals, strict=True)]
+
+    _add = add_ended
 
     def take_totals(self) -> list[float]:
         """The number of episodes since the last call, and the sums of their returns and lengths."""

@@ -10,8 +10,9 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
+from rl_engine.backends import extension, selection
 from rl_engine.envs import seeding
-from rl_engine.envs.config import EnvConfig
+from rl_engine.envs.config import EnvConfig, keyword_arguments
 from rl_engine.envs.protocol import Step, reset_step
 from rl_engine.envs.source import Source
 from rl_engine.envs.validation import ActionChecker
@@ -49,7 +50,7 @@ def native_task(source: Source, config: EnvConfig) -> NativeTask | None:
     twin = _TWINS.get(spec.entry_point) if isinstance(spec.entry_point, str) else None
     if twin is None or spec.kwargs or spec.additional_wrappers or selection.forced() == "torch":
         return None
-    for key, value in config._kwargs.items():
+    for key, value in keyword_arguments(config).items():
         if key != twin.keyword or not isinstance(value, numbers.Real) or not math.isfinite(value):
             return None
     if extension.module is None:
@@ -88,7 +89,7 @@ class NativeEnvs:
             "randoms": np.zeros((rows, 4), np.uint64),
         }
         limit, skip = original.spec.max_episode_steps or _LONGEST, config.frame_skip
-        option = float(config._kwargs.get(twin.keyword or "", twin.default))
+        option = float(keyword_arguments(config).get(twin.keyword or "", twin.default))
         assert extension.module is not None
         self._batch = extension.module.EnvBatch(
             twin.task, self._arrays, rows, min(limit, _LONGEST), min(skip, _LONGEST), option

@@ -16,7 +16,7 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 
 from rl_engine import secrets, user_code
 from rl_engine.envs import bit_flip, grid_world  # noqa: F401  (they register their ids)
-from rl_engine.envs.config import EnvConfig
+from rl_engine.envs.config import EnvConfig, keyword_arguments
 from rl_engine.errors import UserError, install_command
 
 
@@ -44,7 +44,7 @@ class Source:
             raise UserError(f"env {self.name}: making it raised {cause}") from error
 
     def _registered(self, spec: EnvSpec, config: EnvConfig, render_mode: str | None) -> Any:
-        kwargs: dict[str, Any] = config._kwargs | (
+        kwargs: dict[str, Any] = keyword_arguments(config) | (
             {"render_mode": render_mode} if render_mode else {}
         )
         if config.max_episode_steps is not None:
@@ -141,7 +141,7 @@ def _called(factory: Callable[..., Any], config: EnvConfig, render_mode: str | N
         parameters = set()
     offered = {"num_envs": config.num_envs, "render_mode": render_mode}
     offered = {key: x for key, x in offered.items() if key in parameters and x is not None}
-    env = factory(**offered | config._kwargs)
+    env = factory(**offered | keyword_arguments(config))
     if isinstance(env, gymnasium.Env):
         if render_mode in env.metadata.get("render_modes", ()) and env.render_mode is None:
             env.unwrapped.render_mode = render_mode

@@ -10,11 +10,9 @@ from rl_engine.loops.loop import Loop
 from rl_engine.loops.offline import Offline
 
 if TYPE_CHECKING:
-    from rl_engine.loops._duel import Duel, duel
-    from rl_engine.loops.agent_policy import AgentPolicy
-    from rl_engine.loops.evaluation import Evaluation, evaluate
+    from rl_engine.loops.evaluation import Duel, Evaluation, duel, evaluate
     from rl_engine.loops.export import export_onnx
-    from rl_engine.loops.policy import Policy
+    from rl_engine.loops.policy import AgentPolicy, Policy
     from rl_engine.loops.recording import record
 
 __all__ = [
@@ -41,11 +39,9 @@ __all__ = [
 __getattr__ = loader(
     __name__,
     {
-        "_duel": ["Duel", "duel"],
-        "agent_policy": ["AgentPolicy"],
-        "evaluation": ["Evaluation", "evaluate"],
+        "evaluation": ["Duel", "Evaluation", "duel", "evaluate"],
         "export": ["export_onnx"],
-        "policy": ["Policy"],
+        "policy": ["AgentPolicy", "Policy"],
         "recording": ["record"],
     },
 )

@@ -10,7 +10,7 @@ from signal import Signals
 from typing import Any, Protocol
 
 from rl_engine.errors import UserError
-from rl_engine.loops import _weights
+from rl_engine.loops import policy_file
 from rl_engine.loops._journal import Journal
 from rl_engine.loops._standing import solved
 from rl_engine.loops.config import RunConfig
@@ -166,9 +166,9 @@ class Driver:
         """If checkpoints were lost, the policy files may be ahead of the run."""
         counter = self._job.counter
         with suppress(UserError):  # A file that is missing or damaged is written again.
-            self._published = _weights.read(folder.path / _weights.LATEST)[1].get(counter, 0)
+            self._published = policy_file.read(folder.path / policy_file.LATEST)[1].get(counter, 0)
         with suppress(UserError):
-            tensors, when = _weights.read(folder.path / _weights.BEST)
+            tensors, when = policy_file.read(folder.path / policy_file.BEST)
             if when["step"] > self.last["step"]:
                 later = [x for x in read_metrics(folder.path) if x["step"] >= when["step"]]
                 scores = [x for line in later if (x := line.get("eval/episode_return")) is not None]
@@ -246,15 +246,15 @@ class Driver:
                 self._saved = step
                 if self._job.saved:
                     self._job.saved()
-            self._publish(folder, _weights.BEST, self._best)
+            self._publish(folder, policy_file.BEST, self._best)
             if self._count >= self._published:
-                self._publish(folder, _weights.LATEST, self._snapshot(self._job.policy()))
+                self._publish(folder, policy_file.LATEST, self._snapshot(self._job.policy()))
                 for name, content in (self._job.files() if self._job.files else {}).items():
                     folder.publish_file(name, content)
             elif self.finished:
                 _log.warning(
                     "%s stays as it was, since it was trained for longer (%s steps)",
-                    _weights.LATEST,
+                    policy_file.LATEST,
                     f"{self._published:,}",
                 )
         now = time.monotonic()
@@ -270,7 +270,7 @@ class Driver:
         try:
             journal.flush()
             if self._folder and self._best:
-                self._publish(self._folder(), _weights.BEST, self._best)
+                self._publish(self._folder(), policy_file.BEST, self._best)
             unsaved = self.last["step"] > self._saved
             if (
                 self._folder
@@ -287,11 +287,11 @@ class Driver:
 
     def _snapshot(self, policy: Policy) -> dict[str, Any]:
         when = {name: self.last[name] for name in ("step", "env_steps", self._job.counter)}
-        return {"when": when, "tensors": _weights.of(policy)}
+        return {"when": when, "tensors": policy_file.policy_tensors(policy)}
 
     def _publish(self, folder: RunFolder, name: str, snapshot: dict[str, Any] | None) -> None:
         if snapshot:
-            folder.publish_file(name, _weights.encode(snapshot["tensors"], snapshot["when"]))
+            folder.publish_file(name, policy_file.encode(snapshot["tensors"], snapshot["when"]))
 
     def _finite(self) -> bool:
         return all(weight.isfinite().all() for weight in self._job.algorithm.actor.parameters())

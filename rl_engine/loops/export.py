@@ -1,4 +1,4 @@
-"""A policy as an ONNX model that takes raw observations."""
+"""Exports a policy as an ONNX model that takes raw observations."""
 
 import copy
 import logging
@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from rl_engine import backends
+from rl_engine.envs import masking, space_layout
+from rl_engine.envs.spaces import to_tensors
 from rl_engine.errors import UserError, as_path, require
-from rl_engine.loops._examples import examples
-from rl_engine.loops.agent_policy import AgentPolicy
-from rl_engine.loops.policy import Policy
+from rl_engine.loops.policy import AgentPolicy, Policy, fork
 from rl_engine.nested import Nested, apply, leaves, named_leaves
 from rl_engine.runs.disk import write_file
 from rl_engine.runs.seeds import own_generators
@@ -24,6 +25,7 @@ from rl_engine.runs.seeds import own_generators
 _TRACED_ROWS = 3  # the exporter takes a size of 0 or 1 for a constant
 _CHECKED_ROWS, _CHECKED_STEPS = (1, 64), 4
 _TOLERANCE = 1e-3
+_LARGEST_BOUND = 1000  # a Box's bound that is further out counts as infinite
 
 
 @own_generators()
@@ -38,7 +40,7 @@ def export_onnx(policy: Policy, out: str | os.PathLike[str]) -> dict[str, list[s
     if os.path.lexists(target.expanduser()):
         raise UserError(f"{target} already exists. Name a new file, or delete that one")
     check_installed()
-    policy = policy._fork(seed=0)
+    policy = fork(policy, seed=0)
     policy.actor, policy.pipeline = copy.deepcopy((policy.actor, policy.pipeline))
     policy.to("cpu")
     graph = _Graph(policy).eval()
@@ -66,19 +68,20 @@ def export_onnx(policy: Policy, out: str | os.PathLike[str]) -> dict[str, list[s
 
 
 def check_installed() -> None:
+    """Raise `UserError` unless the packages that exporting needs are installed."""
     for package in ("onnx", "onnxruntime", "onnxscript"):
         require(package, "onnx", "exporting needs ONNX with its runtime and onnxscript")
 
 
 class _Graph(nn.Module):
-    """`Policy._advance` from a flat list of tensors to another, each with its name."""
+    """Wraps `Policy._forward` as a module from a flat list of named tensors to another."""
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         self.actor, self.pipeline = policy.actor, policy.pipeline
-        self._advance = policy._advance
-        self._tree = next(examples(policy, _TRACED_ROWS))
-        memory = policy._blank_memory(self._tree["observations"])
+        self._forward = policy._forward
+        self._tree = next(_example_steps(policy, _TRACED_ROWS))
+        memory = policy._initial_memory(self._tree["observations"])
         if memory:
             self._tree |= memory
         else:
@@ -95,11 +98,12 @@ class _Graph(nn.Module):
     def _outputs(self, tree: Nested) -> Nested:
         memory = {name: tree[name] for name in self._memory}
         masks, starts = tree.get("masks"), tree.get("episode_starts")
-        actions, memory = self._advance(tree["observations"], masks, starts, memory)
-        return {"actions": actions, **{f"next_{name}": x for name, x in memory.items()}}
+        actions, memory = self._forward(tree["observations"], masks, starts, memory)
+        return {"actions": actions} | {f"next_{name}": x for name, x in memory.items()}
 
 
 def _checked_session(model: bytes, policy: Policy, graph: _Graph) -> Any:
+    """Load the model in onnxruntime, and raise `UserError` unless it acts like the policy."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -120,10 +124,10 @@ def _checked_session(model: bytes, policy: Policy, graph: _Graph) -> Any:
 
 
 def _compare(session: Any, policy: Policy, graph: _Graph, rows: int) -> Iterator[bool]:
-    """Whether each row's actions agree, with either side carrying its own memory."""
+    """Yield whether each row's actions agree, while each side carries its own memory."""
     policy.reset()
     feed = {name: x.new_zeros(rows, *x.shape[1:]).numpy() for name, x in graph.inputs.items()}
-    for _, given in zip(range(_CHECKED_STEPS), examples(policy, rows), strict=False):
+    for _, given in zip(range(_CHECKED_STEPS), _example_steps(policy, rows), strict=False):
         wanted = policy.decide(
             given["observations"], True, given.get("masks"), given["episode_starts"]
         )
@@ -146,7 +150,7 @@ def _describe(port: Any) -> str:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter warns of libraries that are absent and of its own deprecations."""
+    """Silence the exporter's warnings of absent libraries and of its own deprecations."""
     previous = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -155,3 +159,54 @@ def _quietly() -> Iterator[None]:
             yield
     finally:
         logging.disable(previous)
+
+
+def _example_steps(policy: Policy, rows: int) -> Iterator[dict[str, Nested]]:
+    """Yield made-up `observations`, `episode_starts` and, if the policy has any, `masks`."""
+    random, starts = np.random.default_rng(rows), np.ones(rows, bool)
+    while True:
+        step = {"observations": _example_observations(policy, rows, random)}
+        if masks := _example_masks(policy, policy.action_space, "masks", rows, random):
+            step |= masks
+        yield step | {"episode_starts": torch.from_numpy(starts)}
+        starts = random.random(rows) < 0.3
+
+
+def _example_observations(policy: Policy, rows: int, random: np.random.Generator) -> Nested:
+    statistics: Iterator[Any] = iter(policy.pipeline.statistics)
+
+    def draw(leaf: Any) -> np.ndarray:
+        shape = (rows, *leaf.shape)
+        if not isinstance(leaf, Box):
+            sizes = np.reshape(masking.choices(leaf), leaf.shape)
+            return random.integers(sizes, size=shape) + getattr(leaf, "start", 0)
+        # Draw near the normaliser's mean, or its clip would make every observation the same.
+        if space_layout.dtype_name(leaf) == "float32" and (seen := next(statistics, None)):
+            return random.normal(seen.mean.numpy(), seen.var.sqrt().numpy(), shape)
+        low, high = leaf.low.astype(float), leaf.high.astype(float)
+        near = (abs(low) <= _LARGEST_BOUND) & (abs(high) <= _LARGEST_BOUND)
+        within = random.uniform(np.where(near, low, 0), np.where(near, high, 0), shape)
+        values = np.where(near, within, random.normal(size=shape).clip(low, high))
+        return values if np.issubdtype(leaf.dtype, np.floating) else values.round()
+
+    space = policy.observation_space
+    return to_tensors(space, space_layout.per_leaf(draw, space))
+
+
+def _example_masks(
+    policy: Policy, space: Any, path: str, rows: int, random: np.random.Generator
+) -> dict[str, Nested]:
+    """Draw the masks under `path`, keyed by its last name. Every choice keeps an option."""
+    name = path.rpartition(".")[2]
+    if (parts := space_layout.parts(space)) is not None:
+        found = {
+            key: mask
+            for key, part in parts.items()
+            for mask in _example_masks(policy, part, f"{path}.{key}", rows, random).values()
+        }
+        return {name: found} if found else {}
+    if path not in policy.masked:
+        return {}
+    draws = [random.random((rows, size)) for size in masking.choices(space)]
+    masks = [x >= x.max(1, keepdims=True) / 2 for x in draws]
+    return {name: torch.from_numpy(np.concatenate(masks, 1))}

@@ -19,7 +19,7 @@ from rl_engine.errors import UserError
 from rl_engine.fingerprint import fingerprints
 from rl_engine.loops import Policy, evaluate
 from rl_engine.loops._driver import Driver, Job
-from rl_engine.loops.evaluation import at_most
+from rl_engine.loops.evaluation import play_env_config
 from rl_engine.recipes import _agents, _launch
 from rl_engine.recipes._advice import advise, check_schedule
 from rl_engine.recipes._jobs import Materials, make_job
@@ -111,7 +111,9 @@ def _why_idle(last: dict[str, Any], setup: Setup, *, resumed: bool) -> str | Non
 def _evaluated(job: Job, setup: Setup, source: Any, stack: ExitStack) -> Job:
     """`job`, scored in envs of its own so that training's episodes go on undisturbed."""
     run = setup.run
-    env = stack.enter_context(closing(envs.make(source, at_most(setup.env, run.eval_episodes))))
+    env = stack.enter_context(
+        closing(envs.make(source, play_env_config(setup.env, run.eval_episodes)))
+    )
     score = partial(evaluate, env=env, episodes=run.eval_episodes, max_steps=run.eval_max_steps)
     return dataclasses.replace(job, evaluate=score)
 

@@ -109,22 +109,25 @@ class EnvRecipe:
         policy, counts = _saved.load_with_counts(run, best=best, device=device, player=player)
         policy.env_config = config
 
-        from rl_engine.loops import _duel, _film, evaluation
+        from rl_engine.loops import evaluation, recording
 
         name = saved["env_name"] if env is None else env
-        play: Any = evaluation.play
+        play: Any = evaluation.play_episodes
         evaluate: Any = evaluation.evaluate
         details, text = dict[str, Any](), ""
         if setup.family == "self_play":  # Against itself, it would score 0 whatever it had learned.
             rules = {key: getattr(setup.algorithm, key) for key in ("side", "draw_margin")}
             rules["opponent"] = _opponent(run, opponent, device)
-            play, evaluate = partial(_duel.play_games, **rules), partial(_duel.duel, **rules)
+            play, evaluate = (
+                partial(evaluation.play_games, **rules),
+                partial(evaluation.duel, **rules),
+            )
             name += f" as {player}" if player else ""
             name += f" against {opponent if rules['opponent'] else 'a random player'}"
             details, text = _standings.read(run)
         seed_everything(trial.seed)  # for an env that draws from the global generators
         if gif:
-            _film.film(policy, source, trial, gif, play)
+            recording.record_gif(policy, source, trial, gif, play)
             seed_everything(trial.seed)
         result = evaluate(policy, source, **dataclasses.asdict(trial))
         label = f"{name}, seeds {trial.seed} to {trial.seed + episodes - 1}"

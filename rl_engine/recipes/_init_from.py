@@ -147,8 +147,8 @@ def apply(
     start = given.setup.further.get("start")
     if not (start and start.init_from) or _has_checkpoint(given.out):
         return ()
-    from rl_engine.loops._fit import visible
-    from rl_engine.loops.evaluation import _check_spaces
+    from rl_engine.loops.evaluation import check_spaces
+    from rl_engine.loops.policy_inputs import visible_space
 
     run = Path(start.init_from)
     saved = _saved.description(run)
@@ -161,9 +161,9 @@ def apply(
     module = given.setup.algorithm.module if given.module is None else given.module
     source = _saved.load(run, best=start.init_best, module=module)
     try:
-        _check_spaces(source, given.task)
+        check_spaces(source, given.task)
         check_order("action", source.action_space, given.task.action_space)
-        observed = visible(source.actor, given.task.observation_space)
+        observed = visible_space(source.actor, given.task.observation_space)
         check_order("observation", source.observation_space, observed)
     except UserError as error:
         raise UserError(f"cannot start from {run}: {error}") from None

@@ -170,7 +170,7 @@ def _send(member: SamplerClient, sampler: "EnvRunner", most: float) -> None:
 def _validate(
     member: SamplerClient, sampler: "EnvRunner", config: SampleConfig, setup: Setup
 ) -> None:
-    from rl_engine.loops import _weights, evaluate
+    from rl_engine.loops import evaluate, policy_file
 
     podium, idle = BestWeights(member.store, config.keep_best), Backoff(0.05, 0.5)
     episodes, cap = config.episodes or setup.run.eval_episodes, setup.run.eval_max_steps
@@ -184,7 +184,7 @@ def _validate(
         when = {"step": weights.version, "env_steps": weights.env_steps}
         entry = (
             schema.ValidationScore(mean, weights.env_steps),
-            _weights.encode(_weights.of(policy), when),
+            policy_file.encode(policy_file.policy_tensors(policy), when),
         )
         kept = math.isfinite(mean) and member.outages.outlast(podium.enter, *entry)
         _say(f"{weights.env_steps:,} steps: {mean:,.2f}{', kept' if kept else ''}")

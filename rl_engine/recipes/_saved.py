@@ -66,7 +66,7 @@ def load_with_counts(
     file = _weights_file(run, best, evaluated=setup.run.eval_every > 0)
 
     from rl_engine.envs import ObservationPipeline, spaces
-    from rl_engine.loops import Policy, _weights
+    from rl_engine.loops import Policy, policy_file
 
     if setup.family in MULTI_AGENT:
         policy: Policy = _agents.blank_policy(setup, saved, module)
@@ -77,10 +77,10 @@ def load_with_counts(
         seen = ObservationPipeline(observations, setup.env).observation_space
         actor = setup.algorithm_class._blank_actor(seen, actions, setup.algorithm, module=module)
         policy = Policy(actor, observations, actions, setup.env, masked=tuple(saved["masked"]))
-    tensors, counts = _weights.read(file)
+    tensors, counts = policy_file.read(file)
     if player is not None:
         tensors |= _standings.weights_of(run, player)
-    _weights.put(policy, tensors)
+    policy_file.load_into(policy, tensors)
     policy.to(_launch.pick_device(device, "cpu"))
     return policy, counts
 

@@ -12,7 +12,7 @@ TABLE, PLAYERS = "league.json", "pool.safetensors"
 def files(algorithm: Any) -> dict[str, bytes]:
     from torch import contiguous_format
 
-    from rl_engine.loops import _weights
+    from rl_engine.loops import policy_file
 
     standings = algorithm._standings()
     tensors = {
@@ -21,17 +21,17 @@ def files(algorithm: Any) -> dict[str, bytes]:
         for key, x in player.state_dict().items()
     }
     return {
-        PLAYERS: _weights.encode(tensors, {"env_steps": standings["env_steps"]}),
+        PLAYERS: policy_file.encode(tensors, {"env_steps": standings["env_steps"]}),
         TABLE: json.dumps(standings, indent=1).encode(),
     }
 
 
 def weights_of(run: Path, player: str) -> dict[str, Any]:
     """A player's actor, under the keys that a policy's file has for its own."""
-    from rl_engine.loops import _weights
+    from rl_engine.loops import policy_file
 
     players: dict[str, dict[str, Any]] = {}
-    for name, x in _weights.read(run.expanduser() / PLAYERS)[0].items():
+    for name, x in policy_file.read(run.expanduser() / PLAYERS)[0].items():
         owner, _, key = name.partition("/")
         players.setdefault(owner, {})[key] = x
     if player not in players:

@@ -7,6 +7,7 @@ import rl_engine
 from rl_engine import envs
 from rl_engine.errors import UserError
 from rl_engine.loops import Policy
+from rl_engine.loops.policy import fork
 from tests.loops import tasks
 
 
@@ -53,7 +54,7 @@ def test_memory_holds_each_rows_own_episode(seed):
 def test_a_reset_or_another_batch_size_forgets_and_a_fork_does_not_disturb():
     policy = Policy(tasks.Echo(1, recurrent=True), line(1), line(1))
     policy.act([[1]])[0] = 50
-    assert policy._fork(0).act([[7]]) == 7
+    assert fork(policy, 0).act([[7]]) == 7
     assert policy.act([[2]]) == 3
     assert policy.act([[2], [5]]).tolist() == [[2], [5]]
     policy.reset()

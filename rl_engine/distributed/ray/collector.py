@@ -13,7 +13,7 @@ from rl_engine.distributed.ray.config import RayConfig
 from rl_engine.distributed.ray.connection import cluster
 from rl_engine.errors import UserError
 from rl_engine.loops import Policy, RunConfig
-from rl_engine.loops.evaluation import at_most
+from rl_engine.loops.evaluation import play_env_config
 from rl_engine.nested import Nested, named_leaves
 
 _STALENESS = 4
@@ -81,7 +81,7 @@ class RayCollector(RemoteCollector):
 
 def probe_config(config: envs.EnvConfig) -> envs.EnvConfig:
     """For the trainer's own env, which only shows the spaces and the masks."""
-    return at_most(config, 1, workers=0)
+    return play_env_config(config, 1, workers=0)
 
 
 def count_envs(probe: envs.Env, env_config: envs.EnvConfig, config: RayConfig) -> int:

@@ -18,7 +18,7 @@ from rl_engine.distributed.messages import PolicyWeights, Trajectory, decode, en
 from rl_engine.distributed.ray.config import RayConfig
 from rl_engine.distributed.ray.payload import WorkerPayload, unpack_spec
 from rl_engine.distributed.ray.workers import RayWorker, RestartingWorker, poll_workers
-from rl_engine.loops import Evaluation, RunConfig, _weights, evaluate
+from rl_engine.loops import Evaluation, RunConfig, evaluate, policy_file
 from rl_engine.runs.seeds import derive_seed
 
 _INLINE_BYTES = 100_000  # Ray copies a larger argument into its object store for each call.
@@ -46,7 +46,7 @@ class EnvWorker(RayWorker):
 
     def _evaluate(self, tensors: bytes, episodes: int, max_steps: int) -> Evaluation:
         policy = self._sampler.policy()
-        _weights.put(policy, decode(tensors)[0])
+        policy_file.load_into(policy, decode(tensors)[0])
         return evaluate(policy, self._sampler.task, episodes=episodes, max_steps=max_steps)
 
 

@@ -116,7 +116,7 @@ class RayRollout:
             return generate_turns(self.generate, prompts, sampling, seed, reply)
         paths = [Sample(prompt, "stop", 0) for prompt in prompts]
         count, room = sampling.completions, sampling.completions * sampling.max_new_tokens
-        shares = deal([len(path.ids) + room for path in paths], len(self._pool.workers))
+        shares = partition([len(path.ids) + room for path in paths], len(self._pool.workers))
         strings = sampling.stop_strings.strings if sampling.stop_strings else ()
         settings = vars(sampling) | {"stop_ids": sorted(sampling.stop_ids), "stop_strings": strings}
         requests = {

@@ -17,7 +17,7 @@ from rl_engine.distributed.store.protocol import Store, check_size
 from rl_engine.distributed.store.schema import SeenKeys, ValidationScore
 from rl_engine.envs import Env, spaces
 from rl_engine.errors import UserError
-from rl_engine.loops import _weights
+from rl_engine.loops import policy_file
 from rl_engine.loops.evaluation import evaluate
 from rl_engine.nested import named_leaves
 from rl_engine.runs import printable
@@ -240,7 +240,10 @@ def validate_weights(
         policy = runner.policy()
         mean = evaluate(policy, runner.task, episodes=episodes, max_steps=max_steps).mean
         when = {"step": weights.version, "env_steps": weights.env_steps}
-        entry = ValidationScore(mean, weights.env_steps), _weights.encode(_weights.of(policy), when)
+        entry = (
+            ValidationScore(mean, weights.env_steps),
+            policy_file.encode(policy_file.policy_tensors(policy), when),
+        )
         kept = math.isfinite(mean) and client.outages.outlast(best.enter, *entry)
         client.say(f"{weights.env_steps:,} steps: {mean:,.2f}{', kept' if kept else ''}")
 

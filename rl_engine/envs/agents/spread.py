@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from gymnasium.utils.seeding import np_random
 
+from rl_engine.backends import selection
 from rl_engine.envs.agents.teams import AgentSpaces
-from rl_engine.envs.config import AgentEnvConfig
+from rl_engine.envs.config import AgentEnvConfig, keyword_arguments
 from rl_engine.envs.source import Source
 from rl_engine.errors import UserError
 from rl_engine.nested import Nested
@@ -28,7 +29,7 @@ def stands_in(source: Source, config: AgentEnvConfig, spaces: AgentSpaces) -> bo
     return (
         config.native_env
         and source.location == _LOCATION
-        and config._kwargs.keys() <= _KEYWORDS
+        and keyword_arguments(config).keys() <= _KEYWORDS
         and len(spaces.teams) == 1
         and selection.forced() != "torch"
     )

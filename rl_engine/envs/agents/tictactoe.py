@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from rl_engine.backends import selection
 from rl_engine.envs.agents.teams import AgentSpaces
-from rl_engine.envs.config import AgentEnvConfig
+from rl_engine.envs.config import AgentEnvConfig, keyword_arguments
 from rl_engine.envs.source import Source
 from rl_engine.errors import UserError
 from rl_engine.nested import Nested
@@ -20,7 +21,7 @@ def stands_in(source: Source, config: AgentEnvConfig, spaces: AgentSpaces) -> bo
     return (
         config.native_env
         and source.location == _LOCATION
-        and not config._kwargs
+        and not keyword_arguments(config)
         and config.action_masks
         and config.max_episode_steps is None
         and spaces.state_space is None

@@ -12,8 +12,8 @@ from rl_engine.algorithms._targets import taught_outputs
 from rl_engine.datasets.loading import FingerprintCheck
 from rl_engine.datasets.transforms import SequencePreprocessor
 from rl_engine.errors import UserError
-from rl_engine.loops import _weights
-from rl_engine.loops.evaluation import _check_spaces
+from rl_engine.loops import policy_file
+from rl_engine.loops.evaluation import check_spaces
 from rl_engine.nested import Nested, apply
 from rl_engine.nn.squashed import SquashedGaussian
 from rl_engine.recipes import _saved
@@ -30,7 +30,7 @@ class Teacher:
         name = _saved.description(run)["algorithm"]
         policy = _saved.load(run, best=config.teacher_best, device=str(student.device))
         try:
-            _check_spaces(policy, task)
+            check_spaces(policy, task)
             check_order("action", policy.action_space, task.action_space)
         except UserError as error:
             raise UserError(f"the teacher in {run} does not fit: {error}") from None
@@ -49,7 +49,7 @@ class Teacher:
         self.require_masks = policy._require_masks
         self._viewer, self._device = SequencePreprocessor(policy.pipeline), policy.device
         self._state: Tensor | None = None
-        self.identity = FingerprintCheck(f"the teacher in {run}", _weights.fingerprint(policy))
+        self.identity = FingerprintCheck(f"the teacher in {run}", policy_file.fingerprint(policy))
 
     @torch.no_grad()
     def __call__(self, observations: Nested, starts: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from rl_engine.envs.transforms import Transform
 from rl_engine.errors import UserError
 from rl_engine.loops import duel, on_policy
 from rl_engine.loops._driver import Job
-from rl_engine.loops.evaluation import at_most
+from rl_engine.loops.evaluation import play_env_config
 from rl_engine.nested import Nested, named_leaves
 from rl_engine.recipes import _agents, _standings
 from rl_engine.recipes._jobs.agents import make_algorithm, make_policy
@@ -44,7 +44,7 @@ def make_job(given: Materials, stack: ExitStack) -> Job:
 
     score: Any = None
     if run.eval_every:
-        own = envs.make(given.source, at_most(given.setup.env, run.eval_episodes))
+        own = envs.make(given.source, play_env_config(given.setup.env, run.eval_episodes))
         limits: Any = {"episodes": run.eval_episodes, "max_steps": run.eval_max_steps}
         rules = {"side": config.side, "draw_margin": config.draw_margin}
         score = partial(duel, env=stack.enter_context(closing(own)), **limits, **rules)

@@ -1,4 +1,4 @@
-"""A policy's weights and normaliser as one safetensors file, which needs no checkpoint."""
+"""Stores a policy's weights and normaliser in one safetensors file, which needs no checkpoint."""
 
 import hashlib
 import json
@@ -16,25 +16,25 @@ from rl_engine.loops.policy import Policy
 LATEST, BEST = "policy.safetensors", "best.safetensors"
 
 
-def of(policy: Policy) -> dict[str, Tensor]:
-    """A copy, on the host."""
+def policy_tensors(policy: Policy) -> dict[str, Tensor]:
+    """Return a copy, on the CPU, of the policy's weights and normaliser."""
     state = _modules(policy).state_dict()
     return {name: x.cpu().clone(memory_format=contiguous_format) for name, x in state.items()}
 
 
 def encode(tensors: dict[str, Tensor], when: Mapping[str, int]) -> bytes:
-    """`when` holds the step counts at which the weights were taken."""
-    # One key, since safetensors writes several in no fixed order.
-    return save(tensors, {"when": json.dumps({**when, "crc32": _checksum(tensors)})})
+    """Return the file's bytes. `when` holds the step counts at which the weights were taken."""
+    # The metadata has one key, since safetensors writes several in no fixed order.
+    return save(tensors, {"when": json.dumps(dict(when, crc32=_checksum(tensors)))})
 
 
 def fingerprint(policy: Policy) -> str:
-    """A hash of the policy's weights and normaliser."""
-    return hashlib.sha256(save(of(policy), {"when": "{}"})).hexdigest()
+    """Return a hash of the policy's weights and normaliser."""
+    return hashlib.sha256(save(policy_tensors(policy), {"when": "{}"})).hexdigest()
 
 
 def read(file: Path) -> tuple[dict[str, Tensor], dict[str, int]]:
-    """The tensors and the `when` that `encode` was given."""
+    """Return the tensors and the `when` that `encode` was given."""
     try:
         with safe_open(file, "pt") as content:
             names = content.keys()
@@ -49,7 +49,8 @@ def read(file: Path) -> tuple[dict[str, Tensor], dict[str, int]]:
         ) from None
 
 
-def put(policy: Policy, tensors: Mapping[str, Tensor]) -> None:
+def load_into(policy: Policy, tensors: Mapping[str, Tensor]) -> None:
+    """Load the result of `policy_tensors` into `policy`."""
     try:
         _modules(policy).load_state_dict(tensors)
     except RuntimeError as error:
