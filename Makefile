@@ -91,6 +91,7 @@ lint: $(VENV)/.dev-extra
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 	$(BIN)/lint-imports
+	$(BIN)/python scripts/check_import_circles.py rl_engine
 
 format: $(VENV)/.dev-extra
 	$(BIN)/ruff check --fix-only --quiet .
