@@ -21,6 +21,10 @@ if torch.cuda.is_available():
     TARGETS += [Target(backend, "cuda") for backend in ("torch", "native", "triton")]
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: left out of `make test`, and run by `make test-slow`")
+
+
 @pytest.fixture(params=TARGETS, ids="-".join)
 def target(request):
     """Runs the test once on each back end and device, with that back end forced."""
