@@ -34,8 +34,13 @@ THROUGHPUT = {
 }
 # RL Baselines3 Zoo's tuned settings for this env.
 ZOO: dict[str, Any] = {
-    **{"n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8},
-    **{"learning_rate": lambda left: 1e-3 * left, "clip_range": lambda left: 0.2 * left},
+    "n_steps": 32,
+    "batch_size": 256,
+    "n_epochs": 20,
+    "gamma": 0.98,
+    "gae_lambda": 0.8,
+    "learning_rate": lambda left: 1e-3 * left,
+    "clip_range": lambda left: 0.2 * left,
 }
 
 

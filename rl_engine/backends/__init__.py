@@ -1,4 +1,4 @@
-"""Which kernel runs a call, and why."""
+"""Selects the back end that runs each call of an op, and explains the choice."""
 
 from rl_engine.backends.selection import BackendError, Choice, explain, record, use
 

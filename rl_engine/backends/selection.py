@@ -1,4 +1,4 @@
-"""The one selector behind every op, `use` and `explain`."""
+"""Selects the back end for a call. Every op, `use` and `explain` go through this module."""
 
 import os
 import threading
@@ -31,7 +31,7 @@ class Choice:
 
 
 class _Explained(Exception):
-    """Leaves an op once it has chosen, so that `explain` runs its checks but no kernel."""
+    """Raised once an op has selected its back end, so that `explain` runs no kernel."""
 
     def __init__(self, choice: Choice) -> None:
         self.choice = choice
@@ -62,7 +62,7 @@ def use(backend: str) -> Iterator[None]:
 
 @contextmanager
 def unchecked() -> Iterator[None]:
-    """Neither runs nor heeds the self-check in this thread, for code that examines a kernel."""
+    """Turns the self-check off in this thread, for code that tests a kernel itself."""
     previous, _state.checking = _state.checking, False
     try:
         yield
@@ -150,8 +150,8 @@ def _choose(
     if wanted in order:
         backend = wanted
         if reason := refusal(backend):
-            mend = f". {extension.remedy()}" if reason == extension.failure else ""
-            raise BackendError(f"back end {backend!r} cannot run {op}: {reason}{mend}")
+            remedy = f". {extension.remedy()}" if reason == extension.failure else ""
+            raise BackendError(f"back end {backend!r} cannot run {op}: {reason}{remedy}")
     else:
         if wanted is not None and wanted not in NAMES:
             raise ValueError(forced_obstacle())

@@ -14,10 +14,10 @@ Kernel = tuple[str, str, torch.device, torch.dtype]
 """The op, the back end, and the tensors' device and dtype."""
 
 trials: dict[str, Callable[[str, str, torch.device, torch.dtype], dict[str, Tensor]]] = {}
-"""By op, what runs a kernel on a small input and returns its results. The ops fill this in."""
+"""By op, a function that runs a kernel on a small input. `ops/trials.py` fills this in."""
 
 faults: dict[Kernel, str] = {}
-"""What this process knows: each kernel's fault, or "" for none."""
+"""The kernels that this process has checked: each kernel's fault, or "" for none."""
 
 _ATTEMPTS = 3
 _inconclusive: Counter[Kernel] = Counter()
@@ -29,7 +29,10 @@ class _Inconclusive(Exception):
 
 
 def fault(kernel: Kernel, tracing: bool) -> str:
-    """Why a kernel must not be used, or "". Where no check may run, it is trusted for this call."""
+    """Why a kernel must not be used, or "" if it may be. The first call checks the kernel.
+
+    Where no check may run, as in a trace, the kernel is trusted for this call.
+    """
     if (found := faults.get(kernel)) is not None:
         return found
     op, backend, device, dtype = kernel
@@ -112,6 +115,7 @@ def _transient(error: Exception) -> bool:
 
 
 def summary(error: BaseException) -> str:
-    """An exception on one short line. Compilers put the cause last, and CUDA puts it first."""
+    """An exception as one short line. It keeps both ends: compilers put the cause last, CUDA
+    first."""
     text = " ".join(f"{type(error).__name__}: {error}".split())
     return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"

@@ -22,7 +22,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def constant_when_traced(fn: F) -> F:
-    """A trace runs `fn` once and guards on its arguments.
+    """Makes torch.compile run `fn` once while it traces, and guard on the arguments.
 
     This is `torch.compiler.assume_constant_result`, without its slow import of the compiler.
     """
@@ -66,7 +66,7 @@ def _triton(device: torch.device, forced: bool) -> str | None:
 
 @functools.cache
 def triton_launcher_failure() -> str | None:
-    """Triton needs no GPU toolkit, but compiles a small launcher of its own in C."""
+    """Why Triton cannot compile its small C launcher here, or None if it can."""
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     if compiler and Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists():
         return None

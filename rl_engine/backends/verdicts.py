@@ -1,4 +1,4 @@
-"""The self-check's verdicts on disk: one JSON file for each kind of GPU and build."""
+"""Caches the self-check's results on disk, in one JSON file for each kind of GPU and build."""
 
 import contextlib
 import functools
@@ -32,7 +32,7 @@ def read(device: torch.device) -> dict[str, str]:
 
 
 def write(device: torch.device, kernel: str, fault: str) -> None:
-    """Processes may race here and lose an entry, which only costs another check."""
+    """Records one result. Processes may race and lose an entry, which only costs another check."""
     with contextlib.suppress(OSError):
         file = path(device)
         aside = file.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
@@ -47,7 +47,7 @@ def forget(device: torch.device) -> None:
 
 
 def version(*distributions: str) -> str | None:
-    """Of the first that is installed."""
+    """The version of the first of `distributions` that is installed."""
     for name in distributions:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             return importlib.metadata.version(name)

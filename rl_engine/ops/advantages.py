@@ -47,7 +47,7 @@ def group_advantages(
 
 
 def _centre(rewards: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row less its mean, and the row's sample std, both passing over NaN."""
+    """Subtracts each row's mean, and also returns the row's sample std. Both ignore NaN."""
     centred = rewards - rewards.nanmean(1, keepdim=True)
     count = (~rewards.isnan()).sum(1, keepdim=True)
     return centred, (centred.square().nansum(1, keepdim=True) / (count - 1).clamp(min=1)).sqrt()

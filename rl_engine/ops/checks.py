@@ -62,7 +62,7 @@ def flags(
     device: torch.device,
     mask: Tensor | None = None,
 ) -> Tensor | None:
-    """`x` as bool. Its values must be 0 or 1 wherever `mask` lets them be read."""
+    """Checks `x` and returns it as bool. Its values must be 0 or 1 where `mask` is true."""
     if x is None:
         return None
     tensor(name, x, shape, device)
@@ -79,7 +79,7 @@ def flags(
 def tokens(
     x: Tensor, shape: Sequence[int], device: torch.device, vocab: int, mask: Tensor | None
 ) -> Tensor:
-    """Token ids as contiguous int64."""
+    """Checks token ids and returns them as contiguous int64."""
     tensor("tokens", x, shape, device)
     if x.dtype not in INTEGERS:
         raise TypeError(f"tokens must have an integer dtype; got {x.dtype}")
@@ -104,7 +104,7 @@ def host_integers(name: str, x: Tensor) -> Tensor:
 
 
 def offsets(x: Tensor, total: int) -> Tensor:
-    """Row boundaries as contiguous int64: they rise from 0 to `total`."""
+    """Checks that row boundaries rise from 0 to `total`, and returns them as contiguous int64."""
     x = host_integers("offsets", x)
     if x.shape[0] == 0:
         raise ValueError("offsets must start with 0; got an empty tensor")
@@ -134,7 +134,7 @@ def number(
     above: bool = False,
     finite: bool = True,
 ) -> float:
-    """`x` as a float in [low, high], or in (low, high] with `above`."""
+    """Checks that `x` lies in [low, high], or in (low, high] with `above`. Returns a float."""
     if isinstance(x, bool) or not isinstance(x, (float, int, Real)):
         raise TypeError(f"{name} must be a number; got {type(x).__name__}")
     if not (low < x if above else low <= x) or not x <= high or (finite and abs(x) == math.inf):

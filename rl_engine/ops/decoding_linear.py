@@ -1,4 +1,4 @@
-"""A linear layer on the few rows of a decoding step, where a BLAS runs at half speed or less."""
+"""A linear layer for the few rows of a decoding step, where a BLAS runs at half speed or less."""
 
 from collections.abc import Callable
 

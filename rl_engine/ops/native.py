@@ -1,4 +1,4 @@
-"""The way from Python into the extension's kernels."""
+"""Calls the compiled extension's kernels from Python."""
 
 from collections.abc import Callable
 from operator import is_

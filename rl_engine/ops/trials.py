@@ -22,7 +22,7 @@ Inputs = dict[str, Any]
 
 
 class _SeededTensors:
-    """The same numbers every time, from a generator of its own."""
+    """Makes the same random tensors every time, from a generator of its own."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype

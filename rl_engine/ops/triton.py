@@ -1,4 +1,4 @@
-"""What the Triton kernels of every op share: the launch, and arithmetic that Triton lacks."""
+"""The launch function and the arithmetic that all of the Triton kernels share."""
 
 import functools
 import math
@@ -43,13 +43,13 @@ def ceil_div(a: int, b: int) -> int:
 
 @triton.jit
 def clamp(x, low, high):
-    """Unlike `tl.clamp`, this keeps a NaN on every target."""
+    """Clamps `x`. Unlike `tl.clamp`, it keeps a NaN on every target."""
     return tl.where(x < low, low, tl.where(x > high, high, x))
 
 
 @triton.jit
 def tanh(x):
-    """Keeps its relative accuracy near 0, which a large soft cap magnifies."""
+    """tanh with full relative accuracy near 0, where a large soft cap magnifies errors."""
     u = x * x
     # A least-squares fit of tanh(x) / x - 1 over [0, 0.625], good to 1e-8.
     fit = (-0.00570354857 * u + 0.020637437) * u - 0.0537390321

@@ -73,7 +73,7 @@ def _controls(u: Tensor, layout: ActionLayout) -> Tensor:
 
 @torch.no_grad()
 def judge(case: Case, op: Callable[..., Any], inputs: Inputs) -> dict[str, float]:
-    """Holds each row to its own random numbers: first all the uniform ones, then the normal."""
+    """Checks each row against its own random numbers: all the uniform ones, then the normal."""
     policy, dtype = in_fp64(inputs), result_dtype(case)
     generator, deterministic = policy.pop("generator"), policy.pop("deterministic", False)
     outputs, layout, precision = policy["outputs"], policy["layout"], PRECISION[dtype]
@@ -119,7 +119,7 @@ def build_scored(
     allowed_dtype: torch.dtype = torch.bool,
     banned: bool = False,
 ) -> Inputs:
-    """A policy, and actions that it could have drawn.
+    """Builds a policy, and actions that it could have drawn.
 
     `own_std` puts log stds among the outputs, some beyond the clamp. `allowed` is about the share
     of categories that are; the others' logits are NaN, or with `banned` -inf and not flagged.
@@ -158,7 +158,7 @@ def build_sampled(make: Maker, *, deterministic: bool = False, **options: Any) -
 
 
 def add_policies(table: Table, **options: Any) -> None:
-    """The cases that every op over these distributions has."""
+    """Adds the cases that every op over these distributions has."""
 
     def add(name: str, dtypes: tuple[torch.dtype, ...] = DTYPES[::3], **more: Any) -> None:
         table.add(name, dtypes, **options, **more)

@@ -94,7 +94,7 @@ def build_values(
     mask_dtype: torch.dtype = torch.bool,
     **options: Any,
 ) -> Inputs:
-    """`kept` is the share that a mask shows. What it hides is NaN."""
+    """Builds the inputs of `value_loss`. A mask keeps the share `kept`; the rest is NaN."""
     keep = None if kept is None else make.flags(shape, kept)
     values = make.normal(shape, 2.0)
     return {
@@ -116,7 +116,10 @@ def build(
     frozen: Sequence[str] = (),
     **options: Any,
 ) -> Inputs:
-    """`drift` is the std of the log-ratios, and `advantage` the mean and std of the advantages."""
+    """Builds the inputs of `actor_critic_loss`.
+
+    `drift` is the std of the log-ratios, and `advantage` the mean and std of the advantages.
+    """
     names = ("actions", "own_std", "spread", "allowed", "allowed_dtype", "banned")
     policy = actions.build_scored(make, rows, **{x: options.pop(x) for x in names if x in options})
     inputs = policy | build_values(make, (rows,), **options)

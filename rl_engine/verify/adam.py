@@ -24,7 +24,7 @@ def oracle(
     weight_decay: float = 0.0,
     max_norm: float | None = None,
 ) -> float:
-    """Steps in place, and returns the norm."""
+    """Takes the step in place, and returns the gradients' norm."""
     norm = math.sqrt(sum(float((g * g).sum()) for g in gradients))
     if not math.isfinite(norm):
         return norm
@@ -40,7 +40,10 @@ def oracle(
 
 
 def judge(case: Case, op: Callable[..., Any], inputs: Inputs) -> dict[str, float]:
-    """A skipped step must change no bit. 16-bit gradients are rounded again once clipped."""
+    """Compares a step with the oracle's.
+
+    A skipped step must change no bit. 16-bit gradients are rounded again once clipped.
+    """
     exact = in_fp64(inputs)
     want, got = oracle(**exact), op(**inputs)
     if (got.shape, got.dtype) != ((), result_dtype(case)):
@@ -68,7 +71,8 @@ def build(
     lr: float = 0.35,
     **options: Any,
 ) -> Inputs:
-    """Parameter `i` has taken `steps * (i + 1)` steps. `poison` ends the last gradient.
+    """Builds the inputs. Parameter `i` has taken `steps * (i + 1)` steps, and `poison` becomes the
+    last element of the last gradient.
 
     With `shared`, parameters of one shape have one gradient, as autograd gives for their sum.
     """

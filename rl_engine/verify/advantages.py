@@ -40,7 +40,8 @@ def build(
     degenerate: bool = False,
     **options: Any,
 ) -> Inputs:
-    """`degenerate` makes the first groups all equal, equal but for a NaN, lone and unscored."""
+    """Builds the inputs. With `degenerate`, the first groups are all equal, equal but for a NaN, of
+    one score, and of none."""
     rewards = make.normal(shape) + make.normal((shape[0], 1), 2.0)
     keep = make.flags(shape, scored)
     if degenerate:

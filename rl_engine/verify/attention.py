@@ -67,7 +67,8 @@ def build(
     index_dtype: torch.dtype = torch.int64,
     **options: Any,
 ) -> Inputs:
-    """Segments of `lengths`; `heads` are those of q and of k. `tied` names one tensor's places.
+    """Builds segments of `lengths`. `heads` are those of q and of k, and `tied` names the arguments
+    that are one tensor.
 
     `drift` adds to the scores, from its first value at the first key to its second at the last.
     """

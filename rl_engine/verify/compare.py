@@ -90,8 +90,10 @@ def gradients(
 
 @dataclass(frozen=True)
 class Against:
-    """The judge of a deterministic op. The oracle takes the op's arguments, in fp64, and returns
-    what `named_outputs` should find."""
+    """Judges a deterministic op by comparing it with an oracle.
+
+    The oracle takes the op's arguments in fp64, and returns what `named_outputs` should find.
+    """
 
     oracle: Callable[..., dict[str, Tensor]]
     multiplies: str | None = None

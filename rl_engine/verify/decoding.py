@@ -71,7 +71,7 @@ def build(
     trainable: bool = False,
     **options: Any,
 ) -> Inputs:
-    """A cache with NaN in every slot that no row sees. `drift` is as for `attention`."""
+    """Builds a cache with NaN in every slot that no row sees. `drift` is as for `attention`."""
     table = torch.tensor(spans, dtype=torch.int64) if spans else torch.zeros(0, 2, 2).long()
     slots = int(table.max()) if slots is None else slots
     q, k = make.normal((len(spans), heads[0], dim), std), make.normal((slots, heads[1], dim), std)

@@ -16,7 +16,7 @@ LAYOUTS = ("sliced", "transposed", "column_strided", "misaligned")
 
 
 class Maker:
-    """Draws on the host, so that one seed gives the same numbers for every device."""
+    """Makes random inputs on the host, so that a seed gives the same numbers on every device."""
 
     def __init__(
         self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32, seed: int = 0
@@ -64,7 +64,7 @@ class Maker:
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """An argument with its tensors changed, those in lists and named tuples too."""
+    """Applies a function to an argument's tensors, also inside lists and named tuples."""
     if isinstance(value, list):
         return [map_tensors(x, change) for x in value]
     if hasattr(value, "_make"):
@@ -86,7 +86,7 @@ def tensors(inputs: Inputs) -> dict[str, Tensor]:
 
 
 def lay_out(tensor: Tensor, layout: str) -> Tensor:
-    """A copy with other strides. Its gaps hold NaN or a bad value, so reading one shows."""
+    """Copies a tensor with other strides. The gaps hold bad values, so that reading one shows."""
     if tensor.ndim == 0 or layout == "contiguous":
         return tensor
     shape = tensor.shape

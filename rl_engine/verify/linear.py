@@ -52,7 +52,7 @@ def build_head(
     mask_dtype: torch.dtype = torch.bool,
     **options: Any,
 ) -> Inputs:
-    """`shape` tokens under a `[vocab, width]` head. `banned` puts -inf in the bias."""
+    """Builds `shape` tokens and a `[vocab, width]` head. `banned` puts -inf in the bias."""
     tokens = make.integers(shape, vocab)
     tokens.view(-1)[-1:] = vocab - 1
     keep = None if kept is None else make.flags(shape, kept)
@@ -73,7 +73,8 @@ def build_head(
 def build_loss(
     make: Maker, shape: Sequence[int] = (5, 7), *, loss: Inputs | None = None, **head: Any
 ) -> Inputs:
-    """The arguments of `build_head`, and in `loss` those of `losses.build_around`."""
+    """Builds a loss's inputs. It takes the options of `build_head`, and in `loss` those of
+    `losses.build_around`."""
     inputs = build_head(make, shape, **head)
     exact = in_fp64(inputs)
     keep = None if exact["mask"] is None else exact["mask"].bool()
@@ -106,7 +107,7 @@ LINEAR_POLICY_LOSS = Table(
 
 
 def add(name: str, dtypes: Sequence[torch.dtype] = DTYPES, **head: Any) -> None:
-    """A case of the head, for both ops."""
+    """Adds a case of the head to both ops."""
     loss = {"reference": True, "kl_coef": 0.1, "entropy_coef": 0.05}
     LINEAR_LOGPROB_ENTROPY.add(name, dtypes, **head)
     LINEAR_POLICY_LOSS.add(name, dtypes, loss=loss, **head)

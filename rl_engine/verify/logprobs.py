@@ -51,7 +51,7 @@ def build(
     token_dtype: torch.dtype = torch.int64,
     **options: Any,
 ) -> Inputs:
-    """Logits of `shape` that rise by `ramp` along a row, and a mask that keeps the share `kept`.
+    """Builds logits of `shape` that rise by `ramp` along a row. A mask keeps the share `kept`.
 
     `banned` is "inf" or "min": the value of half of the logits and of the first `banned_prefix`.
     """

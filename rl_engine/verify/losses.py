@@ -39,7 +39,7 @@ def oracle(
     reduction: str = "token_mean",
     normalizer: float | Tensor | None = None,
 ) -> dict[str, Tensor]:
-    """One row at a time, over its unmasked tokens alone."""
+    """Computes the loss one row at a time, over the unmasked tokens alone."""
     old_logprobs = logprobs if old_logprobs is None else old_logprobs
     total = logprobs.flatten()[:0].sum()
     sums = {name: logprobs.new_zeros(()) for name in ("clip_fraction", "approx_kl", "kl")}
@@ -121,7 +121,7 @@ def build_around(
     tensor_normalizer: float | None = None,
     **options: Any,
 ) -> Inputs:
-    """The loss's other arguments, near `logprobs`. `stretch` multiplies every log-ratio."""
+    """Builds the loss's other arguments near `logprobs`. `stretch` scales every log-ratio."""
     shape = logprobs.shape
     rows = shape[0] if lengths is None else len(lengths)
     # Each side of every clip, but never so near to one that rounding decides it.
@@ -164,7 +164,7 @@ def build(
     all_require_grad: bool = False,
     **options: Any,
 ) -> Inputs:
-    """`[B, T]` inputs, or packed ones if the options of `build_around` hold `lengths`."""
+    """Builds `[B, T]` inputs, or packed ones if the options of `build_around` hold `lengths`."""
     if "lengths" in options:
         shape = (sum(options["lengths"]),)
     keep = None if kept is None else make.flags(shape, kept)

@@ -47,7 +47,7 @@ def build(
     frozen: Sequence[str] = (),
     **options: Any,
 ) -> Inputs:
-    """`shape` is that of the batch. `frozen` names the arguments that take no gradient."""
+    """Builds a batch of `shape` and a network. `frozen` names the arguments with no gradient."""
 
     def leaf(name: str, size: Sequence[int], std: float) -> Tensor:
         return make.floats(make.normal(size, std)).requires_grad_(name not in frozen)

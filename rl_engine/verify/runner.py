@@ -34,7 +34,7 @@ class CaseResult:
 
 
 def check(case: Case, backend: str, device: torch.device | str = "cpu") -> CaseResult:
-    """Forces `backend` and holds the op to its oracle. What the op raises is not caught.
+    """Runs a case on `backend` and compares it with the oracle. What the op raises is not caught.
 
     The caller's grad mode, autocast and random state neither matter nor change.
     """

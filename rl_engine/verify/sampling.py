@@ -93,7 +93,8 @@ def build(
     banned_share: float = 0.5,
     **options: Any,
 ) -> Inputs:
-    """`ties` rounds the logits to whole numbers; `banned` sets a share to "inf" or "min"."""
+    """Builds logits. `ties` rounds them to integers, and `banned` sets a share to "inf" or
+    "min"."""
     logits = make.normal(shape, std).add_(shift)
     logits = (logits.round() if ties else logits).to(make.dtype)
     if banned:

@@ -83,8 +83,11 @@ def build(
     requires_grad: bool = False,
     **options: Any,
 ) -> Inputs:
-    """`terminations`, `truncations` and `kept` are shares of the steps; `bootstrap` passes
-    `next_values`, and `gamma_shape` a tensor of discounts."""
+    """Builds the inputs of a scan.
+
+    `terminations`, `truncations` and `kept` are shares of the steps. `bootstrap` passes
+    `next_values`, and `gamma_shape` a tensor of discounts.
+    """
     keep = None if kept is None else make.flags(shape, kept)
     terminated = make.flags(shape, terminations)
     inputs: Inputs = {
@@ -124,7 +127,7 @@ def add(
     per_step_gamma: bool = False,
     **options: Any,
 ) -> None:
-    """A case for both ops, as `[B, T]` and as `[T, B]`."""
+    """Adds a case to both ops, as `[B, T]` and as `[T, B]`."""
     for table in (GAE, VTRACE):
         for order, shape, dim in (("bt", (lanes, steps), 1), ("tb", (steps, lanes), 0)):
             gamma: Inputs = {"gamma_shape": shape} if per_step_gamma else {}

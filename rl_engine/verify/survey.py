@@ -1,4 +1,4 @@
-"""Runs the case tables for several back ends on one device, and keeps the score."""
+"""Runs the case tables for several back ends on one device, and totals the results."""
 
 import math
 import random
@@ -17,7 +17,8 @@ from rl_engine.backends.self_check import summary
 from rl_engine.verify import catalog, timing, workers
 from rl_engine.verify.runner import check
 
-_LOSSES = 3  # A back end that has killed this many processes gets no more of that op's cases.
+# A back end that has crashed or hung this many processes gets no more of that op's cases.
+_MOST_CRASHES = 3
 
 
 class Task(NamedTuple):
@@ -38,7 +39,7 @@ class Outcome(NamedTuple):
 
 @dataclass
 class Score:
-    """Of one op on one back end."""
+    """The totals of one op on one back end."""
 
     planned: int = 0
     ran: int = 0
@@ -46,7 +47,7 @@ class Score:
     failed: int = 0
     worst: float = 0.0
     seconds: float | None = None
-    losses: int = 0
+    crashes: int = 0
 
     @property
     def left(self) -> int:
@@ -54,7 +55,10 @@ class Score:
 
 
 def backends_of(op: str, device_type: str) -> list[str]:
-    """All that have the op there: every kernel turns fp64 down, so `explain` names them."""
+    """The back ends that have `op` on this kind of device.
+
+    Every kernel refuses fp64, so `explain` names them all.
+    """
     if device_type not in catalog.TABLES[op].kernels_on:
         return ["torch"]
     case = next(case for case in catalog.cases(op) if case.dtype == torch.float64)
@@ -111,18 +115,18 @@ class Survey:
         """Fills in `scores`, and yields each failure as it is found."""
         start, share = time.monotonic(), 0.8 if jobs > 1 else 1.0
         yield from self._run([*self._timings, *self._cases], jobs, start + share * time_limit)
-        if jobs > 1:  # Those timings compiled the kernels, but shared the machine.
+        if jobs > 1:  # Time again, alone: the first timings shared the machine with other workers.
             again = [t for t in self._timings if self.scores[t[:2]].seconds is not None]
             for score in self.scores.values():
                 score.seconds = None
             yield from self._run(again, 1, start + time_limit)
 
     def _run(self, tasks: list[Task], jobs: int, deadline: float) -> Iterator[str]:
-        wanted = (task for task in tasks if self.scores[task[:2]].losses < _LOSSES)
+        wanted = (task for task in tasks if self.scores[task[:2]].crashes < _MOST_CRASHES)
         for task, outcome in workers.run(self._perform, wanted, jobs, deadline):
             score = self.scores[task[:2]]
             if isinstance(outcome, workers.Lost):
-                score.losses += 1
+                score.crashes += 1
                 outcome = Outcome(math.inf, failure=outcome.cause)
             if task.case is None:
                 score.seconds = None if outcome.refusal or outcome.failure else outcome.value

@@ -18,8 +18,11 @@ Judge = Callable[["Case", Callable[..., Any], Inputs], dict[str, float]]
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
-    """One call. Tags: "quick" marks the smallest representative cases of each op, and "heavy"
-    those that are too slow under an emulator."""
+    """One call of an op.
+
+    The tag "quick" marks the smallest representative cases of each op, and "heavy" those that are
+    too slow under an emulator.
+    """
 
     name: str
     op: str

@@ -18,7 +18,7 @@ Answer = TypeVar("Answer")
 
 @dataclass(frozen=True)
 class Lost:
-    """The task took its process with it."""
+    """The answer for a task whose process crashed or hung."""
 
     cause: str
 
@@ -52,7 +52,7 @@ class _Worker:
             self.pipe.send(task)
 
     def answer(self, patience: float) -> Any:
-        """None while it is still at work."""
+        """The task's answer, or None while the worker is still busy."""
         try:
             if self.pipe.poll():
                 return self.pipe.recv()
@@ -75,7 +75,7 @@ def run(
     deadline: float = math.inf,
     patience: float = 300.0,
 ) -> Iterator[tuple[Task, Answer | Lost]]:
-    """Each task with its answer, as they finish, until `time.monotonic()` reaches `deadline`.
+    """Yields each task with its answer as it finishes, until `time.monotonic()` is `deadline`.
 
     `tasks` is read one at a time, so it may depend on the answers so far.
     """

@@ -35,7 +35,7 @@ def sample_actions(
     deterministic: bool = False,
     generator: torch.Generator | None = None,
 ) -> SampledActions:
-    """An action for each row of `outputs [N, width]`, with no gradient.
+    """Samples an action for each row of `outputs [N, width]`, with no gradient.
 
     `log_std` is `[reals]`. `allowed` has a column for each category and two for each bit (may be
     0, may be 1); a row that allows nothing of some part gets a NaN log-prob. `deterministic` takes
@@ -55,7 +55,8 @@ def prepared_sampler(
     deterministic: bool,
     generator: torch.Generator | None,
 ) -> Callable[[Tensor, Tensor | None], SampledActions]:
-    """`sample_actions` of checked tensors like `outputs`, and `allowed`; it is chosen only once.
+    """Prepares `sample_actions` for many calls on tensors like `outputs`, which the caller has
+    checked. The back end is selected once.
 
     It follows changes that are made to `log_std` in place, and may reuse its result's memory.
     """

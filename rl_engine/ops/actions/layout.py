@@ -66,7 +66,7 @@ def is_bounded(low: float, high: float) -> bool:
 
 
 def bounds(layout: ActionLayout, like: Tensor) -> Tensor | None:
-    """`[4, reals]`: the centre and half-width that [-1, 1] is mapped by, then low and high."""
+    """The bounds of real actions as `[4, reals]`: centre, half-width, low and high."""
     if layout.low is None or layout.high is None or not layout.reals:
         return None
     make = _bounds if torch.compiler.is_compiling() else _kept_bounds
@@ -100,7 +100,9 @@ def check_policy(
     check.floating("outputs", outputs)
     width = layout.width(state_dependent_std=log_std is None)
     if outputs.ndim != 2 or outputs.shape[1] != width:
-        hint = " (with no log_std, a mean and a log std for each real)" * (width > layout.width())
+        hint = ""
+        if width > layout.width():
+            hint = " (with no log_std, a mean and a log std for each real)"
         raise ValueError(f"outputs must have shape [N, {width}]{hint}; got {list(outputs.shape)}")
     if log_std is not None:
         check.floating("log_std", log_std, (layout.reals,), outputs.device)

@@ -49,7 +49,7 @@ def sample(
     uniform: Tensor | None,
     normal: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """With no random numbers, the likeliest action."""
+    """Samples an action for each row, or takes the likeliest if given no random numbers."""
     picks, part = [], 0
     for logs in _choices(outputs, layout, allowed):
         if uniform is None:

@@ -26,7 +26,7 @@ def loss(
 
 
 class PreparedLoss:
-    """The loss and its gradients, without autograd, for outputs and values that stay in place."""
+    """Computes the loss and its gradients without autograd, from buffers that are reused."""
 
     def __init__(
         self,
@@ -65,8 +65,19 @@ class _Loss(torch.autograd.Function):
             None if values is None else values.new_empty(values.shape),
         )
         kernels.actor_critic_kernel.default._op(
-            *(outputs, log_std, allowed, layout.categories, layout.bits, layout.reals),
-            *(layout.squash, values, *targets, *c, total, stats, *gradients),
+            outputs,
+            log_std,
+            allowed,
+            layout.categories,
+            layout.bits,
+            layout.reals,
+            layout.squash,
+            values,
+            *targets,
+            *c,
+            total,
+            stats,
+            *gradients,
         )
         ctx.save_for_backward(outputs, log_std, values)
         return total

@@ -1,4 +1,4 @@
-"""What the actor-critic loss's back ends take, in the order of the kernel's arguments."""
+"""The arguments of the actor-critic loss's back ends, in the order that the kernel takes them."""
 
 import math
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class Targets(NamedTuple):
 
 
 class Coefficients(NamedTuple):
-    """An infinite clip is one that is off."""
+    """The loss's weights and clip ranges. An infinite range turns that clip off."""
 
     normalize_advantages: bool
     clip: float

@@ -63,7 +63,8 @@ def check_rates(
 def prepared_adam(
     parameters: Sequence[Tensor], states: Sequence[AdamState], *, buffered: bool = False
 ) -> Callable[[Sequence[Tensor], Rates], Tensor]:
-    """`adam_step` for gradients that are like their parameters; the rest is checked only once.
+    """Prepares `adam_step` for many calls, and checks its arguments once. Each gradient must be
+    like its parameter.
 
     `buffered` is for a chain of native kernels, whose gradients stay in contiguous buffers. The
     back end is then chosen once too, and a call may overwrite the last one's norm.

@@ -23,7 +23,7 @@ def step(
 def prepared(
     parameters: Sequence[Tensor], states: Sequence[AdamState]
 ) -> Callable[[Sequence[Tensor], Rates], Tensor]:
-    """`step` for contiguous gradients that stay in their buffers. Each call overwrites the norm."""
+    """Prepares `step` for contiguous gradients in reused buffers. Each call overwrites the norm."""
     kernel, norm = repeated("adam_kernel"), parameters[0].new_empty(())
     means, squares, steps = zip(*states, strict=True)
 

@@ -45,14 +45,15 @@ def total_norm(gradients: Sequence[Tensor]) -> Tensor:
 
 
 def clip(gradients: Sequence[Tensor], norm: Tensor, max_norm: float) -> None:
-    """Leaves the gradients alone if their norm is not finite, so that the cause can be found."""
+    """Clips the gradients in place. If their norm is not finite it leaves them as they are, so that
+    the cause can be found."""
     scale = (max_norm / norm).where((norm > max_norm) & norm.isfinite(), 1.0)
     for device in {g.device for g in gradients}:
         torch._foreach_mul_([g for g in gradients if g.device == device], scale.to(device))
 
 
 def _apart(parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> list[Tensor]:
-    """The gradients, copied where need be, so that each has memory of its own to be scaled in.
+    """The gradients, with copies of any that share memory, so that each is scaled only once.
 
     Autograd gives the terms of a sum one tensor, or views of one. And the fused kernel walks raw
     memory, so a gradient needs its parameter's layout.
@@ -87,7 +88,12 @@ def step(
         skip = (~norm.isfinite()).to(device, torch.float32)
         torch._foreach_add_(steps, [1 - skip] * len(steps))
         torch._fused_adamw_(
-            *(ps, gs, means, squares, [], steps),
+            ps,
+            gs,
+            means,
+            squares,
+            [],
+            steps,
             lr=rates.lr,
             beta1=rates.beta1,
             beta2=rates.beta2,

@@ -103,8 +103,17 @@ def linear_policy_loss(
     transform = make_transform(temperature, scale, softcap)
     targets = make_targets(tokens, mask, hidden, weight.shape[0])
     settings = make_objective(
-        *(objective, clip_low, clip_high, dual_clip, kl_coef, kl, kl_importance, entropy_coef),
-        *(correction, correction_bounds, reduction),
+        objective,
+        clip_low,
+        clip_high,
+        dual_clip,
+        kl_coef,
+        kl,
+        kl_importance,
+        entropy_coef,
+        correction,
+        correction_bounds,
+        reduction,
     )
     dtype = check.result_dtype(*head)
     mask = None if targets.mask is None else targets.mask.view(tokens.shape)

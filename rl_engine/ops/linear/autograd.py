@@ -1,4 +1,4 @@
-"""Ties the passes of the linear ops into autograd."""
+"""The autograd functions of the linear ops."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,7 +27,7 @@ def narrowed(gradients: Sequence[Tensor], head: Head, wanted: Wanted) -> list[Te
 
 
 def _scaled(backend: str, gradient: Tensor, upstream: Tensor, like: Tensor | None) -> Tensor:
-    """In place, or on the native back end straight into the dtype of `like`."""
+    """Multiplies `gradient` by `upstream`: in place, or natively into the dtype of `like`."""
     if backend != "native" or like is None or like.dtype == gradient.dtype:
         return gradient.mul_(upstream)
     out = torch.empty_like(gradient, dtype=like.dtype)

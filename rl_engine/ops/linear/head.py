@@ -42,7 +42,7 @@ class Chunk(NamedTuple):
 
 
 def empty_gradients(head: Head, wanted: Wanted) -> tuple[Tensor, Tensor, Tensor]:
-    """Gradients in fp32 or wider, whatever the inputs are; an unwanted one has no elements."""
+    """Allocates the head's gradients in fp32 or wider. An unwanted one has no elements."""
     dtype = check.result_dtype(*head)
     shapes = head.hidden.shape, head.weight.shape, head.weight.shape[:1]
     d_hidden, d_weight, d_bias = [
@@ -70,7 +70,8 @@ class Products:
         self.unit: Tensor | None = None  # what 1 stands for in fp16 gradients, and in `d_weight`
 
     def chunks(self, mask: Tensor | None, spare: int = 0) -> Iterator[Chunk]:
-        """The logits of each chunk in turn, all in one buffer, with at least `spare` -inf after."""
+        """Yields each chunk's logits in one reused buffer, with at least `spare` columns of
+        -inf."""
         hidden, vocab = self.head.hidden, self.vocab
         if hidden.is_cpu:
             size = max(_CPU_MIN_ROWS, _CPU_CHUNK_BYTES // (4 * vocab))
@@ -101,7 +102,10 @@ class Products:
         d_entropy: Tensor,
         gain: float,
     ) -> None:
-        """`row_backward(d_logprobs, d_entropy, out)` gives the gradient of the chunk's logits."""
+        """Adds the chunk's share to the head's gradients.
+
+        `row_backward(d_logprobs, d_entropy, out)` writes the gradient of the chunk's logits.
+        """
         if self.operand == torch.float16:
             unit = self._rescale(d_logprobs, d_entropy, gain)
             d_logprobs, d_entropy = d_logprobs / unit, d_entropy / unit
@@ -151,8 +155,11 @@ class Products:
 
 
 def _pitch(vocab: int, like: Tensor) -> int:
-    """Aligns the rows of logits. On the CPU it also keeps them from being a power of two apart,
-    where they would share cache sets and cost the products a fifth of their speed."""
+    """The stride between rows of logits, rounded up for alignment.
+
+    On the CPU it is never a power of two, at which the rows would share cache sets and cost the
+    products a fifth of their speed.
+    """
     if torch.compiler.is_compiling():
         return vocab
     pitch = (vocab + 31) // 32 * 32

@@ -41,7 +41,10 @@ def _reduce(
 def forward(
     backend: str, head: Head, targets: TokenTargets, transform: LogitTransform, spare: int
 ) -> tuple[Tensor, ...]:
-    """One product: the row stats of every token. The `spare` next ids are forbidden tokens."""
+    """Computes each token's row stats in one matrix product.
+
+    The `spare` ids after the vocabulary count as forbidden tokens.
+    """
     stats, products = _allocate_stats(head, targets), Products(head, Wanted(False, False, False))
     ids = products.vocab + spare
     for chunk in products.chunks(targets.mask, spare):
@@ -61,7 +64,7 @@ def backward(
     d_entropy: Tensor,
     spare: int,
 ) -> tuple[Tensor, ...]:
-    """Three products: the logits again, then the head's gradients."""
+    """Computes the logits again and then the head's gradients, in three matrix products."""
     if torch.compiler.is_compiling():
         # Were this product the same as the forward one, the compiler would keep all those logits.
         hidden = head.hidden.masked_fill(d_logprobs.isnan()[:, None], torch.nan)
@@ -90,7 +93,8 @@ def fused(
     batch: LossBatch,
     objective: LossOptions,
 ) -> tuple[Tensor, ...]:
-    """Three products: log-probs, entropies, and the head's gradients of the summed loss."""
+    """Computes log-probs, entropies and the head's gradients of the summed loss, in three matrix
+    products."""
     targets = TokenTargets(tokens, batch.mask)
     stats, products = _allocate_stats(head, targets), Products(head, wanted)
     if tokens.numel() == 0:

@@ -20,11 +20,14 @@ from rl_engine.ops.logprob.rows import LogitTransform, RowStats, TokenTargets, m
 def own_targets(
     tokens: Tensor, mask: Tensor | None, hidden: Tensor, rows: int, group: Any
 ) -> TokenTargets:
-    """Ids among this rank's `rows`. Another rank's becomes `rows`, and one that none has, -1."""
+    """Maps token ids to indices into this rank's `rows` of the vocabulary.
+
+    Another rank's token becomes `rows`, and an id outside the vocabulary becomes -1.
+    """
     if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
         raise TypeError(f"group must be a process group that has this rank; got {group!r}")
     sizes = _gathered(torch.full((1,), rows, device=hidden.device), group)
-    vocab = sizes.sum()  # which only on the CPU is read
+    vocab = sizes.sum()  # It is read only on the CPU, where that causes no wait.
     tokens, mask = make_targets(tokens, mask, hidden, int(vocab) if vocab.is_cpu else 2**62)
     own = tokens - sizes[: group.rank()].sum()
     own = own.where((own >= 0) & (own < rows), rows)
@@ -32,7 +35,7 @@ def own_targets(
 
 
 class Sharded(torch.autograd.Function):
-    """As `Recomputed`. The logits get a spare column of -inf, for other ranks' tokens to name."""
+    """`Recomputed` for a sharded head. Other ranks' tokens point at a spare column of -inf."""
 
     @staticmethod
     def forward(
@@ -72,7 +75,7 @@ class Sharded(torch.autograd.Function):
 
 
 def _combined(parts: RowStats, transform: LogitTransform) -> RowStats:
-    """Those of the whole rows, from each rank's `[R, N]`."""
+    """Combines the ranks' row stats `[R, N]` into those of the whole vocabulary."""
     absent = parts.peak == -torch.inf  # all of that rank's tokens are forbidden
     peak = parts.peak.amax(0)
     masses = ((parts.peak - peak) * transform.gain + parts.log_sum).masked_fill(absent, -torch.inf)

@@ -76,7 +76,10 @@ def backward(
     d_entropy: Tensor,
     out: Tensor,
 ) -> None:
-    """dz = d_logprob * (onehot - p) - d_entropy * p * (log p + entropy). `out` may be `logits`."""
+    """Writes the logits' gradient to `out`, which may be `logits` itself.
+
+    dz = d_logprob * (onehot - p) - d_entropy * p * (log p + entropy)
+    """
     vocab = logits.shape[-1]
     out = out.view(-1, vocab)
     tokens, in_range = _valid(targets.tokens, vocab)

@@ -1,4 +1,4 @@
-"""What the row kernels of every back end take and give. All per-row tensors are flat."""
+"""The arguments and results of every back end's row kernels. All per-row tensors are flat."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,10 @@ from rl_engine.ops import checks as check
 
 
 class LogitTransform(NamedTuple):
-    """`z = gain * x`, or `z = gain * tanh(squash * x)` when `squash` is not 0."""
+    """The temperature, scale and soft cap, as a function from logits `x` to logits `z`.
+
+    `z = gain * x`, or `z = gain * tanh(squash * x)` when `squash` is not 0.
+    """
 
     gain: float
     squash: float
@@ -21,7 +24,7 @@ class LogitTransform(NamedTuple):
 
 
 def bounded(gain: float) -> float:
-    """A gain that fp32 can hold, so that the peak's own `0 * gain` stays 0."""
+    """Limits a gain to what fp32 can hold, so that `0 * gain` at a row's maximum stays 0."""
     return min(max(gain, 1e-30), 1e38)
 
 

@@ -26,7 +26,7 @@ _FLOOR = tl.constexpr(-1e4)
 
 
 class Logits(NamedTuple):
-    """Logits as a kernel finds them. Leading dimensions are listed innermost first."""
+    """The memory layout of logits, for a kernel. Leading dimensions are listed innermost first."""
 
     data: Tensor
     sizes: tuple[int, ...]  # of all but the outermost
@@ -36,7 +36,7 @@ class Logits(NamedTuple):
 
 
 def describe(logits: Tensor) -> Logits:
-    """Merges the leading dimensions that one stride can walk."""
+    """Describes the layout of logits, merging leading dimensions that one stride can walk."""
     sizes: list[int] = []
     strides: list[int] = []
     for size, stride in zip(logits.shape[-2::-1], logits.stride()[-2::-1], strict=True):
@@ -61,7 +61,7 @@ def forward(
 
 
 def normalizers(logits: Tensor, gain: float, peak: Tensor, log_sum: Tensor) -> None:
-    """Only the softmax's two constants, with the very bits that `forward` gives them."""
+    """Computes only the softmax's two constants, bit for bit as `forward` does."""
     args = describe(logits), None, None, gain, None, None, None, peak, log_sum
     launch(_forward, (peak.numel(),), logits.device, *args, **FORWARD[size_class(logits)])
 
@@ -92,7 +92,7 @@ def row_start(logits, row):
 
 @triton.jit
 def read(logits, start, columns):
-    """Columns of the row at `start` as they are stored, and -inf past its end."""
+    """Loads columns of the row at `start` in their stored dtype, with -inf past its end."""
     return tl.load(
         start + columns.to(tl.int64) * logits.column_stride, columns < logits.vocab, -INF
     )

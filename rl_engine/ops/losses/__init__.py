@@ -69,8 +69,17 @@ def policy_loss(
     if logprobs.ndim not in (1, 2):
         raise ValueError(f"logprobs must have shape [B, T] or [N]; got {list(logprobs.shape)}")
     settings = make_objective(
-        *(objective, clip_low, clip_high, dual_clip, kl_coef, kl, kl_importance, entropy_coef),
-        *(correction, correction_bounds, reduction),
+        objective,
+        clip_low,
+        clip_high,
+        dual_clip,
+        kl_coef,
+        kl,
+        kl_importance,
+        entropy_coef,
+        correction,
+        correction_bounds,
+        reduction,
     )
     if entropy is not None:
         check.floating("entropy", entropy, logprobs.shape, logprobs.device)

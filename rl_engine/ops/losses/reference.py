@@ -83,7 +83,7 @@ def terms(
 
 
 def _clamped(log_ratio: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-    """A log-ratio within its bounds (0 where hidden), and where a gradient passes through it."""
+    """Clamps a log-ratio (to 0 where masked), and also returns where its gradient passes."""
     log_ratio = log_ratio.where(mask, 0.0)
     return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO), ~(log_ratio.abs() > MAX_LOG_RATIO)
 

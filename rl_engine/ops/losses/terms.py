@@ -1,4 +1,4 @@
-"""What the policy-loss kernels of every back end take and give, and the checks that make it."""
+"""The arguments and results of every back end's policy-loss kernel, and their checks."""
 
 import math
 from typing import NamedTuple
@@ -21,7 +21,10 @@ SUMS = ("loss", "tokens", "rows", "clip_fraction", "approx_kl", "kl")
 
 
 class RowIndex:
-    """The rows of `like` `[N]`: those that `offsets` mark, or else equal ones of `length`."""
+    """Sums a flat batch's tokens by row, and spreads each row's value over its tokens.
+
+    The rows of `like` `[N]` are those that `offsets` mark, or else equal ones of `length`.
+    """
 
     def __init__(self, offsets: Tensor | None, length: int, like: Tensor) -> None:
         self.length, self.tokens = length, like.numel()
@@ -193,7 +196,7 @@ def check_normalizer(normalizer: float | Tensor | None, like: Tensor, batch: Los
         if not check.readable(normalizer):
             return
         normalizer = normalizer.item()
-    # 0 is the honest count of a batch with nothing in it.
+    # 0 is allowed, as the count of an empty batch.
     if check.number("normalizer", normalizer, 0.0) > 0 or like.numel() == 0:
         return
     if batch.mask is None or (check.readable(batch.mask) and batch.mask.any()):

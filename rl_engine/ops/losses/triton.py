@@ -38,7 +38,7 @@ class Inputs(NamedTuple):
 
 
 class Choices(NamedTuple):
-    """Triton would compile a kernel for each small integer, but takes flags as they come."""
+    """The loss's options as flags. Triton would compile a new kernel for each small integer."""
 
     gspo: bool
     cispo: bool
@@ -92,7 +92,7 @@ def _shown(inputs, at, end):
 
 @triton.jit
 def _log_ratio(difference):
-    """A log-ratio within its bounds, and where a gradient passes through it."""
+    """Clamps a log-ratio, and also returns where its gradient passes."""
     return clamp(difference, -_BOUND, _BOUND), ~(tl.abs(difference) > _BOUND)
 
 

@@ -42,7 +42,8 @@ def prepared_mlp(
     activation: str,
     activate_last: bool,
 ) -> Callable[[Tensor], Tensor]:
-    """`mlp` for many inputs like `x [N, inputs]`, checked and chosen once, with no gradient.
+    """Prepares `mlp` for many inputs like `x [N, inputs]`, with no gradient. It checks the
+    arguments and selects the back end once.
 
     It follows changes that are made to the parameters in place, and may reuse its result's memory.
     """
@@ -55,7 +56,7 @@ def prepared_mlp(
 def select_mlp(
     x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], activation: str
 ) -> tuple[str, list[Tensor]]:
-    """The back end, and the weights and biases in turn."""
+    """Selects the back end. Also returns the weights and biases, interleaved."""
     check.floating("x", x)
     check.one_of("activation", activation, reference.ACTIVATIONS)
     if x.ndim == 0:

@@ -37,7 +37,8 @@ def prepared(
 
 
 class PreparedPasses:
-    """Both passes for inputs of `rows` rows, without autograd, into buffers that stay."""
+    """Forward and backward passes for inputs of `rows` rows, without autograd, into reused
+    buffers."""
 
     def __init__(
         self, rows: int, weights: list[Tensor], biases: list[Tensor], activation: str
@@ -56,12 +57,12 @@ class PreparedPasses:
         self._backward(x, *self._shared, None, upstream, None, self.gradients)
 
     def backward_to_input(self, x: Tensor, upstream: Tensor, out: Tensor) -> None:
-        """The gradient of `x` alone, which is half the work."""
+        """Computes the gradient of `x` alone, which is half the work."""
         self._backward(x, *self._shared, None, upstream, out, [])
 
 
 def _allocate(rows: int, parameters: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """Room for the hidden layers, as csrc/api/mlp.h lays them out, and for the result."""
+    """Allocates the hidden layers, as csrc/api/mlp.h lays them out, and the result."""
     pitch, last = 16, parameters[-1]
     for bias in parameters[1:-1:2]:
         pitch += (bias.numel() + 15) & -16

@@ -14,7 +14,7 @@ from rl_engine.ops.dispatch import load, opaque
 from rl_engine.ops.tree_attention import limits, reference
 from rl_engine.ops.tree_attention.tree import Heads, Scoring, tree_of
 
-# Best first. On the CPU, all but the last two turn the call down.
+# Best first. On the CPU, all but the last two refuse the call.
 BACKENDS = ("flash_attn", "sdpa", "triton", "native", "torch")
 # Measured on Hopper, where our Triton kernels beat torch's fused ones in every dtype.
 HOPPER_BACKENDS = ("flash_attn", "triton", "sdpa", "native", "torch")

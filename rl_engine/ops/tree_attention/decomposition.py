@@ -70,12 +70,15 @@ def _plan(tree: SegmentTree) -> list[tuple[_Side, _Side, list[tuple[int, int]]]]
 def calls(
     tree: SegmentTree, causal: bool, scoring: Scoring, device: torch.device
 ) -> list[LibraryCall]:
-    """For a tree with tokens, and a window of at least its `longest_shared_path`."""
+    """Splits a tree's attention into library calls.
+
+    The tree must have tokens, and the window must be at least its `longest_shared_path`.
+    """
     result = []
     for i, (q, k, lengths) in enumerate(_plan(tree)):
         queries, q_bounds = q.on(device, tree, ("queries", i))
         keys, k_bounds = (queries, q_bounds) if k is q else k.on(device, tree, ("keys", i))
-        # Told of single queries, FlashAttention decodes, and lays out the log-sum-exp otherwise.
+        # With a maximum of one query, FlashAttention decodes and changes the log-sum-exp layout.
         longest = max(q.longest, 2), k.longest
         bounds = q_bounds, k_bounds
         result.append(

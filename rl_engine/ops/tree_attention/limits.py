@@ -1,4 +1,4 @@
-"""Which attention calls each back end turns down, and why."""
+"""Which attention calls each back end refuses, and why."""
 
 import torch
 from torch import Tensor
@@ -28,7 +28,10 @@ def of_heads(q: Tensor) -> Refusals:
 def of_libraries(
     q: Tensor, offsets: Tensor, parents: Tensor | None, tree: SegmentTree | None, scoring: Scoring
 ) -> Refusals:
-    """`tree` is None in a trace, whose choice must hold for any values of `offsets`."""
+    """Why the attention libraries refuse a call.
+
+    `tree` is None in a trace, whose choice must hold for any values of `offsets`.
+    """
     both = flash_attn = sdpa = None
     if scoring.scale <= 0:  # They mask scores and find their maximum before they scale them.
         both = "needs a positive scale"

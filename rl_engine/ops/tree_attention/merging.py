@@ -84,7 +84,10 @@ class Library(NamedTuple):
 
 
 def _aligned(x: Tensor) -> Tensor:
-    """The libraries load 16 bytes at a time, unchecked. Zeros that widen a head change no score."""
+    """Aligns and pads heads for the libraries, which load 16 bytes at a time unchecked.
+
+    The zeros that widen a head change no score.
+    """
     if missing := -x.shape[2] % 8:
         return pad(x, (0, missing))
     if x.data_ptr() % 16 or any(stride == 0 or stride % 8 for stride in x.stride()[:2]):
@@ -102,7 +105,7 @@ def _operands(heads: Heads, call: LibraryCall) -> Heads:
 
 @contextmanager
 def _editing(x: Tensor, rows: Rows) -> Iterator[Tensor]:
-    """Those rows of `x`, to change in place. No row comes twice, so this takes no atomics."""
+    """Yields some rows of `x` to change in place. No row comes twice, so it needs no atomics."""
     taken = _take(x, rows)
     yield taken
     if isinstance(rows, Tensor):

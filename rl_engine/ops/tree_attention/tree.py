@@ -31,7 +31,7 @@ class TreeSegment(NamedTuple):
 
 
 class SegmentTree:
-    """Checked segments. Every layer of a model gets the same object, with what it has cached."""
+    """A checked tree of segments. All layers of a model share one, and so its cached tables."""
 
     def __init__(self, offsets: tuple[int, ...], parents: tuple[int, ...], tokens: int) -> None:
         self._tables: dict[object, list[Tensor]] = {}

@@ -44,7 +44,8 @@ def query_gradients(
     BLOCK: tl.constexpr,
     DIM: tl.constexpr,
 ):
-    """Walks as the forward kernel does. Bound by the tensor cores: three products a block.
+    """Computes the queries' gradients, visiting blocks as the forward kernel does. Bound by the
+    tensor cores: three products a block.
 
     It leaves `notes` `[q_heads, tokens, 2]` for `key_gradients`: each query's log-sum, and the
     mean of its weights' gradients, which is `out . d_out`.
@@ -86,7 +87,7 @@ def query_gradients(
 
 @triton.jit
 def _read_notes(notes, first, valid, BLOCK: tl.constexpr):
-    """Both floats in one load: every thread needs those of many queries."""
+    """Loads both of a query's saved floats at once, as each thread needs those of many queries."""
     pairs = notes.to(tl.pointer_type(tl.int64)) + first + tl.arange(0, BLOCK)
     both = tl.load(pairs) if valid is None else tl.load(pairs, valid, 0)
     log_sum, mean = both.to(tl.int32), (both >> 32).to(tl.int32)

@@ -109,7 +109,10 @@ def _cut(lengths: Tensor, tile: int) -> tuple[Tensor, Tensor]:
 
 
 def _heavy_first(nodes: Tensor, firsts: Tensor, work: Tensor) -> Tensor:
-    """Sorts only to within a factor of two, so that tiles that read the same rows stay together."""
+    """Orders tiles by their work, most first.
+
+    It sorts only to within a factor of two, so that tiles that read the same rows stay together.
+    """
     order = work.float().log2().floor().argsort(descending=True, stable=True)
     return torch.stack([nodes, firsts], 1)[order].int()
 
@@ -137,20 +140,20 @@ def key_tiles(tree: SegmentTree, tile: int, device: torch.device) -> list[Tensor
 
 
 def heads_abreast(tree: SegmentTree, k: Tensor) -> int:
-    """How many key heads to work on side by side: all that keep a path's keys in the cache."""
+    """How many key heads to work on side by side, so that a path's keys stay in the cache."""
     _, heads, dim = k.shape
     fit = CACHE_BYTES // (2 * _lay_out(tree).longest_path * dim * k.element_size())
     return next(n for n in range(max(min(fit, heads), 1), 0, -1) if heads % n == 0)
 
 
 def group_splits(tree: SegmentTree, tile: int, group: int, k: Tensor) -> int:
-    """Between how many programs to share a key tile's query heads, so that the busiest tile takes
-    no longer than a processor's share of the whole."""
+    """The number of programs that share a key tile's query heads, chosen so that the busiest tile
+    takes no longer than a processor's share of the whole."""
     needed = our_triton.chip(k.device).processors * tile / (_lay_out(tree).spread * k.shape[1])
     return next(n for n in range(1, group + 1) if group % n == 0 and n >= min(needed, group))
 
 
 def decode_splits(programs: int, keys: int, block: int, device: torch.device) -> int:
-    """Between how many programs to share a row's keys. The host knows only a bound on those."""
+    """The number of programs that share a row's keys, from an upper bound on those keys."""
     wanted = DECODE_PROGRAMS * our_triton.chip(device).processors // programs
     return max(min(wanted, ceil_div(keys, 2 * block), MAX_SPLITS), 1)

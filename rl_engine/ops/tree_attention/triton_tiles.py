@@ -17,7 +17,7 @@ _NODE_FIELDS = tl.constexpr(len(Node._fields))
 
 
 class Strided(NamedTuple):
-    """`[tokens, heads, dim]`, with the last axis contiguous."""
+    """A tensor `[tokens, heads, dim]` whose last axis is contiguous."""
 
     data: Tensor
     token_stride: int
@@ -26,7 +26,7 @@ class Strided(NamedTuple):
 
 
 class ScoreScale(NamedTuple):
-    """A score is `gain * q . k`, or `gain * tanh(squash * q . k)`."""
+    """How scores are scaled: `gain * q . k`, or `gain * tanh(squash * q . k)`."""
 
     gain: float
     squash: float | None
@@ -85,7 +85,7 @@ def queries_of(nodes, tiles, group, abreast, TILE: tl.constexpr):
 
 @triton.jit
 def blocks_of(node, low, high, back, forth, BLOCK: tl.constexpr):
-    """For a tile at positions `low` to `high`, whose rows each reach `back` and `forth`."""
+    """The blocks for a tile at positions `low` to `high`, whose rows see `back` and `forth`."""
     low, high = low - node.position, high - node.position
     begin, end = tl.maximum(low - back, 0), tl.minimum(high + forth + 1, node.length)
     count = tl.cdiv(tl.maximum(end - begin, 0), BLOCK)
@@ -134,7 +134,7 @@ def _addresses(x, tokens, heads, valid, DIM: tl.constexpr):
 
 @triton.jit
 def load_rows(x, tokens, heads, valid, DIM: tl.constexpr):
-    """`[tokens, DIM]`, padded with zeros. `valid` is None when every row is."""
+    """Loads `[tokens, DIM]`, padded with zeros. `valid` is None when every row is valid."""
     addresses, inside = _addresses(x, tokens, heads, valid, DIM)
     return tl.load(addresses, inside, 0.0)
 
@@ -157,7 +157,7 @@ def product(a, b, total):
 
 @triton.jit
 def scores_of(own, others, scoring):
-    """`[own, others]`, and the slope of the cap."""
+    """The scores `[own, others]`, and the slope of the soft cap."""
     scores, slope = product(own, tl.trans(others), None), 1.0
     if scoring.squash is not None:
         scores = tanh(scores * scoring.squash)
@@ -167,14 +167,17 @@ def scores_of(own, others, scoring):
 
 @triton.jit
 def empty_softmax(TILE: tl.constexpr, DIM: tl.constexpr):
-    """Each row's peak, total weight and weighted values. A finite peak keeps blind rows at 0."""
+    """The starting peak, total weight and weighted values of a running softmax.
+
+    The peak is finite, so that a row that sees no key comes out as 0.
+    """
     peak = tl.full([TILE], LOWEST, tl.float32)
     return peak, tl.zeros([TILE], tl.float32), tl.zeros([TILE, DIM], tl.float32)
 
 
 @triton.jit
 def absorb(peak, total, weighted, scores, values):
-    """The running softmax after one more block."""
+    """Updates the running softmax with one more block."""
     raised = tl.maximum(peak, tl.max(scores, 1))
     weights, factor = tl.exp2(scores - raised[:, None]), tl.exp2(peak - raised)
     total = total * factor + tl.sum(weights, 1)
