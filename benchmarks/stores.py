@@ -68,7 +68,7 @@ def exchange(label: str, store: Store, kind: Any, source: Any, width: int, steps
     env = envs.make(source, config)
     settings = StoreConfig(store="redis://unused", publish_every=10**9, max_waiting=QUEUED)
     feed = StoreTransport(store, settings, {}, TrajectoryChecker(env, algorithm), copies=0)
-    receiver = RemoteCollector(feed, algorithm, env, lanes=width)
+    receiver = RemoteCollector(feed, algorithm, env, replay_envs=width)
     feed.open(receiver.weights())
     sampler = EnvRunner(plan, name=feed.state_dict()["id"], seed=0)
     weights, rounds = receiver.weights(), []
