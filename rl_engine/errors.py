@@ -1,4 +1,4 @@
-"""The error that stands for a user's mistake rather than ours."""
+"""`UserError`, which reports a user's mistake rather than ours, and the checks that raise it."""
 
 import importlib.util
 import os
@@ -17,7 +17,7 @@ class UserError(ValueError):
 
 
 def as_path(value: object, name: str) -> Path:
-    """Empty text is refused, since it would stand for the working directory."""
+    """Return `value` as a path. Empty text, which would mean the working directory, is refused."""
     if not isinstance(value, str | os.PathLike):
         raise UserError(f"{name} must be a path; got {value!r:.80}")
     if not os.fspath(value):
@@ -26,16 +26,16 @@ def as_path(value: object, name: str) -> Path:
 
 
 def install_command(extra: str) -> str:
-    """pip keeps the rl-engine that it finds installed, however that came, and adds the extra."""
+    """Return the pip command that adds an extra to the rl-engine that is installed."""
     return f"pip install 'rl-engine[{extra}]'"
 
 
 def missing(need: str, extra: str) -> UserError:
-    """`need` reads as "LoRA needs peft"."""
+    """Return the error for a package that is not installed. `need` is such as "LoRA needs peft"."""
     return UserError(f"{need}, which is not installed. Run: {install_command(extra)}")
 
 
 def require(package: str, extra: str, need: str | None = None) -> None:
-    """Loads nothing, so it can come before the slow imports."""
+    """Raise unless `package` is installed. It is not imported, so this check is fast."""
     if importlib.util.find_spec(package) is None:
         raise missing(need or f"this needs {package}", extra)

@@ -1,8 +1,8 @@
-"""A hash of an object in memory, such as a network or an env's factory, to tell runs apart by.
+"""Hashes an object in memory, such as a network or an env's factory, to tell runs apart.
 
-It covers the user's own code, with the values that the code refers to, and names what comes from
-an installed package. It leaves out addresses, file names, line numbers and trainable weights, so
-the same definition has the same hash in another process and under another seed.
+The hash covers the user's own code and the values that the code refers to. Whatever comes from an
+installed package counts only by its name. Addresses, file names, line numbers and trainable weights
+are left out, so the same definition has the same hash in another process and under another seed.
 """
 
 import functools
@@ -24,6 +24,7 @@ _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 
 
 def fingerprint(value: Any) -> str:
+    """Return the hash of `value`."""
     digest = hashlib.sha256()
     for _, part in zip(range(_MOST_PARTS), _parts(value, {}, 0), strict=False):
         digest.update(part if isinstance(part, bytes) else ascii(part).encode())
@@ -31,7 +32,7 @@ def fingerprint(value: Any) -> str:
 
 
 def fingerprints(**inputs: Any) -> dict[str, str]:
-    """A run's `fingerprints`: the hash of each input that is, or holds, an object in memory."""
+    """Return a run's `fingerprints`: the hash of each input that holds an object in memory."""
 
     def in_memory(value: Any) -> bool:
         if isinstance(value, list | tuple):
@@ -50,7 +51,7 @@ def _parts(value: Any, seen: dict[int, Any], depth: int) -> Iterator[Any]:
         yield "..."
     else:
         if not isinstance(value, tuple | frozenset):  # Python shares equal constants at will.
-            seen[id(value)] = len(seen), value  # Held, so that its id is not reused.
+            seen[id(value)] = len(seen), value  # Keep a reference, so that its id is not reused.
         yield type(value).__qualname__
         with suppress(Exception):  # What cannot be read, such as a lazy weight, has only its type.
             for item in _contents(value):
@@ -59,7 +60,7 @@ def _parts(value: Any, seen: dict[int, Any], depth: int) -> Iterator[Any]:
 
 
 def _contents(value: Any) -> Iterator[Any]:
-    """The values that make `value` what it is."""
+    """Yield the values that define `value`."""
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     if isinstance(value, ModuleType | BuiltinFunctionType):
         yield value.__name__

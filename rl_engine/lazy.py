@@ -1,4 +1,4 @@
-"""A package's names, loaded on first use, so that reading settings needs no torch."""
+"""Imports a package's public names on first use, so that importing the package stays fast."""
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -11,9 +11,9 @@ from rl_engine.errors import require
 def loader(
     package: str, homes: Mapping[str, Iterable[str]], needs: tuple[str, str] | None = None
 ) -> Callable[[str], Any]:
-    """The `__getattr__` of `package`. `homes` lists the names that each of its modules gives.
+    """Return a `__getattr__` for `package`. `homes` lists the names that each module defines.
 
-    `needs` is a library that they all import, and the extra that installs it.
+    `needs` is a library that all those modules import, and the extra that installs it.
     """
     modules = {name: f"{package}.{home}" for home, names in homes.items() for name in names}
 

@@ -1,7 +1,10 @@
 """Keeps keys and passwords out of run folders, trackers and messages.
 
 A secret is recognised by its argument's name (`api_key=...`), by its form (`sk-...`) or by its
-place in a URL. What is stored in its place is a reference, `${NAME}`, to an environment variable.
+place in a URL. A run stores a reference to an environment variable, `${NAME}`, in its place.
+
+A store's URL is concealed as soon as it is read, so settings, messages and `config.json` only ever
+hold stars for its password. This module remembers the original for the database client.
 """
 
 import json
@@ -22,7 +25,7 @@ _SECRET_NAME = re.compile(
     r"|passphrase|(^|_)(pwd|pass|auth)$|^cookies?$|credential|authorization|bearer",
     re.IGNORECASE,
 )
-# These names are also used for columns and vocabulary, so words are no secret there:
+# These names are also used for columns and vocabulary, so plain words are not secret there:
 # `key=answer`, `obs_key=rgb.front`, `stop_token=END`.
 _DOUBTFUL_NAME = re.compile(r"(key|token)s?(_\d+)?$", re.IGNORECASE)
 _WORD = (
@@ -30,7 +33,7 @@ _WORD = (
     r"|\d{1,4})"
 )
 _WORDS = re.compile(rf"\W*(?:{_WORD}(?:[_./: -]{{1,2}}{_WORD})*\W*)?")
-# Each has a name and a value. They only look ahead, so that one within another is found too.
+# Each pattern captures a name and a value. They are lookaheads, so that nested ones are found too.
 _ARGUMENTS = (
     r"""(?<=[?&])(?=([\w-]+)=([^\s&"',)\\]+))""",  # a URL's query
     r"""(?<![\w?&-])(?=(\w+)\s*=\s*r?(?:"(.*?)"|'(.*?)')\s*(?:[,)]|\Z))""",  # quoted
@@ -60,13 +63,14 @@ _URL_LOGIN = re.compile(r"^([^:@]*:/+(?:[^:@/]*:)?|[^:@]*:|)(.+)(?=@)", re.DOTAL
 _STORE_SCHEMES = ("redis", "valkey", "mongo", "unix:")
 
 Substitute = Callable[[str, str], str]
-"""Takes a secret's name and the secret, and returns what stands in its place."""
+"""Takes a secret's name and the secret, and returns the text that replaces it."""
 
 _seen: dict[str, str] = {}  # each secret that this process was given, and its argument's name
 _original_urls: dict[str, str] = {}  # each store URL that had a secret, by its concealed form
 
 
 def is_secret(name: str, value: str) -> bool:
+    """Whether `value` is a secret when it is given under `name`."""
     if value.lower() in _NOT_SECRET or value[0] == "<" or REFERENCE.search(value):
         return False
     if value.isdigit() and len(value) < _SHORTEST:
@@ -78,12 +82,12 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def remember(given: Any) -> None:
-    """Note the secrets in text or in keyword arguments, so that messages hide them anywhere."""
+    """Record the secrets in text or in keyword arguments, so that every message hides them."""
     _replace(given, remember_value, loosely=True)
 
 
 def remember_value(name: str, secret: str) -> str:
-    """Note one secret, and return it."""
+    """Record one secret, and return it."""
     if len(secret) >= _SHORTEST:
         for form in (secret, repr(secret)[1:-1], json.dumps(secret)[1:-1]):
             _seen.setdefault(form, name)
@@ -100,7 +104,9 @@ def conceal(value: Any) -> Any:
 
     def reference(name: str, secret: str) -> str:
         if secret not in variables:
-            variables[secret] = _variable_holding(secret) or _unused(name, {*variables.values()})
+            variables[secret] = _variable_holding(secret) or _unused_variable(
+                name, {*variables.values()}
+            )
         return f"${{{variables[secret]}}}"
 
     if isinstance(value, list):
@@ -122,7 +128,7 @@ def scrub(text: str) -> str:
 
 
 def scrub_error(error: BaseException | None) -> None:
-    """Scrub an exception and those behind it in place, for any traceback that shows them."""
+    """Scrub an exception and its causes in place, for any traceback that shows them."""
     done = set()
     while error is not None and id(error) not in done:
         done.add(id(error))
@@ -171,10 +177,10 @@ def scrub_client_error(error: BaseException, url: str) -> str:
 
 
 def _replace(value: Any, substitute: Substitute, name: str = "", *, loosely: bool = False) -> Any:
-    """`value` with its secrets substituted. `name` is the key that it stands under."""
+    """Return `value` with its secrets substituted. `name` is the key that holds `value`."""
 
     def within(item: Any, key: Any) -> Any:
-        # All that stands under a secret's name is secret, as in "credentials": {...}.
+        # Everything under a secret's name is secret, as in "credentials": {...}.
         own = name if _SECRET_NAME.search(name) and not _SECRET_NAME.search(str(key)) else str(key)
         return _replace(item, substitute, own, loosely=loosely)
 
@@ -200,7 +206,7 @@ def _replace(value: Any, substitute: Substitute, name: str = "", *, loosely: boo
 
 
 def _parsed(value: Any) -> Any:
-    """The list or dict that `value` is the JSON of, or else `value` itself."""
+    """Parse `value` if it is a JSON list or object, and otherwise return it unchanged."""
     if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
@@ -208,8 +214,8 @@ def _parsed(value: Any) -> Any:
 
 
 def _spans(text: str, loosely: bool) -> Iterator[tuple[int, int, str]]:
-    """Where each secret starts and ends in `text`, and its name."""
-    for pattern in (*_ARGUMENTS, *[_ANY_PAIR] * loosely):
+    """Yield where each secret starts and ends in `text`, and its name."""
+    for pattern in (*_ARGUMENTS, _ANY_PAIR) if loosely else _ARGUMENTS:
         for match in re.finditer(pattern, text, re.DOTALL):
             if is_secret(match[1], match[group := match.lastindex or 2]):
                 yield *match.span(group), match[1]
@@ -228,6 +234,8 @@ def _variable_holding(secret: str) -> str | None:
     return min((x for x in fitting if len(secret) >= 8 or is_secret(x, "a1b2c")), default=None)
 
 
-def _unused(name: str, taken: set[str]) -> str:
+def _unused_variable(name: str, taken: set[str]) -> str:
+    """Return a variable's name for the secret `name` that is not `taken`."""
     base = OWN_VARIABLES + re.sub(r"\W", "_", name, flags=re.ASCII).upper()
-    return next(x for n in range(1, len(taken) + 2) if (x := base + f"_{n}" * (n > 1)) not in taken)
+    candidates = [base] + [f"{base}_{n}" for n in range(2, len(taken) + 2)]
+    return next(candidate for candidate in candidates if candidate not in taken)

@@ -1,4 +1,4 @@
-"""Opens the text files that users write, whichever editor or spreadsheet saved them."""
+"""Reads the text files that users write, whichever editor or spreadsheet saved them."""
 
 import json
 import logging
@@ -13,8 +13,15 @@ from rl_engine.errors import UserError
 _log = logging.getLogger(__name__)
 
 _UNICODE = (
-    *("ascii", "utf-8", "utf-8-sig"),
-    *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    "ascii",
+    "utf-8",
+    "utf-8-sig",
+    "utf-16",
+    "utf-16-le",
+    "utf-16-be",
+    "utf-32",
+    "utf-32-le",
+    "utf-32-be",
 )
 # The code pages that Excel saves in. A few accents fit most single-byte pages, so one of the others
 # is chosen only if chardet's confidence in it is higher by more than `_LEAD`.
@@ -56,7 +63,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 
 def unique_keys(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    """Build a mapping from its pairs. Parsers would keep the last of two equal keys in silence."""
+    """Build a mapping from its pairs, and refuse a repeated key, which parsers would accept."""
     mapping = dict(pairs)
     if len(mapping) < len(pairs):
         key = Counter(key for key, _ in pairs).most_common(1)[0][0]

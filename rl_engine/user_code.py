@@ -1,4 +1,4 @@
-"""Finds the object that `file.py:name` or `module:name` stands for, and its source files."""
+"""Loads the object that `file.py:name` or `module:name` names, and finds its source files."""
 
 import ast
 import functools
@@ -27,7 +27,7 @@ _imported: dict[str, tuple[Path, bytes]] = {}  # the users' modules by name, as 
 
 
 def load_object(spec: str, what: str) -> Callable[..., Any]:
-    """The function or class that `spec` names. Errors call it `what`, such as "reward"."""
+    """Load the function or class that `spec` names. Errors call it `what`, such as "reward"."""
     if not is_spec(spec):
         raise UserError(f"{what} {spec!r} must be file.py:name or module:name")
     module = load_module(spec, what)
@@ -50,7 +50,7 @@ def load_object(spec: str, what: str) -> Callable[..., Any]:
 
 
 def load_module(spec: str, what: str) -> ModuleType:
-    """The file or module before the last colon of `spec`."""
+    """Import the file or module that comes before the last colon of `spec`."""
     path = Path(absolute_spec(spec).rpartition(":")[0])
     if path.suffix == ".py" and not os.path.isfile(path):
         raise UserError(f"{what} {spec}: there is no file {path}")
@@ -66,14 +66,15 @@ def load_module(spec: str, what: str) -> ModuleType:
 
 
 def is_spec(spec: str) -> bool:
+    """Whether `spec` has the form `file.py:name` or `module:name`."""
     target, _, name = spec.rpartition(":")
     return bool(target) and all(part.isidentifier() for part in name.split("."))
 
 
 def absolute_spec(spec: str) -> str:
-    """`spec` in a form that means the same from any working directory. A bare name is unchanged.
+    """Return a `spec` that works from any working directory. A bare name is unchanged.
 
-    A module of the working directory keeps that as its root: `/project/package.module:name`.
+    A module in the working directory gets that as its root: `/project/package.module:name`.
     """
     target, _, name = spec.rpartition(":")
     if not target:
@@ -92,7 +93,7 @@ def split_call(spec: str) -> tuple[str, str | None]:
 
 
 def source_files(spec: str) -> list[Path]:
-    """The file that an absolute `spec` names, then those beside it that it imports.
+    """List the file that an absolute `spec` names, then the files beside it that it imports.
 
     Nothing is run. The list is empty for an installed module and for a file that is missing.
     """
@@ -102,7 +103,7 @@ def source_files(spec: str) -> list[Path]:
     root = target.parent
     files = [target] if target.suffix == ".py" else _module_files(root, target.name)[::-1]
     files = [file for file in files if file.is_file()]
-    for file in files:  # It grows as it is read.
+    for file in files:  # The list grows during the loop.
         files += [x for x in dict.fromkeys(_imported_by(file, root)) if x not in files]
     return files
 
@@ -128,7 +129,7 @@ def with_variables(value: Any) -> Any:
 
 
 def describe(error: BaseException) -> str:
-    """An exception on one line, with the last place in the user's own code that it passed."""
+    """Describe an exception on one line, with the last line of the user's code that it passed."""
     secrets.scrub_error(error)
     frames = traceback.extract_tb(error.__traceback__)
     own = [
@@ -157,7 +158,7 @@ def _imported_by(file: Path, root: Path) -> Iterator[Path]:
 
 
 def _module_files(root: Path, name: str) -> list[Path]:
-    """The files under `root` that importing the dotted `name` runs, outermost first."""
+    """List the files under `root` that importing the dotted `name` runs, outermost first."""
     parts = name.split(".")
     places = [root.joinpath(*parts[: depth + 1]) for depth in range(len(parts))]
     files = [x for place in places for x in (place / "__init__.py", Path(f"{place}.py"))]
@@ -175,13 +176,13 @@ def _forget_stale(sources: _Sources, root: Path) -> None:
             sys.modules.pop(name, None)
     for name, now in wanted.items():
         loaded = sys.modules.get(name)
-        if loaded is None or getattr(loaded, "__file__", None) == str(now[0]):  # so no library's
+        if loaded is None or getattr(loaded, "__file__", None) == str(now[0]):  # not a library
             _imported[name] = now
 
 
 @functools.cache
 def _run_file(path: Path, sources: _Sources) -> ModuleType:
-    """Run once for each content, so that the functions of one file share its globals."""
+    """Run a file as a module. It is cached by content, so that its functions share globals."""
     with _importing_from(path.parent):
         # Under its own name, spawned workers and its siblings can import it too; but a
         # `math.py`, or a second `rewards.py`, must not take another module's place.
@@ -207,7 +208,7 @@ def _is_installed(name: str, path: Path) -> bool:
 
 @contextmanager
 def _importing_from(folder: Path | None) -> Iterator[None]:
-    """Search `folder` first, as for a script; afterwards last, where it shadows no library."""
+    """Search `folder` first during the block, and afterwards last, to shadow no library."""
     if folder is None:
         yield
         return

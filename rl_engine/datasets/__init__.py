@@ -1,4 +1,4 @@
-"""Minari datasets: checked, loaded into replay, and written. torch loads on first use."""
+"""Reads and checks Minari datasets, loads them into replay, and writes them."""
 
 from rl_engine.datasets.dataset import DataConfig, Dataset
 from rl_engine.datasets.loading import load_replay

@@ -1,4 +1,4 @@
-"""Minari datasets as a checked stream of episodes. torch loads when the first is given out."""
+"""Minari datasets as a checked stream of episodes."""
 
 import hashlib
 import logging
@@ -31,7 +31,7 @@ class DataConfig(Settings):
     data: MayMove[tuple[str, ...]] = ()
     """Minari datasets to mix, each as its folder or as the id of one that is on this machine."""
     clip_actions: bool = False
-    """Clip real actions that lie beyond their bounds, where otherwise they are refused."""
+    """Clip real actions that lie beyond their bounds, rather than refusing them."""
 
     def __post_init__(self) -> None:
         given: Any = self.data
@@ -44,7 +44,7 @@ class DataConfig(Settings):
 
 
 def anchored(source: Any) -> Any:
-    """A path that exists as an absolute one, so that a run resumes from any working directory."""
+    """Make a path that exists absolute, so that a run resumes from any working directory."""
     if not isinstance(source, str | os.PathLike):
         return source
     path = os.path.expanduser(text := os.fspath(source))
@@ -59,9 +59,9 @@ class _Summary(NamedTuple):
 class Dataset:
     """The episodes of one or more Minari datasets, each named by its folder or its local id.
 
-    The spaces are those of the env that they must fit, and by default the first dataset's own.
-    Only the headers are read at once. Each pass reads the episodes anew, and raises `UserError`
-    with the episode and the field if one is unfit to learn from.
+    The spaces are those of the env that the episodes must fit, by default the first dataset's own.
+    Only the headers are read at once. Each pass reads the episodes again, and raises a `UserError`
+    that names the episode and the field if one is invalid.
     """
 
     def __init__(
@@ -86,7 +86,7 @@ class Dataset:
         if texts := sorted({path for header in self._headers for path in header.texts}):
             _log.warning("no network here reads text, so %s is left out", " and ".join(texts))
         self.steps = sum(header.steps for header in self._headers)
-        """The transitions in all episodes."""
+        """The number of transitions in all episodes."""
         self._options: dict[str, Any] = {"masked": action_masks, "clip": clip_actions}
         self._summary: _Summary | None = None
 
@@ -94,9 +94,9 @@ class Dataset:
         return sum(header.episodes for header in self._headers)
 
     def __iter__(self) -> Iterator[dict[str, Nested]]:
-        """Each episode as a collector's batch of one env, `[T, 1, ...]`.
+        """Yield each episode as a collector's batch of one env, `[T, 1, ...]`.
 
-        One that ends with neither flag is "truncated", since its task could have gone on.
+        An episode that ends with neither flag is "truncated", since its task could have gone on.
         """
 
         def tensor(x: np.ndarray) -> torch.Tensor:
@@ -172,6 +172,7 @@ class Dataset:
 
 
 def common_space(headers: list[DatasetHeader], kind: str, wanted: Space[Any] | None) -> Space[Any]:
+    """Return the "observation" or "action" space that all datasets and `wanted` agree on."""
     owner = "the env"
     for header in headers:
         if (space := getattr(header, f"{kind}_space")) is None:
@@ -192,7 +193,7 @@ def common_space(headers: list[DatasetHeader], kind: str, wanted: Space[Any] | N
 
 
 def _alike(a: Any, b: Any, *, bounds: bool) -> bool:
-    """Observations may range differently in a variant of the task; actions must mean the same."""
+    """Whether two leaf spaces match. Bounds matter for actions, but may vary for observations."""
     if a is None or b is None or a.shape != b.shape:
         return False
     if isinstance(a, Box) and isinstance(b, Box):

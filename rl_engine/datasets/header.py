@@ -1,6 +1,6 @@
-"""Finds a Minari dataset and reads its `metadata.json`. Needs no torch.
+"""Finds a Minari dataset and reads its `metadata.json`.
 
-Nothing that the file names is imported or called: its env is only text here.
+Nothing that the file names is imported or called. Its env is only text here.
 """
 
 import importlib
@@ -20,14 +20,16 @@ from rl_engine.user_code import describe
 
 FORMATS = ("hdf5", "arrow", "parquet")
 OWN_KEY = "rl_engine"
-"""Under which `record` notes what Minari has no field for."""
+"""The metadata key under which `record` stores what Minari has no field for."""
 
 
 class DatasetHeader(NamedTuple):
+    """A dataset's location, metadata and spaces."""
+
     name: str
-    """As the user gave it."""
+    """The folder or id, as the user gave it."""
     folder: Path
-    """The one that holds `metadata.json`."""
+    """The folder that holds `metadata.json`."""
     metadata: dict[str, Any]
     observation_space: Space[Any] | None
     """None in an old dataset, which leaves the spaces to its env."""
@@ -45,7 +47,7 @@ class DatasetHeader(NamedTuple):
 
     @property
     def env_spec(self) -> dict[str, Any] | None:
-        """Of the env that it asks to be evaluated in, as plain JSON."""
+        """The spec of the env that the dataset is to be evaluated in, as plain JSON."""
         text = self.metadata.get("eval_env_spec") or self.metadata.get("env_spec")
         try:
             spec = None if text is None else json.loads(text)
@@ -57,11 +59,13 @@ class DatasetHeader(NamedTuple):
 
     @property
     def notes(self) -> dict[str, Any]:
+        """What `record` stored under `OWN_KEY`."""
         notes = self.metadata.get(OWN_KEY)
         return notes if isinstance(notes, dict) else {}
 
 
 def import_optional(module: str) -> ModuleType:
+    """Import a module of the `offline` extra, or say how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -71,11 +75,12 @@ def import_optional(module: str) -> ModuleType:
 
 
 def local_root() -> Path:
-    """Where Minari keeps datasets by their ids."""
+    """Return the folder in which Minari keeps datasets by their ids."""
     return Path(os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets").expanduser()
 
 
 def read_header(source: str | os.PathLike[str]) -> DatasetHeader:
+    """Find a dataset by its folder or local id, and read and check its metadata."""
     name = os.fspath(source)
     folder = _locate(name)
     file = folder / "metadata.json"
@@ -143,7 +148,7 @@ def _space(metadata: dict[str, Any], key: str, name: str) -> Space[Any] | None:
 
 
 def _as_ordered(space: Space[Any], stored: Any) -> Space[Any]:
-    """Minari stores a Dict's parts in the env's order and reads them sorted. Networks follow it."""
+    """Restore the stored order of a Dict's parts, which Minari sorts. Networks depend on it."""
     if isinstance(space, Dict):
         return Dict([(key, _as_ordered(space[key], x)) for key, x in stored["subspaces"].items()])
     if isinstance(space, Tuple):
@@ -152,7 +157,10 @@ def _as_ordered(space: Space[Any], stored: Any) -> Space[Any]:
 
 
 def _without_text(space: Space[Any]) -> Space[Any] | None:
-    """None if nothing is left. A Tuple stays whole, since its parts are known by their places."""
+    """Remove the Text parts of a space, and return None if nothing is left.
+
+    A Tuple stays whole, since its parts are known by their positions.
+    """
     if not isinstance(space, Dict):
         return None if isinstance(space, Text) else space
     kept = [(key, x) for key, part in space.items() if (x := _without_text(part)) is not None]

@@ -1,4 +1,4 @@
-"""Batches for a network with a memory, which has to meet each episode from its start."""
+"""Loads a dataset's episodes into a replay buffer, and plays them back in order."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -29,10 +29,10 @@ def load_replay(
     history: int = 1,
     prepare: Callable[[Episode], Episode] | None = None,
 ) -> Replay:
-    """A `Replay` of one env that holds every step of `data`, and is given whatever size that takes.
+    """Load every step of `data` into a `Replay` of one env, which is sized to hold them.
 
     `prepare` may change each `[T, 1, ...]` episode on its way in, or add keys to it. The other
-    keywords are `Replay`'s.
+    keywords are those of `Replay`.
     """
     data = data if isinstance(data, Dataset) else Dataset(data)
     size = data.steps + len(data) + history + 2  # A final observation takes a slot too.
@@ -44,7 +44,7 @@ def load_replay(
 
 
 class FingerprintCheck:
-    """Stands in a checkpoint for what is read anew on resuming, and refuses it if it differs."""
+    """A checkpoint's record of an input that is read again on resuming, and must not change."""
 
     def __init__(self, what: str, fingerprint: str) -> None:
         self._what, self._fingerprint = what, fingerprint
@@ -61,9 +61,10 @@ class FingerprintCheck:
 
 
 class EpisodeStreams:
-    """`[length, columns, ...]` batches from what `load_replay` gives.
+    """Gives `[length, columns, ...]` batches of the episodes that `load_replay` loaded.
 
-    Each column plays whole episodes, drawn at random, and goes on in the next batch.
+    It serves a recurrent network, which must see each episode from its start. Each column plays
+    whole episodes, drawn at random, and continues in the next batch.
     """
 
     def __init__(self, replay: Replay, length: int, columns: int, seed: int) -> None:
@@ -74,7 +75,7 @@ class EpisodeStreams:
         self._edges = np.append(np.flatnonzero(self._starts), len(self._slots))
         self._reader = Transitions(replay.ring, gamma=replay.gamma)
         self._random = np.random.default_rng(seed)
-        self._spans = [[0, 0] for _ in range(columns)]  # of the steps that each has left to play
+        self._spans = [[0, 0] for _ in range(columns)]  # the steps that each has left to play
 
     def __next__(self) -> dict[str, Nested]:
         steps = np.stack([self._take(span) for span in self._spans], 1)

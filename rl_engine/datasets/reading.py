@@ -1,4 +1,8 @@
-"""One stored episode, checked against its spaces and laid out step by step. Needs no torch."""
+"""Reads episodes from Minari's three file formats, and checks them against their spaces.
+
+Minari's own reader makes the env that a dataset names if a space is missing, decodes every info,
+and cannot say which field is at fault. So the files are read here, as plain arrays.
+"""
 
 import io
 import math
@@ -21,16 +25,16 @@ from rl_engine.nested import Nested, apply, is_branch
 from rl_engine.user_code import describe
 
 Field = Callable[[str], Any]
-"""Reads "rewards" or "infos/action_mask", say: an array, nested dicts of them, or None."""
+"""Reads a field such as "infos/action_mask", as an array, nested dicts of arrays, or None."""
 
 _PER_STEP = ("actions", "rewards", "terminations", "truncations")
-_SLACK = 1e-5  # of a bound's size: what float32 and a rescaled action may be out by
+_SLACK = 1e-5  # the rounding allowed in an action, relative to its bound
 _UNMASKED = "--no-action-masks ignores the masks"
 
 
 @contextmanager
 def open_episodes(header: DatasetHeader) -> Iterator[Callable[[int], Field]]:
-    """Gives a function from an episode's number to its fields."""
+    """Open a dataset's files, and yield a function from an episode's number to its fields."""
     if (kind := header.metadata["data_format"]) != "hdf5":
         yield partial(_table, header.folder, kind)
         return
@@ -94,11 +98,11 @@ def _columns(arrow: Any, column: Any) -> Any:
 
 
 class _Flattened(np.ndarray[Any, Any]):
-    """Rows whose own shape was not stored."""
+    """An array whose rows were stored flat, without their shape."""
 
 
 def _is_jpeg(values: np.ndarray) -> bool:
-    """Minari stores each frame of an image as a JPEG unless it is told not to."""
+    """Whether the values are JPEG frames, which is how Minari stores images by default."""
     packed = values.dtype == object or (values.dtype == np.uint8 and values.ndim == 2)
     if not packed or values.ndim == 0 or not len(values):
         return False
@@ -123,7 +127,10 @@ def _decode_jpegs(frames: np.ndarray, shape: tuple[int, ...], name: str) -> np.n
 def read_episode(
     field: Field, observed: Space[Any], chosen: Space[Any], *, masked: bool, clip: bool
 ) -> dict[str, Nested]:
-    """Arrays of T steps, with T + 1 "observations" and "action_masks". Raises `EnvError`."""
+    """Return an episode's checked arrays, or raise `EnvError`.
+
+    They have T steps, except for "observations" and "action_masks", which have T + 1.
+    """
     stored = _read(field, "rewards")
     if (steps := np.shape(stored)[0] if np.ndim(stored) else 0) == 0:
         raise EnvError("no steps: its rewards are empty")
@@ -157,7 +164,7 @@ def _array(values: Any, rows: int, shape: tuple[int, ...], name: str) -> np.ndar
     if values.dtype.kind not in "biuf" or values.ndim == 0:
         raise EnvError(f"{name} that are not an array of numbers")
     if len(values) != rows:
-        final = ", the final one included" * name.startswith("observations")
+        final = ", the final one included" if name.startswith("observations") else ""
         steps = rows - bool(final)
         raise EnvError(f"{len(values)} {name}, where its {steps} rewards need {rows}{final}")
     found, wanted = ([n for n in x if n != 1] for x in (values.shape[1:], shape))
@@ -188,7 +195,10 @@ def _flags(field: Field, name: str, steps: int) -> np.ndarray:
 
 
 def _values(space: Space[Any], given: Any, rows: int, name: str, clip: bool | None) -> Nested:
-    """`clip` is None for observations, which envs often let stray beyond a Box."""
+    """Check and convert the values of a space. `clip` is None for observations.
+
+    Their Box bounds are not checked, since envs often exceed them.
+    """
     if (named := space_layout.parts(space)) is not None:
         if missing := [key for key in named if _part(given, key) is None]:
             raise EnvError(f"no {name}.{missing[0]}")
@@ -232,7 +242,7 @@ def _whole_range(leaf: Any) -> tuple[Any, Any]:
 
 
 def _action_masks(field: Field, space: Space[Any], episode: dict[str, Nested]) -> Nested | None:
-    """From where an env gives them: its infos, or a Dict observation."""
+    """Read the action masks from the infos or from a Dict observation, if there are any."""
     found = {f"infos.{key}": _read(field, f"infos/{key}", required=False) for key in masking.KEYS}
     if key := masking.key_in(episode["observations"]):
         found[f"observations.{key}"] = episode["observations"][key]
@@ -252,7 +262,7 @@ def _action_masks(field: Field, space: Space[Any], episode: dict[str, Nested]) -
 
 
 def _per_choice(space: Space[Any], given: Any) -> Any:
-    """Gymnasium's tuple of masks for a MultiDiscrete is stored with numbered keys."""
+    """Rebuild the tuple of masks of a MultiDiscrete, which is stored with numbered keys."""
     if not isinstance(given, Mapping):
         return given
     if (named := space_layout.parts(space)) is None:

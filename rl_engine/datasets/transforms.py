@@ -1,4 +1,4 @@
-"""Stored steps as a network sees them: under the transforms that `envs.wrap` puts on an env."""
+"""Applies the transforms that `envs.wrap` puts on an env to stored steps."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -18,7 +18,7 @@ _REWARD_CLIP = 10.0  # as in NormalizeRewards
 
 
 class SequencePreprocessor:
-    """Normalises and stacks raw `[T, B, ...]` observations, of which each call follows the last."""
+    """Normalises and stacks raw `[T, B, ...]` observations. Each call continues the last."""
 
     def __init__(self, pipeline: ObservationPipeline) -> None:
         self.pipeline = pipeline
@@ -44,7 +44,7 @@ class SequencePreprocessor:
 
 
 class EpisodeTransforms:
-    """`config`'s transforms, with statistics that are taken once from all of `episodes`."""
+    """Applies `config`'s transforms to episodes, with statistics measured on all `episodes`."""
 
     def __init__(
         self, episodes: Iterable[Episode], space: Space[Any], config: EnvConfig, gamma: float

@@ -1,4 +1,4 @@
-"""Writes a Minari dataset, whole or not at all. Needs no torch."""
+"""Writes a Minari dataset atomically."""
 
 import os
 import re
@@ -34,7 +34,7 @@ class RecordedEpisode(NamedTuple):
 
 
 def local_folder(dataset_id: str) -> Path:
-    """Where `minari.load_dataset` looks for this id."""
+    """Return the folder in which `minari.load_dataset` looks for this id."""
     if not _ID.fullmatch(dataset_id):
         raise UserError(
             f"a Minari id is name-v0 or namespace/name-v0, with any version; got {dataset_id!r}"
@@ -49,7 +49,8 @@ def check_free(out: Path) -> None:
         raise UserError(f"{out} already exists, and is never overwritten. Name another folder")
     check_target(path / "data")
     _id_of(path.resolve())
-    import_optional("minari"), import_optional("h5py")
+    import_optional("minari")
+    import_optional("h5py")
 
 
 def write(
@@ -59,7 +60,7 @@ def write(
     spec: EnvSpec | None,
     metadata: Mapping[str, Any],
 ) -> None:
-    """Each episode goes to the disk as it comes. Images keep every pixel."""
+    """Write the episodes to `out`, each one as it comes. Images are stored without loss."""
     check_free(out)
     minari, path = import_optional("minari"), out.expanduser().resolve()
     buffer_type = import_optional("minari.data_collector").EpisodeBuffer
@@ -107,7 +108,7 @@ def write(
 
 def _id_of(path: Path) -> str:
     root = local_root().resolve()
-    if path.is_relative_to(root):  # There, a folder that is no id breaks `minari list local`.
+    if path.is_relative_to(root):  # There, a folder that is not an id breaks `minari list local`.
         name = path.relative_to(root).as_posix()
         local_folder(name)
         return name

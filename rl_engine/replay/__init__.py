@@ -1,4 +1,4 @@
-"""Stored experience and the ways to sample it. `Replay` puts the other parts together."""
+"""Replay buffers: stored experience and the ways to sample it. `Replay` joins the other parts."""
 
 from rl_engine.replay.buffer import Replay, ReplayConfig
 from rl_engine.replay.hindsight import Hindsight

@@ -1,4 +1,4 @@
-"""A ring, a sampler and a reader, put together from a config."""
+"""The replay buffer: a ring, a sampler and a reader, assembled from a config."""
 
 import contextlib
 import math
@@ -29,20 +29,20 @@ _AMPLE, _TIGHT = 2.0, 1.05
 
 @dataclass(frozen=True, kw_only=True)
 class ReplayConfig(Settings):
-    """What is kept, where, and how it is sampled."""
+    """The size and place of a replay buffer, and how it is sampled."""
 
     buffer_size: MayChange[int] = 1_000_000
-    """The transitions to keep, over all envs. An episode's final observation counts as one."""
+    """How many transitions to keep, over all envs. An episode's final observation counts as one."""
     buffer_on: MayChange[Literal["memory", "device", "disk"]] = "memory"
     """Where they are kept: main memory, the networks' device, or a memory-mapped file."""
     n_step: int = 1
-    """The rewards that a sample sums before it bootstraps."""
+    """How many rewards a sample sums before it bootstraps."""
     prioritized: bool = False
-    """Sample transitions by the size of their last error, where otherwise all are alike."""
+    """Sample transitions by the size of their last error, rather than uniformly."""
     priority_alpha: Annotated[float, Needs("prioritized")] = 0.6
-    """The power of the error that a priority is. 0 is uniform."""
+    """A priority is the error to this power. 0 samples uniformly."""
     priority_beta: Annotated[float, Needs("prioritized")] = 0.4
-    """How far the loss's weights undo that preference at first. It rises to 1 over the run."""
+    """How far importance weights correct for priorities at first. It rises to 1 over the run."""
     priority_eps: Annotated[float, Needs("prioritized")] = 1e-6
     """Added to each error, so that every transition can be drawn again."""
     hindsight: Literal["none", "future", "final", "episode"] = "none"
@@ -58,9 +58,9 @@ class ReplayConfig(Settings):
 
 
 class Replay:
-    """Keeps a collector's batches, and samples them as tensors on `device`.
+    """A replay buffer, which keeps a collector's batches and samples tensors on `device`.
 
-    The first batch settles the keys, shapes and number of envs. `folder` holds the file of a buffer
+    The first batch fixes the keys, shapes and number of envs. `folder` holds the file of a buffer
     on disk. With `history=k`, observations are stacks of k frames and each frame is stored once.
     Hindsight needs `compute_reward`; see `Hindsight`.
 
@@ -90,29 +90,33 @@ class Replay:
         expected = config.buffer_size if expected_steps is None else expected_steps
         self._expected = checks.count("expected_steps", expected)
         self._room: float = 0
-        """The steps of each env that are sure to fit before the ring must grow."""
+        """How many steps of each env are sure to fit before the ring must grow."""
         self._on_host = self.device.type == "cpu"
         self.ring: Ring | None = None
-        """None before the first batch, as is `sampler`."""
+        """The ring. It and `sampler` are None before the first batch."""
         self.sampler: Any = None
         self._reader: Any = None
 
     def __len__(self) -> int:
-        """The transitions that can be sampled."""
+        """The number of transitions that can be sampled."""
         return 0 if self.ring is None else len(self.ring)
 
     @property
     def ready(self) -> bool:
+        """Whether there is anything to sample."""
         return len(self) > 0
 
     def check_fits(self, example: Mapping[str, Nested]) -> None:
-        """Raises, with the size, if there is no room for all the steps of such batches."""
+        """Raise, with the size needed, if a buffer for batches like `example` does not fit."""
         if self.ring is None:
             self._size_for(BatchLayout.of(example, self._history))
 
     def add(self, batch: Mapping[str, Nested]) -> None:
-        """Copies in `[T, B, ...]` tensors: "observations", "next_observations", "rewards",
-        "terminated" and "truncated", and any others, such as "actions"."""
+        """Copy in a batch of `[T, B, ...]` tensors.
+
+        It needs "observations", "next_observations", "rewards", "terminated" and "truncated", and
+        may have any others, such as "actions".
+        """
         ring = self.ring
         if ring is None:
             ring = self._build(BatchLayout.of(batch, self._history))
@@ -124,10 +128,11 @@ class Replay:
         ring.add(batch)
 
     def sample(self, n: int, progress: float = 0.0, *, copy: bool = True) -> dict[str, Nested]:
-        """`[n, ...]` transitions, as `Transitions` describes, with "weights" and "indices" if
-        prioritised. As `progress` goes from 0 to 1, so does beta from `priority_beta` to 1.
+        """Sample `[n, ...]` transitions, as `Transitions` describes them.
 
-        With `copy=False` it is faster, but the next call may overwrite the dict and its tensors.
+        A prioritised buffer adds "weights" and "indices", and its beta rises from `priority_beta`
+        to 1 as `progress` goes from 0 to 1. With `copy=False` it is faster, but the next call may
+        overwrite the dict and its tensors.
         """
         sample = self._read(self._reader, n, progress)
         return apply(torch.clone, sample) if copy else sample
@@ -135,8 +140,11 @@ class Replay:
     def sample_sequences(
         self, n: int, length: int, progress: float = 0.0, *, within_episode: bool = False
     ) -> dict[str, Nested]:
-        """New `[length, n, ...]` tensors, as `Sequences` describes. Each begins at a step that is
-        drawn as in `sample`, which the [n] "weights" and "indices" refer to."""
+        """Sample new `[length, n, ...]` tensors, as `Sequences` describes them.
+
+        Each sequence begins at a step that is drawn as in `sample`. The [n] "weights" and "indices"
+        refer to that step.
+        """
         if self.ring is None:
             raise nothing_to_sample()
         reader = Sequences(self.ring, length, within_episode=within_episode)
@@ -144,7 +152,7 @@ class Replay:
         return sample | {k: sample[k].clone() for k in ("weights", "indices") if k in sample}
 
     def update_priorities(self, indices: Tensor, errors: Tensor) -> None:
-        """Takes a sample's "indices" and [N] errors, of either sign."""
+        """Set priorities from a sample's "indices" and its [N] errors, of either sign."""
         if not self.config.prioritized:
             raise UserError("update_priorities needs a replay buffer with prioritized=True")
         if self.sampler is None:
@@ -152,7 +160,7 @@ class Replay:
         self.sampler.update(indices, errors)
 
     def state_dict(self) -> dict[str, Any]:
-        """Holds views of the filled part, so save or copy it before the next `add`."""
+        """Return views of the filled part. Save or copy them before the next `add`."""
         if self.ring is None:
             return {}
         state = {"ring": self.ring.state_dict(), "sampler": self.sampler.state_dict()}
@@ -217,9 +225,9 @@ class Replay:
         return sample if self._on_host else apply(lambda x: x.to(self.device), sample)
 
     def _size_for(self, layout: BatchLayout, rows: int = 0) -> int:
-        """The slots to allocate for the expected steps, or for `rows` of each env if that is more.
+        """Return the slots to allocate, or raise if they do not fit.
 
-        Raises if they do not fit.
+        They cover the expected steps, or `rows` for each env if that is more.
         """
         config = self.config
         if config.hindsight != "none":

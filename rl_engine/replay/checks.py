@@ -1,4 +1,4 @@
-"""Checks of the arguments that the parts of a replay buffer share."""
+"""Argument checks for the parts of a replay buffer. Each returns its value in a plain type."""
 
 import math
 import numbers
@@ -40,7 +40,7 @@ def tensor(name: str, value: Any) -> torch.Tensor:
 
 
 def integers(name: str, values: Any) -> np.ndarray:
-    """As contiguous int64 on the host."""
+    """Return `values` as a contiguous int64 array on the host."""
     x = tensor(name, values)
     if x.numel() and (x.is_floating_point() or x.is_complex() or x.dtype is torch.bool):
         raise UserError(f"{name} must be integers, got {x.dtype}")
@@ -48,6 +48,7 @@ def integers(name: str, values: Any) -> np.ndarray:
 
 
 def indices(name: str, values: Any, size: int) -> np.ndarray:
+    """Return `values` as `integers` does, if all of them are from 0 to `size - 1`."""
     x = integers(name, values)
     if (outside := (x < 0) | (x >= size)).any():
         raise UserError(f"{name} must be from 0 to {size - 1}, got {x[outside][0]}")

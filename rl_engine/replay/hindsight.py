@@ -22,6 +22,7 @@ _SIDES = ("observations", "next_observations")
 
 
 def check_goals(layout: BatchLayout) -> None:
+    """Raise unless the observations have an achieved and a desired goal of the same form."""
     achieved, desired = (
         {c.key[2:]: c[1:] for c in layout.columns if c.key[:2] == ("observations", name)}
         for name in ("achieved_goal", "desired_goal")
@@ -33,7 +34,7 @@ def check_goals(layout: BatchLayout) -> None:
 
 
 class Hindsight:
-    """Reads `transitions`, and gives a `share` of them a goal that their own episode achieved.
+    """Reads `transitions`, and relabels a `share` of them with a goal that their episode achieved.
 
     That goal is from this step or a later one ("future"), the last one stored ("final"), or any
     ("episode"). `compute_reward(achieved, desired)` takes [M, ...] goals and returns [M] rewards,
@@ -64,7 +65,7 @@ class Hindsight:
         ]
 
     def read(self, slots: Any) -> dict[str, Nested]:
-        """As `Transitions.read`. Every reward of an n-step window is computed for the new goal."""
+        """Read as `Transitions.read` does. Every reward of an n-step window uses the new goal."""
         index, transitions = self.ring.index, self._transitions
         slots = self.ring._steps_at(slots)
         lengths = index.windows(slots, transitions.n_step)
@@ -73,19 +74,19 @@ class Hindsight:
         if not len(rows):
             return transitions._read_windows(slots, lengths)
         goals = self._goal_slots(slots[rows], places[rows])
-        rewards, lengths[rows], terminated = self._replayed(slots[rows], lengths[rows], goals)
+        rewards, lengths[rows], terminated = self._relabel(slots[rows], lengths[rows], goals)
 
         sample = transitions._read_windows(slots, lengths)
-        there = self._there(rows)
+        relabelled = self._on_device(rows)
         summed = transitions._summed(rewards, lengths[rows], terminated)
-        sample["rewards"][there], sample["discounts"][there] = summed
+        sample["rewards"][relabelled], sample["discounts"][relabelled] = summed
         achieved = self._read("achieved_goal", goals)
         for column in self._desired:
             goal, now, then = achieved, *(sample[k]["desired_goal"] for k in _SIDES)
             for name in column.key[2:]:
                 goal, now, then = goal[name], now[name], then[name]
             stack = column.joined(bits(goal)[:, None].expand(-1, column.frames, *goal.shape[1:]))
-            bits(now)[there] = bits(then)[there] = stack
+            bits(now)[relabelled] = bits(then)[relabelled] = stack
         return sample
 
     def state_dict(self) -> dict[str, Any]:
@@ -105,21 +106,22 @@ class Hindsight:
             earlier = np.minimum(index.behind[slots], index.rows - 1 - newer)
         return index.moved(slots, 1 - earlier + (places * (earlier + later)).astype(np.int64))
 
-    def _replayed(
+    def _relabel(
         self, slots: np.ndarray, lengths: np.ndarray, goals: np.ndarray
     ) -> tuple[Tensor, np.ndarray, np.ndarray]:
-        """The windows as their new goals would have made them: [M, n_step, ...] rewards, and [M]
-        lengths and terminations."""
+        """Return the [M, n_step, ...] rewards and [M] lengths and terminations under new goals."""
         index, n_step = self.ring.index, self._transitions.n_step
         steps = index.moved(slots[:, None], np.minimum(np.arange(n_step), lengths[:, None] - 1))
         reached = index.moved(steps.ravel(), 1)
-        rewards, ends = self._judged(reached, self._read("achieved_goal", goals.repeat(n_step)))
+        rewards, ends = self._rewards_for(
+            reached, self._read("achieved_goal", goals.repeat(n_step))
+        )
         terminated = index.flags[steps.ravel()] & TERMINATED != 0
         if ends is not None:
-            # An end that the real goal does not explain, such as a fall, stays one.
+            # An end that the real goal does not explain, such as a fall, is kept.
             if terminated.any():
                 real = self._read("desired_goal", steps.ravel()[terminated])
-                explained: Any = self._judged(reached[terminated], real)[1]
+                explained: Any = self._rewards_for(reached[terminated], real)[1]
                 terminated[terminated] = ~explained
             terminated |= ends
         terminated = terminated.reshape(steps.shape)
@@ -127,7 +129,9 @@ class Hindsight:
         lengths = np.where(ended, terminated.argmax(1) + 1, lengths)
         return rewards.unflatten(0, steps.shape), lengths, ended
 
-    def _judged(self, reached: np.ndarray, desired: Nested) -> tuple[Tensor, np.ndarray | None]:
+    def _rewards_for(
+        self, reached: np.ndarray, desired: Nested
+    ) -> tuple[Tensor, np.ndarray | None]:
         result = self._compute_reward(self._read("achieved_goal", reached), desired)
         rewards, ends = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
         stored = self.ring.storage.tensors["rewards"]
@@ -137,10 +141,10 @@ class Hindsight:
         return rewards, ends
 
     def _read(self, name: str, slots: np.ndarray) -> Nested:
-        there = self._there(slots)
-        return apply(lambda column: rows_of(column, there), self._observations[name])
+        relabelled = self._on_device(slots)
+        return apply(lambda column: rows_of(column, relabelled), self._observations[name])
 
-    def _there(self, x: np.ndarray) -> Tensor:
+    def _on_device(self, x: np.ndarray) -> Tensor:
         return torch.from_numpy(x).to(self.ring.storage.device)
 
 

@@ -1,4 +1,4 @@
-"""What a batch holds, which of it is stored, and how frames are joined into stacks."""
+"""The keys, shapes and dtypes of a replay buffer's batches, and how frames join into stacks."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -14,7 +14,7 @@ from rl_engine.replay import checks
 from rl_engine.replay.storage import bits
 
 Key = tuple[Any, ...]
-"""The way to a leaf of a nested batch."""
+"""The path to a leaf of a nested batch."""
 
 FLAGS = ("terminated", "truncated", "starts", "valid")
 _REQUIRED = ("observations", "next_observations", "rewards", "terminated", "truncated")
@@ -24,15 +24,15 @@ _CONVERTED = {("rewards",): torch.float32} | {(name,): torch.bool for name in FL
 
 
 class Column(NamedTuple):
-    """A stored leaf."""
+    """A leaf of the batch that the ring stores."""
 
     key: Key
     shape: tuple[int, ...]
-    """Of one step's value as it is added and sampled, which is a whole stack."""
+    """The shape of one step's value as it is added and sampled, with all its frames."""
     dtype: torch.dtype
     frames: int
     axis: int
-    """Of `shape`, which the frames are joined along."""
+    """The axis of `shape` that the frames are joined along."""
 
     @property
     def next_key(self) -> Key | None:
@@ -47,14 +47,14 @@ class Column(NamedTuple):
         return tuple(n // self.frames if i == self.axis else n for i, n in enumerate(self.shape))
 
     def split(self, stacks: Tensor) -> Tensor:
-        """[N, *shape] as [N, frames, *stored_shape]."""
+        """Reshape [N, *shape] stacks into [N, frames, *stored_shape]."""
         if self.frames == 1:
             return stacks.unsqueeze(1)
         sizes = self.frames, self.stored_shape[self.axis]
         return stacks.unflatten(1 + self.axis, sizes).movedim(1 + self.axis, 1)
 
     def joined(self, frames: Tensor) -> Tensor:
-        """The inverse of `split`."""
+        """Join frames into stacks: the inverse of `split`."""
         if self.frames == 1:
             return frames.squeeze(1)
         return frames.movedim(1, 1 + self.axis).reshape(len(frames), *self.shape)
@@ -65,7 +65,7 @@ class Column(NamedTuple):
 
 
 class BatchLayout:
-    """The leaves of `[T, lanes, ...]` batches. `inputs` has each one's shape after those two."""
+    """The leaves of `[T, lanes, ...]` batches. `inputs` has their dtypes and further axes."""
 
     def __init__(
         self,
@@ -91,12 +91,13 @@ class BatchLayout:
 
     @classmethod
     def of(cls, batch: Mapping[str, Nested], history: int) -> "BatchLayout":
+        """Check a first batch, and return its layout."""
         given = {key: checks.tensor(dotted(key), x) for key, x in _leaves(batch).items()}
         names = {key[0] for key in given}
         if missing := [name for name in _REQUIRED if name not in names]:
             raise UserError(f"a batch for replay needs {', '.join(missing)}; it has {list(batch)}")
         if taken := names.intersection(_RESERVED):
-            raise UserError(f"a batch may not have {min(taken)!r}, which is the sampler's to give")
+            raise UserError(f"a batch may not have {min(taken)!r}, which the sampler adds")
         for name in ("rewards", *FLAGS):
             if name in names and (name,) not in given:
                 raise UserError(f"{name} must be a tensor, got a mapping")
@@ -122,7 +123,7 @@ class BatchLayout:
         return cls(inputs, lead[1], history, axes)
 
     def addresses(self, batch: Mapping[str, Nested]) -> tuple[int, list[int]] | None:
-        """T and where each input lies, if all can be read from there as they are."""
+        """Return T and the address of each input, if native code can read them all as is."""
         try:
             if self._pick is not None and len(batch) == len(self.inputs):
                 given: Any = self._pick(batch)
@@ -136,7 +137,7 @@ class BatchLayout:
                 self._steps = steps
             addresses = [
                 x.data_ptr()
-                for x, (shape, dtype) in zip(given, self._forms)  # noqa: B905 (a keyword costs)
+                for x, (shape, dtype) in zip(given, self._forms)  # noqa: B905 (`strict` is slower)
                 if x.dtype is dtype and x.shape == shape and x.is_cpu and x.is_contiguous()
             ]
         except (AttributeError, IndexError, KeyError, TypeError):
@@ -144,7 +145,7 @@ class BatchLayout:
         return (steps, addresses) if len(addresses) == len(given) else None
 
     def conformed(self, batch: Mapping[str, Nested], device: torch.device) -> dict[Key, Tensor]:
-        """The inputs, checked and contiguous: flags on the host, and the rest on `device`."""
+        """Check the inputs and make them contiguous: flags on the host, the rest on `device`."""
         given = _leaves(batch)
         if ("valid",) in self.inputs and isinstance(ends := given.get(("terminated",)), Tensor):
             given.setdefault(("valid",), torch.ones_like(ends))
@@ -185,29 +186,30 @@ def dotted(key: Key) -> str:
 
 def nested(pairs: Iterable[tuple[Key, Any]]) -> dict[str, Nested]:
     tree: dict[str, Nested] = {}
-    for (*way, last), leaf in pairs:
+    for (*path, last), leaf in pairs:
         branch = tree
-        for name in way:
+        for name in path:
             branch = branch.setdefault(name, {})
         branch[last] = leaf
     return tree
 
 
-def _leaves(batch: Nested, way: Key = ()) -> dict[Key, Any]:
-    if not way and not is_branch(batch):
+def _leaves(batch: Nested, path: Key = ()) -> dict[Key, Any]:
+    if not path and not is_branch(batch):
         raise UserError(
             f"a batch must be a mapping of names to tensors, got {type(batch).__name__}"
         )
     found: dict[Key, Any] = {}
     for name, x in batch.items():
         if type(x) is not Tensor and is_branch(x):
-            found |= _leaves(x, (*way, name))
+            found |= _leaves(x, (*path, name))
         elif x is not None:
-            found[(*way, name)] = x
+            found[(*path, name)] = x
     return found
 
 
 def not_stacks(key: Key, history: int) -> UserError:
+    """Return the error for observations that are not sliding stacks of frames."""
     return UserError(
         f"with history={history}, {dotted(key)} must be stacks of {history} frames, oldest first, "
         f"and next_{dotted(key)} the same stacks moved on by one frame"
@@ -215,8 +217,11 @@ def not_stacks(key: Key, history: int) -> UserError:
 
 
 def _frame_axis(key: Key, given: Mapping[Key, Tensor], history: int) -> int:
-    """Frames are joined along the first axis, or for an image along the last. The data says which.
-    If it is blank, the picture is taken to be the square pair of axes, or else the larger."""
+    """Find the axis that frames are joined along: the first, or for an image maybe the last.
+
+    The data decides. If it is blank, the picture is taken to be the square pair of axes, or else
+    the larger pair.
+    """
     valid = given.get(("valid",), torch.ones_like(given["terminated",])).bool()
     stacks, following = (
         bits(x)[valid.to(x.device)] for x in (given[key], given[("next_observations", *key[1:])])

@@ -1,4 +1,4 @@
-"""Reads n-step transitions from a ring."""
+"""Readers, which turn a ring's slots into n-step transitions or into sequences."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,11 +27,12 @@ def checked_gamma(gamma: Gamma) -> float | tuple[float, ...]:
 
 
 class Transitions:
-    """A transition runs for k steps: `n_step`, or fewer at an episode's end or the newest step.
+    """Reads n-step transitions from a ring.
 
-    Its "rewards" are `sum(gamma ** i * reward[i] for i in range(k))` and its "discounts" are
-    `gamma ** k`, or 0 if the episode terminated. So a target is `rewards + discounts * value` of
-    its "next_observations". If `gamma` is G numbers, both have an axis of G after N.
+    A transition runs for k steps: `n_step`, or fewer at an episode's end or the newest step. Its
+    "rewards" are `sum(gamma ** i * reward[i] for i in range(k))` and its "discounts" are `gamma **
+    k`, or 0 if the episode terminated. So a target is `rewards + discounts * value` of its
+    "next_observations". If `gamma` is G numbers, both have an axis of G after N.
     """
 
     def __init__(self, ring: Ring, *, gamma: Gamma, n_step: int = 1) -> None:
@@ -43,7 +44,7 @@ class Transitions:
         self._n = -1
 
     def read(self, slots: Any) -> dict[str, Nested]:
-        """[N, ...] tensors on the storage's device. The next call may overwrite them."""
+        """Read [N, ...] tensors on the storage's device. The next call may overwrite them."""
         ring = self.ring
         if not ring.copies_natively:
             slots = ring._steps_at(slots)
@@ -55,7 +56,7 @@ class Transitions:
         return self._sample
 
     def _read_windows(self, slots: np.ndarray, lengths: np.ndarray) -> dict[str, Nested]:
-        """As `read`, for checked slots and the k of each, which may be less than it could be."""
+        """Read checked slots, with a given number of steps for each."""
         index = self.ring.index
         if self.ring.copies_natively:
             self._prepare(len(slots))
@@ -71,7 +72,7 @@ class Transitions:
     def _summed(
         self, rewards: Tensor, lengths: np.ndarray, terminated: np.ndarray
     ) -> tuple[Tensor, Tensor]:
-        """The "rewards" and "discounts" of windows, from [N, n_step, ...] rewards."""
+        """Compute the "rewards" and "discounts" of windows from [N, n_step, ...] rewards."""
         n, each, device = len(rewards), rewards.shape[2:], rewards.device
         wide = torch.float32 if device.type == "mps" else torch.float64
         inside = torch.from_numpy(np.arange(self.n_step) < lengths[:, None]).to(device)
@@ -84,7 +85,7 @@ class Transitions:
         )
 
     def _prepare(self, n: int) -> None:
-        """Makes the tensors that the native reader fills."""
+        """Allocate the tensors that the native reader fills."""
         if n == self._n:
             return
         ring, each = self.ring, self._rewards.shape[1:]
@@ -113,10 +114,11 @@ class Transitions:
 
 
 class Sequences:
-    """A sequence is up to `length` steps of one env, laid out as a collector's batch is.
+    """Reads sequences of up to `length` steps of one env, laid out as a collector's batch is.
 
-    It runs on into the next episode, whose first step has "starts", unless `within_episode`. Where
-    it runs out of steps, "valid" is false, action masks allow everything and all else is 0.
+    A sequence continues into the next episode, whose first step has "starts", unless
+    `within_episode`. Where it runs out of steps, "valid" is false, action masks allow everything
+    and all else is 0.
     """
 
     def __init__(self, ring: Ring, length: int, *, within_episode: bool = False) -> None:
@@ -124,7 +126,7 @@ class Sequences:
         self.within_episode = within_episode
 
     def read(self, slots: Any) -> dict[str, Nested]:
-        """New [length, N, ...] tensors on the storage's device, beginning at [N] `slots`."""
+        """Read new [length, N, ...] tensors on the storage's device, beginning at [N] `slots`."""
         ring, index, device = self.ring, self.ring.index, self.ring.storage.device
         slots = ring._steps_at(slots)
         offsets, valid = self._offsets(slots)
@@ -141,7 +143,10 @@ class Sequences:
         return nested(batch.items()) | {k: torch.from_numpy(x).to(device) for k, x in found.items()}
 
     def _offsets(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """[length, N] each: the rows from its first slot to each step, and whether there is one."""
+        """Return each step's distance in rows from its first slot, and whether it exists.
+
+        Both are [length, N].
+        """
         index, places = self.ring.index, np.arange(self.length)[:, None]
         if self.within_episode:
             valid = places < index.windows(slots, self.length)

@@ -1,4 +1,4 @@
-"""The latest steps of a batch of envs, with each observation stored once."""
+"""A ring buffer of the latest steps of a batch of envs, which stores each observation once."""
 
 import math
 import weakref
@@ -32,7 +32,10 @@ _PER_SLOT = ("flags", "behind", "ahead")
 def check_fits(
     layout: BatchLayout, size: int, place: torch.device | Path, extra_bytes: int = 0
 ) -> int:
-    """The rows of a ring of `size` slots, if they fit with `extra_bytes` of memory for each."""
+    """Return the rows of a ring of `size` slots, or raise if it does not fit.
+
+    Each slot also needs `extra_bytes` of main memory.
+    """
     rows, least = -(-size // layout.lanes), layout.history + 2
     if rows < least:
         raise UserError(
@@ -50,12 +53,12 @@ def check_fits(
 
 
 class Ring:
-    """About `size` slots for batches like `example`, which is `[T, B, ...]` and is not added.
+    """A ring buffer of about `size` slots, for `[T, B, ...]` batches like `example`.
 
-    A slot holds an observation and the step taken from it. The final observation of an episode
-    takes one too. Each env has `size / B` of them, and overwrites its oldest. With `history=k`,
-    observations are stacks of k frames, of which a slot holds the newest. `on`, `device` and
-    `folder` are those of `Storage`.
+    The example is not added. A slot holds an observation and the step taken from it, and the final
+    observation of an episode takes a slot too. Each env has `size / B` of them, and overwrites its
+    oldest. With `history=k`, observations are stacks of k frames, of which a slot holds the newest.
+    `on`, `device` and `folder` are those of `Storage`.
     """
 
     def __init__(
@@ -77,35 +80,35 @@ class Ring:
         self.storage = Storage(slot, self.index.size, on=on, device=device, folder=folder)
         self.columns = [(c, _at(self.storage.tensors, c.key)) for c in layout.columns]
         self.watchers: list[weakref.ref[Any]] = []
-        """Each is told, by `refresh(slots)`, of the slots that have gained or lost a step."""
+        """Each one's `_refresh(slots)` is called with the slots that gained or lost a step."""
         self._writer = _TorchWriter(layout, self.index, self.columns)
         self.extension = native_extension("replay")
         self.copies_natively = self.extension is not None and self.storage.device.type == "cpu"
         self.native = self._native_ring()
 
     def __len__(self) -> int:
-        """The steps that can be sampled."""
+        """The number of steps that can be sampled."""
         return self.index.totals.item(0)
 
     def add(self, batch: Mapping[str, Nested]) -> None:
-        """Takes `[T, B, ...]` tensors like the example's. A batch that is refused changes nothing.
+        """Add `[T, B, ...]` tensors like the example's. A batch that is refused changes nothing.
 
-        A step goes on from its env's last one unless that ended an episode, `starts` is set, or
-        its observation is not that step's next observation. Steps that are not `valid` are skipped.
+        A step continues its env's last one unless that ended an episode, `starts` is set, or its
+        observation is not that step's next observation. Steps that are not `valid` are skipped.
         """
         if self.copies_natively:
             if (found := self.layout.addresses(batch)) is None:
                 tensors = self.layout.conformed(batch, self.storage.device)
                 found = len(tensors["terminated",]), [x.data_ptr() for x in tensors.values()]
-            if (misfit := self.native.add(*found)) >= 0:
-                raise not_stacks(self.columns[misfit][0].key, self.layout.history)
+            if (bad_column := self.native.add(*found)) >= 0:
+                raise not_stacks(self.columns[bad_column][0].key, self.layout.history)
             if self.watchers:
-                self._tell(self.native.changed())
+                self._notify(self.native.changed())
         else:
-            self._tell(self._writer.add(self.layout.conformed(batch, self.storage.device)))
+            self._notify(self._writer.add(self.layout.conformed(batch, self.storage.device)))
 
     def gather(self, slots: np.ndarray, following: np.ndarray) -> dict[Key, Tensor]:
-        """Every column at [N] `slots`, and the next observations and masks at `following`."""
+        """Read every column at [N] `slots`, and the next observations and masks at `following`."""
         device, history = self.storage.device, self.layout.history
         both = self.index.stacks(np.concatenate([slots, following]), history)
         before, after = torch.from_numpy(both).to(device).view(2, len(slots), history)
@@ -117,7 +120,7 @@ class Ring:
         return found
 
     def _steps_at(self, slots: Any) -> np.ndarray:
-        """`slots` as an [N] array, if each holds a step."""
+        """Return `slots` as an [N] array, or raise if one of them holds no step."""
         slots = checks.indices("slots", slots, self.index.size)
         if slots.ndim != 1 or not len(slots):
             raise UserError(f"slots must be [N], with N at least 1; got {list(slots.shape)}")
@@ -126,7 +129,7 @@ class Ring:
         return slots
 
     def state_dict(self) -> dict[str, Any]:
-        """The filled part, as views that the next `add` changes."""
+        """Return the filled part, as views that the next `add` changes."""
         filled, arrays = self.index.totals.item(1), self.index.arrays()
         return {
             "layout": self.layout.state_dict(),
@@ -136,7 +139,7 @@ class Ring:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The sizes may differ if neither ring would have overwritten a slot by now."""
+        """Load a state. The sizes may differ if neither ring would have wrapped around yet."""
         index, own, saved = self.index, self.layout, BatchLayout.from_state_dict(state["layout"])
         unwrapped = state["index"]["cursors"].max() <= min(state["rows"], index.rows)
         fits = unwrapped or state["rows"] == index.rows
@@ -159,9 +162,9 @@ class Ring:
             else:
                 array[:] = state["index"][name]
         if self.watchers:
-            self._tell(np.arange(max(filled, before)))
+            self._notify(np.arange(max(filled, before)))
 
-    def _tell(self, slots: np.ndarray) -> None:
+    def _notify(self, slots: np.ndarray) -> None:
         for reference in self.watchers:
             if (watcher := reference()) is not None:
                 watcher._refresh(slots)
@@ -188,17 +191,19 @@ def _at(tree: Nested, key: Key) -> Tensor:
 
 
 def _kind(column: Column) -> int:
-    """As `Kind` in csrc/replay/ring.h."""
+    """Return the column's `Kind`, as csrc/replay/ring.h numbers them."""
     return 0 if column.is_observation else 2 if column.next_key is None else 1
 
 
 def _sizes(column: Column) -> tuple[int, int]:
-    """The pieces that a frame is cut into in its stack, and the bytes of each."""
+    """Return how many pieces a frame is cut into in its stack, and the bytes of each."""
     shape, axis = column.stored_shape, column.axis
     return math.prod(shape[:axis]), math.prod(shape[axis:]) * column.dtype.itemsize
 
 
 class _TorchWriter:
+    """Adds steps to a ring on any device. It is the reference for csrc/replay/ring.cpp."""
+
     @torch.inference_mode(False)  # The views outlive this call.
     def __init__(
         self, layout: BatchLayout, index: SlotIndex, columns: list[tuple[Column, Tensor]]
@@ -209,14 +214,14 @@ class _TorchWriter:
         self._changed: list[np.ndarray] = []
 
     def add(self, batch: dict[Key, Tensor]) -> np.ndarray:
-        """Takes conformed inputs. Returns the slots that gained or lost a step."""
+        """Add conformed inputs, and return the slots that gained or lost a step."""
         flags = {name: batch[name,].numpy() for name in FLAGS if (name,) in batch}
         starts = flags.get("starts", np.zeros_like(flags["terminated"]))
         valid = flags.get("valid", np.ones_like(starts))
         ends = (flags["terminated"] * TERMINATED | flags["truncated"] * TRUNCATED).astype(np.uint8)
         values = {key: bits(x) for key, x in batch.items() if key[0] not in FLAGS}
         if self._layout.history > 1:
-            rows = self._there(valid)
+            rows = self._on_device(valid)
             for column, _ in self._observations:
                 assert column.next_key is not None
                 if not column.slides(values[column.key][rows], values[column.next_key][rows]):
@@ -225,7 +230,7 @@ class _TorchWriter:
         for t in range(len(valid)):
             self._cut(np.flatnonzero(starts[t] & self._index.running))
             if len(lanes := np.flatnonzero(valid[t])):
-                chosen = t if len(lanes) == self._index.lanes else (t, self._there(lanes))
+                chosen = t if len(lanes) == self._index.lanes else (t, self._on_device(lanes))
                 self._step(lanes, {key: x[chosen] for key, x in values.items()}, ends[t, lanes])
         return np.concatenate(self._changed)
 
@@ -237,12 +242,15 @@ class _TorchWriter:
             self._admit(index.moved(index.newest(lanes[continues]), -1))
         if not continues.all():
             self._cut(lanes[running & ~continues])
-            fresh = self._there(np.flatnonzero(~continues))
+            fresh = self._on_device(np.flatnonzero(~continues))
             stacks = [c.split(values[c.key][fresh]) for c, _ in self._observations]
             self._begin(lanes[~continues], stacks)
 
         slots = index.newest(lanes)
-        here, after = self._there(slots), self._there(self._push(lanes, index.behind[slots] + 1))
+        here, after = (
+            self._on_device(slots),
+            self._on_device(self._push(lanes, index.behind[slots] + 1)),
+        )
         for column, stored in self._observations:
             assert column.next_key is not None
             stored[after] = column.split(values[column.next_key])[:, -1]
@@ -257,7 +265,7 @@ class _TorchWriter:
 
     def _matches(self, slots: np.ndarray, values: dict[Key, Tensor]) -> np.ndarray:
         """Whether the observations are the ones that the slots hold."""
-        frames = self._there(self._index.stacks(slots, self._layout.history))
+        frames = self._on_device(self._index.stacks(slots, self._layout.history))
         same = [
             (stored[frames] == column.split(values[column.key])).flatten(1).all(1)
             for column, stored in self._observations
@@ -265,7 +273,7 @@ class _TorchWriter:
         return torch.stack(same).all(0).numpy(force=True)
 
     def _begin(self, lanes: np.ndarray, stacks: list[Tensor]) -> None:
-        """Writes the first observation of a run: one frame if it is all padding, or else each."""
+        """Write the first observation of a run: one frame if it is all padding, or else each."""
         history = self._layout.history
         whole = np.zeros(len(lanes), np.bool_)
         if history > 1:
@@ -273,13 +281,13 @@ class _TorchWriter:
             whole = torch.stack(varied).any(0).numpy(force=True)
         for frame in range(history if whole.any() else 1):
             rows = np.flatnonzero(whole | (frame == 0))
-            slots, chosen = self._there(self._push(lanes[rows], frame)), self._there(rows)
+            slots, chosen = self._on_device(self._push(lanes[rows], frame)), self._on_device(rows)
             for (_, stored), x in zip(self._observations, stacks, strict=True):
                 stored[slots] = x[chosen, frame]
         self._index.flags[self._index.newest(lanes)] = START
 
     def _push(self, lanes: np.ndarray, behind: np.ndarray | int) -> np.ndarray:
-        """Takes each lane's oldest slot, and drops the steps whose observations need it."""
+        """Take each lane's oldest slot, and drop the steps whose observations need it."""
         index = self._index
         index.cursors[lanes] += 1
         slots, offsets = index.newest(lanes), np.arange(self._layout.history)
@@ -298,7 +306,7 @@ class _TorchWriter:
         self._changed.append(slots)
 
     def _cut(self, lanes: np.ndarray) -> None:
-        """Ends runs that were left unfinished, as a time limit would."""
+        """End runs that were left unfinished, as a time limit would."""
         if len(lanes):
             last = self._index.moved(self._index.newest(lanes), -1)
             self._index.flags[last] |= TRUNCATED
@@ -313,5 +321,5 @@ class _TorchWriter:
             distances = np.arange(1, min(index.behind[slot] + 1, index.rows))
             index.ahead[index.moved(slot, -distances)] = distances
 
-    def _there(self, x: np.ndarray) -> Tensor:
+    def _on_device(self, x: np.ndarray) -> Tensor:
         return torch.from_numpy(x).to(self._device)

@@ -1,4 +1,4 @@
-"""Choose which of a ring's steps to learn from."""
+"""Samplers, which choose the steps of a ring to learn from."""
 
 import weakref
 from collections.abc import Mapping
@@ -20,11 +20,17 @@ SMALLEST = 1e-12
 
 
 class SplitMix64:
+    """A generator whose state is one integer, and which NumPy can draw from in bulk.
+
+    csrc/replay/random.h advances the same array, so a seed gives the same samples on both back
+    ends.
+    """
+
     def __init__(self, seed: int, purpose: str) -> None:
         self.state = np.array([derive_seed(checks.seed(seed), "replay", purpose)], np.uint64)
 
     def units(self, n: int) -> np.ndarray:
-        """[n] float64 in [0, 1)."""
+        """Draw [n] float64 numbers in [0, 1)."""
         x = self.state + np.arange(1, n + 1, dtype=np.uint64) * np.uint64(_STRIDE)
         self.state[0] = x[-1]
         x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
@@ -37,14 +43,14 @@ def nothing_to_sample() -> UserError:
 
 
 class UniformSampler:
-    """Draws with replacement, every step alike."""
+    """Draws steps uniformly, with replacement."""
 
     def __init__(self, ring: Ring, *, seed: int = 0) -> None:
         self.ring, self._random = ring, SplitMix64(seed, "slots")
         self._slots = np.zeros(0, np.int64)
 
     def draw(self, n: int) -> np.ndarray:
-        """[n] slots, in an array that the next call overwrites."""
+        """Draw [n] slots, into an array that the next call overwrites."""
         if type(n) is not int or n != len(self._slots) or not n:
             self._slots = np.zeros(checks.count("n", n), np.int64)
         ring, slots = self.ring, self._slots
@@ -70,19 +76,21 @@ class UniformSampler:
 
 
 class PrioritizedDraw(NamedTuple):
+    """The steps that a `PrioritizedSampler` drew."""
+
     slots: np.ndarray
-    """[n], to read from the ring."""
+    """[n] slots to read from the ring."""
     indices: Tensor
-    """[n] int64, for `update`. They name the steps, and so outlive the slots."""
+    """[n] int64 ids for `update`, which stay valid after a slot is overwritten."""
     weights: Tensor
-    """[n] float32, for the loss: `(least priority in the ring / priority) ** beta`."""
+    """[n] float32 weights for the loss: `(least priority in the ring / priority) ** beta`."""
 
 
 class PrioritizedSampler:
-    """Draws in proportion to `(|error| + eps) ** alpha` (Schaul et al., 2016).
+    """Draws steps in proportion to `(|error| + eps) ** alpha` (Schaul et al., 2016).
 
     A new step gets the largest priority so far. One draw is made from each of n equal parts of the
-    total. It follows what the ring gains and loses by itself.
+    total. The sampler keeps up by itself with the steps that the ring gains and loses.
     """
 
     def __init__(self, ring: Ring, *, alpha: float = 0.6, eps: float = 1e-6, seed: int = 0) -> None:
@@ -101,7 +109,7 @@ class PrioritizedSampler:
         ring.watchers.append(weakref.ref(self))
 
     def draw(self, n: int, beta: float = 1.0) -> PrioritizedDraw:
-        """In arrays that the next call overwrites."""
+        """Draw `n` steps, into arrays that the next call overwrites."""
         if type(n) is not int or n != self._n:
             self._n = n = checks.count("n", n)
             self._arrays = np.zeros(n, np.int64), np.zeros(n, np.int64), np.zeros(n, np.float32)
@@ -123,7 +131,7 @@ class PrioritizedSampler:
         return self._draw
 
     def update(self, indices: Tensor, errors: Tensor) -> None:
-        """Takes [N] of each. A step that has been overwritten since it was drawn is passed over."""
+        """Set priorities from [N] errors. Steps that were overwritten since are skipped."""
         if not (_plain(indices, torch.int64) and _plain(errors, torch.float32)):
             indices = torch.from_numpy(checks.integers("indices", indices))
             errors = checks.tensor("errors", errors).to("cpu", torch.float32).contiguous()
@@ -131,7 +139,7 @@ class PrioritizedSampler:
         if len(shape) != 1 or errors.shape != shape:
             shapes = f"{list(shape)} and {list(errors.shape)}"
             raise UserError(f"indices and errors must both be [N], got {shapes}")
-        # What the native code refuses, it leaves for the checks below to name.
+        # If the native code refuses the input, the checks below say why.
         if self._native and self._native.update(indices.data_ptr(), errors.data_ptr(), shape[0]):
             return
         index, stamps, sizes = self.ring.index, indices.numpy(), errors.detach().double().numpy()
@@ -149,7 +157,7 @@ class PrioritizedSampler:
         self._largest[0] = priorities.max(initial=self._largest[0])
 
     def _refresh(self, slots: np.ndarray) -> None:
-        """The ring calls this with the slots that have gained or lost a step."""
+        """Update the tree for slots that gained or lost a step. The ring calls this."""
         if self._native is not None:
             self._native.refresh(slots)
         else:
@@ -163,7 +171,7 @@ class PrioritizedSampler:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Load the ring first."""
+        """Load a state. The ring's own state must be loaded first."""
         slots = np.arange(self.ring.index.totals[1])
         if not np.array_equal(state["priorities"].numpy() > 0, self.ring.index.is_step(slots)):
             raise UserError(

@@ -1,4 +1,4 @@
-"""Preallocated slots of nested tensors."""
+"""Preallocated slots of nested tensors, in memory, on a device or in a file."""
 
 import contextlib
 import math
@@ -27,6 +27,7 @@ _SYSTEM = Path("/")
 
 
 def place_of(on: str, device: torch.device | str, folder: Folder) -> torch.device | Path:
+    """Return the device, or the folder on disk, that the `on` setting stands for."""
     if on == "disk":
         return Path(tempfile.gettempdir() if folder is None else folder)
     if on not in ("memory", "device"):
@@ -35,21 +36,22 @@ def place_of(on: str, device: torch.device | str, folder: Folder) -> torch.devic
 
 
 def bits(x: Tensor) -> Tensor:
-    """A view as integers, which torch can index whatever `x` is, and in which NaN equals itself."""
+    """View `x` as integers, which torch can index for any dtype, and in which NaN equals itself."""
     return x.view(_INTEGERS.get(x.dtype.itemsize, x.dtype))
 
 
 def rows_of(column: Tensor, slots: Tensor) -> Tensor:
-    """`column[slots]`, for slots on its device."""
+    """Return `column[slots]`. The slots must be on the column's device."""
     rows = bits(column).index_select(0, slots.reshape(-1)).view(column.dtype)
     return rows.view((*slots.shape, *column.shape[1:]))
 
 
 class Storage:
-    """`size` slots, each like `example`: a tensor or a nested mapping of them. They begin as zeros.
+    """`size` slots that each hold a copy of `example`'s shapes, and begin as zeros.
 
-    `on` is "memory", "device" (which `device` names) or "disk" (a mapped file in `folder`, by
-    default the temporary one). Dtypes are kept, so an image of bytes stays one.
+    `example` is a tensor or a nested mapping of them. `on` is "memory", "device" (which `device`
+    names) or "disk" (a mapped file in `folder`, by default the temporary one). Dtypes are kept, so
+    an image of bytes stays one.
     """
 
     def __init__(
@@ -83,12 +85,12 @@ class Storage:
         return self.size
 
     def read(self, slots: Any) -> Nested:
-        """Copies, [*slots.shape, ...]."""
+        """Return copies of the slots, as [*slots.shape, ...]."""
         index = self._index(slots)
         return apply(lambda column: rows_of(column, index), self.tensors)
 
     def write(self, slots: Any, values: Nested) -> None:
-        """Takes [*slots.shape, ...] values for distinct slots."""
+        """Write [*slots.shape, ...] values into distinct slots."""
         index = self._index(slots)
         columns, given = named_leaves(self.tensors, "values"), named_leaves(values, "values")
         if columns.keys() != given.keys():
@@ -108,20 +110,20 @@ class Storage:
 
 
 def native_extension(op: str) -> ModuleType | None:
-    """The extension, if the selector gives it `op`. Index work is always the CPU's."""
+    """Return the extension if `op` is to run natively. Index work is always on the CPU."""
     backend = selection.select(op, ("native", "torch"), torch.device("cpu"), torch.float32)
     return extension.module if backend == "native" else None
 
 
 def raw_bytes(x: Tensor) -> np.ndarray:
-    """The bytes of a contiguous tensor, for native code to hold. It can no longer be resized."""
+    """View a contiguous tensor as bytes, for native code to hold. It can no longer be resized."""
     return x.view(-1).view(torch.uint8).numpy() if x.numel() else np.zeros(0, np.uint8)
 
 
-# They outlive the call that makes them, and tensors of inference mode cannot be written outside it.
+# A tensor that is made in inference mode cannot be written outside it, and these outlive the call.
 @torch.inference_mode(False)
 def host_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """In main memory, which the system hands over as it is first written."""
+    """Allocate zeros in main memory. The system hands over a page when it is first written."""
     size = math.prod(shape) * dtype.itemsize
     if size < _HUGE_PAGE:
         return torch.zeros(shape, dtype=dtype, device="cpu")
@@ -133,7 +135,7 @@ def host_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 @torch.inference_mode(False)
 def _file_zeros(shape: tuple[int, ...], dtype: torch.dtype, folder: Path) -> Tensor:
-    """In a file with no name, so that nothing is left behind however the process ends."""
+    """Allocate zeros in an unnamed file, which disappears however the process ends."""
     size = math.prod(shape) * dtype.itemsize
     if size == 0:
         return host_zeros(shape, dtype)
@@ -158,7 +160,7 @@ def _advise(pages: mmap.mmap, advice: str) -> None:
 
 
 def check_room(what: str, size: int, place: torch.device | Path) -> None:
-    """Raises unless `size` more bytes fit on a device, or on the disk that holds a folder."""
+    """Raise unless `size` more bytes fit on a device, or on the disk that holds a folder."""
     if isinstance(place, Path):
         existing = next(x for x in (place.absolute(), *place.absolute().parents) if x.exists())
         free: float = shutil.disk_usage(existing).free
@@ -183,7 +185,7 @@ def _free_on(device: torch.device) -> float:
 
 
 def free_memory() -> float:
-    """The bytes that this process can still take, within any limit of its container."""
+    """Return the bytes that this process can still take, within any limit of its container."""
     free = math.inf
     with contextlib.suppress(AttributeError, ValueError, OSError):
         free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -1,4 +1,4 @@
-"""Draws indices in proportion to their priorities."""
+"""A sum tree, which draws indices in proportion to their priorities."""
 
 from typing import Any
 
@@ -16,11 +16,11 @@ LARGEST = 1e25
 
 
 class SumTree:
-    """`size` float32 priorities, 0 at first, under a tree of their sums and least positive values.
+    """A tree of the sums and least positive values of `size` float32 priorities, 0 at first.
 
     A node has 16 children, which share a cache line, so 10M priorities are six reads deep. A sum is
-    always recomputed from its children in one order: no error builds up, the tree is a function of
-    its priorities alone, and both back ends give the same bits.
+    always recomputed from its children in one order. So no error builds up, the tree depends on its
+    priorities alone, and both back ends give the same bits.
     """
 
     def __init__(self, size: int) -> None:
@@ -45,11 +45,12 @@ class SumTree:
 
     @property
     def priorities(self) -> Tensor:
-        """[size], a view to read."""
+        """A [size] view of the priorities, for reading only."""
         return self._sums[0][: self.size]
 
     @property
     def total(self) -> float:
+        """The sum of all priorities."""
         return self._sums[-1][0].item()
 
     @property
@@ -58,7 +59,7 @@ class SumTree:
         return self._minima[-1][0].item()
 
     def update(self, indices: Any, priorities: Any) -> None:
-        """Sets [N] priorities. Of an index that is repeated, the last counts."""
+        """Set [N] priorities. If an index is repeated, its last priority counts."""
         indices = checks.indices("indices", indices, self.size)
         values = (
             checks.tensor("priorities", priorities).to("cpu", torch.float32).contiguous().numpy()
@@ -85,9 +86,10 @@ class SumTree:
             self._minima[level][nodes] = least.nan_to_num(posinf=0)
 
     def find(self, masses: Any) -> Tensor:
-        """For [N] masses from 0 to `total`, the first index at which the running sum exceeds each.
+        """Find the first index at which the running sum exceeds each of [N] masses up to `total`.
 
-        It is never one whose priority is 0: `total` itself gives the last that is not.
+        The result never has priority 0: `total` itself gives the last index with a positive
+        priority.
         """
         masses = checks.tensor("masses", masses).to("cpu", torch.float64).contiguous()
         if masses.ndim != 1 or not (masses >= 0).all():

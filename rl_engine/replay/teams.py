@@ -11,9 +11,9 @@ from rl_engine.replay.buffer import Replay, ReplayConfig
 
 
 def team_ends(batch: Mapping[str, Nested]) -> tuple[Tensor, Tensor, Tensor]:
-    """The team's `terminated` and `truncated` `[T, B]`, and whose values go on, `[T, B, A]`.
+    """Return the team's `terminated` and `truncated`, `[T, B]`, and who bootstraps, `[T, B, A]`.
 
-    An episode is truncated if anyone's is at its last step, and those agents then still count.
+    An episode is truncated if any agent is truncated at its last step. Those agents still count.
     """
     ended = batch["ended"]
     staying = batch["valid"] & ~batch["terminated"] & (ended[..., None] | ~batch["truncated"])
@@ -22,12 +22,12 @@ def team_ends(batch: Mapping[str, Nested]) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class TeamReplay(Replay):
-    """Keeps a collector's batches of several agents, each step as one of the whole team.
+    """A replay buffer for batches of several agents, which stores each step for the whole team.
 
     "observations" and "next_observations" then hold "agents" as the env gave them, "present" and
-    "starts" `[A]`, and any global "state". Within an episode, the next ones are those that the
-    agents next acted on, so they have whoever joined and nobody who left. `latest` gives the env's
-    `Step` that follows the batch being added. Other keywords are those of `Replay`.
+    "starts" `[A]`, and any global "state". Within an episode, the next observations are those that
+    the agents next acted on, so they include whoever joined and nobody who left. `latest` returns
+    the env's `Step` that follows the batch being added. Other keywords are those of `Replay`.
     """
 
     def __init__(self, config: ReplayConfig, latest: Callable[[], Any], **options: Any) -> None:

@@ -1,4 +1,4 @@
-"""What every training run has: a folder, checkpoints, seeds, a progress display and a plot.
+"""The parts of every training run: a folder, checkpoints, seeds, a progress display and a plot.
 
 Importing this package loads no torch, so commands that only read a folder start at once.
 """

@@ -1,4 +1,8 @@
-"""`checkpoints/step-N/`: a manifest, and the files whose sizes and checksums it lists."""
+"""Saves, verifies and loads checkpoints.
+
+A checkpoint is a folder `checkpoints/step-N/`, whose manifest lists the sizes and checksums of its
+files.
+"""
 
 import json
 import os
@@ -23,12 +27,12 @@ class _DamagedError(Exception):
 def read_checkpoint(
     path: str | os.PathLike[str], only: str | None = None, step: int | None = None
 ) -> tuple[int, Any] | None:
-    """The newest whole checkpoint of a run as `(step, state)`, or None if it has none yet.
+    """Read a run's newest intact checkpoint as `(step, state)`, or None if it has none yet.
 
-    Safe while the run is training: it takes no lock and writes nothing. Tensors are mapped from
-    the files, so those that are never used cost no memory. Those that were sharded over ranks
-    are put together in memory, so name the `only` key of the state that is wanted, if there is one.
-    With `step` it is the checkpoint of that step, or None if the run does not keep it.
+    This is safe while the run is training, since it takes no lock and writes nothing. Tensors are
+    mapped from the files, so those that are never used cost no memory. Tensors that were sharded
+    over ranks are assembled in memory, so give `only`, a key of the state, if that is all you need.
+    With `step`, it reads the checkpoint of that step, or returns None if the run does not keep it.
     """
     from rl_engine.runs import serialization
 
@@ -37,7 +41,7 @@ def read_checkpoint(
 
 
 def steps(run: Path) -> list[int]:
-    """The steps of the checkpoints that a run keeps, oldest first."""
+    """List the steps of the checkpoints that a run keeps, oldest first."""
     return [step for step, _ in _newest_first(run)][::-1]
 
 
@@ -52,6 +56,10 @@ def save(
     keep: int | None,
     add_files: Callable[[Path], None] | None = None,
 ) -> Path:
+    """Write a checkpoint atomically, then delete all but the newest `keep`.
+
+    `add_files` may write further files, such as the ranks' shards, into its folder.
+    """
     from rl_engine.runs import serialization
 
     if keep is not None and keep < 1:
@@ -75,7 +83,10 @@ def save(
 def load(
     run: Path, *, owner: bool, read: Callable[[Path], Any] | None = None, wanted: int | None = None
 ) -> tuple[int, Any] | None:
-    """The owner, who holds the lock, gets its own copy and moves damaged checkpoints aside."""
+    """Load the newest intact checkpoint, or that of the step `wanted`.
+
+    The `owner`, who holds the run's lock, gets its own copy and moves damaged checkpoints aside.
+    """
     from rl_engine.runs import serialization
 
     damaged: dict[Path, str] = {}
@@ -106,7 +117,7 @@ def load(
 
 
 def way_to_start_from(run: Path) -> str | None:
-    """How a new run can start from the weights that `run` holds outside its checkpoints, if any."""
+    """Say how a new run can start from any weights in `run` outside its checkpoints."""
     for name, flags in (
         ("policy.safetensors", f"--init-from {run}"),
         ("best.safetensors", f"--init-from {run} --init-best"),
@@ -119,6 +130,7 @@ def way_to_start_from(run: Path) -> str | None:
 
 
 def check_version(version: int, source: Path) -> None:
+    """Raise if `source` was written in a newer format than this version reads."""
     if version > FORMAT_VERSION:
         raise UserError(
             f"{source} has format_version {version}, and this rl-engine reads up to "
@@ -151,6 +163,7 @@ def _verify(folder: Path, step: int) -> None:
 
 
 def describe(path: Path) -> dict[str, int]:
+    """Return a file's size and checksum, as a manifest lists them."""
     checksum = 0
     with open(path, "rb", buffering=0) as file:
         while block := file.read(1 << 18):
@@ -159,7 +172,7 @@ def describe(path: Path) -> dict[str, int]:
 
 
 def _set_aside(folder: Path) -> None:
-    """Keep it for inspection, under a name that does not count among the newest few."""
+    """Rename a damaged checkpoint, so that it can be inspected but no longer counts."""
     aside = folder.with_name(f"damaged-{folder.name}")
     with disk.writing(aside):
         if aside.exists():

@@ -1,4 +1,4 @@
-"""The metrics of one run or several as a PNG, one panel for each."""
+"""Plots the metrics of one run or several as a PNG, with one panel for each metric."""
 
 import io
 import math
@@ -14,10 +14,23 @@ from rl_engine.runs.folder import read_config, read_metrics
 from rl_engine.runs.progress import printable
 
 _HEADLINES = (
-    *("reward", "eval/reward", "episode_return", "eval/episode_return", "episode_length"),
-    *("rating", "win_rate", "eval/win_rate", "stage"),
-    *("loss", "grad_norm", "entropy", "kl"),
-    *("logprob_gap", "completion_length", "tokens_per_second", "steps_per_second"),
+    "reward",
+    "eval/reward",
+    "episode_return",
+    "eval/episode_return",
+    "episode_length",
+    "rating",
+    "win_rate",
+    "eval/win_rate",
+    "stage",
+    "loss",
+    "grad_norm",
+    "entropy",
+    "kl",
+    "logprob_gap",
+    "completion_length",
+    "tokens_per_second",
+    "steps_per_second",
 )
 _COUNTERS = ("env_steps", "episodes", "updates")
 _MAX_PANELS = 12
@@ -27,19 +40,41 @@ _LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 _Curve = dict[int, float]
 _Path = str | os.PathLike[str]
 _INPUTS = (
-    *("algorithm", "custom", "files", "fingerprints"),
-    *("env", "env_name", "num_envs", "observation_space", "action_space", "agents"),
-    *("model", "tokenizer", "data", "data_fingerprint", "eval_data", "eval_fingerprint"),
-    *("rewards", "reward_names", "tools", "environment"),
+    "algorithm",
+    "custom",
+    "files",
+    "fingerprints",
+    "env",
+    "env_name",
+    "num_envs",
+    "observation_space",
+    "action_space",
+    "agents",
+    "model",
+    "tokenizer",
+    "data",
+    "data_fingerprint",
+    "eval_data",
+    "eval_fingerprint",
+    "rewards",
+    "reward_names",
+    "tools",
+    "environment",
 )
-# These say how long or how closely watched a run is, so its curve is that of the same setting.
+# These settings do not change what a run learns, so runs that differ in them are still grouped.
 _IGNORED = (
-    *("steps", "stop_at_return", "checkpoint_every", "keep_checkpoints"),
-    *("eval_every", "workers"),
+    "steps",
+    "stop_at_return",
+    "checkpoint_every",
+    "keep_checkpoints",
+    "eval_every",
+    "workers",
 )
 
 
 class SeedGroup(NamedTuple):
+    """Runs that differ only in their seed, and their label in the legend."""
+
     label: str
     runs: list[Path]
 
@@ -76,7 +111,7 @@ def plot(
 
 
 def _axis(runs: list[list[dict[str, Any]]]) -> str:
-    """A run that learns from data alone takes no env steps, and counts its updates."""
+    """Choose the x axis: env steps, or updates for a run that learns from data alone."""
     for name in ("env_steps", "updates"):
         if all(all(name in row for row in rows) and rows and rows[-1][name] for rows in runs):
             return name
@@ -84,7 +119,7 @@ def _axis(runs: list[list[dict[str, Any]]]) -> str:
 
 
 def _main_metrics(values: dict[str, set[float]]) -> list[str]:
-    """The headlines, the parts of a reward that has several, then whatever else moves."""
+    """Choose the headline metrics, the parts of a reward, and then any others that vary."""
     parts = [name for name in values if name.startswith("reward/")]
     moving = [name for name in values if name not in (*parts, *_COUNTERS) and len(values[name]) > 1]
     names = dict.fromkeys([*_HEADLINES, *(parts if len(parts) > 1 else []), *moving])
@@ -154,8 +189,11 @@ def _draw_run(axes: Any, curve: _Curve, color: str) -> None:
 
 
 def _draw_seeds(axes: Any, seeds: list[_Curve], color: str) -> None:
-    """The mean covers only the steps that every seed has: past those it would favour the seeds
-    that ran longest. There each is drawn alone."""
+    """Draw the mean and the range of several seeds.
+
+    The mean covers only the steps that every seed has, since past those it would favour the seeds
+    that ran longest. There each seed is drawn alone.
+    """
     import numpy as np
 
     first, last = max(map(min, seeds)), min(map(max, seeds))
@@ -170,14 +208,14 @@ def _draw_seeds(axes: Any, seeds: list[_Curve], color: str) -> None:
 
 
 def group_seeds(configs: Mapping[Path, Mapping[str, Any]]) -> list[SeedGroup]:
-    """The runs, given with their `config.json`, in groups that differ only in `seed`."""
+    """Group the runs, given with their `config.json`, that differ only in `seed`."""
     found: list[tuple[dict[str, Any], dict[Any, Path]]] = []
     for run, config in configs.items():
         setting = _setting(config)
         seed = setting.pop("seed", None)
         if _has_unknown_input(config):
             setting["run"] = run
-        # A repeated seed is no further sample: whatever differs there is not in the settings.
+        # A second run with the same seed is not another sample, so it starts a new group.
         fitting = (seeds for other, seeds in found if other == setting and seed not in seeds)
         if (seeds := next(fitting, None)) is None:
             found.append((setting, seeds := {}))
@@ -187,6 +225,7 @@ def group_seeds(configs: Mapping[Path, Mapping[str, Any]]) -> list[SeedGroup]:
 
 
 def _setting(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the parts of a `config.json` that decide what the run learns."""
     settings = config.get("config")
     if not isinstance(settings, dict):  # a folder of the user's own loop
         return dict(config)
@@ -206,7 +245,7 @@ def _follows_horizon(settings: Mapping[str, Any]) -> bool:
 
 
 def _has_unknown_input(config: Mapping[str, Any]) -> bool:
-    """Whether something lived only in memory, and the run has no more than its name for it."""
+    """Whether an input lived only in memory, and the run records no more than its name."""
     if not isinstance(config.get("config"), dict):
         return False
     if config.get("model", "") is None:  # No fingerprint covers a loaded model's weights.

@@ -1,7 +1,8 @@
-"""Writes that survive a kill, a power cut or a full disk: aside, synced, then renamed.
+"""Atomic writes, which survive a kill, a power cut or a full disk, and the lock on a run folder.
 
-Beside a `name`, `.name.rl-new` is being written, `.name.rl-old` is being replaced and
-`.name.rl-trash` is being deleted. `recover` settles whichever of them a killed process left.
+New content is written beside its target, synced, and then renamed. For a target `name`,
+`.name.rl-new` is being written, `.name.rl-old` is being replaced and `.name.rl-trash` is being
+deleted. `recover` cleans up whichever of them a killed process left.
 """
 
 import errno
@@ -21,7 +22,7 @@ _LOCKS: "weakref.WeakSet[FolderLock]" = weakref.WeakSet()
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turn the system's refusal of a write into a UserError that names `path` and the cause."""
+    """Turn a failed write in the block into a UserError that names `path` and the cause."""
     try:
         yield
     except Exception as error:
@@ -70,6 +71,7 @@ def append(path: Path, data: bytes) -> None:
 
 
 def replace_file(path: Path, data: bytes) -> None:
+    """Replace a file atomically."""
     new = _beside(path, "new")
     with writing(path):
         try:
@@ -86,12 +88,12 @@ def replace_folder(path: Path) -> Iterator[Path]:
     """Yield an empty folder that takes the place of `path` if the block ends without an error."""
     new, old = _beside(path, "new"), _beside(path, "old")
     with writing(path):
-        _settle(path)
+        _clean_up(path)
         try:
             new.mkdir(parents=True)
             yield new
             for entry in [*new.rglob("*"), new]:
-                if entry.suffix == ".safetensors":  # made private, whatever the umask says
+                if entry.suffix == ".safetensors":  # safetensors ignores the umask
                     with suppress(OSError):
                         entry.chmod(new.stat().st_mode & 0o666)
                 sync(entry)
@@ -100,22 +102,23 @@ def replace_folder(path: Path) -> Iterator[Path]:
             new.rename(path)
             sync(path.parent)
         finally:
-            _settle(path)
+            _clean_up(path)
 
 
 def remove_folder(path: Path) -> None:
-    """Delete a folder so that no part of it is ever seen under its own name."""
-    _settle(path)
+    """Delete a folder atomically, so that nobody sees a part of it under its name."""
+    _clean_up(path)
     path.rename(_beside(path, "trash"))
-    _settle(path)
+    _clean_up(path)
 
 
 def recover(folder: Path) -> None:
+    """Finish or undo the writes that a killed process left in `folder`."""
     for entry in list(folder.glob(".?*.rl-*")):
-        _settle(folder / entry.stem[1:])
+        _clean_up(folder / entry.stem[1:])
 
 
-def _settle(path: Path) -> None:
+def _clean_up(path: Path) -> None:
     old = _beside(path, "old")
     if old.exists() and not path.exists():  # stopped between the two renames
         old.rename(path)
@@ -128,7 +131,7 @@ def _beside(path: Path, state: str) -> Path:
 
 
 def check_target(path: Path, ending: str | None = None) -> None:
-    """Raise now what `write_file` would raise after the slow work."""
+    """Raise now what `write_file` would raise after slow work. `ending` is a required suffix."""
     target = path.expanduser().absolute()
     if target.is_dir():
         raise UserError(f"cannot write {path}: it is a folder. Name a file")
@@ -143,7 +146,7 @@ def check_target(path: Path, ending: str | None = None) -> None:
 
 
 def write_file(path: Path, data: bytes) -> None:
-    """Replace `path` whole or not at all, making its folder if need be."""
+    """Atomically write a file that the user named, such as a plot, and make its folder."""
     check_target(path)
     target = path.expanduser()
     with writing(target):
@@ -152,6 +155,8 @@ def write_file(path: Path, data: bytes) -> None:
 
 
 class FolderLock:
+    """An exclusive lock on a folder. The system holds it, so it ends with the process."""
+
     def __init__(self, folder: Path) -> None:
         descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
         self.release = weakref.finalize(self, os.close, descriptor)
@@ -182,7 +187,7 @@ else:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def _close_in_child() -> None:
-        """A forked worker that outlived a killed trainer would otherwise keep its lock."""
+        """Release the locks in a forked worker, which might outlive a killed trainer."""
         for lock in list(_LOCKS):
             lock.release()
 

@@ -1,4 +1,4 @@
-"""The folder of one run, and the lock that gives it a single writer."""
+"""Reads and writes the folder of one run."""
 
 import json
 import logging
@@ -21,14 +21,22 @@ _log = logging.getLogger(__name__)
 _LOGS = ("metrics.jsonl", "samples.jsonl")
 _STARTING_POINT = (published.KEPT_BASE, published.INITIAL_ADAPTER, "critic")
 _WRITTEN = (
-    *("config.json", *_LOGS, "checkpoints", "model", "best", *_STARTING_POINT),
-    *("policy.safetensors", "best.safetensors", "league.json", "pool.safetensors"),
+    "config.json",
+    *_LOGS,
+    "checkpoints",
+    "model",
+    "best",
+    *_STARTING_POINT,
+    "policy.safetensors",
+    "best.safetensors",
+    "league.json",
+    "pool.safetensors",
 )
 _MAY_HOLD_SECRETS = ("env_kwargs", "stages", "vllm_url", "vllm_options", "ray_address")
 
 
 def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """A run's `config.json`. Takes no lock."""
+    """Read a run's `config.json`. This takes no lock."""
     file = Path(path).expanduser() / "config.json"
     try:
         config = json.loads(file.read_bytes())
@@ -44,16 +52,17 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def read_description(run: Path) -> dict[str, Any]:
-    """A run's `config.json`, with the paths of files that have moved with it brought up to date."""
+    """Read a run's `config.json`, and update the paths of files that moved with the run."""
     return dependencies.relocated(read_config(run), run)
 
 
 def stamped(
     description: Mapping[str, Any], run: Path, untrusted: Collection[str] = ()
 ) -> dict[str, Any]:
-    """The `config.json` of a run that this user starts or resumes in `run`.
+    """Return the `config.json` for a run that this user starts or resumes in `run`.
 
-    It has no secrets, and the code that it names is on record as trusted, but for those roles.
+    Its secrets are removed. The code that it names is recorded as trusted, except for the roles in
+    `untrusted`.
     """
     config = json.loads(json.dumps(description, default=jsonl.plain))
     tables = [config.get(name, {}) for name in ("config", "workers")]
@@ -72,9 +81,9 @@ def stamped(
 
 
 def check_restart(run: Path) -> None:
-    """Raise if a run that has no checkpoint holds weights, which starting again would replace.
+    """Raise if a run with no checkpoint holds weights, which starting again would replace.
 
-    The best weights are no obstacle, since only better ones replace them.
+    The best weights do not count, since only better ones replace them.
     """
     if (run / "policy.safetensors").exists() or any(run.glob("model/*.safetensors")):
         way = checkpoints.way_to_start_from(run)
@@ -85,12 +94,12 @@ def check_restart(run: Path) -> None:
 
 
 def read_metrics(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
-    """The whole lines of a run's `metrics.jsonl`. Takes no lock."""
+    """Read the complete lines of a run's `metrics.jsonl`. This takes no lock."""
     return jsonl.read(Path(path).expanduser() / "metrics.jsonl")
 
 
 class RunFolder:
-    """Writes one run. Make it with `create` or `open`; it holds the lock until it is closed."""
+    """The writer of one run. Make it with `create` or `open`; it holds the lock until closed."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -176,7 +185,7 @@ class RunFolder:
         self.config = json.loads(text)
 
     def _note_backends(self, used: Mapping[str, Collection[str]]) -> None:
-        """Add to the back ends that `config.json` lists for each op, as `backends.record` gave."""
+        """Add the back ends from `backends.record` to those that `config.json` lists."""
         known = self.config.get("backends", {})
         merged = {op: sorted({*names, *known.get(op, ())}) for op, names in used.items()}
         if known | merged != known:
@@ -202,13 +211,13 @@ class RunFolder:
     def save_checkpoint(self, step: int, state: Any, keep: int | None = None) -> Path:
         """Save nested dicts, lists and tuples of tensors, arrays and JSON values.
 
-        Only once it is whole on the disk are all but the newest `keep` checkpoints deleted.
+        All but the newest `keep` checkpoints are deleted, once this one is safely on the disk.
         """
         self._sync_logs()
         return checkpoints.save(self.path, step, state, keep)
 
     def load_checkpoint(self) -> tuple[int, Any] | None:
-        """The newest whole checkpoint as `(step, state)` on the CPU, or None if there is none."""
+        """Load the newest intact checkpoint as `(step, state)` on the CPU, if there is one."""
         return checkpoints.load(self.path, owner=True)
 
     def rewind(self, step: int) -> None:
@@ -223,10 +232,11 @@ class RunFolder:
         return disk.replace_folder(self._file(name))
 
     def publish_file(self, name: str, data: bytes) -> None:
-        """Replace `<run>/<name>`, so that a reader finds the old file or the new one, whole."""
+        """Replace `<run>/<name>` atomically."""
         disk.replace_file(self._file(name), data)
 
     def close(self) -> None:
+        """Release the lock."""
         self._lock.release()
 
     def __enter__(self) -> "RunFolder":
@@ -241,7 +251,7 @@ class RunFolder:
         return self.path / name
 
     def _sync_logs(self) -> None:
-        """So that no checkpoint is ever ahead of the logs."""
+        """Flush the logs to the disk, so that no checkpoint is ever ahead of them."""
         with disk.writing(self.path):
             for log in filter(Path.exists, map(self._file, _LOGS)):
                 disk.sync(log)

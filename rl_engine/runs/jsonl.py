@@ -1,4 +1,4 @@
-"""Logs in strict JSON Lines, whose rows arrive in order of `step`."""
+"""Reads and writes logs in strict JSON Lines, whose rows are in order of `step`."""
 
 import json
 import math
@@ -17,7 +17,7 @@ _encode = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def plain(value: Any) -> Any:
-    """`value` in JSON's own types. Tensors and arrays become numbers; NaN and inf become None."""
+    """Convert `value` to JSON's types. Tensors and arrays become numbers, and NaN and inf None."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if value is None or isinstance(value, (int, str)):
@@ -30,6 +30,7 @@ def plain(value: Any) -> Any:
 
 
 def append(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    """Append all of the rows, or none if the write fails."""
     text = "".join(_encode(plain(row)) + "\n" for row in rows)
     if not text.isascii():
         text = _MUST_ESCAPE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
@@ -37,7 +38,7 @@ def append(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
 
 
 def read(path: Path) -> list[dict[str, Any]]:
-    """Every whole row. A line that is torn, or still being written, is left out."""
+    """Read every complete row. A line that is torn, or still being written, is left out."""
     if not path.exists():
         return []
     with open(path, "rb") as file:
@@ -45,7 +46,7 @@ def read(path: Path) -> list[dict[str, Any]]:
 
 
 def rewind(path: Path, step: int) -> dict[str, Any] | None:
-    """Cut the file after its last whole row of `step` or earlier, and return that row."""
+    """Cut the file after its last complete row of `step` or earlier, and return that row."""
     if not path.exists() or not (end := path.stat().st_size):
         return None
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:

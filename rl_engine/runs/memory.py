@@ -1,4 +1,4 @@
-"""Turns a lack of memory into a message that names the settings to lower."""
+"""A run's use of memory: errors that name the settings to lower, and reuse of freed blocks."""
 
 import ctypes
 import os
@@ -21,6 +21,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's parameters
 
 @contextmanager
 def naming_lack_of_memory(advice: str) -> Iterator[None]:
+    """Turn an out-of-memory error in the block into a UserError that gives `advice`."""
     try:
         yield
     except UserError:
@@ -33,7 +34,7 @@ def naming_lack_of_memory(advice: str) -> Iterator[None]:
 
 
 def check_fits(what: str, count: int, least_bytes: int) -> None:
-    """Refuse a `count` of things that cannot fit, before making them seems to hang."""
+    """Refuse a `count` of things that cannot fit, since making them would seem to hang."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if count * least_bytes > memory:
         raise UserError(
@@ -43,7 +44,7 @@ def check_fits(what: str, count: int, least_bytes: int) -> None:
 
 
 def check_samples_fit(config: Any) -> None:
-    """Check a language model's config. A sample's tokens, text and scores take at least 2 kB."""
+    """Check that a language model's samples fit in memory. Each takes at least 2 kB."""
     if hasattr(config, "group_size"):
         count = config.prompts_per_step * config.group_size
         check_fits("prompts_per_step times group_size", count, 2000)
@@ -54,9 +55,11 @@ def check_samples_fit(config: Any) -> None:
 
 @contextmanager
 def reusing_memory() -> Iterator[None]:
-    """glibc hands large blocks back to the system when they are freed, so every step would fault
-    its activations and gradients in again, which takes a tenth of its time. A user's own
-    allocator settings are left alone.
+    """Keep freed memory in the process during the block, for training on the CPU.
+
+    glibc hands large blocks back to the system when they are freed, so every step would fault its
+    activations and gradients in again, which takes a tenth of its time. A user's own allocator
+    settings are left alone.
     """
     tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if tuned or platform.libc_ver()[0] != "glibc":

@@ -1,4 +1,4 @@
-"""What a run shows while it trains: a live display on a terminal, plain lines anywhere else."""
+"""Shows a run's progress: a live display on a terminal, and plain lines anywhere else."""
 
 import math
 import os
@@ -20,13 +20,13 @@ _SHOWN = {
 }
 _SAMPLE_LENGTH = 100
 
-# Control codes but for tab and newline, line separators, bidirectional overrides, surrogates.
+# Control codes other than tab and newline, line separators, bidirectional overrides, surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _WIDTH = 40
 
 
 def printable(text: str, *, one_line: bool = False) -> str:
-    """`text` with whatever a terminal would act on, or fail to encode, spelled as an escape."""
+    """Escape whatever in `text` a terminal would act on or fail to encode."""
     if one_line:
         text = text.replace("\n", "\\n").replace("\t", "\\t")
     text = _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
@@ -69,7 +69,7 @@ class Progress:
             if metrics.get(name) is not None
         )
         if sample is not None:
-            shortened = sample[:_SAMPLE_LENGTH] + "..." * (len(sample) > _SAMPLE_LENGTH)
+            shortened = sample if len(sample) <= _SAMPLE_LENGTH else sample[:_SAMPLE_LENGTH] + "..."
             self._sample = printable(shortened, one_line=True)
         timing = self._timing()
         if self._live:
@@ -109,7 +109,11 @@ def _write(line: str) -> None:
 
 
 class _LiveDisplay:
-    """Takes text that is already printable, and never reads it as markup."""
+    """A bar, the latest figures, a sparkline of the reward and a sample, redrawn in place.
+
+    Its text must be printable already, and is never read as markup. rich is imported on first use,
+    since every command imports this module.
+    """
 
     def __init__(self, total: int) -> None:
         from rich.console import Console
@@ -124,7 +128,7 @@ class _LiveDisplay:
         )
 
     def start(self, step: int) -> bool:
-        """False if this terminal cannot redraw a line."""
+        """Start the display. Returns False if this terminal cannot redraw a line."""
         if self._console.is_interactive:
             self.show(step, "", "", None, "")
             self._live.start(refresh=True)

@@ -1,4 +1,4 @@
-"""The language models that a run keeps as folders.
+"""The folders in which a run keeps language models.
 
 `model/` and `best/` each have a manifest with the step and the checksums of the weights. Their
 other files may be edited.
@@ -21,18 +21,19 @@ MANIFEST = "rl_engine.json"
 
 
 def starting_point(run: Path) -> str | None:
-    """What an adapter's run keeps to load in place of the model that it began with, if anything."""
+    """Return the folder that an adapter's run loads in place of its first model, if any."""
     folders = (run.expanduser() / name for name in (INITIAL_ADAPTER, KEPT_BASE))
     return next((str(folder) for folder in folders if any(folder.glob("*config.json"))), None)
 
 
 def write_manifest(folder: Path, facts: Mapping[str, Any]) -> None:
+    """Write a manifest of `facts` and the checksums of the folder's weights."""
     files = {file.name: checkpoints.describe(file) for file in sorted(folder.glob("*.safetensors"))}
     (folder / MANIFEST).write_text(json.dumps({**facts, "files": files}, indent=2) + "\n")
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    """Empty if there is no such folder, or if it has no manifest."""
+    """Read a folder's manifest. It is empty if the folder or the manifest is missing."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         return {**manifest, "step": int(manifest["step"]), "files": dict(manifest["files"])}
@@ -56,14 +57,14 @@ def verify(folder: Path) -> None:
 def set_aside(folder: Path) -> Path:
     """Rename a model's folder after its step, so that another can take its name."""
     name = f"{folder.name}-step-{read_manifest(folder)['step']}"
-    names = (name + f"-{n}" * (n > 1) for n in itertools.count(1))
+    names = (name if n == 1 else f"{name}-{n}" for n in itertools.count(1))
     aside = next(x for x in map(folder.with_name, names) if not os.path.lexists(x))
     with disk.writing(aside):
         return folder.rename(aside)
 
 
 def copy_model(source: Path, target: Path) -> None:
-    """Fill `target` with the model in `source`. Its weights are hard links, if those work."""
+    """Copy the model in `source` into `target`, with hard links for its weights if possible."""
     for file in source.iterdir():
         if file.is_dir():
             shutil.copytree(file, target / file.name)

@@ -1,4 +1,4 @@
-"""The global random generators: seeding them, and saving them with a checkpoint."""
+"""Derives seeds, and seeds, saves and restores the global random generators."""
 
 import hashlib
 import json
@@ -10,13 +10,13 @@ from typing import Any
 
 
 def derive_seed(seed: int, *labels: str | int) -> int:
-    """An independent 63-bit seed for each `(seed, *labels)`, the same in every process."""
+    """Return an independent 63-bit seed for `(seed, *labels)`, the same in every process."""
     key = json.dumps([seed, *labels], default=operator.index)
     return int.from_bytes(hashlib.sha256(key.encode()).digest()[:8], "big") >> 1
 
 
 def restore_generator(generator: Any, state: Any) -> None:
-    """Restore a `torch.Generator`. The state of another kind of device can only seed it."""
+    """Restore a `torch.Generator`. A state from another kind of device only seeds it."""
     if state.numel() == generator.get_state().numel():
         generator.set_state(state.cpu())
     else:
@@ -36,7 +36,7 @@ def seed_everything(seed: int) -> None:
 
 @contextmanager
 def own_generators() -> Iterator[None]:
-    """Put the global generators back after the block, as the caller left them."""
+    """Restore the global generators after the block."""
     state = rng_state()
     try:
         yield
@@ -45,7 +45,7 @@ def own_generators() -> Iterator[None]:
 
 
 def rng_state() -> dict[str, Any]:
-    """The state of the generators that `seed_everything` seeds. Never starts CUDA."""
+    """Return the state of the generators that `seed_everything` seeds. It never starts CUDA."""
     import numpy as np
     import torch
 

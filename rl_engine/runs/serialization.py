@@ -1,7 +1,8 @@
-"""A nested state as `state.json` plus safetensors files. Nothing here can run code on loading.
+"""Saves a nested state as `state.json` plus safetensors files. Loading it cannot run code.
 
-In the JSON, scalars and lists stand for themselves, and anything else is `{kind: content}`.
-A tensor that is sharded over ranks is only named by `write`; each rank adds its rows itself.
+In the JSON, scalars and lists are written as they are, and anything else is `{kind: content}`.
+`write` records only the name of a tensor that is sharded over ranks, and each rank adds its own
+rows with `write_shards`.
 """
 
 import json
@@ -19,6 +20,7 @@ SHARD_BYTES = 1 << 30
 
 
 def write(folder: Path, state: Any, *, with_shards: bool = False) -> None:
+    """Write `state` into `folder`. Sharded tensors are refused unless `with_shards` is set."""
     encoder = TreeEncoder()
     tree = encoder.encode(state, "state")
     if encoder.sharded and not with_shards:
@@ -30,6 +32,7 @@ def write(folder: Path, state: Any, *, with_shards: bool = False) -> None:
 
 
 def write_shards(folder: Path, state: Any, rank: int) -> None:
+    """Write this rank's rows of the sharded tensors in `state`."""
     from rl_engine.runs import shards
 
     encoder = TreeEncoder()
@@ -40,9 +43,9 @@ def write_shards(folder: Path, state: Any, rank: int) -> None:
 def read(
     folder: Path, *, copy: bool, empty: Callable[..., Any] = torch.empty, only: str | None = None
 ) -> Any:
-    """The state, on the CPU. Without `copy` its tensors are mapped from the files.
+    """Read a state onto the CPU. Without `copy`, its tensors are mapped from the files.
 
-    One that was sharded is read into `empty(shape, dtype=)`. `only` keeps one key of a dict.
+    A tensor that was sharded is read into `empty(shape, dtype=)`. `only` keeps one key of a dict.
     """
     tensors: dict[str, torch.Tensor] = {}
     for file in folder.glob("tensors-*.safetensors"):
@@ -69,6 +72,8 @@ def read(
 
 
 class TreeEncoder:
+    """Splits a nested state into a JSON tree, which `encode` returns, and named `tensors`."""
+
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
         self.sharded: dict[str, torch.Tensor] = {}
@@ -82,7 +87,7 @@ class TreeEncoder:
         if value is None or isinstance(value, (int, float, str)):
             return value
         if isinstance(value, torch.Tensor) and hasattr(value, "device_mesh"):
-            # Tied ones are told by their storage, as a rank with no rows has no address for them.
+            # Tied tensors are recognised by their storage, as a rank with no rows has no address.
             name = self._names.setdefault(value.to_local().untyped_storage(), path)  # type: ignore[attr-defined]
             self.sharded[name] = value.detach()
             return {"sharded": [name, value.shape, str(value.dtype).removeprefix("torch.")]}
@@ -103,7 +108,7 @@ class TreeEncoder:
         raise TypeError(f"a checkpoint cannot hold {path}, which is a {type(value).__name__}")
 
     def _store(self, tensor: torch.Tensor, name: str) -> str:
-        """Tied tensors are stored once, and come back as one tensor."""
+        """Record a tensor and return its name. Tied tensors are stored once, and stay tied."""
         view = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
         if view not in self._names:
             name = name.encode(errors="replace").decode()
@@ -114,6 +119,7 @@ class TreeEncoder:
 
 
 def decode_tree(node: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    """Rebuild the state that `TreeEncoder` split."""
     match node:
         case list():
             return [decode_tree(item, tensors) for item in node]
@@ -133,6 +139,7 @@ def decode_tree(node: Any, tensors: dict[str, torch.Tensor]) -> Any:
 def _files(
     tensors: dict[str, torch.Tensor], nbytes: Callable[[Any], int] = lambda x: x.nbytes
 ) -> Iterator[dict[str, torch.Tensor]]:
+    """Group the tensors into files of up to `SHARD_BYTES`."""
     shard: dict[str, torch.Tensor] = {}
     size = 0
     for name, tensor in tensors.items():
@@ -146,7 +153,7 @@ def _files(
 
 
 def staged(shard: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The tensors as safetensors takes them: on the host, contiguous and not overlapping."""
+    """Return the tensors as safetensors needs them: on the host, contiguous and not overlapping."""
     staged = {name: tensor.cpu().contiguous() for name, tensor in shard.items()}
     end = 0
     for name, tensor in sorted(staged.items(), key=lambda item: item[1].data_ptr()):

@@ -1,7 +1,7 @@
-"""The sharded tensors of a checkpoint, through torch.distributed.checkpoint.
+"""Saves and loads a checkpoint's sharded tensors through torch.distributed.checkpoint.
 
-Its default storage and its collectives both use pickle. So the files are safetensors, whose headers
-say which rows they hold, and each rank saves and loads as if it were alone.
+That library's default storage and its collectives both use pickle. To avoid it, the files are
+safetensors whose headers say which rows they hold, and each rank saves and loads by itself.
 """
 
 import dataclasses
@@ -21,7 +21,7 @@ class _Writer(dcp.HuggingFaceStorageWriter):
         self._own_rank = rank
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
-        """A plan's place in the list names its files, and this rank's is the only one here."""
+        """Plan this rank's files. They are named after the plan's place in the list."""
         (plan,) = plans
         items = [item for item in plan.items if item.tensor_data.chunk.sizes.numel()]
         own = dataclasses.replace(plan, items=items)
@@ -29,26 +29,26 @@ class _Writer(dcp.HuggingFaceStorageWriter):
 
 
 def write(folder: Path, files: Sequence[Mapping[str, Tensor]], rank: int) -> None:
-    """This rank's rows, a file for each mapping. Each file is put together in memory."""
+    """Write this rank's rows, one file for each mapping. Each file is assembled in memory."""
     numbers = {name: number for number, file in enumerate(files, 1) for name in file}
     tensors = {name: tensor for file in files for name, tensor in file.items()}
-    with _alone():
+    with _single_rank():
         dcp.save(tensors, storage_writer=_Writer(folder, numbers, rank), no_dist=True)
 
 
 def fill(folder: Path, tensors: dict[str, Tensor]) -> None:
-    """Read into whole tensors, or into sharded ones, however the rows were divided on saving."""
-    with _alone():
+    """Read into whole or sharded tensors, however the rows were divided when they were saved."""
+    with _single_rank():
         dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), no_dist=True)
 
 
 @contextmanager
-def _alone() -> Iterator[None]:
+def _single_rank() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
             warnings.filterwarnings("ignore", "Detected an existing checkpoint")
             yield
-    except dcp.CheckpointException as failures:  # not even an Exception, and it hides a full disk
+    except dcp.CheckpointException as failures:  # a BaseException, which would hide a full disk
         ((error, _),) = failures.failures.values()
         raise error from None

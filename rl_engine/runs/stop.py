@@ -1,4 +1,4 @@
-"""Stopping between steps, so that there is a whole state to save."""
+"""Delays Ctrl-C and SIGTERM until the end of a step, when the run can be saved."""
 
 import os
 import signal
@@ -10,7 +10,7 @@ from typing import Any
 
 
 def requested() -> bool:
-    """Whether a signal has reached the `StopRequest` now in force. For code that waits in it."""
+    """Whether the active `StopRequest` has had a signal. Code that waits should check this."""
     owner = getattr(signal.getsignal(signal.SIGINT), "__self__", None)
     return isinstance(owner, StopRequest) and owner.requested
 

@@ -1,7 +1,9 @@
-"""TensorBoard scalars, written in place: no background thread to lose rows or hide a full disk.
+"""Writes scalars to TensorBoard's event files.
 
-The few messages needed are encoded here, since importing TensorBoard's own writer takes longer
-than a short run trains. The field numbers are those of its `event.proto` and `summary.proto`.
+The three messages that this needs, and the CRC of each record, are encoded here. The writers of
+TensorBoard and tensorboardX would add protobuf to the dependencies and their import to every run's
+start-up. They also write from a background thread, which can lose rows or hide a full disk. The
+field numbers are those of TensorBoard's `event.proto` and `summary.proto`.
 """
 
 import functools
@@ -20,7 +22,7 @@ _STATUS_START = b"\x08\x01"
 
 
 def position(metrics: Mapping[str, Any]) -> int:
-    """Where a line lies on a chart's x axis: at its env steps, or its updates if it takes none."""
+    """Return a line's place on a chart's x axis: its env steps, or else its updates."""
     steps = metrics.get("env_steps")
     if steps == 0:
         steps = metrics.get("updates", 0)
@@ -28,7 +30,7 @@ def position(metrics: Mapping[str, Any]) -> int:
 
 
 class EventFile:
-    """A new event file that tells TensorBoard to forget what it has from `first` onwards."""
+    """A new event file, which makes TensorBoard discard earlier data from step `first` on."""
 
     def __init__(self, folder: Path, first: int) -> None:
         # Readers take the files in order of name, so a count is safer there than a clock.
@@ -39,6 +41,7 @@ class EventFile:
         disk.append(self._path, version + _event(first, _SESSION_LOG, _STATUS_START))
 
     def log(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Append the numbers of each row as one event."""
         if events := b"".join(_event(position(row), _SUMMARY, _summary(row)) for row in rows):
             disk.append(self._path, events)
 
@@ -53,7 +56,7 @@ def _summary(metrics: Mapping[str, Any]) -> bytes:
 
 @functools.lru_cache(maxsize=1024)
 def _value_head(tag: str) -> bytes:
-    """A `Summary.value` up to the four bytes of its `simple_value`."""
+    """Encode a `Summary.value`, up to the four bytes of its `simple_value`."""
     return _field(1, _field(1, tag.encode(errors="replace")) + b"\x15" + bytes(4))[:-4]
 
 
@@ -65,7 +68,7 @@ def _float32(value: float) -> bytes:
 
 
 def _event(step: int, field: int, content: bytes) -> bytes:
-    """An `Event` as one record of the file."""
+    """Encode an `Event` as one record of the file."""
     head = struct.pack("<BdB", 0x09, time.time(), 0x10)
     event = head + _varint(step % 2**64) + _field(field, content)
     length = struct.pack("<Q", len(event))
@@ -86,7 +89,7 @@ def _varint(number: int) -> bytes:
 
 
 def _checksum(data: bytes) -> bytes:
-    """CRC-32C, rotated and offset as the record format asks."""
+    """Return the CRC-32C of `data`, masked as the record format requires."""
     crc, table = 0xFFFFFFFF, _crc_table()
     for byte in data:
         crc = table[crc & 0xFF ^ byte] ^ crc >> 8
