@@ -187,7 +187,8 @@ class Algorithm(Stored):
         if name == "action_space":
             return node.get("states") == self._unused_space
         if node["kind"] == "reference":
-            return attributes.attribute_of(node["path"]) in self._stored.values()
+            stored = map(attributes.attribute_of, self._stored.values())
+            return attributes.attribute_of(node["path"]) in stored
         return bool(node["kind"] == "constant")
 
     def _changed_settings(self) -> dict[str, Any]:

@@ -1,132 +1,143 @@
 """Behaviour cloning (Pomerleau, 1989), and policy distillation (Rusu et al., 2016)."""
 
-import copy
 import dataclasses
-import math
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
 
 import torch
 from gymnasium import Space
 from torch import Tensor
 
 from rl_engine import nn
-from rl_engine.algorithms._targets import floor_std, recorded_draws
+from rl_engine.algorithms.algorithm import (
+    Algorithm,
+    AlgorithmConfig,
+    Batch,
+    all_finite,
+    diverged,
+    require_keys,
+)
 from rl_engine.algorithms.gradient_step import GradientStep
-from rl_engine.algorithms.offline_config import BCConfig
 from rl_engine.algorithms.offline_losses import cloning_loss, distillation_loss
-from rl_engine.errors import UserError
-from rl_engine.nested import Nested, apply
+from rl_engine.loops.imitation import Cloning
+from rl_engine.nested import apply
+from rl_engine.nn.cloning import floor_std, recorded_draws
+from rl_engine.nn.config import NetworkConfig
 from rl_engine.nn.devices import batch_on
 from rl_engine.nn.sampler import ActionSampler
-from rl_engine.nn.user_module import ModuleSource
 from rl_engine.ops.actions.layout import is_bounded
 from rl_engine.runs.seeds import derive_seed
+from rl_engine.settings import ChangeIsReported
 
 _READ = ("observations", "actions", "action_masks", "teacher", "starts", "valid")
 
 
-class BC:
-    """Raises the likelihood of a batch's "actions", or if it has "teacher" outputs as
-    `distillation_loss` takes them, lowers the divergence from those.
+@dataclass(frozen=True, kw_only=True)
+class BCConfig(NetworkConfig, AlgorithmConfig):
+    """The settings of behaviour cloning and of distillation."""
 
-    A batch is `[N, ...]` steps, or `[T, B, ...]` with "starts". A memory needs the second kind, and
-    is carried from each batch to the next, whose columns must go on where the last one's stopped.
-    The learning rate's schedule runs over `horizon` updates.
+    critic: ClassVar[str] = "auto"  # type: ignore[misc]  # BC has no critic, so no flag.
+    hidden_sizes: tuple[int, ...] = (256, 256)
+    """The widths of the MLP's hidden layers."""
+    activation: Literal["tanh", "relu", "elu"] = "relu"
+    """The function between those layers."""
+    squash: bool = True
+    """Bring real actions within their bounds by tanh, as SAC does, if all of those are finite."""
+    lr: ChangeIsReported[float] = 1e-3
+    """Adam's learning rate."""
+    schedule: ChangeIsReported[Literal["constant", "linear", "cosine"]] = "constant"
+    """How the learning rate falls over the run."""
+    final_lr_fraction: ChangeIsReported[float] = 0.0
+    """The share of that rate that is left at the end."""
+    adam_eps: float = 1e-8
+    """Adam's epsilon."""
+    weight_decay: float = 0.0
+    """AdamW's weight decay, which applies to matrices only."""
+    max_grad_norm: float | None = 10.0
+    """The gradient is scaled down to this norm."""
+    entropy_coef: float = 0.0
+    """The weight of a bonus for entropy, in cloning."""
+    sequence_length: int = 32
+    """With a memory, how many steps gradients flow back through."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_least(1, "sequence_length")
+        self._at_least(0, "lr", "weight_decay", "entropy_coef")
+        self._above(0, "adam_eps", "max_grad_norm")
+        self._fraction("final_lr_fraction")
+
+
+class BC(Algorithm):
+    """Maximises the likelihood of a batch's "actions". If the batch has "teacher" outputs, as
+    `distillation_loss` takes them, it minimises the divergence from those instead.
+
+    A batch is `[N, ...]` steps, or `[T, B, ...]` with "starts". A recurrent network needs the
+    second kind. Its memory is carried from each batch to the next, whose columns must continue
+    those of the last. The learning rate's schedule runs over `horizon` updates.
     """
 
-    def __init__(
-        self,
-        observation_space: Space[Any],
-        action_space: Space[Any],
-        config: BCConfig | None = None,
-        *,
-        horizon: int | None = None,
-        seed: int = 0,
-        device: torch.device | str = "cpu",
-        module: ModuleSource | None = None,
-    ) -> None:
-        self.config = c = BCConfig() if config is None else config
-        if not isinstance(c, BCConfig):
-            raise UserError(f"config must be a BCConfig; got {c!r}")
-        if horizon is None and c.schedule != "constant":
-            raise UserError(f"the {c.schedule} schedule needs a horizon, in updates")
-        self.device = torch.device(device)
-        self.network = _network(observation_space, action_space, c, seed, module).to(self.device)
+    Config = BCConfig
+    loop = Cloning
+    _stored: ClassVar[Mapping[str, str]] = {
+        "network": "network",
+        "optimizer": "_optimizer",
+        "act": "behavior",
+        "updates": "_updates",
+        "memory": "_memory",
+    }
+    _horizon_unit = "updates"
+
+    config: BCConfig
+
+    def build(self) -> None:
+        c = self.config
+        self._schedule = self._make_schedule(c.lr)
+        self.network = nn.ActorCritic(
+            self.observation_space,
+            self.action_space,
+            dataclasses.replace(c, squash=c.squash and can_squash(self.action_space)),
+            seed=derive_seed(self.seed, "weights"),
+            module=self.module,
+            with_critic=False,
+        ).to(self.device)
         self.actor = self.network.actor
-        generator = torch.Generator(self.device).manual_seed(derive_seed(seed, "actions"))
-        self.act = ActionSampler(self.network, generator)
-        """For a `Collector`: an env's `Step` to drawn actions."""
-        self._schedule = nn.Schedule(
-            peak=c.lr, horizon=horizon or 1, decay=c.schedule, final_fraction=c.final_lr_fraction
-        )
-        self._optimizer = nn.Optimizer(
-            self.network.named_parameters(),
-            self._schedule,
-            eps=c.adam_eps,
-            weight_decay=c.weight_decay,
-            max_grad_norm=c.max_grad_norm,
+        self.behavior = ActionSampler(self.network, self.make_generator("actions"))
+        self._optimizer = self._make_optimizer(
+            self.network, self._schedule, weight_decay=c.weight_decay
         )
         options = {"normalize_advantages": False, "value_coef": 0.0, "entropy_coef": c.entropy_coef}
-        self._descent = GradientStep(self.network, self._optimizer, options, compiled=False)
+        self._gradient_step = GradientStep(self.network, self._optimizer, options, compiled=False)
         self._updates = 0
         self._memory: Tensor | None = None
 
-    @classmethod
-    def _blank_actor(
-        cls,
-        observation_space: Space[Any],
-        action_space: Space[Any],
-        config: BCConfig,
-        module: ModuleSource | None = None,
-    ) -> nn.Actor:
-        """A network that `actor.state_dict()` can be loaded into."""
-        return _network(observation_space, action_space, config, 0, module).actor
-
-    def update(self, batch: Mapping[str, Nested]) -> dict[str, float]:
-        """One gradient step."""
-        remembers = self.actor.tower.memory is not None
-        needed = ["observations", *["actions"] * ("teacher" not in batch), *["starts"] * remembers]
-        if missing := [key for key in needed if key not in batch]:
-            raise UserError(f"the batch lacks {', '.join(missing)}")
+    def update(self, batch: Batch) -> dict[str, float]:
+        """Take one gradient step."""
+        recurrent = self.actor.tower.memory is not None
+        needed = ["observations"] if "teacher" in batch else ["observations", "actions"]
+        require_keys(batch, [*needed, "starts"] if recurrent else needed)
         batch = batch_on(self.device, batch)
         rows = {key: batch[key] for key in _READ if key in batch}
         if "starts" in rows:
             rows = apply(lambda x: x.flatten(0, 1), rows)
         self._updates += 1
         lr = self._schedule(self._updates)
-        if remembers or "teacher" in rows:
-            metrics = self._through_autograd(rows, lr, batch["starts"].shape[1] if remembers else 0)
+        if recurrent or "teacher" in rows:
+            metrics = self._through_autograd(rows, lr, batch["starts"].shape[1] if recurrent else 0)
         else:
             metrics = self._fused(rows, lr)
         floor_std(self.actor.head)
-        if not math.isfinite(sum(metrics.values())):
-            raise nn.NonFiniteGradientError(
-                f"the loss or its gradient is not finite in update {self._updates}, and such a "
-                "step is not applied. Lower the learning rate, or normalise the observations; and "
-                "each action must be one that its mask allows"
+        if not all_finite(metrics):
+            raise diverged(
+                f"in update {self._updates}",
+                advice="Lower the learning rate, or normalise the observations; and each action "
+                "must be one that its mask allows",
             )
         return metrics | {"lr": lr}
 
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "network": self.network.state_dict(),
-            "optimizer": self._optimizer.state_dict(),
-            "act": self.act.state_dict(),
-            "updates": self._updates,
-            "memory": self._memory,
-        }
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.network.load_state_dict(state["network"])
-        # The optimiser takes tensors over, and these may be another algorithm's own.
-        self._optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))
-        self.act.load_state_dict(state["act"])
-        self._updates, memory = state["updates"], state["memory"]
-        self._memory = None if memory is None else memory.to(self.device)
-
-    def _fused(self, rows: Mapping[str, Nested], lr: float) -> dict[str, float]:
-        """Cloning is the policy gradient with every advantage 1, so it has the same kernels."""
+    def _fused(self, rows: Batch, lr: float) -> dict[str, float]:
+        """Take a step on the policy gradient's kernels: cloning is that with every advantage 1."""
         head = self.actor.head
         draws = recorded_draws(head, rows["actions"]).contiguous()
         given = {"observations": apply(Tensor.contiguous, rows["observations"]), "draws": draws}
@@ -137,15 +148,13 @@ class BC:
         ):
             if x is not None:
                 given[name] = x.bool().contiguous()
-        self._descent.begin(lr)
-        self._descent.evaluate(given)
-        self._descent.step()
-        report = self._descent.report()
+        self._gradient_step.begin(lr)
+        self._gradient_step.evaluate(given)
+        self._gradient_step.step()
+        report = self._gradient_step.report()
         return {name: report[name] for name in ("loss", "entropy", "grad_norm")}
 
-    def _through_autograd(
-        self, rows: Mapping[str, Nested], lr: float, columns: int
-    ) -> dict[str, float]:
+    def _through_autograd(self, rows: Batch, lr: float, columns: int) -> dict[str, float]:
         tower, head, state = self.actor.tower, self.actor.head, self._memory
         if state is None or len(state) != columns:
             state = tower.initial_state(columns)
@@ -175,11 +184,3 @@ def can_squash(space: Space[Any]) -> bool:
     """Whether some of the actions are real, and all of those have finite bounds."""
     layout = nn.ActionHead(space).layout
     return bool(layout.reals) and all(map(is_bounded, layout.low or (), layout.high or ()))
-
-
-def _network(
-    observed: Space[Any], actions: Space[Any], config: BCConfig, seed: int, module: Any
-) -> nn.ActorCritic:
-    config = dataclasses.replace(config, squash=config.squash and can_squash(actions))
-    seed = derive_seed(seed, "weights")
-    return nn.ActorCritic(observed, actions, config, seed=seed, module=module, with_critic=False)

@@ -1,77 +1,115 @@
 """Deep Q-learning (Mnih et al., 2015), with the extensions that Rainbow gathers."""
 
 import math
-from typing import Any
+from dataclasses import dataclass
 
 import torch
-from gymnasium import Space
 from torch import Tensor
 
 from rl_engine import nn
-from rl_engine.algorithms._off_policy import OffPolicy, Sample, chosen, one_choice
-from rl_engine.algorithms._q_chain import QChain
-from rl_engine.algorithms.off_policy_config import DQNConfig
+from rl_engine.algorithms.algorithm import Algorithm, Batch
+from rl_engine.algorithms.fused_updates import FusedDQNUpdate
+from rl_engine.algorithms.td_learning import (
+    NOT_SAVED,
+    STORED,
+    Metrics,
+    OnlineTDConfig,
+    TDLearner,
+    choice_count,
+    choice_index,
+    value_head,
+)
 from rl_engine.errors import UserError
+from rl_engine.loops import OffPolicy
 from rl_engine.nested import Nested
 from rl_engine.nn.fast_paths import fast_paths_skip
 from rl_engine.nn.networks import Tower
-from rl_engine.nn.q_networks import NetworkFactory, QTower
+from rl_engine.nn.q_networks import QTower
 from rl_engine.nn.values import ReturnDistribution
 
 
-@fast_paths_skip("targets", "_fit", "_descend")
-class DQN(OffPolicy[DQNConfig]):
+@dataclass(frozen=True, kw_only=True)
+class DQNConfig(OnlineTDConfig):
+    """DQN's settings."""
+
+    exploration: tuple[str, ...] = ("epsilon-greedy",)
+    """How actions are chosen while training. The envs take several names in turn."""
+    max_grad_norm: float | None = 10.0
+    """The gradient is scaled down to this norm."""
+    huber: bool = True
+    """Use Huber's loss for a scalar value, in place of the squared error."""
+    tau: float = 1.0
+    """How far the target network moves towards the trained one; 1 copies it."""
+    double: bool = False
+    """The trained network picks the next action, and the target values it (van Hasselt, 2016)."""
+    dueling: bool = False
+    """Split each value into the state's and the action's advantage (Wang et al., 2016)."""
+
+
+@fast_paths_skip("targets")
+class DQN(Algorithm):
     """Learns the value of each action. Every discount head follows its own best next action."""
 
-    _config_type = DQNConfig
+    Config = DQNConfig
+    loop = OffPolicy
+    not_saved = NOT_SAVED
+    _stored = STORED
 
-    @staticmethod
-    def _make_actor(parts: NetworkFactory, action_space: Space[Any], config: DQNConfig) -> nn.Actor:
-        head = nn.ActionHead(action_space)
-        values = nn.ValueHead(config, config.gamma, huber=config.huber)
-        if not (actions := one_choice(head)):
+    config: DQNConfig
+    errors: Tensor
+    """The size `[N]` of each row's TD error in the last update, for prioritised replay."""
+
+    def build(self) -> None:
+        c, head = self.config, nn.ActionHead(self.action_space)
+        if not (actions := choice_count(head)):
             raise UserError(
-                f"DQN needs one Discrete action, but the space is {action_space}. For real actions "
-                "use SAC or TD3, and for any others PPO"
+                f"DQN needs one Discrete action, but the space is {self.action_space}. For real "
+                "actions use SAC or TD3, and for any others PPO"
             )
-        if values.width == 1 and not config.dueling:
-            return nn.Actor(parts.tower(actions), head)
-        return nn.Actor(QTower(parts, actions, values, dueling=config.dueling), head)
+        self._learner = learner = TDLearner(self)
+        self.values = value_head(c).to(self.device)
+        self.networks, self.gamma = learner.networks, learner.gamma
+        if self.values.width == 1 and not c.dueling:
+            tower = learner.factory.tower(actions)
+        else:
+            tower = QTower(learner.factory, actions, self.values, dueling=c.dueling)
+        self.actor = learner.add("actor", nn.Actor(tower, head))
+        self._target = learner.add_target("target", tower)
+        learner.add_optimizer("critic", tower, c.lr, c.schedule, c.max_grad_norm)
+        self._fused = FusedDQNUpdate(learner)
+        self.behavior = learner.explorer(self.actor)
 
-    def _build(self, parts: NetworkFactory) -> None:
-        c = self.config
-        if isinstance(tower := self.actor.tower, QTower):
-            self.values = tower.values  # The policy reads its values from the grid that learns.
-        self._target = self._add_target("target", self.actor.tower)
-        self._add_optimizer("critic", self.actor.tower, c.lr, c.schedule, c.max_grad_norm)
-        self._chain = QChain(self)
+    def update(self, batch: Batch) -> Metrics:
+        """Take one gradient step on a sample of `Replay`. On a GPU the metrics are tensors."""
+        return self._learner.update(self._learn, batch)
 
     @torch.no_grad()
-    def targets(self, sample: Sample) -> ReturnDistribution:
-        following = judged = _heads(self._target, sample["next_observations"])
+    def targets(self, sample: Batch) -> ReturnDistribution:
+        """The returns that the critics are trained towards, for each row and discount head."""
+        following = ranked = _outputs(self._target, sample["next_observations"])
         if self.config.double:
-            judged = _heads(self.actor.tower, sample["next_observations"])
-        means = self.values.means(judged)
+            ranked = _outputs(self.actor.tower, sample["next_observations"])
+        means = self.values.means(ranked)
         if (allowed := self.actor.head.allowed(sample.get("next_action_masks"))) is not None:
             means = means.masked_fill(~allowed[..., None], -math.inf)
         best = following.take_along_dim(means.argmax(1)[:, None, :, None], 1)[:, 0]
         return self.values.backup(best, sample["rewards"], sample["discounts"])
 
-    def _learn(self, sample: Sample) -> dict[str, Any]:
-        actions = chosen(self.actor.head, sample["actions"])
-        if self._chain.fits(sample):
-            gradients, self.errors, metrics = self._chain(sample, actions)
-            metrics["grad_norm"] = self._follow("critic", gradients)
+    def _learn(self, sample: Batch) -> Metrics:
+        actions = choice_index(self.actor.head, sample["actions"])
+        if self._fused.applies_to(sample):
+            gradients, self.errors, metrics = self._fused.gradients(sample, actions)
+            metrics["grad_norm"] = self._learner.fused_step("critic", gradients)
             return metrics
         target = self.targets(sample)
         with torch.enable_grad():
-            outputs = _heads(self.actor.tower, sample["observations"])
+            outputs = _outputs(self.actor.tower, sample["observations"])
             taken = outputs.gather(1, actions.view(-1, 1, 1, 1).expand(-1, 1, *self.values.shape))
-            return self._fit(taken.transpose(0, 1), target, sample)
+            return self._learner.fit_critics(taken.transpose(0, 1), target, sample)
 
 
-def _heads(tower: Tower, observations: Nested) -> Tensor:
-    """`[N, A, G, K]`."""
+def _outputs(tower: Tower, observations: Nested) -> Tensor:
+    """The outputs `[N, A, G, K]` for each action, discount head and atom."""
     if isinstance(tower, QTower):
         return tower.heads(observations)
     return tower(observations)[0][..., None, None]

@@ -90,7 +90,7 @@ def expectile_loss(values: Tensor, targets: Tensor, *, expectile: float) -> Tens
 
 
 def advantage_weights(advantages: Tensor, *, beta: float, max_weight: float = 100.0) -> Tensor:
-    """`min(exp(beta * advantages), max_weight)`, with no gradient: IQL's for `cloning_loss`."""
+    """IQL's weights for `cloning_loss`: `min(exp(beta * advantages), max_weight)`, detached."""
     check.floating("advantages", advantages)
     beta = check.number("beta", beta, 0.0)
     max_weight = check.number("max_weight", max_weight, 0.0, above=True)
@@ -127,10 +127,11 @@ def conservative_loss(
 
 
 def td3_bc_loss(values: Tensor, actions: Tensor, data_actions: Tensor, *, alpha: float) -> Tensor:
-    """`-alpha * mean(values) / mean(|values|) + mean((actions - data_actions)^2)`.
+    """The actor's loss of TD3+BC (Fujimoto and Gu, 2021).
 
-    `values [N]` are a critic's for the policy's `actions [N, D]`. The divisor carries no gradient
-    (Fujimoto and Gu, 2021).
+        loss = -alpha * mean(values) / mean(|values|) + mean((actions - data_actions)^2)
+
+    `values [N]` are a critic's for the policy's `actions [N, D]`. The divisor carries no gradient.
     """
     check.floating("actions", actions)
     check.floating("values", values, actions.shape[:1], actions.device)

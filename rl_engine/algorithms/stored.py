@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import torch
@@ -24,16 +25,17 @@ class Stored:
 
     device: torch.device
     _stored: ClassVar[Mapping[str, str]] = {}
-    """Each key of the state, and the attribute that it holds."""
+    """Each key of the state, and the attribute that it holds, such as "_learner.updates"."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {key: _state_of(getattr(self, name)) for key, name in self._stored.items()}
+        return {key: _state_of(attrgetter(name)(self)) for key, name in self._stored.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for key, name in self._stored.items():
-            live = getattr(self, name)
-            if (loaded := _loaded(live, state[key], self.device, key)) is not live:
-                setattr(self, name, loaded)
+            part, _, attribute = name.rpartition(".")
+            holder = attrgetter(part)(self) if part else self
+            live = getattr(holder, attribute)
+            setattr(holder, attribute, _loaded(live, state[key], self.device, key))
 
 
 def _state_of(value: Any) -> Any:
@@ -71,7 +73,7 @@ def stored_objects(owner: Stored, prefix: str = "self") -> Iterator[tuple[str, A
     """The owner, and every network, optimiser and generator that its `_stored` saves."""
     yield prefix, owner
     for name in owner._stored.values():
-        for path, value in contents(getattr(owner, name), f"{prefix}.{name}"):
+        for path, value in contents(attrgetter(name)(owner), f"{prefix}.{name}"):
             if isinstance(value, torch.nn.Module):
                 yield from module_contents(value, path)
             elif isinstance(value, Stored):

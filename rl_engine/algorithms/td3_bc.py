@@ -1,22 +1,78 @@
 """TD3+BC (Fujimoto and Gu, 2021)."""
 
-from typing import Any
+from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from rl_engine.algorithms._off_policy import Sample
-from rl_engine.algorithms.deterministic import _Deterministic
-from rl_engine.algorithms.offline_config import TD3BCConfig
+from rl_engine.algorithms.algorithm import Algorithm, Batch
+from rl_engine.algorithms.critics import CriticEnsemble
+from rl_engine.algorithms.ddpg import DeterministicConfig, deterministic_actor, target_actions
 from rl_engine.algorithms.offline_losses import td3_bc_loss
+from rl_engine.algorithms.td_learning import NOT_SAVED, STORED, Metrics, TDLearner, value_head
+from rl_engine.loops import Offline
+from rl_engine.nn.values import ReturnDistribution
+from rl_engine.settings import ChangeIsReported
 
 
-class TD3BC(_Deterministic[TD3BCConfig]):
-    """TD3's critics, and an actor that climbs the first while it keeps near the data's actions."""
+@dataclass(frozen=True, kw_only=True)
+class TD3BCConfig(DeterministicConfig):
+    """TD3+BC's settings."""
 
-    _config_type = TD3BCConfig
+    lr: ChangeIsReported[float] = 3e-4
+    """Adam's learning rate for the critics."""
+    policy_delay: int = 2
+    """Updates of the critics for each one of the actor."""
+    target_noise: float = 0.2
+    """The std of noise on the next action, on a scale of -1 to 1, which smooths the target."""
+    q_coef: float = 2.5
+    """The weight of the normalised value beside cloning; the paper's alpha. With 0 this is BC."""
 
-    def _actor_loss(self, sample: Sample, features: Tensor) -> tuple[Tensor, dict[str, Any]]:
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_least(0, "q_coef")
+
+
+class TD3BC(Algorithm):
+    """TD3 for recorded data. Its actor maximises the value and stays near the data's actions."""
+
+    Config = TD3BCConfig
+    loop = Offline
+    not_saved = NOT_SAVED
+    _stored = STORED
+    _horizon_unit = "updates"
+
+    config: TD3BCConfig
+    errors: Tensor
+    """The size `[N]` of each row's TD error in the last update, for prioritised replay."""
+
+    def build(self) -> None:
+        self._learner = learner = TDLearner(self)
+        self.values = value_head(self.config)
+        self.networks, self.gamma = learner.networks, learner.gamma
+        self.actor = learner.add("actor", deterministic_actor(learner.factory, self.action_space))
+        self._ensemble = CriticEnsemble(learner)
+        self.critics, self.target_critics = self._ensemble.online, self._ensemble.target
+        self.target_actor = learner.add_target("target_actor", self.actor.tower)
+        self.behavior = learner.explorer(self.actor)
+
+    def update(self, batch: Batch) -> Metrics:
+        """Take one gradient step on a sample of `Replay`. On a GPU the metrics are tensors."""
+        return self._learner.update(self._learn, batch)
+
+    @torch.no_grad()
+    def targets(self, sample: Batch) -> ReturnDistribution:
+        """The returns that the critics are trained towards, for each row and discount head."""
+        following = sample["next_observations"]
+        actions = target_actions(self.target_actor, following, self.config, self._learner.generator)
+        lowest = self._ensemble.lowest_target(following, actions)
+        return self.values.backup(lowest, sample["rewards"], sample["discounts"])
+
+    def _learn(self, sample: Batch) -> Metrics:
+        return self._ensemble.learn(sample, self.targets(sample), self._actor_loss)
+
+    def _actor_loss(self, sample: Batch, features: Tensor) -> tuple[Tensor, Metrics]:
         actions = self.actor.tower(sample["observations"])[0].tanh()
-        values = self._value(self.critics(features, actions, among=[0]))[0]
+        values = self._ensemble.value(self.critics(features, actions, among=[0]))[0]
         recorded = self.actor.head._unit_actions(sample["actions"])
         return td3_bc_loss(values, actions, recorded, alpha=self.config.q_coef), {}

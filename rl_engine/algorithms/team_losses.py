@@ -9,7 +9,7 @@ from rl_engine import ops
 
 
 def greedy_values(values: Tensor, judged: Tensor, allowed: Tensor | None = None) -> Tensor:
-    """`[..., choices]` to `[...]`: the value of the allowed choice that is `judged` the best."""
+    """Pick from `values [..., choices]` the allowed choice that is highest in `judged`."""
     judged = judged if allowed is None else judged.where(allowed, -math.inf)
     return values.gather(-1, judged.argmax(-1, keepdim=True))[..., 0]
 
@@ -48,7 +48,7 @@ def sequence_loss(
     huber: bool = False,
     weights: Tensor | None = None,
 ) -> Tensor:
-    """The mean squared error, or Huber's loss, over `mask`. `weights [N]` are replay's."""
+    """The mean squared error, or Huber's loss, over `mask`. `weights [N]` come from replay."""
     errors = (values - targets.detach()).where(mask, 0.0)
     losses = (
         F.huber_loss(errors, errors.new_zeros(errors.shape), reduction="none")
