@@ -2,13 +2,11 @@
 
 from rl_engine.algorithms.a2c import A2C, A2CConfig
 from rl_engine.algorithms.algorithm import Algorithm, AlgorithmConfig
-from rl_engine.algorithms.bc import BC
-from rl_engine.algorithms.cooperative_config import QMIXConfig, VDNConfig
-from rl_engine.algorithms.cql import CQL
-from rl_engine.algorithms.deterministic import DDPG, TD3
-from rl_engine.algorithms.dqn import DQN
-from rl_engine.algorithms.dreamer import Dreamer
-from rl_engine.algorithms.dreamer_config import DreamerConfig
+from rl_engine.algorithms.bc import BC, BCConfig
+from rl_engine.algorithms.cql import CQL, CQLConfig
+from rl_engine.algorithms.ddpg import DDPG, DDPGConfig
+from rl_engine.algorithms.dqn import DQN, DQNConfig
+from rl_engine.algorithms.dreamer import Dreamer, DreamerConfig
 from rl_engine.algorithms.gail import (
     GAIL,
     GAILConfig,
@@ -17,12 +15,9 @@ from rl_engine.algorithms.gail import (
     imitation_rewards,
 )
 from rl_engine.algorithms.impala import IMPALA, IMPALAConfig
-from rl_engine.algorithms.iql import IQL
+from rl_engine.algorithms.iql import IQL, IQLConfig
 from rl_engine.algorithms.mappo import IPPO, MAPPO, IPPOConfig, MAPPOConfig
 from rl_engine.algorithms.mat import MAT, MATConfig
-from rl_engine.algorithms.mixing import QMIX, VDN
-from rl_engine.algorithms.off_policy_config import DDPGConfig, DQNConfig, SACConfig, TD3Config
-from rl_engine.algorithms.offline_config import BCConfig, CQLConfig, IQLConfig, TD3BCConfig
 from rl_engine.algorithms.offline_losses import (
     advantage_weights,
     cloning_loss,
@@ -32,11 +27,14 @@ from rl_engine.algorithms.offline_losses import (
     td3_bc_loss,
 )
 from rl_engine.algorithms.ppo import PPO, PPOConfig
+from rl_engine.algorithms.qmix import QMIX, QMIXConfig
 from rl_engine.algorithms.reinforce import REINFORCE, REINFORCEConfig
-from rl_engine.algorithms.sac import SAC
+from rl_engine.algorithms.sac import SAC, SACConfig
 from rl_engine.algorithms.self_play import SelfPlay, SelfPlayConfig
-from rl_engine.algorithms.td3_bc import TD3BC
+from rl_engine.algorithms.td3 import TD3, TD3Config
+from rl_engine.algorithms.td3_bc import TD3BC, TD3BCConfig
 from rl_engine.algorithms.team_losses import greedy_values, lambda_targets, sequence_loss
+from rl_engine.algorithms.vdn import VDN, VDNConfig
 
 __all__ = [
     "A2C",

@@ -106,7 +106,7 @@ class PolicyGradient(abc.ABC, Generic[Config]):
         )
 
     @classmethod
-    def _blank_actor(
+    def blank_actor(
         cls,
         observation_space: Space[Any],
         action_space: Space[Any],

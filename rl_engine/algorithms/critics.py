@@ -46,7 +46,7 @@ class ActorAndCriticsConfig(TDConfig):
     policy_delay: int = 1
     """Updates of the critics for each one of the actor."""
     critic_warmup: int = 0
-    """Updates of the critics before the actor's first, to keep early errors from a trained actor."""
+    """Updates of the critics before the actor's first. They protect an actor that is trained."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

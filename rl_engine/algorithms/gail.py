@@ -70,7 +70,7 @@ class GAIL:
     `Replay.sample` does. `transform` takes the relabelled batch, and gives the rewards to use.
     """
 
-    _blank_actor = PPO._blank_actor
+    blank_actor = PPO.blank_actor
 
     def __init__(
         self,

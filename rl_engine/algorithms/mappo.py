@@ -139,7 +139,7 @@ class _TeamPPO(Generic[Config]):
         self._horizon, self._env_steps = horizon or 1, 0
 
     @classmethod
-    def _blank_actor(
+    def blank_actor(
         cls, spaces: AgentSpaces, config: Config, module: ModuleSource | None = None
     ) -> GroupActors:
         """Networks that `actor.state_dict()` can be loaded into."""

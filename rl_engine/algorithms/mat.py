@@ -108,7 +108,7 @@ class MAT:
     ) -> None:
         self.config = config = cooperative.checked(config, MATConfig)
         self.device = torch.device(device)
-        self.actor = self._blank_actor(spaces, config, module, seed=seed).to(self.device)
+        self.actor = self.blank_actor(spaces, config, module, seed=seed).to(self.device)
         self._optimizer, self._schedule = cooperative.optimizer_of(self.actor, config, horizon)
         self._acting, self._shuffling = (
             torch.Generator(self.device).manual_seed(derive_seed(seed, use))
@@ -118,7 +118,7 @@ class MAT:
         self._env_steps = 0
 
     @staticmethod
-    def _blank_actor(
+    def blank_actor(
         spaces: "AgentSpaces",
         config: MATConfig,
         module: ModuleSource | None = None,

@@ -70,13 +70,13 @@ class SelfPlay:
         self._env_steps = 0
 
     @staticmethod
-    def _blank_actor(
+    def blank_actor(
         env_spec: AgentSpaces, config: SelfPlayConfig, module: ModuleSource | None = None
     ) -> Player:
         """A network that `actor.state_dict()` can be loaded into."""
         seen, actions = env_spec.observation_space, env_spec.action_space
         actors = [
-            PPO._blank_actor(seen[team], actions[team], config, module) for team in env_spec.teams
+            PPO.blank_actor(seen[team], actions[team], config, module) for team in env_spec.teams
         ]
         return Player(env_spec, actors)
 

@@ -55,8 +55,9 @@ class PlainActor(nn.Module):
         *,
         deterministic: bool,
         generator: torch.Generator | None = None,
+        acting: Tensor | None = None,
     ) -> tuple[Nested, None]:
-        """Actions for an env, and no state."""
+        """Return actions for an env, and no state. With no memory, it has no use for `acting`."""
         outputs, space = self.module(observations), self._space
         if space.shape is None:  # a Dict or a Tuple, which the env checks
             return outputs, None

@@ -66,5 +66,5 @@ def blank_policy(setup: Setup, saved: Mapping[str, Any], module: Any) -> "AgentP
     observed: Any = envs.ObservationPipeline(spaces.observation_space, setup.env).observation_space
     seen = dataclasses.replace(spaces, observation_space=observed)
     own = {} if module is None else {"module": module}
-    actor = setup.algorithm_class._blank_actor(seen, setup.algorithm, **own)
+    actor = setup.algorithm_class.blank_actor(seen, setup.algorithm, **own)
     return AgentPolicy(actor, spaces, setup.env, masked=tuple(saved["masked"]))

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rl_engine.algorithms.actor_critic import ActorCriticConfig
-from rl_engine.algorithms.off_policy_config import ActorAndCriticsConfig, SoftConfig
+from rl_engine.algorithms.critics import ActorAndCriticsConfig
+from rl_engine.algorithms.sac import SoftConfig
 from rl_engine.errors import UserError
 from rl_engine.nn.values import ValueConfig
 from rl_engine.recipes import _setup

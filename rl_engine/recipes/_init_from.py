@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rl_engine import secrets
-from rl_engine.algorithms.off_policy_config import BackupConfig, DQNConfig, SoftConfig
+from rl_engine.algorithms.dqn import DQNConfig
+from rl_engine.algorithms.sac import SoftConfig
+from rl_engine.algorithms.td_learning import TDConfig
 from rl_engine.errors import UserError
 from rl_engine.nn.config import NetworkConfig
 from rl_engine.recipes import _init_critic, _saved, _setup, _task
@@ -45,7 +47,7 @@ def with_inherited(name: str, env: Any, given: Mapping[str, Any]) -> dict[str, A
         _saved.admit(saved, run, "module")
     own = {f.name: f.default for kind in sections.values() for f in dataclasses.fields(kind)}
     needed = _shape_of(source, saved["action_space"])
-    if issubclass(sections[name], BackupConfig):
+    if issubclass(sections[name], TDConfig):
         if needed.pop("squash", True) is False:
             raise UserError(
                 f"{name} brings its actions within their bounds by tanh, and the policy in {run} "
@@ -116,7 +118,7 @@ def _shape_of(source: _setup.Setup, action_space: Mapping[str, Any]) -> dict[str
     ):
         for key in () if switch else details:
             del shape[key]
-    if "squash" in shape and isinstance(config, BackupConfig):
+    if "squash" in shape and isinstance(config, TDConfig):
         shape |= {"squash": True, "state_dependent_std": isinstance(config, SoftConfig)}
     elif shape.get("squash") and source.name == "bc":
         from rl_engine.algorithms.bc import can_squash

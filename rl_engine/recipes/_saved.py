@@ -75,7 +75,7 @@ def load_with_counts(
             spaces.from_json(saved[f"{x}_space"]) for x in ("observation", "action")
         )
         seen = ObservationPipeline(observations, setup.env).observation_space
-        actor = setup.algorithm_class._blank_actor(seen, actions, setup.algorithm, module=module)
+        actor = setup.algorithm_class.blank_actor(seen, actions, setup.algorithm, module=module)
         policy = Policy(actor, observations, actions, setup.env, masked=tuple(saved["masked"]))
     tensors, counts = policy_file.read(file)
     if player is not None:

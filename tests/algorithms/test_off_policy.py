@@ -97,17 +97,17 @@ def random_sample(algorithm, rows=64, seed=0):
 
 
 @pytest.mark.parametrize("huber", [False, True])
-def test_dqns_chain_gives_autograds_step(huber, backward_passes):
+def test_dqns_fused_update_gives_autograds_step(huber, backward_passes):
     settings = {"hidden_sizes": (9, 17), "double": True, "huber": huber, "tau": 0.1, "lr": 0.01}
-    chained, hooked = (make("DQN", CHOICE, target_update_every=1, **settings) for _ in range(2))
+    fused, hooked = (make("DQN", CHOICE, target_update_every=1, **settings) for _ in range(2))
     seen = []
     hooked.actor.tower.mlp.bias0.register_hook(seen.append)
     for seed in range(3):
-        sample = random_sample(chained, seed=seed) | {"weights": torch.linspace(0.1, 1, 64)}
-        assert chained.update(sample) == pytest.approx(hooked.update(sample), rel=1e-5)
-        torch.testing.assert_close(chained.errors, hooked.errors)
+        sample = random_sample(fused, seed=seed) | {"weights": torch.linspace(0.1, 1, 64)}
+        assert fused.update(sample) == pytest.approx(hooked.update(sample), rel=1e-5)
+        torch.testing.assert_close(fused.errors, hooked.errors)
     assert len(seen) == len(backward_passes) == 3  # None of them was the chain's.
-    torch.testing.assert_close(chained.networks.state_dict(), hooked.networks.state_dict())
+    torch.testing.assert_close(fused.networks.state_dict(), hooked.networks.state_dict())
 
 
 @pytest.mark.parametrize(
@@ -119,27 +119,27 @@ def test_dqns_chain_gives_autograds_step(huber, backward_passes):
         {"critics": 1, "critic_warmup": 2, "hidden_sizes": ()},
     ],
 )
-def test_sacs_chain_gives_autograds_step(settings, backward_passes):
+def test_sacs_fused_update_gives_autograds_step(settings, backward_passes):
     """With a log std that is clamped in some rows, and actions that reach tanh's flat end."""
     settings = {"hidden_sizes": (9, 17), "tau": 0.1, "lr": 0.01, "alpha": 0.35, **settings}
-    chained, hooked = (make("SAC", REAL, adam_eps=1e-3, **settings) for _ in range(2))
-    for mlp in (chained.actor.tower.mlp, hooked.actor.tower.mlp):
+    fused, hooked = (make("SAC", REAL, adam_eps=1e-3, **settings) for _ in range(2))
+    for mlp in (fused.actor.tower.mlp, hooked.actor.tower.mlp):
         mlp.biases[-1].data += torch.tensor(
             [0.5, -1, -0.5, 2 - mlp(torch.full((1,), 0.5))[3].item()]
         )
     seen = []
     hooked.critics.mlps[0].bias0.register_hook(seen.append)
     for seed in range(4):
-        sample = random_sample(chained, 65, seed) | {"weights": torch.linspace(0.1, 1, 65)}
+        sample = random_sample(fused, 65, seed) | {"weights": torch.linspace(0.1, 1, 65)}
         sample["discounts"] = sample["discounts"] * (torch.arange(65) % 3 > 0)
-        assert chained.update(sample) == pytest.approx(hooked.update(sample), rel=1e-4)
-        torch.testing.assert_close(chained.errors, hooked.errors)
+        assert fused.update(sample) == pytest.approx(hooked.update(sample), rel=1e-4)
+        torch.testing.assert_close(fused.errors, hooked.errors)
     assert len(seen) == 4
     backward_passes.clear()
-    chained.update(sample)
+    fused.update(sample)
     assert not backward_passes
     hooked.update(sample)
-    torch.testing.assert_close(chained.networks.state_dict(), hooked.networks.state_dict())
+    torch.testing.assert_close(fused.networks.state_dict(), hooked.networks.state_dict())
 
 
 @pytest.mark.parametrize("name", ["DQN", "SAC", "PPO"])

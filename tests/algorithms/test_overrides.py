@@ -43,8 +43,11 @@ def started(name, env_id, kind=None, **settings):
 
 def parts_of(algorithm):
     networks = algorithm.networks if hasattr(algorithm, "networks") else algorithm.network
-    optimizers = [x for x, _ in getattr(algorithm, "_optimizers", {}).values()]
-    others = [getattr(algorithm, name, None) for name in ("values", "_optimizer", "_descent")]
+    optimizers = getattr(getattr(algorithm, "_learner", None), "optimizers", {}).values()
+    others = [
+        getattr(algorithm, name, None)
+        for name in ("values", "_optimizer", "_descent", "_gradient_step")
+    ]
     return [algorithm, *networks.modules(), *optimizers, *filter(None, others)]
 
 
@@ -99,7 +102,7 @@ def test_every_method_that_a_fast_path_skips_is_called_once_it_is_replaced(name,
                 (patch.setitem if type(way[0]) is dict else patch.setattr)(*way)
                 call()
                 call()
-                seen.clear()  # The descent's first steps go through autograd in any case.
+                seen.clear()  # The first gradient steps go through autograd in any case.
                 call()
             assert any(x is part for x in seen), (type(part), method, way[1])
     call()
@@ -119,7 +122,7 @@ def test_a_subclass_learns_its_own_targets(name, env_id):
 
 
 @pytest.mark.parametrize(("name", "env_id"), [CASES[0], CASES[2], CASES[3]])
-def test_a_subclass_that_overrides_nothing_skipped_keeps_the_chain(name, env_id, backward_passes):
+def test_a_subclass_that_overrides_nothing_skipped_stays_fused(name, env_id, backward_passes):
     class Logged(getattr(algorithms, name)):
         def update(self, batch):
             return super().update(batch) | {"own": 1.0}

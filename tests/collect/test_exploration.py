@@ -156,7 +156,7 @@ def test_each_env_of_a_mixture_is_judged_by_its_own_observation_and_mask():
 
 def test_a_flow_policy_is_asked_through_its_couplings():
     config = algorithms.SACConfig(hidden_sizes=(8,), flow_layers=2)
-    actor, now = algorithms.SAC._blank_actor(SEEN, LOPSIDED, config), step(5)
+    actor, now = algorithms.SAC.blank_actor(SEEN, LOPSIDED, config), step(5)
     actor.couplings[0].biases[-1].data.fill_(0.7)
     wanted, _ = actor.decide(now.observations, deterministic=True)
     torch.testing.assert_close(explorer(actor, "greedy")(now)["actions"], wanted)

@@ -41,7 +41,7 @@ def fitted(algorithm, rewards, discounts, updates):
 def test_dqn_finds_a_value_whose_returns_leave_the_first_grid(rewards, discounts, value):
     dqn = made("DQN")
     assert fitted(dqn, rewards, discounts, 300) == pytest.approx(value, rel=0.05)
-    actor = algorithms.DQN._blank_actor(spaces.Box(0, 1, (1,)), spaces.Discrete(1), dqn.config)
+    actor = algorithms.DQN.blank_actor(spaces.Box(0, 1, (1,)), spaces.Discrete(1), dqn.config)
     actor.load_state_dict(dqn.actor.state_dict())
     assert actor.tower(ONES[:1, None])[0].item() == pytest.approx(value, rel=0.05)
 

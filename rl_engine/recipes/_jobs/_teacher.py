@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from rl_engine import envs, nn
-from rl_engine.algorithms._targets import taught_outputs
 from rl_engine.datasets.loading import FingerprintCheck
 from rl_engine.datasets.transforms import SequencePreprocessor
 from rl_engine.errors import UserError
 from rl_engine.loops import policy_file
 from rl_engine.loops.evaluation import check_spaces
 from rl_engine.nested import Nested, apply
+from rl_engine.nn.cloning import taught_outputs
 from rl_engine.nn.squashed import SquashedGaussian
 from rl_engine.recipes import _saved
 from rl_engine.recipes._init_from import check_order
