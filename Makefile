@@ -12,9 +12,15 @@ PIP := $(BIN)/python -m pip install --quiet
 ISOLATED := scripts/loopback_only.sh $(BIN)/python
 CPP := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-export HF_HUB_DISABLE_TELEMETRY := 1
+# One thread to each of two workers. A file's tests share builds and runs, so a file stays on one
+# worker. xdist's own order would leave the files with few but slow tests for last.
+TWO_WORKERS := -q -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: build databases demo test test-distributed test-faults test-gpu test-learning test-vllm lint format bench docs sanitized system-tools gpu-tools vllm-env
+export HF_HUB_DISABLE_TELEMETRY := 1
+# Without bytecode, each of the tests' many processes would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: build databases demo test test-distributed test-faults test-gpu test-learning test-slow test-vllm lint format bench docs system-tools gpu-tools vllm-env
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
@@ -33,16 +39,10 @@ $(VENV)/.docs: $(VENV)/.torch requirements-docs.txt
 	$(PIP) -r requirements-docs.txt
 	touch $@
 
-# Rebuilds only the kernels whose source has changed. The bytecode spares each of the tests' many
-# processes from compiling the package, where Python is set to write none.
+# Rebuilds only the kernels whose source has changed.
 build: $(VENV)/.llm-extra
 	$(BIN)/python -W ignore setup.py --quiet build_ext --inplace
-	$(BIN)/python -m compileall -q rl_engine
 	$(BIN)/python -c "from rl_engine import _C"
-
-# The slowest of the builds that `test` makes. This makes it ahead, on an idle core.
-sanitized: $(VENV)/.dev-extra system-tools
-	MAX_JOBS=1 nice $(BIN)/python -c "from tests.csrc import builds; builds.sanitized()"
 
 system-tools:
 	scripts/install_test_tools.sh
@@ -59,15 +59,16 @@ vllm-env: $(VENV)/.torch
 demo: build
 	$(BIN)/python examples/demo.py
 
-# One thread to each of two workers. A file's tests share builds, so a file stays on one worker.
-# xdist's own order would leave the sanitizer builds, which are few and slow, for last.
-test: $(VENV)/.dev-extra build system-tools
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+test: $(VENV)/.dev-extra build
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(TWO_WORKERS) -m "not slow"
+
+# The tests marked `slow`: other builds of the kernels, torch.compile, learning, and many processes.
+test-slow: $(VENV)/.dev-extra build system-tools
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(TWO_WORKERS) -m slow
 
 # Needs no GPU: kernels are compiled and emulated, and every method trains on a stand-in device.
-# A file's tests share a build, so each file stays on one worker.
 test-gpu: $(VENV)/.dev-extra $(VENV)/.triton build gpu-tools
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder tests/gpu
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(TWO_WORKERS) tests/gpu
 
 # Against a real vLLM on the CPU, which has an environment of its own.
 test-vllm: build vllm-env

@@ -39,6 +39,7 @@ def row(text, op, backend):
     return next(x[2:] for x in map(str.split, text.splitlines()) if x[:2] == [op, backend])
 
 
+@pytest.mark.slow
 def test_wrong_raising_and_crashing_kernels_are_named_and_the_run_goes_on(tmp_path):
     script = tmp_path / "planted.py"
     script.write_text(PLANTED)
@@ -57,6 +58,7 @@ def test_wrong_raising_and_crashing_kernels_are_named_and_the_run_goes_on(tmp_pa
     assert row(done.stdout, "gae", "native")[:4] == ["6", "0", "0", "0"]
 
 
+@pytest.mark.slow
 def test_a_sound_op_passes_in_two_processes(capsys):
     assert cli.main(["verify", "--quick", "--device", "cpu", "--op", "gae", "--jobs", "2"]) == 0
     text = capsys.readouterr().out

@@ -51,6 +51,7 @@ print(json.dumps({"isa": _C.isa(), "faults": faults}))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("isa", ISAS)
 def test_the_tables_on_each_other_instruction_set(extension, isa):
     if isa not in extension.available_isas():
@@ -73,6 +74,7 @@ else:
 """
 
 
+@pytest.mark.slow
 def test_an_instruction_set_that_the_machine_lacks_is_reported(extension):
     missing = next(isa for isa in ISAS if isa not in extension.available_isas())
     message = python(WRONG_ISA, RL_ENGINE_CPU_ISA=missing)
@@ -112,6 +114,7 @@ print(json.dumps(dict(
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "cause"),
     [("ModuleNotFoundError", "No module named _C"), ("ImportError", "undefined symbol: _ZN3c10")],

@@ -41,13 +41,27 @@ def package_with(libraries, folder):
     return folder
 
 
-def run_sanitized(script, package, *args, **variables):
-    """Runs Python on `package` with the sanitizers' runtime, which must be loaded first."""
+def copy_checkout(folder):
+    """A copy under `folder` of all that a wheel is built from."""
+    package_with({}, folder)
+    shutil.copytree(ROOT / "csrc", folder / "csrc")
+    for name in ("setup.py", "pyproject.toml", "README.md", "MANIFEST.in"):
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
+def sanitized_environment(*options):
+    """For a Python that loads a sanitized library: the sanitizers' runtime must be loaded first."""
     runtimes = [
         subprocess.check_output([*build.compiler(), f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
-    env = os.environ | variables
-    env |= {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    # Recording a stack for each allocation would slow Python down.
+    options = " ".join(["detect_leaks=0", "malloc_context_size=0", *options])
+    return os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": options}
+
+
+def run_sanitized(script, package, *args, **variables):
+    env = sanitized_environment() | variables
     command = [sys.executable, "-c", script, *args]
     return subprocess.run(command, cwd=package, env=env, capture_output=True, text=True)

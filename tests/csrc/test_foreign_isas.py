@@ -4,8 +4,12 @@ import platform
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from csrc import build
 from tests.csrc import builds
+
+pytestmark = pytest.mark.slow
 
 
 def compare(name, compiler, isa, defines=(), runner=()):

@@ -7,6 +7,8 @@ import pytest
 from rl_engine import _C
 from tests.csrc import builds
 
+pytestmark = pytest.mark.slow
+
 TABLES = """
 import itertools, os, torch
 from rl_engine import _C, verify

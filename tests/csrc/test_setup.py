@@ -1,7 +1,6 @@
 """What setup.py does with a broken source, and with no compiler."""
 
 import os
-import shutil
 import subprocess
 import sys
 import zipfile
@@ -9,6 +8,8 @@ import zipfile
 import pytest
 
 from tests.csrc import builds
+
+pytestmark = pytest.mark.slow
 
 USE = """
 import warnings, torch
@@ -23,11 +24,7 @@ print(result.advantages.tolist(), len(caught), caught[0].message)
 
 @pytest.fixture
 def checkout(tmp_path):
-    folder = builds.package_with({}, tmp_path / "checkout")
-    shutil.copytree(builds.ROOT / "csrc", folder / "csrc")
-    for name in ("setup.py", "pyproject.toml", "README.md", "MANIFEST.in"):
-        shutil.copy(builds.ROOT / name, folder)
-    return folder
+    return builds.copy_checkout(tmp_path / "checkout")
 
 
 def build_wheel(checkout, **variables):

@@ -37,7 +37,7 @@ _GRU = {"recurrent": "gru", "memory_size": 4, "sequence_length": 3}
 _LSTM = {**_GRU, "recurrent": "lstm"}
 _SETS = {"entities": "units", "entity_size": 4, "entity_heads": 2}
 
-# One for each method of a single agent. These are also exported, and given an env on the device.
+# One for each method of a single agent. These are also given an env on the device.
 SINGLE_AGENT = [
     case("ppo", "plain", CARTPOLE),
     case("a2c", "plain", DRIFT),

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import zipfile
 from types import SimpleNamespace
@@ -24,14 +23,6 @@ print(torch.version.cuda, _C.gpu(), result.advantages.tolist(), torch.cuda.is_in
 """
 
 
-def copy_sources(folder):
-    builds.package_with({}, folder)
-    shutil.copytree(builds.ROOT / "csrc", folder / "csrc")
-    for name in ("setup.py", "pyproject.toml", "README.md"):
-        shutil.copy(builds.ROOT / name, folder)
-    return folder
-
-
 def build_wheel(folder, **variables):
     """Returns pip's exit code and all that it printed. It builds with the nvcc from PyPI."""
     assert PYTHON.exists(), compiled.INSTALL
@@ -44,7 +35,7 @@ def build_wheel(folder, **variables):
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    folder = copy_sources(tmp_path_factory.mktemp("cuda"))
+    folder = builds.copy_checkout(tmp_path_factory.mktemp("cuda"))
     # Other tests cover the optimised CPU kernels, which are slower to compile.
     code, log = build_wheel(folder, NVCC_APPEND_FLAGS="-Xptxas=-v", CXXFLAGS="-O0")
     assert code == 0, log[-6000:]
@@ -85,7 +76,7 @@ def test_logits_are_read_16_bytes_at_a_time(wheel, arch):
 @pytest.fixture
 def broken_gpu_source(tmp_path):
     """A checkout that builds in moments: its sources are empty, but for one that cannot compile."""
-    for source in copy_sources(tmp_path).glob("csrc/*/*.cpp"):
+    for source in builds.copy_checkout(tmp_path).glob("csrc/*/*.cpp"):
         source.write_text("")
     for source in tmp_path.glob("csrc/gpu/*.cu"):
         source.unlink()

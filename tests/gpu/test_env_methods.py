@@ -20,6 +20,8 @@ from tests.gpu.checks import stepping_on
 from tests.gpu.device_envs import OnDevice
 
 ON_DEVICE = f"{Path(__file__).with_name('device_envs.py')}:OnDevice"
+# An export runs on a copy on the CPU, so one of each kind of actor is enough here.
+EXPORTED = {"ppo-plain", "dqn-plain", "sac-plain", "dreamer-plain"}
 
 # Each method takes those of these that it has.
 TINY = {
@@ -102,7 +104,7 @@ def test_with_the_env_on_the_host(case, gpu, examples, tmp_path, capsys):
     with gpu():
         policy = run.go_on("cuda")
         score = run.score("cuda", capsys)
-        if case in cases.SINGLE_AGENT:
+        if str(case) in EXPORTED:
             loops.export_onnx(policy, tmp_path / "policy.onnx")  # It checks what it writes.
             assert policy.device.type == "cuda"
     assert score == pytest.approx(run.score("cpu", capsys), rel=0.01, abs=0.01)

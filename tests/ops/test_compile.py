@@ -9,6 +9,8 @@ from rl_engine.verify import Maker, actions, attention, decoding, logprobs, loss
 from rl_engine.verify.compare import named_outputs
 from rl_engine.verify.inputs import map_tensors
 
+pytestmark = pytest.mark.slow
+
 CASES = {str(case): case for case in verify.cases()}
 COMPILED = [
     "logprob_entropy-every_option-bfloat16",

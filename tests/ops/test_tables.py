@@ -12,7 +12,11 @@ def expected_backend(case, target):
     return target.backend if target.device in verify.TABLES[case.op].kernels_on else "torch"
 
 
-@pytest.mark.parametrize("case", KERNEL_CASES, ids=str)
+def marked(case):
+    return pytest.param(case, marks=[pytest.mark.slow] if case.name == "two_chunks" else [])
+
+
+@pytest.mark.parametrize("case", [marked(case) for case in KERNEL_CASES], ids=str)
 def test_case(case, target):
     if case.name == "two_chunks" and target.backend == "torch":
         pytest.skip("slow, and every back end is chunked by the same code")

@@ -1,8 +1,6 @@
 """Builds csrc/gpu against the emulator, under the sanitizers."""
 
 import fcntl
-import os
-import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,10 +11,9 @@ from tests.csrc.builds import FOLDER, SANITIZERS
 HERE = Path(__file__).resolve().parent
 PLATFORMS = {32: [], 64: ["-D__HIP__"]}
 CXX = [*build.compiler(), *build.FLAGS, "-O1"]
-# Fresh memory is NaN, so an output or a workspace that was never written shows. Recording a stack
-# for each allocation would slow Python down.
-ASAN_OPTIONS = "detect_leaks=0 malloc_fill_byte=255 max_malloc_fill_size=16777216"
-ASAN_OPTIONS += " malloc_context_size=0 quarantine_size_mb=16 detect_stack_use_after_return=0"
+# Fresh memory is NaN, so an output or a workspace that was never written shows.
+ASAN_OPTIONS = ["malloc_fill_byte=255", "max_malloc_fill_size=16777216"]
+ASAN_OPTIONS += ["quarantine_size_mb=16", "detect_stack_use_after_return=0"]
 
 
 @contextmanager
@@ -58,12 +55,3 @@ def libraries(lanes):
         link = [*build.compiler(), "-shared", *SANITIZERS]
         kernels = plan.link("_kernels.so", objects, link, build.torch_libraries())
     return {"rl_engine._C": _C.__file__, "rl_engine._kernels": kernels}
-
-
-def environment():
-    """For a Python that loads those libraries: the sanitizers' runtime must come first."""
-    runtimes = [
-        subprocess.check_output([*build.compiler(), f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
-    ]
-    return os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": ASAN_OPTIONS}
