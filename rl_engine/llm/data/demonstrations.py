@@ -20,6 +20,14 @@ class _Marked(NamedTuple):
     trained: list[bool]
 
 
+class Example(list[Sample]):
+    """The samples that one row of the data gives. `row` is that row."""
+
+    def __init__(self, samples: Iterable[Sample], row: dict[str, Any]) -> None:
+        super().__init__(samples)
+        self.row = row
+
+
 class Demonstrations:
     """Stands in for a `Codec` in a stream. A pair gives its chosen, then its rejected.
 
@@ -35,7 +43,7 @@ class Demonstrations:
         self._template = codec.template
         self._stops = frozenset(self._template.stop_ids())
 
-    def encode(self, data: PromptSet, index: int) -> list[Sample] | None:
+    def encode(self, data: PromptSet, index: int) -> Example | None:
         """None for a row that is too long, if the user chose to skip such rows."""
         row, where = data[index], data.where(index)
         with located(where):
@@ -48,10 +56,10 @@ class Demonstrations:
             if problem := self._excess(len(ids), trained.index(True)):
                 self._codec.too_long(where, problem)
                 return None
-        return _samples(sequences)
+        return Example(_samples(sequences), row)
 
-    def encode_all(self, data: PromptSet, indices: Iterable[int]) -> list[list[Sample]]:
-        return [samples for index in indices if (samples := self.encode(data, index))]
+    def encode_all(self, data: PromptSet, indices: Iterable[int]) -> list[Example]:
+        return [example for index in indices if (example := self.encode(data, index))]
 
     def _excess(self, tokens: int, prompt: int) -> str | None:
         if self._limit and tokens > self._limit[0]:

@@ -1,22 +1,14 @@
 """Pack samples into micro-batches as trees, so that a shared segment is computed once."""
 
-from bisect import bisect_left
-from collections.abc import Iterable, Iterator
-from itertools import chain, compress
-
-import torch
-
-from rl_engine.llm.batching import MicroBatch, assemble
-from rl_engine.llm.samples import Sample, Segment, by_prompt
-
-from bisect import bisect_right
-from collections.abc import Sequence
-from itertools import chain, takewhile
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, compress, takewhile
 from typing import NamedTuple
 
 import torch
 
-from rl_engine.llm.batching import Tree, integers
+from rl_engine.llm.batching import MicroBatch, Tree, assemble, integers
+from rl_engine.llm.samples import Sample, Segment, by_prompt
 
 
 class _Pack:
@@ -52,7 +44,16 @@ def packed_batches(
         else:
             packs.append(part)
     for pack in packs:
-        yield _micro_batch(pack, places, device)
+        yield packed_batch({sample: places[sample] for sample in pack.samples}, device)
+
+
+def packed_batch(places: dict[Sample, range], device: torch.device) -> MicroBatch:
+    """Pack exactly the samples of `places`, in that order, into one micro-batch."""
+    sequences = [[segment.ids for segment in sample.segments] for sample in places]
+    ids, tree, rows = lay_out(sequences, device, drop_last=True)
+    trained = (sample.loss_mask[1:] for sample in places)
+    predictors = [*chain(*map(compress, rows, trained))]
+    return assemble([ids], tree, predictors, places, device)
 
 
 def _needs(sample: Sample) -> Iterator[tuple[Segment, int]]:
@@ -81,15 +82,6 @@ def _fill(samples: Iterable[Sample], budget: int) -> list[_Pack]:
             packs.append(_Pack())
         packs[-1].add(sample)
     return packs
-
-
-def _micro_batch(pack: _Pack, places: dict[Sample, range], device: torch.device) -> MicroBatch:
-    sequences = [[segment.ids for segment in sample.segments] for sample in pack.samples]
-    ids, tree, rows = lay_out(sequences, device, drop_last=True)
-    trained = (sample.loss_mask[1:] for sample in pack.samples)
-    predictors = [*chain(*map(compress, rows, trained))]
-    return assemble([ids], tree, predictors, {s: places[s] for s in pack.samples}, device)
-
 
 
 # On a GPU a short segment still costs attention a whole tile, or a library a whole call.
