@@ -2,17 +2,29 @@
 
 import asyncio
 import concurrent.futures
+import ctypes
 import functools
+import inspect
+import math
 import os
 import signal
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-T = TypeVar("T")
+from rl_engine.errors import UserError
 
+T = TypeVar("T")
+Task = Generator[Callable[[], Any], Any, T]
+"""A generator that yields functions for a `TaskScheduler` to call, and returns a `T`."""
+
+_ASYNC_AT_ONCE = 64
+# The errors with which Python's signals and sqlite3 say that they are bound to one thread.
+_WRONG_THREAD = ("only works in main thread", "can only be used in that same thread")
 _REPEAT_SECONDS = 0.05  # a bare `except:` in the user's loop can swallow one interruption
 
 
@@ -20,32 +32,34 @@ class Expired(BaseException):
     """Not an Exception, so that `except Exception: return 0` cannot turn it into a score."""
 
 
-def call(function: Callable[[], T], seconds: float | None) -> T:
+class TimedOutError(Exception):
+    """Raised in a task whose call timed out. Unlike TimeoutError, no user's function raises it."""
+
+
+def time_limit(seconds: float | None) -> float | None:
+    """Return `seconds`, or None for a limit too long for the system's timers."""
+    return None if seconds is None or seconds > 1e8 else seconds
+
+
+def call_with_limit(function: Callable[[], T], seconds: float | None) -> T:
     """`function()`, or `Expired` once it has taken `seconds`."""
     if seconds is None:
         return function()
     if threading.current_thread() is threading.main_thread() and hasattr(signal, "SIGVTALRM"):
         return _call_under_signal(function, seconds)
     # No signal reaches this thread, so the function gets one that can be left behind.
-    return wait(in_thread(function), seconds)
+    return wait_with_limit(in_thread(function), seconds)
 
 
-def in_thread(function: Callable[[], T]) -> "concurrent.futures.Future[T]":
-    """Begin `function` on a thread that will not keep the process alive; follow with `wait`."""
-    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+def in_thread(function: Callable[[], T]) -> "_ThreadFuture[T]":
+    """Start `function` on a daemon thread of its own.
 
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    future.set_running_or_notify_cancel()
-    threading.Thread(target=run, name="reward", daemon=True).start()
-    return future
+    Unlike an executor's worker, such a thread does not hold up the process's exit if it hangs.
+    """
+    return _ThreadFuture(function)
 
 
-def start(awaitable: Awaitable[T]) -> "concurrent.futures.Future[T]":
+def in_event_loop(awaitable: Awaitable[T]) -> Future[T]:
     """Begin `awaitable` on a background event loop; follow with `wait`."""
 
     async def guarded() -> T:
@@ -57,16 +71,16 @@ def start(awaitable: Awaitable[T]) -> "concurrent.futures.Future[T]":
     return asyncio.run_coroutine_threadsafe(guarded(), _shared_loop(os.getpid()).loop)
 
 
-def run(function: Callable[[], Awaitable[T]], seconds: float | None) -> T:
+def await_with_limit(function: Callable[[], Awaitable[T]], seconds: float | None) -> T:
     """Await `function()`, or raise `Expired` once it has taken `seconds`.
 
     The main thread runs the event loop meanwhile if it can, so that the function may use signals.
     """
     on_main = threading.current_thread() is threading.main_thread()
     if not on_main or asyncio._get_running_loop():  # a notebook's main thread has a loop of its own
-        future = start(function())
+        future = in_event_loop(function())
         try:
-            return wait(future, seconds)
+            return wait_with_limit(future, seconds)
         finally:
             future.cancel()
 
@@ -78,15 +92,145 @@ def run(function: Callable[[], Awaitable[T]], seconds: float | None) -> T:
             finally:
                 task.cancel()
 
-    return call(here, seconds)
+    return call_with_limit(here, seconds)
 
 
-def wait(future: "concurrent.futures.Future[T]", seconds: float | None) -> T:
+def wait_with_limit(future: Future[T], seconds: float | None) -> T:
     try:
         future.exception(seconds)
     except TimeoutError:
         raise Expired from None
     return future.result()
+
+
+async def gather(awaitables: Iterable[Awaitable[T]]) -> list[T]:
+    """Await all of them concurrently. The first failure cancels the others."""
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+class TaskScheduler:
+    """Runs the calls of many tasks, each call with a time limit.
+
+    A task is a generator that yields a function, and gets back its result or has its error raised
+    at the `yield`. So a task's own calls keep their order, and only those functions ever leave the
+    calling thread.
+
+    Args:
+        seconds: the time limit of one call.
+        concurrency: how many calls may run at once. Above 1, each plain function gets a thread.
+            Otherwise plain functions run in order on the calling thread.
+    """
+
+    def __init__(self, seconds: float | None, concurrency: int | None) -> None:
+        self._seconds = time_limit(seconds)
+        self._concurrency = concurrency or _ASYNC_AT_ONCE
+        self._uses_threads = (concurrency or 1) > 1
+
+    def run(self, tasks: Sequence[Task[T]], *, in_order: bool = False) -> list[T]:
+        """Return each task's result. `in_order` keeps plain functions on the calling thread."""
+        inline = in_order or not self._uses_threads
+        results: list[Any] = [None] * len(tasks)
+        waiting = deque(range(len(tasks)))
+        running: dict[Future[Any], tuple[int, float]] = {}  # the task and the deadline of a call
+
+        def resume(task: int, value: Any = None, error: BaseException | None = None) -> None:
+            try:
+                function = tasks[task].send(value) if error is None else tasks[task].throw(error)
+            except StopIteration as end:
+                results[task] = end.value
+                return
+            deadline = self._deadline()
+            running[self._start(function, inline)] = task, deadline
+
+        try:
+            while waiting or running:
+                if waiting and len(running) < self._concurrency:
+                    resume(waiting.popleft())
+                    continue
+                left = min(deadline for _, deadline in running.values()) - time.monotonic()
+                seconds = None if left == math.inf else max(left, 0)
+                concurrent.futures.wait(running, seconds, FIRST_COMPLETED)
+                for future, (task, deadline) in list(running.items()):
+                    if future.done():
+                        del running[future]
+                        value, error = self._outcome(future)
+                        if inspect.isawaitable(value):
+                            running[in_event_loop(value)] = task, self._deadline()
+                        else:
+                            resume(task, value, error)
+                    elif time.monotonic() >= deadline:
+                        del running[future]
+                        future.cancel()
+                        resume(task, error=self._timed_out())
+        finally:
+            for future in running:
+                future.cancel()
+        return results
+
+    def _deadline(self) -> float:
+        return time.monotonic() + (self._seconds or math.inf)
+
+    def _start(self, function: Callable[[], Any], inline: bool) -> Future[Any]:
+        if not (inline or inspect.iscoroutinefunction(function)):
+            return in_thread(function)
+        future: Future[Any] = Future()
+        try:
+            future.set_result(call_with_limit(function, self._seconds if inline else None))
+        except (Exception, SystemExit, Expired) as error:
+            future.set_exception(error)
+        return future
+
+    def _outcome(self, future: Future[Any]) -> tuple[Any, Exception | None]:
+        """Return a finished call's result, and the error to raise in its task, if any."""
+        error = CancelledError() if future.cancelled() else future.exception()
+        if error is None:
+            return future.result(), None
+        if isinstance(error, Expired):
+            return None, self._timed_out()
+        if isinstance(future, _ThreadFuture) and any(text in str(error) for text in _WRONG_THREAD):
+            raise UserError(
+                f"a tool or an environment cannot run on a thread of its own: {error}. "
+                "Set --tool-concurrency to 1"
+            ) from error
+        if isinstance(error, Exception):
+            return None, error
+        return None, RuntimeError(f"it tried to exit: {error!r}")
+
+    def _timed_out(self) -> TimedOutError:
+        return TimedOutError(f"timed out after {self._seconds:g} seconds")
+
+
+class _ThreadFuture(Future[T]):
+    """The result of a function that runs on a daemon thread."""
+
+    def __init__(self, function: Callable[[], T]) -> None:
+        super().__init__()
+        self.set_running_or_notify_cancel()
+        self._thread = threading.Thread(
+            target=self._run, args=(function,), name="rl-engine", daemon=True
+        )
+        self._thread.start()
+
+    def cancel(self) -> bool:
+        """Raise `Expired` in the thread, since an endless loop would slow all that follows."""
+        if self._thread.ident is not None and not self.done():
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                ctypes.c_ulong(self._thread.ident), ctypes.py_object(Expired)
+            )
+        return False
+
+    def _run(self, function: Callable[[], T]) -> None:
+        with suppress(Expired):  # `cancel` may raise it at any point.
+            try:
+                self.set_result(function())
+            except BaseException as error:
+                if not self.done():
+                    self.set_exception(error)
 
 
 class _SharedLoop:

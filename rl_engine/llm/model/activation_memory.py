@@ -5,15 +5,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rl_engine.errors import UserError
-
-from typing import Any
-
-import torch
 
 
 def layers_to_recompute(model: nn.Module, everywhere: bool) -> list[nn.Module]:
@@ -53,7 +50,6 @@ def recomputing(
             del layer.forward
             if forward is not None:
                 layer.forward = forward
-
 
 
 # What the backward pass keeps for a token, in bytes for each unit of the model's width and layer.

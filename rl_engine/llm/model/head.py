@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_engine.errors import UserError
+from rl_engine.llm.model.restore import eval_mode
 
 Forward = Callable[[], Tensor]
 """Runs the model on a fixed `[B, T]` input and returns its logits."""
@@ -36,6 +37,11 @@ class LinearHead:
         """Keywords for the linear ops."""
         return {"bias": self.layer.bias, "scale": self.scale, "softcap": self.softcap}
 
+    def logits(self, products: Tensor) -> Tensor:
+        """Apply the scale and the cap to the layer's output."""
+        scaled = products * self.scale
+        return scaled if self.softcap is None else self.softcap * torch.tanh(scaled / self.softcap)
+
 
 class ModelHead:
     """A language model's head, in the form that the linear ops take.
@@ -54,15 +60,10 @@ class ModelHead:
     def __init__(self, model: Any) -> None:
         layer, weight = model.get_output_embeddings(), model.get_input_embeddings().weight
         ids = probe_ids(model, 1, 5, weight.device)
-        modes = {module: module.training for module in model.modules()}
-        self._model = model.eval()
-        try:
-            with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
-                forward = partial(self._logits, ids)
-                found = find_linear_head(layer, forward, forward())
-        finally:
-            for module, training in modes.items():
-                module.training = training
+        self._model = model
+        with eval_mode(model), torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
+            forward = partial(self._logits, ids)
+            found = find_linear_head(layer, forward, forward())
         if found is None:
             raise UserError(
                 "this model's head is not a plain linear layer with a fixed scale and cap, so the "
@@ -142,7 +143,7 @@ def find_linear_head(
             return None
         product = nn.functional.linear(hidden_states(layer, forward), layer.weight, layer.bias)
         rounded = product.dtype in (torch.bfloat16, torch.float16)
-        same = agree(_transform(product.float(), head), logits.float(), half=rounded)
+        same = agree(head.logits(product.float()), logits.float(), half=rounded)
         return head if same else None
     except PROBE_FAILURES:
         return None
@@ -173,7 +174,7 @@ def _measure(layer: nn.Linear, forward: Forward, logits: Tensor) -> LinearHead |
         scale=1.0 if abs(scale - 1) < 1e-6 else scale,
         softcap=top if top < scale * huge / 2 else None,
     )
-    fits = torch.allclose(response, _transform(products, head).flatten(), rtol=1e-5, atol=0)
+    fits = torch.allclose(response, head.logits(products).flatten(), rtol=1e-5, atol=0)
     return head if fits else None
 
 
@@ -187,11 +188,6 @@ def _respond(layer: nn.Module, forward: Forward, products: Tensor) -> Tensor:
     """The model's logits when `layer` returns `products`."""
     with layer.register_forward_hook(lambda *_: products.clone()):
         return forward()
-
-
-def _transform(products: Tensor, head: LinearHead) -> Tensor:
-    scaled = products * head.scale
-    return scaled if head.softcap is None else head.softcap * torch.tanh(scaled / head.softcap)
 
 
 @contextmanager

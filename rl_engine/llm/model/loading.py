@@ -66,7 +66,7 @@ def load_config(model: Any) -> Any:
         raise UserError(f"{model} is a run's folder; its model is {Path(model, 'model')}")
     else:
         base, options, what = _bases(name, _adapter_settings(name))[0]
-        with _loading(what):
+        with reading(what):
             config = transformers.AutoConfig.from_pretrained(base, **options)
     return config
 
@@ -87,7 +87,7 @@ def load_tokenizer(tokenizer: Any, model: Any) -> Any:
     if adapter is not None and _file_of(name, "tokenizer_config.json"):
         adapter = None
     name, options, _ = _bases(name, adapter)[0]
-    with _loading(f"the tokenizer of {name}"):
+    with reading(f"the tokenizer of {name}"):
         # Where mistral-common is installed, its tokenizer would be chosen, which has no template.
         loaded = transformers.AutoTokenizer.from_pretrained(name, mistral_format=False, **options)
     # With no tokenizer files, transformers may return one that has only its special tokens.
@@ -123,7 +123,7 @@ def load_model(
             "the part that writes text, and pass that"
         )
     if name is not None or config is not None:  # or else it is only to be run
-        with _loading(f"the other files of {inner.name_or_path}"):
+        with reading(f"the other files of {inner.name_or_path}"):
             checkpoint_files.read_carried(inner, download=name is not None)
         had_adapter = bool(getattr(model, "peft_config", None))
         inner._rl_engine_origin = _Origin(name is not None, had_adapter)
@@ -248,7 +248,7 @@ def _read_model(name: str, config: LoopConfig | None, needs_head: bool) -> Any:
 
 def _read_whole(base: _Base, needs_head: bool, adapted: Collection[str] = ()) -> Any:
     name, options, what = base
-    with _loading(what):
+    with reading(what):
         kind = multimodal.auto_class(
             transformers.AutoConfig.from_pretrained(name, **options), adapted
         )
@@ -271,10 +271,10 @@ def _read_whole(base: _Base, needs_head: bool, adapted: Collection[str] = ()) ->
 def _read_adapter(name: str, base: _Base, needs_head: bool) -> Any:
     import peft
 
-    with _loading(f"the adapter {name}"):
+    with reading(f"the adapter {name}"):
         adapted = list(load_file(str(checkpoint_files.find(name, "adapter_model.safetensors"))))
     model = _read_whole(base, needs_head, adapted)
-    with _loading(f"the adapter {name} onto {base.name}"), warnings.catch_warnings():
+    with reading(f"the adapter {name} onto {base.name}"), warnings.catch_warnings():
         # peft would go on without those weights, as if they had never been trained.
         warnings.filterwarnings("error", ".*Found (missing|unexpected) adapter keys")
         warnings.filterwarnings("ignore", "Model has `tie_word_embeddings")
@@ -293,7 +293,7 @@ def _with_processor_template(tokenizer: Any, name: str) -> Any:
     """The tokenizer, or a copy with the chat template that only its processor's files hold."""
     if getattr(tokenizer, "chat_template", None) or not name:
         return tokenizer
-    with _loading(f"the chat template of {name}"):
+    with reading(f"the chat template of {name}"):
         if not Path(name).is_dir():  # The hub is asked only about models that have a processor.
             config = checkpoint_files.find(name, "config.json", download=False)
             settings = json.loads(config.read_bytes()) if config else {}
@@ -313,7 +313,7 @@ def _adapter_settings(name: str) -> dict[str, Any] | None:
     if (file := _file_of(name, "adapter_config.json")) is None:
         return None
     lora.check_installed()
-    with _loading(str(file)):
+    with reading(str(file)):
         settings = dict(json.loads(file.read_bytes()))
     if _file_of(name, "adapter_model.safetensors") is None:
         raise UserError(f"the adapter {name} has no adapter_model.safetensors; no pickle is read")
@@ -325,7 +325,7 @@ def _bases(name: str, adapter: dict[str, Any] | None) -> list[_Base]:
     options = {"trust_remote_code": False}
     if adapter is None:
         return [_Base(name, options, f"model {name}")]
-    with _loading(f"what the adapter {name} records of its base"):
+    with reading(f"what the adapter {name} records of its base"):
         record = adapter_base.read_record(name)
     beside = adapter_base.folder_beside(name, record)
     places: dict[str, dict[str, Any]] = {beside: options} if beside else {}
@@ -344,12 +344,12 @@ def _bases(name: str, adapter: dict[str, Any] | None) -> list[_Base]:
 
 
 def _file_of(name: str, file: str) -> Path | None:
-    with _loading(f"model {name}"):
+    with reading(f"model {name}"):
         return checkpoint_files.find(name, file)
 
 
 @contextmanager
-def _loading(what: str) -> Iterator[None]:
+def reading(what: str) -> Iterator[None]:
     try:
         with _no_progress_bars():
             yield

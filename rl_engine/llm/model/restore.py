@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedConfig
 
 
 @contextmanager
@@ -45,6 +44,8 @@ def restored_after(model: Any, *, copy_weights: bool = False) -> Iterator[None]:
 
 def _settings(modules: list[nn.Module]) -> list[Any]:
     """The configs of these modules, of their parts and of their adapters."""
+    from transformers import GenerationConfig, PreTrainedConfig  # an optional dependency
+
     found: dict[int, Any] = {}
     owners: list[Any] = [*modules]
     while owners:
@@ -55,3 +56,15 @@ def _settings(modules: list[nn.Module]) -> list[Any]:
                 found[id(config)] = config
                 owners.append(config)
     return list(found.values())
+
+
+@contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    """Put the model in eval mode for the block, and then give each module its own mode back."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

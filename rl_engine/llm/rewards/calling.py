@@ -37,15 +37,15 @@ def call_all(
     results = {}
     for name in plain:
         if name not in threaded:
-            with _blaming(name, timeout):
-                results[name] = concurrency.call(calls[name], timeout)
-    results |= _together({name: calls[name] for name in calls if name not in plain}, timeout)
+            with _naming_errors(name, timeout):
+                results[name] = concurrency.call_with_limit(calls[name], timeout)
+    results |= _await_all({name: calls[name] for name in calls if name not in plain}, timeout)
     for name, future in zip(threaded, futures, strict=True):
-        with _blaming(name, timeout):
-            results[name] = concurrency.wait(future, timeout)
+        with _naming_errors(name, timeout):
+            results[name] = concurrency.wait_with_limit(future, timeout)
     # A plain function, such as a decorator's wrapper, may have returned something to await.
     late = [name for name in plain if inspect.isawaitable(results[name])]
-    results |= _together({name: functools.partial(results.get, name) for name in late}, timeout)
+    results |= _await_all({name: functools.partial(results.get, name) for name in late}, timeout)
     return {name: results[name] for name in functions}
 
 
@@ -55,25 +55,17 @@ def _after(before: Future[Any] | None, call: Callable[[], Any]) -> Any:
     return call()
 
 
-def _together(calls: Mapping[str, Callable[[], Any]], timeout: float | None) -> dict[str, Any]:
+def _await_all(calls: Mapping[str, Callable[[], Any]], timeout: float | None) -> dict[str, Any]:
     """Await the calls concurrently. The first failure cancels the others."""
     results: dict[str, Any] = {}
 
     async def one(name: str) -> None:
-        with _blaming(name, timeout):
+        with _naming_errors(name, timeout):
             results[name] = await calls[name]()
-
-    async def every() -> None:
-        tasks = [asyncio.ensure_future(one(name)) for name in calls]
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
 
     try:
         if calls:
-            concurrency.run(every, timeout)
+            concurrency.await_with_limit(lambda: concurrency.gather(map(one, calls)), timeout)
     except concurrency.Expired:
         unfinished = [name for name in calls if name not in results] or [*calls]
         raise _timed_out(unfinished[0], timeout) from None
@@ -81,7 +73,7 @@ def _together(calls: Mapping[str, Callable[[], Any]], timeout: float | None) -> 
 
 
 @contextmanager
-def _blaming(name: str, timeout: float | None) -> Iterator[None]:
+def _naming_errors(name: str, timeout: float | None) -> Iterator[None]:
     """Turn whatever the function `name` raises into an error that names it."""
     try:
         yield

@@ -4,9 +4,12 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, get_args
 
+import torch
+
 from rl_engine.errors import UserError, require
 from rl_engine.llm.data.chat_template.rendering import REASONING_KEYS
 from rl_engine.llm.data.chat_template.template import ChatTemplate
+from rl_engine.llm.model.restore import eval_mode
 from rl_engine.llm.rewards.answers import own_messages, reply
 
 _Output = Literal["logit", "probability", "log_probability"]
@@ -64,8 +67,6 @@ class Classifier:
         if self._loaded:
             return
         require("transformers", "llm")
-        import torch
-
         from rl_engine.llm.model import loading
 
         config = loading.load_config(self._model)
@@ -133,19 +134,12 @@ class Classifier:
         return ids[:opening] + ids[opening + excess :], excess > 0
 
     def _score(self, rows: list[list[int]], pad: int | None) -> list[float]:
-        import torch
-
         model, width = self._model, len(rows[0])
         ids = torch.tensor([row + [pad] * (width - len(row)) for row in rows], device=model.device)
         lengths = torch.tensor([len(row) for row in rows], device=model.device)
         mask = torch.arange(width, device=model.device) < lengths[:, None]
-        modes = [(module, module.training) for module in model.modules()]
-        try:
-            with torch.no_grad():
-                logits = model.eval()(input_ids=ids, attention_mask=mask.long()).logits.float()
-        finally:
-            for module, training in modes:
-                module.training = training
+        with eval_mode(model), torch.no_grad():
+            logits = model(input_ids=ids, attention_mask=mask.long()).logits.float()
         if self._output != "logit":
             multi_label = model.config.problem_type == "multi_label_classification"
             independent = multi_label or logits.shape[-1] == 1
@@ -167,7 +161,7 @@ def _read(name: str) -> Any:
 
     from rl_engine.llm.model import loading
 
-    with loading._loading(f"the reward model {name}"):
+    with loading.reading(f"the reward model {name}"):
         model, report = transformers.AutoModelForSequenceClassification.from_pretrained(
             name, trust_remote_code=False, output_loading_info=True
         )

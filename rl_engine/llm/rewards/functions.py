@@ -1,6 +1,5 @@
 """Calls a reward function in TRL's form or in verl's, with the arguments that it takes."""
 
-import asyncio
 import functools
 import inspect
 import logging
@@ -10,15 +9,23 @@ from typing import Any
 
 from rl_engine import secrets
 from rl_engine.errors import UserError
+from rl_engine.llm import concurrency
 from rl_engine.llm.data.cells import copied, find_column, folded, parse_object
 from rl_engine.llm.rewards.think_format import spells_think_block
 from rl_engine.llm.rewards.values import Shape, listed
 
 _log = logging.getLogger(__name__)
-_SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
-_SUPPLIED_IF_NAMED = ("turn_ranges", "raw_completions")
+TRL_ARGUMENTS = (
+    "prompts",
+    "completions",
+    "completion_ids",
+    "trainer_state",
+    "log_metric",
+    "log_extra",
+)
+_OPTIONAL_ARGUMENTS = ("turn_ranges", "raw_completions")
 # verl's names for one sample, and for a batch. A function's form is told by `solution_str`.
-_VERL = {
+VERL_ARGUMENTS = {
     "data_source": "data_sources",
     "solution_str": "solution_strs",
     "ground_truth": "ground_truths",
@@ -112,14 +119,14 @@ class RewardFunction:
         self._announced = False
         self._per_sample = "solution_str" in self._parameters
         self._verl_names = (
-            list(_VERL)
+            list(VERL_ARGUMENTS)
             if self._per_sample
-            else list(_VERL.values()) * ("solution_strs" in self._parameters)
+            else list(VERL_ARGUMENTS.values()) * ("solution_strs" in self._parameters)
         )
 
     def check(self, columns: Sequence[str]) -> None:
         """Raise if it needs an argument that neither we nor the data's `columns` supply."""
-        supplied = self._verl_names or [*_SUPPLIED, *columns]
+        supplied = self._verl_names or [*TRL_ARGUMENTS, *columns]
         for name, parameter in self._parameters.items():
             if parameter.default is not parameter.empty:
                 continue
@@ -127,7 +134,7 @@ class RewardFunction:
                 answer_column(columns)
             known = name in supplied
             if not self._verl_names:
-                known = known or name in _SUPPLIED_IF_NAMED or bool(find_column(name, columns))
+                known = known or name in _OPTIONAL_ARGUMENTS or bool(find_column(name, columns))
             if parameter.kind is parameter.POSITIONAL_ONLY or not known:
                 raise UserError(
                     f"needs the argument {name!r}, which nothing supplies. "
@@ -143,15 +150,13 @@ class RewardFunction:
             batch = self._with_think_blocks(batch)
         if self._per_sample:
             samples = zip(*_verl_arguments(batch), strict=True)
-            result = [self._call(dict(zip(_VERL, one, strict=True))) for one in samples]
-            return _gathered(result) if any(map(inspect.isawaitable, result)) else result
+            result = [self._call(dict(zip(VERL_ARGUMENTS, one, strict=True))) for one in samples]
+            return _await_each(result) if any(map(inspect.isawaitable, result)) else result
         if self._verl_names:
             result = self._call(dict(zip(self._verl_names, _verl_arguments(batch), strict=True)))
         else:
             result = self._call(self._trl_arguments(batch))
-        return (
-            _listed_later(result, count) if inspect.isawaitable(result) else listed(result, count)
-        )
+        return _await_list(result, count) if inspect.isawaitable(result) else listed(result, count)
 
     def _with_think_blocks(self, batch: RewardBatch) -> RewardBatch:
         restored = batch.with_think_blocks()
@@ -185,12 +190,12 @@ class RewardFunction:
             columns["raw_completions"] = list(batch.raw)
         ours = (batch.prompts, batch.completions, batch.completion_ids, batch.trainer_state)
         loggers = (self.notes.log_metric, self.notes.log_extra)
-        return columns | dict(zip(_SUPPLIED, (*ours, *loggers), strict=True))
+        return columns | dict(zip(TRL_ARGUMENTS, (*ours, *loggers), strict=True))
 
 
 def answer_column(columns: Iterable[str], chosen: str | None = None) -> str:
     """The column of right answers: the `chosen` one, or else the first of the usual ones."""
-    columns = [column for column in columns if column not in _SUPPLIED]
+    columns = [column for column in columns if column not in TRL_ARGUMENTS]
     for name in [chosen] if chosen else _ANSWER_COLUMNS:
         if found := find_column(name, columns):
             return found
@@ -211,7 +216,7 @@ def answers(columns: Mapping[str, Any], chosen: str | None = None) -> list[Any]:
 
 
 def _verl_arguments(batch: RewardBatch) -> tuple[Sequence[Any], ...]:
-    """In the order of `_VERL`."""
+    """In the order of `VERL_ARGUMENTS`."""
     absent = [None] * len(batch.texts)
 
     def column(name: str) -> list[Any]:
@@ -228,18 +233,14 @@ def _verl_arguments(batch: RewardBatch) -> tuple[Sequence[Any], ...]:
     )
 
 
-async def _listed_later(result: Awaitable[Any], count: int) -> Any:
+async def _await_list(result: Awaitable[Any], count: int) -> Any:
     return listed(await result, count)
 
 
-async def _gathered(results: list[Any]) -> list[Any]:
-    tasks = {i: asyncio.ensure_future(r) for i, r in enumerate(results) if inspect.isawaitable(r)}
-    try:
-        await asyncio.gather(*tasks.values())
-    finally:
-        for task in tasks.values():
-            task.cancel()
-    return [tasks[i].result() if i in tasks else result for i, result in enumerate(results)]
+async def _await_each(results: list[Any]) -> list[Any]:
+    pending = {i: result for i, result in enumerate(results) if inspect.isawaitable(result)}
+    awaited = dict(zip(pending, await concurrency.gather(pending.values()), strict=True))
+    return [awaited.get(i, result) for i, result in enumerate(results)]
 
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rl_engine.errors import UserError
+from rl_engine.llm.concurrency import time_limit
 from rl_engine.llm.rewards.calling import call_all
 from rl_engine.llm.rewards.classifier import Classifier, is_classifier
 from rl_engine.llm.rewards.functions import RewardBatch, RewardFunction, RewardLog, TrainerState
@@ -86,7 +87,7 @@ class Rewards:
         self.specs = [absolute_spec(item) if isinstance(item, str) else None for item in given]
         self.sources = [spec or item for spec, item in zip(self.specs, given, strict=True)]
         self.caller: RewardCaller | None = None
-        self._timeout = None if timeout is None or timeout > 1e8 else timeout
+        self._timeout = time_limit(timeout)
         self._threads = threads
 
     def check(self, columns: Iterable[str]) -> None:

@@ -18,7 +18,7 @@ from rl_engine import secrets, user_code
 from rl_engine.errors import UserError
 from rl_engine.llm.rewards.builtin import ExactMatch, Length, MathAnswer, Regex, arithmetic
 from rl_engine.llm.rewards.classifier import Classifier
-from rl_engine.llm.rewards.functions import _SUPPLIED, _VERL
+from rl_engine.llm.rewards.functions import TRL_ARGUMENTS, VERL_ARGUMENTS
 
 _BUILT_IN: dict[str, Callable[..., Any]] = {
     "exact_match": ExactMatch,
@@ -28,7 +28,13 @@ _BUILT_IN: dict[str, Callable[..., Any]] = {
     "classifier": Classifier,
 }
 _TASK_REWARDS = {"arithmetic": arithmetic}
-_GIVEN_TO_REWARDS = {*_SUPPLIED, *_VERL, *_VERL.values(), "turn_ranges", "environments"}
+_GIVEN_TO_REWARDS = {
+    *TRL_ARGUMENTS,
+    *VERL_ARGUMENTS,
+    *VERL_ARGUMENTS.values(),
+    "turn_ranges",
+    "environments",
+}
 # A quote ends a value only before a comma or the end, so a pattern needs no escapes of ours.
 _ARGUMENT = re.compile(r"""\s*(?:(\w+)\s*=\s*)?(?:r?(["'])(.*?)\2|([^,"']+?))\s*(?:,|\Z)""", re.S)
 _WORDS = {"true": True, "false": False, "none": None, "null": None}

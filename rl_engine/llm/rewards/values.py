@@ -118,11 +118,14 @@ def _numbers(given: Any, part: str, count: int, of: str) -> list[float]:
 
 
 def _number(value: Any) -> float:
-    if value is None:
-        return math.nan
+    if (number := math.nan if value is None else as_float(value)) is None:
+        raise UserError("Return a finite number, or None to leave a completion unscored")
+    return number
+
+
+def as_float(value: Any) -> float | None:
+    """Return `value` as a float, or None if it is no number or is too large for fp32. NaN stays."""
     try:
-        if not math.fabs(value) > _FLOAT32_MAX:
-            return float(value)
+        return None if math.fabs(value) > _FLOAT32_MAX else float(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):
-        pass
-    raise UserError("Return a finite number, or None to leave a completion unscored")
+        return None

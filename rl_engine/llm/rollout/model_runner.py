@@ -14,6 +14,7 @@ from rl_engine.llm.model import packing
 from rl_engine.llm.model.attention_patch import Attend
 from rl_engine.llm.policy import Policy
 from rl_engine.llm.rollout.cuda_graphs import CudaGraphs, padded_size
+from rl_engine.llm.rollout.kv_cache import KVCache, store
 from rl_engine.llm.rollout.scheduler import Row
 
 # A row of the batch is its newest token, that token's position and slot, and the (start, end) of
@@ -29,16 +30,9 @@ _CPU_TILED, _GPU_TILED = 2, 32
 class ModelRunner:
     """The inputs of a decoding step stay at fixed addresses, so that a graph can replay it."""
 
-    def __init__(self, policy: Policy, slots: int, batch_size: int, graphs: CudaGraphs) -> None:
-        self.slots = slots
+    def __init__(self, policy: Policy, cache: KVCache, batch_size: int, graphs: CudaGraphs) -> None:
+        self.cache = cache
         self._policy, self._graphs = policy, graphs
-        # One block, so that it is freed whole and leaves no holes in the heap.
-        sizes = [2 * slots * shape.numel() for shape in policy.key_shapes]
-        block = torch.empty(sum(sizes), dtype=policy.dtype, device=policy.device)
-        self._cache = [
-            part.view(2, slots, *shape).unbind()
-            for part, shape in zip(block.split(sizes), policy.key_shapes, strict=True)
-        ]
         self._advance = integers(_ADVANCE, policy.device)
         self._table = self._advance.new_zeros(padded_size(batch_size), len(_ADVANCE))
         self._rows = 0
@@ -48,11 +42,11 @@ class ModelRunner:
         policy, device = self._policy, self._policy.device
         ids, tree, places = packing.lay_out([[row.completion.context] for row in rows], device)
         sources = integers([place for own in places for place in own], device)
-        slots = integers([slot for row in rows for slot in row.prompt], device)
-        layers = iter(self._cache)
+        slots = integers([slot for row in rows for slot in row.prompt_slots], device)
+        layers = iter(self.cache.layers)
 
         def attend(q: Tensor, k: Tensor, v: Tensor, **scoring: Any) -> Tensor:
-            _store(next(layers), slots, k.index_select(0, sources), v.index_select(0, sources))
+            store(next(layers), slots, k.index_select(0, sources), v.index_select(0, sources))
             return ops.attention(q, k, v, tree.offsets, parents=tree.parents, **scoring)
 
         forward = partial(policy.logits, integers([ids], device), tree.positions, attend)
@@ -60,19 +54,23 @@ class ModelRunner:
 
     def extend(self, rows: Sequence[Row]) -> Tensor:
         """Run what these R rows were given after their turns; the logits `[R, V]` that follow."""
-        return torch.cat([self._extend(part) for part in _parts(rows, self._policy.budget)])
+        return torch.cat(
+            [self._extend(part) for part in _pending_entries(rows, self._policy.budget)]
+        )
 
     def _extend(self, entries: dict[Row, list[list[int]]]) -> Tensor:
         policy, device = self._policy, self._policy.device
         table = integers([*chain(*entries.values())], device)
-        prompts = dict.fromkeys(row.prompt for row in entries)
-        lanes = [range(row.lane, own[-1][_SLOT] + 1) for row, own in entries.items()]
-        cached = sum(map(len, (*prompts, *lanes))) - len(table)
+        prompts = dict.fromkeys(row.prompt_slots for row in entries)
+        regions = [range(row.region, own[-1][_SLOT] + 1) for row, own in entries.items()]
+        cached = sum(map(len, (*prompts, *regions))) - len(table)
         if cached <= len(table) * (_CPU_TILED if device.type == "cpu" else _GPU_TILED):
-            parents = [-1] * len(prompts) + [[*prompts].index(row.prompt) for row in entries]
-            attention = _tiled([*prompts, *lanes], parents, table[:, _SLOT], self.slots)
+            parents = [-1] * len(prompts) + [[*prompts].index(row.prompt_slots) for row in entries]
+            attention = _tiled_attention(
+                [*prompts, *regions], parents, table[:, _SLOT], self.cache.slots
+            )
         else:
-            attention = _one_by_one(table)
+            attention = _decode_attention(table)
         ends = [end - 1 for end in accumulate(map(len, entries.values()))]
         return policy.logits_at(partial(self._run, table, attention), integers(ends, device))
 
@@ -95,26 +93,26 @@ class ModelRunner:
     def _step(self, rows: int) -> Tensor:
         """Running it twice changes nothing, as a graph's warm-up needs."""
         table = self._table[:rows]
-        return self._run(table, _one_by_one(table))[0]
+        return self._run(table, _decode_attention(table))[0]
 
     def _run(self, table: Tensor, attention: Attend) -> Tensor:
         """`[1, T, V]`. Each token is stored, and then `attention` gets the whole cache."""
         columns = table.T.contiguous()
-        layers, slots = iter(self._cache), columns[_SLOT]
+        layers, slots = iter(self.cache.layers), columns[_SLOT]
 
         def attend(q: Tensor, k: Tensor, v: Tensor, **scoring: Any) -> Tensor:
-            return attention(q, *_store(next(layers), slots, k, v), **scoring)
+            return attention(q, *store(next(layers), slots, k, v), **scoring)
 
         return self._policy.logits(columns[None, _TOKEN], columns[None, _POSITION], attend)
 
 
 def _entry(row: Row, token: int, place: int) -> list[int]:
     """The line of the table for the token at this place in the row's lane."""
-    prompt, slot = row.prompt, row.lane + place
-    return [token, len(prompt) + place, slot, prompt.start, prompt.stop, row.lane, slot + 1]
+    prompt, slot = row.prompt_slots, row.region + place
+    return [token, len(prompt) + place, slot, prompt.start, prompt.stop, row.region, slot + 1]
 
 
-def _parts(rows: Sequence[Row], budget: int) -> Iterator[dict[Row, list[list[int]]]]:
+def _pending_entries(rows: Sequence[Row], budget: int) -> Iterator[dict[Row, list[list[int]]]]:
     """The lines of the tokens that the rows have yet to run, about `budget` at a time."""
     part: dict[Row, list[list[int]]] = {}
     for row in rows:
@@ -124,16 +122,16 @@ def _parts(rows: Sequence[Row], budget: int) -> Iterator[dict[Row, list[list[int
         if part and sum(map(len, part.values())) + len(tokens) > budget:
             yield part
             part = {}
-        places = enumerate(tokens, row.completion.earlier - len(tokens))
+        places = enumerate(tokens, row.completion.earlier_tokens - len(tokens))
         part[row] = [_entry(row, token, place) for place, token in places]
     yield part
 
 
-def _one_by_one(table: Tensor) -> Attend:
+def _decode_attention(table: Tensor) -> Attend:
     return partial(ops.decode_attention, spans=table[:, _SPANS].reshape(-1, 2, 2).contiguous())
 
 
-def _tiled(runs: list[range], parents: list[int], new: Tensor, slots: int) -> Attend:
+def _tiled_attention(runs: list[range], parents: list[int], new: Tensor, slots: int) -> Attend:
     """Attention over a tree of `runs` of the cache, in which only the `new` slots have queries."""
     seen = integers([*chain(*runs)], new.device)
     places = seen.new_empty(slots).index_copy_(0, seen, torch.arange(len(seen), device=new.device))
@@ -146,7 +144,3 @@ def _tiled(runs: list[range], parents: list[int], new: Tensor, slots: int) -> At
         return ops.attention(q, k, v, offsets, parents=above, **scoring).index_select(0, places)
 
     return attend
-
-
-def _store(layer: Sequence[Tensor], slots: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    return layer[0].index_copy_(0, slots, k), layer[1].index_copy_(0, slots, v)

@@ -24,7 +24,7 @@ _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
 
 
 @dataclass(frozen=True)
-class _Mode:
+class _DecodingMode:
     """How to drive a model."""
 
     keywords: frozenset[str]
@@ -56,11 +56,11 @@ class PaddedRollout:
         if reply is not None:
             return generate_turns(self.generate, prompts, sampling, seed, reply)
         sampler = TokenSampler(sampling, seed, self._policy.device, self._weight_version)
-        groups = [sampler.group(prompt) for prompt in prompts]
+        groups = [Completion.group(prompt, sampling) for prompt in prompts]
         with torch.no_grad(), self._weights.installed(keep=False):
             for rows in self._batches(groups, sampling):
                 self._complete(rows, sampler)
-        return sampler.samples(groups)
+        return [completion.to_sample(self._weight_version) for completion in chain(*groups)]
 
     def _batches(
         self, groups: list[list[Completion]], sampling: SamplingParams
@@ -70,7 +70,7 @@ class PaddedRollout:
 
         def kind(row: Completion) -> int | None:
             length = len(row.context)
-            mixes = self._mode.padding and length + row.room <= threshold
+            mixes = self._mode.padding and length + row.max_tokens <= threshold
             return None if mixes else length
 
         size = self._batch_size // sampling.completions * sampling.completions or self._batch_size
@@ -83,25 +83,25 @@ class PaddedRollout:
         device = self._policy.device
         contexts = {row.prompt: row.context for row in rows}
         distinct = {prompt: i for i, prompt in enumerate(contexts)}
-        decoder = _Decoder(self._policy, self._mode, list(contexts.values()))
+        runner = _PaddedRunner(self._policy, self._mode, list(contexts.values()))
         copies = torch.tensor([distinct[row.prompt] for row in rows], device=device)
-        logits = decoder.next_logits()[copies]
-        decoder.keep(copies)
-        decoder.append(sampler.draw(logits))
+        logits = runner.next_logits()[copies]
+        runner.keep(copies)
+        runner.append(sampler.draw(logits))
         sampler.deliver(rows)
         while left := [i for i, row in enumerate(rows) if not row.finish_reason]:
             if len(left) < len(rows):
-                decoder.keep(torch.tensor(left, device=device))
+                runner.keep(torch.tensor(left, device=device))
                 rows = [rows[i] for i in left]
             for _ in range(sampler.burst(rows)):
-                decoder.append(sampler.draw(decoder.next_logits()))
+                runner.append(sampler.draw(runner.next_logits()))
             sampler.deliver(rows)
 
 
-class _Decoder:
+class _PaddedRunner:
     """A batch of growing sequences, and the model's cache of them."""
 
-    def __init__(self, policy: Policy, mode: _Mode, prompts: list[list[int]]) -> None:
+    def __init__(self, policy: Policy, mode: _DecodingMode, prompts: list[list[int]]) -> None:
         self._policy, self._mode = policy, mode
         width = max(map(len, prompts))
         # The mask hides the padding, so any token will do, and no pad id is needed.
@@ -146,34 +146,34 @@ class _Decoder:
             self._cache.reorder_cache(rows)
 
 
-def _fastest_exact_mode(policy: Policy) -> _Mode:
+def _fastest_exact_mode(policy: Policy) -> _DecodingMode:
     """Some models ignore the mask or keep state outside their cache, and none of them says so."""
     model = policy.model
     inner = model.get_base_model() if hasattr(model, "peft_config") else model
     keywords = frozenset(inspect.signature(inner.forward).parameters)
-    uncached = _Mode(keywords, cache=None, padding=False)
+    uncached = _DecodingMode(keywords, cache=None, padding=False)
     if cache := next((name for name in _CACHE_KEYWORDS if name in keywords), None):
         for padding in (True, False):
-            if _is_exact(policy, mode := _Mode(keywords, cache, padding), uncached):
+            if _is_exact(policy, mode := _DecodingMode(keywords, cache, padding), uncached):
                 return mode
     _log.warning("%s has no cache that can be batched; sampling will be slow", type(inner).__name__)
     return uncached
 
 
-def _is_exact(policy: Policy, mode: _Mode, plain: _Mode) -> bool:
+def _is_exact(policy: Policy, mode: _DecodingMode, plain: _DecodingMode) -> bool:
     """Prefill, repeat, decode, drop a row and decode again, against each sequence run alone."""
     ids = policy.probe_ids(3, 7)
     prompts = [ids[0, :5].tolist(), ids[1, : 2 if mode.padding else 5].tolist()]
     alone = [prompts[0] + ids[0, 5:].tolist(), prompts[1] + ids[2, 5:].tolist()]
-    expected = torch.cat([_Decoder(policy, plain, [row]).next_logits() for row in alone])
+    expected = torch.cat([_PaddedRunner(policy, plain, [row]).next_logits() for row in alone])
     try:
-        decoder = _Decoder(policy, mode, prompts)
-        decoder.next_logits()
-        decoder.keep(torch.tensor([0, 1, 1], device=policy.device))
-        decoder.append(ids[:, 5])
-        decoder.next_logits()
-        decoder.append(ids[:, 6])
-        decoder.keep(torch.tensor([0, 2], device=policy.device))
-        return agree(decoder.next_logits(), expected)
+        runner = _PaddedRunner(policy, mode, prompts)
+        runner.next_logits()
+        runner.keep(torch.tensor([0, 1, 1], device=policy.device))
+        runner.append(ids[:, 5])
+        runner.next_logits()
+        runner.append(ids[:, 6])
+        runner.keep(torch.tensor([0, 2], device=policy.device))
+        return agree(runner.next_logits(), expected)
     except PROBE_FAILURES:
         return False

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice
-from typing import Literal
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from rl_engine.llm.config import RolloutConfig
 from rl_engine.llm.policy import DivergedError
 from rl_engine.llm.samples import Sample, Segment
 
+# Asking a GPU which rows have finished stalls it, so they run on for a few tokens.
+_CPU_BURST, _GPU_BURST = 1, 8
 _PART_OF_A_CHARACTER = "\ufffd"
 
 
@@ -41,10 +43,6 @@ class StopStrings:
 
     def _in(self, text: str) -> bool:
         return any(string in text for string in self.strings)
-
-
-# Asking a GPU which rows have finished stalls it, so they run on for a few tokens.
-_CPU_BURST, _GPU_BURST = 1, 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,39 +78,76 @@ class SamplingParams:
 
 @dataclass(eq=False)
 class Completion:
-    """`ids`, `logprobs` and `finish_reason` are those of its current turn."""
+    """A completion that is being sampled.
+
+    `ids`, `logprobs` and `finish_reason` are those of its current turn.
+    """
 
     prompt: Segment
     context: list[int]
-    """The ids from the root to the end of `prompt`."""
-    room: int
+    """The ids from the root segment to the end of `prompt`."""
+    max_tokens: int
     """The most tokens that may follow `context`."""
     parent: Segment
-    """What the current turn follows."""
-    answerable: bool = False
-    """Whether a reply may still follow the current turn."""
-    earlier: int = 0
-    """The tokens between `context` and the current turn."""
+    """The segment that the current turn follows."""
+    awaits_reply: bool = False
+    """Whether a reply, and so another turn, may still follow the current turn."""
+    earlier_tokens: int = 0
+    """The number of tokens between `context` and the current turn."""
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     finish_reason: Literal["stop", "length"] | None = None
 
+    @classmethod
+    def group(
+        cls, prompt: Segment, sampling: SamplingParams, awaits_reply: bool = False
+    ) -> list[Self]:
+        """Make the empty completions of one prompt."""
+        context, root = prompt.ids, prompt
+        while root.parent is not None:
+            root = root.parent
+            context = root.ids + context
+        max_tokens = sampling.max_new_tokens - (len(context) - len(root.ids))
+        count = sampling.completions
+        return [cls(prompt, context, max_tokens, prompt, awaits_reply) for _ in range(count)]
+
     @property
     def length(self) -> int:
-        return self.earlier + len(self.ids)
+        """The number of tokens after `context`, in all turns."""
+        return self.earlier_tokens + len(self.ids)
 
     @property
-    def over(self) -> bool:
-        return self.finish_reason is not None and not self.answerable
+    def done(self) -> bool:
+        """Whether its last turn has ended."""
+        return self.finish_reason is not None and not self.awaits_reply
+
+    def append(
+        self, token: int, logprob: float, sampling: SamplingParams, weight_version: int
+    ) -> None:
+        """Add a sampled token, and end the turn if a stopping rule says so."""
+        if not math.isfinite(logprob):  # On a GPU, ops.sample gives NaN rather than wait to check.
+            raise DivergedError(weight_version, "logits")
+        self.ids.append(token)
+        self.logprobs.append(logprob)
+        strings = sampling.stop_strings
+        if token in sampling.stop_ids or (strings and strings.completed(self.ids)):
+            self.finish_reason = "stop"
+        elif self.length >= self.max_tokens:
+            self.finish_reason = "length"
 
     def next_turn(self, last: Segment, given: list[int]) -> None:
-        """Begin another turn, after `last` (the current one) and the `given` tokens."""
-        self.parent, self.earlier = Segment(given, last), self.length + len(given)
+        """Begin another turn, which follows the current turn `last` and the `given` tokens."""
+        self.parent, self.earlier_tokens = Segment(given, last), self.length + len(given)
         self.ids, self.logprobs, self.finish_reason = [], [], None
+
+    def to_sample(self, weight_version: int) -> Sample:
+        """Return the sample that ends with the current turn."""
+        leaf = Segment(self.ids, self.parent, self.logprobs)
+        return Sample(leaf, self.finish_reason or "length", weight_version)
 
 
 class TokenSampler:
-    """The draws of one rollout."""
+    """Draws the tokens of one rollout on the device, and copies them to the host in bursts."""
 
     def __init__(
         self, sampling: SamplingParams, seed: int, device: torch.device, weight_version: int
@@ -122,21 +157,12 @@ class TokenSampler:
         self._burst = _CPU_BURST if device.type == "cpu" else _GPU_BURST
         self._pending: list[tuple[Tensor, Tensor]] = []
 
-    def group(self, prompt: Segment, answerable: bool = False) -> list[Completion]:
-        context, root = prompt.ids, prompt
-        while root.parent is not None:
-            root = root.parent
-            context = root.ids + context
-        room = self._sampling.max_new_tokens - (len(context) - len(root.ids))
-        count = self._sampling.completions
-        return [Completion(prompt, context, room, prompt, answerable) for _ in range(count)]
-
     def burst(self, rows: Sequence[Completion]) -> int:
-        """How many tokens to draw before the next `deliver`. No row passes its length limit."""
-        return min(self._burst, *(row.room - row.length for row in rows))
+        """Return how many tokens to draw before `deliver`, so that no row passes its limit."""
+        return min(self._burst, *(row.max_tokens - row.length for row in rows))
 
     def draw(self, logits: Tensor) -> Tensor:
-        """A token for each row of `logits` `[R, V]`, without waiting for the device."""
+        """Draw a token for each row of `logits` `[R, V]`, without waiting for the device."""
         sampling = self._sampling
         try:
             drawn = ops.sample(
@@ -155,28 +181,10 @@ class TokenSampler:
         return drawn.tokens
 
     def deliver(self, rows: Sequence[Completion]) -> None:
-        """Give these R rows what was drawn since the last call, each up to its end."""
+        """Append the tokens drawn since the last call to these R rows, until each one stops."""
         tokens, logprobs = (torch.stack(x, 1).tolist() for x in zip(*self._pending, strict=True))
         self._pending.clear()
         for row, *drawn in zip(rows, tokens, logprobs, strict=True):
             for token, logprob in zip(*drawn, strict=True):
                 if not row.finish_reason:
-                    self._append(row, token, logprob)
-
-    def sample(self, row: Completion) -> Sample:
-        leaf = Segment(row.ids, row.parent, row.logprobs)
-        return Sample(leaf, row.finish_reason or "length", self._weight_version)
-
-    def samples(self, groups: Sequence[Sequence[Completion]]) -> list[Sample]:
-        return [self.sample(row) for group in groups for row in group]
-
-    def _append(self, row: Completion, token: int, logprob: float) -> None:
-        if not math.isfinite(logprob):  # where a check would stall, ops.sample gives NaN
-            raise DivergedError(self._weight_version, "logits")
-        row.ids.append(token)
-        row.logprobs.append(logprob)
-        strings = self._sampling.stop_strings
-        if token in self._sampling.stop_ids or (strings and strings.completed(row.ids)):
-            row.finish_reason = "stop"
-        elif row.length >= row.room:
-            row.finish_reason = "length"
+                    row.append(token, logprob, self._sampling, self._weight_version)

@@ -9,11 +9,9 @@ from typing import Any, NamedTuple
 from rl_engine import user_code
 from rl_engine.errors import UserError
 from rl_engine.llm.data.cells import copied
+from rl_engine.llm.rewards.values import as_float
 from rl_engine.llm.turns.running import Task, TimedOutError
-from rl_engine.llm.turns.tools import Tool
-
-_FLOAT32_MAX = 3.4028234e38
-_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+from rl_engine.llm.turns.tools import VARIADIC, Tool
 
 
 class Step(NamedTuple):
@@ -86,7 +84,7 @@ class Environment:
         """The first observation. `reset` gets the columns that it accepts."""
         keywords = {"seed": seed, **row} if self.seeded else dict(row)
         for name, parameter in self._reset.items():
-            needed = parameter.kind not in _VARIADIC and parameter.default is parameter.empty
+            needed = parameter.kind not in VARIADIC and parameter.default is parameter.empty
             if needed and name not in keywords:
                 raise UserError(
                     f"environment {self.name}: reset needs the argument {name!r}, but the row's "
@@ -146,11 +144,10 @@ class Environment:
         return text
 
     def _reward(self, value: Any, method: str) -> float | None:
-        try:
-            if value is None or math.fabs(value) <= _FLOAT32_MAX:
-                return None if value is None else float(value)
-        except (TypeError, ValueError, OverflowError, RuntimeError):
-            pass
+        if value is None:
+            return None
+        if (number := as_float(value)) is not None and not math.isnan(number):
+            return number
         raise UserError(
             f"environment {self.name}: the reward from {method} must be a finite number or None; "
             f"it was {value!r:.80}"

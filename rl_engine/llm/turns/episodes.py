@@ -50,7 +50,7 @@ class EpisodeRunner:
         self._gives_rewards = interaction.gives_rewards
         self._codec, self._config = codec, config
         self._transcript = Transcript(codec, config)
-        self._runner = Runner(config.tool_timeout, config.tool_concurrency)
+        self._scheduler = Runner(config.tool_timeout, config.tool_concurrency)
         self._reported: set[tuple[str, type]] = set()
 
     def play(
@@ -61,7 +61,9 @@ class EpisodeRunner:
         episodes = [Episode(prompt) for prompt in prompts for _ in range(size)]
 
         def reply(turns: Mapping[int, Sample]) -> list[list[int] | None]:
-            return self._runner.run([self._reply(episodes[i], turn) for i, turn in turns.items()])
+            return self._scheduler.run(
+                [self._reply(episodes[i], turn) for i, turn in turns.items()]
+            )
 
         try:
             self._begin(episodes, size, seed)
@@ -133,7 +135,7 @@ class EpisodeRunner:
                 own = derive_seed(seed, "environment", i // size) % 2**31
                 resets.append(environment.reset(instance, episodes[i].prompt.row, own))
             # Without a seed it may draw from the global generators, which must go in order.
-            observations = self._runner.run(resets, in_order=not environment.seeded)
+            observations = self._scheduler.run(resets, in_order=not environment.seeded)
         openings: dict[tuple[int, str], Prompt] = {}
         for i, (episode, observation) in enumerate(zip(episodes, observations, strict=True)):
             key = i // size, self._bounded(episode, observation)

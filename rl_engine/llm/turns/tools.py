@@ -21,7 +21,7 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "object": (dict,),
     "null": (type(None),),
 }
-_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 class BadArgumentsError(Exception):
@@ -53,7 +53,7 @@ class Tool:
         self._parameters = {
             name: parameter
             for name, parameter in signature.parameters.items()
-            if parameter.kind not in _VARIADIC and name not in fixed
+            if parameter.kind not in VARIADIC and name not in fixed
         }
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
         if any(p.kind is p.POSITIONAL_ONLY for p in self._parameters.values()):

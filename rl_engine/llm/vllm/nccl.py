@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from rl_engine.llm.vllm import background, launch, weights
+from rl_engine.llm.concurrency import in_thread
+from rl_engine.llm.vllm import launch, weights
 from rl_engine.llm.vllm.client import Client, ServerError
 
 
@@ -22,7 +23,7 @@ class NcclSender:
             # NCCL waits without end for a peer that has died.
             timeout = self._client.timeout
             try:
-                background.start(self._send).result(timeout)
+                in_thread(self._send).result(timeout)
             except BaseException as error:
                 self.abandon()
                 if not isinstance(error, Exception):

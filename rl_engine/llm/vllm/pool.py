@@ -15,8 +15,9 @@ from urllib.parse import urlsplit
 import torch
 
 from rl_engine.errors import UserError
+from rl_engine.llm.concurrency import in_thread
 from rl_engine.llm.config import RolloutConfig
-from rl_engine.llm.vllm import background, weights
+from rl_engine.llm.vllm import weights
 from rl_engine.llm.vllm.client import ServerError
 from rl_engine.llm.vllm.engine import Generation, Request
 from rl_engine.llm.vllm.launch import is_loopback
@@ -94,7 +95,7 @@ class ServerPool:
                     results[i] = server.complete(requests[i], self._version)
 
             lanes = min(len(own), max(_CONNECTIONS // len(shares), 1))
-            workers = [background.start(work) for _ in range(lanes)]
+            workers = [in_thread(work) for _ in range(lanes)]
             for error in [worker.exception() for worker in workers]:
                 if error is not None:
                     raise error
@@ -191,7 +192,7 @@ class ServerPool:
         self, servers: Sequence[Server], work: Callable[[Server], Any], settles: bool = True
     ) -> None:
         """On all at once. A server whose work fails is left out until work that `settles` it."""
-        futures = [background.start(partial(work, server)) for server in servers]
+        futures = [in_thread(partial(work, server)) for server in servers]
         errors = [future.exception() for future in futures]
         for server, error in zip(servers, errors, strict=True):
             if isinstance(error, ServerError):

@@ -69,9 +69,8 @@ def _logits(policy: Policy, batch: MicroBatch) -> Iterator[tuple[slice, Tensor]]
         return
     hidden, weight, bias = policy.hidden_states(batch), head.layer.weight.float(), head.layer.bias
     for rows in _chunks(len(hidden), len(weight)):
-        logits = hidden[rows].float() @ weight.T
-        logits = head.scale * (logits if bias is None else logits + bias)
-        yield rows, head.softcap * (logits / head.softcap).tanh() if head.softcap else logits
+        products = hidden[rows].float() @ weight.T
+        yield rows, head.logits(products if bias is None else products + bias)
 
 
 def _chunks(rows: int, columns: int) -> Iterator[slice]:

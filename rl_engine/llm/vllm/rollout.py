@@ -1,22 +1,22 @@
 """The rollout protocol over a vLLM: our stopping rules and log-probs, and a check of the gap."""
 
-import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import cycle
-from typing import Literal, TypeVar
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 
 from rl_engine.errors import UserError
+from rl_engine.llm.concurrency import in_thread
 from rl_engine.llm.gap import ENOUGH_TOKENS, GapWatch, Sampler
 from rl_engine.llm.policy import DivergedError, Policy
 from rl_engine.llm.rollout.protocol import ReplyFunction, generate_turns
-from rl_engine.llm.rollout.sampling import SamplingParams
+from rl_engine.llm.rollout.sampling import Completion, SamplingParams
 from rl_engine.llm.samples import Sample, Segment
-from rl_engine.llm.vllm import background, rescoring
+from rl_engine.llm.vllm import rescoring
 from rl_engine.llm.vllm.engine import Engine, Generation, request
 from rl_engine.runs.seeds import derive_seed
 
@@ -31,14 +31,10 @@ _STALE = (
 )
 
 
-@dataclass
-class _Turn:
-    prompt: Segment
-    context: list[int]
-    room: int
-    ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    finish_reason: Literal["stop", "length"] | None = None
+@dataclass(eq=False)
+class _Turn(Completion):
+    """A completion of one turn, and the vLLM that sampled it."""
+
     sampler: Sampler | None = None
 
 
@@ -70,7 +66,7 @@ class UncheckedRollout:
     def _turns(
         self, prompts: Sequence[Segment], sampling: SamplingParams, seed: int
     ) -> list[Sample]:
-        groups = [_group(prompt, sampling) for prompt in prompts]
+        groups = [_Turn.group(prompt, sampling) for prompt in prompts]
         turns = [turn for group in groups for turn in group]
         while groups:
             requests = [
@@ -78,7 +74,7 @@ class UncheckedRollout:
                     first.context + first.ids,
                     sampling,
                     1 + len(others),
-                    first.room - len(first.ids),
+                    first.max_tokens - len(first.ids),
                     # vLLM gives draw j the seed plus j, so neighbouring seeds would share draws.
                     derive_seed(seed, "request", i),
                 )
@@ -93,31 +89,23 @@ class UncheckedRollout:
         return list(map(self._sample, turns))
 
     def _extend(self, turn: _Turn, draw: Generation, sampling: SamplingParams) -> None:
-        strings, turn.sampler = sampling.stop_strings, draw.sampler
+        turn.sampler = draw.sampler
         for token, logprob in zip(draw.ids, draw.logprobs, strict=True):
-            if not math.isfinite(logprob):
-                raise DivergedError(self.version, "logits")
-            turn.ids.append(token)
-            turn.logprobs.append(logprob)
-            if token in sampling.stop_ids or (strings and strings.completed(turn.ids)):
-                turn.finish_reason = "stop"
-            elif len(turn.ids) >= turn.room:
-                turn.finish_reason = "length"
+            turn.append(token, logprob, sampling, self.version)
             if turn.finish_reason:
                 return
         if draw.finish_reason != "stop" or not draw.ids:
             raise UserError(
                 f"{draw.sampler.name} ended a completion ({draw.finish_reason}) at {len(turn.ids)} "
-                f"of {turn.room} tokens, after a prompt of {len(turn.context)}. Raise its "
+                f"of {turn.max_tokens} tokens, after a prompt of {len(turn.context)}. Raise its "
                 "max_model_len or its memory, or lower max_new_tokens"
             )
 
     def _sample(self, turn: _Turn) -> Sample:
         assert turn.sampler is not None
-        assert turn.finish_reason is not None
-        leaf = Segment(turn.ids, turn.prompt, turn.logprobs)
-        self.samplers[leaf] = turn.sampler
-        return Sample(leaf, turn.finish_reason, self.version)
+        sample = turn.to_sample(self.version)
+        self.samplers[sample.leaf] = turn.sampler
+        return sample
 
 
 class VLLMRollout:
@@ -189,7 +177,7 @@ class VLLMRollout:
                 future.result()
             return work()
 
-        self._running.append(future := background.start(run))  # type: ignore[arg-type]
+        self._running.append(future := in_thread(run))  # type: ignore[arg-type]
         return future
 
     def adopt(self, samples: list[Sample], sampling: SamplingParams) -> list[Sample]:
@@ -224,9 +212,3 @@ class VLLMRollout:
                 leaf = Segment(segment.ids, leaf, restored or None) if new else segment
             samples.append(replace(sample, leaf=leaf))  # type: ignore[arg-type]
         return samples
-
-
-def _group(prompt: Segment, sampling: SamplingParams) -> list[_Turn]:
-    path = Sample(prompt, "stop", 0)
-    room = sampling.max_new_tokens - len(path.completion_ids)
-    return [_Turn(prompt, path.ids, room) for _ in range(sampling.completions)]

@@ -406,6 +406,6 @@ import sys
 from rl_engine.llm.data.dataset import load_prompts
 from rl_engine.llm.rewards.scoring import Rewards
 Rewards(["math", "classifier(absent/model)"]).check(load_prompts("arithmetic").columns)
-print(*{"torch", "transformers", "sympy", "pyarrow", "datasets"} & sys.modules.keys())
+print(*{"transformers", "sympy", "pyarrow", "datasets"} & sys.modules.keys())
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""

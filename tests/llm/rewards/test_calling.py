@@ -113,7 +113,7 @@ def test_async_rewards_share_their_event_loop_with_tools():
         return [await tool() == expected]
 
     for _ in range(3):
-        expected = concurrency.wait(concurrency.start(tool()), 30)
+        expected = concurrency.wait_with_limit(concurrency.in_event_loop(tool()), 30)
         assert score(Rewards(judge)).total == [1]
 
 

@@ -10,7 +10,6 @@ from torch.utils._pytree import tree_leaves
 
 from rl_engine import backends
 from rl_engine.llm.rollout import model_runner
-from rl_engine.llm.rollout import sampling as sampler
 from rl_engine.llm.rollout.packed import PackedRollout
 from rl_engine.llm.rollout.sampling import SamplingParams
 from rl_engine.llm.samples import Segment
@@ -29,8 +28,8 @@ def prompts(count, longest=12):
 
 
 @pytest.fixture
-def decoders(monkeypatch):
-    """Each decoder that is made, its cache full of NaN, with the batches that it was given."""
+def runners(monkeypatch):
+    """Each model runner that is made, its cache full of NaN, with the batches that it was given."""
     made = []
 
     class Watched(model_runner.ModelRunner):
@@ -38,7 +37,7 @@ def decoders(monkeypatch):
             super().__init__(*args)
             self.batches = []
             made.append(self)
-            for part in tree_leaves(self._cache):
+            for part in tree_leaves(self.cache.layers):
                 part.fill_(torch.nan)
 
         def load(self, rows):
@@ -49,7 +48,7 @@ def decoders(monkeypatch):
     return made
 
 
-def test_waiting_rows_join_and_every_token_is_computed_once(decoders, target):
+def test_waiting_rows_join_and_every_token_is_computed_once(runners, target):
     model, asked = tiny.model("gemma2"), prompts(16)
     rollout = PackedRollout(tiny.policy(model, micro_batch_tokens=14), 7)
     shapes = tiny.watch_shapes(model)
@@ -59,28 +58,28 @@ def test_waiting_rows_join_and_every_token_is_computed_once(decoders, target):
     assert max(width for _, width in shapes) <= 14
     naive.assert_sampler_matches(model, samples)
 
-    batches = decoders[0].batches
+    batches = runners[0].batches
     assert all(len(batch) == 7 for batch in batches[: len(batches) // 2])
     assert all(len(list(groupby(batch))) == len(set(batch)) for batch in batches)
 
 
-def test_the_cache_does_not_grow_with_the_prompts_and_is_given_back(decoders):
+def test_the_cache_does_not_grow_with_the_prompts_and_is_given_back(runners):
     rollout = PackedRollout(tiny.policy(tiny.model()), 6)
     for count in (6, 60):
         samples = rollout.generate([Segment([5] * 10) for _ in range(count)], SAMPLING, 0)
         assert len(samples) == 3 * count
-    assert [made.slots for made in decoders] == [1 + 6 * 8 + 6 * 10] * 2
-    assert rollout._decoder is None
+    assert [made.cache.slots for made in runners] == [1 + 6 * 8 + 6 * 10] * 2
+    assert rollout._runner is None
 
 
-def test_groups_wait_while_stragglers_fill_the_room_for_prompts(decoders):
+def test_groups_wait_while_stragglers_fill_the_room_for_prompts(runners):
     model = tiny.model()
     rollout = PackedRollout(tiny.policy(model), 8)
     sampling = SamplingParams(
         completions=8, max_new_tokens=5, stop_ids=frozenset(range(36)), temperature=0.7
     )
     samples = rollout.generate([Segment([5 + i] * 6) for i in range(10)], sampling, 0)
-    assert max(len(set(batch)) for batch in decoders[0].batches) == 3
+    assert max(len(set(batch)) for batch in runners[0].batches) == 3
     naive.assert_sampler_matches(model, samples)
 
 
@@ -103,7 +102,7 @@ def capture_on_the_cpu(step):
 
 
 def with_graphs(policy, batch_size, monkeypatch):
-    monkeypatch.setattr(sampler, "_CPU_BURST", 4)
+    monkeypatch.setattr("rl_engine.llm.rollout.sampling._CPU_BURST", 4)
     rollout, captures = PackedRollout(policy, batch_size), []
     rollout._graphs.enabled = True
     rollout._graphs._capture = lambda step: captures.append(step) or capture_on_the_cpu(step)
@@ -113,14 +112,14 @@ def with_graphs(policy, batch_size, monkeypatch):
 @pytest.mark.parametrize(
     ("family", "precision"), [("gemma2", "fp32"), ("gpt2", "fp32"), ("qwen2", "bf16")]
 )
-def test_graphs_serve_later_steps_and_follow_the_weights(family, precision, decoders, monkeypatch):
+def test_graphs_serve_later_steps_and_follow_the_weights(family, precision, runners, monkeypatch):
     model = tiny.model(family)
     rollout, captures = with_graphs(tiny.policy(model, precision=precision), 11, monkeypatch)
 
     def check(asked):
         samples = rollout.generate(asked, SAMPLING, 0)
         naive.assert_sampler_matches(model, samples, 0.2 if precision == "bf16" else 2e-5)
-        return len(decoders), len(captures)
+        return len(runners), len(captures)
 
     with torch.inference_mode():
         assert check(prompts(6)) == (1, 2)
@@ -142,4 +141,4 @@ def test_a_step_that_waits_for_the_device_runs_eagerly_with_one_line(monkeypatch
             naive.assert_sampler_matches(model, rollout.generate(prompts(4), SAMPLING, 0))
     assert len(captures) == 1
     assert [line.endswith("synchronizing operation") for line in caplog.messages] == [True]
-    assert rollout._decoder is None
+    assert rollout._runner is None

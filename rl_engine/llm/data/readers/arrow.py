@@ -121,7 +121,7 @@ class ArrowRows:
 
 
 def from_parquet(path: Path, columns: Sequence[str]) -> ArrowRows:
-    parquet = require("pyarrow.parquet", f"reading {path}")
+    parquet = _import("pyarrow.parquet", f"reading {path}")
     try:
         table = parquet.ParquetFile(path).read()
     except Exception as error:  # Arrow's own, the system's and Thrift's
@@ -152,7 +152,7 @@ def from_object(
     return ArrowRows(len(data), lambda a, b: arrow[a:b], rows, columns, name, source)
 
 
-def require(module: str, purpose: str) -> Any:
+def _import(module: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
@@ -249,7 +249,7 @@ def open_dataset(spec: str, columns: Sequence[str], *, held_out: bool) -> Rows |
         such_as = f", such as {folder / files[0]}" if files else ""
         raise UserError(f"{name} is a folder, and no saved data set. Give a file{such_as}")
 
-    datasets = require("datasets", f"reading {spec}")
+    datasets = _import("datasets", f"reading {spec}")
     source = str(folder.absolute()) if local else name
     with _loading(spec, local):
         found = datasets.load_from_disk(source) if saved else datasets.load_dataset(source, subset)
