@@ -20,6 +20,7 @@ from rl_engine.llm.collection import own_rollout
 from rl_engine.llm.config import RolloutConfig
 from rl_engine.llm.data.prompts import Codec
 from rl_engine.llm.model import loading, lora
+from rl_engine.llm.parallel.ranks import partition
 from rl_engine.llm.policy import DivergedError, Policy
 from rl_engine.llm.rollout.protocol import ReplyFunction, Rollout, generate_turns
 from rl_engine.llm.rollout.sampling import SamplingParams, StopStrings

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from rl_engine import user_code
 from rl_engine.errors import UserError
+from rl_engine.llm.concurrency import Task, TimedOutError
 from rl_engine.llm.data.cells import copied
 from rl_engine.llm.rewards.values import as_float
-from rl_engine.llm.turns.running import Task, TimedOutError
 from rl_engine.llm.turns.tools import VARIADIC, Tool
 
 

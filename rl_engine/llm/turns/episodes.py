@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from rl_engine.llm.concurrency import Task, TaskScheduler, TimedOutError
 from rl_engine.llm.config import RolloutConfig
 from rl_engine.llm.data.cells import copied
 from rl_engine.llm.data.chat_template.calls import Call, Malformed
@@ -17,7 +18,6 @@ from rl_engine.llm.rollout.sampling import SamplingParams
 from rl_engine.llm.samples import Sample
 from rl_engine.llm.turns.environment import text_of
 from rl_engine.llm.turns.interaction import Interaction
-from rl_engine.llm.turns.running import Runner, Task, TimedOutError
 from rl_engine.llm.turns.tools import BadArgumentsError
 from rl_engine.llm.turns.transcript import Transcript
 from rl_engine.runs import printable, rng_state, set_rng_state
@@ -50,7 +50,7 @@ class EpisodeRunner:
         self._gives_rewards = interaction.gives_rewards
         self._codec, self._config = codec, config
         self._transcript = Transcript(codec, config)
-        self._scheduler = Runner(config.tool_timeout, config.tool_concurrency)
+        self._scheduler = TaskScheduler(config.tool_timeout, config.tool_concurrency)
         self._reported: set[tuple[str, type]] = set()
 
     def play(

@@ -228,7 +228,7 @@ def test_an_exception_names_the_function(error, timeout):
 
 def test_an_exception_is_placed_in_the_users_code():
     line = sys._getframe().f_lineno + 2
-    with pytest.raises(UserError, match=rf"test_rewards\.py line {line}\)"):
+    with pytest.raises(UserError, match=rf"test_scoring\.py line {line}\)"):
         score(lambda completions: re.compile("("))
 
 
