@@ -111,10 +111,14 @@ class Algorithm(Stored):
             self.action_space = copy.deepcopy(action_space)
             self.action_space.seed(derive_seed(seed, "action space") % 2**32)
             self._unused_space = attributes.space_states(self.action_space)
+        given = ("observation_space", "horizon", "seed", "device", "module")
+        self._given = {name: getattr(self, name) for name in given}
+        if isinstance(module, torch.nn.Module) and not self._stored:
+            del self._given["module"]  # Ours train a copy of it, but a user's may train it itself.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(seed, "weights"))
             self.build()
-        self._built_config, self._built = self.config, {}
+        self._built_config = self.config
         self._built = self._attributes()
         for network in attributes.networks_in(self._built.values()):
             network.to(self.device)
@@ -144,7 +148,10 @@ class Algorithm(Stored):
 
         It takes the constructor's spaces, config and `module`.
         """
-        algorithm = cls(*arguments, **{"horizon": 1, **options})
+        options.setdefault("horizon", 1)  # A decaying learning rate needs one.
+        algorithm = cls(*arguments, **options)
+        if not isinstance(getattr(algorithm, "actor", None), torch.nn.Module):
+            raise UserError(f"{cls.__name__}.build must set self.actor to a torch.nn.Module")
         return algorithm.actor.eval()
 
     def make_generator(self, use: str) -> torch.Generator:
@@ -159,6 +166,8 @@ class Algorithm(Stored):
             state["attributes"] = nodes
         if changed := self._changed_settings():
             state["changed_settings"] = changed
+        if deleted := [name for name in self._built if name not in vars(self)]:
+            state["deleted"] = deleted
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -169,16 +178,18 @@ class Algorithm(Stored):
         attributes.restore_attributes(self, nodes, self.device, stored_objects(self))
         if changed := state.get("changed_settings"):
             self.config = dataclasses.replace(self.config, **changed)
+        for name in state.get("deleted", ()):
+            vars(self).pop(name, None)
 
     def _skipped(self) -> set[str]:
-        given = ("config", "observation_space", "horizon", "seed", "device", "module")
-        own = ("_built", "_built_config", "_unused_space")
-        return {*given, *own, *self._stored.values(), *attributes.not_saved_by(type(self))}
+        own = ("config", "_given", "_built", "_built_config", "_unused_space")
+        return {*own, *self._stored.values(), *attributes.not_saved_by(type(self))}
 
     def _attributes(self) -> dict[str, Any]:
         """The attributes that are saved beside those of `_stored`."""
-        skipped = self._skipped()
-        return {name: value for name, value in vars(self).items() if name not in skipped}
+        now, skipped = vars(self), self._skipped()
+        skipped |= {name for name, value in self._given.items() if now.get(name) is value}
+        return {name: value for name, value in now.items() if name not in skipped}
 
     def _is_as_built(self, name: str, value: Any, node: Any) -> bool:
         """Whether a new algorithm has this attribute as it is, so that it need not be saved."""
@@ -194,7 +205,8 @@ class Algorithm(Stored):
     def _changed_settings(self) -> dict[str, Any]:
         """The settings that the algorithm has itself replaced since it was built."""
         now, built = vars(self.config), vars(self._built_config)
-        return {name: value for name, value in now.items() if built.get(name) != value}
+        names = [field.name for field in dataclasses.fields(self.config)]
+        return {name: now[name] for name in names if now[name] != built.get(name)}
 
     def _make_schedule(self, peak: float, decay: Any = None) -> nn.Schedule:
         """A learning rate that decays over the horizon, by default as `config.schedule` says."""

@@ -117,6 +117,7 @@ class TDLearner:
         self.generator: torch.Generator = algorithm.make_generator("updates")
         self.updates = 0
         self._schedules: dict[str, nn.Schedule] = {}
+        self._schedule_step = 1
         self._trained: list[torch.nn.Module] = []
         # Each is a list of the targets' tensors, and a list of those that they follow.
         self._weights: tuple[list[Tensor], list[Tensor]] = [], []
@@ -170,13 +171,14 @@ class TDLearner:
         algorithm = self.algorithm
         batch = batch_on(algorithm.device, batch)
         self.updates += 1
+        self._schedule_step = algorithm.behavior.steps + 1 if self._collects else self.updates
         if self._has_user_module:
             # Batch norm cannot train on one row.
             with self._training(len(batch["rewards"]) > 1):
                 metrics = learn(batch)
         else:
             metrics = learn(batch)
-        metrics["lr"] = self._lr("critic")
+        metrics["lr"] = self._schedules["critic"](self._schedule_step)
         if self.updates % algorithm.config._target_period == 0:
             with torch.no_grad():
                 polyak_update(*self._weights, algorithm.config.tau)
@@ -210,19 +212,15 @@ class TDLearner:
 
     def minimize(self, name: str, loss: Tensor) -> Tensor:
         """Take a step of the named optimiser on a loss. Returns the gradient's norm."""
-        return self.optimizers[name].minimize(loss, lr=self._lr(name))
+        return self.optimizers[name].minimize(loss, lr=self._schedules[name](self._schedule_step))
 
     def step(self, name: str, gradients: list[Tensor]) -> Tensor:
         """Like `minimize`, given the gradient of every parameter."""
-        return self.optimizers[name]._descend(gradients, self._lr(name))
+        return self.optimizers[name]._descend(gradients, self._schedules[name](self._schedule_step))
 
     def fused_step(self, name: str, gradients: list[Tensor]) -> float:
         """Like `step`, for a fused update, which gives the same buffers each time."""
-        return self.optimizers[name]._follow(gradients, self._lr(name))
-
-    def _lr(self, name: str) -> float:
-        steps = self.algorithm.behavior.steps + 1 if self._collects else self.updates
-        return self._schedules[name](steps)
+        return self.optimizers[name]._follow(gradients, self._schedules[name](self._schedule_step))
 
     @contextmanager
     def _training(self, mode: bool) -> Iterator[None]:

@@ -57,14 +57,18 @@ def save_attributes(
     saved elsewhere, which attributes then only refer to.
     """
     writer = _Writer(owner, device, shared)
-    return {name: writer.node(vars(owner)[name], f"self.{name}") for name in names}
+    state = {name: writer.node(vars(owner)[name], f"self.{name}") for name in names}
+    writer.note_what_optimizers_train()
+    return state
 
 
 def restore_attributes(
     owner: Any, state: Mapping[str, Any], device: torch.device, shared: Shared = ()
 ) -> None:
     """Restore what `save_attributes` gave. Raises for an attribute that cannot be made again."""
-    _Reader(owner, device, shared).fill(owner, state, "self")
+    reader = _Reader(owner, device, shared)
+    reader.fill(owner, state, "self")
+    reader.check_what_optimizers_train()
 
 
 def not_saved_by(cls: type) -> set[str]:
@@ -81,12 +85,20 @@ class _Writer:
         self._seen: dict[int, tuple[str, Any]] = {}
         for path, value in (("self", owner), *shared):
             self._seen.setdefault(id(value), (path, value))
+        self._optimizers: list[tuple[list[str | None], list[Tensor]]] = []
+
+    def note_what_optimizers_train(self) -> None:
+        """Fill in the paths of the optimisers' parameters, now that all have been met."""
+        for paths, parameters in self._optimizers:
+            paths += [self._seen[id(p)][0] if id(p) in self._seen else None for p in parameters]
 
     def node(self, value: Any, path: str) -> Any:
         if type(value) in _SCALARS:
             return value
         if isinstance(value, np.generic):
             return {"kind": "number", "value": np.asarray(value)}
+        if isinstance(value, bytes):
+            return {"kind": "bytes", "value": value.hex()}
         if isinstance(value, enum.Enum):
             return {"kind": "enum", "class": _class_name(value), "name": value.name}
         if id(value) in self._seen:
@@ -116,7 +128,9 @@ class _Writer:
         if isinstance(value, torch.nn.Module):
             return self._module(value, path)
         if has_state_dict(value):
-            return {"kind": "stateful", "state": value.state_dict()}
+            trains: list[str | None] = []
+            self._optimizers.append((trains, _trained_by(value)))
+            return {"kind": "stateful", "state": value.state_dict(), "trains": trains}
         if type(value) in _DICTS:
             pairs = [
                 [self.node(key, path), self.node(x, f"{path}[{key!r}]")] for key, x in value.items()
@@ -168,6 +182,17 @@ class _Reader:
         self._values: dict[str, Any] = dict(shared, self=owner)
         self._taken = {id(x) for x in self._values.values()}
         self._classes = {x.__qualname__: x for x in (*_KNOWN_CLASSES, *_own_classes(type(owner)))}
+        self._optimizers: list[tuple[str, list[str | None], list[Tensor]]] = []
+
+    def check_what_optimizers_train(self) -> None:
+        """Raise for an optimiser that would now train other weights than when it was saved."""
+        for path, saved_paths, parameters in self._optimizers:
+            for saved, parameter in zip(saved_paths, parameters, strict=False):
+                if saved is not None and self._values.get(saved) is not parameter:
+                    raise UserError(
+                        f"cannot restore {path}, which trained {saved} and would now train other "
+                        "weights. Swap two networks' weights, not the attributes that hold them"
+                    )
 
     def value(self, node: Any, path: str, live: Any = _ABSENT) -> Any:
         """The saved value. Where it can be, that is `live` itself, which others may refer to."""
@@ -176,6 +201,8 @@ class _Reader:
         kind = node["kind"]
         if kind == "number":
             return node["value"][()]
+        if kind == "bytes":
+            return bytes.fromhex(node["value"])
         if kind == "reference":
             return self._values[node["path"]]
         if kind == "constant":
@@ -261,6 +288,7 @@ class _Reader:
         if live is _ABSENT:
             raise self._cannot_make(path, node["class"])
         live.load_state_dict(copy.deepcopy(node["state"]))
+        self._optimizers.append((path, node["trains"], _trained_by(live)))
         return live
 
     def _dict(self, node: Any, path: str, live: Any) -> Any:
@@ -351,6 +379,14 @@ def has_state_dict(value: Any) -> bool:
     return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
 
 
+def _trained_by(value: Any) -> list[Tensor]:
+    """The parameters of torch's optimiser or of ours. Nothing for any other value."""
+    if isinstance(value, torch.optim.Optimizer):
+        return [p for group in value.param_groups for p in group["params"]]
+    parameters = getattr(value, "_parameters", None)
+    return list(parameters.values()) if isinstance(parameters, dict) else []
+
+
 def _class_name(value: Any) -> str:
     return type(value).__qualname__
 
@@ -361,7 +397,7 @@ def _constant_label(value: Any) -> str | None:
         return _constant_label(value.func) or "partial"
     if inspect.isroutine(value) or isinstance(value, type | types.ModuleType | np.ufunc):
         return str(getattr(value, "__name__", type(value).__name__))
-    if isinstance(value, torch.dtype | np.dtype | range | slice | bytes):
+    if isinstance(value, torch.dtype | np.dtype | range | slice):
         return repr(value)
     if isinstance(value, torch.device | PurePath | Settings | logging.Logger):
         return type(value).__name__

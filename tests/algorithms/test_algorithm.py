@@ -14,8 +14,9 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from rl_engine import envs, nn
+from rl_engine import algorithms, envs, nn
 from rl_engine.algorithms import Algorithm, AlgorithmConfig
+from rl_engine.collect import Collector
 from rl_engine.errors import UserError
 from rl_engine.nn.plain_actor import as_actor
 from rl_engine.runs import checkpoints, read_checkpoint
@@ -69,6 +70,7 @@ class Hoarder(Algorithm):
         rate = nn.Schedule(peak=0.1, horizon=9, decay="linear")
         self.ours = {"q": nn.Optimizer(self.critics[0].named_parameters(), rate)}
         self.noise, self.python = self.make_generator("noise"), random.Random(self.seed)
+        self.warming_up, self.module = True, torch.nn.BatchNorm1d(3)
         self.a = self.b = torch.zeros(2)
         self.phase, self.loss, self.updates, self.best = Phase.EARLY, torch.square, 0, None
 
@@ -78,7 +80,9 @@ class Hoarder(Algorithm):
             self.recent, self.visits = deque(maxlen=2), defaultdict(int)
             self.old, self.scale = copy.deepcopy(self.critics[0]), np.float32(0.1)
             self.step = envs.Step._make(torch.ones(1) for _ in envs.Step._fields)
-        self.updates += 1
+            self.table = {b"key": np.ones(2)}
+            del self.warming_up
+        self.updates, self.seed = self.updates + 1, self.seed + 1
         x = torch.randn(5, 3, generator=self.noise)
         (self.loss(self.actor(x)).mean() + self.log_alpha).backward()
         if self.updates % 2 == 0:
@@ -95,7 +99,8 @@ class Hoarder(Algorithm):
         outputs = [f(x).sum() for f in (self.actor, self.active, self.old, self.late)]
         numbers = [self.a[0], self.b[0], self.scale, self.running.mean[0], self.step.rewards]
         numbers += [self.recent[0].first, self.visits[1, "seen"], self.action_space.sample()]
-        numbers += [self.log_alpha.detach(), self.config.lr]
+        numbers += [self.log_alpha.detach(), self.config.lr, self.seed, self.table[b"key"][0]]
+        numbers += [len(self.module(x)), self.module.running_mean[0], hasattr(self, "warming_up")]
         return {str(i): float(x) for i, x in enumerate([*map(torch.detach, outputs), *numbers])}
 
 
@@ -146,6 +151,36 @@ def test_what_cannot_be_made_again_is_refused_by_name(name, make):
     setattr(algorithm, name, make(algorithm))
     with pytest.raises(UserError, match=rf"cannot restore self.{name} .* Make it in build"):
         Hoarder(SEEN, CHOICES).load_state_dict(algorithm.state_dict())
+
+
+def test_an_optimizer_that_would_train_other_weights_is_refused_by_name():
+    algorithm = Hoarder(SEEN, CHOICES)
+    algorithm.critics.reverse()
+    with pytest.raises(UserError, match=r"self.ours\['q'\], which trained self.critics\[1\]"):
+        Hoarder(SEEN, CHOICES).load_state_dict(algorithm.state_dict())
+
+
+@pytest.mark.parametrize("name", ["DQN", "SAC", "CQL", "IQL", "BC", "Dreamer"])
+def test_a_subclass_of_ours_has_its_act_called_and_adds_only_its_own_state(name):
+    class Counted(getattr(algorithms, name)):
+        calls = 0
+
+        def act(self, step):
+            self.calls += 1
+            return super().act(step)
+
+    env = envs.make("CartPole-v1")
+    plain, first, second = (
+        kind(env.observation_space, env.action_space)
+        for kind in (getattr(algorithms, name), Counted, Counted)
+    )
+    assert plain.act is plain.behavior
+    assert "attributes" not in plain.state_dict()
+    expected, got = (next(Collector(env, x.act, steps=9, seed=0)) for x in (plain, first))
+    assert torch.equal(got["actions"], expected["actions"])
+    assert first.state_dict()["attributes"] == {"calls": 9}
+    second.load_state_dict(first.state_dict())
+    assert second.calls == 9
 
 
 def test_a_config_must_be_a_dataclass_under_algorithm_config():
