@@ -19,6 +19,9 @@ from typing import Any
 from rl_engine import secrets
 from rl_engine.errors import UserError
 
+GENERATED_PREFIX = "_source_"
+"""Begins the name of a module whose file's own name was taken."""
+
 _NOT_THE_USERS = (str(Path(__file__).parent) + os.sep, os.path.dirname(os.__file__), "<frozen")
 _CALL = re.compile(r"(\w+|.+?:[\w.]+)\((.*)\)", re.S)
 
@@ -188,7 +191,7 @@ def _run_file(path: Path, sources: _Sources) -> ModuleType:
         # `math.py`, or a second `rewards.py`, must not take another module's place.
         name = path.stem
         if name in sys.modules or "." in name or _is_installed(name, path):
-            name = "_source_" + hashlib.sha256(os.fsencode(path)).hexdigest()[:12]
+            name = GENERATED_PREFIX + hashlib.sha256(os.fsencode(path)).hexdigest()[:12]
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(path)
         module.__spec__ = importlib.util.spec_from_file_location(name, path)

@@ -1,4 +1,8 @@
-"""What passes between a trainer and its samplers, whatever carries the bytes."""
+"""The messages between a trainer and its samplers, and their encoding as bytes.
+
+A message is one safetensors file with JSON in its header. Its tree is written as a checkpoint's is,
+so reading it cannot run code.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -17,11 +21,11 @@ Statistics = dict[str, dict[str, Tensor]]
 
 
 class PayloadError(ValueError):
-    """Bytes that `encode` did not write, or not whole."""
+    """The bytes are incomplete, or `encode` did not write them."""
 
 
 def encode(tree: Any, meta: Mapping[str, Any] | None = None) -> bytes:
-    """`tree` is dicts, lists and tuples of tensors, arrays and JSON values; `meta` is JSON."""
+    """Encode dicts, lists and tuples of tensors, arrays and JSON values. `meta` must be JSON."""
     encoder = serialization.TreeEncoder()
     content = {"format": FORMAT_VERSION, "tree": encoder.encode(tree, ""), "meta": dict(meta or {})}
     text = json.dumps(content, separators=(",", ":"))
@@ -29,7 +33,7 @@ def encode(tree: Any, meta: Mapping[str, Any] | None = None) -> bytes:
 
 
 def decode(data: bytes) -> tuple[Any, dict[str, Any]]:
-    """The tree, with new tensors on the CPU, and the meta. Raises `PayloadError`."""
+    """Return the tree, with new tensors on the CPU, and the meta. Raises `PayloadError`."""
     try:
         tensors = load(data)  # which checks the header, so it comes first
         header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
@@ -43,17 +47,21 @@ def decode(data: bytes) -> tuple[Any, dict[str, Any]]:
 
 
 class PolicyWeights(NamedTuple):
-    """All that a sampler needs in order to act as the trainer now would."""
+    """Everything that a sampler needs to act as the trainer now would."""
 
     version: int
-    """The batches that the trainer had taken by then."""
+    """How many batches the trainer had taken by then."""
     env_steps: int
-    """Over all samplers. Exploration's schedules follow it."""
+    """The env steps of all samplers. Exploration's schedules follow it."""
     network: dict[str, Tensor]
     statistics: Statistics
+    algorithm: dict[str, Any] | None = None
+    """The name and the whole state of a user's class. None for a built-in algorithm."""
 
     def encode(self) -> bytes:
-        tree = {"network": self.network, "statistics": self.statistics}
+        tree: dict[str, Any] = {"network": self.network, "statistics": self.statistics}
+        if self.algorithm is not None:
+            tree["algorithm"] = self.algorithm
         return encode(tree, {"version": self.version, "env_steps": self.env_steps})
 
     @classmethod
@@ -62,28 +70,29 @@ class PolicyWeights(NamedTuple):
 
 
 class Trajectory(NamedTuple):
-    """One batch of one sampler."""
+    """One batch from one sampler."""
 
     sampler: str
-    """No two processes have the same name, unless one goes on from the other's state."""
+    """The sampler's name, which is unique unless it was resumed from another's state."""
     sequence: int
-    """Counts from 0. The next number goes on with the same episodes."""
+    """Its number among the sampler's, from 0. The next one continues the same episodes."""
     version: int
-    """Of the weights that made it."""
+    """The version of the weights that made it."""
     episodes: int
-    """How many ended in it."""
+    """How many episodes ended in it."""
     returns: list[float]
-    """Of the last of those, up to 20, as is `lengths`."""
+    """The returns of the last of those episodes, up to 20. `lengths` matches it."""
     lengths: list[int]
     batch: dict[str, Nested]
     """`[T, B, ...]`, as a `Collector` gives it."""
     statistics: Statistics
-    """Of this batch alone."""
+    """The normaliser statistics of this batch alone."""
     sums: Sequence[float] = ()
-    """Of the returns and of the lengths of all its episodes. Stored trajectories may lack it."""
+    """The sums of all its episodes' returns and lengths. Stored trajectories may lack it."""
 
     @property
     def width(self) -> int:
+        """The number of envs."""
         return self.batch["starts"].shape[1]
 
     @property
@@ -98,7 +107,7 @@ class Trajectory(NamedTuple):
 
     @classmethod
     def decode(cls, data: bytes) -> "Trajectory":
-        """Raises `PayloadError`. Whether the batch fits the run's spaces is not looked at."""
+        """Decode one, or raise `PayloadError`. It is not checked against the run's spaces."""
         counts = dict.fromkeys(("sequence", "version", "episodes"), int)
         found = _read(
             cls, "trajectory", data, {"sampler": str, "returns": list, "lengths": list, **counts}
@@ -121,9 +130,10 @@ class Trajectory(NamedTuple):
 def _read(kind: Any, what: str, data: bytes, types: Mapping[str, type]) -> Any:
     tree, meta = decode(data)
     rest = set(kind._fields) - types.keys() - kind._field_defaults.keys()
-    fits = isinstance(tree, dict) and tree.keys() == rest
+    optional = {"algorithm"}.intersection(kind._fields)
+    fits = isinstance(tree, dict) and tree.keys() - optional == rest
     fits = fits and all(isinstance(part, dict) for part in tree.values())
     if not fits or any(type(meta.get(name)) is not wanted for name, wanted in types.items()):
         raise PayloadError(f"not the {what} of this rl-engine")
-    named = [*types, *(name for name in kind._field_defaults if name in meta)]
+    named = [*types, *(name for name in kind._field_defaults.keys() - optional if name in meta)]
     return kind(**tree, **{name: meta[name] for name in named})

@@ -1,7 +1,7 @@
-"""One set of normaliser statistics over many processes.
+"""Shares one set of normaliser statistics between many processes.
 
-A sampler starts from the trainer's, and goes on learning from its own steps as one process would.
-With each batch it sends the statistics of that batch alone, which the trainer merges in.
+A sampler starts from the trainer's statistics, and updates them from its own steps as one process
+would. With each batch it sends the statistics of that batch alone, which the trainer merges in.
 """
 
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from rl_engine.envs.transforms.moments import Moments
 
 
 class SharedMoments:
-    """Those of every normaliser around `env`."""
+    """The running moments of every normaliser that wraps `env`."""
 
     def __init__(self, env: Env) -> None:
         self._moments: dict[str, Moments] = {}
@@ -26,7 +26,7 @@ class SharedMoments:
 
     @staticmethod
     def saved_in(state: Mapping[str, Any]) -> Statistics:
-        """Those in the state of such an env."""
+        """Find the statistics in the saved state of such an env."""
         found: Statistics = {}
         while isinstance(state, Mapping) and "env" in state:
             found |= state.get("NormalizeObservations") or state.get("DeferredNormalizer") or {}
@@ -43,7 +43,7 @@ class SharedMoments:
             moments.load_state_dict(state[name])
 
     def since(self, before: Statistics) -> Statistics:
-        """The statistics of what was counted after `before`: `merge`, undone."""
+        """Return the statistics of what was counted after `before`. It is `merge`'s inverse."""
         added = {}
         for name, now in self._moments.items():
             mean, var, count = (before[name][key] for key in ("mean", "var", "count"))
@@ -55,6 +55,7 @@ class SharedMoments:
         return added
 
     def merge(self, added: Statistics) -> None:
+        """Merge in the statistics of further steps."""
         for name, own in self._moments.items():
             mean, var, count = (
                 added[name][k].to(own.mean.device) for k in ("mean", "var", "count")

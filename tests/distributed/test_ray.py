@@ -114,7 +114,7 @@ def test_a_worker_that_hangs_or_keeps_dying_is_given_up_on(orders, caplog):
     with collector:
         os.kill(processes(next(collector))[0], signal.SIGSTOP)
         (orders / "crash").touch()
-        with pytest.raises(UserError, match=r"collector 0 died.*2 in a row.*collector_restarts"):
+        with pytest.raises(UserError, match=r"collector 0 died.*2 in a row.*--collector-restarts"):
             next(collector)
     assert "gave no answer in 3 s" in caplog.text
 

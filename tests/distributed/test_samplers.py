@@ -78,7 +78,7 @@ def test_statistics_are_those_of_every_sampler_s_observations():
     config = algorithms.SACConfig(hidden_sizes=(8,))
     _, receiver, _ = assemble(algorithms.SAC, Drift, [1, 2, 3], config, normalize_observations=True)
     seen = [next(receiver)["observations"].flatten(0, 1) for _ in range(5)]
-    seen += [sampler._collector.latest.observations for sampler in receiver._feed.samplers]
+    seen += [sampler._collector.latest.observations for sampler in receiver._transport.samplers]
     seen = torch.cat(seen).double()
     assert seen.mean() > 900  # replay gets them raw
     state = envs.pipeline_state(receiver.env)
@@ -90,7 +90,7 @@ def test_exploration_follows_the_run_s_steps_and_each_env_keeps_its_strategy():
     ways = ("greedy", "epsilon-greedy", "boltzmann")
     config = algorithms.DQNConfig(exploration=ways, learning_starts=0, exploration_fraction=1.0)
     algorithm, receiver, _ = assemble(algorithms.DQN, Numbered, [1, 2, 2], config)
-    own = [sampler._algorithm for sampler in receiver._feed.samplers]
+    own = [sampler._algorithm for sampler in receiver._transport.samplers]
     assert [x.config.exploration for x in own] == [ways[:1], ways[1:], ways[:2]]
     next(receiver), next(receiver)
     assert algorithm.act.steps == 80
@@ -111,7 +111,7 @@ def test_reinforce_does_not_run_a_lost_episode_into_the_next():
     config = algorithms.REINFORCEConfig(hidden_sizes=(8,))
     algorithm, receiver, plan = assemble(algorithms.REINFORCE, Numbered, [1, 2], config)
     algorithm.update(next(receiver))
-    receiver._feed.samplers[1] = EnvRunner(plan.share(1, 2), name="new", seed=9)
+    receiver._transport.samplers[1] = EnvRunner(plan.share(1, 2), name="new", seed=9)
     algorithm.update(next(receiver))
     assert algorithm._waiting[0]["truncated"][-1].tolist() == [False, True, True]
 

@@ -1,4 +1,8 @@
-"""Collectors and evaluation in Ray's workers. Ray and torch load on first use."""
+"""Collectors, evaluation and language-model rollouts in Ray's workers.
+
+`RayCollector` and `RayWorkers` load on first use, so that starting Ray's head needs no torch and
+transformers stays optional.
+"""
 
 from typing import TYPE_CHECKING
 

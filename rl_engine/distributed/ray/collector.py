@@ -7,28 +7,30 @@ from typing import Any
 from rl_engine import envs
 from rl_engine.algorithms import IMPALA
 from rl_engine.collect import Bonus, Explorer
+from rl_engine.distributed.acting_state import behavior_of, is_user_class
 from rl_engine.distributed.collector import RemoteCollector
 from rl_engine.distributed.env_runner import WorkerSpec
 from rl_engine.distributed.ray.config import RayConfig
-from rl_engine.distributed.ray.connection import cluster
+from rl_engine.distributed.ray.connection import check_resources, cluster
 from rl_engine.errors import UserError
-from rl_engine.loops import Policy, RunConfig
+from rl_engine.loops import OffPolicy, Policy, RunConfig
 from rl_engine.loops.evaluation import play_env_config
 from rl_engine.nested import Nested, named_leaves
 
-_STALENESS = 4
+_DEFAULT_STALENESS = 4
 
 
 class RayCollector(RemoteCollector):
-    """An endless iterator of `[T, B, ...]` batches, to stand in for a `Collector`. Close it, or use
-    it as a context manager.
+    """A stand-in for a `Collector`, whose `[T, B, ...]` batches come from Ray's workers.
 
-    `env` is an id or a factory. The workers share `env_config.num_envs` copies of it, under that
-    config's transforms, and act by copies of `algorithm` that get its weights before each batch.
-    `module` is the one that the algorithm was made with, if any.
+    Close it, or use it as a context manager. `env` is an id or a factory. The workers share
+    `env_config.num_envs` copies of it, under that config's transforms. Each acts by a copy of
+    `algorithm` that gets its weights before each batch, or its whole state if the class is your
+    own. `module` is the one that the algorithm was made with, if any.
 
     With a `max_staleness`, a batch is whichever trajectories were ready. For an off-policy
-    algorithm they lie in `num_envs` lanes as `Replay` takes them, with "valid" marking the steps.
+    algorithm they are packed into `num_envs` columns as `Replay` takes them, and "valid" marks the
+    steps.
     """
 
     def __init__(
@@ -44,7 +46,9 @@ class RayCollector(RemoteCollector):
     ) -> None:
         env_config, config = env_config or envs.EnvConfig(), config or RayConfig(collectors=2)
         if not config.collectors:
-            raise UserError("a RayCollector needs collectors of at least 1; else use a Collector")
+            raise UserError(
+                "a RayCollector needs collectors of at least 1. Otherwise use a Collector"
+            )
         config._check_fits(env_config.num_envs)
         with ExitStack() as stack:
             self._task = stack.enter_context(closing(envs.make(env, probe_config(env_config))))
@@ -64,38 +68,71 @@ class RayCollector(RemoteCollector):
         self.close()
 
     def close(self) -> None:
-        """Ends the workers, and Ray if this started it."""
+        """Stop the workers, and Ray if this collector started it."""
         self._stack.close()
 
     def policy(self) -> Policy:
-        """The algorithm's actor, with the statistics that all workers have gathered."""
+        """Return the algorithm's actor, with the statistics that all workers have gathered."""
         spaces = self._task.observation_space, self._task.action_space
         actor, config = self._algorithm.actor, self._plan.env_config
         return Policy(actor, *spaces, config, envs.pipeline_state(self.env), masked=self._masked)
 
     def standardize(self, observations: Nested) -> Nested:
-        """For an off-policy algorithm, whose batches hold raw observations: `[N, ...]` of those as
-        its networks take them. It changes nothing without `normalize_observations`."""
+        """Normalise `[N, ...]` raw observations, which an off-policy algorithm's batches hold.
+
+        It changes nothing without `normalize_observations`.
+        """
         return self._normalizer.standardize(observations) if self._normalizer else observations
 
 
 def probe_config(config: envs.EnvConfig) -> envs.EnvConfig:
-    """For the trainer's own env, which only shows the spaces and the masks."""
+    """Return the config of the trainer's own env, which only shows the spaces and the masks."""
     return play_env_config(config, 1, workers=0)
 
 
 def count_envs(probe: envs.Env, env_config: envs.EnvConfig, config: RayConfig) -> int:
-    """Over all workers. A factory that makes a batch of its own size does so in each."""
+    """Count the envs of all workers. A factory with a batch size of its own keeps it in each."""
     return env_config.num_envs if probe.num_envs == 1 else probe.num_envs * config.collectors
 
 
 def worker_spec(
-    algorithm: Any, env: Any, env_config: envs.EnvConfig, config: RayConfig, module: Any
+    algorithm: Any,
+    env: Any,
+    env_config: envs.EnvConfig,
+    config: RayConfig,
+    module: Any,
+    *,
+    rollout_steps: int | None = None,
+    gamma: float | None = None,
 ) -> WorkerSpec:
-    replayed, own = isinstance(algorithm.act, Explorer), algorithm.config
-    steps = max(own.rollout_steps, config.send_steps) if replayed else own.rollout_steps
-    horizon = getattr(algorithm, "_horizon", None)
-    return WorkerSpec(env, env_config, type(algorithm), own, horizon, steps, replayed, module)
+    """Describe the workers that collect for `algorithm`.
+
+    `rollout_steps` and `gamma` are by default those of its config, or else its loop's defaults.
+    """
+    loop = getattr(algorithm, "loop", None)
+
+    def default(name: str) -> Any:
+        holders = algorithm.config, getattr(loop, "collection", None)
+        if (holder := next((x for x in holders if hasattr(x, name)), None)) is None:
+            raise UserError(f"{type(algorithm).__name__} needs a loop, or {name} in its config")
+        return getattr(holder, name)
+
+    if is_user_class(algorithm) and loop is not None:
+        replayed = issubclass(loop, OffPolicy)
+    else:
+        replayed = isinstance(behavior_of(algorithm), Explorer)
+    steps = rollout_steps or default("rollout_steps")
+    return WorkerSpec(
+        env=env,
+        env_config=env_config,
+        algorithm=type(algorithm),
+        config=algorithm.config,
+        horizon=getattr(algorithm, "horizon", getattr(algorithm, "_horizon", None)),
+        steps=max(steps, config.send_steps) if replayed else steps,
+        replayed=replayed,
+        module=getattr(algorithm, "module", None) if module is None else module,
+        gamma=default("gamma") if gamma is None else gamma,
+    )
 
 
 def start_workers(
@@ -106,28 +143,32 @@ def start_workers(
     seed: int,
     evaluated: RunConfig | None = None,
 ) -> tuple[Any, Any]:
-    """The collectors, and an evaluator if one is wanted, started side by side."""
-    corrects = spec.replayed or issubclass(spec.algorithm, IMPALA)
+    """Start the collectors, and an evaluator if `evaluated` is given, and return both."""
+    corrects = spec.replayed or getattr(spec.algorithm, "corrects_staleness", False)
+    corrects = corrects or issubclass(spec.algorithm, IMPALA)
     config._check_staleness(spec.algorithm.__name__, corrects=corrects)
-    staleness = _STALENESS * corrects if config.max_staleness is None else config.max_staleness
+    if (staleness := config.max_staleness) is None:
+        staleness = _DEFAULT_STALENESS if corrects else 0
     ray = stack.enter_context(cluster(config.ray_address))
 
+    # These import Ray, which is optional.
     from rl_engine.distributed.ray.env_workers import CollectorPool, RemoteEvaluator
     from rl_engine.distributed.ray.payload import pack_spec
     from rl_engine.distributed.ray.workers import stop_workers, wait_until_started
 
     payload, num_envs = pack_spec(spec), spec.env_config.num_envs
+    count = config.collectors + (1 if evaluated else 0)
     if config.collector_cpus is None:
-        enough = ray.available_resources().get("CPU", 0) >= config.collectors + bool(evaluated)
+        enough = ray.available_resources().get("CPU", 0) >= count
         config = dataclasses.replace(config, collector_cpus=float(enough))
-    if config.ray_address in (None, "local"):  # Any other cluster may still grow.
-        _check_resources(ray.cluster_resources(), config, config.collectors + bool(evaluated))
+    cpus, gpus = count * (config.collector_cpus or 0), count * config.collector_gpus
+    check_resources(ray, config.ray_address, cpus, gpus)
     pool = CollectorPool(payload, config, num_envs=num_envs, staleness=staleness, seed=seed)
     workers = list(pool.workers)
     stack.callback(stop_workers, workers)
     evaluator = None
     if evaluated:
-        if timeout := config.collector_timeout:  # It is for a trajectory, and episodes are longer.
+        if timeout := config.collector_timeout:  # An evaluation is longer than a trajectory.
             most = evaluated.eval_episodes * evaluated.eval_max_steps
             longer = max(most / (spec.steps * (num_envs // config.collectors)), 1)
             config = dataclasses.replace(config, collector_timeout=timeout * longer)
@@ -135,12 +176,3 @@ def start_workers(
         workers.append(evaluator.worker)
     wait_until_started(workers)
     return pool, evaluator
-
-
-def _check_resources(present: dict[str, float], config: RayConfig, workers: int) -> None:
-    for kind, each in (("CPU", config.collector_cpus), ("GPU", config.collector_gpus)):
-        if (each or 0) * workers > present.get(kind, 0):
-            raise UserError(
-                f"{workers} workers with collector_{kind.lower()}s {each:g} need more than the "
-                f"{present.get(kind, 0):g} {kind}s that Ray has here"
-            )

@@ -1,4 +1,4 @@
-"""Settings of collectors on Ray. Nothing here loads torch or Ray."""
+"""Settings of the workers on Ray. Every run reads them, so nothing here imports Ray."""
 
 import os
 from dataclasses import dataclass
@@ -25,10 +25,10 @@ class RayConfig(Settings):
     collector_gpus: Annotated[MayChange[float], Needs("collectors")] = 0.0
     """GPUs that Ray reserves for each worker, for an env that needs one."""
     collector_restarts: MayChange[int] = 3
-    """How often a worker is replaced that dies again before it has delivered anything."""
+    """How many times in a row to restart a worker that dies before it delivers anything."""
     collector_timeout: Annotated[MayChange[float | None], Needs("collectors")] = None
-    """Replace a collector that has owed a trajectory for this many seconds. The evaluator gets
-    as much longer as it may have more steps to make."""
+    """Restart a collector that takes more than this many seconds for a trajectory. The evaluator
+    gets longer, in proportion to the steps that it may have to make."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -63,9 +63,9 @@ class WorkerConfig(Settings):
     reward_gpus: MayChange[float] = 0.0
     """GPUs that Ray reserves for each reward worker, for reward models."""
     collector_restarts: MayChange[int] = 3
-    """How often a worker is replaced that dies again before it has delivered anything."""
+    """How many times in a row to restart a worker that dies before it delivers anything."""
     collector_timeout: MayChange[float | None] = None
-    """Replace a worker that has owed an answer for this many seconds."""
+    """Restart a worker that takes more than this many seconds to answer."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,4 +1,4 @@
-"""Starts or joins Ray, and shuts down only what it started. Loads no torch."""
+"""Starts or joins a Ray cluster, and shuts down only what it started."""
 
 import importlib.metadata
 import logging
@@ -27,7 +27,7 @@ _LOCAL = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_enable_metrics_collection": "0",
-    # Our workers get the real home folder back, so they could use none that was started early.
+    # Our workers need the real home folder, which workers that start early would not have.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_worker_niceness": "0",
@@ -38,6 +38,7 @@ _OLDEST_RAY = (2, 60)
 
 
 def check_installed() -> None:
+    """Raise unless a recent enough Ray is installed."""
     require("ray", "ray", "this needs Ray")
     version = importlib.metadata.version("ray")
     if tuple(map(int, version.split(".")[:2])) < _OLDEST_RAY:
@@ -49,10 +50,11 @@ def check_installed() -> None:
 
 @contextmanager
 def cluster(address: str | None = None) -> Iterator[Any]:
-    """Gives the `ray` module, connected to the cluster at `address`, or else to a new local one.
+    """Yield the `ray` module, connected to the cluster at `address` or to a new local one.
 
-    A local one listens on loopback only, reports nothing, and ends with the block or this process.
-    If Ray is connected already, it is used and left as it is. Signal handlers are not changed.
+    A local cluster listens on loopback only, reports nothing, and ends with the block or this
+    process. If Ray is connected already, it is used and left as it is. Signal handlers are not
+    changed.
     """
     check_installed()
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
@@ -73,12 +75,27 @@ def cluster(address: str | None = None) -> Iterator[Any]:
         yield ray
 
 
+def check_resources(ray: Any, address: str | None, cpus: float, gpus: float) -> None:
+    """Raise if a local Ray has less than the workers reserve. Any other cluster may still grow."""
+    if address not in (None, "local"):
+        return
+    flags = {"CPU": "--collector-cpus", "GPU": "--collector-gpus"}
+    for kind, needed in (("CPU", cpus), ("GPU", gpus)):
+        if needed > (present := ray.cluster_resources().get(kind, 0)):
+            raise UserError(
+                f"the workers need {needed:g} {kind}s, and Ray has {present:g} here. Use fewer "
+                f"workers, or reserve less for each, as with {flags[kind]}"
+            )
+
+
 def _connect(ray: Any, address: str, options: Mapping[str, Any]) -> None:
     from ray._private import ray_constants
 
     # Ray reads these as it is imported, which the user may have done. With the first it would swap
     # a loopback address for the outward one, and with the second upload the working directory.
-    off = ["ENABLE_RAY_CLUSTER", *["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] * bool(options)]
+    off = ["ENABLE_RAY_CLUSTER"]
+    if options:
+        off.append("RAY_ENABLE_UV_RUN_RUNTIME_ENV")
     with ExitStack() as stack:
         for name in off:
             stack.callback(setattr, ray_constants, name, getattr(ray_constants, name, False))
@@ -97,7 +114,7 @@ def _connect(ray: Any, address: str, options: Mapping[str, Any]) -> None:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray itself would go on trying for minutes."""
+    """Raise at once if nothing answers at `address`. Ray itself would retry for minutes."""
     if address == "auto":
         return
     try:
@@ -106,19 +123,21 @@ def _check_reachable(address: str) -> None:
     except ValueError:
         host = port = None
     if not host or not port:
-        raise UserError(f"ray_address must be HOST:PORT, ray://HOST:PORT or auto, got {address!r}")
+        raise UserError(
+            f"--ray-address must be HOST:PORT, ray://HOST:PORT or auto, got {address!r}"
+        )
     try:
         socket.create_connection((host, port), _CONNECT_SECONDS).close()
     except OSError as error:
         raise UserError(
-            f"no Ray cluster answers at {address}: {error}. With ray_address local, Ray is started "
-            "on this machine"
+            f"no Ray cluster answers at {address}: {error}. With --ray-address local, Ray is "
+            "started on this machine"
         ) from None
 
 
 @contextmanager
 def _local_head() -> Iterator[str]:
-    """The address of a new Ray on this machine."""
+    """Start Ray on this machine, and yield its address."""
     short = len(tempfile.gettempdir()) <= _LONGEST_FOLDER - len("/ray-12345678")
     folder = Path(tempfile.mkdtemp(prefix="ray-", dir=None if short else "/tmp"))
     with ExitStack() as stack:
@@ -162,7 +181,7 @@ def _local_head() -> Iterator[str]:
 
 @contextmanager
 def _own_token() -> Iterator[None]:
-    """Turns on Ray's authentication, which keeps the machine's other users out."""
+    """Turn on Ray's authentication, which keeps the machine's other users out."""
 
     def reload() -> None:
         if raylet := sys.modules.get("ray._raylet"):  # It reads both variables only once.

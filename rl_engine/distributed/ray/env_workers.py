@@ -1,8 +1,4 @@
-"""Keeps the collectors supplied with weights, and their trajectories few and fresh.
-
-Collectors work only on request, and each has at most two trajectories requested or waiting. Nothing
-is dropped for its age: the trainer waits for any request that would otherwise grow too stale.
-"""
+"""Ray workers that step envs, and the trainer's side of collecting and evaluating in them."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -17,7 +13,12 @@ from rl_engine.distributed.env_runner import EnvRunner
 from rl_engine.distributed.messages import PolicyWeights, Trajectory, decode, encode
 from rl_engine.distributed.ray.config import RayConfig
 from rl_engine.distributed.ray.payload import WorkerPayload, unpack_spec
-from rl_engine.distributed.ray.workers import RayWorker, RestartingWorker, poll_workers
+from rl_engine.distributed.ray.workers import (
+    RayWorker,
+    RestartingWorker,
+    poll_or_raise,
+    poll_workers,
+)
 from rl_engine.loops import Evaluation, RunConfig, evaluate, policy_file
 from rl_engine.runs.seeds import derive_seed
 
@@ -25,29 +26,31 @@ _INLINE_BYTES = 100_000  # Ray copies a larger argument into its object store fo
 
 
 class EnvWorker(RayWorker):
+    """Runs an `EnvRunner` in a Ray actor, to collect or to evaluate."""
+
     def _prepare(self, payload: WorkerPayload) -> None:
         self._spec = unpack_spec(payload, self._stack)
         self._current = self._stack.enter_context(ExitStack())
 
     def _begin(self, first: int, count: int, name: str, seed: int, state: bytes | None) -> None:
         self._current.close()
-        self._sampler = EnvRunner(self._spec.share(first, count), name=name, seed=seed)
-        self._current.callback(self._sampler.close)
+        self._runner = EnvRunner(self._spec.share(first, count), name=name, seed=seed)
+        self._current.callback(self._runner.close)
         if state is not None:
-            self._sampler.load_state_dict(decode(state)[0])
+            self._runner.load_state_dict(decode(state)[0])
 
     def _collect(self, version: int, weights: bytes) -> bytes:
-        if version != self._sampler.version:
-            self._sampler.load(PolicyWeights.decode(weights))
-        return self._sampler.collect().encode()
+        if version != self._runner.version:
+            self._runner.load(PolicyWeights.decode(weights))
+        return self._runner.collect().encode()
 
     def _state(self) -> bytes:
-        return encode(self._sampler.state_dict())
+        return encode(self._runner.state_dict())
 
     def _evaluate(self, tensors: bytes, episodes: int, max_steps: int) -> Evaluation:
-        policy = self._sampler.policy()
+        policy = self._runner.policy()
         policy_file.load_into(policy, decode(tensors)[0])
-        return evaluate(policy, self._sampler.task, episodes=episodes, max_steps=max_steps)
+        return evaluate(policy, self._runner.task, episodes=episodes, max_steps=max_steps)
 
 
 @dataclass
@@ -60,7 +63,11 @@ class _Request:
 
 
 class CollectorPool:
-    """A `Feed` of `config.collectors` workers that share `num_envs` envs."""
+    """A `Transport` to `config.collectors` workers that share `num_envs` envs.
+
+    A collector works only on request, and has at most two trajectories requested or waiting. None
+    is dropped for its age: the trainer waits for any request that would otherwise grow too stale.
+    """
 
     def __init__(
         self, payload: WorkerPayload, config: RayConfig, *, num_envs: int, staleness: int, seed: int
@@ -68,15 +75,15 @@ class CollectorPool:
         count = config.collectors
         self._edges = [num_envs * i // count for i in range(count + 1)]
         self._staleness, self._seed = staleness, seed
-        self._depth = 2 if staleness else 1  # one to work on, and one to go on with
+        self._depth = 2 if staleness else 1  # one in progress, and one queued
         self._queues: list[list[_Request]] = [[] for _ in range(count)]
         self._numbers: list[int | None] = [None] * count
         self._numbered = 0  # No two workers of a run get the same number, and so the same seed.
         self._earlier_restarts = 0
-        self._returning: set[int] = set()
+        self._restarting: set[int] = set()
         self.workers = [
             RestartingWorker(
-                f"collector {i}", payload, config, partial(self._replaced, i), EnvWorker
+                f"collector {i}", payload, config, partial(self._on_restart, i), EnvWorker
             )
             for i in range(count)
         ]
@@ -87,10 +94,8 @@ class CollectorPool:
         wait = False
         while True:
             working = self._request(weights.version, sent)
-            poll_workers(self.workers, wait=wait)
-            for worker in self.workers:
-                worker.check()
-            if self._all_asked() and (taken := self._take(weights.version, working)):
+            poll_or_raise(self.workers, wait=wait)
+            if self._all_requested() and (taken := self._take(weights.version, working)):
                 return taken
             wait = True
 
@@ -100,12 +105,14 @@ class CollectorPool:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        """Waits for what was requested, so that each worker's state is the one after its last."""
+        """Wait for what was requested, and return it with each worker's state after it."""
         states: dict[int, Any] = {}
         for i, worker in enumerate(self.workers):
-            if self._numbers[i] is not None and not (worker.fault or self._is_away(i)):
-                worker.ask("state", receive=partial(_keep, states, i))
-        while any(worker.busy and not self._is_away(i) for i, worker in enumerate(self.workers)):
+            if self._numbers[i] is not None and not (worker.error or self._is_restarting(i)):
+                worker.submit("state", receive=partial(_keep, states, i))
+        while any(
+            worker.busy and not self._is_restarting(i) for i, worker in enumerate(self.workers)
+        ):
             poll_workers(self.workers, wait=True)
         return {
             "seed": self._seed,
@@ -117,7 +124,7 @@ class CollectorPool:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """With another number of collectors, the envs begin new episodes."""
+        """Load a state. With another number of collectors, the envs begin new episodes."""
         self._numbered = state["numbered"]
         self._earlier_restarts += state["restarts"] - int(self.metrics()["restarts"])
         self._queues = [[] for _ in self.workers]
@@ -136,40 +143,40 @@ class CollectorPool:
         seed = derive_seed(self._seed, "collector", number) if number else self._seed
         first, count = self._edges[i], self._edges[i + 1] - self._edges[i]
         saved = None if state is None else encode(state)
-        self.workers[i].ask("begin", first, count, f"collector-{number}", seed, saved)
+        self.workers[i].submit("begin", first, count, f"collector-{number}", seed, saved)
 
-    def _replaced(self, i: int) -> None:
+    def _on_restart(self, i: int) -> None:
         self._queues[i] = [request for request in self._queues[i] if request.answer]
-        self._returning.add(i)
+        self._restarting.add(i)
         self._begin(i)
 
-    def _is_away(self, i: int) -> bool:
-        """Whether its replacement is still starting."""
-        if i in self._returning and not self.workers[i].starting:
-            self._returning.remove(i)
-        return i in self._returning
+    def _is_restarting(self, i: int) -> bool:
+        """Whether collector `i` has crashed and its replacement is still starting."""
+        if i in self._restarting and not self.workers[i].starting:
+            self._restarting.remove(i)
+        return i in self._restarting
 
-    def _all_asked(self) -> bool:
-        """A synchronous batch needs every collector, also one that has just died."""
+    def _all_requested(self) -> bool:
+        """Whether a batch can be taken. A synchronous one needs every collector."""
         return bool(self._staleness) or all(self._queues)
 
     def _request(self, version: int, weights: Any) -> int:
-        """Fills the queues, and returns how many collectors are at work."""
+        """Fill the queues, and return how many collectors are at work."""
         working = 0
         for i, (worker, queue) in enumerate(zip(self.workers, self._queues, strict=True)):
-            worker.check()
+            worker.raise_if_failed()
             if self._numbers[i] is None:
                 self._begin(i)
-            if self._staleness and self._is_away(i):  # the others go on meanwhile
+            if self._staleness and self._is_restarting(i):  # the others go on meanwhile
                 continue
             working += 1
             while len(queue) < self._depth:
                 queue.append(request := _Request(version))
-                worker.ask("collect", version, weights, receive=request.receive)
+                worker.submit("collect", version, weights, receive=request.receive)
         return working
 
     def _take(self, version: int, wanted: int) -> list[Trajectory]:
-        """The oldest answers, from whichever collectors; none if there is more to wait for."""
+        """Take the oldest answers from any collectors, or none if there is more to wait for."""
         due = version - self._staleness
         places = [(r, at, i) for i, queue in enumerate(self._queues) for at, r in enumerate(queue)]
         ready = sorted((r.version, at, i) for r, at, i in places if r.answer)
@@ -185,7 +192,7 @@ def _keep(states: dict[int, Any], i: int, data: bytes) -> None:
 
 
 class RemoteEvaluator:
-    """Scores one policy at a time. If its worker dies, the next one scores that policy again."""
+    """Scores one policy at a time in a worker. After a crash, it scores that policy again."""
 
     def __init__(
         self, payload: WorkerPayload, config: RayConfig, run: RunConfig, num_envs: int
@@ -198,12 +205,11 @@ class RemoteEvaluator:
 
     def begin(self, tensors: Mapping[str, Tensor]) -> None:
         self._tensors = encode(dict(tensors))
-        self._ask()
+        self._submit()
 
     def result(self, *, wait: bool) -> Evaluation | None:
         while True:
-            poll_workers([self.worker], wait=wait)
-            self.worker.check()
+            poll_or_raise([self.worker], wait=wait)
             if self._results:
                 self._tensors = None
                 return self._results.pop()
@@ -211,10 +217,10 @@ class RemoteEvaluator:
                 return None
 
     def _start(self) -> None:
-        self.worker.ask("begin", 0, self._envs, "evaluator", self._run.seed, None)
+        self.worker.submit("begin", 0, self._envs, "evaluator", self._run.seed, None)
         if self._tensors is not None:
-            self._ask()
+            self._submit()
 
-    def _ask(self) -> None:
+    def _submit(self) -> None:
         limits = self._run.eval_episodes, self._run.eval_max_steps
-        self.worker.ask("evaluate", self._tensors, *limits, receive=self._results.append)
+        self.worker.submit("evaluate", self._tensors, *limits, receive=self._results.append)

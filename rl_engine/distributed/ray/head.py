@@ -1,7 +1,7 @@
-"""The process that holds a local Ray, and ends all of it when the one that started it has gone.
+"""The process that runs a local Ray, and ends all of it when the trainer has gone.
 
-It runs in a session of its own. So a signal to the trainer's process group leaves Ray working while
-the run is saved, and not even a SIGKILL of the trainer leaves anything behind.
+It has a session of its own. So a signal to the trainer's process group leaves Ray working while the
+run is saved, and not even a SIGKILL of the trainer leaves anything behind.
 """
 
 import ctypes

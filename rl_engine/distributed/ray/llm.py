@@ -1,11 +1,11 @@
-"""A language model's rollouts and rewards in Ray's workers."""
+"""Runs a language model's rollouts and rewards in Ray's workers."""
 
 import dataclasses
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from rl_engine.distributed.ray.config import RayConfig, WorkerConfig
-from rl_engine.distributed.ray.connection import cluster
+from rl_engine.distributed.ray.connection import check_resources, cluster
 from rl_engine.errors import UserError
 from rl_engine.llm.config import RolloutConfig
 from rl_engine.llm.policy import Policy
@@ -18,10 +18,10 @@ if TYPE_CHECKING:
 
 
 class RayWorkers:
-    """For the `workers` of `GRPOTrainer` or `PPOTrainer`. They live as long as the `with` block.
+    """The `workers` of a `GRPOTrainer` or `PPOTrainer`. They live as long as the `with` block.
 
-    The weights are sent before each rollout, so no sample is stale. A worker that dies is replaced,
-    and its share is done again with the same seed, so the run's result does not change.
+    The weights are sent before each rollout, so no sample is stale. A worker that dies is
+    restarted, and its share is done again with the same seed, so the run's result does not change.
     """
 
     def __init__(self, config: WorkerConfig) -> None:
@@ -41,9 +41,11 @@ class RayWorkers:
 
     @property
     def description(self) -> dict[str, Any]:
+        """The settings, as a run records them."""
         return dataclasses.asdict(self.config)
 
     def rewards(self, rewards: Rewards, config: RolloutConfig) -> RewardCaller | None:
+        """Start the reward workers and return their caller, or None if there are to be none."""
         self._check(config)
         if not (self.config.reward_workers and rewards.names):
             return None
@@ -55,6 +57,7 @@ class RayWorkers:
         return remote.RayRewards(pool, rewards.names, config.seed)
 
     def rollout(self, policy: Policy, tokenizer: Any, config: RolloutConfig) -> Rollout | None:
+        """Start the collectors and return their `Rollout`, or None if there are to be none."""
         self._check(config)
         if not self.config.collectors:
             return None
@@ -70,17 +73,15 @@ class RayWorkers:
             raise UserError("make and use the trainer inside `with RayWorkers(...) as workers:`")
         c = self.config
         c._check_fits(config.rollout)
-        needed = {
-            "CPU": c.collector_cpus * (c.collectors + c.reward_workers),
-            "GPU": c.collector_gpus * c.collectors + c.reward_gpus * c.reward_workers,
-        }
-        for kind, count in needed.items():
-            present = self._ray.cluster_resources().get(kind, 0)
-            if count > present and c.ray_address in (None, "local"):  # Any other may still grow.
-                raise UserError(f"the workers need {count:g} {kind}s, and Ray has {present:g} here")
+        cpus = c.collector_cpus * (c.collectors + c.reward_workers)
+        gpus = c.collector_gpus * c.collectors + c.reward_gpus * c.reward_workers
+        check_resources(self._ray, c.ray_address, cpus, gpus)
 
     def _threads(self, count: int) -> int:
-        """Sampling, scoring and the update take turns, so each may use all of the cores."""
+        """Return the threads for each of `count` workers.
+
+        Sampling, scoring and the update take turns, so each of them may use all of the cores.
+        """
         cpus = [node["Resources"].get("CPU", 0) for node in self._ray.nodes() if node["Alive"]]
         return max(int(self.config.collector_cpus or min(sum(cpus) / count, max(cpus))), 1)
 

@@ -1,4 +1,4 @@
-"""Takes a spec to a worker, with the user's own source files for a machine that lacks them."""
+"""Sends an object to a worker, with the user's source files for a machine that lacks them."""
 
 import dataclasses
 import os
@@ -17,56 +17,71 @@ import rl_engine
 from rl_engine.distributed.env_runner import WorkerSpec
 from rl_engine.envs.source import resolve
 from rl_engine.errors import UserError
-from rl_engine.user_code import absolute_spec, describe
+from rl_engine.user_code import GENERATED_PREFIX, absolute_spec, describe
 
 _INSTALLED = (os.path.dirname(rl_engine.__file__) + os.sep, os.path.dirname(os.__file__) + os.sep)
 _LARGEST_FILE = 1 << 20
 
 
 class WorkerPayload(NamedTuple):
+    """A pickled object, and what a worker needs to import the code that it refers to."""
+
     search_path: list[str]
     files: dict[str, tuple[str, bytes]]
-    """By where each goes under a folder on the search path: where it was, and its content."""
+    """Each file's original path and content, by its path under a folder on the search path."""
     content: bytes
-    """In Ray's own format, which is the only way to send a function that has no file."""
+    """The object in Ray's cloudpickle, which is the only way to send a function with no file."""
 
 
 def pack_spec(spec: WorkerSpec) -> WorkerPayload:
+    """Pack a spec, with its env's registration in case only this process has that."""
     env, registration = spec.env, None
     if isinstance(env, str):
         registration, env = resolve(env).spec, absolute_spec(env)
         if registration and str(registration.entry_point).startswith("__main__:"):
             creator: Any = load_env_creator(str(registration.entry_point))
             registration = dataclasses.replace(registration, entry_point=creator)
-    remedy = "Make what it holds inside the factory, or name the factory as file.py:factory"
-    return pack_payload((spec._replace(env=env), registration), "the env or the module", remedy)
+    remedy = "Make what it holds inside the factory or build(), or name it as file.py:name"
+    return pack_payload(
+        (spec._replace(env=env), registration), "the env, the module or the algorithm", remedy
+    )
 
 
 def unpack_spec(payload: WorkerPayload, stack: ExitStack) -> WorkerSpec:
-    (spec, registration), here = unpack_payload(payload, stack, "the env")
+    """Unpack a spec in a worker, with paths that hold on the worker's machine."""
+    (spec, registration), locate = unpack_payload(payload, stack, "the env or the algorithm")
     if registration is not None and ":" not in spec.env:  # a script may have registered it
         gymnasium.registry.setdefault(registration.id, registration)
-    config = dataclasses.replace(spec.config, module=here(spec.config.module))
-    return spec._replace(env=here(spec.env), module=here(spec.module), config=config)
+    config = spec.config
+    if getattr(config, "module", None):
+        config = dataclasses.replace(config, module=locate(config.module))
+    return spec._replace(env=locate(spec.env), module=locate(spec.module), config=config)
 
 
 def pack_payload(content: Any, what: str, remedy: str) -> WorkerPayload:
-    try:
-        data = cloudpickle.dumps(content)
-    except Exception as error:
-        raise UserError(
-            f"{what} cannot be sent to a worker: {describe(error)}. {remedy}"
-        ) from error
+    """Pack `content`. If it cannot be pickled, the error names `what` and gives the `remedy`."""
+    # A worker cannot import a file that had to be loaded under a generated name.
+    unnamed = [x for name, x in list(sys.modules.items()) if name.startswith(GENERATED_PREFIX)]
+    with ExitStack() as stack:
+        for module in unnamed:
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        try:
+            data = cloudpickle.dumps(content)
+        except Exception as error:
+            raise UserError(
+                f"{what} cannot be sent to a worker: {describe(error)}. {remedy}"
+            ) from error
     return WorkerPayload([os.path.abspath(entry) for entry in sys.path], _own_files(), data)
 
 
 def unpack_payload(
     payload: WorkerPayload, stack: ExitStack, what: str
 ) -> tuple[Any, Callable[[Any], Any]]:
-    """The content, and a function that gives a `file.py:name` in it its place on this machine.
+    """Return the content, and a function that finds a `file.py:name` on this machine.
 
-    A machine's own copy of a file comes first, as its data may lie beside it. It must be the same
-    as the trainer's.
+    A machine's own copy of a file comes first, as its data may lie beside it. That copy must be the
+    same as the trainer's.
     """
     for origin, content in payload.files.values():
         if os.path.isfile(origin) and Path(origin).read_bytes() != content:
@@ -84,19 +99,28 @@ def unpack_payload(
             copies[origin] = folder / name
         sys.path.append(str(folder))
 
-    def here(source: Any) -> Any:
+    def locate(source: Any) -> Any:
         head, colon, name = source.partition(".py:") if isinstance(source, str) else ("", "", "")
         moved = colon and f"{head}.py" in copies and not os.path.isfile(f"{head}.py")
         return f"{copies[f'{head}.py']}:{name}" if moved else source
 
+    imported_before = _own_files()
     try:
-        return cloudpickle.loads(payload.content), here
+        loaded = cloudpickle.loads(payload.content)
     except Exception as error:
         raise UserError(f"a worker cannot load {what}: {describe(error)}") from error
+    for name, (found, content) in _own_files().items():
+        origin, expected = payload.files.get(name, (found, content))
+        if content != expected and name not in imported_before:
+            raise UserError(
+                f"a worker cannot load {what}: it imports {found} in place of {origin}. Rename one "
+                "of them"
+            )
+    return loaded, locate
 
 
 def _own_files() -> dict[str, tuple[str, bytes]]:
-    """The modules that this process has loaded, other than installed ones."""
+    """Read the modules that this process has loaded, other than installed ones."""
     files = {}
     for name, module in list(sys.modules.items()):
         origin = getattr(module, "__dict__", {}).get("__file__")

@@ -1,4 +1,4 @@
-"""Both ends of calling reward functions in Ray's workers."""
+"""Calls reward functions in Ray's workers: the worker, and the trainer's side."""
 
 from collections.abc import Sequence
 
@@ -14,16 +14,19 @@ from rl_engine.runs.seeds import derive_seed
 
 
 def pack_rewards(rewards: Rewards, config: RolloutConfig, threads: int) -> WorkerPayload:
+    """Pack the rewards for a worker that uses `threads` threads."""
     remedy = "Name it as file.py:function, and each worker loads it for itself"
     settings = {"timeout": config.reward_timeout, "threads": config.reward_threads}
     return pack_payload((rewards.sources, settings, threads), "a reward", remedy)
 
 
 class RewardWorker(RayWorker):
+    """Loads all the rewards in a Ray actor, and scores shares of a batch."""
+
     def _prepare(self, payload: WorkerPayload) -> None:
-        (sources, settings, threads), here = unpack_payload(payload, self._stack, "the rewards")
+        (sources, settings, threads), locate = unpack_payload(payload, self._stack, "the rewards")
         torch.set_num_threads(threads)
-        self._rewards = Rewards(list(map(here, sources)), **settings)
+        self._rewards = Rewards(list(map(locate, sources)), **settings)
         self._rewards.load_models()
 
     def _score(self, batch: RewardBatch, seed: int) -> list[RewardResult]:
@@ -33,7 +36,10 @@ class RewardWorker(RayWorker):
 
 
 class RayRewards:
-    """A group is never split, since a function may compare the completions of a prompt."""
+    """Shares a batch between the reward workers.
+
+    A group is never split, since a function may compare the completions of a prompt.
+    """
 
     def __init__(self, pool: WorkerPool, names: Sequence[str], seed: int) -> None:
         self._pool, self._names, self._seed = pool, names, seed

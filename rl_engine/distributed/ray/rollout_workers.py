@@ -1,4 +1,4 @@
-"""Both ends of the rollout protocol over Ray: each worker runs the built-in engine on a copy."""
+"""Samples completions in Ray's workers, each of which runs the built-in engine on its own copy."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -33,7 +33,7 @@ _CHUNK_BYTES = 64 << 20  # Weights go a chunk at a time, which bounds the copies
 def pack_policy(
     policy: Policy, tokenizer: Any, config: RolloutConfig, threads: int
 ) -> WorkerPayload:
-    """The model's shape alone, so that a worker needs none of its files."""
+    """Pack the model's architecture without its weights, so that a worker needs no model files."""
     model, adapters = policy.model, None
     if lora.has_adapter(model):
         model, adapters = model.get_base_model(), (model.peft_config, model.active_adapters)
@@ -44,6 +44,8 @@ def pack_policy(
 
 
 class RolloutWorker(RayWorker):
+    """Holds a copy of the model in a Ray actor, and samples from it."""
+
     _engine: Rollout | None = None
 
     def _prepare(self, payload: WorkerPayload) -> None:
@@ -53,10 +55,10 @@ class RolloutWorker(RayWorker):
         with no_init_weights():
             model = kind._from_config(model_config, dtype=torch.float32)
         model.tie_weights()
-        model = _adapted(model, *adapters) if adapters else model
+        model = _with_adapters(model, *adapters) if adapters else model
         self._model = loading.load_model(model, loading.pick_device("auto", model))
         self._codec = Codec(tokenizer, model_config, self._config)
-        self._lacking = {name for name, _ in self._model.named_parameters()}
+        self._not_loaded = {name for name, _ in self._model.named_parameters()}
 
     def _load(self, chunk: bytes) -> None:
         own = dict(chain(self._model.named_parameters(), self._model.named_buffers()))
@@ -65,14 +67,14 @@ class RolloutWorker(RayWorker):
         with torch.no_grad():
             for name, tensor in weights.items():
                 if name not in own or own[name].shape != tensor.shape:
-                    raise UserError(_unlike(name))
+                    raise UserError(_mismatch_message(name))
                 own[name].copy_(tensor)
-                self._lacking.discard(name)
+                self._not_loaded.discard(name)
 
     def _generate(self, request: bytes) -> bytes | None:
-        """None if the logits are not finite."""
-        if self._lacking:
-            raise UserError(_unlike(min(self._lacking)))
+        """Sample the requested completions. Returns None if the logits are not finite."""
+        if self._not_loaded:
+            raise UserError(_mismatch_message(min(self._not_loaded)))
         if self._engine is None:  # A policy probes its model, which needs the real weights.
             policy = Policy(self._model, self._config)
             self._engine = own_rollout(policy, self._codec.tokenizer, self._config)
@@ -88,7 +90,7 @@ class RolloutWorker(RayWorker):
 
 
 class RayRollout:
-    """A `Rollout`. Frozen weights are sent once, so with LoRA only the adapter travels."""
+    """A `Rollout` in the workers. Frozen weights, such as LoRA's base, are sent only once."""
 
     def __init__(self, pool: WorkerPool, policy: Policy) -> None:
         self._pool, self._model, self._version = pool, policy.model, 0
@@ -136,20 +138,21 @@ class RayRollout:
         return [sample for group in groups.values() for sample in group]
 
     def _supply(self) -> None:
-        pool, holds = self._pool, self._pool.holds
-        while behind := [i for i, has in enumerate(holds) if has.get("state", 0) != self._state]:
+        """Send the current weights to each worker that lacks them."""
+        pool, loaded = self._pool, self._pool.loaded
+        while behind := [i for i, has in enumerate(loaded) if has.get("state", 0) != self._state]:
             wait_until_started(pool.workers)
             for i in behind:
-                holds[i]["alive"] = True
-            for chunk in self._chunks(whole=any("state" not in holds[i] for i in behind)):
+                loaded[i]["alive"] = True
+            for chunk in self._chunks(whole=any("state" not in loaded[i] for i in behind)):
                 stored = ray.put(chunk)
                 for i in behind:
-                    if holds[i]:
-                        pool.workers[i].ask("load", stored)
+                    if loaded[i]:
+                        pool.workers[i].submit("load", stored)
                 pool.wait()
             for i in behind:
-                if holds[i]:  # or else it has died meanwhile
-                    holds[i]["state"] = self._state
+                if loaded[i]:  # or else it has died meanwhile
+                    loaded[i]["state"] = self._state
 
     def _chunks(self, *, whole: bool) -> Iterator[bytes]:
         model = self._model
@@ -164,7 +167,7 @@ class RayRollout:
         yield encode((chunk, self._constants if whole else {}))
 
 
-def _adapted(model: Any, configs: dict[str, Any], active: list[str]) -> Any:
+def _with_adapters(model: Any, configs: dict[str, Any], active: list[str]) -> Any:
     import peft
 
     for name, config in configs.items():
@@ -178,8 +181,8 @@ def _adapted(model: Any, configs: dict[str, Any], active: list[str]) -> Any:
     return model
 
 
-def _unlike(name: str) -> str:
+def _mismatch_message(name: str) -> str:
     return (
-        f"a collector builds the model from its config, and its {name} is then unlike the "
+        f"a collector builds the model from its config, and its {name} then differs from the "
         "trainer's. Train a model that was changed in memory with no collectors"
     )

@@ -1,4 +1,4 @@
-"""A place for one worker, which is filled again when that worker dies."""
+"""Ray workers that restart after a crash, and a pool that shares a call between them."""
 
 import logging
 import time
@@ -19,13 +19,13 @@ from rl_engine.errors import UserError
 from rl_engine.user_code import describe
 
 _log = logging.getLogger(__name__)
-_LOOK_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 _CLOSE_SECONDS = 3
 _SLOW_START_SECONDS = 60
 
 
 class WorkerError(NamedTuple):
-    """An exception in a worker. It is returned, so that whatever Ray raises means a death."""
+    """An exception in a worker. It is returned, so anything that Ray raises means a crash."""
 
     by_user: bool
     message: str
@@ -33,29 +33,32 @@ class WorkerError(NamedTuple):
 
 
 class RayWorker:
+    """The base of the classes that run in a Ray actor."""
+
     def __init__(self) -> None:
         self._stack = ExitStack()
-        self._fault: WorkerError | None = None
+        self._error: WorkerError | None = None
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """After a fault, the calls that were queued behind it get the same."""
-        if self._fault is None:
+        """Run the method `_<method>`. After an exception, every later call returns that error."""
+        if self._error is None:
             try:
                 return getattr(self, f"_{method}")(*arguments)
             except (Exception, SystemExit) as error:
                 by_user = isinstance(error, UserError)
                 message = str(error) if by_user else describe(error)
-                self._fault = WorkerError(by_user, message, traceback.format_exc())
-        return self._fault
+                self._error = WorkerError(by_user, message, traceback.format_exc())
+        return self._error
 
     def close(self) -> None:
         self._stack.close()
 
 
 class RestartingWorker:
-    """Calls are answered in order, each to its `receive`. A death loses those not yet answered.
+    """The trainer's handle on a Ray worker, which it restarts after a crash.
 
-    `replaced` is called once a new worker is on its way, to give it its first orders.
+    Calls are answered in order, and a crash loses those not yet answered. `on_restart` is called
+    once the new worker is starting, to submit its first calls.
     """
 
     def __init__(
@@ -63,79 +66,80 @@ class RestartingWorker:
         label: str,
         payload: WorkerPayload,
         config: RayConfig,
-        replaced: Callable[[], None],
+        on_restart: Callable[[], None],
         kind: type[RayWorker],
     ) -> None:
         self.label, self.restarts = label, 0
-        self.fault: Exception | None = None
-        """What the worker raised, or why there will be no other."""
-        self._parcel, self._config, self._replaced = payload, config, replaced
-        self._owed: deque[tuple[Any, str, Callable[[Any], None] | None]] = deque()
+        self.error: Exception | None = None
+        """What the worker raised, or why it will not be restarted again."""
+        self._payload, self._config, self._on_restart = payload, config, on_restart
+        self._pending: deque[tuple[Any, str, Callable[[Any], None] | None]] = deque()
         self._kind = _remote(cast(Hashable, kind))
         self._deaths = 0  # since the last delivery
         self._start()
 
     @property
     def busy(self) -> bool:
-        return bool(self._owed)
+        return bool(self._pending)
 
     @property
     def starting(self) -> bool:
-        return self.busy and self._owed[0][1] in ("prepare", "begin")
+        return self.busy and self._pending[0][1] in ("prepare", "begin")
 
-    def ask(
+    def submit(
         self, method: str, *arguments: Any, receive: Callable[[Any], None] | None = None
     ) -> None:
-        if not self._owed:
+        """Queue a call. `poll_workers` passes its answer to `receive`."""
+        if not self._pending:
             self._heard_at = time.monotonic()
-        self._owed.append((self._actor.call.remote(method, *arguments), method, receive))
+        self._pending.append((self._actor.call.remote(method, *arguments), method, receive))
 
-    def check(self) -> None:
-        if self.fault:
-            raise self.fault
+    def raise_if_failed(self) -> None:
+        if self.error:
+            raise self.error
 
     def _start(self) -> None:
         needs = {"num_cpus": self._config.collector_cpus, "num_gpus": self._config.collector_gpus}
         self._actor = self._kind.options(**needs).remote()
-        self.ask("prepare", self._parcel)
+        self.submit("prepare", self._payload)
 
-    def _take(self) -> None:
-        reference, method, receive = self._owed.popleft()
+    def _receive(self) -> None:
+        reference, method, receive = self._pending.popleft()
         try:
             answer = ray.get(reference)
         except RayError as error:
-            return self._replace(f"died ({_cause(error)})")
+            return self._restart(f"died ({_cause(error)})")
         self._heard_at = time.monotonic()
         if isinstance(answer, WorkerError):
             kind = UserError if answer.by_user else RuntimeError
-            self.fault = kind(f"{answer.message} (in {self.label})")
-            self.fault.__cause__ = WorkerTraceback(f"\n{answer.traceback}")
-            self._owed.clear()
+            self.error = kind(f"{answer.message} (in {self.label})")
+            self.error.__cause__ = WorkerTraceback(f"\n{answer.traceback}")
+            self._pending.clear()
         elif receive:
             if method != "state":
                 self._deaths = 0
             receive(answer)
 
-    def _watch(self) -> None:
+    def _check_timeout(self) -> None:
         limit = self._config.collector_timeout
         if limit and self.busy and not self.starting and time.monotonic() - self._heard_at > limit:
-            self._replace(f"gave no answer in {limit:g} s")
+            self._restart(f"gave no answer in {limit:g} s")
 
-    def _replace(self, what: str) -> None:
+    def _restart(self, what: str) -> None:
         ray.kill(self._actor)
-        self._owed.clear()
+        self._pending.clear()
         self._deaths += 1
         if self._deaths > self._config.collector_restarts:
-            self.fault = UserError(
-                f"{self.label} {what}. That is {self._deaths} in a row, and collector_restarts is "
-                f"{self._config.collector_restarts}. Its work may crash its process or run out of "
-                "memory; with no workers it runs in the trainer, where that shows"
+            self.error = UserError(
+                f"{self.label} {what}. That is {self._deaths} in a row, and --collector-restarts "
+                f"is {self._config.collector_restarts}. Its work may crash its process or run out "
+                "of memory. With no workers it runs in the trainer, where the cause will show"
             )
             return
         _log.warning("%s %s, and is being replaced", self.label, what)
         self.restarts += 1
         self._start()
-        self._replaced()
+        self._on_restart()
 
 
 @cache
@@ -145,26 +149,31 @@ def _remote(kind: Any) -> Any:
 
 
 def poll_workers(workers: Sequence[RestartingWorker], *, wait: bool) -> None:
-    """Takes the answers that are there. With `wait`, it first waits a moment for one."""
-    while owed := {worker._owed[0][0]: worker for worker in workers if worker.busy}:
-        count, timeout = (1, _LOOK_SECONDS) if wait else (len(owed), 0)
-        ready, _ = ray.wait(list(owed), num_returns=count, timeout=timeout)
+    """Receive the answers that are ready. With `wait`, first wait a moment for one."""
+    while pending := {worker._pending[0][0]: worker for worker in workers if worker.busy}:
+        count, timeout = (1, _POLL_SECONDS) if wait else (len(pending), 0)
+        ready, _ = ray.wait(list(pending), num_returns=count, timeout=timeout)
         if not ready:
             break
         for reference in ready:
-            owed[reference]._take()
+            pending[reference]._receive()
         wait = False
     for worker in workers:
-        worker._watch()
+        worker._check_timeout()
+
+
+def poll_or_raise(workers: Sequence[RestartingWorker], *, wait: bool) -> None:
+    """Call `poll_workers`, then raise the error of any worker that has failed."""
+    poll_workers(workers, wait=wait)
+    for worker in workers:
+        worker.raise_if_failed()
 
 
 def wait_until_started(workers: Sequence[RestartingWorker]) -> None:
-    """Waits for new workers to start, and raises if one cannot."""
+    """Wait for new workers to start, and raise if one cannot."""
     warn_at = time.monotonic() + _SLOW_START_SECONDS
     while late := [worker.label for worker in workers if worker.busy]:
-        poll_workers(workers, wait=True)
-        for worker in workers:
-            worker.check()
+        poll_or_raise(workers, wait=True)
         if time.monotonic() > warn_at:
             warn_at = float("inf")
             free = {name: ray.available_resources().get(name, 0) for name in ("CPU", "GPU")}
@@ -172,7 +181,7 @@ def wait_until_started(workers: Sequence[RestartingWorker]) -> None:
 
 
 def stop_workers(workers: Sequence[RestartingWorker]) -> None:
-    """Gives the envs a moment to close, and ends the workers."""
+    """Give the envs a moment to close, and end the workers."""
     with suppress(RayError):
         closing = [worker._actor.close.remote() for worker in workers if not worker.starting]
         if closing:
@@ -189,23 +198,26 @@ def _cause(error: RayError) -> str:
 
 
 class WorkerPool:
-    """Each worker owes one answer at most, so nothing queues up."""
+    """Workers that each do a share of a call, and do it again if they crash.
+
+    Each worker has at most one call pending, so nothing queues up.
+    """
 
     def __init__(
         self, label: str, kind: type[RayWorker], payload: WorkerPayload, config: RayConfig
     ) -> None:
         self._label, self._closed = label, False
         self._make = lambda i: RestartingWorker(
-            f"{label} {i}", payload, config, self.holds[i].clear, kind
+            f"{label} {i}", payload, config, self.loaded[i].clear, kind
         )
-        self.holds: list[dict[str, Any]] = [{} for _ in range(config.collectors)]
-        """The caller's notes on what each worker has been given. A death empties them."""
+        self.loaded: list[dict[str, Any]] = [{} for _ in range(config.collectors)]
+        """The caller's record of what each worker has loaded. A restart empties it."""
         self.workers = [self._make(i) for i in range(config.collectors)]
 
     def run(
         self, method: str, shares: Mapping[int, tuple[Any, ...]], supply: Callable[[], None] | None
     ) -> dict[int, Any]:
-        """Each share's answer. `supply` gives the workers what they lack, before each try."""
+        """Return each share's answer. Before each try, `supply` sends what the workers lack."""
         if self._closed:
             raise UserError(f"each {self._label} ended with its `with RayWorkers(...)` block")
         answers: dict[int, Any] = {}
@@ -215,28 +227,28 @@ class WorkerPool:
                 if supply:
                     supply()
                 for i in missing:
-                    self.workers[i].ask(method, *shares[i], receive=partial(answers.__setitem__, i))
+                    self.workers[i].submit(
+                        method, *shares[i], receive=partial(answers.__setitem__, i)
+                    )
                 self.wait()
         except BaseException:
-            self._forget_faults()
+            self._replace_failed()
             raise
         return answers
 
     def wait(self) -> None:
-        """Until each call has been answered, or lost with its worker."""
+        """Wait until each call has been answered, or lost with its worker."""
         while any(worker.busy and not worker.starting for worker in self.workers):
-            poll_workers(self.workers, wait=True)
-            for worker in self.workers:
-                worker.check()
+            poll_or_raise(self.workers, wait=True)
 
     def close(self) -> None:
         self._closed = True
         stop_workers(self.workers)
 
-    def _forget_faults(self) -> None:
-        """A script may go on after a reward has raised, and a worker stays faulty once it is."""
+    def _replace_failed(self) -> None:
+        """Replace the workers that raised, since a script may catch the error and go on."""
         for i, worker in enumerate(self.workers):
-            if worker.fault or worker.busy:
+            if worker.error or worker.busy:
                 stop_workers([worker])
-                self.holds[i].clear()
+                self.loaded[i].clear()
                 self.workers[i] = self._make(i)

@@ -1,4 +1,4 @@
-"""A database between samplers and a trainer. Nothing named here loads torch."""
+"""A database between samplers and a trainer: Redis or MongoDB."""
 
 from rl_engine.distributed.store.config import StoreConfig
 from rl_engine.distributed.store.connection import connect

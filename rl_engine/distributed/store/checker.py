@@ -1,4 +1,4 @@
-"""Whether a trajectory from a database is one that the run can learn from."""
+"""Checks that a trajectory from a database is one that the run can learn from."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,6 +8,7 @@ import torch
 from gymnasium.spaces import Box, Discrete, MultiBinary
 
 from rl_engine.collect import Collector
+from rl_engine.distributed import acting_state
 from rl_engine.distributed.messages import PayloadError, Trajectory
 from rl_engine.distributed.statistics import SharedMoments
 from rl_engine.distributed.store.protocol import check_size
@@ -17,28 +18,29 @@ from rl_engine.errors import UserError
 from rl_engine.nested import Nested, named_leaves
 from rl_engine.replay.layout import BatchLayout
 
-_ROUNDING = 1e-5  # of a real action at its bound, relative to the bound
+_ROUNDING = 1e-5  # the rounding allowed in a real action, relative to its bound
 
 
 class TrajectoryChecker:
-    """Learns what a batch looks like from one step of `env`, whose transforms must be its own.
+    """Checks trajectories against one step of `env`, which must have transforms of its own.
 
     With `history=k`, observations go to a replay buffer as stacks of k frames.
     """
 
     def __init__(self, env: Env, algorithm: Any, *, history: int = 1) -> None:
-        before = algorithm.act.state_dict()
-        example = next(Collector(env, algorithm.act, steps=1, seed=0))
-        algorithm.act.load_state_dict(before)
+        with acting_state.trial_acting(algorithm):
+            example = next(Collector(env, algorithm.act, steps=1, seed=0))
         self._forms = _forms(example, lead=2) | {"valid": ((), torch.bool)}
         self._statistics = _forms(SharedMoments(env).state_dict(), lead=0)
-        self._actions, self._head, self._history = env.action_space, algorithm.actor.head, history
+        self._actions, self._history = env.action_space, history
+        # A user's `act` need not give the actions that its draws stand for.
+        self._head = None if acting_state.is_user_class(algorithm) else algorithm.actor.head
         self._ranges = dict(_ranges(env.action_space, "actions", reals=True))
         for name in ("observations", "next_observations"):
             self._ranges |= _ranges(env.observation_space, name, reals=False)
 
     def read(self, key: str, payload: bytes, run: str) -> Trajectory:
-        """Raises `PayloadError` with the reason."""
+        """Decode and check a trajectory, or raise `PayloadError` with the reason."""
         try:
             check_size("it", payload)
             found = Trajectory.decode(payload)
@@ -69,7 +71,7 @@ class TrajectoryChecker:
                 raise PayloadError(f"{name} holds values outside its space")
         if found.episodes > arrays["valid"].size:
             raise PayloadError("it counts more episodes than steps")
-        if "draws" in batch and (count := self._head.layout.discrete):
+        if self._head and "draws" in batch and (count := self._head.layout.discrete):
             chosen = self._head.draws(batch["actions"])[:, :count]
             if not torch.equal(chosen, batch["draws"].flatten(0, 1)[:, :count]):
                 raise PayloadError("its draws are not those of its actions")
@@ -99,7 +101,7 @@ def _array(x: torch.Tensor) -> np.ndarray:
 
 
 def _forms(tree: Mapping[str, Nested], *, lead: int) -> dict[str, Any]:
-    """Each leaf's shape after the first `lead` axes, and its dtype."""
+    """Return each leaf's shape after the first `lead` axes, and its dtype."""
     forms = {}
     for name, x in named_leaves(tree, "").items():
         if not isinstance(x, torch.Tensor):
@@ -118,7 +120,10 @@ def _compare(forms: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
 
 
 def _ranges(space: Any, name: str, *, reals: bool) -> Iterator[tuple[str, tuple[Any, Any]]]:
-    """The least and the greatest value of each part. Envs often leave an observed Box's bounds."""
+    """Yield the least and greatest value of each part of a space.
+
+    A Box counts only with `reals`, since observations often leave their bounds.
+    """
     for path, leaf in space_layout.leaf_spaces(space, name):
         if isinstance(leaf, MultiBinary):
             yield path, (0, 1)

@@ -1,4 +1,4 @@
-"""Settings of a trainer that is fed through a database. Nothing here loads torch."""
+"""Settings of a trainer that is fed through a database."""
 
 from dataclasses import dataclass, fields
 
@@ -15,11 +15,11 @@ class StoreConfig(Settings):
     store: MayChange[str | None] = None
     """A redis:// or mongodb:// URL, with any password and TLS options. No password is saved."""
     run_name: MayChange[str] = DEFAULT_NAME
-    """Keeps this run apart from others in the database. Its samplers give the same name."""
+    """The run's name in the database. Its samplers give the same name."""
     backlog: MayChange[int] = 10_000
     """The most trajectories in the database. The trainer saves a checkpoint to make room."""
     backlog_mb: MayChange[float] = 256.0
-    """It also saves one to keep those that it has read to about so many MiB."""
+    """The trainer also saves one when the trajectories that it has read take this many MiB."""
     max_waiting: MayChange[int] = 8
     """Samplers wait while this many trajectories are unread, or a third of the backlog."""
     publish_every: MayChange[int | None] = None
@@ -30,7 +30,7 @@ class StoreConfig(Settings):
     def __post_init__(self) -> None:
         if self.store is not None:
             if not isinstance(self.store, str):  # the usual message would quote it
-                raise UserError(f"store must be a URL, got a {type(self.store).__name__}")
+                raise UserError(f"--store must be a URL, got a {type(self.store).__name__}")
             object.__setattr__(self, "store", secrets.conceal_url(self.store))
             kind_of(self.store)
         super().__post_init__()
@@ -41,7 +41,8 @@ class StoreConfig(Settings):
         self._above(0, "backlog_mb")
         for field in fields(self) if self.store is None else ():
             if getattr(self, field.name) != field.default:
-                raise UserError(f"{field.name} applies only with store, the URL of a database")
+                flag = "--" + field.name.replace("_", "-")
+                raise UserError(f"{flag} applies only with --store, the URL of a database")
 
     @property
     def _waiting_limit(self) -> int:

@@ -1,4 +1,4 @@
-"""Waiting for the database, or for whoever is on its other side."""
+"""Connects to a store by its URL, and waits out the times when the database is unreachable."""
 
 import logging
 import os
@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 def connect(url: str, name: str = DEFAULT_NAME) -> Store:
-    """The run of this name in the Redis or MongoDB at `url`. Its first call opens a connection."""
+    """Return the run of this name in the Redis or MongoDB at `url`. Its first call connects."""
     shown = secrets.conceal_url(url)
     kind = kind_of(shown)
     check_name(name)
@@ -39,16 +39,17 @@ def connect(url: str, name: str = DEFAULT_NAME) -> Store:
 
 
 def check_name(name: str) -> None:
+    """Raise unless `name` is a valid name for a run."""
     if not re.fullmatch(r"[A-Za-z0-9_.-]{1,100}", name):
-        raise UserError(f"run_name must be up to 100 letters, digits, _, . and -, got {name!r}")
+        raise UserError(f"--run-name must be up to 100 letters, digits, _, . and -, got {name!r}")
 
 
 def kind_of(shown: str) -> str:
-    """Which client reads this URL. Raises if none can."""
+    """Return "redis" or "mongo" for a concealed URL, or raise if it is not valid."""
     scheme, marker, rest = shown.partition("://")
     if not marker or scheme not in KINDS:
         known = ", ".join(f"{name}://" for name in KINDS)
-        raise UserError(f"store must begin with one of {known}; got {shown!r}")
+        raise UserError(f"--store must begin with one of {known}; got {shown!r}")
     login = (
         secrets.URL_OPTION.sub("", secrets.original_url(shown))
         .partition("://")[2]
@@ -65,7 +66,7 @@ def kind_of(shown: str) -> str:
 
 
 def reveal(shown: str) -> str:
-    """The whole URL: as it was given, or else from the environment."""
+    """Return a concealed URL with its secrets, as it was given or else from the environment."""
     if secrets.STARS not in shown:
         return shown
     url = secrets.original_url(shown)
@@ -83,7 +84,7 @@ def reveal(shown: str) -> str:
 
 
 class Backoff:
-    """Sleeps twice as long each time, at random retry_for a half, so that clients spread out."""
+    """Sleeps twice as long each time, with random jitter so that clients spread out."""
 
     def __init__(self, first: float, longest: float) -> None:
         self._first, self._longest, self._next = first, longest, first
@@ -100,7 +101,7 @@ class Backoff:
 
 
 class OutageGuard:
-    """A block that swallows `Unreachable` and backs off, for a loop that then tries again."""
+    """A context manager that swallows `Unreachable` and backs off, for a loop that retries."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -123,13 +124,14 @@ class OutageGuard:
         return False
 
     def outlast(self, call: Callable[..., T], *arguments: Any) -> T:
+        """Call `call` until the database answers."""
         while True:
             with self:
                 return call(*arguments)
 
 
 def retry_for(seconds: float, call: Callable[[], T]) -> T:
-    """`call`, tried again for so long while the database is unreachable."""
+    """Call `call`, and retry for up to `seconds` while the database is unreachable."""
     end, backoff = time.monotonic() + seconds, Backoff(0.05, 1)
     while True:
         try:
@@ -141,7 +143,7 @@ def retry_for(seconds: float, call: Callable[[], T]) -> T:
 
 
 def connect_within(url: str, name: str, seconds: float) -> Store:
-    """A store that has answered once."""
+    """Connect, and wait up to `seconds` for the store's first answer."""
     store = connect(url, name)
     try:
         retry_for(seconds, store.notes)

@@ -1,4 +1,4 @@
-"""A trainer's hold on a run's name: claiming it, showing that it lives, and giving it up."""
+"""A trainer's lease on a run's name in a store."""
 
 import threading
 import time
@@ -13,8 +13,10 @@ from rl_engine.errors import UserError
 
 
 class Lease:
+    """Claims a run's name, sends heartbeats while the trainer lives, and gives the name up."""
+
     def __init__(self, store: Store, config: StoreConfig, run_id: str) -> None:
-        """Takes the name over from an earlier trainer of this run, or from a run that is over."""
+        """Take the name over from an earlier trainer of this run, or from a run that is over."""
         self._store, self._where = store, f"the run {config.run_name!r} at {config.store}"
         earlier = schema.run_of(notes := store.notes())
         if earlier and earlier.id != run_id:
@@ -22,11 +24,11 @@ class Lease:
         claim = max(time.time_ns(), earlier.claim + 1 if earlier else 0)
         self.run = schema.RunClaim(run_id, claim, config._waiting_limit)
         self._revision = 0
-        self._over = threading.Event()
-        self._heart = threading.Thread(target=self._beat, daemon=True)
+        self._ended = threading.Event()
+        self._heartbeat = threading.Thread(target=self._send_heartbeats, daemon=True)
 
     def intact(self, notes: Mapping[str, Any]) -> bool:
-        """False if the database has lost what was last posted, as after a restart."""
+        """Whether the database still has what was last posted. Raises if the name was taken."""
         run = schema.run_of(notes)
         if run and run.claim > self.run.claim:
             self.end()
@@ -34,29 +36,32 @@ class Lease:
         return run == self.run and schema.progress(notes).get("revision", 0) >= self._revision
 
     def post(self, counts: Mapping[str, int], **notes: Any) -> None:
+        """Post the trainer's counts and other notes. The first call starts the heartbeat."""
         self._store.post({"progress": {**counts, "revision": self._revision + 1}, **notes})
         self._revision += 1
-        if self._heart.ident is None:
-            self._heart.start()
+        if self._heartbeat.ident is None:
+            self._heartbeat.start()
 
     @property
     def ended(self) -> bool:
-        return self._over.is_set()
+        return self._ended.is_set()
 
     def end(self) -> None:
-        self._over.set()
-        if self._heart.is_alive():
-            self._heart.join(timeout=1)  # it may be stuck in a call
+        """Stop the heartbeat."""
+        self._ended.set()
+        if self._heartbeat.is_alive():
+            self._heartbeat.join(timeout=1)  # it may be stuck in a call
 
-    def _beat(self) -> None:
-        """On a thread, since an evaluation or a checkpoint may take minutes."""
+    def _send_heartbeats(self) -> None:
+        """Run on a thread, since an evaluation or a checkpoint may take minutes."""
         count = 0
-        while not self._over.wait(schema.BEAT_SECONDS if count else 0):
+        while not self._ended.wait(schema.BEAT_SECONDS if count else 0):
             count += 1
             with suppress(Unreachable, UserError):  # the main thread meets those too
                 self._store.post({"beat": [self.run.claim, count]})
 
     def _replace(self, notes: Mapping[str, Any]) -> None:
+        """Clear an earlier run of this name, or raise if it is alive or has something to lose."""
         if schema.has_trainer(self._store):
             raise UserError(f"{self._where} has a trainer already. Choose another --run-name")
         if kept := schema.kept(notes):

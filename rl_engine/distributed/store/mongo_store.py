@@ -31,12 +31,14 @@ _TIMEOUTS = {
     "socketTimeoutMS": REPLY_SECONDS * 1000,
 }
 # What a server answers while it shuts down, or hands over to another.
-_PASSING_CODES = {6, 7, 89, 91, 189, 262, 9001, 10107, 11600, 11602, 13435, 13436}
-_PASSING_CODES |= {112, 146, 365}  # WriteConflict, ExceededMemoryLimit, TemporarilyUnavailable
+_TRANSIENT_CODES = {6, 7, 89, 91, 189, 262, 9001, 10107, 11600, 11602, 13435, 13436}
+_TRANSIENT_CODES |= {112, 146, 365}  # WriteConflict, ExceededMemoryLimit, TemporarilyUnavailable
 _FULL_CODES = {371, 14031}  # UserWritesBlocked, as a host does to a full disk, and OutOfDiskSpace
 
 
 class MongoStore(Store):
+    """A `Store` in MongoDB."""
+
     def __init__(self, url: str, name: str) -> None:
         self._url, self._run, self._indexed = url, name, False
         self._has_put = False
@@ -56,7 +58,7 @@ class MongoStore(Store):
             self._index()
             if self._queue.count_documents(self._waiting) >= limit:
                 return self._queue.find_one({"_id": own}, ["_id"]) is not None
-            body = self._written(f"queue/{own}", payload)
+            body = self._write_pieces(f"queue/{own}", payload)
             try:  # the server fills in an empty timestamp, so no sampler's clock matters
                 self._queue.insert_one(
                     {"_id": own, "arrived": Timestamp(0, 0), **self._waiting, **body}
@@ -113,7 +115,7 @@ class MongoStore(Store):
                 self._published.delete_one(own)
                 self._pieces.delete_many({"owner": owner})
                 return
-            body = self._written(owner, payload)
+            body = self._write_pieces(owner, payload)
             change = {
                 "$set": {"run": self._run, "version": version, **body},
                 "$push": {"digests": {"$each": [body["digest"]], "$slice": -_GENERATIONS}},
@@ -178,8 +180,8 @@ class MongoStore(Store):
             self._pieces.create_index("owner")
             self._indexed = True
 
-    def _written(self, owner: str, payload: bytes) -> dict[str, Any]:
-        """The fields that stand for `payload` in its document, once any pieces are written."""
+    def _write_pieces(self, owner: str, payload: bytes) -> dict[str, Any]:
+        """Write any pieces of `payload`, and return the fields for its document."""
         if len(payload) <= _PIECE_BYTES:
             return {"payload": payload, "digest": None, "pieces": 0}
         digest, starts = hashlib.sha256(payload).hexdigest(), range(0, len(payload), _PIECE_BYTES)
@@ -190,7 +192,7 @@ class MongoStore(Store):
         return {"payload": b"", "digest": digest, "pieces": len(starts)}
 
     def _read(self, owner: str, document: Mapping[str, Any]) -> bytes | None:
-        """None if a piece is gone."""
+        """Read a document's payload. Returns None if a piece is gone."""
         parts = [document.get("payload")]
         for number in range(document.get("pieces", 0)):
             piece = self._pieces.find_one({"_id": f"{owner}/{document['digest']}/{number}"})
@@ -200,7 +202,7 @@ class MongoStore(Store):
         return b"".join(part for part in parts if isinstance(part, bytes))
 
     def _errors(self) -> AbstractContextManager[None]:
-        return translate_errors(self._url, _passes, _is_full)
+        return translate_errors(self._url, _is_transient, _is_full)
 
 
 def _is_full(error: Exception) -> bool:
@@ -210,7 +212,7 @@ def _is_full(error: Exception) -> bool:
     )
 
 
-def _passes(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     if isinstance(error, errors.ConnectionFailure | errors.CursorNotFound | errors.WTimeoutError):
         return True
-    return isinstance(error, errors.OperationFailure) and error.code in _PASSING_CODES
+    return isinstance(error, errors.OperationFailure) and error.code in _TRANSIENT_CODES

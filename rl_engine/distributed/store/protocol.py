@@ -1,4 +1,4 @@
-"""What samplers and a trainer need of a database."""
+"""The `Store` protocol: what samplers and a trainer need of a database."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from rl_engine import secrets
 from rl_engine.errors import UserError
 
 MAX_BYTES = 128 << 20
-"""Of one payload."""
+"""The largest size of one payload."""
 SIGNALS = ("pause", "resume", "stop")
 CONNECT_SECONDS, REPLY_SECONDS = 2, 30  # unless the URL says otherwise
 
@@ -22,9 +22,11 @@ class Full(Unreachable):
 
 
 class Backlog(NamedTuple):
+    """How many of a run's trajectories the store holds."""
+
     waiting: int
     taken: int
-    """Read by the trainer, and not yet acknowledged."""
+    """Those that the trainer has read, and not yet acknowledged."""
 
 
 class Store(Protocol):
@@ -43,15 +45,15 @@ class Store(Protocol):
         ...
 
     def peek(self) -> tuple[str, bytes] | None:
-        """The key and the payload of the trajectory that has waited longest."""
+        """Return the key and the payload of the trajectory that has waited longest."""
         ...
 
     def take(self, keys: Sequence[str]) -> None:
-        """These stop waiting, but are kept."""
+        """Mark these trajectories as taken. They stop waiting, but are kept."""
         ...
 
     def rewind(self) -> None:
-        """All that were taken wait again, in the order that they came in."""
+        """Make all taken trajectories wait again, in the order that they arrived in."""
         ...
 
     def acknowledge(self, keys: Sequence[str]) -> None:
@@ -59,24 +61,28 @@ class Store(Protocol):
         ...
 
     def missing(self, keys: Sequence[str]) -> list[str]:
-        """Those that are neither waiting nor taken."""
+        """Return the keys that are neither waiting nor taken."""
         ...
 
-    def backlog(self) -> Backlog: ...
+    def backlog(self) -> Backlog:
+        """Count the waiting and the taken trajectories."""
+        ...
 
     def publish(self, name: str, version: int, payload: bytes | None) -> None:
         """Replace the payload of this name, such as "weights", in one step. None deletes it."""
         ...
 
     def fetch(self, name: str, known: int | None = None) -> tuple[int, bytes] | None:
-        """Its version and payload. None if there is none, or if its version is `known`."""
+        """Return a payload's version and bytes, unless it is missing or its version is `known`."""
         ...
 
     def post(self, notes: Mapping[str, Any]) -> None:
-        """Set small JSON values, all in one step. None deletes one."""
+        """Set notes, which are small JSON values, all in one step. None deletes one."""
         ...
 
-    def notes(self) -> dict[str, Any]: ...
+    def notes(self) -> dict[str, Any]:
+        """Return all of the run's notes."""
+        ...
 
     def signal(self, signal: str) -> None:
         """Tell the run to pause, resume or stop. The latest is the note "signal"."""
@@ -85,13 +91,16 @@ class Store(Protocol):
         self.post({"signal": signal})
 
     def clear(self) -> None:
-        """Delete all that the run has in the database."""
+        """Delete everything that the run has in the database."""
         ...
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Close the connection."""
+        ...
 
 
 def check_size(name: str, payload: bytes) -> None:
+    """Raise if a payload is larger than `MAX_BYTES`."""
     if len(payload) > MAX_BYTES:
         raise UserError(
             f"{name} takes {len(payload) / 2**20:,.1f} MiB, and a store's limit is "
@@ -101,9 +110,9 @@ def check_size(name: str, payload: bytes) -> None:
 
 @contextmanager
 def translate_errors(
-    url: str, passes: Callable[[Exception], bool], is_full: Callable[[Exception], bool]
+    url: str, is_transient: Callable[[Exception], bool], is_full: Callable[[Exception], bool]
 ) -> Iterator[None]:
-    """Turns a client's errors into `Full`, `Unreachable` if they may pass, or else `UserError`."""
+    """Turn a client's errors into `Full`, `Unreachable` if transient, or else `UserError`."""
     try:
         yield
         return
@@ -112,8 +121,8 @@ def translate_errors(
     except Exception as error:  # for a bad option in a URL, the clients raise all sorts
         cause = secrets.scrub_client_error(error, url)
         full = is_full(error)
-        retry = passes(error) and "CERTIFICATE_VERIFY_FAILED" not in str(error)
-    # Out here, the new error does not carry the client's, which may quote the URL.
+        retry = is_transient(error) and "CERTIFICATE_VERIFY_FAILED" not in str(error)
+    # Raised outside the except block, the new error does not carry one that may quote the URL.
     shown = secrets.conceal_url(url)
     if full:
         raise Full(f"store {shown} is full: {cause}") from None

@@ -1,4 +1,4 @@
-"""A store in Redis. Each call is one command or one script, and so one step.
+"""A store in Redis. Each call is one command or one script, and so is atomic.
 
 A Redis at its `maxmemory` refuses whatever may add data, and any transaction. The trainer must
 still get through, since only it can free the room. So there are no transactions, and a script that
@@ -90,10 +90,12 @@ end
 """
 # A server is read-only during a failover, busy while it runs another's long script, and refuses
 # writes while it cannot save to its disk or reach its replicas.
-_PASSING = re.compile(r"\b(BUSY|READONLY|MISCONF|NOREPLICAS|MASTERDOWN)\b")
+_TRANSIENT = re.compile(r"\b(BUSY|READONLY|MISCONF|NOREPLICAS|MASTERDOWN)\b")
 
 
 class RedisStore(Store):
+    """A `Store` in Redis 6.2 or later."""
+
     def __init__(self, url: str, name: str) -> None:
         self._url = url
         parts = ("payloads", "held", "waiting", "published", "versions", "notes")
@@ -190,7 +192,7 @@ class RedisStore(Store):
             return self._script(script)(keys, arguments)
 
     def _ask_for_room(self, name: str, payload: bytes) -> None:
-        """Sets the note that the trainer looks for, or raises if no room could be enough."""
+        """Set the note "full" for the trainer, or raise if the payload can never fit."""
         with self._errors(), suppress(redis.ResponseError):  # A host may forbid INFO.
             memory = self._client.info("memory")
             most = memory.get("maxmemory", 0)
@@ -202,7 +204,7 @@ class RedisStore(Store):
         self.post({"full": True})
 
     def _check_version(self) -> None:
-        """Tries the newest command that the store uses. Every client begins by reading notes."""
+        """Try the newest command that the store uses. Every client reads notes first."""
         try:
             if not self._checked:
                 self._client.zmscore(self._held, [""])
@@ -215,15 +217,15 @@ class RedisStore(Store):
         self._checked = True
 
     def _errors(self) -> AbstractContextManager[None]:
-        return translate_errors(self._url, _passes, _is_full)
+        return translate_errors(self._url, _is_transient, _is_full)
 
 
 def _is_full(error: Exception) -> bool:
     return "used memory > 'maxmemory'" in str(error)  # Redis 6 wraps a script's errors in its own.
 
 
-def _passes(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     if isinstance(error, redis.AuthenticationError):
         return False
-    passing = (redis.ConnectionError, redis.TimeoutError, redis.ReadOnlyError, MasterDownError)
-    return isinstance(error, passing) or bool(_PASSING.search(str(error)))
+    transient = (redis.ConnectionError, redis.TimeoutError, redis.ReadOnlyError, MasterDownError)
+    return isinstance(error, transient) or bool(_TRANSIENT.search(str(error)))

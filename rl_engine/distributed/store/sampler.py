@@ -1,4 +1,4 @@
-"""A sampler's side of a store: it joins a run, follows its signals and delivers to it."""
+"""A sampler's side of a store: it joins a run, and then sends trajectories or scores weights."""
 
 import logging
 import math
@@ -25,7 +25,7 @@ from rl_engine.runs import printable
 _log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
-_AUDIT_SECONDS, _AUDIT_SHARE = 1, 0.05
+_RESEND_SECONDS, _RESEND_SHARE = 1, 0.05
 _GRACE_SECONDS = 15  # for a new trainer to replace a run that was over when the sampler began
 
 
@@ -38,32 +38,38 @@ class Replaced(Exception):
 
 
 class SamplerClient:
-    """Waits until the run has a live trainer. Every call outlasts an outage of the database."""
+    """A sampler's connection to a run. Making one waits until the run has a live trainer.
+
+    Every call waits out an outage of the database. `say` prints a line for the user.
+    """
 
     def __init__(self, store: Store, say: Callable[[str], None]) -> None:
         self.store, self.outages, self.resent = store, OutageGuard(), 0
         self.notes: dict[str, Any] = {}
         self.say, self._paused = say, False
         self._outbox: dict[str, bytes] = {}  # delivered, and not yet known to be safe
-        self._poll_at = self._audit_at = 0.0
+        self._poll_at = self._resend_at = 0.0
         self.run, self.description = self._join()
 
     def attend(self, *, now: bool = False) -> None:
-        """Returns when the run is there to be sampled for. Raises `Stopped` or `Replaced`."""
+        """Wait until the run wants trajectories. Raises `Stopped` or `Replaced`.
+
+        It reads the store only every so often, unless `now` is set.
+        """
         idle = Backoff(0.05, _POLL_SECONDS)
         while now or time.monotonic() >= self._poll_at:
             with self.outages:
-                if self._running() and self._audit(now=now):
+                if self._running() and self._resend_lost(now=now):
                     self._poll_at = time.monotonic() + _POLL_SECONDS
                     return
                 idle.sleep()
 
     def weights(self, known: int | None) -> tuple[int, bytes] | None:
-        """The newest, unless their version is `known`."""
+        """Fetch the newest weights, unless their version is `known`."""
         return self.outages.outlast(self.store.fetch, schema.WEIGHTS, known)
 
     def deliver(self, key: str, payload: bytes) -> None:
-        """Waits for room. The payload is kept, to be sent again if the database loses it."""
+        """Send a trajectory when there is room. It is kept to resend if the database loses it."""
         idle, refused = Backoff(0.002, 0.2), False
         while True:
             self.attend()
@@ -107,20 +113,20 @@ class SamplerClient:
             return False
         self.run, self.notes = run, notes
         if notes.get("signal") == "stop":
-            self._audit(now=True, leaving=True)
+            self._resend_lost(now=True, leaving=True)
             raise Stopped
         if (paused := notes.get("signal") == "pause") != self._paused:
             self._paused = paused
             self.say("paused" if paused else "resumed")
         return not paused
 
-    def _audit(self, *, now: bool, leaving: bool = False) -> bool:
-        """Forgets what is safe, and sends again what is gone. False until there is room for all.
+    def _resend_lost(self, *, now: bool, leaving: bool = False) -> bool:
+        """Forget what is safe, and resend what is gone. False until there is room for all.
 
-        A trainer that has stopped makes no room, so a sampler that is `leaving` asks for none.
+        A trainer that has stopped makes no room, so a sampler that is `leaving` ignores the limit.
         """
         began = time.monotonic()
-        if not now and began < self._audit_at:
+        if not now and began < self._resend_at:
             return True
         gone = self.store.missing(list(self._outbox))
         found = self.store.fetch(schema.ACKNOWLEDGED) if gone else None
@@ -133,20 +139,22 @@ class SamplerClient:
                 self.resent += 1
             else:
                 return False
-        self._audit_at = time.monotonic() + max(_AUDIT_SECONDS, (checked - began) / _AUDIT_SHARE)
+        self._resend_at = time.monotonic() + max(_RESEND_SECONDS, (checked - began) / _RESEND_SHARE)
         return True
 
 
 class BestWeights:
-    """The store holds the best `size` of all validators' weights. Each also remembers its own, and
-    puts them back if the database loses them."""
+    """Keeps in the store the best `size` of the weights that all validators have scored.
+
+    Each validator also remembers its own, and puts them back if the database loses them.
+    """
 
     def __init__(self, store: Store, size: int) -> None:
         self._store, self._size = store, size
         self._own: dict[ValidationScore, bytes] = {}
 
     def enter(self, score: ValidationScore, payload: bytes) -> bool:
-        """Whether it is kept. Safe to repeat."""
+        """Offer scored weights, and return whether they are kept. It is safe to repeat."""
         self._own = {k: x for k, x in self._own.items() if k.env_steps != score.env_steps}
         self._own[score] = payload
         self._store.post({"validation": score._asdict()})
@@ -154,6 +162,7 @@ class BestWeights:
         return score in self._own
 
     def mend(self) -> None:
+        """Make the store hold exactly the best weights."""
         there = schema.kept(self._store.notes())
         # A resumed run passes the same step twice, and the two share a name.
         by_name = {score.name: score for score in sorted({*there, *self._own})}

@@ -1,4 +1,4 @@
-"""The trainer's side of a store: weights out, and each trajectory in exactly once."""
+"""The trainer's side of a store: it publishes weights, and reads each trajectory exactly once."""
 
 import json
 import logging
@@ -24,16 +24,18 @@ _log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.25  # between looks at the signals
 _PUBLISHING_SHARE = 0.1
 _KEPT_ASIDE = 8
-_LONELY_SECONDS = 30
+_IDLE_WARNING_SECONDS = 30
 
 
 class Interrupted(Exception):
-    """An exchange gave nothing, since the trainer must save, pause or stop first."""
+    """An exchange ended with no trajectory, since the trainer must save, pause or stop first."""
 
 
 class StoreTransport:
-    """A `Feed`. A trajectory is acknowledged once it is in `copies` checkpoints; with 0, the run
-    saves none. `description` is what samplers are built from."""
+    """A `Transport` through a store. `description` is what samplers are built from.
+
+    A trajectory is acknowledged once it is in `copies` checkpoints. With 0, the run saves none.
+    """
 
     def __init__(
         self,
@@ -50,18 +52,18 @@ class StoreTransport:
         self._counts = {"trajectories": 0, "set_aside": 0, "repeats": 0}
         self._lease: Lease | None = None
         self._outages, self._recovered = OutageGuard(), 0
-        self._has_checkpoint = self._room_is_wanted = False
+        self._has_checkpoint = self._store_is_full = False
         self._published, self._publish_at, self._poll_at = -1, 0.0, 0.0
         self._waited = 0.0
         self._score: schema.ValidationScore | None = None
 
     @property
     def must_save(self) -> bool:
-        """The first checkpoint comes at once, since it holds the id that samplers know."""
+        """Whether a checkpoint is due. The first is at once, as it holds the run's id."""
         return self._durable and (self._used.full or not self._has_checkpoint)
 
     def open(self, weights: PolicyWeights) -> None:
-        """Claims the name, after any checkpoint has been loaded."""
+        """Claim the run's name. Call it after any checkpoint has been loaded."""
         retry_for(self._config.connect_seconds, lambda: self._open(weights))
 
     def exchange(self, weights: PolicyWeights) -> list[Trajectory]:
@@ -73,25 +75,25 @@ class StoreTransport:
                 if stop.requested() or self._used.full:
                     raise Interrupted
                 with self._outages:
-                    self._attend(weights)
+                    self._poll(weights)
                     if self.signal in ("pause", "stop"):
                         raise Interrupted
                     if self._publishing_is_due(weights):
                         self._publish(weights)
                     if found := self._store.peek():
-                        if trajectory := self._admit(*found):
+                        if trajectory := self._accept(*found):
                             return [trajectory]
                         continue
-                    if self._room_is_wanted:  # and all is read, so a checkpoint frees the most
+                    if self._store_is_full:  # and all is read, so a checkpoint frees the most
                         self._store.post({"full": None})
-                        self._room_is_wanted = False
+                        self._store_is_full = False
                         self._used.short_of_room = bool(self._used.held)
                         continue
                     if self._config.publish_every is None:  # there is time for it now
                         self._publish(weights)
-                    if not warned and time.monotonic() - began > _LONELY_SECONDS:
+                    if not warned and time.monotonic() - began > _IDLE_WARNING_SECONDS:
                         warned = True
-                        _log.warning("no sampler has sent anything for %d s", _LONELY_SECONDS)
+                        _log.warning("no sampler has sent anything for %d s", _IDLE_WARNING_SECONDS)
                     idle.sleep()
         finally:
             self._waited += time.monotonic() - began
@@ -100,26 +102,27 @@ class StoreTransport:
         idle = Backoff(_POLL_SECONDS, _POLL_SECONDS)
         while self.signal == "pause" and not stop.requested():
             with self._outages:
-                self._attend(weights)
+                self._poll(weights)
                 self._publish(weights)
                 idle.sleep()
 
     def saved(self) -> None:
+        """Record that a checkpoint was saved."""
         self._has_checkpoint = True
         self._used.saved()
 
     def close(self, weights: PolicyWeights, *, finished: bool) -> None:
-        """After a run's end its samplers stop. Otherwise they wait for it to be resumed."""
+        """Leave the store. Samplers stop if the run is `finished`, and otherwise wait."""
         lease = self._lease
         if lease is None or lease.ended:
             return
         lease.end()
         if finished and not (self._durable and self._used.unsaved):
-            self._used.settle()
+            self._used.mark_all_safe()
 
         def leave() -> None:
             self._poll_at = 0.0
-            self._attend(weights)
+            self._poll(weights)
             if all(x.isfinite().all() for x in weights.network.values()):
                 self._publish(weights)
             ended = {"signal": "stop", "finished": True}
@@ -156,7 +159,7 @@ class StoreTransport:
         self._lease = lease
 
     def _announce(self, lease: Lease, weights: PolicyWeights) -> None:
-        """Writes all that the store should hold. Samplers go on once they see the last note."""
+        """Write all that the store should hold. Samplers start when they see the last note."""
         self._store.publish(schema.DESCRIPTION, 0, json.dumps(self._description).encode())
         self._published = -1
         self._publish(weights)
@@ -165,8 +168,8 @@ class StoreTransport:
         run = lease.run._asdict()
         lease.post(self._progress(weights), run=run, signal=self.signal, finished=None)
 
-    def _attend(self, weights: PolicyWeights) -> None:
-        """Reads the signals, and mends whatever a restart of the database has undone."""
+    def _poll(self, weights: PolicyWeights) -> None:
+        """Read the signals, and restore whatever a restart of the database has lost."""
         lease, outages = self._lease, self._outages.count
         assert lease
         if time.monotonic() >= self._poll_at or outages > self._recovered:
@@ -178,11 +181,11 @@ class StoreTransport:
                 if outages > self._recovered:  # a take may have been done, and its answer lost
                     self._rewind()
                 self.signal = str(notes.get("signal"))
-                self._room_is_wanted = "full" in notes
+                self._store_is_full = "full" in notes
                 self._score = schema.score_of(notes.get("validation"))
                 lease.post(self._progress(weights))
             self._recovered, self._poll_at = outages, time.monotonic() + _POLL_SECONDS
-        if self._used.owed:
+        if self._used.to_acknowledge:
             self._acknowledge()
 
     def _progress(self, weights: PolicyWeights) -> dict[str, int]:
@@ -193,11 +196,14 @@ class StoreTransport:
         self._store.take(self._used.held)
 
     def _acknowledge(self) -> None:
-        """The ledger comes first: a sampler sends again what is neither in it nor in the store."""
+        """Publish the safe keys, then delete their trajectories.
+
+        The order matters, since a sampler resends whatever is neither safe nor in the store.
+        """
         used = self._used
         self._store.publish(schema.ACKNOWLEDGED, len(used.safe), used.safe.encode())
-        self._store.acknowledge(used.owed)
-        used.owed = []
+        self._store.acknowledge(used.to_acknowledge)
+        used.to_acknowledge = []
 
     def _publishing_is_due(self, weights: PolicyWeights) -> bool:
         if every := self._config.publish_every:
@@ -211,8 +217,8 @@ class StoreTransport:
             self._published = weights.version
             self._publish_at = began + (time.monotonic() - began) / _PUBLISHING_SHARE
 
-    def _admit(self, key: str, payload: bytes) -> Trajectory | None:
-        """Nothing is counted until the last call to the store has returned."""
+    def _accept(self, key: str, payload: bytes) -> Trajectory | None:
+        """Take one trajectory. Nothing is counted until the last call to the store returns."""
         used, counts, trajectory = self._used, self._counts, None
         if key in used:
             (self._store.acknowledge if key in used.safe else self._store.take)([key])
@@ -238,21 +244,21 @@ class StoreTransport:
 
 
 class UsedTrajectories:
-    """A trajectory is safe once it is in `copies` checkpoints.
+    """Tracks which trajectories the trainer has used, and which are safe to acknowledge.
 
-    With two, a resume that falls back from a damaged checkpoint to the one before still finds in
-    the store all that came between them.
+    A trajectory is safe once it is in `copies` checkpoints. With two, a resume that falls back from
+    a damaged checkpoint to the one before still finds in the store all that came between them.
     """
 
     def __init__(self, config: StoreConfig, copies: int) -> None:
         self.safe = SeenKeys()
-        self.owed: list[str] = []
-        """Keys that are safe, and perhaps still in the store."""
-        # The sizes by key of those in no checkpoint, then of those in one.
+        self.to_acknowledge: list[str] = []
+        """The keys that are safe, and perhaps still in the store."""
+        # The sizes, by key, of the trajectories in no checkpoint, then of those in one.
         self._ages: list[dict[str, int]] = [{} for _ in range(copies)]
         self._bytes = 0
         self.short_of_room = False
-        """Whether the database itself has run out, before the backlog's own limits."""
+        """Whether the database itself is full, before the backlog's own limits."""
         self._room = (config.backlog - config._waiting_limit) // copies
         self._byte_room = config.backlog_mb * 2**20 / copies
 
@@ -264,7 +270,7 @@ class UsedTrajectories:
 
     @property
     def held(self) -> list[str]:
-        """Used, and not yet safe."""
+        """The keys that are used and not yet safe."""
         return [key for age in self._ages for key in age]
 
     @property
@@ -281,15 +287,15 @@ class UsedTrajectories:
         self._bytes += size
 
     def saved(self) -> None:
-        """All so far are now in one more checkpoint."""
+        """Record that all trajectories so far are in one more checkpoint."""
         for key in self._ages.pop():
             self.safe.add(key)
-            self.owed.append(key)
+            self.to_acknowledge.append(key)
         self._ages.insert(0, {})
         self._bytes, self.short_of_room = 0, False
 
-    def settle(self) -> None:
-        """Counts all as safe, when no further checkpoint will come."""
+    def mark_all_safe(self) -> None:
+        """Count all as safe, when no further checkpoint will come."""
         for _ in range(len(self._ages)):
             self.saved()
 
@@ -297,7 +303,7 @@ class UsedTrajectories:
         return {"safe": self.safe.encode().decode(), "ages": [list(age) for age in self._ages]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """As it stood just after that checkpoint was written."""
+        """Load a state, and count the checkpoint that it came from as saved."""
         copies, self.safe = len(self._ages), SeenKeys.decode(state["safe"].encode())
         self._ages = [dict.fromkeys(keys, 0) for keys in state["ages"]]
         self._ages += [{}] * (copies - len(self._ages))  # keep_checkpoints may have changed
