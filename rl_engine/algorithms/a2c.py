@@ -1,10 +1,29 @@
 """Advantage actor-critic: the synchronous form of Mnih et al. (2016)."""
 
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, Protocol
 
-from rl_engine import ops
-from rl_engine.algorithms.actor_critic import ActorCriticConfig, PolicyGradient
-from rl_engine.algorithms.rollouts import Batch, estimate_values
+import torch
+from torch import Tensor
+
+from rl_engine import nn, ops
+from rl_engine.algorithms.actor_critic import (
+    STORED,
+    ActorCriticConfig,
+    check_finite,
+    check_rollout,
+    loss_options,
+    make_network,
+)
+from rl_engine.algorithms.algorithm import Algorithm, Batch
+from rl_engine.algorithms.gradient_step import GradientStep
+from rl_engine.algorithms.rollouts import Rows, count_steps, estimate_values, explained_variance, gae, loss_rows, minibatches
+from rl_engine.loops import OnPolicy
+from rl_engine.nested import apply
+from rl_engine.nn.devices import batch_on
+from rl_engine.nn.sampler import ActionSampler
 from rl_engine.settings import ChangeIsReported
 
 
@@ -24,24 +43,41 @@ class A2CConfig(ActorCriticConfig):
         self._fraction("gae_lambda")
 
 
-class A2C(PolicyGradient[A2CConfig]):
-    """One gradient step on each short rollout."""
+class A2C(Algorithm):
+    """Advantage actor-critic: one gradient step on each short rollout."""
 
-    _config_type = A2CConfig
+    Config = A2CConfig
+    loop = OnPolicy
+    config: A2CConfig
+    _stored: ClassVar = STORED
 
-    def _learn(self, batch: Batch) -> dict[str, float]:
+    def build(self) -> None:
+        c = self.config
+        self.network = make_network(self)
+        self.actor = self.network.actor
+        self.behavior = ActionSampler(self.network, self.make_generator("actions"))
+        self._optimizer = self._make_optimizer(self.network, self._make_schedule(c.lr))
+        self._gradient_step = GradientStep(self.network, self._optimizer, compiled=c.compile)
+        self._shuffling = self.make_generator("minibatches")
+        self._env_steps = 0
+
+    def update(self, batch: Batch) -> dict[str, float]:
+        """Learn from a `Collector`'s batch."""
+        c = self.config
+        check_rollout(batch, c)
+        batch = batch_on(self.device, batch)
+
         values, next_values = estimate_values(self.network, batch)
-        advantages, returns = ops.gae(
-            batch["rewards"],
-            values,
-            dim=0,
-            gamma=self.config.gamma,
-            lam=self.config.gae_lambda,
-            next_values=next_values,
-            terminated=batch["terminated"],
-            truncated=batch["truncated"],
-            mask=batch.get("valid", None),
-        )
-        rows = self._rows(batch, advantages=advantages, returns=returns)
-        self._step_on_all(rows, batch)
-        return {}
+        advantages, returns = gae(batch, values, next_values, c.gamma, c.gae_lambda)
+        rows = loss_rows(self.actor.head, batch, advantages=advantages, returns=returns)
+        (whole,) = minibatches(rows, values.shape, None, c.sequence_length, self._shuffling)
+
+        lr = self._make_schedule(c.lr)(self._env_steps + 1)
+        self._gradient_step.begin(lr, **loss_options(c))
+        self._gradient_step.evaluate(whole)
+        self._gradient_step.step()
+        self._env_steps += count_steps(batch)
+
+        metrics = self._gradient_step.report()
+        check_finite(metrics, batch, self.actor.head, self._env_steps)
+        return metrics

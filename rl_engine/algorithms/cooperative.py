@@ -1,4 +1,4 @@
-"""What MAT, VDN and QMIX share: the team's reward, their optimiser and the envs they refuse."""
+"""What MAT, VDN and QMIX share: their common settings, the team's reward and an env check."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -13,9 +13,11 @@ from rl_engine.settings import ChangeIsReported, MayMove, Settings
 
 
 @dataclass(frozen=True, kw_only=True)
-class CooperativeConfig(Settings):
+class CooperativeConfig(AlgorithmConfig):
+    """The settings of every algorithm whose agents learn as one team."""
+
     team_reward: Literal["mean", "sum"] = "mean"
-    """How the rewards of the agents in the game become the one that all of them learn from."""
+    """How the rewards of the present agents are combined into the team's reward."""
     agent_ids: bool = True
     """Tell agents that share a network which of them each one is."""
     module: MayMove[str | None] = None
@@ -27,7 +29,7 @@ class CooperativeConfig(Settings):
     schedule: ChangeIsReported[Literal["constant", "linear", "cosine"]] = "constant"
     """How the learning rate falls over the run."""
     final_lr_fraction: ChangeIsReported[float] = 0.0
-    """The share of it that is left at the end."""
+    """The share of the learning rate that is left at the end."""
     adam_eps: float = 1e-5
     """Adam's epsilon."""
     max_grad_norm: float | None = 10.0
@@ -40,14 +42,14 @@ class CooperativeConfig(Settings):
         self._fraction("gamma", "final_lr_fraction")
 
 
-if TYPE_CHECKING:
-    from rl_engine.envs import AgentSpaces
+from rl_engine.envs import AgentSpaces
+from rl_engine.algorithms.algorithm import AlgorithmConfig
 
 Config = TypeVar("Config", bound=CooperativeConfig)
 
 
 def team_rewards(rewards: Tensor, present: Tensor, how: str) -> Tensor:
-    """`[..., A]` to `[...]`, by the "mean" or the "sum" over the agents that are present."""
+    """Reduce rewards `[..., A]` to `[...]`, by the "mean" or "sum" over the present agents."""
     total = rewards.where(present, 0.0).sum(-1)
     return total if how == "sum" else total / present.sum(-1).clamp(min=1)
 
@@ -59,7 +61,8 @@ def checked(config: Any, kind: type[Config]) -> Config:
     return config
 
 
-def check_parallel(spaces: "AgentSpaces", algorithm: str) -> None:
+def check_parallel(spaces: AgentSpaces, algorithm: str) -> None:
+    """Raise if the agents take turns."""
     if spaces.turn_based:
         first, *others = (agent for members in spaces.teams.values() for agent in members)
         company = f" with {others[0]!r}" if others else ""

@@ -23,101 +23,107 @@ _METRICS = ("loss", *STATS, "grad_norm")
 
 @fast_paths_skip("_through_autograd", "_plain_loss")
 class GradientStep:
-    """`evaluate`, then `step` unless the stats speak against it; `report` closes the update.
+    """Takes an actor-critic's gradient steps on `ops.actor_critic_loss`.
 
-    Plain MLPs on the CPU have their kernels called by `FusedPasses`, since autograd
-    would cost several times what they do. Any other goes through autograd.
+    An update calls `begin`, then `evaluate` and `step` for each minibatch, and then `report`. It
+    may leave `step` out if the statistics speak against it.
+
+    For plain MLPs on the CPU, `FusedPasses` calls the kernels directly, since autograd would cost
+    several times as much as they do. Other networks go through autograd.
     """
 
     def __init__(
         self,
         network: nn.ActorCritic,
         optimizer: nn.Optimizer,
-        options: dict[str, Any],
+        options: Mapping[str, Any] | None = None,
         *,
         compiled: bool,
     ) -> None:
-        """`options` are those of `ops.actor_critic_loss` that never change."""
-        self._network, self._optimizer, self._options = network, optimizer, options
+        """`options` are arguments of `ops.actor_critic_loss` that are the same in every update."""
+        self._network, self._optimizer, self._compiled = network, optimizer, compiled
+        self._fixed_options, self._options = dict(options or {}), dict[str, Any]()
         self._compiled_loss: Callable[..., ops.PolicyLoss] | None = None
-        if compiled:
-            on_gpu = next(network.parameters()).is_cuda
-            self._compiled_loss = torch.compile(
-                self._plain_loss, mode="reduce-overhead" if on_gpu else None
-            )
-        self._chains: dict[object, FusedPasses | None] = {}
-        """By the kinds of minibatch that have run natively. The second of a kind makes one."""
-        self._taken: list[Any] = []
+        self._fused_by_kind: dict[object, FusedPasses | None] = {}
+        """For each kind of minibatch that has run natively. It is made at the second of a kind."""
+        self._step_metrics: list[Any] = []
         self._checked, self._plain, self._own_logprobs = Snapshot(), False, False
-        self._lr, self._chainable = 0.0, False
-        self._chain: FusedPasses | None = None
-        self._numbers: list[float] = []
+        self._lr, self._can_fuse = 0.0, False
+        self._setting: tuple[Any, ...] = ()
+        self._fused: FusedPasses | None = None
+        self._fused_metrics: list[float] = []
         self._result: Any = None
 
-    def begin(self, lr: float) -> None:
-        self._lr, self._taken = lr, []
+    def begin(self, lr: float, **options: Any) -> None:
+        """Start an update at this learning rate, with further arguments of the loss."""
+        self._lr, self._step_metrics, self._options = lr, [], self._fixed_options | options
+        self._setting = *options.items(), forced()
         network, optimizer = self._network, self._optimizer
         if not self._checked.matches(self, network, optimizer):
-            self._checked, self._chains = Snapshot(self, network, optimizer), {}
+            self._checked, self._fused_by_kind = Snapshot(self, network, optimizer), {}
             self._own_logprobs = overrides(network.actor.head, "logprob_entropy")
-            eager = not self._compiled_loss and network.value_head is None
+            eager = not self._compiled and network.value_head is None
             self._plain = eager and is_unmodified(self) and can_fuse(network, optimizer)
-        self._chainable = self._plain and all_trainable(optimizer._parameters.values())
+        self._can_fuse = self._plain and all_trainable(optimizer._parameters.values())
 
-    def evaluate(self, rows: Rows, **options: Any) -> Mapping[str, Tensor | float]:
-        """The stats of the loss on these rows, with further `options` of the op."""
+    def evaluate(self, rows: Rows) -> Mapping[str, Tensor | float]:
+        """Compute the loss on these rows, and return its statistics."""
         size = rows["advantages"].shape[0]
-        kind = size, *rows, *options.items(), forced()
-        self._chain = None
-        if self._chainable and kind in self._chains:
-            chain = self._chains[kind] or FusedPasses(self._network, size, self._options | options)
-            self._chain = self._chains[kind] = chain
-            self._numbers = chain.forward(rows)
-            return dict(zip(_METRICS, self._numbers, strict=False))
+        kind = size, *rows, self._setting
+        self._fused = None
+        if self._can_fuse and kind in self._fused_by_kind:
+            fused = self._fused_by_kind[kind] or FusedPasses(self._network, size, self._options)
+            self._fused = self._fused_by_kind[kind] = fused
+            self._fused_metrics = fused.forward(rows)
+            return dict(zip(_METRICS, self._fused_metrics, strict=False))
         with backends.record() as used:
-            self._result = self._through_autograd(rows, options)
-        if self._chainable and set().union(*used.values()) == {"native"}:
-            if len(self._chains) > 3:  # An update has a size or two, but they may keep changing.
-                self._chains.clear()
-            self._chains[kind] = None
+            self._result = self._through_autograd(rows)
+        if self._can_fuse and set().union(*used.values()) == {"native"}:
+            if len(self._fused_by_kind) > 3:  # An update has few kinds, but they may change.
+                self._fused_by_kind.clear()
+            self._fused_by_kind[kind] = None
         return self._result.stats
 
     def step(self) -> None:
-        if self._chain is not None:
-            gradients = self._chain.backward()
-            self._taken.append([*self._numbers, self._optimizer._follow(gradients, self._lr)])
+        """Take an optimiser step on the loss that was last evaluated."""
+        if self._fused is not None:
+            gradients = self._fused.backward()
+            self._step_metrics.append([*self._fused_metrics, self._optimizer._follow(gradients, self._lr)])
             return
         loss, stats = self._result
         norm = self._optimizer.minimize(loss, lr=self._lr)
         # Copied now, since a CUDA graph's next run overwrites its outputs.
         numbers = torch.stack([loss.detach(), *stats.values(), norm])
-        self._taken.append(numbers.tolist() if numbers.is_cpu else numbers)
+        self._step_metrics.append(numbers.tolist() if numbers.is_cpu else numbers)
         self._result = None
 
     def report(self) -> dict[str, float]:
-        """Means over the steps since `begin`. This alone waits for a GPU."""
-        if not self._taken:
+        """Return the metrics' means over the steps since `begin`. Only this waits for a GPU."""
+        if not self._step_metrics:
             return {}
-        taken = self._taken
+        taken = self._step_metrics
         if isinstance(taken[0], Tensor):
             taken = torch.stack(taken).tolist()
         means = [sum(column) / len(taken) for column in zip(*taken, strict=True)]
         return {**dict(zip(_METRICS, means, strict=True)), "lr": self._lr}
 
-    def _through_autograd(self, rows: Rows, options: Mapping[str, Any]) -> ops.PolicyLoss:
+    def _through_autograd(self, rows: Rows) -> ops.PolicyLoss:
+        if self._compiled and self._compiled_loss is None:
+            mode = "reduce-overhead" if next(self._network.parameters()).is_cuda else None
+            self._compiled_loss = torch.compile(self._plain_loss, mode=mode)
         if compiled := self._compiled_loss:
             torch.compiler.cudagraph_mark_step_begin()
         if self._network.custom:
-            # Batch norm cannot train on one row, which is what 65 leave after a minibatch of 64.
+            # Batch norm cannot train on one row, as when 65 rows are split into 64 and 1.
             self._network.train(len(rows["advantages"]) > 1)
         try:
             with torch.enable_grad():
-                return (compiled or self._plain_loss)(**rows, **options)
+                return (compiled or self._plain_loss)(**rows)
         except RuntimeError as error:
             if not (compiled and isinstance(error, torch._dynamo.exc.TorchDynamoException)):
                 raise
             cause = str(error).strip().partition("\n\n")[0]
-            raise UserError(f"torch.compile failed, so turn compile off: {cause:.400}") from error
+            raise UserError(f"torch.compile failed, so leave out --compile: {cause:.400}") from error
         finally:
             if self._network.custom:
                 self._network.eval()
@@ -153,7 +159,7 @@ class GradientStep:
 def _loss_from_head(
     head: nn.ActionHead, outputs: Tensor, values: Tensor | None, arguments: dict[str, Any]
 ) -> ops.PolicyLoss:
-    """`ops.actor_critic_loss`, with the log-probs and entropy of a head that computes its own."""
+    """Compute `ops.actor_critic_loss` for a head that has its own log-probs and entropy."""
     targets = Targets._make(arguments.pop(name, None) for name in Targets._fields)
     allowed, draws, masks = arguments.pop("allowed", None), targets.draws, None
     if targets.mask is not None:  # A row that does not count may hold anything.
@@ -184,12 +190,17 @@ def can_fuse(network: torch.nn.Module, optimizer: nn.Optimizer | None = None) ->
 
 
 def all_trainable(parameters: Iterable[Tensor]) -> bool:
-    """Whether none of them is frozen or has a hook on its gradient."""
+    """Whether none of the parameters is frozen or has a hook on its gradient."""
     return all(p.requires_grad and not p._backward_hooks for p in parameters)
 
 
 class FusedPasses:
-    """For minibatches of `size` rows, like one that the ops have already checked and run."""
+    """Runs the forward and backward kernels of plain MLPs on buffers that are allocated once.
+
+    Autograd would call the same kernels on the same numbers, so the result is the same bit for
+    bit. This saves the graph, the allocations and the argument checks. Each minibatch must have
+    `size` rows, and be like one that the ops have already checked and run.
+    """
 
     def __init__(self, network: nn.ActorCritic, size: int, options: Mapping[str, Any]) -> None:
         head, tower = network.actor.head, network.actor.tower
@@ -214,7 +225,7 @@ class FusedPasses:
         self._gradients = [found.get(p, self._loss.d_log_std) for p in network.parameters()]
 
     def forward(self, rows: Rows) -> list[float]:
-        """The loss, then its stats."""
+        """Return the loss, followed by its statistics."""
         x = self._tower.encode(rows["observations"])
         self._inputs = x, x if self._critic is None else self._critic.encode(rows["observations"])
         for passes, x in zip(self._passes, self._inputs, strict=False):
@@ -222,7 +233,7 @@ class FusedPasses:
         return self._loss(rows.get("allowed"), *map(rows.get, Targets._fields))
 
     def backward(self) -> list[Tensor]:
-        """A gradient for each of the network's parameters."""
+        """Return a gradient for each of the network's parameters."""
         if self._value_column is not None:
             self._value_column.copy_(self._loss.d_values)
         for passes, x, upstream in zip(self._passes, self._inputs, self._upstreams, strict=False):

@@ -1,13 +1,29 @@
 """IMPALA's update (Espeholt et al., 2018), which corrects for a sampler that lags the learner."""
 
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
-from rl_engine import ops
-from rl_engine.algorithms.actor_critic import ActorCriticConfig, PolicyGradient
-from rl_engine.algorithms.rollouts import Batch, estimate_values
+from rl_engine import nn, ops
+from rl_engine.algorithms.actor_critic import (
+    STORED,
+    ActorCriticConfig,
+    check_finite,
+    check_rollout,
+    loss_options,
+    make_network,
+)
+from rl_engine.algorithms.algorithm import Algorithm, Batch
+from rl_engine.algorithms.gradient_step import GradientStep
+from rl_engine.algorithms.rollouts import Rows, count_steps, estimate_values, explained_variance, gae, loss_rows, minibatches
+from rl_engine.loops import OnPolicy
+from rl_engine.nested import apply
+from rl_engine.nn.devices import batch_on
+from rl_engine.nn.sampler import ActionSampler
 from rl_engine.settings import ChangeIsReported
 
 
@@ -22,7 +38,7 @@ class IMPALAConfig(ActorCriticConfig):
     entropy_coef: float = 0.01
     """The weight of the entropy bonus."""
     epochs: int = 2
-    """Gradient steps on each rollout, with V-trace worked out anew for each."""
+    """Gradient steps on each rollout, with the V-trace targets recomputed for each."""
     vtrace_lambda: float = 1.0
     """V-trace's lambda."""
     rho_clip: float = 1.0
@@ -37,14 +53,33 @@ class IMPALAConfig(ActorCriticConfig):
         self._fraction("vtrace_lambda")
 
 
-class IMPALA(PolicyGradient[IMPALAConfig]):
-    """An actor-critic step with V-trace targets, so a batch may come from an older policy."""
+class IMPALA(Algorithm):
+    """An actor-critic with V-trace targets, which can learn from an older policy's rollouts."""
 
-    _config_type = IMPALAConfig
-    _also_needs = ("logprobs",)
+    Config = IMPALAConfig
+    loop = OnPolicy
+    corrects_staleness = True
+    config: IMPALAConfig
+    _stored: ClassVar = STORED
 
-    def _learn(self, batch: Batch) -> dict[str, float]:
+    def build(self) -> None:
         c = self.config
+        self.network = make_network(self)
+        self.actor = self.network.actor
+        self.behavior = ActionSampler(self.network, self.make_generator("actions"))
+        self._optimizer = self._make_optimizer(self.network, self._make_schedule(c.lr))
+        self._gradient_step = GradientStep(self.network, self._optimizer, compiled=c.compile)
+        self._shuffling = self.make_generator("minibatches")
+        self._env_steps = 0
+
+    def update(self, batch: Batch) -> dict[str, float]:
+        """Learn from a `Collector`'s batch. The metrics are means over the gradient steps."""
+        c = self.config
+        check_rollout(batch, c, "logprobs")
+        batch = batch_on(self.device, batch)
+
+        lr = self._make_schedule(c.lr)(self._env_steps + 1)
+        self._gradient_step.begin(lr, **loss_options(c))
         for _ in range(c.epochs):
             values, next_values = estimate_values(self.network, batch)
             advantages, returns = ops.vtrace(
@@ -61,14 +96,21 @@ class IMPALA(PolicyGradient[IMPALAConfig]):
                 truncated=batch["truncated"],
                 mask=batch.get("valid", None),
             )
-            rows = self._rows(batch, advantages=advantages, returns=returns)
-            self._step_on_all(rows, batch)
-        return {}
+            rows = loss_rows(self.actor.head, batch, advantages=advantages, returns=returns)
+            (whole,) = minibatches(rows, values.shape, None, c.sequence_length, self._shuffling)
+            self._gradient_step.evaluate(whole)
+            self._gradient_step.step()
+        self._env_steps += count_steps(batch)
+
+        metrics = self._gradient_step.report()
+        check_finite(metrics, batch, self.actor.head, self._env_steps)
+        return metrics
 
     @torch.no_grad()
     def _logprobs(self, batch: Batch) -> Tensor:
-        """`[T, B]`: the present policy's log-probs of the batch's actions."""
-        rows, head = self._rows(batch), self.actor.head
+        """Return the current policy's log-probs `[T, B]` of the batch's actions."""
+        head = self.actor.head
+        rows = loss_rows(head, batch)
         state = batch["states"]["actor"][0] if "states" in rows else None
         outputs, _ = self.actor.tower(rows["observations"], state, rows.get("starts"))
         logprobs, _ = ops.action_logprob_entropy(

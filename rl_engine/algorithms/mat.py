@@ -1,21 +1,20 @@
-"""The multi-agent transformer (Wen et al., 2022): PPO on actions that are picked one by one."""
+"""The multi-agent transformer (Wen et al., 2022): PPO on actions that are chosen agent by agent."""
 
-import copy
-import itertools
-import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from rl_engine import ops
-from rl_engine.algorithms import cooperative
-from rl_engine.algorithms._off_policy import _seeded
-from rl_engine.algorithms.cooperative import CooperativeConfig
-from rl_engine.algorithms.rollouts import Batch, Rows, flat, minibatches, pieces, take
-from rl_engine.errors import UserError
+from rl_engine import nn, ops
+from rl_engine.algorithms.agent_groups import team_spaces
+from rl_engine.algorithms.algorithm import Algorithm, Batch, all_finite, diverged, require_keys
+from rl_engine.algorithms.cooperative import CooperativeConfig, check_parallel, team_rewards
+from rl_engine.algorithms.ppo import ppo_epochs
+from rl_engine.algorithms.rollouts import Rows, chunks, explained_variance, flat, minibatches, take
+from rl_engine.envs import AgentSpaces, Step
+from rl_engine.loops import OnPolicy
 from rl_engine.nested import Nested
 from rl_engine.nn.agent_transformer import AgentTransformer, presence_mask
 from rl_engine.nn.devices import act_on, batch_on
@@ -24,7 +23,10 @@ from rl_engine.nn.values import ValueNorm
 from rl_engine.ops.actor_critic.reference import standardized
 from rl_engine.ops.actor_critic.terms import STATS
 from rl_engine.replay.teams import team_ends
-from rl_engine.runs.seeds import derive_seed, restore_generator
+
+_FROM_ENV = ("observations", "next_observations", "rewards")
+_KEYS = (*_FROM_ENV, "terminated", "truncated", "valid", "ended", "draws", "logprobs")
+_METRICS = ("loss", *STATS, "grad_norm")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,13 +36,13 @@ class MATConfig(CooperativeConfig):
     embedding_size: int = 64
     """The width of the transformer."""
     attention_heads: int = 1
-    """The heads of each attention."""
+    """The number of heads in each attention layer."""
     blocks: int = 1
-    """The blocks of the encoder, and those of the decoder."""
+    """The number of blocks in the encoder, and in the decoder."""
     log_std_init: float = 0.0
     """The log of each Gaussian's std at first. Bounded actions are drawn on a scale of -1 to 1."""
     squash: bool = False
-    """Bring Gaussian actions within their bounds by tanh, where otherwise they are clipped."""
+    """Bring Gaussian actions within their bounds by tanh. Otherwise they are clipped."""
     rollout_steps: int = 128
     """Steps of each env between updates."""
     minibatch_size: int = 256
@@ -78,27 +80,31 @@ class MATConfig(CooperativeConfig):
         self._require("embedding_size", self.embedding_size % heads == 0, f"{rule} ({heads})")
 
 
-if TYPE_CHECKING:
-    from rl_engine.envs import AgentSpaces, Step
+class MAT(Algorithm):
+    """The multi-agent transformer, which chooses a team's actions one agent after another.
 
-_NEEDED = (
-    *("observations", "next_observations", "rewards", "terminated", "truncated"),
-    *("valid", "ended", "draws", "logprobs"),
-)
-_METRICS = ("loss", *STATS, "grad_norm")
-
-
-class MAT:
-    """Every agent follows the team's advantage, and its value is fitted to the team's return.
-
-    `horizon` is the number of env steps over which the learning rate's schedule runs.
+    Every agent follows the team's advantage, and its value is fitted to the team's return.
+    `spaces` is a multi-agent env's. The learning rate's schedule runs over `horizon` env steps.
     """
 
+    Config = MATConfig
+    loop = OnPolicy
+    multi_agent = True
     uses_global_state = False
+    config: MATConfig
+    not_saved = ("spaces",)
+    _stored: ClassVar = {
+        "network": "actor",
+        "optimizer": "_optimizer",
+        "scale": "_value_norm",
+        "acting": "_acting",
+        "shuffling": "_shuffling",
+        "env_steps": "_env_steps",
+    }
 
     def __init__(
         self,
-        spaces: "AgentSpaces",
+        spaces: AgentSpaces,
         config: MATConfig | None = None,
         *,
         horizon: int | None = None,
@@ -106,77 +112,76 @@ class MAT:
         device: torch.device | str = "cpu",
         module: ModuleSource | None = None,
     ) -> None:
-        self.config = config = cooperative.checked(config, MATConfig)
-        self.device = torch.device(device)
-        self.actor = self.blank_actor(spaces, config, module, seed=seed).to(self.device)
-        self._optimizer, self._schedule = cooperative.optimizer_of(self.actor, config, horizon)
-        self._acting, self._shuffling = (
-            torch.Generator(self.device).manual_seed(derive_seed(seed, use))
-            for use in ("actions", "minibatches")
+        self.spaces = spaces
+        super().__init__(
+            *team_spaces(spaces), config, horizon=horizon, seed=seed, device=device, module=module
         )
-        self._scale = ValueNorm().to(self.device)
+
+    def build(self) -> None:
+        c, spaces = self.config, self.spaces
+        check_parallel(spaces, "MAT")
+        transformer = AgentTransformer(
+            spaces.teams,
+            spaces.observation_space,
+            spaces.action_space,
+            size=c.embedding_size,
+            heads=c.attention_heads,
+            layers=c.blocks,
+            agent_ids=c.agent_ids,
+            module=c.module if self.module is None else self.module,
+            log_std_init=c.log_std_init,
+            squash=c.squash,
+        )
+        self.actor = transformer.float().eval().to(self.device)
+        self._optimizer = self._make_optimizer(self.actor, self._make_schedule(c.lr))
+        self._value_norm = ValueNorm().to(self.device)
+        self._acting = self.make_generator("actions")
+        self._shuffling = self.make_generator("minibatches")
         self._env_steps = 0
 
-    @staticmethod
-    def blank_actor(
-        spaces: "AgentSpaces",
-        config: MATConfig,
-        module: ModuleSource | None = None,
-        *,
-        seed: int = 0,
-    ) -> AgentTransformer:
-        """A network that `actor.state_dict()` can be loaded into."""
-        cooperative.check_parallel(spaces, "MAT")
-        with _seeded(derive_seed(seed, "weights")):
-            actor = AgentTransformer(
-                spaces.teams,
-                spaces.observation_space,
-                spaces.action_space,
-                size=config.embedding_size,
-                heads=config.attention_heads,
-                layers=config.blocks,
-                agent_ids=config.agent_ids,
-                module=config.module if module is None else module,
-                log_std_init=config.log_std_init,
-                squash=config.squash,
-            )
-        return actor.float().eval()
-
     @torch.no_grad()
-    def act(self, step: "Step") -> dict[str, Nested]:
-        """For a `Collector`: an env's `Step` to its actions, and what `update` needs with them."""
+    def act(self, step: Step) -> dict[str, Nested]:
+        """Return the actions for an env's `Step`, with what `update` needs of them."""
         return act_on(self.device, self._decide, step)
 
     def update(self, batch: Batch) -> dict[str, float]:
-        """Learns from a `Collector`'s batch. The metrics are means over the gradient steps."""
-        if missing := [key for key in _NEEDED if key not in batch]:
-            raise UserError(f"the batch lacks {', '.join(missing)}")
+        """Learn from a `Collector`'s batch. The metrics are means over the gradient steps."""
+        require_keys(batch, _KEYS)
         c, batch = self.config, batch_on(self.device, batch)
-        shape, lr = batch["ended"].shape, self._schedule(self._env_steps + 1)
-        rows, metrics = self._rows(batch)
-        epochs = (
-            minibatches(rows, shape, c.minibatch_size, 1, self._shuffling) for _ in range(c.epochs)
-        )
-        taken = []
-        for minibatch in itertools.chain.from_iterable(epochs):
-            with torch.enable_grad():
-                loss, stats = self._loss(minibatch)
-            if c.target_kl and stats[STATS.index("approx_kl")] > 1.5 * c.target_kl:
-                break
-            norm = self._optimizer.minimize(loss, lr=lr)
-            taken.append(torch.cat([loss.detach()[None], stats, norm[None]]))
-        self._env_steps += shape.numel()
 
-        means = torch.stack(taken).mean(0).tolist() if taken else []
-        if not all(map(math.isfinite, means)):
-            given = {key: batch[key] for key in ("observations", "next_observations", "rewards")}
-            raise cooperative.diverged(given, f"after {self._env_steps} env steps")
-        metrics |= {"lr": lr, "gradient_steps": len(taken)}
-        return dict(zip(_METRICS, means, strict=False)) | metrics
+        (advantages, returns), outputs = self.advantages(batch)
+        played = batch["valid"].any(2)
+        fit = explained_variance(advantages, returns, played)
+        if c.normalize_values:
+            self._value_norm.update(returns, played)
+        advantages = flat(advantages)
+        if c.normalize_advantages:
+            advantages = standardized(advantages, flat(played))
+        rows = {key: flat(batch[key]) for key in ("observations", "draws", "logprobs", "valid")}
+        rows["advantages"] = advantages
+        rows["returns"] = flat(self._value_norm.normalize(returns))
+        rows["old_values"] = flat(outputs)
+        if "action_masks" in batch:
+            rows["masks"] = flat(batch["action_masks"])
+
+        lr = self._make_schedule(c.lr)(self._env_steps + 1)
+        gradient_step = _TransformerStep(self.actor, self._optimizer, c, lr)
+        shuffled = partial(minibatches, rows, played.shape, c.minibatch_size, 1, self._shuffling)
+        steps, _ = ppo_epochs(gradient_step, shuffled, c.epochs, c.target_kl)
+        self._env_steps += played.numel()
+
+        metrics = gradient_step.report()
+        if not all_finite(metrics):
+            inputs = {key: batch[key] for key in _FROM_ENV}
+            raise diverged(f"after {self._env_steps} env steps", inputs)
+        return metrics | fit | {"lr": lr, "gradient_steps": steps}
 
     @torch.no_grad()
     def advantages(self, batch: Batch) -> tuple[ops.AdvantagesReturns, Tensor]:
-        """The team's advantages and returns `[T, B]`, and the critic's outputs `[T, B, A]`."""
+        """Return the team's advantages and returns `[T, B]`, and each agent's value `[T, B, A]`.
+
+        The agents' values are the critic's outputs, before any value normalisation is undone.
+        """
         c, valid = self.config, batch["valid"]
         outputs, values = self._values(flat(batch["observations"]), flat(valid))
         values = values.view(valid.shape[:2])
@@ -186,83 +191,77 @@ class MAT:
         unknown[-1] = True
         unknown[:-1] |= ~played[1:]
         index = unknown.view(-1).nonzero().view(-1)
-        # If all have left for agents who are yet to be seen, the last of them speak for those.
-        judges = staying.where(staying.any(2, keepdim=True), valid)
+        # If every agent has left and others are yet to join, the last agents give the value.
+        present = staying.where(staying.any(2, keepdim=True), valid)
         next_values = values.roll(-1, 0)
         finals = take(flat(batch["next_observations"]), index)
-        next_values.view(-1)[index] = self._values(finals, flat(judges)[index])[1]
+        next_values.view(-1)[index] = self._values(finals, flat(present)[index])[1]
         ends = {"terminated": terminated, "truncated": truncated, "mask": played}
-        rewards = cooperative.team_rewards(batch["rewards"], valid, c.team_reward)
+        rewards = team_rewards(batch["rewards"], valid, c.team_reward)
         scanned = ops.gae(
             rewards, values, dim=0, gamma=c.gamma, lam=c.gae_lambda, next_values=next_values, **ends
         )
         return scanned, outputs.view(valid.shape)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "network": self.actor.state_dict(),
-            "optimizer": self._optimizer.state_dict(),
-            "scale": self._scale.state_dict(),
-            "acting": self._acting.get_state(),
-            "shuffling": self._shuffling.get_state(),
-            "env_steps": self._env_steps,
-        }
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.actor.load_state_dict(state["network"])
-        # The optimiser takes tensors over, and these may be another algorithm's own.
-        self._optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))
-        self._scale.load_state_dict(state["scale"])
-        restore_generator(self._acting, state["acting"])
-        restore_generator(self._shuffling, state["shuffling"])
-        self._env_steps = state["env_steps"]
-
-    def _decide(self, step: "Step") -> dict[str, Nested]:
+    def _decide(self, step: Step) -> dict[str, Nested]:
         masks, present = step.action_masks, presence_mask(step.acting)
         encoded = self.actor.encode(step.observations, present)
         return self.actor.sample(encoded, masks, present, generator=self._acting)._asdict()
 
     def _values(self, observations: Nested, present: Tensor) -> tuple[Tensor, Tensor]:
-        """The critic's outputs `[N, A]`, and the team's values `[N]`, which are their means."""
+        """Return the critic's outputs `[N, A]`, and their means as the team's values `[N]`."""
         actor, rows = self.actor, {"observations": observations, "present": present}
         parts = [
             actor.values(actor.encode(part["observations"], presence_mask(part["present"])))
-            for part in pieces(rows, self.config.minibatch_size)
+            for part in chunks(rows, self.config.minibatch_size)
         ]
         outputs = torch.cat(parts)
-        return outputs, self._scale.denormalize(cooperative.team_rewards(outputs, present, "mean"))
+        return outputs, self._value_norm.denormalize(team_rewards(outputs, present, "mean"))
 
-    def _rows(self, batch: Batch) -> tuple[Rows, dict[str, float]]:
-        """What the loss takes, with a row for each env step; and the rollout's own metrics."""
-        c, metrics = self.config, {}
-        (advantages, returns), outputs = self.advantages(batch)
-        played = batch["valid"].any(2)
-        if len(met := returns[played]) > 1 and (spread := float(met.var())) > 0:
-            metrics["explained_variance"] = 1 - float(advantages[played].var()) / spread
-        if c.normalize_values:
-            self._scale.update(met)
-        advantages = flat(advantages)
-        if c.normalize_advantages:
-            advantages = standardized(advantages, flat(played))
-        rows = {key: flat(batch[key]) for key in ("observations", "draws", "logprobs", "valid")}
-        rows |= {"advantages": advantages, "returns": flat(self._scale.normalize(returns))}
-        if "action_masks" in batch:
-            rows["masks"] = flat(batch["action_masks"])
-        return rows | {"old_values": flat(outputs)}, metrics
+
+class _TransformerStep:
+    """Takes the gradient steps of one update, as `GradientStep` does for an actor-critic."""
+
+    def __init__(
+        self, actor: AgentTransformer, optimizer: nn.Optimizer, config: MATConfig, lr: float
+    ) -> None:
+        self._actor, self._optimizer, self._config, self._lr = actor, optimizer, config, lr
+        self._step_metrics: list[Tensor] = []
+
+    def evaluate(self, rows: Rows) -> dict[str, Tensor]:
+        """Compute the loss on these rows, and return its KL divergence."""
+        with torch.enable_grad():
+            self._result = self._loss(rows)
+        return {"approx_kl": self._result[1][STATS.index("approx_kl")]}
+
+    def step(self) -> None:
+        """Take an optimiser step on the loss that was last evaluated."""
+        loss, stats = self._result
+        norm = self._optimizer.minimize(loss, lr=self._lr)
+        self._step_metrics.append(torch.cat([loss.detach()[None], stats, norm[None]]))
+
+    def report(self) -> dict[str, float]:
+        """Return the metrics' means over the steps taken."""
+        if not self._step_metrics:
+            return {}
+        return dict(zip(_METRICS, torch.stack(self._step_metrics).mean(0).tolist(), strict=True))
 
     def _loss(self, rows: Rows) -> tuple[Tensor, Tensor]:
-        """The loss and its stats, as means over the agents that are present, of whatever team."""
-        c, actor, valid = self.config, self.actor, rows["valid"]
+        """Return the loss and its statistics, as means over the present agents of all teams."""
+        c, actor, valid = self._config, self._actor, rows["valid"]
         present = presence_mask(valid)
         encoded = actor.encode(rows["observations"], present)
         outputs = actor.outputs(encoded, rows["draws"], present)
         by_agent = {
-            **{key: rows[key][:, None].expand_as(valid) for key in ("advantages", "returns")},
-            **{"old_logprobs": rows["logprobs"], "old_values": rows["old_values"]},
-            **{"values": actor.values(encoded), "mask": valid},
+            "advantages": rows["advantages"][:, None].expand_as(valid),
+            "returns": rows["returns"][:, None].expand_as(valid),
+            "old_logprobs": rows["logprobs"],
+            "old_values": rows["old_values"],
+            "values": actor.values(encoded),
+            "mask": valid,
         }
         total: Any = 0.0
-        every: Any = 0.0
+        total_stats: Any = 0.0
         for team in actor.members:
             allowed = team.allowed(rows.get("masks"), 1)
             loss, stats = ops.actor_critic_loss(
@@ -278,5 +277,6 @@ class MAT:
                 **{key: flat(x[:, team.columns]) for key, x in by_agent.items()},
             )
             share = valid[:, team.columns].sum() / valid.sum().clamp(min=1)
-            total, every = total + share * loss, every + share * torch.stack([*stats.values()])
-        return total, every
+            total = total + share * loss
+            total_stats = total_stats + share * torch.stack([*stats.values()])
+        return total, total_stats

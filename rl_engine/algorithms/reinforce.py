@@ -1,15 +1,29 @@
 """REINFORCE (Williams, 1992): the policy gradient from the returns of whole episodes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar, Protocol
 
 import torch
+from torch import Tensor
 
-from rl_engine import ops
-from rl_engine.algorithms.actor_critic import ActorCriticConfig, PolicyGradient
-from rl_engine.algorithms.rollouts import Batch, estimate_values
+from rl_engine import nn, ops
+from rl_engine.algorithms.actor_critic import (
+    STORED,
+    ActorCriticConfig,
+    check_finite,
+    check_rollout,
+    loss_options,
+    make_network,
+)
+from rl_engine.algorithms.algorithm import Algorithm, Batch
+from rl_engine.algorithms.gradient_step import GradientStep
+from rl_engine.algorithms.rollouts import Rows, count_steps, estimate_values, explained_variance, gae, loss_rows, minibatches
+from rl_engine.loops import OnPolicy
 from rl_engine.nested import apply
+from rl_engine.nn.devices import batch_on
+from rl_engine.nn.sampler import ActionSampler
 from rl_engine.settings import ChangeIsReported
 
 
@@ -18,7 +32,7 @@ class REINFORCEConfig(ActorCriticConfig):
     """REINFORCE's settings."""
 
     rollout_steps: int = 32
-    """Steps of each env between looks at whether they have all ended an episode."""
+    """Steps of each env between checks of whether every env has ended an episode."""
     lr: ChangeIsReported[float] = 3e-3
     """Adam's learning rate."""
     normalize_advantages: bool = True
@@ -34,55 +48,64 @@ class REINFORCEConfig(ActorCriticConfig):
         self._require("privileged", self.baseline or not self.privileged, "unset with no baseline")
 
 
-class REINFORCE(PolicyGradient[REINFORCEConfig]):
-    """Keeps batches until every env has ended an episode, then takes one gradient step.
+class REINFORCE(Algorithm):
+    """The plain policy gradient: one gradient step each time that every env has ended an episode.
 
-    The steps after each env's last end are dropped, since their returns would come from the next
-    policy. An episode that is cut off goes on with the baseline's value, or with 0 without one.
+    The steps after each env's last episode end are dropped, since their returns would come from
+    the next policy. A truncated episode is continued with the baseline's value, or else with 0.
     """
 
-    _config_type = REINFORCEConfig
-    _waiting: tuple[Batch, ...] = ()
+    Config = REINFORCEConfig
+    loop = OnPolicy
+    config: REINFORCEConfig
+    _stored: ClassVar = STORED | {"waiting": "_waiting"}
 
-    @staticmethod
-    def _has_critic(config: REINFORCEConfig) -> bool:
-        return config.baseline
-
-    def _learn(self, batch: Batch) -> dict[str, float]:
+    def build(self) -> None:
         c = self.config
-        if self._waiting and "starts" in batch:  # An env that was made anew never ends its episode.
+        self.network = make_network(self, with_critic=c.baseline)
+        self.actor = self.network.actor
+        self.behavior = ActionSampler(self.network, self.make_generator("actions"))
+        self._optimizer = self._make_optimizer(self.network, self._make_schedule(c.lr))
+        self._gradient_step = GradientStep(self.network, self._optimizer, compiled=c.compile)
+        self._shuffling = self.make_generator("minibatches")
+        self._env_steps = 0
+        self._waiting: list[Batch] = []
+
+    def update(self, batch: Batch) -> dict[str, float]:
+        """Add a `Collector`'s batch to those that wait, and learn from them if they are ready.
+
+        There are no metrics until then.
+        """
+        c = self.config
+        check_rollout(batch, c)
+        batch = batch_on(self.device, batch)
+        lr = self._make_schedule(c.lr)(self._env_steps + 1)
+        self._env_steps += count_steps(batch)
+
+        if self._waiting and "starts" in batch:  # An env that was recreated never ends its episode.
             last = self._waiting[-1]
             last["truncated"][-1] |= batch["starts"][0] & ~last["terminated"][-1]
-        self._waiting += (apply(torch.clone, batch),)
+        self._waiting.append(apply(torch.clone, batch))
         ended = torch.cat([part["terminated"] | part["truncated"] for part in self._waiting])
         overdue = len(ended) >= c.max_wait_steps
         if not overdue and not ended.any(0).all():
             return {}
-        batch, self._waiting = apply(lambda *x: torch.cat(x), *self._waiting), ()
-        finished = ended.flip(0).cumsum(0).flip(0) > 0
-        mask = (finished | overdue) & batch.get("valid", True)
-        values = next_values = torch.zeros_like(batch["rewards"])
+        episodes, self._waiting = apply(lambda *x: torch.cat(x), *self._waiting), []
+
+        values = next_values = torch.zeros_like(episodes["rewards"])
         if c.baseline:
-            values, next_values = estimate_values(self.network, batch)
-        advantages, returns = ops.gae(
-            batch["rewards"],
-            values,
-            dim=0,
-            gamma=c.gamma,
-            lam=1.0,
-            next_values=next_values,
-            terminated=batch["terminated"],
-            truncated=batch["truncated"],
-            mask=mask,
-        )
+            values, next_values = estimate_values(self.network, episodes)
+        finished = ended.flip(0).cumsum(0).flip(0) > 0
+        episodes["valid"] = (finished | overdue) & episodes.get("valid", True)
+        advantages, returns = gae(episodes, values, next_values, c.gamma, lam=1.0)
         targets = returns if c.baseline else None
-        rows = self._rows(batch, advantages=advantages, returns=targets, mask=mask)
-        self._step_on_all(rows, batch)
-        return {}
+        rows = loss_rows(self.actor.head, episodes, advantages=advantages, returns=targets)
+        (whole,) = minibatches(rows, values.shape, None, c.sequence_length, self._shuffling)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "waiting": list(self._waiting)}
+        self._gradient_step.begin(lr, **loss_options(c))
+        self._gradient_step.evaluate(whole)
+        self._gradient_step.step()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._waiting = tuple(apply(lambda x: x.to(self.device), b) for b in state["waiting"])
+        metrics = self._gradient_step.report()
+        check_finite(metrics, episodes, self.actor.head, self._env_steps)
+        return metrics

@@ -1,4 +1,4 @@
-"""Stages of training, each left once the main agents win often enough. Nothing here loads torch."""
+"""Self-play's curriculum: stages that each end once the main agents win often enough."""
 
 import dataclasses
 import json
@@ -16,13 +16,15 @@ _EXAMPLE = '[{"opponent": "random", "win_rate": 0.8}]'
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Stage(Settings):
+    """One stage: an opponent and an env, and the win rate that ends it."""
+
     opponent: str = "scheme"
     """One of `_KINDS`, or `file.py:function`."""
     env_kwargs: str = "{}"
-    """Over the run's own."""
+    """Keyword arguments for the env, which override the run's own."""
     win_rate: float = 0.7
     games: int = 200
-    """How many of the stage's latest games that rate must hold over."""
+    """The number of the stage's latest games over which `win_rate` is measured."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "env_kwargs", EnvConfig(env_kwargs=self.env_kwargs).env_kwargs)
@@ -46,7 +48,7 @@ class Stage(Settings):
 
 
 def as_text(stages: Any) -> str:
-    """From Python or a config file, the stages are a list."""
+    """Return the stages as JSON text. Python and config files give them as a list."""
     try:
         return stages if isinstance(stages, str) else json.dumps(stages)
     except (TypeError, ValueError) as error:
@@ -54,6 +56,7 @@ def as_text(stages: Any) -> str:
 
 
 def parse_stages(text: str) -> list[Stage]:
+    """Read and check a JSON list of stages."""
     try:
         tables = json.loads(text)
     except (ValueError, RecursionError):
@@ -73,7 +76,7 @@ def parse_stages(text: str) -> list[Stage]:
 
 
 class Curriculum:
-    """After its last stage comes the scheme itself, in the run's own env."""
+    """Tracks progress through the stages. After the last, the scheme runs in the run's own env."""
 
     def __init__(self, stages: list[Stage]) -> None:
         self.stages, self.passed = stages, 0
@@ -88,13 +91,13 @@ class Curriculum:
         return sum(self._scores) / len(self._scores) if self._scores else None
 
     def record(self, score: float, passed: int) -> None:
-        """A main agent's game, which began when `passed` stages were behind."""
+        """Record a main agent's game, which began after `passed` stages."""
         if passed == self.passed < len(self.stages):
             self._scores.append(score)
             del self._scores[: -self.stage.games]
 
     def advance(self) -> bool:
-        """Go on to the next stage, if this one is mastered."""
+        """Go on to the next stage if this one is mastered, and return whether it was."""
         stage, rate = self.stage, self.win_rate
         if rate is None or len(self._scores) < stage.games or rate < stage.win_rate:
             return False

@@ -1,11 +1,11 @@
-"""From a rollout of all the agents to the learners' own transitions, as PPO takes them.
+"""Turns a rollout of games into the learners' transitions for PPO, and into the games' results.
 
 A transition runs from an agent's move to its next one, or to the end of its game, and has all the
-rewards in between. So the move that is still open when a rollout ends waits for the next rollout.
+rewards in between. A move that is still open when a rollout ends waits for the next rollout.
 
-A critic learns only positions in which its agent is to move. A time limit may cut a turn-based game
-at another's turn, where the critic's answer would be that player's prospects. So in such a game a
-move that is cut short takes the value of the position that it was made in.
+A critic learns only from positions in which its agent is to move. A time limit may end a turn-based
+game on the other player's turn, where the critic would give that player's prospects. So in such a
+game, a truncated move is bootstrapped from the position in which it was made.
 """
 
 from collections.abc import Iterator, Mapping
@@ -18,48 +18,13 @@ from rl_engine.collect.players import Sides
 from rl_engine.nested import Nested, apply, leaves
 
 LEARNER, OPPONENT, SEAT, PASSED = range(4)
-"""The columns of a pairing. The last is how many stages were behind when the game began."""
+"""The columns of a pairing. The last is the number of stages passed when the game began."""
 VOID = -1
-"""In that column: the learner has been reset since, so the result is nobody's."""
+"""A value of the last column: the learner has since been reset, so the result does not count."""
 
 
-class Result(NamedTuple):
-    pairing: list[int]
-    score: float
-    episode_return: float
 
 
-class Scores:
-    """Adds up each agent's rewards from one rollout into the next."""
-
-    def __init__(self, sides: Sides) -> None:
-        self._sides = sides
-        self._returns, self._took_part = np.zeros((0, 0)), np.zeros((0, 0), bool)
-
-    def results(
-        self,
-        rewards: np.ndarray,
-        valid: np.ndarray,
-        begins: np.ndarray,
-        ended: np.ndarray,
-        pairings: np.ndarray,
-    ) -> Iterator[Result]:
-        """Of the games that ended in a rollout, from its `[T, B, ...]` arrays."""
-        if self._returns.shape != rewards.shape[1:]:
-            self._returns, self._took_part = np.zeros(valid[0].shape), np.zeros_like(valid[0])
-        returns, took_part = np.empty(rewards.shape), np.empty_like(valid)
-        for t, going_on in enumerate(~begins[..., None]):
-            self._returns = returns[t] = np.where(going_on, self._returns, 0) + rewards[t]
-            self._took_part = took_part[t] = self._took_part & going_on | valid[t]
-        games = pairings[ended]
-        scores, own = self._sides.outcome(returns[ended], took_part[ended], games[:, SEAT])
-        return map(Result, games.tolist(), scores.tolist(), own.tolist())
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"returns": self._returns, "took_part": self._took_part}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._returns, self._took_part = np.array(state["returns"]), np.array(state["took_part"])
 
 
 class Timeline(NamedTuple):
@@ -75,7 +40,7 @@ class Timeline(NamedTuple):
 
 
 class Moves:
-    """The closed moves of a rollout, agent by agent and then in order of time."""
+    """The transitions that a rollout completes, ordered by agent and then by time."""
 
     def __init__(
         self,
@@ -87,7 +52,7 @@ class Moves:
         turn_based: bool = False,
     ) -> None:
         """`kept` is what PPO needs of each step, and `finals` the observations after it, both
-        `[T, C, ...]`. `waiting` is that of the rollout before."""
+        `[T, C, ...]`. `waiting` is the attribute of the previous rollout's `Moves`."""
         if waiting is None:
             waiting = {
                 "owners": np.full_like(line.owners[0], -1),
@@ -118,7 +83,7 @@ class Moves:
             "rewards": np.zeros(width),
             "kept": _rows(apply(_flat, kept), last * width + np.arange(width)),
         }
-        """For the next rollout's `Moves`."""
+        """The moves that are still open, for the next rollout's `Moves`."""
         self.waiting["owners"][columns[still]] = owners[still]
         self.waiting["rewards"][columns[still]] = rewards[still]
 
@@ -133,10 +98,10 @@ class Moves:
     def batch(
         self, learner: int, minibatch_size: int, sequence_length: int
     ) -> dict[str, Any] | None:
-        """One learner's moves as a `[N, 1]` batch, or None if it has none.
+        """Return one learner's moves as a `[N, 1]` batch, or None if it has none.
 
-        Where the next row is not a move's sequel, the move is marked as truncated, so it takes its
-        value from its own next observation.
+        A move that the next row does not continue is marked as truncated, so that it is
+        bootstrapped from its own next observation.
         """
         (own,) = np.nonzero(self._owners == learner)
         if not len(own):
@@ -146,7 +111,7 @@ class Moves:
             starts = self._kept["starts"].numpy(force=True)[self._at[own]]
             places, size = _in_sequences(np.roll(joined, 1) | starts, sequence_length)
         else:
-            # Minibatches of one size: a last one of a few moves would be a step of pure noise.
+            # Pad to whole minibatches, since a last one of a few moves would be pure noise.
             places = np.arange(len(own))
             size = len(own) + (-len(own) % minibatch_size if len(own) > minibatch_size else 0)
         index, valid, cut = np.full(size, own[0]), np.zeros(size, bool), np.zeros(size, bool)
@@ -167,13 +132,56 @@ class Moves:
         return apply(lambda x: x[:, None], batch)
 
 
-def without(waiting: Mapping[str, Any], learner: int) -> dict[str, Any]:
-    """Less the moves of a learner that has been reset."""
+
+
+class GameResult(NamedTuple):
+    """A finished game, with the learner's score (1, 0.5 or 0) and return."""
+
+    pairing: list[int]
+    score: float
+    episode_return: float
+
+
+class GameScorer:
+    """Adds up each agent's rewards across rollouts, and scores the games that end."""
+
+    def __init__(self, sides: Sides) -> None:
+        self._sides = sides
+        self._returns, self._took_part = np.zeros((0, 0)), np.zeros((0, 0), bool)
+
+    def results(
+        self,
+        rewards: np.ndarray,
+        valid: np.ndarray,
+        begins: np.ndarray,
+        ended: np.ndarray,
+        pairings: np.ndarray,
+    ) -> Iterator[GameResult]:
+        """Return the results of the games that ended in a rollout of `[T, B, ...]` arrays."""
+        if self._returns.shape != rewards.shape[1:]:
+            self._returns, self._took_part = np.zeros(valid[0].shape), np.zeros_like(valid[0])
+        returns, took_part = np.empty(rewards.shape), np.empty_like(valid)
+        for t, going_on in enumerate(~begins[..., None]):
+            self._returns = returns[t] = np.where(going_on, self._returns, 0) + rewards[t]
+            self._took_part = took_part[t] = self._took_part & going_on | valid[t]
+        games = pairings[ended]
+        scores, own = self._sides.outcome(returns[ended], took_part[ended], games[:, SEAT])
+        return map(GameResult, games.tolist(), scores.tolist(), own.tolist())
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"returns": self._returns, "took_part": self._took_part}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._returns, self._took_part = np.array(state["returns"]), np.array(state["took_part"])
+
+
+def drop_moves(waiting: Mapping[str, Any], learner: int) -> dict[str, Any]:
+    """Return the `waiting` moves drop_moves those of a learner that has been reset."""
     return {**waiting, "owners": np.where(waiting["owners"] == learner, -1, waiting["owners"])}
 
 
 def _next(flags: np.ndarray) -> np.ndarray:
-    """`[T + 1, C]`: the first time from each on at which a flag is set, or T."""
+    """Return `[T + 1, C]`: for each time, the first from then on with its flag set, or else T."""
     steps = len(flags)
     times = np.full((steps + 1, flags.shape[1]), steps)
     times[:-1] = np.where(flags, np.arange(steps)[:, None], steps)
@@ -181,8 +189,11 @@ def _next(flags: np.ndarray) -> np.ndarray:
 
 
 def _in_sequences(follows: np.ndarray, length: int) -> tuple[np.ndarray, int]:
-    """Each row's place, and the number of places. PPO takes a stored memory only at the start of a
-    sequence, so a row must be there unless it `follows` from the one before or from a blank."""
+    """Lay rows out in sequences of `length`, and return their places and the number of places.
+
+    PPO reads a stored memory only at the start of a sequence. So a row must start one unless its
+    memory `follows` from the row before or is blank.
+    """
     firsts = np.union1d(0, np.flatnonzero(~follows))
     counts = np.diff(firsts, append=len(follows))
     room = counts + -counts % length

@@ -1,4 +1,4 @@
-"""Whom a learner meets, as a chance for each opponent. The rules are those of AlphaStar."""
+"""Matchmaking: the chance that a learner meets each opponent, by the rules of AlphaStar."""
 
 from collections.abc import Callable, Iterator
 
@@ -15,14 +15,17 @@ _WEIGHTINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "linear-capped": lambda p: np.minimum(0.5, 1 - p),
     "variance": lambda p: p * (1 - p),
 }
-# Win rates. Below the first two, a learner meets a main agent's past selves in its place.
+# Win rates. Below the first two, a learner meets a main agent's past policies instead.
 _MAIN_OUTMATCHED, _EXPLOITER_OUTMATCHED = 0.3, 0.1
 _EXPLOITED, _FORGOTTEN = 0.3, 0.7
 
 
 def pfsp(win_rates: ArrayLike, weighting: str = "squared") -> np.ndarray:
-    """Prioritised fictitious self-play: the chances `[N]` of meeting opponents, from the learner's
-    win rates `[N]` against them. They are even if no opponent has any weight."""
+    """Return the chances `[N]` of meeting opponents in prioritised fictitious self-play.
+
+    `win_rates [N]` are the learner's against them. The chances are equal if no opponent has any
+    weight.
+    """
     if weighting not in _WEIGHTINGS:
         raise ValueError(f"weighting must be one of {', '.join(_WEIGHTINGS)}; got {weighting!r}")
     rates = np.asarray(win_rates, np.float64)
@@ -32,65 +35,68 @@ def pfsp(win_rates: ArrayLike, weighting: str = "squared") -> np.ndarray:
     return weights / weights.sum() if weights.any() else np.full(len(rates), 1 / len(rates))
 
 
-def learner_chances(roster: PlayerPool) -> Chances:
-    """Who learns from a game."""
-    mains = roster.learning("main")
-    exploiters = [name for name in roster.learners if name not in mains]
-    if not exploiters or roster.exploiters_wait:
+def learner_chances(pool: PlayerPool) -> Chances:
+    """Return each learner's chance of being the one that learns from a game."""
+    mains = pool.with_role("main")
+    exploiters = [name for name in pool.learners if name not in mains]
+    if not exploiters or pool.exploiters_wait:
         return _even(mains)
-    share = roster.config.exploiter_share
+    share = pool.config.exploiter_share
     return _mix((1 - share, _even(mains)), (share, _even(exploiters)))
 
 
-def opponent_chances(roster: PlayerPool, learner: str) -> Chances:
-    """Whom it meets there."""
-    c, role, pool = roster.config, roster.learners[learner].role, list(roster.pool)
+def opponent_chances(pool: PlayerPool, learner: str) -> Chances:
+    """Return each opponent's chance of being the one that this learner meets."""
+    c, role, names = pool.config, pool.learners[learner].role, list(pool.past)
     if role == "main_exploiter":
-        return _main_agents(roster, learner, _EXPLOITER_OUTMATCHED)
+        return _main_agents(pool, learner, _EXPLOITER_OUTMATCHED)
     if role == "league_exploiter":
-        return _weighted(roster, learner, pool, "linear-capped")
-    if (staged := roster.curriculum.stage.opponent) != "scheme":
-        return _even(pool) if staged == "pool" else {staged: 1.0}
-    latest = _main_agents(roster, learner, _MAIN_OUTMATCHED)
-    past = _even(pool) if c.scheme == "pool" else _weighted(roster, learner, pool, c.weighting)
+        return _weighted(pool, learner, names, "linear-capped")
+    if (staged := pool.curriculum.stage.opponent) != "scheme":
+        return _even(names) if staged == "pool" else {staged: 1.0}
+    latest = _main_agents(pool, learner, _MAIN_OUTMATCHED)
+    past = _even(names) if c.scheme == "pool" else _weighted(pool, learner, names, c.weighting)
     parts = [(c.random_share, {RANDOM: 1.0}), (c.latest_share, latest)]
     if c.scheme == "league":
-        troubling = _troubling(roster, learner)
-        again = _weighted(roster, learner, troubling, "squared") if troubling else latest
+        troubling = _troubling(pool, learner)
+        again = _weighted(pool, learner, troubling, "squared") if troubling else latest
         parts.append((c.forgotten_share, again))
     return _mix(*parts, (1 - sum(share for share, _ in parts), past))
 
 
-def _main_agents(roster: PlayerPool, learner: str, outmatched: float) -> Chances:
-    """Each main agent as it now is, unless it is too strong to learn from."""
-    mains, parts = roster.learning("main"), []
+def _main_agents(pool: PlayerPool, learner: str, outmatched: float) -> Chances:
+    """Meet each current main agent, or its past policies if it is too strong to learn from."""
+    mains, parts = pool.with_role("main"), []
     for main in mains:
-        past = roster.snapshots_of(main)
-        strong = past and roster.win_rate(learner, main) <= outmatched
-        parts.append(_weighted(roster, learner, past, "variance") if strong else {main: 1.0})
+        past = pool.snapshots_of(main)
+        strong = past and pool.win_rate(learner, main) <= outmatched
+        parts.append(_weighted(pool, learner, past, "variance") if strong else {main: 1.0})
     return _mix(*((1 / len(mains), part) for part in parts))
 
 
-def _troubling(roster: PlayerPool, learner: str) -> list[str]:
-    """Past main exploiters that beat it, or else past main agents that it has forgotten how to
-    beat: those that it does worse against than against a later one."""
+def _troubling(pool: PlayerPool, learner: str) -> list[str]:
+    """Return the past main exploiters that beat the learner.
+
+    If there are none, return the past main agents that it has forgotten how to beat: those against
+    which it does worse than against a later one.
+    """
     exploiters = [
-        x for name in roster.learning("main_exploiter") for x in roster.snapshots_of(name)
+        x for name in pool.with_role("main_exploiter") for x in pool.snapshots_of(name)
     ]
-    if beaten_by := [x for x in exploiters if roster.win_rate(learner, x) < _EXPLOITED]:
+    if beaten_by := [x for x in exploiters if pool.win_rate(learner, x) < _EXPLOITED]:
         return beaten_by
     forgotten = []
-    for main in roster.learning("main"):
+    for main in pool.with_role("main"):
         best_later = 0.0
-        for name in reversed(roster.snapshots_of(main)):
-            if (rate := roster.win_rate(learner, name)) < min(best_later, _FORGOTTEN):
+        for name in reversed(pool.snapshots_of(main)):
+            if (rate := pool.win_rate(learner, name)) < min(best_later, _FORGOTTEN):
                 forgotten.append(name)
             best_later = max(best_later, rate)
     return forgotten
 
 
-def _weighted(roster: PlayerPool, learner: str, names: list[str], weighting: str) -> Chances:
-    chances = pfsp([roster.win_rate(learner, name) for name in names], weighting)
+def _weighted(pool: PlayerPool, learner: str, names: list[str], weighting: str) -> Chances:
+    chances = pfsp([pool.win_rate(learner, name) for name in names], weighting)
     return dict(zip(names, chances.tolist(), strict=True))
 
 
@@ -107,19 +113,19 @@ def _mix(*parts: tuple[float, Chances]) -> Chances:
 
 
 class PairingSampler:
-    """Draws pairings, by the chances that the roster gives when it is made."""
+    """Draws pairings with the chances that the pool gave when this was made."""
 
-    def __init__(self, roster: PlayerPool) -> None:
-        numbers = {name: i for i, name in enumerate(roster.learners)}
+    def __init__(self, pool: PlayerPool) -> None:
+        numbers = {name: i for i, name in enumerate(pool.learners)}
         chances = {
             (numbers[learner], opponent): share * chance
-            for learner, share in learner_chances(roster).items()
-            for opponent, chance in opponent_chances(roster, learner).items()
+            for learner, share in learner_chances(pool).items()
+            for opponent, chance in opponent_chances(pool, learner).items()
         }
         self._pairs, self._bounds = list(chances), np.cumsum(list(chances.values()))
 
     def __call__(self, count: int, random: np.random.Generator) -> Iterator[tuple[int, str, int]]:
-        """A learner's number, its opponent's name and its seat, `count` times."""
+        """Yield a learner's number, its opponent's name and its seat, `count` times."""
         points, seats = random.random((2, count))
         picks = np.searchsorted(self._bounds[:-1], points * self._bounds[-1], "right")
         for pick, seat in zip(picks.tolist(), (seats < 0.5).tolist(), strict=True):

@@ -1,4 +1,4 @@
-"""Who has beaten whom lately, and the ratings that fit it."""
+"""A table of the players' recent results, and the Elo ratings that fit it."""
 
 import math
 from collections.abc import Mapping
@@ -13,11 +13,11 @@ _OTHER_SIDE = str.maketrans("wl", "lw")
 
 
 def elo_ratings(points: ArrayLike, *, anchor: int = 0, prior: float = 1.0) -> np.ndarray:
-    """The Bradley-Terry fit `[N]` to `points [N, N]`, on Elo's scale: 400 is odds of 10 to 1.
+    """Fit Bradley-Terry ratings `[N]` to `points [N, N]`. A gap of 400 means odds of 10 to 1.
 
     `points[i, j]` is what i has scored against j, with a half for a draw. Each pair that has met
-    gets `prior` further draws, which keep the unbeaten finite. Player `anchor` has rating 0, and
-    one that no chain of games links to it has NaN.
+    gets `prior` further draws, which keep an unbeaten player's rating finite. Player `anchor` has
+    rating 0, and a player that no chain of games links to it has NaN.
     """
     scored = np.array(points, np.float64)
     if scored.ndim != 2 or scored.shape != scored.T.shape or not 0 <= anchor < len(scored):
@@ -48,7 +48,7 @@ def elo_ratings(points: ArrayLike, *, anchor: int = 0, prior: float = 1.0) -> np
 
 
 class WinTable:
-    """The latest `games` results of each pair of players. Older ones say little of a learner."""
+    """Keeps the latest `games` results of each pair of players."""
 
     def __init__(self, games: int = 100) -> None:
         if games < 1:
@@ -57,25 +57,25 @@ class WinTable:
         self._rows: dict[str, dict[str, str]] = {}  # a letter a game, oldest first
 
     def record(self, player: str, opponent: str, score: float) -> None:
-        """`score` is the player's: 1, 0.5 or 0. A game against itself says nothing."""
+        """Record a game with the player's `score`: 1, 0.5 or 0. One against itself is ignored."""
         if score not in _LETTERS:
             raise ValueError(f"score must be 1, 0.5 or 0, got {score!r}")
         if player != opponent:
             self._put(player, opponent, self._letters(player, opponent) + _LETTERS[score])
 
     def results(self, player: str, opponent: str) -> tuple[int, int, int]:
-        """The player's wins, draws and losses."""
+        """Return the player's wins, draws and losses."""
         letters = self._letters(player, opponent)
         return letters.count("w"), letters.count("d"), letters.count("l")
 
     def win_rate(self, player: str, opponent: str, *, prior: float = 0.0) -> float:
-        """With a half for each draw, and `prior` further draws. 0.5 if they have not met."""
+        """Return the player's mean score, with `prior` draws added, or 0.5 if they have not met."""
         wins, draws, losses = self.results(player, opponent)
         games = wins + draws + losses + prior
         return (wins + (draws + prior) / 2) / games if games else 0.5
 
     def ratings(self, players: list[str]) -> dict[str, float | None]:
-        """`elo_ratings`, with 0 for the first of `players` that has played another of them."""
+        """Return `elo_ratings`, with 0 for the first of `players` that has played another."""
         index = {name: i for i, name in enumerate(players)}
         points = np.zeros((len(players), len(players)))
         for name, i in index.items():
@@ -93,6 +93,7 @@ class WinTable:
             self._put(twin, opponent, letters)
 
     def forget(self, player: str) -> None:
+        """Remove all of the player's results."""
         for opponent in self._rows.pop(player, {}):
             del self._rows[opponent][player]
 
