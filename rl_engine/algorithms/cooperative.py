@@ -1,15 +1,17 @@
 """What MAT, VDN and QMIX share: their common settings, the team's reward and an env check."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
 
 from rl_engine import nn
+from rl_engine.algorithms.algorithm import AlgorithmConfig
+from rl_engine.envs import AgentSpaces
 from rl_engine.errors import UserError
 from rl_engine.nested import named_leaves
-from rl_engine.settings import ChangeIsReported, MayMove, Settings
+from rl_engine.settings import ChangeIsReported, MayMove
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,9 +43,6 @@ class CooperativeConfig(AlgorithmConfig):
         self._above(0, "adam_eps", "max_grad_norm")
         self._fraction("gamma", "final_lr_fraction")
 
-
-from rl_engine.envs import AgentSpaces
-from rl_engine.algorithms.algorithm import AlgorithmConfig
 
 Config = TypeVar("Config", bound=CooperativeConfig)
 

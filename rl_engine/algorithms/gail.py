@@ -1,9 +1,9 @@
 """Generative adversarial imitation learning (Ho and Ermon, 2016)."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -13,19 +13,18 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from rl_engine import nn
-from rl_engine.algorithms.ppo import PPO, PPOConfig
-from typing import ClassVar
-from rl_engine.loops.imitation import Adversarial
 from rl_engine.algorithms.algorithm import Algorithm, Batch, require_keys
-from rl_engine.algorithms.rollouts import Rows, flat, chunks, take
+from rl_engine.algorithms.ppo import PPO, PPOConfig
+from rl_engine.algorithms.rollouts import Rows, chunks, flat, take
 from rl_engine.envs import space_layout
 from rl_engine.envs.transforms.moments import Moments
 from rl_engine.envs.transforms.normalization import can_normalize, standardized
 from rl_engine.errors import UserError
-from rl_engine.nested import Nested, apply
+from rl_engine.loops.imitation import Adversarial
+from rl_engine.nested import Nested
 from rl_engine.nn.devices import batch_on, to_device
 from rl_engine.nn.user_module import ModuleSource
-from rl_engine.runs.seeds import derive_seed, restore_generator
+from rl_engine.runs.seeds import derive_seed
 from rl_engine.settings import ChangeIsReported
 
 

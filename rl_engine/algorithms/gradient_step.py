@@ -88,7 +88,9 @@ class GradientStep:
         """Take an optimiser step on the loss that was last evaluated."""
         if self._fused is not None:
             gradients = self._fused.backward()
-            self._step_metrics.append([*self._fused_metrics, self._optimizer._follow(gradients, self._lr)])
+            self._step_metrics.append(
+                [*self._fused_metrics, self._optimizer._follow(gradients, self._lr)]
+            )
             return
         loss, stats = self._result
         norm = self._optimizer.minimize(loss, lr=self._lr)
@@ -123,7 +125,9 @@ class GradientStep:
             if not (compiled and isinstance(error, torch._dynamo.exc.TorchDynamoException)):
                 raise
             cause = str(error).strip().partition("\n\n")[0]
-            raise UserError(f"torch.compile failed, so leave out --compile: {cause:.400}") from error
+            raise UserError(
+                f"torch.compile failed, so leave out --compile: {cause:.400}"
+            ) from error
         finally:
             if self._network.custom:
                 self._network.eval()

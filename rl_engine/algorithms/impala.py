@@ -1,14 +1,12 @@
 """IMPALA's update (Espeholt et al., 2018), which corrects for a sampler that lags the learner."""
 
-from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, ClassVar, Protocol
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from rl_engine import nn, ops
+from rl_engine import ops
 from rl_engine.algorithms.actor_critic import (
     STORED,
     ActorCriticConfig,
@@ -19,9 +17,8 @@ from rl_engine.algorithms.actor_critic import (
 )
 from rl_engine.algorithms.algorithm import Algorithm, Batch
 from rl_engine.algorithms.gradient_step import GradientStep
-from rl_engine.algorithms.rollouts import Rows, count_steps, estimate_values, explained_variance, gae, loss_rows, minibatches
+from rl_engine.algorithms.rollouts import count_steps, estimate_values, loss_rows, minibatches
 from rl_engine.loops import OnPolicy
-from rl_engine.nested import apply
 from rl_engine.nn.devices import batch_on
 from rl_engine.nn.sampler import ActionSampler
 from rl_engine.settings import ChangeIsReported

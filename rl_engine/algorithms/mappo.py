@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from gymnasium import Space
@@ -17,11 +17,26 @@ from torch import Tensor
 
 from rl_engine import nn
 from rl_engine.algorithms.actor_critic import ActorCriticConfig, loss_options
-from rl_engine.algorithms.agent_groups import AgentGroup, GroupActors, GroupInputs, agent_groups, by_team, team_spaces
+from rl_engine.algorithms.agent_groups import (
+    AgentGroup,
+    GroupActors,
+    GroupInputs,
+    agent_groups,
+    by_team,
+    team_spaces,
+)
 from rl_engine.algorithms.algorithm import Algorithm, Batch, all_finite, diverged, require_keys
 from rl_engine.algorithms.gradient_step import GradientStep
 from rl_engine.algorithms.ppo import ppo_epochs
-from rl_engine.algorithms.rollouts import Rows, estimate_values, explained_variance, flat, gae, minibatches, take
+from rl_engine.algorithms.rollouts import (
+    Rows,
+    estimate_values,
+    explained_variance,
+    flat,
+    gae,
+    minibatches,
+    take,
+)
 from rl_engine.algorithms.stored import Stored
 from rl_engine.envs import AgentSpaces, Step
 from rl_engine.errors import UserError
@@ -33,7 +48,6 @@ from rl_engine.nn.user_module import ModuleSource
 from rl_engine.nn.values import ValueNorm
 from rl_engine.runs.seeds import derive_seed
 from rl_engine.settings import ChangeIsReported, MayMove
-from typing import Any
 
 _KEYS = ("observations", "next_observations", "actions", "decisions", "rewards")
 _FLAGS = ("terminated", "truncated", "starts", "valid", "acting")
@@ -233,7 +247,10 @@ class GroupLearner(Stored):
         """`index` numbers the group, for its seeds. The critic sees a state of `state_space`."""
         c, spaces = algorithm.config, algorithm.spaces
         self.group, self.device, self._recurrent = group, algorithm.device, c.recurrent != "none"
-        observed, seed = spaces.observation_space[group.team], derive_seed(algorithm.seed, f"crew {index}")
+        observed, seed = (
+            spaces.observation_space[group.team],
+            derive_seed(algorithm.seed, f"crew {index}"),
+        )
 
         # A user's module is written for the env's own observations, so it gets no agent id.
         ids = c.agent_ids and algorithm.module is None and c.module is None
@@ -306,7 +323,9 @@ class GroupLearner(Stored):
         if self._recurrent:
             states = self._critic_states(rollout["observations"], rollout["starts"])
             rollout["states"] = {"actor": states}
-        values, next_values = map(self.value_norm.denormalize, estimate_values(self.critic, rollout))
+        values, next_values = map(
+            self.value_norm.denormalize, estimate_values(self.critic, rollout)
+        )
         advantages, returns = gae(rollout, values, next_values, c.gamma, c.gae_lambda)
 
         metrics: dict[str, float] = {}

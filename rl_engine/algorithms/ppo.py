@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, Protocol
+from typing import ClassVar, Protocol
 
-import torch
 from torch import Tensor
 
 from rl_engine import nn, ops
@@ -19,12 +18,18 @@ from rl_engine.algorithms.actor_critic import (
 )
 from rl_engine.algorithms.algorithm import Algorithm, Batch
 from rl_engine.algorithms.gradient_step import GradientStep
-from rl_engine.algorithms.rollouts import Rows, count_steps, estimate_values, explained_variance, gae, loss_rows, minibatches
+from rl_engine.algorithms.rollouts import (
+    Rows,
+    count_steps,
+    estimate_values,
+    explained_variance,
+    gae,
+    loss_rows,
+    minibatches,
+)
 from rl_engine.loops import OnPolicy
-from rl_engine.nested import apply
 from rl_engine.nn.devices import batch_on
 from rl_engine.nn.sampler import ActionSampler
-from rl_engine.settings import ChangeIsReported
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,14 +1,14 @@
 """Turns a `[T, B]` rollout into what a loss takes: values, advantages, rows and minibatches."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rl_engine.nested import Nested, apply, is_branch
 from rl_engine import ops
 from rl_engine.algorithms.algorithm import Batch
+from rl_engine.nested import Nested, apply, is_branch
 from rl_engine.nn import ActionHead, ActorCritic
 
 Rows = dict[str, Any]

@@ -1,18 +1,24 @@
 """Self-play with PPO: against a pool, by prioritised fictitious self-play, or in a league."""
 
-from collections.abc import Mapping
-from typing import Any
+import dataclasses
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
-import dataclasses
-from typing import ClassVar
 from rl_engine.algorithms.agent_groups import GroupActors, agent_groups, team_spaces
 from rl_engine.algorithms.algorithm import Algorithm, Batch
-from rl_engine.algorithms.league.loop import SelfPlayLoop
 from rl_engine.algorithms.league.actor import SelfPlayActor
-from rl_engine.algorithms.league.games import LEARNER, PASSED, VOID, GameScorer, Moves, Timeline, drop_moves
+from rl_engine.algorithms.league.games import (
+    LEARNER,
+    PASSED,
+    VOID,
+    GameScorer,
+    Moves,
+    Timeline,
+    drop_moves,
+)
+from rl_engine.algorithms.league.loop import SelfPlayLoop
 from rl_engine.algorithms.league.pool import MAIN, RANDOM, LeagueConfig, PlayerPool
 from rl_engine.algorithms.ppo import PPO, PPOConfig
 from rl_engine.collect.players import Sides

@@ -42,7 +42,8 @@ class PreparedAct(abc.ABC):
         key = step.starts.shape, forced(), self._actor
         if not self._prepared_for.matches(*key):
             self._decide, self._prepared_for = self._prepare(step), Snapshot(*key)
-        return self._decide(step)
+        # The closure reuses its dict, and a subclass's `act` may change the one that it is given.
+        return self._decide(step).copy()
 
     @abc.abstractmethod
     def _prepare(self, example: StepLike) -> Callable[[StepLike], dict[str, Any]]: ...
@@ -52,6 +53,17 @@ class PreparedAct(abc.ABC):
             f"a deep copy of this {type(self).__name__} would still act with the original's "
             "networks. Make a new one, or a new algorithm, and give it this one's state_dict()"
         )
+
+
+def skip_checks(act: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Return what to call in place of `act` for the rest of a rollout, with gradients off.
+
+    A `PreparedAct` checks at each call that its networks are unchanged. After one call that need
+    not be repeated, since they stay as they are for a rollout. Any other `act`, or one that
+    overrides `__call__`, is returned as it is.
+    """
+    prepared: Any = act
+    return prepared._decide if type(act).__call__ is PreparedAct.__call__ else act
 
 
 class ActionSampler(PreparedAct):

@@ -207,7 +207,7 @@ def test_the_target_moves_only_when_it_is_due():
 def test_mats_advantages_are_the_teams():
     mat, collector = make("MAT", steps=23, embedding_size=8, gamma=0.9, gae_lambda=0.7)
     stirred(mat.actor)
-    mat._scale.update(torch.tensor([1.0, 7.0]))
+    mat._value_norm.update(torch.tensor([1.0, 7.0]))
     batch = next(collector)
 
     def value(observations, t, present):
@@ -257,6 +257,8 @@ def test_bad_batches_are_named_and_change_no_weight(name):
     with pytest.raises(UserError, match="lacks rewards"):
         algorithm.update({key: x for key, x in batch.items() if key != "rewards"})
     batch["rewards"][0] = torch.inf
-    with pytest.raises(nn.NonFiniteGradientError, match="rewards hold NaN or infinity"):
+    with pytest.raises(
+        nn.NonFiniteGradientError, match="rewards (of the sample )?hold NaN or infinity"
+    ):
         algorithm.update(batch)
     torch.testing.assert_close(algorithm.actor.state_dict(), before, atol=0, rtol=0)

@@ -21,21 +21,21 @@ from rl_engine.errors import UserError
 MAIN, HUNTER, ROVER = "main_0", "main_exploiter_0", "league_exploiter_0"
 
 
-def roster_of(pool=(), **settings):
-    roster = PlayerPool(SelfPlayConfig(**settings))
-    roster.pool |= {name: name.partition("@")[0] for name in pool}
-    return roster
+def pool_of(pool=(), **settings):
+    players = PlayerPool(SelfPlayConfig(**settings))
+    players.past |= {name: name.partition("@")[0] for name in pool}
+    return players
 
 
-def play(roster, learner, opponent, wins=0, draws=0, losses=0):
+def play(players, learner, opponent, wins=0, draws=0, losses=0):
     for score in [1.0] * wins + [0.5] * draws + [0.0] * losses:
-        roster.record(learner, opponent, score, roster.curriculum.passed)
+        players.record(learner, opponent, score, players.curriculum.passed)
 
 
-def at_rate(roster, learner, opponent, rate):
+def at_rate(players, learner, opponent, rate):
     """Nineteen games and the one draw that matchmaking adds make `rate`, a multiple of 0.05."""
     wins = round(20 * rate) - 1
-    play(roster, learner, opponent, wins, 1, 18 - wins)
+    play(players, learner, opponent, wins, 1, 18 - wins)
 
 
 @pytest.mark.parametrize(
@@ -107,41 +107,41 @@ def test_the_table_counts_draws_from_both_sides_and_forgets_old_games():
 
 def test_a_pool_is_met_evenly_and_pfsp_by_difficulty():
     for scheme, hard, easy in (("pool", 0.3, 0.3), ("pfsp", 0.6 * 25 / 26, 0.6 / 26)):
-        roster = roster_of(["main_0@1"], scheme=scheme)
-        at_rate(roster, MAIN, "main_0@0", 0.9)
-        assert learner_chances(roster) == {MAIN: 1}
+        players = pool_of(["main_0@1"], scheme=scheme)
+        at_rate(players, MAIN, "main_0@0", 0.9)
+        assert learner_chances(players) == {MAIN: 1}
         wanted = {"random": 0.05, MAIN: 0.35, "main_0@0": easy, "main_0@1": hard}
-        assert opponent_chances(roster, MAIN) == pytest.approx(wanted)
+        assert opponent_chances(players, MAIN) == pytest.approx(wanted)
 
 
 def test_a_main_agent_returns_to_exploiters_and_then_to_what_it_forgot():
     shares = {"random_share": 0, "latest_share": 0.5, "forgotten_share": 0.5}
-    roster = roster_of(["main_0@1", "main_0@2", f"{HUNTER}@2"], scheme="league", **shares)
+    players = pool_of(["main_0@1", "main_0@2", f"{HUNTER}@2"], scheme="league", **shares)
     for name, rate in (("main_0@0", 0.9), ("main_0@1", 0.6), ("main_0@2", 0.5)):
-        at_rate(roster, MAIN, name, rate)
-    assert opponent_chances(roster, MAIN) == {MAIN: 1}
-    at_rate(roster, MAIN, "main_0@2", 0.95)  # now it does better than against an earlier one
-    assert opponent_chances(roster, MAIN) == {MAIN: 0.5, "main_0@1": 0.5}
-    at_rate(roster, MAIN, f"{HUNTER}@2", 0.25)
-    assert opponent_chances(roster, MAIN) == {MAIN: 0.5, f"{HUNTER}@2": 0.5}
+        at_rate(players, MAIN, name, rate)
+    assert opponent_chances(players, MAIN) == {MAIN: 1}
+    at_rate(players, MAIN, "main_0@2", 0.95)  # now it does better than against an earlier one
+    assert opponent_chances(players, MAIN) == {MAIN: 0.5, "main_0@1": 0.5}
+    at_rate(players, MAIN, f"{HUNTER}@2", 0.25)
+    assert opponent_chances(players, MAIN) == {MAIN: 0.5, f"{HUNTER}@2": 0.5}
 
 
 def test_exploiters_meet_their_targets():
-    roster = roster_of(["main_0@1", f"{ROVER}@1"], scheme="league")
-    assert learner_chances(roster) == pytest.approx({MAIN: 0.6, HUNTER: 0.2, ROVER: 0.2})
-    assert opponent_chances(roster, HUNTER) == {MAIN: 1}
-    at_rate(roster, HUNTER, MAIN, 0.05)
-    at_rate(roster, HUNTER, "main_0@0", 0.8)
+    players = pool_of(["main_0@1", f"{ROVER}@1"], scheme="league")
+    assert learner_chances(players) == pytest.approx({MAIN: 0.6, HUNTER: 0.2, ROVER: 0.2})
+    assert opponent_chances(players, HUNTER) == {MAIN: 1}
+    at_rate(players, HUNTER, MAIN, 0.05)
+    at_rate(players, HUNTER, "main_0@0", 0.8)
     wanted = {"main_0@0": 16 / 41, "main_0@1": 25 / 41}
-    assert opponent_chances(roster, HUNTER) == pytest.approx(wanted)
-    at_rate(roster, ROVER, "main_0@0", 0.75)
-    at_rate(roster, ROVER, "main_0@1", 0.1)
+    assert opponent_chances(players, HUNTER) == pytest.approx(wanted)
+    at_rate(players, ROVER, "main_0@0", 0.75)
+    at_rate(players, ROVER, "main_0@1", 0.1)
     wanted = {"main_0@0": 0.2, "main_0@1": 0.4, f"{ROVER}@1": 0.4}
-    assert opponent_chances(roster, ROVER) == pytest.approx(wanted)
+    assert opponent_chances(players, ROVER) == pytest.approx(wanted)
 
 
 def test_pairings_and_seats_are_drawn_by_those_chances():
-    drawn = list(PairingSampler(roster_of(scheme="league"))(20_000, np.random.default_rng(0)))
+    drawn = list(PairingSampler(pool_of(scheme="league"))(20_000, np.random.default_rng(0)))
     pairs = [pairing[:2] for pairing in drawn]
     wanted = {(0, "random"): 0.03, (0, MAIN): 0.3, (0, "main_0@0"): 0.27}
     wanted |= {(1, MAIN): 0.2, (2, "main_0@0"): 0.2}
@@ -150,40 +150,40 @@ def test_pairings_and_seats_are_drawn_by_those_chances():
 
 
 def test_snapshots_and_resets():
-    roster = roster_of(scheme="league", snapshot_every=100, exploiter_reset=0)
+    players = pool_of(scheme="league", snapshot_every=100, exploiter_reset=0)
     random = np.random.default_rng(0)
-    play(roster, HUNTER, MAIN, wins=7, losses=3)
-    play(roster, ROVER, "main_0@0", wins=9)  # too few to believe
-    assert roster.take_snapshots(99, random) == []
-    taken = roster.take_snapshots(100, random)
+    play(players, HUNTER, MAIN, wins=7, losses=3)
+    play(players, ROVER, "main_0@0", wins=9)  # too few to believe
+    assert players.take_snapshots(99, random) == []
+    taken = players.take_snapshots(100, random)
     assert taken == [("main_0@100", MAIN, False), (f"{HUNTER}@100", HUNTER, True)]
-    assert roster.table.results(f"{HUNTER}@100", MAIN) == (7, 0, 3)
-    assert roster.table.results(HUNTER, MAIN) == (0, 0, 0)
-    play(roster, ROVER, "main_0@0", wins=1)  # but it has yet to beat the two newcomers
-    assert roster.take_snapshots(199, random) == []
-    taken = roster.take_snapshots(200, random)
+    assert players.table.results(f"{HUNTER}@100", MAIN) == (7, 0, 3)
+    assert players.table.results(HUNTER, MAIN) == (0, 0, 0)
+    play(players, ROVER, "main_0@0", wins=1)  # but it has yet to beat the two newcomers
+    assert players.take_snapshots(199, random) == []
+    taken = players.take_snapshots(200, random)
     assert taken == [("main_0@200", MAIN, False), (f"{ROVER}@200", ROVER, False)]
-    assert [x.parent for x in roster.take_snapshots(300, random)] == [MAIN, HUNTER]
+    assert [x.parent for x in players.take_snapshots(300, random)] == [MAIN, HUNTER]
 
 
 def test_a_quarter_of_league_exploiters_start_again():
-    roster = roster_of(scheme="league", snapshot_every=1, main_exploiters=0, pool_size=2)
+    players = pool_of(scheme="league", snapshot_every=1, main_exploiters=0, pool_size=2)
     random = np.random.default_rng(0)
     for steps in range(2, 2002, 2):
-        roster.take_snapshots(steps, random)
-    assert 210 < roster.learners[ROVER].resets < 290
-    assert roster.learners[MAIN].resets == 0
+        players.take_snapshots(steps, random)
+    assert 210 < players.learners[ROVER].resets < 290
+    assert players.learners[MAIN].resets == 0
 
 
 @pytest.mark.parametrize(("scheme", "left"), [("pool", "main_0@0"), ("pfsp", "main_0@1")])
 def test_a_full_pool_drops_its_oldest_or_its_easiest(scheme, left):
-    roster = roster_of(["main_0@1"], scheme=scheme, pool_size=2, snapshot_every=5)
-    at_rate(roster, MAIN, "main_0@0", 0.2)
-    at_rate(roster, MAIN, "main_0@1", 0.45)  # harder than the newcomer, which still stays
-    roster.take_snapshots(5, np.random.default_rng(0))
-    play(roster, MAIN, left, wins=1)  # a game that was under way
-    assert set(roster.pool) == {"main_0@0", "main_0@1", "main_0@5"} - {left}
-    assert left not in json.dumps(roster.state_dict())
+    players = pool_of(["main_0@1"], scheme=scheme, pool_size=2, snapshot_every=5)
+    at_rate(players, MAIN, "main_0@0", 0.2)
+    at_rate(players, MAIN, "main_0@1", 0.45)  # harder than the newcomer, which still stays
+    players.take_snapshots(5, np.random.default_rng(0))
+    play(players, MAIN, left, wins=1)  # a game that was under way
+    assert set(players.past) == {"main_0@0", "main_0@1", "main_0@5"} - {left}
+    assert left not in json.dumps(players.state_dict())
 
 
 def test_stages_advance_on_their_own_latest_games():
@@ -191,36 +191,36 @@ def test_stages_advance_on_their_own_latest_games():
         {"opponent": "random", "win_rate": 0.75, "games": 4},
         {"opponent": "pool", "games": 1},
     ]
-    roster = roster_of(scheme="league", stages=stages, snapshot_every=1)
-    curriculum = roster.curriculum
-    assert (learner_chances(roster), opponent_chances(roster, MAIN)) == ({MAIN: 1}, {"random": 1})
-    play(roster, MAIN, "random", wins=3)
+    players = pool_of(scheme="league", stages=stages, snapshot_every=1)
+    curriculum = players.curriculum
+    assert (learner_chances(players), opponent_chances(players, MAIN)) == ({MAIN: 1}, {"random": 1})
+    play(players, MAIN, "random", wins=3)
     assert not curriculum.advance()
-    play(roster, MAIN, "random", losses=2)
-    play(roster, MAIN, "random", wins=1, draws=1)
-    play(roster, HUNTER, MAIN, wins=9)
+    play(players, MAIN, "random", losses=2)
+    play(players, MAIN, "random", wins=1, draws=1)
+    play(players, HUNTER, MAIN, wins=9)
     assert (curriculum.win_rate, curriculum.advance()) == (0.375, False)
-    play(roster, MAIN, "random", wins=1, draws=1)
+    play(players, MAIN, "random", wins=1, draws=1)
     assert (curriculum.win_rate, curriculum.advance()) == (0.75, True)
-    roster.record(MAIN, "random", 1.0, 0)  # it began in the first stage
-    assert (curriculum.advance(), opponent_chances(roster, MAIN)) == (False, {"main_0@0": 1})
-    assert [x.parent for x in roster.take_snapshots(50, np.random.default_rng(0))] == [MAIN]
-    play(roster, MAIN, "main_0@0", wins=1)
+    players.record(MAIN, "random", 1.0, 0)  # it began in the first stage
+    assert (curriculum.advance(), opponent_chances(players, MAIN)) == (False, {"main_0@0": 1})
+    assert [x.parent for x in players.take_snapshots(50, np.random.default_rng(0))] == [MAIN]
+    play(players, MAIN, "main_0@0", wins=1)
     assert curriculum.advance()
-    assert len(learner_chances(roster)) == 3
-    play(roster, MAIN, "random", wins=300)
+    assert len(learner_chances(players)) == 3
+    play(players, MAIN, "random", wins=300)
     assert (curriculum.advance(), curriculum.passed) == (False, 2)
 
 
 def test_games_among_learners_count_towards_no_stage_and_a_new_env_clears_the_table():
     stages = [{"games": 2}, {"games": 2}, {"games": 2, "env_kwargs": {"pile": 3}}]
-    roster = roster_of(scheme="league", main_agents=2, stages=stages)
-    play(roster, MAIN, "main_1", wins=5)
-    assert roster.curriculum.win_rate is None
+    players = pool_of(scheme="league", main_agents=2, stages=stages)
+    play(players, MAIN, "main_1", wins=5)
+    assert players.curriculum.win_rate is None
     for passed, kept in ((1, (2, 0, 0)), (2, (0, 0, 0))):
-        play(roster, MAIN, "random", wins=2)
-        roster.advance()
-        assert (roster.curriculum.passed, roster.table.results(MAIN, "random")) == (passed, kept)
+        play(players, MAIN, "random", wins=2)
+        players.advance()
+        assert (players.curriculum.passed, players.table.results(MAIN, "random")) == (passed, kept)
 
 
 @pytest.mark.parametrize(

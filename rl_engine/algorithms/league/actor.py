@@ -2,12 +2,12 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rl_engine.algorithms.agent_groups import GroupActors
 from rl_engine.algorithms.league.games import LEARNER, OPPONENT, SEAT
@@ -16,24 +16,13 @@ from rl_engine.algorithms.league.pool import RANDOM, PlayerPool
 from rl_engine.algorithms.ppo import PPO
 from rl_engine.collect.players import RandomPlayer, ScriptedPlayer, Sides
 from rl_engine.envs import AgentSpaces, Step
-from rl_engine.nested import Nested, apply, leaves
+from rl_engine.nested import Nested, apply
 from rl_engine.nn.devices import ActInputs, to_device
 from rl_engine.nn.fast_paths import is_unmodified
 from rl_engine.runs.seeds import derive_seed, restore_generator
 
-
-
-
-
-
-
-
 _Moves = tuple[Tensor, Nested, Tensor | None]
 """The indices of some rows, their actions, and their next memory."""
-
-
-
-
 
 
 class SelfPlayActor:
@@ -106,9 +95,7 @@ class SelfPlayActor:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.opponents.load_state_dict(
-            state["opponents"], next(iter(self._learners.values()))
-        )
+        self.opponents.load_state_dict(state["opponents"], next(iter(self._learners.values())))
         self.pairings, self._unmoved = np.array(state["pairings"]), np.array(state["unmoved"])
         self._random.bit_generator.state = state["random"]
         self._memories = apply(lambda x: x.to(self._device, copy=True), state["memories"])
@@ -170,8 +157,6 @@ class SelfPlayActor:
         blank = apply(torch.zeros_like, act(turn._replace(action_masks=None)))
         act.load_state_dict(before)
         return blank
-
-
 
 
 class Opponents:
@@ -289,7 +274,9 @@ class Opponents:
         actions = apply(lambda *x: torch.cat(x), *(actions for actions, _ in parts))
         return actions, None if memory is None else torch.cat([state for _, state in parts])
 
-    def _run_script(self, name: str, team: str, rows: Tensor, observations: Nested, masks: Any) -> Nested:
+    def _run_script(
+        self, name: str, team: str, rows: Tensor, observations: Nested, masks: Any
+    ) -> Nested:
         spec = self._spec
         if self._raw is not None:
             spec, observations, rows = self._raw[0], _agent_rows(self._raw[1]()[team]), rows.cpu()
@@ -318,10 +305,6 @@ def _equal_runs(keys: np.ndarray) -> Iterator[tuple[int, slice]]:
 
 def _part(tree: Nested | None, span: slice) -> Nested | None:
     return None if tree is None else apply(lambda x: x[span], tree)
-
-
-
-
 
 
 def _put(whole: Nested, rows: Tensor, part: Nested) -> None:

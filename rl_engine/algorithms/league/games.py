@@ -23,10 +23,6 @@ VOID = -1
 """A value of the last column: the learner has since been reset, so the result does not count."""
 
 
-
-
-
-
 class Timeline(NamedTuple):
     """What happened to C agents, as `[T, C]` arrays."""
 
@@ -130,8 +126,6 @@ class Moves:
         for name, values in {"rewards": self._rewards[index], **flags}.items():
             batch[name] = torch.from_numpy(values).to(device)
         return apply(lambda x: x[:, None], batch)
-
-
 
 
 class GameResult(NamedTuple):

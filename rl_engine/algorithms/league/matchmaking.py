@@ -80,9 +80,7 @@ def _troubling(pool: PlayerPool, learner: str) -> list[str]:
     If there are none, return the past main agents that it has forgotten how to beat: those against
     which it does worse than against a later one.
     """
-    exploiters = [
-        x for name in pool.with_role("main_exploiter") for x in pool.snapshots_of(name)
-    ]
+    exploiters = [x for name in pool.with_role("main_exploiter") for x in pool.snapshots_of(name)]
     if beaten_by := [x for x in exploiters if pool.win_rate(learner, x) < _EXPLOITED]:
         return beaten_by
     forgotten = []
