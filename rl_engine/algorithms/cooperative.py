@@ -1,16 +1,13 @@
 """What MAT, VDN and QMIX share: their common settings, the team's reward and an env check."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Literal
 
-import torch
 from torch import Tensor
 
-from rl_engine import nn
 from rl_engine.algorithms.algorithm import AlgorithmConfig
 from rl_engine.envs import AgentSpaces
 from rl_engine.errors import UserError
-from rl_engine.nested import named_leaves
 from rl_engine.settings import ChangeIsReported, MayMove
 
 
@@ -44,20 +41,10 @@ class CooperativeConfig(AlgorithmConfig):
         self._fraction("gamma", "final_lr_fraction")
 
 
-Config = TypeVar("Config", bound=CooperativeConfig)
-
-
 def team_rewards(rewards: Tensor, present: Tensor, how: str) -> Tensor:
     """Reduce rewards `[..., A]` to `[...]`, by the "mean" or "sum" over the present agents."""
     total = rewards.where(present, 0.0).sum(-1)
     return total if how == "sum" else total / present.sum(-1).clamp(min=1)
-
-
-def checked(config: Any, kind: type[Config]) -> Config:
-    config = kind() if config is None else config
-    if not isinstance(config, kind):
-        raise UserError(f"config must be a {kind.__name__}; got {config!r}")
-    return config
 
 
 def check_parallel(spaces: AgentSpaces, algorithm: str) -> None:
@@ -69,28 +56,3 @@ def check_parallel(spaces: AgentSpaces, algorithm: str) -> None:
             f"{algorithm} needs agents that act at the same time, but {first!r} takes turns"
             f"{company}. Use the env's parallel form if it has one, or mappo, ippo or self-play"
         )
-
-
-def optimizer_of(
-    network: torch.nn.Module, config: CooperativeConfig, horizon: int | None
-) -> tuple[nn.Optimizer, nn.Schedule]:
-    """The schedule counts env steps."""
-    c = config
-    if horizon is None and c.schedule != "constant":
-        raise UserError(f"the {c.schedule} schedule needs a horizon, in env steps")
-    schedule = nn.Schedule(
-        peak=c.lr, horizon=horizon or 1, decay=c.schedule, final_fraction=c.final_lr_fraction
-    )
-    parameters = network.named_parameters()
-    optimizer = nn.Optimizer(parameters, schedule, eps=c.adam_eps, max_grad_norm=c.max_grad_norm)
-    return optimizer, schedule
-
-
-def diverged(given: dict[str, Any], when: str) -> nn.NonFiniteGradientError:
-    """`given` holds what the env gave, to look for the cause in."""
-    bad = [name for name, x in named_leaves(given, "").items() if not x.isfinite().all()]
-    cause = "Lower the learning rate, or scale the observations and rewards"
-    return nn.NonFiniteGradientError(
-        f"the loss or its gradient is not finite {when}, and such a step is not applied. "
-        f"{f'The {bad[0]} hold NaN or infinity' if bad else cause}"
-    )

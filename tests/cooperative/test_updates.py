@@ -84,7 +84,7 @@ def mixed(mixer, values, state):
 def step_by_step(algorithm, raw, first, length):
     """The values and the targets of env 0's steps, from the collector's own record of them."""
     c, raw = algorithm.config, apply(lambda x: x[:, 0], raw)
-    actors = algorithm.actor, algorithm._target["actor"]
+    actors = algorithm.actor, algorithm._learner.targets["actor"]
     memories = [list(raw["states"][first, :, :-1]) for _ in actors]
     taken, gains = [], []
     for t in range(first, first + length):
@@ -108,7 +108,7 @@ def step_by_step(algorithm, raw, first, length):
                 best[a] = target[max(allowed, key=(own if c.double else target).__getitem__)]
         taken.append(mixed(algorithm.mixer, values, raw["global_states"][t]))
         state = raw["next_global_states"][t] if raw["ended"][t] else raw["global_states"][t + 1]
-        following = mixed(algorithm._target["mixer"], best, state) if best else 0.0
+        following = mixed(algorithm._learner.targets["mixer"], best, state) if best else 0.0
         share = 1 if c.team_reward == "sum" else len(values)
         gains.append((raw["rewards"][t].sum() / share, following, raw["ended"][t]))
     targets = []
@@ -132,11 +132,11 @@ def test_values_and_targets_equal_a_loop_over_steps_and_agents(name, settings):
     replay, raw = stored(collector, 8)
     ends = raw["ended"][:, 0]
     assert {*raw["truncated"][ends, 0, 1].tolist()} == {False, True}
-    stirred(algorithm._trained, 1)  # Neither network is the one that acted, nor the other.
-    stirred(algorithm._target, 2)
+    stirred(algorithm._learner.networks, 1)  # Neither network is the one that acted, nor the other.
+    stirred(algorithm._learner.targets, 2)
     firsts = [0, 1, 3, 4, 7, 10, 15]
     sample = Sequences(replay.ring, 7).read([t + t // 5 for t in firsts])
-    got = algorithm._values_and_targets(sample)
+    got = algorithm._learner.values_and_targets(sample)
     for n, first in enumerate(firsts):
         expected = step_by_step(algorithm, raw, first, 7)
         torch.testing.assert_close([x[:, n] for x in got], list(expected), atol=1e-4, rtol=1e-4)
@@ -146,7 +146,7 @@ def test_a_sequence_that_runs_out_bootstraps_from_its_last_step():
     algorithm, collector = make("QMIX", **SMALL)
     replay, _ = stored(collector, 1)
     short, padded = (Sequences(replay.ring, n).read([1]) for n in (2, 6))
-    expected, got = map(algorithm._values_and_targets, (short, padded))
+    expected, got = map(algorithm._learner.values_and_targets, (short, padded))
     torch.testing.assert_close([x[:2] for x in got], list(expected))
     twin = copy.deepcopy(algorithm)
     assert algorithm.update(short) == pytest.approx(twin.update(padded), rel=1e-4)
@@ -189,16 +189,20 @@ def test_the_target_moves_only_when_it_is_due():
     algorithm, collector = make("QMIX", **SMALL, target_update_every=2, tau=0.25)
     sample = stored(collector, 3)[0].sample_sequences(4, 3)
     flat = torch.nn.utils.parameters_to_vector
-    before = flat(algorithm._target.parameters())
+    before = flat(algorithm._learner.targets.parameters())
     algorithm.update(sample)
-    assert torch.equal(flat(algorithm._target.parameters()), before)
+    assert torch.equal(flat(algorithm._learner.targets.parameters()), before)
     algorithm.update(sample)
-    expected = before.lerp(flat(algorithm._trained.parameters()), 0.25)
-    torch.testing.assert_close(flat(algorithm._target.parameters()), expected, atol=1e-7, rtol=0)
+    expected = before.lerp(flat(algorithm._learner.networks.parameters()), 0.25)
+    torch.testing.assert_close(
+        flat(algorithm._learner.targets.parameters()), expected, atol=1e-7, rtol=0
+    )
     assert all(
         p.ne(q).any()
         for p, q in zip(
-            algorithm._trained.parameters(), algorithm._target.parameters(), strict=True
+            algorithm._learner.networks.parameters(),
+            algorithm._learner.targets.parameters(),
+            strict=True,
         )
     )
 
@@ -258,7 +262,7 @@ def test_bad_batches_are_named_and_change_no_weight(name):
         algorithm.update({key: x for key, x in batch.items() if key != "rewards"})
     batch["rewards"][0] = torch.inf
     with pytest.raises(
-        nn.NonFiniteGradientError, match="rewards (of the sample )?hold NaN or infinity"
+        nn.NonFiniteGradientError, match="rewards of the sample hold NaN or infinity"
     ):
         algorithm.update(batch)
     torch.testing.assert_close(algorithm.actor.state_dict(), before, atol=0, rtol=0)
