@@ -225,7 +225,7 @@ def test_the_state_holds_everything(game, recurrent):
         algorithm.update(next(collector))
     twin, other = start(game, recurrent=recurrent, **settings)
     twin.load_state_dict(copy.deepcopy(algorithm.state_dict()))
-    block, theirs = collector.env._block, other.env._block
+    block, theirs = collector.env._batch, other.env._batch
     for ours, its in zip(block._envs, theirs._envs, strict=True):
         vars(its).update(copy.deepcopy(vars(ours)))
     for ours, its in zip(block._games, theirs._games, strict=True):
