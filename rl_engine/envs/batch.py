@@ -1,18 +1,19 @@
-"""Steps a list of Gymnasium envs into arrays, here or in a worker. Needs no torch."""
+"""Steps a list of envs into arrays, in this process or in a worker. It imports no torch."""
 
+import abc
 import logging
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import gymnasium
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete
 
 from rl_engine.envs import masking, space_layout, wrappers
+from rl_engine.envs.buffers import Allocator, Buffers, action_splitter, env_buffers, row_writer
 from rl_engine.envs.config import EnvConfig
 from rl_engine.envs.source import Source
 from rl_engine.envs.space_layout import EnvError, number
@@ -26,45 +27,11 @@ _log = logging.getLogger(__name__)
 Env = gymnasium.Env[Any, Any]
 
 
-def build_copies(
-    source: Source, config: EnvConfig, count: int, made: Sequence[Env] = ()
-) -> list[Env]:
-    """`count` envs with equal spaces, beginning with those `made`. On an error all are closed."""
-    envs = list(made)
-    try:
-        while len(envs) < count:
-            env = source.build(config)
-            if not isinstance(env, gymnasium.Env):
-                raise UserError(f"env {source.name} made a Gymnasium env, and then {env!r:.200}")
-            if any(env.unwrapped is other.unwrapped for other in envs):
-                raise UserError(
-                    f"env {source.name} must make a new env each time that it is called"
-                )
-            envs.append(env)
-            if signature(env) != signature(envs[0]):
-                raise different_spaces(source.name, signature(envs[0]), signature(env))
-    except BaseException:
-        close_all(envs)
-        raise
-    return envs
-
-
-def signature(env: Any) -> str:
-    """What copies of an env must share: how observations are laid out, and the legal actions."""
-    shapes = space_layout.leaf_spaces(env.observation_space, "observations")
-    shown = [
-        f"{name} {x.dtype}{list(x.shape)}" if hasattr(x, "low") else f"{name} {x}"
-        for name, x in shapes
-    ]
-    return f"{', '.join(shown)}, actions {env.action_space}"
-
-
-def different_spaces(name: str, first: str, other: str) -> UserError:
-    return UserError(f"the copies of env {name} have different spaces: {first}; and {other}")
-
-
 def close_all(envs: list[Any]) -> None:
-    """Only warns of a failure, which would otherwise cost a trained policy or hide an error."""
+    """Close the envs and empty the list.
+
+    A failure is only logged, since raising it would lose a trained policy or hide another error.
+    """
     failures = {}
     while envs:
         env = envs.pop()
@@ -76,35 +43,131 @@ def close_all(envs: list[Any]) -> None:
         _log.warning("env %s: close() raised %s", name, cause)
 
 
-class EnvBatch:
-    """Rows `first` onwards of a batch. `arrays` are those rows of its `Buffers`."""
+def describe_failure(error: BaseException) -> str:
+    """Say what an env's method did wrong, in words that follow the method's name."""
+    return f"gave {error}" if isinstance(error, EnvError) else f"raised {describe(error)}"
+
+
+def different_spaces(name: str, first: str, other: str) -> UserError:
+    """Return the error for two copies of an env whose signatures differ."""
+    return UserError(f"the copies of env {name} have different spaces: {first}; and {other}")
+
+
+class BufferPlan(NamedTuple):
+    """How the buffers of an env's copies are laid out."""
+
+    signature: str
+    """All that the layout depends on, for comparing the copies in different processes."""
+    make: Callable[[int, Allocator], Buffers]
+    """Makes the buffers for a number of rows."""
+
+
+class EnvCopies(abc.ABC):
+    """Copies of an env that are stepped one after another, each into its row of `arrays`.
+
+    They are the rows from `first` on of a whole batch. A subclass speaks one library's API.
+    """
+
+    library: ClassVar[str]
+
+    def __init__(
+        self, name: str, envs: list[Any], first: int, arrays: dict[str, Nested], config: Any
+    ) -> None:
+        self._name, self._envs, self._first, self._arrays = name, envs, first, arrays
+
+    @classmethod
+    def build(cls, source: Source, config: Any, count: int, made: Sequence[Any] = ()) -> list[Any]:
+        """Make `count` envs with equal spaces, starting with those `made`. An error closes all."""
+        envs, name = list(made), source.name
+        try:
+            while len(envs) < count:
+                env = source.build(config)
+                if not cls.accepts(env):
+                    raise UserError(f"env {name} made a {cls.library} env, and then {env!r:.200}")
+                if any(getattr(env, "unwrapped", env) is getattr(x, "unwrapped", x) for x in envs):
+                    raise UserError(f"env {name} must make a new env each time that it is called")
+                envs.append(env)
+                cls.check_alike(name, envs[0], env, config)
+        except BaseException:
+            close_all(envs)
+            raise
+        return envs
+
+    @staticmethod
+    @abc.abstractmethod
+    def accepts(env: Any) -> bool:
+        """Return whether `env` has this library's API."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def check_alike(name: str, first: Any, other: Any, config: Any) -> None:
+        """Raise `UserError` if two copies cannot be in one batch."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def plan(name: str, env: Any, config: Any) -> BufferPlan:
+        """Return the layout of the buffers for copies of `env`."""
+
+    def render(self) -> Any:
+        """Return the first copy's frame."""
+        try:
+            return self._envs[0].render()
+        except Exception as error:
+            raise self._error(0, "render", error) from error
+
+    def close(self) -> None:
+        close_all(self._envs)
+
+    def _error(self, row: int, method: str, error: BaseException) -> UserError:
+        copy = self._first + row
+        return UserError(f"env {self._name} (copy {copy}): {method}() {describe_failure(error)}")
+
+
+class EnvBatch(EnvCopies):
+    """Copies of a Gymnasium env. An episode that ends is reset within the same step."""
+
+    library = "Gymnasium"
 
     def __init__(
         self, name: str, envs: list[Env], first: int, arrays: dict[str, Nested], config: EnvConfig
     ) -> None:
-        self._name, self._envs, self._first, self._arrays = name, envs, first, arrays
-        self._steps = [_skipping(env, config.frame_skip) for env in envs]
+        super().__init__(name, envs, first, arrays, config)
+        self._steps = [_step_function(env, config.frame_skip) for env in envs]
         space, self._action_space = envs[0].observation_space, envs[0].action_space
-        self._write_current = _writer(space, arrays["observations"], "an observation")
-        self._write_next = _writer(space, arrays["next_observations"], "an observation")
+        self._write_current = row_writer(space, arrays["observations"], "an observation")
+        self._write_next = row_writer(space, arrays["next_observations"], "an observation")
         self._pairs = list(
             zip(leaves(arrays["observations"]), leaves(arrays["next_observations"]), strict=True)
         )
         self._results = [arrays[x] for x in ("rewards", "terminated", "truncated", "starts")]
-        self._flagged = True  # whether any flag is set; on most steps none is
-        self._split = _splitter(self._action_space)
+        self._flagged = True  # Whether any flag is set. On most steps none is.
+        self._split = action_splitter(self._action_space)
         self._masks = _MaskReader(self._action_space, arrays, config.action_masks)
         self._readers = [ScoreReader(env) for env in envs]
         self._probes = [(row, x.probe) for row, x in enumerate(self._readers) if x.probe]
         self._scores = [arrays[x] for x in ("episode_ends", "episode_returns", "scored")]
 
+    @staticmethod
+    def accepts(env: Any) -> bool:
+        return isinstance(env, gymnasium.Env)
+
+    @staticmethod
+    def check_alike(name: str, first: Env, other: Env, config: EnvConfig) -> None:
+        if _signature(other) != _signature(first):
+            raise different_spaces(name, _signature(first), _signature(other))
+
+    @staticmethod
+    def plan(name: str, env: Env, config: EnvConfig) -> BufferPlan:
+        make = partial(env_buffers, env.observation_space, env.action_space)
+        return BufferPlan(_signature(env), make)
+
     def reset(self, seed: int | None) -> list[str]:
-        """Returns the dotted paths of the parts of the action space that have masks."""
+        """Reset every row, and return the dotted paths of the parts of the actions with masks."""
         self._arrays["starts"][:] = True
         return self.restart(seed)
 
     def restart(self, seed: int | None = None) -> list[str]:
-        """Resets the rows that `starts` marks."""
+        """Like `reset`, for the rows that the array `starts` marks."""
         self._flagged = True
         for row in np.flatnonzero(self._arrays["starts"]).tolist():
             own = {} if seed is None else {"seed": seed + self._first + row}
@@ -112,7 +175,7 @@ class EnvBatch:
         return self._masks.paths
 
     def step(self, actions: Nested) -> None:
-        """Takes [B, ...] arrays."""
+        """Step every env with its row of the `[B, ...]` arrays `actions`."""
         rewards, terminations, truncations, starts = self._results
         write, masks, ended = self._write_next, self._masks, []
         if self._flagged:
@@ -135,7 +198,7 @@ class EnvBatch:
                 elif info or masks.paths:
                     masks.read(row, self._envs[row], observation, info)
             except (Exception, SystemExit) as error:
-                raise self._blame(row, "step", error) from error
+                raise self._error(row, "step", error) from error
         for current, following in self._pairs:
             current[...] = following
         for path in masks.paths:
@@ -144,22 +207,13 @@ class EnvBatch:
             self._end_episodes(ended)
 
     def saved_moments(self) -> list[Any]:
-        """The statistics of each copy's reward normalisers."""
+        """Return the statistics of each copy's reward normalisers."""
         return [wrappers.saved_moments(wrappers.reward_normalizers(env)) for env in self._envs]
 
     def load_moments(self, saved: list[Any]) -> None:
-        """Takes `saved_moments` of the whole batch."""
+        """Restore these rows' statistics from the `saved_moments` of the whole batch."""
         for env, own in zip(self._envs, saved[self._first :], strict=False):
             wrappers.load_moments(wrappers.reward_normalizers(env), own)
-
-    def render(self) -> Any:
-        try:
-            return self._envs[0].render()
-        except Exception as error:
-            raise self._blame(0, "render", error) from error
-
-    def close(self) -> None:
-        close_all(self._envs)
 
     def _clear_scores(self) -> None:
         ends, returns, scored = self._scores
@@ -168,6 +222,7 @@ class EnvBatch:
         scored.fill(bool(self._probes))
 
     def _end_episodes(self, ended: list[tuple[int, bool, float | None]]) -> None:
+        """Reset the rows that ended, and write the true returns of their games."""
         ends, returns, scored = self._scores
         for row, probe in self._probes:
             returns[row] = probe.total
@@ -185,15 +240,14 @@ class EnvBatch:
             self._masks.find(env, observation, info)
             self._masks.read(row, env, observation, info)
         except (Exception, SystemExit) as error:
-            raise self._blame(row, "reset", error) from error
-
-    def _blame(self, row: int, method: str, error: BaseException) -> UserError:
-        what = f"gave {error}" if isinstance(error, EnvError) else f"raised {describe(error)}"
-        return UserError(f"env {self._name} (copy {self._first + row}): {method}() {what}")
+            raise self._error(row, "reset", error) from error
 
 
 class _MaskReader:
-    """The first reset settles whether the env has masks, and where it keeps them."""
+    """Copies the envs' action masks into the buffers.
+
+    The first reset settles whether the env has masks, and where it keeps them.
+    """
 
     def __init__(self, space: Space[Any], arrays: Nested, wanted: bool) -> None:
         self.paths: list[str] = []
@@ -208,6 +262,7 @@ class _MaskReader:
         self._fetch: Callable[[Env, Any, Any], Any] | None = None
 
     def find(self, env: Env, observation: Any, info: Any) -> None:
+        """Look for masks in the results of the first reset."""
         if self._settled:
             return
         if key := masking.key_in(info):
@@ -235,7 +290,7 @@ class _MaskReader:
             self.current[path][row] = mask
 
     def read_final(self, row: int, env: Env, observation: Any, info: Any, terminated: bool) -> None:
-        """Nobody acts on a final state, so an env need not be able to give its mask."""
+        """Read the mask of a final state. No action is taken there, so the env may have none."""
         for path in self.paths:
             self.current[path][row] = True
         if not terminated:
@@ -251,7 +306,18 @@ class _MaskReader:
         return {path: mask for path, _, mask in found}
 
 
-def _skipping(env: Env, count: int) -> Callable[[Any], Any]:
+def _signature(env: Env) -> str:
+    """Describe what copies must share: how observations are laid out, and the legal actions."""
+    shown = [
+        f"{name} {x.dtype}{list(x.shape)}" if hasattr(x, "low") else f"{name} {x}"
+        for name, x in space_layout.leaf_spaces(env.observation_space, "observations")
+    ]
+    return f"{', '.join(shown)}, actions {env.action_space}"
+
+
+def _step_function(env: Env, count: int) -> Callable[[Any], Any]:
+    """Return the env's `step`, which repeats each action `count` times and sums the rewards."""
+
     def step(action: Any) -> Any:
         total = 0.0
         for _ in range(count):
@@ -262,55 +328,6 @@ def _skipping(env: Env, count: int) -> Callable[[Any], Any]:
         return observation, total, terminated, truncated, info
 
     return env.step if count == 1 else step
-
-
-def _writer(space: Space[Any], arrays: Nested, name: str) -> Callable[[int, Any], None]:
-    """A function that puts one env's observation in its row."""
-    if (named := space_layout.parts(space)) is not None:
-        joint = "." if " part " in name else "'s part "
-        writers = {key: _writer(x, arrays[key], name + joint + key) for key, x in named.items()}
-
-        def write_parts(row: int, value: Any) -> None:
-            for key, write_part in writers.items():
-                write_part(row, space_layout.part_of(space, value, key, name))
-
-        return write_parts
-    shape, holder = space.shape, space_layout.holding_dtype(space)
-    dtype, is_choice = (
-        space.dtype if isinstance(space, Box) else holder,
-        isinstance(space, Discrete),
-    )
-
-    def write(row: int, value: Any) -> None:
-        if type(value) is not np.ndarray or value.dtype is not dtype:
-            if is_choice and type(value) is int:  # NumPy refuses one that overflows.
-                arrays[row] = value
-                return
-            value = space_layout.numbers(value, space, name, holder)
-        if value.shape != shape:  # NumPy would broadcast it
-            raise EnvError(f"{name} of shape {value.shape}, where {space} needs {shape}")
-        arrays[row] = value
-
-    return write
-
-
-def _splitter(space: Space[Any]) -> Callable[[Nested], Any]:
-    """A function from a batch of actions to each env's own, which the env may keep or change."""
-    if (named := space_layout.parts(space)) is None:
-        if isinstance(space, Discrete):
-            return np.ndarray.tolist
-        if space.shape == ():  # iterating would give scalars, which such a Box does not contain
-            return lambda actions: map(np.asarray, space_layout.in_own_dtype(space, actions))
-        return lambda actions: space_layout.in_own_dtype(space, actions)
-    splitters = {key: _splitter(part) for key, part in named.items()}
-
-    def split(actions: Nested) -> Any:
-        rows = zip(*(each(actions[key]) for key, each in splitters.items()), strict=True)
-        if isinstance(space, gymnasium.spaces.Tuple):
-            return rows
-        return (dict(zip(named, row, strict=True)) for row in rows)
-
-    return split
 
 
 def _as_tuple(result: Any, count: int) -> tuple[Any, ...]:

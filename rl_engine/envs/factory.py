@@ -7,16 +7,18 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import VectorEnv
 
-from rl_engine.envs.agents.adapters import is_game
-from rl_engine.envs.batch import close_all
+from rl_engine.envs.agents.adapters import is_pettingzoo
+from rl_engine.envs.batch import close_all, describe_failure
 from rl_engine.envs.buffered import AgentEnvs, GymnasiumEnvs
 from rl_engine.envs.config import EnvConfig
 from rl_engine.envs.native import NativeEnvs, native_task
 from rl_engine.envs.observation_statistics import refuse_observation_statistics
 from rl_engine.envs.source import Source, resolve
-from rl_engine.envs.space_layout import EnvError, check_supported
+from rl_engine.envs.space_layout import check_supported
+from rl_engine.envs.transforms import FrameSkip, StepLimit
+from rl_engine.envs.validation import REQUIRED_ATTRIBUTES, CheckedEnv
+from rl_engine.envs.vector import VectorEnvs
 from rl_engine.errors import UserError
-from rl_engine.user_code import describe
 
 
 def make(
@@ -36,41 +38,35 @@ def make(
     """
     config = EnvConfig() if config is None else config
     found = resolve(source)
-    twin = None if render_mode else native_task(found, config)
+    task = None if render_mode else native_task(found, config)
     made = found.build(config, render_mode)
-    if twin:
+    if task:
         made.close()
-        return NativeEnvs(found.name, twin, made, config)
+        return NativeEnvs(found.name, task, made, config)
     try:
         refuse_observation_statistics(found.name, made)
-        if not is_game(made):
+        if not is_pettingzoo(made):
             if not isinstance(made, gymnasium.Env):
-                return _from_batch(found, made, config)
+                return _adapt_batch(found, made, config)
             _check_spaces(found.name, made)
     except BaseException:
         if callable(getattr(made, "close", None)):
             close_all([made])
         raise
-    if is_game(made):
+    if is_pettingzoo(made):
         return AgentEnvs(found, config, made, renders=bool(render_mode))
-    return GymnasiumEnvs(found, config, made, 0 if render_mode else config.workers)
+    return GymnasiumEnvs(found, config, made, renders=bool(render_mode))
 
 
-def _from_batch(source: Source, made: Any, config: EnvConfig) -> Any:
-    from rl_engine.envs.transforms import FrameSkip, StepLimit
-    from rl_engine.envs.validation import NEEDED, CheckedEnv
-    from rl_engine.envs.vector import VectorEnvs
-
+def _adapt_batch(source: Source, made: Any, config: EnvConfig) -> Any:
     name, is_vector = source.name, isinstance(made, VectorEnv)
-    if not is_vector and (missing := [x for x in NEEDED if not hasattr(made, x)]):
+    if not is_vector and (missing := [x for x in REQUIRED_ATTRIBUTES if not hasattr(made, x)]):
         raise UserError(
             f"env {name} made a {type(made).__name__}, which is not a gymnasium.Env or a "
             f"gymnasium.vector.VectorEnv, and as an rl_engine.envs.Env lacks {', '.join(missing)}"
         )
     if config.workers:
-        raise UserError(
-            f"env {name} is a whole batch, which workers cannot share; set workers to 0"
-        )
+        raise UserError(f"env {name} is a whole batch, which workers cannot share; use --workers 0")
     count = getattr(made, "num_envs", None)
     if not isinstance(count, numbers.Integral) or int(count) < 1:
         raise UserError(f"env {name} must have a num_envs of at least 1, got {count!r}")
@@ -79,8 +75,7 @@ def _from_batch(source: Source, made: Any, config: EnvConfig) -> Any:
         inner = VectorEnvs(name, made, config.action_masks) if is_vector else made
         env: Any = CheckedEnv(inner, name, config.action_masks)
     except Exception as error:
-        what = f"gave {error}" if isinstance(error, EnvError) else f"raised {describe(error)}"
-        raise UserError(f"env {name}: setting it up {what}") from error
+        raise UserError(f"env {name}: setting it up {describe_failure(error)}") from error
     if config.max_episode_steps is not None and source.spec is None:
         env = StepLimit(env, config.max_episode_steps)
     return FrameSkip(env, config.frame_skip) if config.frame_skip > 1 else env

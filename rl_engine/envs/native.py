@@ -111,9 +111,7 @@ class NativeEnvs:
         if seed is not None or self._dtype is None:
             self._seed = seed
             seeds = (None if seed is None else seed + row for row in range(self.num_envs))
-            states = [np.random.PCG64(each).state["state"] for each in seeds]
-            words = [(*divmod(x["state"], 2**64), *divmod(x["inc"], 2**64)) for x in states]
-            self._arrays["randoms"][:] = np.array(words, np.uint64)
+            self._arrays["randoms"][:] = seeding.pcg_words(map(np.random.PCG64, seeds))
         return self._begin(True)
 
     def restart(self, rows: Tensor) -> Step:

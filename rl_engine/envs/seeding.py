@@ -3,7 +3,7 @@
 import numbers
 import random
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -37,3 +37,10 @@ def resumed(state: Mapping[str, Any], name: str) -> int | None:
     if "seed" not in state:
         raise UserError(f"the saved state, with {list(state)}, is not that of env {name}")
     return state["seed"]
+
+
+def pcg_words(generators: Iterable[Any]) -> np.ndarray:
+    """Return `[N, 4]` uint64: the high and low words of each PCG64's state and increment."""
+    states = [each.state["state"] for each in generators]
+    words = [(*divmod(x["state"], 2**64), *divmod(x["inc"], 2**64)) for x in states]
+    return np.array(words, np.uint64)

@@ -18,6 +18,19 @@ from rl_engine.errors import UserError
 from rl_engine.nested import Nested, apply, is_branch, leaves
 from rl_engine.user_code import describe
 
+REQUIRED_ATTRIBUTES = (
+    "num_envs",
+    "observation_space",
+    "action_space",
+    "device",
+    "reset",
+    "step",
+    "state_dict",
+    "load_state_dict",
+    "close",
+)
+_POLL_EVERY = 32  # steps between copies of a device's findings to the host
+
 
 class StepChecker:
     """The rules on a `Step`'s values. The work stays on the env's device."""
@@ -108,13 +121,6 @@ class ActionChecker:
         raise UserError(
             f"env {self._name} takes actions as a {kind} tensor {list(shape)}, got {got}"
         )
-
-
-NEEDED = (
-    *("num_envs", "observation_space", "action_space", "device"),
-    *("reset", "step", "state_dict", "load_state_dict", "close"),
-)
-_REPORT_EVERY = 32
 
 
 class CheckedEnv(Transform):
@@ -248,7 +254,7 @@ class _LateVerdicts:
             held = self._held.get(what)
             self._held[what] = holds.all() if held is None else held & holds.all()
         self._calls += 1
-        if self._calls % _REPORT_EVERY == 0 and holds.is_cuda:
+        if self._calls % _POLL_EVERY == 0 and holds.is_cuda:
             self._poll(holds.device)
 
     def raise_now(self) -> None:

@@ -1,4 +1,7 @@
-"""A worker process: steps its rows when told to. Loads torch only if the env does."""
+"""An env worker process, which steps its rows on command. It imports torch only if the env does.
+
+It exchanges JSON messages with its parent over a socket. Arrays go through shared memory.
+"""
 
 import json
 import mmap
@@ -11,47 +14,46 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from rl_engine.envs import seeding
-from rl_engine.envs.agents.adapters import spaces_of
-from rl_engine.envs.agents.batch import AgentEnvBatch, agent_buffers, agent_signature, build_games
-from rl_engine.envs.batch import EnvBatch, build_copies, close_all, different_spaces, signature
-from rl_engine.envs.buffers import Buffers
+from rl_engine.envs.agents.batch import AgentEnvBatch
+from rl_engine.envs.batch import EnvBatch, close_all, different_spaces
 from rl_engine.envs.config import AgentEnvConfig, EnvConfig
 from rl_engine.envs.source import Source
 from rl_engine.errors import UserError
 from rl_engine.user_code import describe
 
 _WATCH_SECONDS = 2.0
+_LENGTH = struct.Struct("<I")
+_EMPTY = _LENGTH.pack(0)
 
 
 def serve(
-    channel: socket.socket, memory: int, order: dict[str, Any], source: Source | None
+    channel: socket.socket, memory: int, setup: dict[str, Any], source: Source | None
 ) -> None:
-    """Until told to close, or the parent has gone. `source` is None in a new interpreter."""
+    """Build the envs and run commands, until told to close or the parent has gone.
+
+    `memory` is the file descriptor of the shared buffers. `source` is None in a new interpreter,
+    which finds the env from `setup`.
+    """
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides when to stop
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_die_with, args=(order["parent"],), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(setup["parent"],), daemon=True).start()
     seeding.seed_globals(None)
     envs: list[Any] = []
     try:
-        several, (first, last) = "teams" in order["config"], order["rows"]
-        config: Any = (AgentEnvConfig if several else EnvConfig)(**order["config"])
-        source = source or Source.from_json(order["source"])
-        envs = (build_games if several else build_copies)(source, config, last - first)
-        if several:
-            spaces = spaces_of(source.name, envs[0], config)[0]
-            own, buffers = agent_signature(spaces), partial(agent_buffers, spaces)
-        else:
-            sides = envs[0].observation_space, envs[0].action_space
-            own, buffers = signature(envs[0]), partial(Buffers, *sides)
-        if own != order["signature"]:
-            raise different_spaces(source.name, order["signature"], own)
-        arrays = buffers(config.num_envs, lambda size: mmap.mmap(memory, size)).rows(first, last)
-        block = (AgentEnvBatch if several else EnvBatch)(source.name, envs, first, arrays, config)
-        _obey(channel, block, arrays["actions"], first)
+        several, (first, last) = "teams" in setup["config"], setup["rows"]
+        config: Any = (AgentEnvConfig if several else EnvConfig)(**setup["config"])
+        source = source or Source.from_json(setup["source"])
+        kind = AgentEnvBatch if several else EnvBatch
+        envs = kind.build(source, config, last - first)
+        plan = kind.plan(source.name, envs[0], config)
+        if plan.signature != setup["signature"]:
+            raise different_spaces(source.name, setup["signature"], plan.signature)
+        arrays = plan.make(config.num_envs, lambda size: mmap.mmap(memory, size)).rows(first, last)
+        batch = kind(source.name, envs, first, arrays, config)
+        _run_commands(channel, batch, arrays["actions"], first)
     except (EOFError, ConnectionError):
         pass  # the parent has gone
     except Exception as error:
@@ -61,30 +63,30 @@ def serve(
         close_all(envs)
 
 
-def _obey(channel: socket.socket, block: Any, actions: Any, first: int) -> None:
+def _run_commands(channel: socket.socket, batch: Any, actions: Any, first: int) -> None:
     reply = None
     while True:
         send(channel, reply)
         match receive(channel):
             case None:
-                block.step(actions)
+                batch.step(actions)
                 reply = None
             case ["reset", seed]:
                 if seed is not None:
                     seeding.seed_globals(seed + first)
-                reply = block.reset(seed)
+                reply = batch.reset(seed)
             case ["restart"]:
-                reply = block.restart()
+                reply = batch.restart()
             case ["saved_moments"]:
-                reply = block.saved_moments()
+                reply = batch.saved_moments()
             case ["load_moments", saved]:
-                reply = block.load_moments(saved)
+                reply = batch.load_moments(saved)
             case _:
                 return
 
 
-def _die_with(parent: int) -> None:
-    """A killed parent's channel closes too, but a worker that is stuck in its env would not see."""
+def _exit_with_parent(parent: int) -> None:
+    """End this process after its parent, even if it is stuck in an env and reads no command."""
     while os.getppid() == parent:
         time.sleep(_WATCH_SECONDS)
     time.sleep(_WATCH_SECONDS)  # time for the envs to close
@@ -92,17 +94,14 @@ def _die_with(parent: int) -> None:
 
 
 def main() -> None:
+    """Run a worker in a new interpreter."""
     channel, memory = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])
     channel.set_inheritable(False)
     serve(channel, memory, receive(channel), None)
 
 
-_LENGTH = struct.Struct("<I")
-_EMPTY = _LENGTH.pack(0)
-
-
 def send(channel: socket.socket, message: Any = None) -> None:
-    """None is the message of every step, and costs no encoding."""
+    """Send a JSON message. None, which is the message of every step, costs no encoding."""
     if message is None:
         channel.sendall(_EMPTY)
     else:
@@ -111,7 +110,10 @@ def send(channel: socket.socket, message: Any = None) -> None:
 
 
 def receive(channel: socket.socket, alive: Callable[[], bool] = lambda: True) -> Any:
-    """Raises `EOFError` once the other side has gone. `alive` is asked when a wait times out."""
+    """Return the next message, or raise `EOFError` once the other side has gone.
+
+    `alive` is asked each time that a wait times out.
+    """
     header = _read(channel, _LENGTH.size, alive)
     if header == _EMPTY:
         return None

@@ -1,4 +1,4 @@
-"""Worker processes that each step some rows of a batch, into memory shared with this one.
+"""Starts and commands the worker processes, which each step some rows into shared memory.
 
 A worker is a new interpreter whenever the env can be found by name, so no thread, lock or GPU
 context of this process matters to it. An env that lives only in memory cannot get there without
@@ -17,7 +17,6 @@ import tempfile
 import time
 import warnings
 import weakref
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -25,14 +24,14 @@ import numpy as np
 import torch
 
 from rl_engine.envs import worker
-from rl_engine.envs.buffers import Buffers
+from rl_engine.envs.batch import BufferPlan
 from rl_engine.envs.config import EnvConfig
 from rl_engine.envs.source import Source
 from rl_engine.errors import UserError
 from rl_engine.nested import Nested, apply
 
 _CLOSE_SECONDS = 3.0
-_LOOK_EVERY = struct.pack("ll", 1, 0)  # a timeval of one second
+_RECEIVE_TIMEOUT = struct.pack("ll", 1, 0)  # a timeval of one second
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _START = "import sys; sys.path[:] = sys.argv[3:]; from rl_engine.envs.worker import main; main()"
 
@@ -42,10 +41,13 @@ class WorkerTraceback(Exception):
 
 
 class _Process:
-    """A worker, in a process group of its own: a signal to the trainer's group is for the trainer,
-    which goes on to the end of its rollout."""
+    """One worker process and the socket to it.
 
-    def __init__(self, label: str, source: Source, memory: int, order: dict[str, Any]) -> None:
+    It has a process group of its own. A signal to the trainer's group is meant for the trainer,
+    which goes on to the end of its rollout.
+    """
+
+    def __init__(self, label: str, source: Source, memory: int, setup: dict[str, Any]) -> None:
         self.label = label
         self._status: int | None = None
         self.channel, theirs = socket.socketpair()
@@ -53,28 +55,28 @@ class _Process:
         theirs.setblocking(True)
         self._child: subprocess.Popen[bytes] | None = None
         with theirs:
-            if order["source"] is None:
-                self.pid = self._fork(theirs, memory, order, source)
+            if setup["source"] is None:
+                self.pid = self._fork(theirs, memory, setup, source)
             else:
                 descriptors = theirs.fileno(), memory
                 self._child = subprocess.Popen(
                     [sys.executable, "-c", _START, *map(str, descriptors), *map(str, sys.path)],
                     pass_fds=descriptors,
                     stdin=subprocess.DEVNULL,
-                    env={**dict.fromkeys(_THREAD_VARIABLES, "1"), **os.environ},
+                    env=dict.fromkeys(_THREAD_VARIABLES, "1") | dict(os.environ),
                     start_new_session=True,
                 )
                 self.pid = self._child.pid
-                self.send(order)
-        # The system's own timeout, since Python's would cost each step another system call.
-        self.channel.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _LOOK_EVERY)
+                self.send(setup)
+        # Use the system's own timeout, since Python's would cost each step another system call.
+        self.channel.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _RECEIVE_TIMEOUT)
 
     def _fork(
-        self, theirs: socket.socket, memory: int, order: dict[str, Any], source: Source
+        self, theirs: socket.socket, memory: int, setup: dict[str, Any], source: Source
     ) -> int:
         _flush()
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # of threads, dealt with below
+            warnings.simplefilter("ignore", DeprecationWarning)  # It warns of threads: see below.
             pid = os.fork()
         if pid:
             return pid
@@ -84,7 +86,7 @@ class _Process:
             self.channel.close()
             # The pool's threads were not copied, and a parallel op would wait for them for ever.
             torch.set_num_threads(1)
-            worker.serve(theirs, memory, order, source)
+            worker.serve(theirs, memory, setup, source)
             status = 0
         finally:
             with suppress(Exception):
@@ -96,11 +98,11 @@ class _Process:
             worker.send(self.channel, message)
 
     def receive(self) -> Any:
-        """Raises `EOFError` if it has died, even where a child of its own holds the channel."""
+        """Return its reply. Raise `EOFError` if it has died, even if its child holds the socket."""
         return worker.receive(self.channel, lambda: self.status() is None)
 
     def status(self) -> int | None:
-        """Its exit code, or minus the signal that ended it. None while it runs."""
+        """Return its exit code, minus the signal that ended it, or None while it runs."""
         if self._child is not None:
             return self._child.poll()
         if self._status is None:
@@ -112,6 +114,7 @@ class _Process:
         return self._status
 
     def join(self, deadline: float) -> int:
+        """Wait for it to end, kill it at `deadline`, and return its status."""
         while (status := self.status()) is None:
             if time.monotonic() > deadline:
                 for kill in (os.killpg, os.kill):
@@ -124,15 +127,9 @@ class _Process:
 class EnvWorkers:
     """An `EnvBatch` that is spread over worker processes. After any error it stays closed."""
 
-    def __init__(
-        self,
-        source: Source,
-        config: EnvConfig,
-        buffers: Callable[[Callable[[int], Any]], Buffers],
-        signature: str,
-    ) -> None:
+    def __init__(self, source: Source, config: EnvConfig, plan: BufferPlan) -> None:
         if os.name != "posix":
-            raise UserError("env workers need Linux or macOS; set workers to 0")
+            raise UserError("env workers need Linux or macOS; use --workers 0")
         self._name = source.name
         self._processes: list[_Process] = []
         self.close = weakref.finalize(self, _stop, self._processes, os.getpid())
@@ -143,16 +140,17 @@ class EnvWorkers:
                 os.ftruncate(memory, size)
                 return mmap.mmap(memory, size)
 
-            self.buffers = buffers(allocate)
-            order: dict[str, Any] = {
+            self.buffers = plan.make(config.num_envs, allocate)
+            setup: dict[str, Any] = {
                 "source": source.to_json(),
                 "config": dataclasses.asdict(config),
+                "signature": plan.signature,
+                "parent": os.getpid(),
             }
-            order |= {"signature": signature, "parent": os.getpid()}
             for index in range(config.workers):
                 rows = [i * config.num_envs // config.workers for i in (index, index + 1)]
                 label = f"worker {index} (copies {rows[0]} to {rows[1] - 1})"
-                self._processes.append(_Process(label, source, memory, {**order, "rows": rows}))
+                self._processes.append(_Process(label, source, memory, setup | {"rows": rows}))
             for process in self._processes:
                 self._reply(process)
         except BaseException:
@@ -171,7 +169,7 @@ class EnvWorkers:
         self._command(["restart"])
 
     def saved_moments(self) -> list[Any]:
-        """Empty once the workers have stopped, so that the rest of a run can still be saved."""
+        """Return the reward statistics. Stopped workers give none, so that a run can still save."""
         replies = self._command(["saved_moments"]) if self._processes else []
         return [copy for reply in replies for copy in reply]
 
@@ -209,7 +207,7 @@ class EnvWorkers:
 
 
 def _stop(processes: list[_Process], owner: int) -> None:
-    if os.getpid() != owner:  # a forked copy of the pool
+    if os.getpid() != owner:  # This is a forked copy of the trainer.
         return
     for process in processes:
         process.send(["close"])
@@ -221,7 +219,7 @@ def _stop(processes: list[_Process], owner: int) -> None:
 
 
 def _anonymous_file() -> int:
-    """Has no name, so nothing is left behind however the processes end."""
+    """Open a file with no name, so that nothing is left behind however the processes end."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create("rl-engine-envs")
     with tempfile.TemporaryFile() as file:

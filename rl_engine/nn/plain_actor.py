@@ -1,5 +1,6 @@
 """Lets a plain torch module from observations to actions serve as a policy's actor."""
 
+import inspect
 import math
 from typing import Any
 
@@ -12,7 +13,7 @@ from rl_engine.nested import Nested, leaves
 
 
 def as_actor(network: Any, action_space: Space[Any]) -> Any:
-    """`network` if it is an actor already, and otherwise a `PlainActor` that shares its weights."""
+    """Return `network` if it is an actor, and else a `PlainActor` that shares its weights."""
     if hasattr(network, "decide") and hasattr(network, "initial_state"):
         return network
     if not isinstance(network, nn.Module):
@@ -25,7 +26,8 @@ class PlainActor(nn.Module):
 
     Real actions are clipped to their bounds. For one `Discrete` action the module may instead give
     a score `[B, n]` for each choice, such as Q-values or logits. The best allowed choice is then
-    taken, or one is drawn from their softmax.
+    taken, or one is drawn from their softmax. A module whose `forward` has a parameter named
+    `masks` also gets the action masks.
     """
 
     low: Tensor
@@ -34,6 +36,7 @@ class PlainActor(nn.Module):
     def __init__(self, module: nn.Module, action_space: Space[Any]) -> None:
         super().__init__()
         self.module, self._space = module, action_space
+        self._takes_masks = "masks" in inspect.signature(module.forward).parameters
         if next(module.parameters(), None) is None:
             # A policy finds its device from a parameter, and a table of values may have none.
             device = next((x.device for x in module.buffers()), None)
@@ -57,8 +60,9 @@ class PlainActor(nn.Module):
         generator: torch.Generator | None = None,
         acting: Tensor | None = None,
     ) -> tuple[Nested, None]:
-        """Return actions for an env, and no state. With no memory, it has no use for `acting`."""
-        outputs, space = self.module(observations), self._space
+        """Return actions for an env, and no state. With several agents, all of them get one."""
+        module, space = self.module, self._space
+        outputs = module(observations, masks=masks) if self._takes_masks else module(observations)
         if space.shape is None:  # a Dict or a Tuple, which the env checks
             return outputs, None
         rows = leaves(observations)[0].shape[0]

@@ -88,8 +88,15 @@ ONES = torch.ones(2, dtype=torch.int64)
 @pytest.mark.parametrize(
     ("act", "message"),
     [
-        (answers(np.ones(2)), "actions must be a tensor of 2 rows; got ndarray"),
-        (answers(ONES[:1]), r"2 rows; got torch.int64 \[1\]"),
+        (answers(np.ones(2)), r"an integer tensor \[2\], for 2 envs .* Discrete\(10\).*ndarray"),
+        (answers(None), "act must return actions as .* got None"),
+        (answers((ONES, ONES)), 'tuple. To keep more than the actions, return a dict with "act'),
+        (answers({"action": ONES}), r"""a dict with no "actions", only \['action'\]"""),
+        (answers(ONES[:1]), r"tensor \[2\].*got torch.int64 \[1\]"),
+        (answers({"actions": ONES[:, None]}), r"tensor \[2\].*got torch.int64 \[2, 1\]"),
+        (answers(ONES.float()), r"an integer tensor \[2\].*got torch.float32 \[2\]"),
+        (answers(ONES.int(), ONES[:1]), r"tensor \[2\].*got torch.int64 \[1\]"),
+        (answers({"actions": ONES, "values": 0.5}), "act's values must be a tensor of 2 rows"),
         (answers(ONES, ONES.float()), r"was torch.int64 \[2\], then torch.float32 \[2\]"),
         (answers({"actions": ONES}, {"actions": ONES, "late": ONES}), "had the keys"),
         (answers(*[{"actions": ONES, "rewards": ONES}] * 2), "'rewards', which is the env's"),
@@ -100,7 +107,38 @@ def test_what_act_gets_wrong_is_named(act, message):
         next(Collector(two(), act, steps=2))
 
 
+@pytest.mark.parametrize("reuse", [False, True])
+@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int32])
+def test_a_plain_method_may_give_actions_in_another_dtype(dtype, named, reuse):
+    network = torch.nn.Linear(3, 1)
+
+    def collector(cast):
+        def act(step):
+            actions = cast((network(step.observations) * 2).to(dtype))
+            return {"actions": actions} if named else actions
+
+        env = two("Pendulum-v1", native_env=False)
+        return Collector(env, act, steps=3, seed=0, reuse=reuse)
+
+    converting, exact = collector(lambda x: x), collector(torch.Tensor.float)
+    for _ in range(2):
+        torch.testing.assert_close(next(converting), next(exact), rtol=0, atol=0)
+
+
+def test_a_missing_part_of_the_actions_is_named():
+    class Parts(Count):
+        action_space = spaces.Dict({"gear": spaces.Discrete(2), "turn": spaces.Box(-1, 1, (1,))})
+
+    with pytest.raises(UserError, match=r"keys \['gear', 'turn'\]; got \['gear'\]"):
+        next(Collector(two(Parts), answers({"gear": ONES}), steps=1))
+    with pytest.raises(UserError, match=r"actions.turn as a float tensor \[2, 1\]"):
+        next(Collector(two(Parts), answers({"gear": ONES, "turn": ONES}), steps=1))
+
+
 def test_bad_arguments_are_named():
+    with pytest.raises(UserError, match="act must be a function"):
+        Collector(two(), None, steps=1)
     with pytest.raises(UserError, match="steps must be"):
         Collector(two(), echo, steps=0)
     with pytest.raises(UserError, match="batched env"):

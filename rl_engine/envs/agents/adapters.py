@@ -13,6 +13,7 @@ from rl_engine.envs import space_layout
 from rl_engine.envs.agents.teams import AgentSpaces, Pair, by_team, form_teams
 from rl_engine.envs.config import AgentEnvConfig
 from rl_engine.envs.space_layout import EnvError
+from rl_engine.envs.wrappers import is_a
 from rl_engine.errors import UserError
 from rl_engine.user_code import describe
 
@@ -198,10 +199,9 @@ def _mappings(result: Any, names: tuple[str, ...]) -> Any:
     return result
 
 
-def is_game(env: Any) -> bool:
+def is_pettingzoo(env: Any) -> bool:
     """Whether it has PettingZoo's form, in which each agent has spaces of its own."""
-    kinds = {kind.__name__ for kind in type(env).__mro__}
-    return bool(kinds & {"AECEnv", "ParallelEnv"}) or hasattr(env, "possible_agents")
+    return is_a(env, "AECEnv", "ParallelEnv") or hasattr(env, "possible_agents")
 
 
 def is_turn_based(env: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from gymnasium.utils.seeding import np_random
 
-from rl_engine.backends import selection
+from rl_engine.envs import seeding
 from rl_engine.envs.agents.teams import AgentSpaces
 from rl_engine.envs.config import AgentEnvConfig, keyword_arguments
 from rl_engine.envs.source import Source
@@ -23,16 +23,6 @@ _KEYWORDS = {"N", "local_ratio", "max_cycles", "continuous_actions"}
 _DT, _DAMPING, _PUSH, _DIAMETER = 0.1, 0.25, 5.0, 0.3
 _STIFFNESS, _MARGIN = 1e2, 1e-3
 _MOVES = np.array([[0, -1, 1, 0, 0], [0, 0, 0, -1, 1]]) * _PUSH
-
-
-def stands_in(source: Source, config: AgentEnvConfig, spaces: AgentSpaces) -> bool:
-    return (
-        config.native_env
-        and source.location == _LOCATION
-        and keyword_arguments(config).keys() <= _KEYWORDS
-        and len(spaces.teams) == 1
-        and selection.forced() != "torch"
-    )
 
 
 class Spread:
@@ -49,7 +39,16 @@ class Spread:
         self._randoms = [np_random()[0] for _ in range(rows)]
         self._others = np.array([np.delete(np.arange(count), i) for i in range(count)])
         self._seen = np.zeros((count, 3 * count, 2, rows), np.float32)
-        """Each agent's pairs: velocity, position, landmarks, others, and what those say: 0."""
+        """Each agent's (x, y) pairs: velocity, position, landmarks, others, and 0 for messages."""
+
+    @staticmethod
+    def replaces(source: Source, config: AgentEnvConfig, spaces: AgentSpaces) -> bool:
+        """Return whether it gives the same results as the env that these arguments describe."""
+        return (
+            source.location == _LOCATION
+            and keyword_arguments(config).keys() <= _KEYWORDS
+            and len(spaces.teams) == 1
+        )
 
     def reset(self, seed: int | None) -> list[str]:
         if seed is not None:
@@ -98,9 +97,7 @@ class Spread:
             self._publish("")
 
     def state_dict(self) -> dict[str, Any]:
-        states = [each.bit_generator.state["state"] for each in self._randoms]
-        words = [(*divmod(x["state"], 2**64), *divmod(x["inc"], 2**64)) for x in states]
-        randoms = np.array(words, np.uint64)
+        randoms = seeding.pcg_words(each.bit_generator for each in self._randoms)
         return {"world": self._world.copy(), "ages": self._ages.copy(), "randoms": randoms}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -109,7 +106,7 @@ class Spread:
         self._world[...], self._ages[...] = state["world"], state["ages"]
         for each, (a, b, c, d) in zip(self._randoms, state["randoms"].tolist(), strict=True):
             words = {"state": a << 64 | b, "inc": c << 64 | d}
-            each.bit_generator.state = {**each.bit_generator.state, "state": words}
+            each.bit_generator.state = dict(each.bit_generator.state, state=words)
         self._arrays["ended"][:] = False
         self.restart()
 

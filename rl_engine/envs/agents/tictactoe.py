@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from rl_engine.backends import selection
 from rl_engine.envs.agents.teams import AgentSpaces
 from rl_engine.envs.config import AgentEnvConfig, keyword_arguments
 from rl_engine.envs.source import Source
@@ -17,19 +16,6 @@ _GRID = np.arange(9).reshape(3, 3)
 _LINES = np.array([*_GRID, *_GRID.T, _GRID.diagonal(), _GRID[::-1].diagonal()])
 
 
-def stands_in(source: Source, config: AgentEnvConfig, spaces: AgentSpaces) -> bool:
-    return (
-        config.native_env
-        and source.location == _LOCATION
-        and not keyword_arguments(config)
-        and config.action_masks
-        and config.max_episode_steps is None
-        and spaces.state_space is None
-        and len(spaces.teams) == 1
-        and selection.forced() != "torch"
-    )
-
-
 class TicTacToe:
     """In the place of a `AgentEnvBatch`. Its marks are `[B, 9, 2]`: rows, squares and players."""
 
@@ -37,6 +23,18 @@ class TicTacToe:
         self._arrays, self._rows = arrays, np.arange(len(arrays["ended"]))
         (self._team,) = arrays["observations"]
         self._marks = np.zeros((len(self._rows), 9, 2), bool)
+
+    @staticmethod
+    def replaces(source: Source, config: AgentEnvConfig, spaces: AgentSpaces) -> bool:
+        """Return whether it gives the same results as the env that these arguments describe."""
+        return (
+            source.location == _LOCATION
+            and not keyword_arguments(config)
+            and config.action_masks
+            and config.max_episode_steps is None
+            and spaces.state_space is None
+            and len(spaces.teams) == 1
+        )
 
     def reset(self, seed: int | None) -> list[str]:
         for name in ("ended", "present", "valid"):

@@ -13,7 +13,7 @@ from rl_engine.errors import UserError
 
 _OUTLIER = 1e4  # times the usual size of a value; as in csrc/envs/moments.cpp
 _SPIKE = 300.0  # the same, for the first few of a feature that varies
-_SPIKES = 3
+_MAX_SPIKES = 3
 _VARIES = 1e-12
 _LONG_BATCH = 20
 
@@ -34,15 +34,15 @@ class Moments:
     def __init__(self, shape: tuple[int, ...], device: torch.device, spikes: bool = False) -> None:
         self.mean = torch.zeros(shape, dtype=torch.float64, device=device)
         self.var, self.count = torch.ones_like(self.mean), self.mean.new_zeros(())
-        self.young = True
-        """Whether `review_first` still has work to do."""
-        self.forgiven = torch.zeros_like(self.mean) if spikes else None
+        self.warming_up = True
+        """Whether `warm_up` must still be called with each batch."""
+        self._spikes = torch.zeros_like(self.mean) if spikes else None
         """For each feature, the number of batches in which a spike was replaced; 3 if sparse."""
         self._batches = 0
         self._peak = torch.zeros_like(self.mean)  # the largest square in the first two batches
 
-    def review_first(self, x: Tensor) -> Tensor | None:
-        """Call this with each batch before it is merged in, while `young`.
+    def warm_up(self, x: Tensor) -> Tensor | None:
+        """Call this with each batch before it is merged in, while `warming_up`.
 
         The first two have too little history to be judged by, as a feature may begin at 0 and then
         be large. So the third judges them: a feature whose values were outliers beside `x` takes
@@ -53,26 +53,26 @@ class Moments:
             self._peak = torch.maximum(self._peak, x.double().square().amax(0))
             return None
         # Rows that were not counted put off the time from which the native scaler judges.
-        self.young, x = x.is_cpu and bool(self.count <= len(x)), x.double()
+        self.warming_up, x = x.is_cpu and bool(self.count <= len(x)), x.double()
         usual = 1 + x.square().amax(0)
-        spoilt = self.var + self.mean.square() > _OUTLIER**2 * usual
-        if self.forgiven is not None:
+        distorted = self.var + self.mean.square() > _OUTLIER**2 * usual
+        if self._spikes is not None:
             sparse = (self.var <= _VARIES) | (10 * (x == 0).sum(0) >= len(x))
-            self.forgiven.masked_fill_(sparse, _SPIKES)
+            self._spikes.masked_fill_(sparse, _MAX_SPIKES)
             # A peak that was replaced or not counted is not in the sum of the squares.
             peak = self._peak.minimum(2 * self.count * (self.var + self.mean.square()))
-            spiked = (peak > _SPIKE**2 * usual) & (self.forgiven < _SPIKES)
-            self.forgiven += spiked
-            self._peak, spoilt = torch.zeros_like(peak), spoilt | spiked
+            spiked = (peak > _SPIKE**2 * usual) & (self._spikes < _MAX_SPIKES)
+            self._spikes += spiked
+            self._peak, distorted = torch.zeros_like(peak), distorted | spiked
         var, mean = torch.var_mean(x, 0, correction=0)
-        self.mean.copy_(mean.where(spoilt, self.mean))
-        self.var.copy_(var.where(spoilt, self.var))
-        return spoilt
+        self.mean.copy_(mean.where(distorted, self.mean))
+        self.var.copy_(var.where(distorted, self.var))
+        return distorted
 
     def update(self, x: Tensor, counted: Tensor | None = None) -> None:
         """Learn from the rows of `x`, or from those that the [B] bool `counted` marks."""
-        if self.young:
-            self.review_first(x)
+        if self.warming_up:
+            self.warm_up(x)
         self.merge(x, counted)
 
     def merge(self, x: Tensor, counted: Tensor | None = None) -> Tensor:
@@ -86,8 +86,8 @@ class Moments:
             divisor = added.clamp(min=1)
             mean = x.where(rows, 0).sum(0) / divisor
             var = (x - mean).where(rows, 0).square().sum(0) / divisor
-        if self.forgiven is not None and not self.young:
-            self.forgiven.masked_fill_((mean == 0) & (var == 0) & (added > 0), _SPIKES)
+        if self._spikes is not None and not self.warming_up:
+            self._spikes.masked_fill_((mean == 0) & (var == 0) & (added > 0), _MAX_SPIKES)
         self.count += added
         weight, gap = added / self.count.clamp(min=1), mean - self.mean
         self.mean.addcmul_(weight, gap)
@@ -95,16 +95,16 @@ class Moments:
         return x
 
     def _without_outliers(self, x: Tensor, counted: Tensor | None) -> Tensor:
-        if self.young:
-            return _without_stray_rows(x, spikes=self.forgiven is not None)
+        if self.warming_up:
+            return _without_stray_rows(x, spikes=self._spikes is not None)
         gap, usual = x - self.mean, (self.var + 1).addcmul_(self.mean, self.mean)
         far = (gap.square() > _OUTLIER**2 * usual) & (self.count > 0)
-        if self.forgiven is not None:
-            forgives = (self.forgiven < _SPIKES) & (self.var > _VARIES) & (self.count > 0)
-            spiked = (gap.square() > _SPIKE**2 * usual) & forgives
+        if self._spikes is not None:
+            replaces = (self._spikes < _MAX_SPIKES) & (self.var > _VARIES) & (self.count > 0)
+            spiked = (gap.square() > _SPIKE**2 * usual) & replaces
             if counted is not None:
                 spiked &= counted.view(-1, *[1] * self.mean.ndim)
-            self.forgiven += spiked.any(0)
+            self._spikes += spiked.any(0)
             far |= spiked
         reach = torch.where(self.var > 1e-8, 100 * self.var, usual).sqrt_()
         return torch.where(far, self.mean.addcmul(reach, gap.sign()), x)
@@ -122,14 +122,25 @@ class Moments:
                 )
             own.copy_(saved)
         count = torch.as_tensor(state["count"])
-        self.young, self._batches = count.is_cpu and not count, 0
+        self.warming_up, self._batches = count.is_cpu and not count, 0
         self._peak = torch.zeros_like(self.mean)
+
+    def save(self) -> dict[str, Tensor]:
+        """Return `state_dict` with the spike counts, which processes do not share."""
+        spikes = {} if self._spikes is None else {"forgiven": self._spikes.clone()}
+        return self.state_dict() | spikes
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        """Restore what `save` gave."""
+        self.load_state_dict(state)
+        if self._spikes is not None:
+            self._spikes.copy_(torch.as_tensor(state.get("forgiven", 0)))
 
     def arrays(self, **more: Tensor) -> dict[str, np.ndarray]:
         """Views for a native scaler to hold."""
-        tensors = {"mean": self.mean, "var": self.var, "count": self.count, **more}
-        if self.forgiven is not None:
-            tensors["forgiven"] = self.forgiven
+        tensors = {"mean": self.mean, "var": self.var, "count": self.count} | more
+        if self._spikes is not None:
+            tensors["forgiven"] = self._spikes
         return {name: x.numpy() for name, x in tensors.items()}
 
 
@@ -142,7 +153,7 @@ def _without_stray_rows(x: Tensor, spikes: bool) -> Tensor:
     far = sizes > _OUTLIER * (1 + usual)
     if spikes:
         spiked = (sizes > _SPIKE * (1 + usual)) & (usual > 0)
-        far |= spiked & (spiked.sum(0) <= _SPIKES)
+        far |= spiked & (spiked.sum(0) <= _MAX_SPIKES)
     return torch.where(far, usual * x.sign(), x)
 
 

@@ -61,8 +61,8 @@ class _Leaf:
         current = readable(current, torch.float32, self._shape)
         following = readable(following, torch.float32, self._shape)
         counted = None if counted is None else readable(counted, torch.bool, self._shape[:1])
-        if learn and self.moments.young:
-            self.moments.review_first(current)
+        if learn and self.moments.warming_up:
+            self.moments.warm_up(current)
         rows = 0 if counted is None else counted.data_ptr()
         self._native.run(current.data_ptr(), following.data_ptr(), learn, rows)
         return self._outputs
@@ -113,17 +113,11 @@ class NormalizeObservations(Transform):
         return step._replace(observations=current, next_observations=following)
 
     def save(self) -> dict[str, Any]:
-        state = {name: moments.state_dict() for name, moments in self.moments.items()}
-        for name, moments in self.moments.items():
-            if moments.forgiven is not None:
-                state[name]["forgiven"] = moments.forgiven.clone()
-        return state
+        return {name: moments.save() for name, moments in self.moments.items()}
 
     def load(self, state: Mapping[str, Any]) -> None:
         for name, moments in self.moments.items():
-            moments.load_state_dict(state[name])
-            if moments.forgiven is not None:
-                moments.forgiven.copy_(torch.as_tensor(state[name].get("forgiven", 0)))
+            moments.load(state[name])
 
 
 class DeferredNormalizer(NormalizeObservations):

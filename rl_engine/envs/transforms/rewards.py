@@ -70,8 +70,8 @@ class NormalizeRewards(Transform):
 
     def step(self, actions: Nested) -> Step:
         step = self.env.step(actions)
-        if self.training and self.moments.young:
-            self._review_first(step.rewards)
+        if self.training and self.moments.warming_up:
+            self._warm_up(step.rewards)
         if self._native is None:
             self._returns.mul_(self._gamma).add_(step.rewards)
             if self.training:
@@ -87,17 +87,17 @@ class NormalizeRewards(Transform):
         self._native.run(rewards.data_ptr(), starts.data_ptr(), self.training, rows)
         return _with_rewards(step, self._out)
 
-    def _review_first(self, rewards: Tensor) -> None:
+    def _warm_up(self, rewards: Tensor) -> None:
         """The returns are judged by the next rewards, since an outlier would linger in them."""
-        if (spoilt := self.moments.review_first(rewards)) is not None:
-            self._returns.masked_fill_(spoilt, 0)
+        if (distorted := self.moments.warm_up(rewards)) is not None:
+            self._returns.masked_fill_(distorted, 0)
 
     def begin(self, step: Step) -> Step:
         self._returns.masked_fill_(step.starts, 0)
         return _with_rewards(step, step.rewards)
 
     def save(self) -> dict[str, Any]:
-        return {**self.moments.state_dict(), "returns": self._returns.clone()}
+        return self.moments.state_dict() | {"returns": self._returns.clone()}
 
     def load(self, state: Mapping[str, Any]) -> None:
         self.moments.load_state_dict(state)
