@@ -1,4 +1,8 @@
-"""Runs a user's function, plain or async, with a time limit."""
+"""Run users' functions, plain or async, with time limits.
+
+Rewards, tools and environments share these threads and one event loop. On the main thread a signal
+enforces the limit, so a function may use signals itself and a hang is interrupted.
+"""
 
 import asyncio
 import concurrent.futures
@@ -29,7 +33,10 @@ _REPEAT_SECONDS = 0.05  # a bare `except:` in the user's loop can swallow one in
 
 
 class Expired(BaseException):
-    """Not an Exception, so that `except Exception: return 0` cannot turn it into a score."""
+    """Interrupts a function that has run out of time.
+
+    It is not an Exception, so `except Exception: return 0` cannot turn it into a score.
+    """
 
 
 class TimedOutError(Exception):
@@ -42,12 +49,12 @@ def time_limit(seconds: float | None) -> float | None:
 
 
 def call_with_limit(function: Callable[[], T], seconds: float | None) -> T:
-    """`function()`, or `Expired` once it has taken `seconds`."""
+    """Return `function()`, or raise `Expired` once it has taken `seconds`."""
     if seconds is None:
         return function()
     if threading.current_thread() is threading.main_thread() and hasattr(signal, "SIGVTALRM"):
         return _call_under_signal(function, seconds)
-    # No signal reaches this thread, so the function gets one that can be left behind.
+    # Signals reach only the main thread, so use a thread that can be left behind.
     return wait_with_limit(in_thread(function), seconds)
 
 
@@ -60,7 +67,7 @@ def in_thread(function: Callable[[], T]) -> "_ThreadFuture[T]":
 
 
 def in_event_loop(awaitable: Awaitable[T]) -> Future[T]:
-    """Begin `awaitable` on a background event loop; follow with `wait`."""
+    """Start `awaitable` on the shared event loop, which runs in the background."""
 
     async def guarded() -> T:
         try:
@@ -74,7 +81,7 @@ def in_event_loop(awaitable: Awaitable[T]) -> Future[T]:
 def await_with_limit(function: Callable[[], Awaitable[T]], seconds: float | None) -> T:
     """Await `function()`, or raise `Expired` once it has taken `seconds`.
 
-    The main thread runs the event loop meanwhile if it can, so that the function may use signals.
+    If it can, the main thread runs the event loop meanwhile, so that the function may use signals.
     """
     on_main = threading.current_thread() is threading.main_thread()
     if not on_main or asyncio._get_running_loop():  # a notebook's main thread has a loop of its own
@@ -96,6 +103,7 @@ def await_with_limit(function: Callable[[], Awaitable[T]], seconds: float | None
 
 
 def wait_with_limit(future: Future[T], seconds: float | None) -> T:
+    """Return the future's result, or raise `Expired` after `seconds`."""
     try:
         future.exception(seconds)
     except TimeoutError:
@@ -234,7 +242,10 @@ class _ThreadFuture(Future[T]):
 
 
 class _SharedLoop:
-    """The event loop of all tools and rewards, since users' clients bind to the first they meet."""
+    """The one event loop of all tools and rewards.
+
+    There is only one because users' clients bind to the first loop that they meet.
+    """
 
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
@@ -242,7 +253,7 @@ class _SharedLoop:
 
     @contextmanager
     def on_this_thread(self) -> Iterator[asyncio.AbstractEventLoop]:
-        """Stop the loop's own thread for the length of the block, so the caller can run it."""
+        """Stop the loop's own thread during the block, so that the caller can run the loop."""
         self.loop.call_soon_threadsafe(self.loop.stop)
         try:
             self._thread.join()
@@ -252,7 +263,7 @@ class _SharedLoop:
 
     def _run_in_background(self, after: threading.Thread | None = None) -> None:
         def serve() -> None:
-            if after:  # which is still alive if a blocked loop made the caller give up
+            if after:  # It is still alive if the loop was blocked and the caller gave up.
                 after.join()
             self.loop.run_forever()
 
@@ -262,6 +273,7 @@ class _SharedLoop:
 
 @functools.cache
 def _shared_loop(process: int) -> _SharedLoop:
+    """Return this process's loop. The argument keeps a forked child from using its parent's."""
     return _SharedLoop()
 
 

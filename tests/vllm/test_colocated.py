@@ -86,7 +86,7 @@ def test_lora_in_bf16_never_touches_either_base(tmp_path, started):
 def test_two_trainers_take_turns_and_a_time_limit_ends_a_rollout(tmp_path, started):
     first = runs.trainer(tmp_path / "a", IN_PROCESS, lora_rank=4)
     hurried = runs.trainer(tmp_path / "b", IN_PROCESS, vllm_timeout=1e-9)
-    with pytest.raises(UserError, match="did not finish within vllm_timeout"):
+    with pytest.raises(UserError, match="did not finish within --vllm-timeout"):
         hurried.train()
     runs.train_and_judge(first, tmp_path / "a")
     # Each start of one model finds what the last one compiled.

@@ -37,4 +37,4 @@ def test_two_ranks_train_as_one_process_does(tmp_path, server, ranks, options):
 def test_vllm_in_each_ranks_process_is_refused(tmp_path, ranks):
     for outcome in ranks.outcomes(runs.train, tmp_path, {"rollout": "vllm"}):
         assert isinstance(outcome, UserError)
-        assert "use rollout vllm-server" in str(outcome)
+        assert "use --rollout vllm-server" in str(outcome)

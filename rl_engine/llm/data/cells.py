@@ -1,4 +1,7 @@
-"""Lists and objects that were saved as text, as a table's cells hold them."""
+"""Column names and cell values as tables hold them.
+
+Names match however people have typed them, and lists and objects may have been saved as text.
+"""
 
 import ast
 import copy
@@ -16,13 +19,13 @@ from rl_engine.text_files import JSON
 
 @functools.lru_cache(4096)
 def folded(name: str) -> str:
-    """A column's name without what people vary in typing it: `Ground Truth ` is `ground_truth`."""
+    """Normalise a column's name for matching: `Ground Truth ` becomes `ground_truth`."""
     words = re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", name).casefold())
     return "_".join(words) or name
 
 
 def find_column(name: str, columns: Iterable[str]) -> str | None:
-    """The one of `columns` that is `name`, or else the only one that is typed much like it."""
+    """Return `name` if it is a column, or else the only column that folds to the same, or None."""
     alike = [column for column in columns if folded(column) == folded(name)]
     if name in alike:
         return name
@@ -32,7 +35,7 @@ def find_column(name: str, columns: Iterable[str]) -> str | None:
 
 
 def spellings(columns: Iterable[str]) -> list[list[str]]:
-    """Each group of names that differ only in case and in what separates their words.
+    """Return each group of names that differ only in case and in what separates their words.
 
     This is narrower than `folded`, to which `C++` and `C#` are alike.
     """
@@ -65,7 +68,7 @@ def parse_literal(text: str) -> Any:
 
 
 def parse_object(value: Any, name: str) -> Any:
-    """Parse `value` if it is text that opens as an object or a list of them does."""
+    """Parse `value` if it is text that starts like a JSON object, or like a list of objects."""
     if not (isinstance(value, str) and OPENS_AN_OBJECT.match(value)):
         return value
     if (parsed := parse_literal(value)) is None:
@@ -74,6 +77,7 @@ def parse_object(value: Any, name: str) -> Any:
 
 
 def check_depth(value: Any, allowed: int = MAX_DEPTH) -> None:
+    """Raise if `value` is nested more than `allowed` levels deep."""
     if isinstance(value, (dict, list, tuple, Mapping)):
         if not allowed:
             raise UserError(TOO_DEEP)
@@ -83,7 +87,7 @@ def check_depth(value: Any, allowed: int = MAX_DEPTH) -> None:
 
 
 def may_be_too_deep(text: str) -> bool:
-    """A test of a row's JSON that spares nearly all rows the walk of `check_depth`."""
+    """Quickly test whether JSON text needs `check_depth`. Nearly all rows do not."""
     return len(text) > 2 * MAX_DEPTH and text.count("[") + text.count("{") > MAX_DEPTH
 
 
@@ -91,7 +95,7 @@ _IMMUTABLE = frozenset({str, int, float, bool, type(None)})
 
 
 def copied(value: Any, levels: int = sys.maxsize) -> Any:
-    """A copy of the containers and arrays in `value`. Other objects, which may not copy, stay."""
+    """Copy the containers and arrays in `value`. Other objects are shared, not copied."""
     kind = type(value)
     if kind in _IMMUTABLE:
         return value

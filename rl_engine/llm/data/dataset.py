@@ -1,4 +1,4 @@
-"""Data in TRL's forms, from a file, the hub, memory or a built-in task, checked row by row."""
+"""Load and check a data set in TRL's forms, from a file, the hub, memory or a built-in task."""
 
 import hashlib
 import os
@@ -37,30 +37,30 @@ class PromptSet:
         if not len(rows):
             raise UserError(f"{rows.name} holds no prompts")
         columns = dict.fromkeys(column for layout in layouts for column in layout)
-        self._respelt = _respelt(columns, layouts)
-        self.columns = tuple(column for column in columns if column not in self._respelt)
+        self._aliases = _column_aliases(columns, layouts)
+        self.columns = tuple(column for column in columns if column not in self._aliases)
         self.fingerprint = digest.hexdigest()
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        """A fresh copy of a row, with None for the columns that only other rows have."""
+        """Return a fresh copy of a row, with None for the columns that only other rows have."""
         row = self._form(self._rows[index])
-        for column in self._respelt.keys() & row.keys():
-            row[self._respelt[column]] = row[column]
+        for column in self._aliases.keys() & row.keys():
+            row[self._aliases[column]] = row[column]
         return {column: row.get(column) for column in self.columns}
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return (self[index] for index in range(len(self)))
 
     def where(self, index: int) -> str:
-        """Where the user can find a row, as in "train.jsonl line 7"."""
+        """Say where the user can find a row, as in "train.jsonl line 7"."""
         return self._rows.where(index)
 
 
-def _respelt(columns: Iterable[str], layouts: Collection[tuple[str, ...]]) -> dict[str, str]:
-    """The name to use for each column that rows spell in several ways, as `answer` and `Answer`.
+def _column_aliases(columns: Iterable[str], layouts: Collection[tuple[str, ...]]) -> dict[str, str]:
+    """Map each other spelling of a column, such as `Answer` for `answer`, to the one that is kept.
 
     Two spellings are two columns if any row has both.
     """
@@ -99,7 +99,10 @@ def load_prompts(data: Any, config: LoopConfig | None = None, kind: Kind = "prom
 def load_eval_prompts(
     data: Any, config: LoopConfig | None = None, kind: Kind = "prompts"
 ) -> PromptSet | None:
-    """The held-out split of a built-in task, or of a data set named without a split; else None."""
+    """Load the held-out split of a built-in task, or of a data set named without a split.
+
+    Return None for any other data.
+    """
     form = RowForm(config, kind)
     name = data.source if isinstance(data, PromptSet) else data
     if isinstance(name, str) and name in TASKS:

@@ -1,4 +1,4 @@
-"""From rows that hold their own completions to samples, for SFT and DPO."""
+"""Tokenise rows that hold their own completions into samples, for methods such as SFT and DPO."""
 
 import itertools
 import math
@@ -15,7 +15,9 @@ from rl_engine.llm.samples import Sample, Segment
 _WEIGHT_KEYS = ("weight", "train", "training", "loss")
 
 
-class _Marked(NamedTuple):
+class _Sequence(NamedTuple):
+    """Token ids, and for each whether it is trained on."""
+
     ids: list[int]
     trained: list[bool]
 
@@ -29,22 +31,22 @@ class Example(list[Sample]):
 
 
 class Demonstrations:
-    """Stands in for a `Codec` in a stream. A pair gives its chosen, then its rejected.
+    """Encodes rows as `Example`s, in place of a `Codec`. A pair's chosen side comes first.
 
     Text is tokenised whole, as it would be in pre-training, so a token that spans the end of the
     prompt is trained on. No sampler made these tokens, and their log-probs are NaN.
     """
 
     def __init__(self, codec: Codec, config: LoopConfig, *, pairs: bool) -> None:
-        self._codec, self._pairs, self._most_prompt = codec, pairs, config.max_prompt_tokens
+        self._codec, self._pairs, self._max_prompt_tokens = codec, pairs, config.max_prompt_tokens
         max_tokens = getattr(config, "max_tokens", None)
-        limits = [(max_tokens, "max_tokens"), (codec.context, "the model's context")]
+        limits = [(max_tokens, "--max-tokens"), (codec.context, "the model's context")]
         self._limit = min(((n, cause) for n, cause in limits if n), default=None)
         self._template = codec.template
         self._stops = frozenset(self._template.stop_ids())
 
     def encode(self, data: PromptSet, index: int) -> Example | None:
-        """None for a row that is too long, if the user chose to skip such rows."""
+        """Encode a row. Return None if it is too long and the user chose to skip such rows."""
         row, where = data[index], data.where(index)
         with located(where):
             sequences = self._sequences(row)
@@ -53,23 +55,25 @@ class Demonstrations:
             if not any(trained):
                 raise UserError(f"{where}: there is no token to train on")
             self._codec.check_ids(ids, where)
-            if problem := self._excess(len(ids), trained.index(True)):
+            if problem := self._length_problem(len(ids), trained.index(True)):
                 self._codec.too_long(where, problem)
                 return None
         return Example(_samples(sequences), row)
 
     def encode_all(self, data: PromptSet, indices: Iterable[int]) -> list[Example]:
+        """Encode these rows, leaving out any that are skipped."""
         return [example for index in indices if (example := self.encode(data, index))]
 
-    def _excess(self, tokens: int, prompt: int) -> str | None:
+    def _length_problem(self, tokens: int, prompt: int) -> str | None:
         if self._limit and tokens > self._limit[0]:
             limit, cause = self._limit
             return f"the row is too long, {tokens} tokens where {cause} allows {limit}"
-        if (limit := self._most_prompt or prompt) < prompt:
-            return f"the prompt is too long, {prompt} tokens where max_prompt_tokens allows {limit}"
+        if (limit := self._max_prompt_tokens or prompt) < prompt:
+            cause = f"--max-prompt-tokens allows {limit}"
+            return f"the prompt is too long, {prompt} tokens where {cause}"
         return None
 
-    def _sequences(self, row: dict[str, Any]) -> list[_Marked]:
+    def _sequences(self, row: dict[str, Any]) -> list[_Sequence]:
         if self._pairs:
             sides = [self._mark(row, row["prompt"], row[side]) for side in ("chosen", "rejected")]
             if any(len(side) != 1 for side in sides):
@@ -86,11 +90,12 @@ class Demonstrations:
         whole = row.get("messages") or row["text"]
         return self._mark(row, whole[:0], whole)
 
-    def _mark(self, row: dict[str, Any], prompt: Any, completion: Any) -> list[_Marked]:
+    def _mark(self, row: dict[str, Any], prompt: Any, completion: Any) -> list[_Sequence]:
+        """Tokenise a prompt with its completion, and mark the tokens to train on."""
         if isinstance(completion, str):
             return [self._mark_text(prompt, completion)]
         messages = [*prompt, *completion]
-        sequences: list[_Marked] = []
+        sequences: list[_Sequence] = []
         # A turn is trained in the context that it would be sampled in. With most templates that is
         # a prefix of the whole chat; one that rewrites earlier turns needs a sequence for each.
         for i in reversed(range(len(prompt), len(messages))):
@@ -100,18 +105,18 @@ class Demonstrations:
                 raise UserError("the chat begins with the assistant, so nothing prompts it")
             ids, begin = self._template.answer(messages[: i + 1], row)
             ended = not self._stops.isdisjoint(ids[begin:])
-            home = next((s for s in sequences if s.ids[: len(ids)] == ids), None)
-            if home is None:
+            sequence = next((s for s in sequences if s.ids[: len(ids)] == ids), None)
+            if sequence is None:
                 ids = ids if ended else self._with_eos(ids)
-                sequences.append(home := _Marked(ids, [False] * len(ids)))
+                sequences.append(sequence := _Sequence(ids, [False] * len(ids)))
             # GLM's template ends a turn only with the marker that opens the next.
-            end = len(ids) + (0 if ended else self._template.end_length(home.ids, len(ids)))
-            home.trained[begin:end] = [True] * (end - begin)
+            end = len(ids) + (0 if ended else self._template.end_length(sequence.ids, len(ids)))
+            sequence.trained[begin:end] = [True] * (end - begin)
         if not sequences:
             raise UserError("there is no assistant's message to train on")
         return sequences
 
-    def _mark_text(self, prompt: str, completion: str) -> _Marked:
+    def _mark_text(self, prompt: str, completion: str) -> _Sequence:
         template, text = self._template, prompt + completion
         if prompt:
             self._codec.note_plain_text(prompt)
@@ -121,10 +126,10 @@ class Demonstrations:
         if self._stops.isdisjoint(last):
             ids = self._with_eos(ids)
         begin = min(_common_length(before, ids), len(ids) - 1)
-        return _Marked(ids, [i >= begin for i in range(len(ids))])
+        return _Sequence(ids, [i >= begin for i in range(len(ids))])
 
     def _with_eos(self, ids: list[int]) -> list[int]:
-        """Without an end, the model would never learn to stop."""
+        """Append the EOS token, without which the model would never learn to stop."""
         eos = self._codec.tokenizer.eos_token_id
         return ids if eos is None else [*ids, eos]
 
@@ -139,16 +144,19 @@ def _is_trained(message: dict[str, Any]) -> bool:
     return all(marks.values())
 
 
-def _start_together(sides: list[_Marked]) -> None:
-    """A token may span the prompt's end on one side alone. Both then start there, since two
-    log-probs compare only if they follow the same tokens."""
+def _start_together(sides: list[_Sequence]) -> None:
+    """Start training both sides of a pair at the same token.
+
+    A token may span the end of the prompt on one side only, and two log-probs are comparable only
+    if they follow the same tokens.
+    """
     begins = [trained.index(True) if any(trained) else 0 for _, trained in sides]
     for (_, trained), begin in zip(sides, begins, strict=True):
         trained[min(begins) : begin] = [True] * (begin - min(begins))
 
 
-def _samples(sequences: list[_Marked]) -> list[Sample]:
-    """The sequences share the segment of their common opening, so that they are packed together."""
+def _samples(sequences: list[_Sequence]) -> list[Sample]:
+    """Turn sequences into samples that share their common opening as one segment."""
     first = sequences[0].ids
     shared = min(min(_common_length(first, ids), trained.index(True)) for ids, trained in sequences)
     root, samples = Segment(first[:shared]) if shared else None, []

@@ -1,4 +1,4 @@
-"""Checks a text or a chat, and puts messages in the one form that chat templates all take."""
+"""Check a text or a chat, and convert messages to the one form that all chat templates take."""
 
 import contextlib
 import re
@@ -32,7 +32,7 @@ _MEDIA_FILE = re.compile(
 
 
 def text_or_messages(value: Any, name: str, *, may_be_empty: bool = False) -> Any:
-    """`value` as text or as a list of messages whose content is text. Errors call it `name`."""
+    """Return `value` as text, or as a list of messages with text content. Errors call it `name`."""
     if isinstance(value, str) and "{" in value and _OPENS_AS_JSON.match(value):
         value = _chat_in_text(value, name)
     if isinstance(value, str):
@@ -42,7 +42,7 @@ def text_or_messages(value: Any, name: str, *, may_be_empty: bool = False) -> An
         given, value = value, []
         for number, message in enumerate(given, 1):
             value.append(message := _message(message, number, name))
-            if "tool_calls" in message and _was_filled(given):
+            if "tool_calls" in message and _came_through_arrow(given):
                 value[-1] = {key: without_nulls(item) for key, item in message.items()}
         may_be_empty = False
     else:
@@ -53,11 +53,11 @@ def text_or_messages(value: Any, name: str, *, may_be_empty: bool = False) -> An
 
 
 def tool_schemas(tools: Any) -> tuple[Any, bool]:
-    """A `tools` cell as plain JSON schemas, and whether Arrow had filled them with null keys.
+    """Return a `tools` cell as plain JSON schemas, and whether Arrow had added null keys to them.
 
     Anything else is returned as it is: some data has a column of this name for its rewards alone.
     """
-    tools = _listed(parse_object(tools, '"tools"'))
+    tools = _with_lists(parse_object(tools, '"tools"'))
     if not isinstance(tools, list):
         return [] if tools == "[]" else tools, False
     tools = [parse_object(tool, "a tool") for tool in tools]
@@ -66,20 +66,23 @@ def tool_schemas(tools: Any) -> tuple[Any, bool]:
 
 
 def without_nulls(value: Any) -> Any:
-    """`value` without the keys, at any depth, whose value is null."""
+    """Return `value` without the keys, at any depth, whose value is null."""
     if isinstance(value, Mapping):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    value = _listed(value)
+    value = _with_lists(value)
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def media_columns(columns: Any) -> list[str]:
-    """Those of `columns` in which TRL and verl look for images, video or sound."""
+    """Return those of `columns` in which TRL and verl look for images, video or sound."""
     return [column for column in columns if column.strip().lower() in _MEDIA_COLUMNS]
 
 
 def refuse_media(value: Any, column: str) -> None:
-    """Text that names no media file passes: `image` is also what people call a container."""
+    """Raise if a cell holds an image, a video or sound.
+
+    Text that names no media file is allowed, since `image` may also mean a container.
+    """
     if isinstance(value, (list, tuple)):
         for item in value:
             refuse_media(item, column)
@@ -92,7 +95,7 @@ def _is_object(value: Any) -> bool:
 
 
 def _chat_in_text(text: str, name: str) -> Any:
-    """The chat that `text` spells in JSON, or else `text` itself, which may be any other JSON."""
+    """Parse `text` if it is a chat in JSON. Other text, and other JSON, is returned as it is."""
     if not (_OPENS_AS_MESSAGES.match(text) or _SPEAKER.search(text)):
         return text
     if (parsed := parse_literal(text)) is None:
@@ -133,32 +136,33 @@ def _from_sharegpt(turn: Mapping[str, Any], name: str) -> dict[str, Any]:
     return message
 
 
-def _was_filled(messages: Any) -> bool:
-    """Whether a chat came through Arrow, which gives each object every key that any other has.
+def _came_through_arrow(messages: Any) -> bool:
+    """Return whether a chat came through Arrow, which gives each object every key of the others.
 
-    Otherwise a null among a call's arguments was meant.
+    If it did not, a null among a call's arguments is intended.
     """
     nulls = (isinstance(m, Mapping) and m.get("tool_calls", ()) is None for m in messages)
     return hasattr(messages, "ndim") or any(nulls)
 
 
 def _has_stray_null(schema: Any) -> bool:
-    """Whether there is a null where no JSON schema can have one."""
+    """Return whether there is a null where no JSON schema can have one."""
     if isinstance(schema, Mapping):
         kept = (item for key, item in schema.items() if key not in ("default", "const", "examples"))
         return any(item is None or _has_stray_null(item) for item in kept)
     return isinstance(schema, list) and any(map(_has_stray_null, schema))
 
 
-def _listed(value: Any) -> Any:
-    """`value` with lists for the arrays and tuples in it, as a DataFrame has."""
+def _with_lists(value: Any) -> Any:
+    """Convert the tuples and arrays in `value`, which a DataFrame's cells have, to lists."""
     if isinstance(value, Mapping):
-        return {key: _listed(item) for key, item in value.items()}
+        return {key: _with_lists(item) for key, item in value.items()}
     value = value.tolist() if hasattr(value, "tolist") else value
-    return [_listed(item) for item in value] if isinstance(value, (list, tuple)) else value
+    return [_with_lists(item) for item in value] if isinstance(value, (list, tuple)) else value
 
 
 def _message(message: Any, number: int, column: str) -> dict[str, Any]:
+    """Check one message, and return it in the standard form."""
     if (
         type(message) is dict
         and len(message) == 2
@@ -168,7 +172,7 @@ def _message(message: Any, number: int, column: str) -> dict[str, Any]:
     ):
         return message
     name = f"message {number} of the {column}"
-    message = _listed(parse_object(message, name))
+    message = _with_lists(parse_object(message, name))
     if isinstance(message, Mapping) and message.get("role") is None and "from" in message:
         message = _from_sharegpt(message, name)
     if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str):
@@ -176,7 +180,7 @@ def _message(message: Any, number: int, column: str) -> dict[str, Any]:
             f'{name} must be like {{"role": "user", "content": "..."}}; got {message!r:.60}'
         )
     if role not in ROLES:
-        # A chat template drops a misspelt role, or writes it out, without a word.
+        # A chat template would silently drop a misspelt role, or print it as it is.
         meant = re.sub(r"\W", "", unicodedata.normalize("NFKC", role)).lower()
         if meant in ROLES:
             raise UserError(f"{name} has the role {role!r:.60}; chat templates expect {meant!r}")
@@ -188,7 +192,7 @@ def _message(message: Any, number: int, column: str) -> dict[str, Any]:
         message["tool_calls"] = parse_object(message["tool_calls"], f"tool_calls in {name}")
     content = message.setdefault("content", None)
     if isinstance(content, (list, tuple)):
-        message["content"] = content = "".join(_part(part, name) for part in content)
+        message["content"] = content = "".join(_text_of_part(part, name) for part in content)
     if isinstance(content, str):
         _check_encodable(content, name)
     elif content is not None or not message.get("tool_calls"):
@@ -196,7 +200,7 @@ def _message(message: Any, number: int, column: str) -> dict[str, Any]:
     return message
 
 
-def _part(part: Any, name: str) -> str:
+def _text_of_part(part: Any, name: str) -> str:
     if isinstance(part, Mapping):
         said = [part.get("type"), *(key for key, item in part.items() if item is not None)]
         if medium := _MEDIA_WORD.search(" ".join(map(str, said))):

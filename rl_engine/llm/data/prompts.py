@@ -1,4 +1,4 @@
-"""From rows of data to prompt tokens, and the order in which a run takes them."""
+"""Tokenise the rows of a data set as prompts, and take them in a run's order."""
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -25,9 +25,11 @@ _CHECKED_AHEAD = 2000
 
 @dataclass(frozen=True)
 class Prompt:
+    """A row of the data, with its prompt as text and as tokens."""
+
     row: dict[str, Any]
     text: str
-    """As the model sees it, chat template included."""
+    """The prompt as the model sees it, with the chat template applied."""
     segment: Segment
 
 
@@ -37,6 +39,9 @@ class Codec:
     Attributes:
         template: the chat template, with the run's variables and tools.
         context: the longest sequence that the model declares, if it declares one.
+
+    Args:
+        tools: the JSON schemas of the run's tools, for the chat template.
     """
 
     def __init__(
@@ -46,7 +51,6 @@ class Codec:
         config: LoopConfig,
         tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
-        """`tools` are JSON schemas, for the chat template."""
         if getattr(model_config, "is_encoder_decoder", False):
             raise UserError(
                 f"this {model_config.model_type} model has an encoder and a decoder. It must be a "
@@ -54,31 +58,33 @@ class Codec:
             )
         self.tokenizer = tokenizer
         self.template = ChatTemplate(tokenizer, config._template_variables, tools)
-        self._calls_unchecked, self._note_due = bool(tools), bool(self.template.renderer.source)
+        self._calls_unchecked, self._warning_due = bool(tools), bool(self.template.renderer.source)
         self._stop_strings = getattr(config, "stop_strings", ())
         self._skip = config.long_prompts == "skip"
         self._reported: set[str] = set()
         self._last_id = max(tokenizer.get_vocab().values())
         text_config = model_config.get_text_config()
-        self._embedded = text_config.vocab_size
+        self._vocab_size = text_config.vocab_size
         self.context = context_of(text_config)
 
         limits = []
         if config.max_prompt_tokens is not None:
-            limits.append((config.max_prompt_tokens, "max_prompt_tokens"))
+            limits.append((config.max_prompt_tokens, "--max-prompt-tokens"))
         if context := self.context:
             reserved = getattr(config, "max_new_tokens", 0)
             if reserved >= context:
                 raise UserError(
-                    f"max_new_tokens is {reserved}, which leaves no room for a "
+                    f"--max-new-tokens is {reserved}, which leaves no room for a "
                     f"prompt in the model's context of {context} tokens"
                 )
-            cause = f"the model's context of {context}" + " less max_new_tokens" * bool(reserved)
+            cause = f"the model's context of {context}"
+            if reserved:
+                cause += " less --max-new-tokens"
             limits.append((context - reserved, cause))
         self._limit = min(limits, default=None)
 
     def encode(self, data: PromptSet, index: int) -> Prompt | None:
-        """The prompt of a row, or None if it is too long and the user chose to skip such rows."""
+        """Encode a row's prompt. Return None if it is too long and the user chose to skip those."""
         row, where = data[index], data.where(index)
         with located(where):
             text, ids = self._tokenize(row)
@@ -93,15 +99,20 @@ class Codec:
         return None
 
     def encode_all(self, data: PromptSet, indices: Iterable[int]) -> list[Prompt]:
+        """Encode these rows, leaving out any that are skipped."""
         return [prompt for index in indices if (prompt := self.encode(data, index))]
 
     def decode(self, ids: list[int], special: bool = False) -> str:
-        """An embedding may have spare rows. Their ids can be sampled, and have no text."""
+        """Decode `ids`, with their special tokens if `special`.
+
+        An embedding may have spare rows. Their ids can be sampled, but have no text and are
+        dropped.
+        """
         known = [token for token in ids if token <= self._last_id]
         return self.tokenizer.decode(known, skip_special_tokens=not special)
 
     def completion(self, sample: Sample, prompt: Prompt) -> str:
-        """All that follows the prompt, as text. It has special tokens only if it needs them."""
+        """Decode all that follows the prompt, with special tokens only if `keeps_markup`."""
         ids = sample.completion_ids
         if not self.keeps_markup(prompt):
             return self.decode(ids)
@@ -109,13 +120,13 @@ class Codec:
         return self.decode(ids[:-1] if ended else ids, special=True)
 
     def keeps_markup(self, prompt: Prompt) -> bool:
-        """Whether special tokens may be all that parts the reasoning from the answer after it."""
+        """Return whether special tokens may be all that separates the reasoning from the answer."""
         is_text = isinstance(prompt.row["prompt"], str)
         template = self.template
         return template.has_special_markup and (not is_text or template.is_formatted(prompt.text))
 
     def read(self, sample: Sample, prompt: Prompt) -> Reply:
-        """What the model said in the last turn of a sample that may have several."""
+        """Parse what the model said in the last turn of a sample."""
         template, given = self.template, sample.segments[-2]
         before = self.decode(given.ids, special=True) if given.parent else prompt.text
         if isinstance(prompt.row["prompt"], str) and not template.is_formatted(before):
@@ -124,27 +135,28 @@ class Codec:
         return template.read(text, before, cut=self.is_cut(sample, text))
 
     def is_cut(self, sample: Sample, text: str) -> bool:
-        """Whether the length limit or a user's stop string ended the turn whose text is given."""
+        """Return whether the length limit or a user's stop string ended the turn with this text."""
         return sample.finish_reason == "length" or any(s in text for s in self._stop_strings)
 
     def note_plain_text(self, prompt: str) -> None:
-        """Say once that a model with a chat template is being given text without it."""
-        if self._note_due and not self.template.is_formatted(prompt):
-            self._note_due = False
+        """Warn once if a model with a chat template is given text without it."""
+        if self._warning_due and not self.template.is_formatted(prompt):
+            self._warning_due = False
             _log.warning(
                 "the prompts are plain text, so the model's chat template is not applied. An "
                 "instruct model needs it, or it may answer with nothing: pass --chat (chat=True)"
             )
 
     def check_ids(self, ids: Sequence[int], where: str) -> None:
-        if ids and max(ids) >= self._embedded:
+        """Raise if the model has no embedding for one of `ids`."""
+        if ids and max(ids) >= self._vocab_size:
             raise UserError(
                 f"{where}: the tokenizer gives id {max(ids)}, but the model has only "
-                f"{self._embedded} embeddings. Is it this model's tokenizer?"
+                f"{self._vocab_size} embeddings. Is it this model's tokenizer?"
             )
 
     def too_long(self, where: str, problem: str) -> None:
-        """Raise, or warn once for each row if the user chose to skip such rows."""
+        """Raise for a row that is too long, or warn once if the user chose to skip such rows."""
         problem = f"{where}: {problem}"
         if not self._skip:
             raise UserError(f"{problem}. Shorten it, or skip such rows with --long-prompts skip")
@@ -165,7 +177,7 @@ class Codec:
 
 
 class PromptStream:
-    """Passes over the data without end. Its whole state is `position`, the rows taken so far."""
+    """An endless stream of the data's rows. Its whole state is `position`, the rows taken."""
 
     def __init__(self, data: PromptSet, codec: Codec, config: LoopConfig) -> None:
         self.position = 0
@@ -178,9 +190,11 @@ class PromptStream:
 
     @property
     def epoch(self) -> float:
+        """The number of passes over the data so far."""
         return self.position / len(self._data)
 
     def take(self, count: int) -> list[Prompt]:
+        """Return the next `count` prompts, passing over any that are skipped."""
         prompts: list[Prompt] = []
         skipped = set()
         while len(prompts) < count:
@@ -207,7 +221,7 @@ class PromptStream:
 
 
 def context_of(text_config: Any) -> int | None:
-    """The longest sequence that the model declares; recurrent and some ALiBi models have none."""
+    """Return the longest sequence that the model declares, or None, as for a recurrent one."""
     for name in ("max_position_embeddings", "max_seq_len", "max_target_positions"):
         if isinstance(length := getattr(text_config, name, None), int) and length > 0:
             return length
@@ -216,7 +230,7 @@ def context_of(text_config: Any) -> int | None:
 
 @contextmanager
 def located(where: str) -> Iterator[None]:
-    """Begin the message of a `UserError` with the place in the data that caused it."""
+    """Prefix the message of a `UserError` with the place in the data that caused it."""
     try:
         yield
     except UserError as error:

@@ -1,4 +1,7 @@
-"""The forms of row that TRL has for prompts, completions and preferences, each made uniform."""
+"""Check rows, and convert them to TRL's forms for prompts, completions and preferences.
+
+Rows in ShareGPT's and Alpaca's shapes are accepted too.
+"""
 
 import functools
 import re
@@ -28,7 +31,7 @@ TEMPLATE_COLUMNS = ("chat_template_kwargs", "tools")
 _NAME_THE_COLUMN = "Name the column of prompts with --prompt-column"
 
 
-class _Layout(NamedTuple):
+class _ColumnPlan(NamedTuple):
     """What must be done to the rows that have one set of keys."""
 
     renamed: list[tuple[str, str]]
@@ -57,21 +60,21 @@ class RowForm:
         self.settings = (kind, config.prompt_column, self._chat, self._system)
         self._finish = getattr(self, f"_{kind}")
         self._spellings = functools.lru_cache(256)(_spellings)
-        self._layout = functools.lru_cache(256)(self._lay_out)
+        self._plan = functools.lru_cache(256)(self._make_plan)
 
     def __call__(self, given: Any) -> dict[str, Any]:
-        """The uniform row. It may share values with `given`, which is left as it was."""
+        """Return the converted row. `given` is not changed, but may share values with it."""
         if type(given) is not dict and not isinstance(given, Mapping):
             raise UserError(f'a row must be an object like {{"prompt": "..."}}; got {given!r:.60}')
         row, keys = dict(given), tuple(given)
-        # A table gives a row both `answer` and `Answer`, if it has one and another row the other.
+        # If one row has `answer` and another has `Answer`, a table gives both to every row.
         for group in self._spellings(keys):
             for column in [name for name in group if row[name] is None]:
                 del row[column]
             if not any(name in row for name in group):
                 row[group[0]] = None
             keys = tuple(row)
-        renamed, media, for_template = self._layout(keys)
+        renamed, media, for_template = self._plan(keys)
         for column in media:
             refuse_media(row[column], column)
         for name, column in renamed:
@@ -85,16 +88,16 @@ class RowForm:
         self._finish(row)
         return row
 
-    def _lay_out(self, columns: tuple[str, ...]) -> _Layout:
+    def _make_plan(self, columns: tuple[str, ...]) -> _ColumnPlan:
         found = {name: find_column(typed, columns) for name, typed in self._names.items()}
         if self._chosen_column and not found["prompt"]:
             raise UserError(
-                f"the row has no {self._chosen_column!r}, which prompt_column names. "
+                f"the row has no {self._chosen_column!r}, which --prompt-column names. "
                 f"Its keys are {list(columns)!r:.200}"
             )
         renamed = [(name, column) for name, column in found.items() if column and column != name]
         for_template = [name for name in TEMPLATE_COLUMNS if found[name]]
-        return _Layout(renamed, media_columns(columns), for_template)
+        return _ColumnPlan(renamed, media_columns(columns), for_template)
 
     def _prompts(self, row: dict[str, Any]) -> None:
         if row.get("prompt") is None and (messages := conversation(row)):
@@ -108,7 +111,7 @@ class RowForm:
         has = {name for name in _COLUMNS["completions"] if row.get(name) is not None}
         if {"prompt", "completion"} <= has:
             has = {"prompt", "completion"}
-            self._answered(row, "completion")
+            self._match_forms(row, "completion")
         elif "messages" in has:
             has, messages = {"messages"}, text_or_messages(row["messages"], "conversation")
             if isinstance(messages, str):
@@ -123,7 +126,9 @@ class RowForm:
             if not isinstance(text_or_messages(row["text"], "text"), str):
                 raise UserError('"text" holds messages. Name that column "messages"')
             if self._chat:
-                raise UserError('chat and system_prompt need a "prompt", and this row is a "text"')
+                raise UserError(
+                    '--chat and --system-prompt need a "prompt", and this row is a "text"'
+                )
         else:
             advice = '. In Alpaca\'s shape it also needs an "input", which may be empty'
             alpaca = find_column("instruction", row) and not has
@@ -154,9 +159,9 @@ class RowForm:
             if row.get("prompt") is None or (whole and not _move_opening_to_prompt(row)):
                 what = '"prompt", and chosen and rejected share no turn of a user'
                 raise _missing(row, what, f". {_NAME_THE_COLUMN}")
-        self._answered(row, "chosen", "rejected")
+        self._match_forms(row, "chosen", "rejected")
 
-    def _answered(self, row: dict[str, Any], *names: str) -> None:
+    def _match_forms(self, row: dict[str, Any], *names: str) -> None:
         """Make the prompt and its completions all text, or all messages."""
         prompt = text_or_messages(row["prompt"], "prompt")
         chat = self._chat or isinstance(prompt, list)
@@ -186,7 +191,7 @@ def _without_last_reply(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _move_opening_to_prompt(row: dict[str, Any]) -> bool:
-    """Put the system messages that open both sides in the prompt. False if that cannot be done."""
+    """Move the system messages that open both sides to the prompt. Return False if it cannot."""
     chosen, rejected = row["chosen"], row["rejected"]
     count = next((i for i, m in enumerate(chosen) if m["role"] not in ("system", "developer")), 0)
     opening, prompt = chosen[:count], text_or_messages(row["prompt"], "prompt")
@@ -234,7 +239,7 @@ _USER_TURN = re.compile(
 
 
 def conversation(row: Mapping[str, Any]) -> list[dict[str, Any]] | None:
-    """The messages of a ShareGPT or Alpaca row, or None if it has neither shape."""
+    """Return the messages of a ShareGPT or Alpaca row, or None if it has neither shape."""
 
     def cell(name: str) -> Any:
         return row[column] if (column := find_column(name, row)) else None
@@ -266,9 +271,9 @@ def conversation(row: Mapping[str, Any]) -> list[dict[str, Any]] | None:
 
 
 def shared_prompt_length(chosen: Any, rejected: Any) -> int:
-    """How much of two whole chats, or two transcripts, is their prompt.
+    """Return the length of the prompt that two whole chats, or two transcripts, share.
 
-    It ends at a turn, and holds one of a user's. Otherwise it is 0.
+    The prompt ends at a turn, and must hold a user's turn. If there is none, the length is 0.
     """
     if isinstance(chosen, str) != isinstance(rejected, str):
         return 0
@@ -283,7 +288,7 @@ def shared_prompt_length(chosen: Any, rejected: Any) -> int:
 
 
 def _history(pairs: Any) -> list[dict[str, Any]]:
-    """Alpaca's earlier turns, which are pairs of a request and its reply."""
+    """Convert Alpaca's earlier turns, which are pairs of a request and its reply, to messages."""
     if pairs is None or (isinstance(pairs, str) and not pairs):
         return []
     if isinstance(pairs, str) and (parsed := parse_literal(pairs)) is not None:

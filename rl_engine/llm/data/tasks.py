@@ -10,7 +10,7 @@ _HELD_OUT = 32
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    """Its name in `TASKS` serves both as the data and as the reward."""
+    """The rows of a built-in task. The built-in reward of the same name scores them."""
 
     train: Callable[[], list[dict[str, Any]]]
     held_out: Callable[[], list[dict[str, Any]]]

@@ -1,4 +1,7 @@
-"""Gradient checkpointing in eval mode. transformers' own needs train mode, and so dropout."""
+"""Limit the memory of activations: gradient checkpointing, and the size of a micro-batch.
+
+The checkpointing is our own, since transformers' works only in train mode, which turns dropout on.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -14,13 +17,13 @@ from rl_engine.errors import UserError
 
 
 def layers_to_recompute(model: nn.Module, everywhere: bool) -> list[nn.Module]:
-    """All the model's layers, or else those for which its owner has turned checkpointing on."""
+    """Return the layers to checkpoint: all, or those for which the user has turned it on."""
     layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
     if everywhere and not layers:
-        raise UserError(f"{type(model).__name__} does not support gradient_checkpointing")
+        raise UserError(f"{type(model).__name__} does not support --gradient-checkpointing")
     chosen: list[nn.Module] = [x for x in layers if everywhere or x.gradient_checkpointing]
     if chosen and getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
-        raise UserError("gradient_checkpointing does not work with prefix or prompt tuning")
+        raise UserError("--gradient-checkpointing does not work with prefix or prompt tuning")
     return chosen
 
 
@@ -28,10 +31,10 @@ def layers_to_recompute(model: nn.Module, everywhere: bool) -> list[nn.Module]:
 def recomputing(
     layers: Sequence[nn.Module], context: Callable[[], AbstractContextManager[None]]
 ) -> Iterator[None]:
-    """Layers that run in the block run again in the backward pass, each inside `context()`.
+    """Checkpoint these layers during the block, so that the backward pass runs them again.
 
-    By then the block has ended, and on a GPU the thread is another, so `context` must restore
-    whatever the first run depended on.
+    Each second run happens inside `context()`. By then the block has ended, and on a GPU the thread
+    is a different one, so `context` must restore whatever the first run depended on.
     """
     ended = False
 
@@ -52,31 +55,37 @@ def recomputing(
                 layer.forward = forward
 
 
-# What the backward pass keeps for a token, in bytes for each unit of the model's width and layer.
+# The bytes that the backward pass keeps for each token, layer and unit of the model's width.
 _LAYER_BYTES, _RECOMPUTED_LAYER_BYTES = 80, 4
 _LOGIT_BYTES = 12
 # A CPU's products are at full speed by a few hundred rows, so more memory would buy nothing.
-_CPU_BYTES, _CPU_MOST = 1 << 30, 2048
-_FEWEST, _GPU_MOST = 512, 32768
+_CPU_BYTES, _CPU_MAX_TOKENS = 1 << 30, 2048
+_MIN_TOKENS, _GPU_MAX_TOKENS = 512, 32768
 
 
 def default_budget(model: Any, *, recomputed: bool, holds_logits: bool, shards: int = 1) -> int:
-    """Tokens whose activations take 1 GiB, or on a GPU half of what the weights and Adam leave."""
+    """Return the default number of tokens in a micro-batch.
+
+    Their activations take 1 GiB on a CPU, and on a GPU half of what the weights and Adam leave.
+    """
     config = model.config.get_text_config()
     width = model.get_input_embeddings().weight.shape[-1]
     layers = getattr(config, "num_hidden_layers", 32)
     per_width = layers * _LAYER_BYTES
     if recomputed:
         per_width = layers * _RECOMPUTED_LAYER_BYTES + 2 * _LAYER_BYTES
-    per_token = width * per_width + holds_logits * config.vocab_size * _LOGIT_BYTES
+    per_token = width * per_width
+    if holds_logits:
+        per_token += config.vocab_size * _LOGIT_BYTES
 
-    memory, most = _CPU_BYTES, _CPU_MOST
+    memory, most = _CPU_BYTES, _CPU_MAX_TOKENS
     if model.device.type == "cuda":
-        # A weight, and a bf16 copy each for the rollout and the update; then a gradient, two
-        # moments and a reference. The total is used, not what is free, so that runs repeat.
-        fixed = sum(p.numel() * (8 + 16 * p.requires_grad) for p in model.parameters())
+        # 8 bytes hold a weight and its bf16 copies for the rollout and the update. 16 more hold a
+        # trained weight's gradient, two moments and reference. The GPU's total memory is used, and
+        # not what is free, so that runs repeat.
+        fixed = sum(p.numel() * (24 if p.requires_grad else 8) for p in model.parameters())
         if shards > 1:  # a rollout still has a whole copy in bf16
             fixed = fixed // shards + 2 * sum(p.numel() for p in model.parameters())
         memory = (torch.cuda.get_device_properties(model.device).total_memory - fixed) // 2
-        most = _GPU_MOST
-    return min(max(memory // per_token, _FEWEST), most)
+        most = _GPU_MAX_TOKENS
+    return min(max(memory // per_token, _MIN_TOKENS), most)

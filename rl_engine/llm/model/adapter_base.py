@@ -1,4 +1,4 @@
-"""The base under an adapter: the record of which it is, finding it, and keeping it in a run."""
+"""Track the base model of an adapter: record it, find it again, and copy it into a run."""
 
 import json
 import os
@@ -14,12 +14,12 @@ from rl_engine.runs import disk, read_checkpoint, read_config
 from rl_engine.runs.published import KEPT_BASE, LATEST
 
 _RECORD = "adapter_base.json"
-# peft's ways to start an adapter that change the base, and do so again on every load.
-_REWRITING_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
+# These ways to initialise an adapter change the base, and do so again on every load.
+_INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 
 
 @dataclass(frozen=True)
-class Record:
+class BaseRecord:
     """What an adapter's folder says about its base, beyond the name that peft stores."""
 
     checksum: str
@@ -29,48 +29,51 @@ class Record:
 
 
 def write_record(model: Any, folder: Path) -> None:
+    """Write the checksum and the relative path of the adapter's base into `folder`."""
     base = model.active_peft_config.base_model_name_or_path
     relative = None
     if base and Path(base).is_dir():
         with suppress(ValueError):  # on another drive
             relative = Path(os.path.relpath(base, folder.resolve())).as_posix()
-    record = Record(lora.checksum(lora.state(model)), relative, [*lora.trained_base_weights(model)])
+    record = BaseRecord(
+        lora.checksum(lora.state(model)), relative, [*lora.trained_base_weights(model)]
+    )
     (folder / _RECORD).write_text(json.dumps(asdict(record), indent=2) + "\n")
 
 
-def read_record(adapter: str) -> Record | None:
-    """None for an adapter that something else saved."""
+def read_record(adapter: str) -> BaseRecord | None:
+    """Read an adapter's record of its base. Return None if another program saved it."""
     if file := checkpoint_files.find(adapter, _RECORD):
-        return Record(**json.loads(file.read_bytes()))
-    # A run's checkpoint has the checksum too, and in format 1 nothing else does.
+        return BaseRecord(**json.loads(file.read_bytes()))
+    # Runs of format 1 have no record, but their checkpoint holds the checksum.
     folder = Path(adapter)
     if folder.name == LATEST and _is_run(folder.parent):
         with suppress(UserError):
             checkpoint = read_checkpoint(folder.parent, only="model")
             if checkpoint and lora.BASE_CHECKSUM in (state := checkpoint[1]["model"]):
-                return Record(lora.checksum(state), f"../{KEPT_BASE}", [*state])
+                return BaseRecord(lora.checksum(state), f"../{KEPT_BASE}", [*state])
     return None
 
 
-def folder_beside(adapter: str, record: Record | None) -> str | None:
-    """The folder in which the base is, if it has moved together with the adapter."""
+def folder_beside(adapter: str, record: BaseRecord | None) -> str | None:
+    """Return the base's folder, if it is still at its recorded path relative to the adapter."""
     if record is None or record.relative_path is None or not Path(adapter).is_dir():
         return None
     folder = Path(adapter, record.relative_path).resolve()
     return str(folder) if (folder / "config.json").is_file() else None
 
 
-def fits(model: Any, record: Record) -> bool:
-    """Whether a loaded adapter is on the base that the record describes."""
+def fits(model: Any, record: BaseRecord) -> bool:
+    """Return whether a loaded adapter is on the base that the record describes."""
     lora.train_base_weights(model, record.trained_weights)
     return lora.checksum(lora.state(model)) == record.checksum
 
 
 def keep(model: Any, tokenizer: Any, run: Path, *, just_read: bool) -> None:
-    """Put the base into the run's folder, unless it lies outside every run with the same weights.
+    """Copy the base into the run's folder, unless it can be found again where it came from.
 
-    A run replaces its `model/` whenever it goes on. A model that was not `just_read` from its
-    files may have been changed in memory, or have no files.
+    A base inside a run is copied, since a run replaces its `model/` when it is resumed. A model
+    that was not `just_read` from its files may have been changed in memory, or have no files.
     """
     base = checkpoint_files.without_adapters(model.get_base_model())
     source, kept = base.name_or_path, run.resolve() / KEPT_BASE
@@ -93,12 +96,19 @@ def keep(model: Any, tokenizer: Any, run: Path, *, just_read: bool) -> None:
                 tokenizer.save_pretrained(new)
     for settings in model.peft_config.values():
         settings.base_model_name_or_path, settings.revision = str(kept), None
-        if str(getattr(settings, "init_lora_weights", "")).lower().startswith(_REWRITING_STARTS):
+        if (
+            str(getattr(settings, "init_lora_weights", ""))
+            .lower()
+            .startswith(_INITS_THAT_CHANGE_THE_BASE)
+        ):
             settings.init_lora_weights = True  # The kept base has been rewritten already.
 
 
 def _link_files(source: Path, target: Path) -> None:
-    """Only weights are linked, since an editor would change a small file under both names."""
+    """Hard-link the weights of `source` into `target`, and copy its other files.
+
+    Small files are not linked, since editing one would change it under both names.
+    """
     for file in filter(Path.is_file, source.iterdir()):
         if file.suffix == ".safetensors":
             with suppress(OSError):

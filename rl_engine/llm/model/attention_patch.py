@@ -1,9 +1,14 @@
-"""Runs a transformers model's attention through a function of ours, with no code for any one model.
+"""Replace a transformers model's attention with ours, and test whether that is exact.
 
-A model asks transformers for a mask, hands it down to its layers, and gives it to the attention
-function that its config names. Ours makes no mask. It returns a `_Mask` that holds the layer's
-window and the function to call, so both travel with the layer's arguments and are still there when
-a checkpointed layer runs again.
+No code here is specific to one model. A model asks transformers for a mask, passes it down to its
+layers, and gives it to the attention function that its config names. Our mask function makes no
+tensor. It returns a `_Mask` that holds the layer's window and the function to call, so both travel
+with the layer's arguments and are still there when a checkpointed layer runs again.
+
+A model can be packed if its tokens interact only through attention that `ops.attention` supports,
+and know their position only from `position_ids`. `key_shapes` tests that with a short forward pass.
+It also reads the model's structure for what such a pass would miss: features that begin at some
+length, or that have no effect until they are trained.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -32,33 +37,35 @@ _current: ContextVar[tuple[Attend, torch.dtype]] = ContextVar("attend")
 
 
 class UnpackableError(RuntimeError):
-    """The model asks for something that tree attention does not do."""
+    """The model needs something that tree attention does not support."""
 
 
 @dataclass(frozen=True)
 class _Mask:
+    """Passed to a model's layers in place of an attention mask."""
+
     attend: Attend
     dtype: torch.dtype
     window: int | None
     plain: bool
-    """Causal, with the window and nothing else. A model may make masks that no layer uses."""
+    """Whether it is causal, with at most a window. A model may make masks that no layer uses."""
 
     def __getitem__(self, index: tuple[Any, ...]) -> "_Mask":
-        """Gemma 4 cuts its masks down to the queries that it needs, which here are all of them."""
+        """Allow slices that keep everything. Gemma 4 slices its masks to the queries it needs."""
         if all(isinstance(part, slice) and part in (slice(None), slice(0, None)) for part in index):
             return self
         raise UnpackableError("it edits its attention mask")
 
 
 def configs_of(model: nn.Module) -> list[Any]:
-    """Every config from which a part of the model reads the name of its attention."""
+    """Return every config from which a part of the model reads its attention's name."""
     configs = (vars(module).get("config") for module in model.modules())
     return list({id(c): c for c in configs if isinstance(c, PreTrainedConfig)}.values())
 
 
 @contextmanager
 def use_implementation(configs: Sequence[Any], name: str) -> Iterator[None]:
-    """Name another attention function in these configs, for the length of the block."""
+    """Make these configs name another attention function during the block."""
     # The public setter also overwrites sub-configs, which could then not be put back.
     before = [config._attn_implementation for config in configs]
     try:
@@ -72,7 +79,7 @@ def use_implementation(configs: Sequence[Any], name: str) -> Iterator[None]:
 
 @contextmanager
 def attention_function(attend: Attend, dtype: torch.dtype) -> Iterator[None]:
-    """The masks that a model makes in the block lead to `attend`, which gets inputs of `dtype`."""
+    """Send the attention of passes that start in the block to `attend`, with inputs of `dtype`."""
     token = _current.set((attend, dtype))
     try:
         yield
@@ -81,18 +88,23 @@ def attention_function(attend: Attend, dtype: torch.dtype) -> Iterator[None]:
 
 
 def _mask(*, mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> _Mask:
-    """The window is read here, since the mask is all that a model's eager attention obeys."""
+    """Make the `_Mask` of a layer.
+
+    The window is read from here and not from the config, since eager attention obeys only the mask.
+    """
     plain = sliding_window_causal_mask_function(local_size) if local_size else causal_mask_function
-    return _Mask(*_current.get(), window=local_size or None, plain=_same(mask_function, plain))
+    return _Mask(
+        *_current.get(), window=local_size or None, plain=_same_closure(mask_function, plain)
+    )
 
 
-def _same(a: Any, b: Any) -> bool:
-    """Whether two closures are the same code around the same values."""
+def _same_closure(a: Any, b: Any) -> bool:
+    """Return whether two closures have the same code and capture the same values."""
     if isinstance(a, FunctionType) and isinstance(b, FunctionType):
         cells = [tuple(cell.cell_contents for cell in f.__closure__ or ()) for f in (a, b)]
-        return a.__code__ is b.__code__ and _same(*cells)
+        return a.__code__ is b.__code__ and _same_closure(*cells)
     if isinstance(a, tuple) and isinstance(b, tuple):
-        return len(a) == len(b) and all(map(_same, a, b))
+        return len(a) == len(b) and all(map(_same_closure, a, b))
     return type(a) is type(b) and a == b
 
 
@@ -107,7 +119,7 @@ def _attention(
     softcap: float | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """Takes `[1, heads, N, D]` and returns `[1, N, heads, D]`."""
+    """The attention function for transformers: `[1, heads, N, D]` in, `[1, N, heads, D]` out."""
     if not isinstance(attention_mask, _Mask):
         raise UnpackableError("it builds its own attention mask or bias")
     if not attention_mask.plain:
@@ -134,28 +146,30 @@ AttentionMaskInterface.register(NAME, _mask)
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 
-# A prompt, two equal branches around a third that has a child, and a second root.
+# The tree for the test: a prompt, two equal branches around a third that has a child, and a second
+# root.
 _SEGMENTS = [[0, 1, 2, 3, 4], [5, 6, 7], [8, 9], [10, 11], [5, 6, 7], [12, 13, 14]]
 _PARENTS = [-1, 0, 0, 2, 0, -1]
 _POSITIONS = [0, 1, 2, 3, 4, 5, 6, 7, 5, 6, 7, 8, 5, 6, 7, 0, 1, 2]
 _OFFSETS = [0, 5, 8, 10, 12, 15, 18]
-_TWINS = slice(5, 8), slice(12, 15)
+_EQUAL_BRANCHES = slice(5, 8), slice(12, 15)
 _PATHS = [[0, 1, 2, 3, 4, 8, 9, 10, 11], [0, 1, 2, 3, 4, 12, 13, 14], [15, 16, 17]]
 PROBE_TOKENS = 15
 
 
 def key_shapes(model: Any, logits: Callable[..., Tensor], tokens: Tensor) -> list[torch.Size]:
-    """`[Hkv, D]` for each attention call of a forward pass. Raises `UnpackableError` with why not.
+    """Test that the model can be packed, and return `[Hkv, D]` for each attention call in a pass.
 
-    `logits` is `Policy.logits`, and `tokens` are `PROBE_TOKENS` ids for the experiment.
+    `logits` is the policy's method, and `tokens` are `PROBE_TOKENS` ids for the test. Raises
+    `UnpackableError` with the reason if the model cannot be packed.
     """
     _check_structure(model)
     ids = tokens[[token for segment in _SEGMENTS for token in segment]]
     shapes: list[torch.Size] = []
 
     def attend(q: Tensor, k: Tensor, v: Tensor, **scoring: Any) -> Tensor:
-        # Positions show here in full, however little they move the logits of an untrained model.
-        if not all(agree(x[_TWINS[0]], x[_TWINS[1]]) for x in (q, k, v)):
+        # A wrong position shows clearly here, however little it moves an untrained model's logits.
+        if not all(agree(x[_EQUAL_BRANCHES[0]], x[_EQUAL_BRANCHES[1]]) for x in (q, k, v)):
             raise UnpackableError("it ignores position_ids, or mixes tokens outside attention")
         shapes.append(k.shape[1:])
         offsets, parents = torch.tensor(_OFFSETS), torch.tensor(_PARENTS)
@@ -182,7 +196,7 @@ def key_shapes(model: Any, logits: Callable[..., Tensor], tokens: Tensor) -> lis
 
 
 def rope_threshold(model: Any) -> int | None:
-    """The length past which the model's rotary embedding depends on the longest sequence."""
+    """Return the length past which the rotary embedding depends on the longest sequence, if any."""
     config = model.config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
     thresholds = [
@@ -197,6 +211,7 @@ def rope_threshold(model: Any) -> int | None:
 
 
 def _check_structure(model: Any) -> None:
+    """Raise `UnpackableError` for features that a short forward pass would not reveal."""
     config = model.config.get_text_config()
     if kinds := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
         raise UnpackableError(f"it has layers of the kind {', '.join(sorted(kinds))}")
@@ -207,7 +222,7 @@ def _check_structure(model: Any) -> None:
     if rope_threshold(model) is not None:
         raise UnpackableError("its rotary embedding depends on the length of the sequence")
     if getattr(config, "attn_temperature_tuning", False):
-        raise UnpackableError("it scales far queries by their place in the batch")
+        raise UnpackableError("it scales far queries by their position in the batch")
     adapters = getattr(model, "peft_config", {}).values()
     if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters):
         raise UnpackableError("its adapter is switched on by tokens earlier in the sequence")

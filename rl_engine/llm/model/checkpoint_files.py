@@ -1,4 +1,4 @@
-"""The files of a transformers checkpoint, and what they hold that a loaded model does not."""
+"""Read and write the files of a transformers checkpoint, with the parts that loading drops."""
 
 import copy
 import json
@@ -30,23 +30,23 @@ _PROCESSOR_FILES = (
 
 
 @dataclass(frozen=True)
-class Carried:
-    """What goes unchanged from a checkpoint into every model that is saved from it.
+class Extras:
+    """The parts of a checkpoint that are copied unchanged into every model saved from it.
 
-    It is held in memory, since the checkpoint may be gone by the end of the run.
+    They are held in memory, since the checkpoint may be gone by the end of the run.
     """
 
     weights: dict[str, Tensor] = field(default_factory=dict)
-    """Those that transformers has no layer for, such as a multi-token prediction head."""
+    """Weights for which transformers has no layer, such as a multi-token prediction head."""
     files: dict[str, bytes] = field(default_factory=dict)
     """The processor's settings."""
 
-    def __deepcopy__(self, memo: Any) -> "Carried":
+    def __deepcopy__(self, memo: Any) -> "Extras":
         return self
 
 
 def find(name: str, file: str, *, download: bool = True) -> Path | None:
-    """A file of a folder or of a model on the hub, if it has one."""
+    """Return the path of a file in a folder or in a model on the hub, or None if it has none."""
     if Path(name).is_dir():
         return Path(name, file) if Path(name, file).is_file() else None
     try:
@@ -61,7 +61,7 @@ def find(name: str, file: str, *, download: bool = True) -> Path | None:
 
 
 def processor_template(name: str) -> str | None:
-    """The chat template in the files that only a processor reads."""
+    """Return the chat template from the files that only a processor reads, if they have one."""
     for file in _TEMPLATE_FILES:
         if (path := find(name, file)) and (
             template := json.loads(path.read_bytes()).get("chat_template")
@@ -70,33 +70,34 @@ def processor_template(name: str) -> str | None:
     return None
 
 
-def carried(model: Any) -> Carried:
-    """What `read_carried` found for a model, or for an adapter's base."""
-    return getattr(model, "_rl_engine_carried", Carried())
+def extras_of(model: Any) -> Extras:
+    """Return what `read_extras` found for a model, or for an adapter's base."""
+    return getattr(model, "_rl_engine_extras", Extras())
 
 
-def read_carried(model: Any, *, download: bool) -> None:
-    """Read what `from_pretrained` left behind in the checkpoint that `model` came from."""
+def read_extras(model: Any, *, download: bool) -> None:
+    """Read what `from_pretrained` skipped in the model's checkpoint, and attach it to the model."""
     name = model.name_or_path
     pretrained = name and hasattr(model, "_weight_conversions")
-    if not pretrained or hasattr(model, "_rl_engine_carried"):
+    if not pretrained or hasattr(model, "_rl_engine_extras"):
         return
     if (config := find(name, "config.json", download=False)) is None:
         return
-    # Another class, such as the language model alone, has left the rest behind on purpose.
+    # A model that was loaded as another class, such as the language model alone, has dropped the
+    # rest on purpose.
     own = type(model).__name__
     if own not in (json.loads(config.read_bytes()).get("architectures") or [own]):
         return
     wanted = _PROCESSOR_FILES if multimodal.is_multimodal(model.config) else ()
     paths = {file: find(name, file, download=download) for file in wanted}
     files = {file: path.read_bytes() for file, path in paths.items() if path}
-    model._rl_engine_carried = Carried(
+    model._rl_engine_extras = Extras(
         _dropped_weights(without_adapters(model), _stored_weights(name)), files
     )
 
 
 def holds(name: str, model: Any) -> bool:
-    """Whether the checkpoint `name` has exactly the frozen weights of `model`."""
+    """Return whether the checkpoint `name` has exactly the frozen weights of `model`."""
     if not (stored := _stored_weights(name) if name else {}):
         return False
     state = {k: x for k, x in model.state_dict(keep_vars=True).items() if not x.requires_grad}
@@ -114,9 +115,9 @@ def holds(name: str, model: Any) -> bool:
 
 
 def write(model: Any, folder: Path) -> None:
-    """Write the model's config and weights, and all that it carries."""
-    weights, dropped = model.state_dict(), carried(model).weights
-    if dropped:  # They still have the names in the files, so only the others are converted back.
+    """Write the model's config, weights and extras."""
+    weights, dropped = model.state_dict(), extras_of(model).weights
+    if dropped:  # These still have their stored names, so convert only the others.
         weights = remove_tied_weights_from_state_dict(weights, model)
         weights = dropped | conversion.revert_weight_conversion(model, weights)
     # transformers loads generation defaults that it then refuses to save, such as a temperature
@@ -130,12 +131,13 @@ def write(model: Any, folder: Path) -> None:
 
 
 def write_processor(model: Any, folder: Path) -> None:
-    for file, content in carried(model).files.items():
+    """Write the processor's files that came with the model."""
+    for file, content in extras_of(model).files.items():
         (folder / file).write_bytes(content)
 
 
 def _stored_weights(name: str) -> dict[str, Tensor]:
-    """The tensors of a checkpoint that is on this machine, mapped from its safetensors files."""
+    """Memory-map the tensors of a checkpoint whose safetensors files are on this machine."""
     files = [find(name, "model.safetensors", download=False)]
     if not files[0] and (index := find(name, "model.safetensors.index.json", download=False)):
         shards = set(json.loads(index.read_bytes())["weight_map"].values())
@@ -144,7 +146,7 @@ def _stored_weights(name: str) -> dict[str, Tensor]:
 
 
 def _dropped_weights(model: Any, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Copies of the stored tensors whose names lead to no module of the model."""
+    """Copy the stored tensors that belong to no module of the model."""
     rules = model._weight_conversions
     rules = get_model_conversion_mapping(model) if rules is None else rules
     renamings = [rule for rule in rules if isinstance(rule, conversion.WeightRenaming)]
@@ -161,7 +163,7 @@ def _dropped_weights(model: Any, stored: Mapping[str, Tensor]) -> dict[str, Tens
 
 
 def without_adapters(module: Any) -> Any:
-    """The module as it was before peft wrapped its layers. It shares the original's weights."""
+    """Return the module as it was before peft wrapped its layers, sharing its weights."""
     for wrapped in ("original_module", "base_layer"):
         if hasattr(module, wrapped):
             return without_adapters(getattr(module, wrapped))

@@ -1,4 +1,4 @@
-"""Stand-ins for the layers of a user's model that cost a CPU needless time or memory."""
+"""Faster or leaner `forward` methods for some layers of a user's model, mostly on the CPU."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -15,11 +15,12 @@ from rl_engine.llm.model.head import PROBE_FAILURES
 from rl_engine.ops.decoding_linear import Linear, decoding_linear
 
 Forwards = Mapping[nn.Module, Callable[..., Any]]
+"""The replacement `forward` of each module."""
 
 
 @contextmanager
 def replacing(forwards: Forwards) -> Iterator[None]:
-    """Gives each module another `forward` for a while. One that already has its own keeps it."""
+    """Replace each module's `forward` during the block, unless it has been patched already."""
     replaced = [module for module in forwards if "forward" not in vars(module)]
     for module in replaced:
         vars(module)["forward"] = forwards[module]
@@ -31,8 +32,11 @@ def replacing(forwards: Forwards) -> Iterator[None]:
 
 
 def for_decoding(model: nn.Module, device: torch.device, dtype: torch.dtype) -> Forwards:
-    """For one rollout, with no gradients. No adapter is merged: that would take a second copy of
-    its base, and in bf16 would round a small update away."""
+    """Return the replacements for one rollout, which needs no gradients.
+
+    Adapters are not merged: that would take a second copy of the base, and bf16 would round a small
+    update away.
+    """
     linear = decoding_linear(device, dtype)
     forwards: dict[nn.Module, Callable[..., Any]] = {}
     for module in model.modules():
@@ -44,7 +48,10 @@ def for_decoding(model: nn.Module, device: torch.device, dtype: torch.dtype) -> 
 
 
 def for_updating(model: nn.Module, device: torch.device, head: Tensor | None = None) -> Forwards:
-    """`head` is a weight that gets a dense gradient in every backward pass, if there is one."""
+    """Return the replacements for passes with gradients.
+
+    `head` is the weight that gets a dense gradient in every backward pass, if there is one.
+    """
     if device.type != "cpu":
         return {}
     adapted = {m: partial(_lean_lora, m) for m in model.modules() if _plain_lora(m)}
@@ -68,7 +75,7 @@ class _Lora(NamedTuple):
 
 
 def _plain_lora(layer: Any) -> _Lora | None:
-    """The parts of one of peft's layers, if it now does no more than their products."""
+    """Return the parts of a peft layer, if it is currently plain LoRA with no hooks."""
     peft = sys.modules.get("peft.tuners.lora.layer")
     if peft is None or type(layer) is not peft.Linear or "forward" in vars(layer.base_layer):
         return None
@@ -77,13 +84,18 @@ def _plain_lora(layer: Any) -> _Lora | None:
         return None
     (name,) = names
     parts = layer.base_layer, layer.lora_A[name], layer.lora_B[name]
-    if name in layer.lora_variant or not all(_is_plain_linear(m) and not _hooked(m) for m in parts):
+    if name in layer.lora_variant or not all(
+        _is_plain_linear(m) and not _has_hooks(m) for m in parts
+    ):
         return None
     return _Lora(*parts, layer.scaling[name]) if parts[2].bias is None else None
 
 
 def _decoding_lora(linear: Linear, lora: _Lora, x: Tensor) -> Tensor:
-    """On a few rows each operation costs about the same, and this has three where peft has five."""
+    """Apply LoRA in three operations, where peft takes five.
+
+    On a few rows, each operation costs about the same.
+    """
     rows = x.reshape(-1, x.shape[-1])
     out = linear(rows, lora.base.weight, lora.base.bias)
     low = nn.functional.linear(rows, lora.down.weight)
@@ -92,8 +104,8 @@ def _decoding_lora(linear: Linear, lora: _Lora, x: Tensor) -> Tensor:
 
 
 def _lean_lora(layer: Any, x: Tensor) -> Tensor:
-    """peft passes over the wide output three more times, forwards and backwards, than this."""
-    # In bf16 the other order of rounding would set this pass apart from the reference's.
+    """Apply LoRA with three fewer passes over the wide output than peft, in each direction."""
+    # In bf16, this order of rounding would make the pass differ from the reference's.
     if torch.is_autocast_enabled("cpu") or not (lora := _plain_lora(layer)):
         return type(layer).forward(layer, x)
     rows = x.reshape(-1, x.shape[-1])
@@ -104,7 +116,10 @@ def _lean_lora(layer: Any, x: Tensor) -> Tensor:
 
 
 def _tied_embedding(layer: nn.Embedding, input: Tensor) -> Tensor:
-    """Its few rows are added to the head's gradient, rather than first to a table of zeros."""
+    """Look up embeddings with a sparse gradient.
+
+    Its few rows are then added straight to the head's gradient, and not first to a table of zeros.
+    """
     return nn.functional.embedding(input, layer.weight, layer.padding_idx, sparse=True)
 
 
@@ -113,8 +128,11 @@ def _is_plain_lookup(layer: nn.Module) -> TypeGuard[nn.Embedding]:
 
 
 def _lean_gated_mlp(mlp: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
-    """A gated MLP keeps four wide activations for backward, over half of all that a layer keeps.
-    Two of them take next to no time to form again."""
+    """Run a gated MLP, and recompute two of its activations in the backward pass.
+
+    It would keep four wide activations, over half of all that a layer keeps. Two of them take
+    almost no time to compute again.
+    """
 
     def finish(gate: Tensor, up: Tensor) -> Tensor:
         # By the time of the recomputation, `down_proj` has its own forward back.
@@ -122,7 +140,7 @@ def _lean_gated_mlp(mlp: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
         return down(mlp.act_fn(gate) * up)
 
     lean_down = partial(_lean_lora, mlp.down_proj)
-    if not _is_product(mlp.down_proj) or _hooked(mlp.act_fn) or _hooked(mlp.down_proj):
+    if not _is_linear_or_lora(mlp.down_proj) or _has_hooks(mlp.act_fn) or _has_hooks(mlp.down_proj):
         return type(mlp).forward(mlp, *args, **kwargs)  # A user's hook must run once.
     (x,) = (*args, *kwargs.values())
     # Recomputation stops once the product's operands are back, so the product is not repeated.
@@ -130,20 +148,25 @@ def _lean_gated_mlp(mlp: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
     return checkpoint(finish, gate, up, use_reentrant=False, preserve_rng_state=False)
 
 
-def _hooked(module: nn.Module) -> bool:
+def _has_hooks(module: nn.Module) -> bool:
     registry = nn.modules.module
     everywhere = registry._global_forward_hooks or registry._global_forward_pre_hooks
     return bool(module._forward_hooks or module._forward_pre_hooks or everywhere)
 
 
 def _is_gated_mlp(module: Any) -> bool:
-    """By its parts, and by equal results from small inputs to ones that would meet any clamp."""
+    """Return whether `_lean_gated_mlp` can replace this module.
+
+    It must have the usual parts, and give equal results for inputs large enough to meet any clamp.
+    """
     parts = {name for name, _ in module.named_children()}
     if parts != {"gate_proj", "up_proj", "down_proj", "act_fn"} or [*module.parameters(False)]:
         return False
-    if not _is_product(module.down_proj) or len(signature(module.forward).parameters) != 1:
+    if not _is_linear_or_lora(module.down_proj) or len(signature(module.forward).parameters) != 1:
         return False
-    if _hooked(module.act_fn) or _hooked(module.down_proj):  # The experiment would prove nothing.
+    if _has_hooks(module.act_fn) or _has_hooks(
+        module.down_proj
+    ):  # The comparison would prove nothing.
         return False
     width, generator = module.down_proj.out_features, torch.Generator().manual_seed(0)
     x = torch.randn(1, 5, width, generator=generator) * torch.logspace(-1, 3, 5)[:, None]
@@ -153,7 +176,7 @@ def _is_gated_mlp(module: Any) -> bool:
         return False
 
 
-def _is_product(module: nn.Module) -> bool:
+def _is_linear_or_lora(module: nn.Module) -> bool:
     return _is_plain_linear(module) or _plain_lora(module) is not None
 
 

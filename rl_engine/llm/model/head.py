@@ -1,8 +1,8 @@
-"""Find out by experiment whether a model's head is a product that the fused ops can take over.
+"""Test whether a model's head is a linear layer that the fused ops can replace.
 
-The model's own `forward` always runs, and hooks on its output embedding take or replace what
-passes through. So whatever a model does before its head needs no code here, and what it does after
-is measured instead of read from its config.
+The model's own `forward` always runs, and hooks on its output embedding read or replace what passes
+through. So nothing that a model does before its head needs code here, and what it does after the
+head is measured, not read from its config.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,12 +21,12 @@ Forward = Callable[[], Tensor]
 """Runs the model on a fixed `[B, T]` input and returns its logits."""
 
 PROBE_FAILURES = (RuntimeError, ValueError, TypeError, IndexError, AttributeError)
-"""How a model says that it cannot run in the way that a probe tried."""
+"""The errors that a model may raise when it cannot run in the way that a probe tried."""
 
 
 @dataclass(frozen=True)
 class LinearHead:
-    """The logits are `softcap * tanh(scale * layer(hidden) / softcap)`, or have no cap."""
+    """A head whose logits are `softcap * tanh(scale * layer(hidden) / softcap)`, or have no cap."""
 
     layer: nn.Linear
     scale: float
@@ -94,14 +94,14 @@ class ModelHead:
 
 
 def probe_ids(model: Any, rows: int, length: int, device: torch.device) -> Tensor:
-    """Fixed tokens for experiments on a model, from the ordinary part of its vocabulary."""
+    """Return fixed ids `[rows, length]` for tests of a model, avoiding its special tokens."""
     size = model.config.get_text_config().vocab_size
     ids = torch.arange(rows * length, device=device) * 7 % max(size // 2, 1) + size // 8
     return ids.view(rows, length)
 
 
 def hidden_states(layer: nn.Module, forward: Forward) -> Tensor:
-    """What the model feeds to `layer`, `[B, T, H]`. The layer itself gets no rows to multiply."""
+    """Return the input `[B, T, H]` that the model gives to `layer`, skipping its product."""
     seen = []
 
     def take(hidden: Tensor) -> Tensor:
@@ -115,13 +115,13 @@ def hidden_states(layer: nn.Module, forward: Forward) -> Tensor:
 
 
 def logits_at(layer: nn.Module, forward: Forward, places: Tensor) -> Tensor:
-    """The model's own logits `[N, V]`, computed only at `places` of the flattened input."""
+    """Return the model's own logits `[N, V]`, computed only at `places` of the flattened input."""
     with _editing_input(layer, lambda hidden: hidden.flatten(0, 1).index_select(0, places)[None]):
         return forward()[0]
 
 
 def can_select(layer: nn.Module | None, forward: Forward, logits: Tensor) -> bool:
-    """Whether `logits_at` reproduces `logits`, the plain result of `forward`."""
+    """Return whether `logits_at` reproduces `logits`, the plain result of `forward`."""
     places = torch.arange(1, logits.shape[:2].numel(), 2, device=logits.device)
     try:
         expected = logits.flatten(0, 1)[places]
@@ -133,8 +133,8 @@ def can_select(layer: nn.Module | None, forward: Forward, logits: Tensor) -> boo
 def find_linear_head(
     layer: nn.Module | None, forward: Forward, logits: Tensor
 ) -> LinearHead | None:
-    """The head as a product, if that holds now and will go on holding as the model trains."""
-    # Not isinstance, and not left to the numbers: a new adapter adds exactly 0 until it is trained.
+    """Return the head as a `LinearHead`, if it is one now and will stay one in training."""
+    # Check the exact type. The numbers cannot tell, since a new adapter adds exactly 0.
     if type(layer) is not nn.Linear or "forward" in vars(layer) or layer._forward_hooks:
         return None
     try:
@@ -150,7 +150,7 @@ def find_linear_head(
 
 
 def agree(actual: Tensor, expected: Tensor, *, half: bool = False) -> bool:
-    """Whether two computations of the same logits, in fp32 unless `half`, differ by rounding."""
+    """Return whether two results differ only by rounding, in fp32 or with `half` in 16 bits."""
     if actual.shape != expected.shape:
         return False
     rounding = 1e-4 if expected.is_cpu else 5e-3  # a GPU may multiply in TF32
@@ -161,11 +161,14 @@ def agree(actual: Tensor, expected: Tensor, *, half: bool = False) -> bool:
 
 
 def _measure(layer: nn.Linear, forward: Forward, logits: Tensor) -> LinearHead | None:
-    """A tiny product reveals the scale and a huge one the cap; a ramp then checks the curve."""
+    """Measure the scale and the cap that the model applies after `layer`.
+
+    A tiny product reveals the scale and a huge one the cap. A ramp then checks the whole curve.
+    """
     tiny, huge = 2.0**-20, 2.0**40
     products = torch.linspace(-100, 100, logits.numel(), device=logits.device).view(logits.shape)
     products.view(-1)[:2] = torch.tensor([tiny, huge])
-    response = _respond(layer, forward, products).flatten()
+    response = _logits_for(layer, forward, products).flatten()
     scale, top = float(response[0]) / tiny, float(response[1])
     if not (0 < scale < huge and top > 0):
         return None
@@ -179,13 +182,13 @@ def _measure(layer: nn.Linear, forward: Forward, logits: Tensor) -> LinearHead |
 
 
 def _learns_after_head(layer: nn.Linear, forward: Forward, logits: Tensor) -> bool:
-    """Whether a trained parameter reaches the logits around the head, like a learned scale."""
+    """Return whether a trained parameter acts after the head, as a learned scale does."""
     with torch.enable_grad():
-        return _respond(layer, forward, torch.ones_like(logits)).requires_grad
+        return _logits_for(layer, forward, torch.ones_like(logits)).requires_grad
 
 
-def _respond(layer: nn.Module, forward: Forward, products: Tensor) -> Tensor:
-    """The model's logits when `layer` returns `products`."""
+def _logits_for(layer: nn.Module, forward: Forward, products: Tensor) -> Tensor:
+    """Return the model's logits when `layer` is made to output `products`."""
     with layer.register_forward_hook(lambda *_: products.clone()):
         return forward()
 

@@ -20,13 +20,13 @@ from rl_engine.llm.model import adapter_base, checkpoint_files, head, lora, mult
 from rl_engine.llm.parallel import sharding
 from rl_engine.runs import disk, published, read_checkpoint
 
-_FINDING_A_BASE = (
+_HOW_TO_NAME_THE_BASE = (
     "Set base_model_name_or_path in its adapter_config.json, or pass a loaded PeftModel"
 )
 
 
-class _Base(NamedTuple):
-    """Where a model's own files are, the keywords to read them with, and what errors call it."""
+class _ModelSource(NamedTuple):
+    """Where a model's files are, the keywords to read them with, and its name in errors."""
 
     name: str
     options: dict[str, Any]
@@ -34,14 +34,14 @@ class _Base(NamedTuple):
 
 
 class _Origin(NamedTuple):
-    """How `load_model` came by a model."""
+    """Whether `load_model` read a model from files, and whether it had an adapter already."""
 
     just_read: bool
     had_adapter: bool
 
 
 def location(source: Any) -> str | None:
-    """The absolute path or the hub name of a model; None for one that is already loaded."""
+    """Return the absolute path or the hub name of a model, or None if it is already loaded."""
     if not isinstance(source, str | os.PathLike):
         return None
     name, path = os.fspath(source), Path(source).expanduser()
@@ -55,7 +55,7 @@ def location(source: Any) -> str | None:
 
 
 def load_config(model: Any) -> Any:
-    """The model's config, without reading its weights."""
+    """Load the model's config, without reading its weights."""
     if (name := location(model)) is None:
         if not isinstance(model, torch.nn.Module) or not hasattr(model, "save_pretrained"):
             raise UserError(
@@ -65,14 +65,14 @@ def load_config(model: Any) -> Any:
     elif Path(name, "metrics.jsonl").is_file() and Path(name, "model").is_dir():
         raise UserError(f"{model} is a run's folder; its model is {Path(model, 'model')}")
     else:
-        base, options, what = _bases(name, _adapter_settings(name))[0]
+        base, options, what = _sources(name, _adapter_settings(name))[0]
         with reading(what):
             config = transformers.AutoConfig.from_pretrained(base, **options)
     return config
 
 
 def load_tokenizer(tokenizer: Any, model: Any) -> Any:
-    """The tokenizer given, or else the one stored with the model, or with an adapter's base."""
+    """Load the tokenizer given, or else the one stored with the model or with an adapter's base."""
     if tokenizer is None:
         tokenizer = model if location(model) else model.config.name_or_path
         if not tokenizer:
@@ -86,7 +86,7 @@ def load_tokenizer(tokenizer: Any, model: Any) -> Any:
     adapter = _adapter_settings(name)
     if adapter is not None and _file_of(name, "tokenizer_config.json"):
         adapter = None
-    name, options, _ = _bases(name, adapter)[0]
+    name, options, _ = _sources(name, adapter)[0]
     with reading(f"the tokenizer of {name}"):
         # Where mistral-common is installed, its tokenizer would be chosen, which has no template.
         loaded = transformers.AutoTokenizer.from_pretrained(name, mistral_format=False, **options)
@@ -104,11 +104,11 @@ def load_model(
     *,
     needs_head: bool = True,
 ) -> Any:
-    """The model with fp32 weights, where small updates survive. A loaded one changes in place.
+    """Load a model for training, in fp32 so that small updates are not rounded away.
 
-    An adapter comes on its base. Any other model gets the new adapter that `config` may ask for,
-    on the same layers as the one in `saved`, if that is a checkpoint's. Towers for images and
-    sound are frozen.
+    A model that is already loaded is changed in place. An adapter is loaded onto its base. Any
+    other model gets a new adapter if `config` asks for one; if `saved` holds a checkpoint's
+    weights, that goes on the same layers as theirs. Image and audio encoders are frozen.
     """
     if config is not None and config.lora_rank is not None:
         lora.check_installed()
@@ -122,28 +122,28 @@ def load_model(
             f"{type(inner).__name__} is a chain of models with no forward pass of its own. Load "
             "the part that writes text, and pass that"
         )
-    if name is not None or config is not None:  # or else it is only to be run
+    if name is not None or config is not None:  # Otherwise it will be run but never saved.
         with reading(f"the other files of {inner.name_or_path}"):
-            checkpoint_files.read_carried(inner, download=name is not None)
+            checkpoint_files.read_extras(inner, download=name is not None)
         had_adapter = bool(getattr(model, "peft_config", None))
         inner._rl_engine_origin = _Origin(name is not None, had_adapter)
     if "flash" in (model.config._attn_implementation or ""):
         model.set_attn_implementation("sdpa")  # the probes run in fp32, which flash attention lacks
     if getattr(model.config, "rescale_every", 0):
-        model.config.rescale_every = 0  # or RWKV rewrites its weights whenever dropout is off
+        model.config.rescale_every = 0  # Otherwise RWKV rewrites its weights in eval mode.
     model = lora.adapted(model.float(), config, saved)
     multimodal.freeze_encoders(inner)
     return model.to(device)
 
 
 def saved_adapter(run: Path, config: LoopConfig, part: str = "model") -> Any:
-    """A part of the run's newest checkpoint, if `config` asks for a new adapter. Else None."""
+    """Return a part of the run's newest checkpoint if `config` asks for an adapter, else None."""
     checkpoint = None if config.lora_rank is None else read_checkpoint(run, only=part)
     return checkpoint and checkpoint[1][part]
 
 
 def keep_base(model: Any, tokenizer: Any, run: Path) -> None:
-    """Put into the run's folder what an adapter's run needs and might not find again.
+    """Copy into the run's folder what an adapter's run needs and might not find again.
 
     That is the adapter that it began with, and a base that lies in another run or only in memory.
     """
@@ -158,12 +158,12 @@ def keep_base(model: Any, tokenizer: Any, run: Path) -> None:
 
 
 def trained_state(model: Any) -> dict[str, torch.Tensor]:
-    """What a checkpoint holds of the model: with an adapter, not the base."""
+    """Return the weights that go into a checkpoint. An adapter's base is left out."""
     return lora.state(model) if lora.has_adapter(model) else model.state_dict()
 
 
 def load_weights(model: Any, state: Mapping[str, torch.Tensor]) -> None:
-    """Copy a checkpoint's weights into the model, or say how the two differ."""
+    """Copy a checkpoint's weights into the model, or raise if the two do not match."""
     own = trained_state(model)
     if (lora.BASE_CHECKSUM in state) != (lora.BASE_CHECKSUM in own):
         kinds = ["a whole model", "a LoRA adapter"]
@@ -191,7 +191,7 @@ def load_weights(model: Any, state: Mapping[str, torch.Tensor]) -> None:
 
 
 def save_model(model: Any, tokenizer: Any, folder: Path) -> None:
-    """Write a folder that transformers, or peft for an adapter, loads as it is."""
+    """Write a folder that transformers can load, or peft if the model has an adapter."""
     if lora.has_adapter(model):
         lora.save(model, folder)
         adapter_base.write_record(model, folder)
@@ -204,7 +204,10 @@ def save_model(model: Any, tokenizer: Any, folder: Path) -> None:
 
 
 def standalone(model: Any) -> Any:
-    """A model that needs no peft, and was seen to give the same logits. This uses up `model`."""
+    """Merge any adapter into its base, and check that the logits stay the same.
+
+    `model` cannot be used afterwards.
+    """
     if not lora.has_adapter(model):
         return model
     ids = torch.arange(8, device=model.device)[None] * 7 % model.config.get_text_config().vocab_size
@@ -217,14 +220,17 @@ def standalone(model: Any) -> Any:
 
 
 def pick_device(name: str, model: Any) -> torch.device:
-    """For `auto`: the GPU that a loaded model is on, else any GPU, else the CPU."""
+    """Return the device `name`, after checking that it works.
+
+    `auto` means the GPU that a loaded model is on, else any GPU, else the CPU.
+    """
     if name == "auto":
         if location(model) is None and model.device.type == "cuda":
             return model.device
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         probe = torch.zeros(1, device=name)
-        probe.item()  # which the meta device cannot do
+        probe.item()  # This fails on the meta device.
         return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = _first_line(error).removesuffix(".")
@@ -234,19 +240,19 @@ def pick_device(name: str, model: Any) -> torch.device:
 
 
 def _read_model(name: str, config: LoopConfig | None, needs_head: bool) -> Any:
-    """A whole model, or an adapter on the first of its possible bases that fits its checksum."""
+    """Read a whole model, or an adapter on the first possible base that matches its checksum."""
     if (adapter := _adapter_settings(name)) is None:
-        return _read_whole(_bases(name, None)[0], needs_head)
+        return _read_whole(_sources(name, None)[0], needs_head)
     if config is not None:
         lora.check_same(adapter, config)
-    *others, last = _bases(name, adapter)
+    *others, last = _sources(name, adapter)
     for base in others:
         with suppress(UserError):
             return _read_adapter(name, base, needs_head)
     return _read_adapter(name, last, needs_head)
 
 
-def _read_whole(base: _Base, needs_head: bool, adapted: Collection[str] = ()) -> Any:
+def _read_whole(base: _ModelSource, needs_head: bool, adapted: Collection[str] = ()) -> Any:
     name, options, what = base
     with reading(what):
         kind = multimodal.auto_class(
@@ -268,7 +274,7 @@ def _read_whole(base: _Base, needs_head: bool, adapted: Collection[str] = ()) ->
     return model
 
 
-def _read_adapter(name: str, base: _Base, needs_head: bool) -> Any:
+def _read_adapter(name: str, base: _ModelSource, needs_head: bool) -> Any:
     import peft
 
     with reading(f"the adapter {name}"):
@@ -283,14 +289,14 @@ def _read_adapter(name: str, base: _Base, needs_head: bool) -> Any:
     if record is not None and not adapter_base.fits(lora.adapted(model, None), record):
         raise UserError(
             f"the adapter {name} was trained on another base: the weights of {base.name} are not "
-            f"those that it was saved with. {_FINDING_A_BASE}"
+            f"those that it was saved with. {_HOW_TO_NAME_THE_BASE}"
         )
     model.active_peft_config.base_model_name_or_path = base.name
     return model
 
 
 def _with_processor_template(tokenizer: Any, name: str) -> Any:
-    """The tokenizer, or a copy with the chat template that only its processor's files hold."""
+    """Return the tokenizer, or a copy with the chat template from its processor's files."""
     if getattr(tokenizer, "chat_template", None) or not name:
         return tokenizer
     with reading(f"the chat template of {name}"):
@@ -306,8 +312,8 @@ def _with_processor_template(tokenizer: Any, name: str) -> Any:
 
 
 def _adapter_settings(name: str) -> dict[str, Any] | None:
-    """What `adapter_config.json` holds, if `name` is an adapter."""
-    # With no network, each question about a file that is not in the cache takes a while to fail.
+    """Return the contents of `adapter_config.json`, or None if `name` is not an adapter."""
+    # Offline, each request for a file that is not in the cache takes a while to fail.
     if not Path(name).is_dir() and _file_of(name, "config.json"):
         return None
     if (file := _file_of(name, "adapter_config.json")) is None:
@@ -320,11 +326,11 @@ def _adapter_settings(name: str) -> dict[str, Any] | None:
     return settings
 
 
-def _bases(name: str, adapter: dict[str, Any] | None) -> list[_Base]:
-    """The places that may hold the model's own files, the likeliest first."""
+def _sources(name: str, adapter: dict[str, Any] | None) -> list[_ModelSource]:
+    """Return the places that may hold the model's own weights, the likeliest first."""
     options = {"trust_remote_code": False}
     if adapter is None:
-        return [_Base(name, options, f"model {name}")]
+        return [_ModelSource(name, options, f"model {name}")]
     with reading(f"what the adapter {name} records of its base"):
         record = adapter_base.read_record(name)
     beside = adapter_base.folder_beside(name, record)
@@ -336,11 +342,13 @@ def _bases(name: str, adapter: dict[str, Any] | None) -> list[_Base]:
         except UserError as error:
             if not places:
                 raise UserError(
-                    f"the adapter {name} needs its base, but {error}. {_FINDING_A_BASE}"
+                    f"the adapter {name} needs its base, but {error}. {_HOW_TO_NAME_THE_BASE}"
                 ) from None
     if not places:
-        raise UserError(f"the adapter {name} does not name its base model. {_FINDING_A_BASE}")
-    return [_Base(x, own, f"{x}, the base of the adapter {name}") for x, own in places.items()]
+        raise UserError(f"the adapter {name} does not name its base model. {_HOW_TO_NAME_THE_BASE}")
+    return [
+        _ModelSource(x, own, f"{x}, the base of the adapter {name}") for x, own in places.items()
+    ]
 
 
 def _file_of(name: str, file: str) -> Path | None:
@@ -350,6 +358,7 @@ def _file_of(name: str, file: str) -> Path | None:
 
 @contextmanager
 def reading(what: str) -> Iterator[None]:
+    """Hide progress bars in the block, and report any failure as "cannot load `what`"."""
     try:
         with _no_progress_bars():
             yield
@@ -359,9 +368,9 @@ def reading(what: str) -> Iterator[None]:
 
 @contextmanager
 def _no_progress_bars() -> Iterator[None]:
-    """Bars for reading and writing shards would tear the live display and litter piped logs."""
+    """Hide transformers' progress bars, which would break the live display and fill piped logs."""
     previous = transformers.utils.logging.set_tqdm_hook(
-        lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True})
+        lambda factory, args, kwargs: factory(*args, **dict(kwargs, disable=True))
     )
     try:
         yield

@@ -23,21 +23,23 @@ BASE_CHECKSUM = "base_checksum"
 
 
 def check_installed() -> None:
+    """Raise if peft is not installed."""
     require("peft", "llm", "LoRA needs peft")
 
 
 def has_adapter(model: Any) -> bool:
+    """Return whether the model is a `PeftModel`, without importing peft."""
     peft = sys.modules.get("peft")
     return peft is not None and isinstance(model, peft.PeftModel)
 
 
 def adapted(model: Any, config: LoopConfig | None, saved: Collection[str] | None = None) -> Any:
-    """The model with its own adapter made trainable, or else with any that `config` asks for.
+    """Return the model with its own adapter made trainable, or with a new one if `config` asks.
 
     `saved` names the weights of a checkpoint that the new adapter must be able to take.
     """
     if not has_adapter(model) and getattr(model, "peft_config", None):
-        model = _wrapped(model)
+        model = _as_peft_model(model)
     if has_adapter(model):
         if config is not None:
             check_same(model.active_peft_config.to_dict(), config)
@@ -54,7 +56,7 @@ def adapted(model: Any, config: LoopConfig | None, saved: Collection[str] | None
 
 
 def check_same(adapter: dict[str, Any], config: LoopConfig) -> None:
-    """An existing adapter keeps its shape, so the settings may only repeat it."""
+    """Raise unless the LoRA settings are unset or equal to those of the existing adapter."""
     for name, key in (("lora_rank", "r"), ("lora_alpha", "lora_alpha")):
         if getattr(config, name) not in (None, adapter.get(key)):
             raise _other_adapter(name, getattr(config, name), adapter.get(key))
@@ -71,7 +73,7 @@ def check_same(adapter: dict[str, Any], config: LoopConfig) -> None:
 
 
 def state(model: Any) -> dict[str, Tensor]:
-    """The adapter's weights, not copied, and a checksum in place of those of its base."""
+    """Return the adapter's weights, not copied, and a checksum of the base's weights."""
     active = model.active_adapters
     others = model.peft_config.keys() - {*active}
     weights, digest = {}, hashlib.sha256()
@@ -89,25 +91,25 @@ def state(model: Any) -> dict[str, Tensor]:
 
 
 def checksum(state: Mapping[str, Tensor]) -> str:
-    """The base's checksum in an adapter's `state`, as text."""
+    """Return the base's checksum from an adapter's `state`, as text."""
     return bytes(state[BASE_CHECKSUM].tolist()).hex()
 
 
 def trained_base_weights(model: Any) -> dict[str, Tensor]:
-    """The base's own weights that are trained along with the adapter, such as biases or norms."""
+    """Return the base's weights that are trained with the adapter, such as biases or norms."""
     named = model.named_parameters()
     return {name: p.detach() for name, p in named if p.requires_grad and _is_of_base(model, name)}
 
 
 def train_base_weights(model: Any, names: Collection[str]) -> None:
-    """Of the base's own weights, train these and no others."""
+    """Make these weights of the base trainable, and freeze its others."""
     for name, parameter in model.named_parameters():
         if _is_of_base(model, name):
             parameter.requires_grad_(name in names)
 
 
 def save(model: Any, folder: Path) -> None:
-    """Write the active adapter, with the place of its base in a form that works from anywhere."""
+    """Write the active adapter, with an absolute path to its base."""
     active = model.active_adapters
     for settings in map(model.peft_config.get, active):
         if (base := settings.base_model_name_or_path) and Path(base).is_dir():
@@ -126,16 +128,16 @@ def save(model: Any, folder: Path) -> None:
         for file in list(folder.rglob("adapter_model.safetensors")):
             weights = load_file(file) | trained
             own = {name: x.to("cpu", copy=True).contiguous() for name, x in weights.items()}
-            del weights  # which are mapped from the file
+            del weights  # They are memory-mapped from the file.
             save_file(own, file, metadata={"format": "pt"})
 
 
 def merged(model: Any) -> Any:
-    """The base with the adapter added into its weights. This uses up `model`."""
+    """Return the base with the adapter merged into it. `model` cannot be used afterwards."""
     inner = model.get_base_model()
     ends = inner.get_input_embeddings(), inner.get_output_embeddings()
     if any(hasattr(layer, "base_layer") for layer in ends):
-        # What is merged into one of two tied layers would change the other too.
+        # Untie the two first, or merging into one would change the other too.
         lookup, product = (getattr(layer, "base_layer", layer) for layer in ends)
         if product is not None and product.weight is lookup.weight:
             product.weight = nn.Parameter(product.weight.detach().clone(), requires_grad=False)
@@ -155,7 +157,7 @@ def _with_new_adapter(
     import peft
 
     targets, alpha = lora_targets.choose(model, config.lora_targets), config.lora_alpha or rank
-    # Two layers in one stack get the rank of two adapters.
+    # A weight that stacks two layers gets twice the rank.
     doubled = [re.escape(name) for name in targets.parameters if name.endswith(".gate_up_proj")]
     layers: dict[str, Any] = {
         "target_modules": targets.patterns,
@@ -163,23 +165,25 @@ def _with_new_adapter(
         "rank_pattern": dict.fromkeys(doubled, 2 * rank),
         "alpha_pattern": dict.fromkeys(doubled, 2 * alpha),
     }
-    if chosen_by_peft := bool(saved and _holders(saved) not in (targets.holders, set())):
-        # As in the runs of format 1, whose routers may be adapted.
+    if chosen_by_peft := bool(
+        saved and _adapted_modules(saved) not in (targets.wrapped_modules, set())
+    ):
+        # Runs of format 1 let peft choose the layers, and so may have adapted routers.
         layers = {"target_modules": list(config.lora_targets) or "all-linear"}
     # With no task, peft records the base's class, and does not load it as a text-only model.
     task = None if multimodal.is_multimodal(model.config) else "CAUSAL_LM"
     settings = peft.LoraConfig(task_type=task, r=rank, lora_alpha=alpha, **layers)  # type: ignore[arg-type]
     with warnings.catch_warnings():
-        # peft corrects the first itself. The second is about merging, which `merged` sees to.
+        # peft corrects the first itself. The second is about merging, which `merged` handles.
         warnings.filterwarnings("ignore", "fan_in_fan_out is set|Model has `tie_word_embeddings")
         try:
             model = peft.get_peft_model(model, settings)
         except ValueError as error:
             cause = " ".join(str(error).split())
             raise UserError(
-                f"peft cannot adapt this model: {cause:.300}. Choose its layers with lora_targets"
+                f"peft cannot adapt this model: {cause:.300}. Choose its layers with --lora-targets"
             ) from error
-    if not chosen_by_peft:  # peft shortens the names to ones that may mean more when they are read
+    if not chosen_by_peft:  # peft shortens the names, and the short ones may match more layers.
         model.active_peft_config.target_modules = set(targets.patterns)
     if saved is None and not (torch.distributed.is_initialized() and torch.distributed.get_rank()):
         size = sum(p.numel() for p in model.parameters() if p.requires_grad)
@@ -187,8 +191,8 @@ def _with_new_adapter(
     return model
 
 
-def _holders(weights: Iterable[str]) -> set[str]:
-    """The base's modules that these weights of an adapter belong to."""
+def _adapted_modules(weights: Iterable[str]) -> set[str]:
+    """Return the base's modules that these weights of an adapter belong to."""
     found = (
         re.fullmatch(r"base_model\.model\.(.+?)(\.base_layer)*\.lora_.*", name) for name in weights
     )
@@ -199,15 +203,15 @@ def _is_of_base(model: Any, name: str) -> bool:
     return model.peft_config.keys().isdisjoint(name.split("."))
 
 
-def _wrapped(model: Any) -> Any:
-    """transformers, and earlier trainers, leave adapter layers in a model that is no PeftModel."""
+def _as_peft_model(model: Any) -> Any:
+    """Wrap a model in which transformers, or another trainer, has left adapter layers."""
     import peft
 
     if len(model.peft_config) != 1:
         raise UserError("this model holds several adapters, so pass it as a peft.PeftModel")
     ((name, settings),) = model.peft_config.items()
     kept = {key: v.clone() for key, v in model.state_dict().items() if name in key.split(".")}
-    if hasattr(settings, "init_lora_weights"):  # some ways to start one rewrite the base
+    if hasattr(settings, "init_lora_weights"):  # Some initialisations would rewrite the base.
         settings = dataclasses.replace(settings, init_lora_weights=True)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that the model is being adapted a second time
@@ -230,7 +234,8 @@ def _make_trainable(model: Any) -> None:
 
 
 def _other_adapter(name: str, ours: Any, theirs: Any) -> UserError:
+    flag = "--" + name.replace("_", "-")
     return UserError(
-        f"{name} is {ours}, but the model already has an adapter with {theirs}. Leave the lora "
-        "settings out to go on training it, or merge it first (rl-engine export) to add a new one"
+        f"{flag} is {ours}, but the model already has an adapter with {theirs}. Leave out the "
+        "LoRA settings to go on training it, or merge it first (rl-engine export) to add a new one"
     )

@@ -19,21 +19,21 @@ FUSED_NAMES = {
     "w3": "gate_up_proj",
     "w2": "down_proj",
 }
-"""The parameter in which transformers stacks a layer of all the experts, by the layer's name."""
+"""For each layer of an expert, the parameter in which transformers stacks it for all experts."""
 
 
 @dataclass(frozen=True)
 class Targets:
-    """Full names of what is to be adapted."""
+    """The full names of the modules and parameters to adapt."""
 
     modules: list[str]
     parameters: list[str]
-    """Weights with no linear layer of their own: stacks of experts, and routers asked for."""
+    """Weights with no linear layer of their own: stacked experts, and routers that were named."""
     patterns: list[str]
     """The shortest names by which peft finds `modules`, and nothing else."""
 
     @property
-    def holders(self) -> set[str]:
+    def wrapped_modules(self) -> set[str]:
         """The modules that peft will wrap."""
         return {*self.modules, *(name.rpartition(".")[0] for name in self.parameters)}
 
@@ -44,7 +44,7 @@ class Targets:
 
 
 def choose(model: Any, names: Sequence[str]) -> Targets:
-    """The language model's layers with these names, or with none, its linear layers and experts.
+    """Find the language model's layers with these names, or by default all linear ones and experts.
 
     A router is adapted only by a name that matches nothing else, since moving it changes which
     experts a token reaches.
@@ -75,7 +75,7 @@ def choose(model: Any, names: Sequence[str]) -> Targets:
     bare = [n for n in layers if n in chosen & routers and type(layers[n]) is not nn.Linear]
     modules = [name for name in layers if name in chosen and name not in bare]
     parameters = [name for name in experts if name in chosen] + [f"{n}.weight" for n in bare]
-    # By these names peft would also take the experts or the router.
+    # With these short names, peft would also match the experts or the router.
     taken = {*FUSED_NAMES, "down_proj", "gate"} if experts else set()
     everything = [name for name, _ in model.named_modules()]
     patterns: set[str] = set()
@@ -87,18 +87,20 @@ def choose(model: Any, names: Sequence[str]) -> Targets:
 
 
 def leaf(name: str) -> str:
+    """Return the last part of a dotted name."""
     return name.rpartition(".")[2]
 
 
 def _named(target: str, layers: Iterable[str], experts: Sequence[str]) -> set[str]:
-    """What one name stands for. peft would pass over one that matches nothing."""
+    """Return the layers that one name matches. Unlike peft, raise if there are none."""
     stacked = target.removesuffix(leaf(target)) + FUSED_NAMES.get(leaf(target), leaf(target))
     if found := _ending_in(target, [*layers, *experts]) | _ending_in(stacked, experts):
         return found
     known = sorted(set(map(leaf, [*layers, *experts])))
     close = difflib.get_close_matches(target, known, n=1)
     raise UserError(
-        f"lora_targets has {target!r}, which is no linear or embedding layer of the language model"
+        f"--lora-targets has {target!r}, which is no linear or embedding layer of the language "
+        "model"
         + (f" (did you mean {close[0]!r}?)" if close else "")
         + f". It has {', '.join(known)}"
     )
@@ -109,7 +111,7 @@ def _ending_in(target: str, names: Iterable[str]) -> set[str]:
 
 
 def _is_router(model: Any, name: str) -> bool:
-    """Whether the layer weighs experts, or is a part of a module that does."""
+    """Return whether the layer routes tokens to experts, or is inside a module that does."""
     parent = model
     for part in name.split("."):
         module = parent.get_submodule(part)

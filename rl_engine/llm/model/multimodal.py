@@ -1,4 +1,4 @@
-"""Multimodal checkpoints on text: the class to load one in, and the towers that text never uses."""
+"""Train a multimodal checkpoint on text: choose its class, and freeze its other encoders."""
 
 import re
 from collections.abc import Collection
@@ -7,12 +7,12 @@ from typing import Any
 import transformers
 from transformers.models.auto import modeling_auto
 
-# Some models keep a tower inside their decoder.
-_OTHER_SENSES = re.compile(r"vision|visual|image|audio")
+# Some models keep an image or audio encoder inside their decoder.
+_OTHER_MODALITIES = re.compile(r"vision|visual|image|audio")
 
 
 def is_multimodal(config: Any) -> bool:
-    """Whether the checkpoint with this config takes images or sound as well as text."""
+    """Return whether the checkpoint with this config takes images or sound as well as text."""
     name = modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(config.model_type)
     if name is None:
         return False
@@ -22,9 +22,10 @@ def is_multimodal(config: Any) -> bool:
 
 
 def auto_class(config: Any, adapted: Collection[str] = ()) -> Any:
-    """The auto class that loads all of the checkpoint. The causal one may drop its towers.
+    """Return the auto class that loads the whole checkpoint. The causal one may drop encoders.
 
-    `adapted` names an adapter's weights. One that was made without the towers fits only so.
+    `adapted` names an adapter's weights. An adapter that was made on the text model alone fits only
+    the causal class.
     """
     has_causal_class = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     made_without = adapted and not any(".language_model." in name for name in adapted)
@@ -34,7 +35,7 @@ def auto_class(config: Any, adapted: Collection[str] = ()) -> Any:
 
 
 def encoder_weights(model: Any) -> set[str]:
-    """The names of the parameters outside the language model. A text-only model has none."""
+    """Return the names of the parameters outside the language model."""
     if not is_multimodal(model.config):
         return set()
     parts = model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()
@@ -45,11 +46,11 @@ def encoder_weights(model: Any) -> set[str]:
     return {
         name
         for name, parameter in model.named_parameters()
-        if parameter not in text or _OTHER_SENSES.search(name)
+        if parameter not in text or _OTHER_MODALITIES.search(name)
     }
 
 
 def freeze_encoders(model: Any) -> None:
-    """Turn off the towers' gradients, so that no optimiser or reference holds anything for them."""
+    """Freeze the image and audio encoders, so that no optimiser or reference copies them."""
     for name in encoder_weights(model):
         model.get_parameter(name).requires_grad_(False)

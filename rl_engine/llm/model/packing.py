@@ -1,4 +1,4 @@
-"""Pack samples into micro-batches as trees, so that a shared segment is computed once."""
+"""Pack samples into micro-batches as prefix trees, so that shared tokens are computed once."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +12,7 @@ from rl_engine.llm.samples import Sample, Segment, by_prompt
 
 
 class _Pack:
-    """Samples that run together."""
+    """The samples of one micro-batch."""
 
     def __init__(self) -> None:
         self.samples: list[Sample] = []
@@ -21,20 +21,25 @@ class _Pack:
         self.size = 0
 
     def cost(self, sample: Sample) -> int:
-        """The tokens that `sample` would add."""
-        return sum(max(n - self.lengths.get(segment, 0), 0) for segment, n in _needs(sample))
+        """Return the number of tokens that `sample` would add."""
+        return sum(
+            max(n - self.lengths.get(segment, 0), 0) for segment, n in _tokens_to_run(sample)
+        )
 
     def add(self, sample: Sample) -> None:
         self.size += self.cost(sample)
         self.samples.append(sample)
-        for segment, length in _needs(sample):
+        for segment, length in _tokens_to_run(sample):
             self.lengths[segment] = max(length, self.lengths.get(segment, 0))
 
 
 def packed_batches(
     places: dict[Sample, range], budget: int, device: torch.device
 ) -> Iterator[MicroBatch]:
-    """Each sample once. A group stays whole if it fits, and a sample over the budget runs alone."""
+    """Yield micro-batches of at most `budget` tokens that hold each sample once.
+
+    A group stays whole if it fits, and a sample over the budget runs alone.
+    """
     parts = [part for group in by_prompt(places) for part in _split(group, budget)]
     packs: list[_Pack] = []
     for part in sorted(parts, key=lambda part: -part.size):
@@ -56,8 +61,8 @@ def packed_batch(places: dict[Sample, range], device: torch.device) -> MicroBatc
     return assemble([ids], tree, predictors, places, device)
 
 
-def _needs(sample: Sample) -> Iterator[tuple[Segment, int]]:
-    """The tokens to run of each segment: all but the sample's last, which predicts nothing."""
+def _tokens_to_run(sample: Sample) -> Iterator[tuple[Segment, int]]:
+    """Yield each segment with its number of tokens to run. A sample's last predicts nothing."""
     left = len(sample.ids) - 1
     for segment in sample.segments:
         yield segment, min(left, len(segment.ids))
@@ -65,7 +70,10 @@ def _needs(sample: Sample) -> Iterator[tuple[Segment, int]]:
 
 
 def _split(group: list[Sample], budget: int) -> list[_Pack]:
-    """As few parts as the budget allows, and as even as they can be, with relatives together."""
+    """Split a group into as few packs as the budget allows, and as evenly as possible.
+
+    Samples that share segments stay together.
+    """
     rank = {s: i for i, s in enumerate(dict.fromkeys(s for x in group for s in x.segments))}
     group = sorted(group, key=lambda sample: [rank[segment] for segment in sample.segments])
     parts = _fill(group, budget)
@@ -85,13 +93,15 @@ def _fill(samples: Iterable[Sample], budget: int) -> list[_Pack]:
 
 
 # On a GPU a short segment still costs attention a whole tile, or a library a whole call.
-_GPU_LEAST_SHARED = 32
+_GPU_MIN_SHARED = 32
 
 Parts = list[list[int]]
 """A sequence, as its prompt and whatever follows it."""
 
 
 class Trie(NamedTuple):
+    """Sequences laid out as one row of `ids`, in which each shared prefix appears once."""
+
     ids: list[int]
     tree: Tree
     rows: list[list[int]]
@@ -99,10 +109,12 @@ class Trie(NamedTuple):
 
 
 def lay_out(sequences: Sequence[Parts], device: torch.device, *, drop_last: bool = False) -> Trie:
-    """In sorted order, a sequence shares most with the one before it, and adds only its other
-    tokens. So a group's prompt, a system prompt and the common opening of answers all run once.
+    """Build the prefix tree of the sequences, without their last tokens if `drop_last`.
+
+    In sorted order, a sequence shares most with the one before it, and adds only its other tokens.
+    So a group's prompt, a system prompt and the common opening of answers all run once.
     """
-    least = 1 if device.type == "cpu" else _GPU_LEAST_SHARED
+    least = 1 if device.type == "cpu" else _GPU_MIN_SHARED
     ids: list[int] = []
     positions: list[int] = []
     follows: dict[int, int] = {}  # the first row of each branch, and the row before it on its path
@@ -111,7 +123,7 @@ def lay_out(sequences: Sequence[Parts], device: torch.device, *, drop_last: bool
     for i in sorted(range(len(sequences)), key=sequences.__getitem__):
         tokens = [*chain(*sequences[i])][: -1 if drop_last else None]
         if before is not None:
-            shared = _shared(sequences[before], sequences[i], least)
+            shared = _shared_length(sequences[before], sequences[i], least)
             rows[i] = rows[before][: min(shared, len(tokens))]
         if new := range(len(rows[i]), len(tokens)):
             follows[len(ids)] = rows[i][-1] if rows[i] else -1
@@ -126,11 +138,11 @@ def lay_out(sequences: Sequence[Parts], device: torch.device, *, drop_last: bool
     return Trie(ids, tree, rows)
 
 
-def _shared(a: Parts, b: Parts, least: int) -> int:
-    """The tokens of their equal parts, and those in common after that if there are `least`."""
+def _shared_length(a: Parts, b: Parts, least: int) -> int:
+    """Count the tokens of the equal parts, and those in common after them if at least `least`."""
     whole = _common_length(a, b)
     extra = _common_length([*chain(*a[whole:])], [*chain(*b[whole:])])
-    return sum(map(len, a[:whole])) + extra * (extra >= least)
+    return sum(map(len, a[:whole])) + (extra if extra >= least else 0)
 
 
 def _common_length(a: Sequence[object], b: Sequence[object]) -> int:

@@ -1,4 +1,4 @@
-"""Use a caller's model, and give it back as it was."""
+"""Use a caller's model for a while, and then restore it."""
 
 import copy
 from collections.abc import Iterator
@@ -10,21 +10,23 @@ from torch import Tensor, nn
 
 @contextmanager
 def restored_after(model: Any, *, copy_weights: bool = False) -> Iterator[None]:
-    """In the block the model may be cast, moved, wrapped and reconfigured. None of that lasts.
+    """Undo any cast, move, wrapping or change of config that the block makes to the model.
 
-    Its parameters are set aside for new ones on the same memory, so writing to those needs
+    In the block the model has new parameters on the same memory, so writing to them needs
     `copy_weights`. Anything but a module, such as a model's name, is left alone.
     """
     modules = list(model.modules()) if isinstance(model, nn.Module) else []
-    before = [(owner, dict(vars(owner))) for owner in (*modules, *_settings(modules))]
-    stand_ins: dict[int, Tensor] = {}  # so that tied weights stay tied
+    before = [(owner, dict(vars(owner))) for owner in (*modules, *_configs(modules))]
+    substitutes: dict[int, Tensor] = {}  # so that tied weights stay tied
 
-    def stand_in(tensor: Tensor) -> Tensor:
-        if id(tensor) not in stand_ins:
+    def substitute(tensor: Tensor) -> Tensor:
+        if id(tensor) not in substitutes:
             new = tensor.detach().clone() if copy_weights else tensor.detach()
             is_parameter = isinstance(tensor, nn.Parameter)
-            stand_ins[id(tensor)] = nn.Parameter(new, tensor.requires_grad) if is_parameter else new
-        return stand_ins[id(tensor)]
+            substitutes[id(tensor)] = (
+                nn.Parameter(new, tensor.requires_grad) if is_parameter else new
+            )
+        return substitutes[id(tensor)]
 
     try:
         for owner, own in before:
@@ -33,8 +35,8 @@ def restored_after(model: Any, *, copy_weights: bool = False) -> Iterator[None]:
         for module in modules:
             tensors: Any
             for tensors in (module._parameters, module._buffers):
-                tensors.update({k: stand_in(x) for k, x in tensors.items() if x is not None})
-        stand_ins.clear()
+                tensors.update({k: substitute(x) for k, x in tensors.items() if x is not None})
+        substitutes.clear()
         yield
     finally:
         for owner, own in before:
@@ -42,8 +44,8 @@ def restored_after(model: Any, *, copy_weights: bool = False) -> Iterator[None]:
             vars(owner).update(own)
 
 
-def _settings(modules: list[nn.Module]) -> list[Any]:
-    """The configs of these modules, of their parts and of their adapters."""
+def _configs(modules: list[nn.Module]) -> list[Any]:
+    """Return the configs of these modules, with their sub-configs and their adapters' configs."""
     from transformers import GenerationConfig, PreTrainedConfig  # an optional dependency
 
     found: dict[int, Any] = {}

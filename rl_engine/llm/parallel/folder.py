@@ -1,5 +1,8 @@
-"""One run folder for all the ranks. The first holds its lock and writes; the others read it, and
-add their shards to a checkpoint while that is still being written aside."""
+"""One run folder, shared by all the ranks.
+
+Rank 0 holds the lock and writes. The other ranks read the folder, and add their shards to a
+checkpoint before rank 0 moves it into place.
+"""
 
 from collections.abc import Mapping
 from functools import partial
@@ -17,16 +20,20 @@ from rl_engine.runs import RunFolder, checkpoints, disk, serialization
 def open_folder(
     world: World, path: Path, new: Mapping[str, Any] | None = None, *, sharded: bool = False
 ) -> RunFolder:
-    """Open the run at `path`, or start it with the config `new`. With `sharded`, a rank reads only
-    its own rows of a checkpoint's sharded tensors."""
+    """Open the run at `path`, or start it with the config `new`. Every rank must call this.
+
+    With `sharded`, a rank reads only its own rows of a checkpoint's sharded tensors.
+    """
     if world.size == 1:
         return RunFolder.open(path) if new is None else RunFolder.create(path, new)
-    folder: _Leader | _Follower | None = None
+    folder: _WritingFolder | _ReadingFolder | None = None
     try:
         with world.together():
             if world.leads:
-                folder = _Leader.open(path) if new is None else _Leader.create(path, new)  # type: ignore[assignment]
-        folder = folder or _Follower(path)
+                folder = (
+                    _WritingFolder.open(path) if new is None else _WritingFolder.create(path, new)
+                )  # type: ignore[assignment]
+        folder = folder or _ReadingFolder(path)
         folder.world, folder.sharded = world, sharded
         folder.config = world.gather("config.json", folder.config)[0]
         return folder
@@ -36,7 +43,9 @@ def open_folder(
         raise
 
 
-class _Shared(RunFolder):
+class _SharedFolder(RunFolder):
+    """A run folder whose checkpoints all the ranks load and write together."""
+
     world: World
     sharded: bool
 
@@ -58,8 +67,9 @@ class _Shared(RunFolder):
                 serialization.write_shards(self._visible(name), state, self.world.rank)
 
     def _visible(self, checkpoint: str) -> Path:
+        """Return the path of a checkpoint, after checking that this rank can see it."""
         folder = self.path / "checkpoints" / checkpoint
-        # Listing it gets past a network mount's memory of the name having been absent.
+        # List the parent, since a network mount may have cached that the name was absent.
         if folder not in self.path.glob("checkpoints/*"):
             raise UserError(
                 f"rank {self.world.rank} cannot see {folder}. The run's folder must be on a file "
@@ -68,7 +78,9 @@ class _Shared(RunFolder):
         return folder
 
 
-class _Leader(_Shared):
+class _WritingFolder(_SharedFolder):
+    """The folder of rank 0."""
+
     def save_checkpoint(self, step: int, state: Any, keep: int | None = None) -> Path:
         with self.world.together():
             self._sync_logs()
@@ -76,7 +88,9 @@ class _Leader(_Shared):
             return checkpoints.save(self.path, step, state, keep, add_files=add)
 
 
-class _Follower(_Shared):
+class _ReadingFolder(_SharedFolder):
+    """The folder of any other rank, which writes nothing but its shards."""
+
     def __init__(self, path: Path) -> None:
         self.path, self.config = path, {}
 
@@ -85,7 +99,7 @@ class _Follower(_Shared):
             self._write_shards(state)
         return checkpoints.path_of(self.path, step)
 
-    def _left_to_the_leader(self, *args: Any, **kwargs: Any) -> None:
+    def _do_nothing(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    update_config = _log_many = log_samples = rewind = close = _left_to_the_leader
+    update_config = _log_many = log_samples = rewind = close = _do_nothing

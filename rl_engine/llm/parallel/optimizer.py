@@ -1,4 +1,4 @@
-"""The optimiser step on many ranks, for weights that are sharded, whole, or some of each."""
+"""The optimiser step on many ranks, for weights that are sharded, replicated, or some of each."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,8 +18,11 @@ _BUCKET_BYTES = 32 << 20
 
 
 class DistributedOptimizer(Optimizer):
-    """Sums the gradients that FSDP has not, clips by their norm over all ranks, and updates this
-    rank's own rows."""
+    """An optimiser that sums gradients over the ranks and clips them by their global norm.
+
+    FSDP has already summed the gradients of sharded weights, of which each rank updates its own
+    rows.
+    """
 
     def __init__(
         self,
@@ -49,7 +52,7 @@ class DistributedOptimizer(Optimizer):
         with self._world.lockstep("gradients", [p.grad is not None for p in whole]) as flags:
             gradients = []
             for p, *used in zip(whole, *flags, strict=True):
-                if any(used):  # AdamW must pass over one that no rank has used
+                if any(used):  # AdamW must skip a weight that no rank has used.
                     p.grad = torch.zeros_like(p) if p.grad is None else p.grad.to_dense()
                     gradients.append(p.grad)
             for bucket in _buckets(gradients):
@@ -67,7 +70,7 @@ class DistributedOptimizer(Optimizer):
         def own(name: str, x: Tensor) -> Tensor:
             if name in self._sharded and x.ndim:
                 return sharding.local(sharding.sharded_like(self._sharded[name], x))
-            return x.clone() if self._sharded else x  # which may be mapped from its file
+            return x.clone() if self._sharded else x  # It may be memory-mapped from its file.
 
         saved = state["moments"].items()
         moments = {name: {k: own(name, x) for k, x in parts.items()} for name, parts in saved}
@@ -91,7 +94,7 @@ class DistributedOptimizer(Optimizer):
 
 
 def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
-    """Small tensors travel together, since a collective costs much the same however small."""
+    """Group small tensors for one all-reduce, since a collective has a large fixed cost."""
     bucket: list[Tensor] = []
     size = 0
     for tensor in tensors:

@@ -1,4 +1,4 @@
-"""The processes of one run, and how they agree, also on having failed.
+"""The processes of a run: how they connect, exchange messages and errors, and divide work.
 
 Whatever the ranks do together begins with an exchange of JSON on the host. A rank that fails sends
 its error in place of its next message, so the others raise it wherever they are waiting.
@@ -25,7 +25,7 @@ from rl_engine.llm.config import LoopConfig
 from rl_engine.llm.samples import Sample
 from rl_engine.runs.jsonl import plain
 
-_KNOWN_TO_ALL = "_known_to_all_ranks"
+_SHARED = "_known_to_all_ranks"
 
 
 class RankLostError(UserError):
@@ -33,10 +33,12 @@ class RankLostError(UserError):
 
 
 class World:
-    """With one rank, nothing here costs anything or touches torch.distributed.
+    """The ranks of a run, as one of them sees them.
+
+    With a single rank, no method costs anything or touches torch.distributed.
 
     Attributes:
-        device: this rank's own.
+        device: this rank's device.
         group: the process group for tensors on that device.
         connected: False while the others may be waiting where no message can reach them.
     """
@@ -56,40 +58,41 @@ class World:
 
     @cached_property
     def mesh(self) -> Any:
-        """What sharded tensors are laid out on."""
+        """The device mesh of sharded tensors."""
         assert self.device is not None
         return dist.DeviceMesh.from_group(self.group, self.device.type)
 
     def gather(self, topic: str, value: Any = None) -> list[Any]:
-        """Each rank's `value`, as it comes back from JSON. All must name the same `topic`."""
+        """Return each rank's `value`, passed through JSON. All must give the same `topic`."""
         if self.size == 1:
             return [value]
         messages = self._exchange({"topic": topic, "value": value})
         for rank, message in enumerate(messages):
             if "error" in message:
                 kind = UserError if message["by_user"] else RuntimeError
-                raise _known_to_all(kind(f"on rank {rank}: {message['error']}"))
+                raise _mark_as_shared(kind(f"on rank {rank}: {message['error']}"))
         if any(message["topic"] != topic for message in messages):
             places = ", ".join(f"rank {i} at {m['topic']!r}" for i, m in enumerate(messages))
-            cause = f"the ranks are out of step ({places}). Make each call of a trainer on all"
-            raise _known_to_all(UserError(cause))
+            cause = f"the ranks are out of step ({places}). "
+            cause += "Every rank must make the same calls of the trainer"
+            raise _mark_as_shared(UserError(cause))
         return [message["value"] for message in messages]
 
     def totals(self, values: Mapping[str, Any]) -> dict[str, float]:
-        """The sums over the ranks, where one that lacks a name adds nothing."""
+        """Sum each named value over the ranks. A rank that lacks a name adds nothing."""
         parts = self.gather("totals", {name: float(x) for name, x in values.items()})
         names = dict.fromkeys(name for part in parts for name in part)
         return {name: sum(part[name] for part in parts if name in part) for name in names}
 
     def sum_(self, tensor: Tensor) -> Tensor:
-        """In place, over the ranks."""
+        """Sum `tensor` over the ranks, in place."""
         if self.size > 1:
             with self.lockstep("sum"):
                 dist.all_reduce(tensor, group=self.group_for(tensor))
         return tensor
 
     def broadcast_(self, tensors: list[Tensor]) -> None:
-        """Overwrite these with the first rank's."""
+        """Overwrite these tensors with those of rank 0."""
         if self.size == 1:
             return
         with self.lockstep("broadcast"), torch.no_grad():
@@ -100,28 +103,32 @@ class World:
                     tensor.copy_(dense)
 
     def group_for(self, tensor: Tensor) -> Any:
+        """Return the process group for the tensor's device."""
         return self._host_group if tensor.is_cpu else self.group
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """No rank leaves the block before all have, and an error on one is raised on all."""
+        """End the block with a barrier, and raise any rank's error in it on all ranks."""
         if self.size == 1:
             yield
             return
         try:
             yield
         except Exception as error:
-            if self.connected and not _is_known_to_all(error):
+            if self.connected and not _is_shared(error):
                 by_user = isinstance(error, UserError)
                 text = str(error) if by_user else f"{type(error).__name__}: {error}"
                 self._exchange({"error": text, "by_user": by_user})
-                _known_to_all(error)
+                _mark_as_shared(error)
             raise
         self.gather("the end of a phase")
 
     @contextmanager
     def lockstep(self, topic: str, value: Any = None) -> Iterator[list[Any]]:
-        """For collectives on tensors, entered with a `gather`. An error in the block is final."""
+        """Wrap collectives on tensors, and yield the result of `gather(topic, value)`.
+
+        After an error in the block, the ranks cannot work together again.
+        """
         values = self.gather(topic, value)
         self.connected = False
         yield values
@@ -139,7 +146,7 @@ class World:
         except RuntimeError as error:
             raise RankLostError(
                 f"rank {self.rank} has lost the others: one has died, or was silent for longer "
-                "than rank_timeout. The run can be resumed from its last checkpoint"
+                "than --rank-timeout. The run can be resumed from its last checkpoint"
             ) from error
         self.connected = True
         return [json.loads(x[:n].numpy().tobytes()) for x, n in zip(parts, sizes, strict=True)]
@@ -153,28 +160,30 @@ class World:
 SINGLE_PROCESS = World()
 
 
-def _known_to_all(error: Exception) -> Exception:
-    vars(error)[_KNOWN_TO_ALL] = True
+def _mark_as_shared(error: Exception) -> Exception:
+    """Note on an error that all the ranks have it, so that it is not sent again."""
+    vars(error)[_SHARED] = True
     return error
 
 
-def _is_known_to_all(error: BaseException | None) -> bool:
-    return error is not None and (_KNOWN_TO_ALL in vars(error) or _is_known_to_all(error.__cause__))
+def _is_shared(error: BaseException | None) -> bool:
+    return error is not None and (_SHARED in vars(error) or _is_shared(error.__cause__))
 
 
 def claim_gpu() -> None:
-    """Make this rank's GPU the one that "cuda" means, before a reward model is put on it."""
+    """Make "cuda" mean this rank's GPU. Call it before a reward model is loaded."""
     index = os.environ.get("LOCAL_RANK", "")
     if "RANK" in os.environ and index.isdigit() and int(index) < torch.cuda.device_count():
         torch.cuda.set_device(int(index))
 
 
 def shards_weights(world: World, config: LoopConfig) -> bool:
+    """Return whether the run shards the model with FSDP."""
     return world.size > 1 and config.parallel == "fsdp"
 
 
 def join(config: LoopConfig) -> World:
-    """The ranks of the default process group, which is started if `torchrun` has asked for one."""
+    """Connect to the other ranks, starting the default process group if `torchrun` asks for one."""
     if dist.is_available() and dist.is_initialized():
         many = dist.get_world_size() > 1
     else:  # A cluster may set WORLD_SIZE for every process, but only a launcher gives a RANK.
@@ -183,16 +192,17 @@ def join(config: LoopConfig) -> World:
         return SINGLE_PROCESS
     if getattr(config, "rollout", None) == "vllm":
         raise UserError(
-            "rollout vllm runs in one process only. With several ranks use rollout vllm-server, "
-            "on GPUs of its own, or the builtin rollout"
+            "--rollout vllm runs in one process only. With several ranks use --rollout "
+            "vllm-server, on GPUs of its own, or --rollout builtin"
         )
     return _connect(_own_device(config.device), config.rank_timeout)
 
 
 def check_same(world: World, settings: Mapping[str, Any]) -> None:
+    """Raise unless every rank has the same `settings`."""
     first, *others = world.gather("the run's settings", settings)
     for rank, theirs in enumerate(others, 1):
-        for name in {**first, **theirs}:
+        for name in first | theirs:
             if first.get(name) != theirs.get(name):
                 raise UserError(
                     f"{name} is {first.get(name)!r} on rank 0 and {theirs.get(name)!r} on rank "
@@ -201,14 +211,14 @@ def check_same(world: World, settings: Mapping[str, Any]) -> None:
 
 
 def broadcast_weights(world: World, model: torch.nn.Module) -> None:
-    """Give all the first rank's weights, where they differ, as they do if drawn with no seed."""
+    """Copy rank 0's weights to the others where they differ, as weights drawn with no seed do."""
     if world.size == 1:
         return
     tensors = {name: x.detach() for name, x in (*model.named_parameters(), *model.named_buffers())}
     check_same(world, {f"the shape of {name}": x.shape for name, x in tensors.items()})
     sums = world.gather("weights", [float(x.sum(dtype=torch.float64)) for x in tensors.values()])
     world.broadcast_(
-        [x for x, *own in zip(tensors.values(), *sums, strict=True) if len({*own}) > 1]
+        [x for x, *own in zip(tensors.values(), *sums, strict=True) if len(set(own)) > 1]
     )
 
 
@@ -217,26 +227,26 @@ def _own_device(name: str) -> torch.device:
         return torch.device("cpu")
     if name not in ("auto", "cuda"):
         raise UserError(
-            f"with several ranks, device must be auto, cuda or cpu, got {name!r}. Each rank takes "
-            "the GPU of its LOCAL_RANK; choose them with CUDA_VISIBLE_DEVICES"
+            f"with several ranks, --device must be auto, cuda or cpu, got {name!r}. Each rank "
+            "takes the GPU of its LOCAL_RANK; choose them with CUDA_VISIBLE_DEVICES"
         )
     count = torch.cuda.device_count()
-    # With no launcher's word on it, the script that started the process group has chosen.
+    # With no LOCAL_RANK, the script that started the process group has chosen the device.
     index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device() if count else 0))
     if index >= count:
         raise UserError(
             f"local rank {index} needs a GPU of its own, but this machine shows {count}. "
-            "Lower --nproc-per-node, or set device to cpu"
+            "Lower --nproc-per-node, or pass --device cpu"
         )
     return torch.device("cuda", index)
 
 
 @functools.cache
 def _connect(device: torch.device, seconds: float) -> World:
-    """The groups are our own, so that the time limit holds, and no user's collective meets ours."""
+    """Make our own process groups, which have our timeout and none of a user's collectives."""
     backend, timeout = "gloo", timedelta(seconds=seconds)
     if device.type == "cuda":
-        backend = "nccl"  # which on ROCm is RCCL
+        backend = "nccl"  # On ROCm, this is RCCL.
         torch.cuda.set_device(device)
     ours = not dist.is_initialized()
     try:
@@ -261,7 +271,10 @@ def _leave(world: World) -> None:
 
 @contextmanager
 def _loopback_on_one_machine() -> Iterator[None]:
-    """gloo would listen at the address of the host's name, and it checks nobody's identity."""
+    """Make gloo listen only on loopback if all the ranks are on this machine.
+
+    By default it listens at the address of the host's name, and it does not authenticate its peers.
+    """
     variable, size = "GLOO_SOCKET_IFNAME", os.environ.get("WORLD_SIZE")
     loopback = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
     local = size is not None and os.environ.get("LOCAL_WORLD_SIZE") == size
@@ -276,8 +289,11 @@ def _loopback_on_one_machine() -> Iterator[None]:
 
 
 def partition(costs: Sequence[int], ranks: int) -> list[list[int]]:
-    """The items of each rank, in order. The dearest left goes to the rank with the least so far,
-    so no rank is ahead of another by more than one item, and the slowest is within 4/3 of the best.
+    """Divide items among the ranks by cost, and return the indices of each rank's items.
+
+    The costliest item left goes to the rank with the least so far. So no rank is ahead of another
+    by more than one item, and the largest share is within 4/3 of the best possible. Every rank
+    computes the same result by itself.
     """
     loads = [(0, rank) for rank in range(ranks)]
     shares: list[list[int]] = [[] for _ in range(ranks)]
@@ -289,7 +305,7 @@ def partition(costs: Sequence[int], ranks: int) -> list[list[int]]:
 
 
 def own_samples(world: World, groups: Sequence[Sequence[Sample]], *, packed: bool) -> list[Sample]:
-    """Those of this rank's groups, balanced by the tokens that the model will run."""
+    """Return this rank's share of the groups, balanced by the tokens that the model will run."""
     share = partition([_tokens(group, packed) for group in groups], world.size)[world.rank]
     return [sample for index in share for sample in groups[index]]
 

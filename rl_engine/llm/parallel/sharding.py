@@ -1,4 +1,7 @@
-"""A model whose weights are sharded by FSDP2, one unit for each layer and one for the rest."""
+"""Shard a model's weights by rows with FSDP2, with one unit for each layer and one for the rest.
+
+The functions on tensors accept plain tensors too.
+"""
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -14,22 +17,23 @@ from rl_engine.llm.parallel.ranks import World
 
 
 def is_sharded(x: Tensor) -> bool:
+    """Return whether `x` is a DTensor."""
     return hasattr(x, "device_mesh")
 
 
 def local(x: Any) -> Tensor:
-    """This rank's rows, in the same memory and outside autograd."""
+    """Return this rank's rows of `x`, detached and in the same memory."""
     with torch.no_grad():
         return (x.to_local() if is_sharded(x) else x).detach()
 
 
 def full_tensor(x: Any) -> Tensor:
-    """All the rows, for which every rank must ask."""
+    """Gather all the rows of `x`. Every rank must call this."""
     return x.detach().full_tensor() if is_sharded(x) else x.detach()
 
 
 def as_part_of(like: Any, rows: Tensor) -> Tensor:
-    """The tensor, sharded as `like` is, of which this rank holds `rows`."""
+    """Return a tensor that is sharded as `like` is, with `rows` as this rank's shard."""
     if not is_sharded(like):
         return rows
     from torch.distributed.tensor import DTensor
@@ -39,7 +43,7 @@ def as_part_of(like: Any, rows: Tensor) -> Tensor:
 
 
 def sharded_like(like: Any, x: Tensor) -> Tensor:
-    """`x`, cut down to a copy of this rank's rows if `like` is sharded and it is not."""
+    """Shard `x` as `like` is, by copying this rank's rows. A sharded `x` is returned as it is."""
     if is_sharded(x) or not is_sharded(like):
         return x
     mesh = like.device_mesh
@@ -49,6 +53,7 @@ def sharded_like(like: Any, x: Tensor) -> Tensor:
 
 
 def empty(mesh: Any, shape: list[int], *, dtype: torch.dtype) -> Tensor:
+    """Make an uninitialised tensor whose rows are sharded over `mesh`."""
     from torch.distributed import tensor
 
     return tensor.empty(*shape, dtype=dtype, device_mesh=mesh, placements=[tensor.Shard(0)])
@@ -56,25 +61,29 @@ def empty(mesh: Any, shape: list[int], *, dtype: torch.dtype) -> Tensor:
 
 T = TypeVar("T")
 WeightKey = tuple[nn.Module, str]
+"""A module, and the name of a parameter in it."""
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
 
 class _Root(nn.Module):
-    """The outermost unit surrounds the fused head too, which reads its weight after the model's
-    own `forward` has returned."""
+    """The outermost FSDP unit.
+
+    It also surrounds the fused head, which reads its weight after the model's `forward` has
+    returned.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, compute: Callable[[], T]) -> T:
-        # FSDP hangs its hooks on the outputs, and cannot rely on those of a view.
+        # FSDP registers hooks on the outputs, and those of a view are unreliable.
         return tree_map_only(Tensor, lambda x: x if x._base is None else x.clone(), compute())
 
 
 class ShardedModel:
-    """Shards `model` in place. From the host it moves to the device a layer at a time."""
+    """Shards `model` in place, moving it from the host to the device one layer at a time."""
 
     def __init__(self, model: nn.Module, world: World) -> None:
         from torch.distributed.fsdp import fully_shard
@@ -82,7 +91,7 @@ class ShardedModel:
         self._model, self._world = model, world
         self._root: Any = _Root(model)
         self._inside = False
-        scalars = {p for p in model.parameters() if p.ndim == 0}  # stay whole, as in data parallel
+        scalars = {p for p in model.parameters() if p.ndim == 0}  # These stay replicated.
         for p in model.parameters():
             p.data = p.data.to(world.device) if p in scalars else p.data.contiguous()
         layers = _layers(model)
@@ -92,15 +101,17 @@ class ShardedModel:
             outermost = unit is self._root
             options = {"reshard_after_forward": not outermost, "ignored_params": scalars}
             fully_shard(unit, mesh=world.mesh, **options)  # type: ignore[call-overload]
-            unit.set_gradient_divide_factor(1.0)  # each loss is already over the global count
+            # Each loss is already divided by the global count.
+            unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-            # Or ranks whose tokens reach different experts would reduce tensors of unlike sizes.
+            # Otherwise ranks whose tokens reach different experts would reduce tensors of different
+            # sizes.
             if not outermost and hasattr(unit, "set_reduce_scatter_unused_params"):
                 unit.set_reduce_scatter_unused_params(True)
         self._hooks = {place: {*getattr(*place)} - own for place, own in before.items()}
 
     def run(self, compute: Callable[[], T]) -> T:
-        """One pass, which calls the model once. Only inside it are the weights at hand."""
+        """Run `compute`, which calls the model once. The full weights exist only during it."""
         if self._inside:
             return compute()
         self._inside = True
@@ -110,8 +121,10 @@ class ShardedModel:
             self._inside = False
 
     def in_step(self, work: Sequence[T], idle: Callable[[], None]) -> Iterator[T]:
-        """Each item is for one pass, and every pass is a collective, so a rank with fewer items
-        than another makes up the difference with `idle` ones."""
+        """Yield each item of `work` for one pass, and keep the ranks' numbers of passes equal.
+
+        Every pass is a collective, so a rank with fewer items than another makes `idle` passes.
+        """
         with self._world.lockstep("passes", len(work)) as counts:
             yield from work
             for _ in range(max(counts) - len(work)):
@@ -120,7 +133,10 @@ class ShardedModel:
 
     @contextmanager
     def swapped(self, snapshot: Mapping[str, Tensor]) -> Iterator[None]:
-        """FSDP keeps its own views of the shards, so it is their contents that change places."""
+        """Use the weights of `snapshot` during the block.
+
+        FSDP keeps its own views of the shards, so their contents are swapped and not the tensors.
+        """
 
         def swap() -> None:
             for own, other in pairs:
@@ -140,9 +156,10 @@ class ShardedModel:
     def gathered(
         self, device: torch.device | None, dtypes: Mapping[WeightKey, torch.dtype] | None = None
     ) -> Iterator[None]:
-        """In the block the model is a plain one, with a copy of its weights on `device`.
+        """Make the model an unsharded one during the block, with a copy of its weights on `device`.
 
-        A rank that gives no device only helps the others to theirs. `dtypes` narrows some weights.
+        Every rank must call this. A rank that gives no device only sends its shards to the others.
+        `dtypes` gives a smaller dtype for some weights.
         """
         sharded = {
             (module, name): p
@@ -176,7 +193,7 @@ def _without(hooks: Mapping[int, Any], keys: Collection[int]) -> "OrderedDict[in
 
 
 def _layers(model: nn.Module) -> list[nn.Module]:
-    """The outermost repeated blocks, less any that shares a weight with another module."""
+    """Return the outermost repeated blocks, except any that shares a weight with another module."""
     names = getattr(model, "_no_split_modules", None) or ()
     uses = Counter(p for _, p in model.named_parameters(remove_duplicate=False))
 

@@ -1,4 +1,4 @@
-"""Finds the answer in a completion, and the answers that a row of data accepts."""
+"""Find the answer in a completion, and the answers that a row of data accepts."""
 
 import numbers
 import re
@@ -25,16 +25,16 @@ _WHOLE = re.compile(r"(-?\d+)\.0+")
 
 
 def own_messages(completion: Any) -> list[Mapping[str, Any]]:
-    """The messages of a completion that the model wrote. Text counts as one."""
+    """Return the messages of a completion that the model wrote. Text counts as one message."""
     if isinstance(completion, str):
         return [{"content": completion}]
     return [message for message in completion if message["role"] == "assistant"]
 
 
 def reply(completion: Any, prompt: Any = None) -> str:
-    """The last thing that the model said, without its reasoning.
+    """Return the last thing that the model said, without its reasoning.
 
-    Reasoning that was cut off leaves nothing, also if it was the end of `prompt` that opened it.
+    Reasoning that was cut off leaves nothing, even if the end of `prompt` opened it.
     """
     last = (own_messages(completion) or [{}])[-1]
     text, said, start = last.get("content") or "", "", 0
@@ -48,24 +48,24 @@ def reply(completion: Any, prompt: Any = None) -> str:
 
 
 def was_split(message: Mapping[str, Any]) -> bool:
-    """Whether a message's reasoning has been moved out of its content, to a key of its own."""
+    """Return whether a message's reasoning has been moved from its content to a key of its own."""
     return any(key in message for key in REASONING_KEYS)
 
 
 def tagged_answer(text: str) -> str | None:
-    """What the last `<answer>` tag holds, or None if there is no such tag."""
+    """Return what the last `<answer>` tag holds, or None if there is no such tag."""
     before, closed, _ = text.rpartition("</answer>")
     _, opened, answer = (before if closed else text).rpartition("<answer>")
     return answer.strip() if opened else None
 
 
 def names_reasoning(pattern: str) -> bool:
-    """Whether a regular expression looks for the tags around reasoning, as a format check does."""
+    """Return whether a regular expression looks for reasoning tags, as a format check does."""
     return bool(_TAG_IN_A_PATTERN.search(pattern))
 
 
 def accepted(answer: Any) -> list[str]:
-    """The texts that a row's `answer` stands for: none if it is empty, several if it is a list."""
+    """Return the texts that a row's `answer` accepts: none if empty, several if a list."""
     if isinstance(answer, Mapping):
         raise UserError(
             f"an answer must be text, a number or a list of them, and one is an object with the "
@@ -84,7 +84,7 @@ def accepted(answer: Any) -> list[str]:
 
 
 def canonical(text: str) -> str:
-    """An answer without what tools change in saving it.
+    """Normalise an answer, to undo what spreadsheets and other programs change in saving it.
 
     `12.0` is `12`, `1e-05` is `0.00001`, and `TRUE` is `true`.
     """
@@ -97,6 +97,7 @@ def canonical(text: str) -> str:
 
 
 def _opens_reasoning(prompt: Any) -> bool:
+    """Return whether the prompt ends inside an open reasoning tag."""
     if prompt and not isinstance(prompt, str):
         prompt = prompt[-1].get("content") if prompt[-1]["role"] == "assistant" else None
     tags = list(_REASONING_TAG.finditer(prompt or ""))

@@ -39,7 +39,7 @@ _PROSE = re.compile(r"\$.+\$|\\boxed|\\\(|\\\[|(?<![\\\w{])[A-Za-z]{2,} [A-Za-z]
 
 
 class ExactMatch:
-    """1 if the completion is the right answer, white space around it aside; otherwise 0.
+    """Scores 1 if the completion is the right answer, ignoring white space around it, and else 0.
 
     An `<answer>` tag stands for the completion, or with a `pattern` the first group of its last
     match does. An answer that is a list accepts any of its items, and a row with none is unscored.
@@ -87,7 +87,10 @@ class ExactMatch:
 
 
 class Regex:
-    """1 if `pattern` is in the completion, or with `full` is all of it; `.` matches a newline."""
+    """Scores 1 if `pattern` is found in the completion, and else 0.
+
+    With `full`, it must match the whole completion. `.` also matches a newline.
+    """
 
     main_thread = True
 
@@ -110,9 +113,10 @@ class Regex:
 
 
 class Length:
-    """The length n of what the model wrote; give it a negative weight to make it a penalty.
+    """Scores the length n of what the model wrote. A negative weight makes it a penalty.
 
-    With a `target`, `-|n - target| / target` instead. With `min` or `max`, 1 within them, else 0.
+    With a `target`, the score is `-|n - target| / target` instead. With `min` or `max`, it is 1
+    within those bounds and 0 outside them.
     """
 
     def __init__(
@@ -158,7 +162,7 @@ class Length:
 
 
 class MathAnswer:
-    """1 if the completion's final answer equals the right one as mathematics; otherwise 0.
+    """Scores 1 if the final answer is mathematically equal to the right one, and else 0.
 
     The final answer is in an `<answer>` tag, or after the last `####` as in GSM8K, or else it is
     what math-verify finds. With `marked`, one with neither mark nor `\\boxed{}` scores 0. So does
@@ -207,7 +211,7 @@ class MathAnswer:
         unmarked = self._marked and final is None and "\\boxed" not in text
         given, wanted = _as_number(final or text), _as_number(right)
         if wanted is not None and (unmarked or given == wanted):
-            return not unmarked  # without the second that importing SymPy takes
+            return not unmarked  # This spares the second that importing SymPy takes.
         import math_verify
 
         def parse(text: str) -> list[Any]:
@@ -225,7 +229,11 @@ class MathAnswer:
         return self._seconds if threading.current_thread() is threading.main_thread() else None
 
     def _limited(self, function: Callable[..., Any], *arguments: Any, **limit: Any) -> Any:
-        """Left to itself, math-verify would print the model's raw text when it times out."""
+        """Call a function of math-verify, and return None if it fails or times out.
+
+        Errors are caught here, since math-verify would print the model's raw text when it times
+        out.
+        """
         from math_verify.errors import TimeoutException
 
         try:
@@ -250,7 +258,7 @@ def _texts(
     raw: list[str] | None = None,
     pattern: re.Pattern[str] | None = None,
 ) -> list[str]:
-    """What is graded of each completion: its reply, or all of it for a pattern about reasoning."""
+    """Return each completion's reply, or its whole text if `pattern` is about reasoning."""
     if pattern is None or not names_reasoning(pattern.pattern):
         return list(map(reply, completions, prompts or [None] * len(completions)))
     texts = []
@@ -275,7 +283,7 @@ def _without_headings(text: str) -> str:
 
 
 def _after_section_number(title: str, below: str) -> str | None:
-    """The words of a title like `2 Solve the equation`. None for an answer like `2 eggs a day`."""
+    """Return the words of a title like `2 Solve it`, or None for an answer like `2 eggs a day`."""
     if not (number := _NUMBERED.match(title)):
         return None
     words = title[number.end() :]
@@ -302,7 +310,7 @@ def _as_number(text: str) -> Fraction | None:
 
 
 def _as_maths(answer: str) -> str:
-    """math-verify reads LaTeX only between delimiters, which a bare answer lacks."""
+    """Put a bare answer between the delimiters that math-verify needs to read LaTeX."""
     if match := _NUMBER.fullmatch(answer):
         return match[1].replace(",", "")
     if re.fullmatch(r"-?[\d.]+e[-+]?\d{1,3}", answer):  # how Python prints 0.00001
@@ -314,7 +322,10 @@ def _as_maths(answer: str) -> str:
 def arithmetic(
     completions: list[Any], answer: list[Any], prompts: list[Any] | None = None
 ) -> list[float]:
-    """1 for the right number, less 0.01 for each other character if the text ends in it; else 0."""
+    """Score the built-in task: 0 unless the reply ends in the right number.
+
+    If it does, the score is 1, less 0.01 for each other character, and at least 0.5.
+    """
     texts = map(reply, completions, prompts or [None] * len(completions))
     return [
         _score_sum(tagged_answer(text) or text.strip(), canonical(str(right)))

@@ -1,7 +1,8 @@
-"""Calls each of a step's reward functions exactly once, under a time limit.
+"""Call each of a step's reward functions exactly once, under a time limit.
 
-Plain functions run in order on the calling thread, where signals work, a hang can be interrupted
-and draws from the global generators repeat on resuming. Async functions then run together.
+Plain functions run in order on the calling thread. There signals work, a hang can be interrupted,
+and draws from the global generators repeat when a run is resumed. Async functions then run
+together.
 """
 
 import asyncio
@@ -23,8 +24,8 @@ def call_all(
 ) -> dict[str, Any]:
     """Return each function's result for `batch`.
 
-    With `threads`, plain functions that do not need the main thread share that many others, and
-    run beside the rest.
+    With `threads`, plain functions that do not need the main thread run on that many other
+    threads, at the same time as the rest.
     """
     calls = {name: functools.partial(function, batch) for name, function in functions.items()}
     plain = [name for name, function in functions.items() if not function.is_async]
@@ -50,6 +51,7 @@ def call_all(
 
 
 def _after(before: Future[Any] | None, call: Callable[[], Any]) -> Any:
+    """Wait for the function that has this thread's turn before `call`, and then call it."""
     if before is not None:
         before.result()
     return call()
@@ -88,7 +90,7 @@ def _naming_errors(name: str, timeout: float | None) -> Iterator[None]:
 
 
 def _was_cancelled() -> bool:
-    """Whether the current task was cancelled, as opposed to a task that it waited for."""
+    """Return whether the current task was cancelled, as opposed to a task that it waited for."""
     try:
         task = asyncio.current_task()
     except RuntimeError:  # no loop is running
@@ -99,5 +101,5 @@ def _was_cancelled() -> bool:
 def _timed_out(name: str, timeout: float | None) -> UserError:
     return UserError(
         f"reward function {name!r} timed out after {timeout:g} seconds. "
-        "If it needs longer, raise reward_timeout"
+        "If it needs longer, raise --reward-timeout"
     )

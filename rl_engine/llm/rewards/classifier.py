@@ -1,4 +1,4 @@
-"""A Hugging Face sequence-classification model as a reward. torch loads only with the model."""
+"""A Hugging Face sequence-classification model as a reward."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -82,7 +82,7 @@ class Classifier:
         elif self._device:
             self._model.to(loading.pick_device(self._device, self._model))
         self._text = self._text or ("conversation" if config.num_labels == 1 else "completion")
-        self._max_tokens = self._max_tokens or _longest(config, self._tokenizer)
+        self._max_tokens = self._max_tokens or _context_length(config, self._tokenizer)
         self._loaded = True
 
     def __call__(
@@ -108,7 +108,7 @@ class Classifier:
         return scores
 
     def _encode(self, prompt: Any, completion: Any) -> tuple[list[int], bool]:
-        """The ids, and whether some were cut."""
+        """Return the ids to score, and whether some were cut to fit."""
         tokenizer, template, whole = self._tokenizer, self._template, self._text == "conversation"
         if isinstance(completion, str):
             answer = _answer(completion, prompt)
@@ -150,7 +150,7 @@ class Classifier:
 
 
 def is_classifier(model: Any) -> bool:
-    """Whether it is such a model of transformers, also under an adapter or `torch.compile`."""
+    """Return whether `model` is a sequence classifier, even under an adapter or `torch.compile`."""
     parts = model.modules() if hasattr(model, "modules") and hasattr(model, "config") else ()
     kinds = (kind for part in parts for kind in type(part).__mro__)
     return any("ForSequenceClassification" in kind.__name__ for kind in kinds)
@@ -190,8 +190,11 @@ def _label_index(label: str | int | None, config: Any) -> int:
     )
 
 
-def _longest(config: Any, tokenizer: Any) -> int | None:
-    """RoBERTa's tokenizer knows that two of its positions are not for tokens; some know nothing."""
+def _context_length(config: Any, tokenizer: Any) -> int | None:
+    """Return the most tokens that the model takes, or None if nothing says.
+
+    The tokenizer is asked too, since RoBERTa's knows that two of its positions are not for tokens.
+    """
     positions = getattr(config.get_text_config(), "max_position_embeddings", None)
     limits = [n for n in (positions, tokenizer.model_max_length) if n and 0 < n < 10**9]
     return min(limits, default=None)
@@ -205,7 +208,7 @@ def _without_reasoning(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _answer(text: str, prompt: str | None = None) -> str:
-    """The text without its reasoning, or the white space that set that apart."""
+    """Return the text without its reasoning and the white space around that."""
     answer = reply(text, prompt)
     return answer if answer == text else answer.strip()
 

@@ -1,4 +1,4 @@
-"""Calls a reward function in TRL's form or in verl's, with the arguments that it takes."""
+"""Call a reward function in TRL's form or in verl's, with the arguments that it takes."""
 
 import functools
 import inspect
@@ -12,7 +12,7 @@ from rl_engine.errors import UserError
 from rl_engine.llm import concurrency
 from rl_engine.llm.data.cells import copied, find_column, folded, parse_object
 from rl_engine.llm.rewards.think_format import spells_think_block
-from rl_engine.llm.rewards.values import Shape, listed
+from rl_engine.llm.rewards.values import CompletionShape, listed
 
 _log = logging.getLogger(__name__)
 TRL_ARGUMENTS = (
@@ -24,7 +24,8 @@ TRL_ARGUMENTS = (
     "log_extra",
 )
 _OPTIONAL_ARGUMENTS = ("turn_ranges", "raw_completions")
-# verl's names for one sample, and for a batch. A function's form is told by `solution_str`.
+# verl's names for one sample and for a batch. A function that takes `solution_str` or
+# `solution_strs` is in verl's form.
 VERL_ARGUMENTS = {
     "data_source": "data_sources",
     "solution_str": "solution_strs",
@@ -46,27 +47,28 @@ class TrainerState:
 
 @dataclass(frozen=True)
 class RewardBatch:
-    """One entry for each sample in every list."""
+    """The samples to score. Every list has one entry for each sample."""
 
     columns: dict[str, list[Any]]
-    """The data's, without the prompt."""
+    """The data's columns, without the prompt."""
     prompts: list[Any]
     texts: Sequence[str]
     raw: Sequence[str]
     """The texts with their reasoning, and with its opening tag if the prompt wrote that."""
     completions: list[Any]
     completion_ids: list[list[int]]
-    shapes: list[Shape]
+    shapes: list[CompletionShape]
     trainer_state: Any
     group_size: int = 1
-    """The samples of a prompt are this many in a row."""
+    """The number of consecutive samples that share a prompt."""
 
     def part(self, rows: slice) -> "RewardBatch":
+        """Return the batch of only these samples."""
         lists: Any = {name: x[rows] for name, x in vars(self).items() if isinstance(x, Sequence)}
         return replace(self, columns={name: x[rows] for name, x in self.columns.items()}, **lists)
 
     def with_think_blocks(self) -> "RewardBatch":
-        """The batch with each single turn's `<think>` block back in its text and its content."""
+        """Return the batch with each single turn's `<think>` block back in its text and content."""
         texts, completions = list(self.texts), list(self.completions)
         for index, (raw, given) in enumerate(zip(self.raw, self.completions, strict=True)):
             if "think>" not in raw or len(self.shapes[index].turns) > 1:
@@ -79,7 +81,7 @@ class RewardBatch:
 
 
 class RewardLog:
-    """What one call passes to `log_metric` and `log_extra`."""
+    """What one call of a reward function passes to `log_metric` and `log_extra`."""
 
     def __init__(self) -> None:
         self.metrics: dict[str, list[float]] = {}
@@ -93,10 +95,10 @@ class RewardLog:
 
 
 class RewardFunction:
-    """A user's function behind one signature.
+    """A user's reward function, in any form, wrapped to take a `RewardBatch`.
 
     Attributes:
-        notes: those of its latest call.
+        notes: what its latest call logged.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -118,11 +120,11 @@ class RewardFunction:
         )
         self._announced = False
         self._per_sample = "solution_str" in self._parameters
-        self._verl_names = (
-            list(VERL_ARGUMENTS)
-            if self._per_sample
-            else list(VERL_ARGUMENTS.values()) * ("solution_strs" in self._parameters)
-        )
+        self._verl_names: list[str] = []
+        if self._per_sample:
+            self._verl_names = list(VERL_ARGUMENTS)
+        elif "solution_strs" in self._parameters:
+            self._verl_names = list(VERL_ARGUMENTS.values())
 
     def check(self, columns: Sequence[str]) -> None:
         """Raise if it needs an argument that neither we nor the data's `columns` supply."""
@@ -144,7 +146,7 @@ class RewardFunction:
             self._check_columns(columns)
 
     def __call__(self, batch: RewardBatch) -> Any:
-        """What it returns for the samples, as a list if it is like one; or an awaitable of that."""
+        """Return the function's result, as a list if it is like one, or an awaitable of that."""
         self.notes, count = RewardLog(), len(batch.texts)
         if self._reads_think:
             batch = self._with_think_blocks(batch)
@@ -170,7 +172,7 @@ class RewardFunction:
         return restored
 
     def _call(self, arguments: dict[str, Any]) -> Any:
-        """It gets its own copy of the arguments that it takes."""
+        """Call the function with its own copy of the arguments that it takes."""
         if not self._takes_all:
             arguments = {name: arguments[name] for name in self._parameters if name in arguments}
         return self._function(**copied(arguments))
@@ -194,7 +196,7 @@ class RewardFunction:
 
 
 def answer_column(columns: Iterable[str], chosen: str | None = None) -> str:
-    """The column of right answers: the `chosen` one, or else the first of the usual ones."""
+    """Return the column of right answers: the `chosen` one, or else the first of the usual ones."""
     columns = [column for column in columns if column not in TRL_ARGUMENTS]
     for name in [chosen] if chosen else _ANSWER_COLUMNS:
         if found := find_column(name, columns):
@@ -207,7 +209,7 @@ def answer_column(columns: Iterable[str], chosen: str | None = None) -> str:
 
 
 def answers(columns: Mapping[str, Any], chosen: str | None = None) -> list[Any]:
-    """Each sample's right answer. verl keeps it in `reward_model`, as `ground_truth`."""
+    """Return each sample's right answer. verl keeps it in `reward_model`, as `ground_truth`."""
     name = answer_column(columns, chosen)
     if folded(name) != "reward_model":
         return columns[name]
@@ -216,7 +218,7 @@ def answers(columns: Mapping[str, Any], chosen: str | None = None) -> list[Any]:
 
 
 def _verl_arguments(batch: RewardBatch) -> tuple[Sequence[Any], ...]:
-    """In the order of `VERL_ARGUMENTS`."""
+    """Return the batch's values for `VERL_ARGUMENTS`, in that order."""
     absent = [None] * len(batch.texts)
 
     def column(name: str) -> list[Any]:
@@ -244,7 +246,7 @@ async def _await_each(results: list[Any]) -> list[Any]:
 
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    """A decorator's own parameters count, unless all it does with them is pass them on."""
+    """Return a function's parameters. A decorator's own count, unless they are only variadic."""
     try:
         parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
         if all(parameter.kind in _VARIADIC for parameter in parameters):

@@ -1,4 +1,4 @@
-"""A run's reward: several functions, models or built-ins, checked, weighted and each logged."""
+"""Combine a run's reward functions: check them, call them, weight their results and log each."""
 
 import inspect
 import itertools
@@ -15,26 +15,28 @@ from rl_engine.llm.rewards.calling import call_all
 from rl_engine.llm.rewards.classifier import Classifier, is_classifier
 from rl_engine.llm.rewards.functions import RewardBatch, RewardFunction, RewardLog, TrainerState
 from rl_engine.llm.rewards.specs import absolute_spec, load_reward
-from rl_engine.llm.rewards.values import Shape, Value, read_values
+from rl_engine.llm.rewards.values import CompletionShape, RewardValue, read_values
 
 
 @dataclass(frozen=True)
 class Scores:
-    """One value for each sample in every list. NaN means unscored."""
+    """The rewards of a batch. Every list has one value for each sample, and NaN means unscored."""
 
     total: list[float]
     by_function: dict[str, list[float]]
     metrics: dict[str, float]
     extras: dict[str, list[Any]]
     by_token: list[list[float]] | None = None
-    """The total, spread over the tokens that the model wrote: a turn's reward on its last token, a
-    plain number on the last of all, zeros if unscored. None if all rewards are plain numbers."""
+    """The total, spread over the tokens that the model wrote, or None if no reward is spread.
+
+    A turn's reward is on that turn's last token, and a plain number on the very last token.
+    """
 
 
 class RewardResult(NamedTuple):
     """One function's values for a batch, and what it logged meanwhile."""
 
-    values: list[Value]
+    values: list[RewardValue]
     notes: RewardLog
 
 
@@ -49,6 +51,12 @@ class Rewards:
         specs: what loads each function from any working directory, or None for an object.
         sources: each function's spec, or else the object.
         caller: what calls the functions; by default `call`, in this process.
+
+    Args:
+        timeout: the setting `reward_timeout`.
+        device: where reward models load.
+        optional: whether the run may have no function at all.
+        threads: the setting `reward_threads`.
     """
 
     def __init__(
@@ -61,10 +69,6 @@ class Rewards:
         optional: bool = False,
         threads: int = 0,
     ) -> None:
-        """`device` is for reward models. `optional` allows a run with no function at all.
-
-        `timeout` and `threads` are the settings `reward_timeout` and `reward_threads`.
-        """
         several = isinstance(functions, Iterable) and not isinstance(functions, str)
         given = [] if functions is None else [functions]
         given = list(functions) if several and not callable(functions) else given
@@ -82,7 +86,7 @@ class Rewards:
         callables = list(map(_callable, given))
         self._device, self._models = device, [c for c in callables if isinstance(c, Classifier)]
         for function in map(RewardFunction, callables):
-            self._functions[_unused(function.name, self._functions)] = function
+            self._functions[_unique_name(function.name, self._functions)] = function
         self.names = list(self._functions)
         self.specs = [absolute_spec(item) if isinstance(item, str) else None for item in given]
         self.sources = [spec or item for spec, item in zip(self.specs, given, strict=True)]
@@ -97,17 +101,19 @@ class Rewards:
         """
         columns = [column for column in columns if column != "prompt"]
         for name, function in self._functions.items():
-            with _opening_with(f"reward function {name!r} "):
+            with _prefixing_errors(f"reward function {name!r} "):
                 function.check(columns)
         if self._device is not None and self.caller is None:
             self.load_models()
 
     def load_models(self) -> None:
+        """Load the reward models, if they are not loaded yet."""
         for model in self._models:
-            with _opening_with(f"reward {model.__name__}: "):
+            with _prefixing_errors(f"reward {model.__name__}: "):
                 model.load(self._device or "auto")
 
     def call(self, batch: RewardBatch) -> dict[str, RewardResult]:
+        """Call every function in this process, and check what it returns."""
         self.load_models()
         results = call_all(self._functions, batch, self._timeout, self._threads)
         return {
@@ -155,7 +161,7 @@ class Rewards:
                 {"per_turn": [*own, *[None] * (len(shape.turns) - len(own))]}
                 for own, shape in zip(samples, shapes, strict=True)
             ]
-            name = _unused(name, values)
+            name = _unique_name(name, values)
             values[name] = read_values(name, padded, shapes)
         weights = self._weights + [1.0] * len(given or ())
 
@@ -173,7 +179,7 @@ class Rewards:
 
 
 def _logged(results: Mapping[str, RewardResult]) -> tuple[dict[str, float], dict[str, list[Any]]]:
-    """What the functions logged, and what else their dicts held: as means, and by sample."""
+    """Return what the functions logged or added to their dicts, as means and by sample."""
     figures: dict[str, list[float]] = {}
     extras: dict[str, list[Any]] = {}
     for name, (values, notes) in sorted(results.items()):
@@ -196,6 +202,7 @@ def _logged(results: Mapping[str, RewardResult]) -> tuple[dict[str, float], dict
 
 
 def _callable(item: Any) -> Callable[..., Any]:
+    """Turn a spec, a model or a pipeline into a reward function."""
     function: Any = load_reward(item) if isinstance(item, str) else item
     if hasattr(function, "task") and is_classifier(getattr(function, "model", None)):  # a pipeline
         function = Classifier(function.model, tokenizer=function.tokenizer)
@@ -214,7 +221,7 @@ def _callable(item: Any) -> Callable[..., Any]:
 
 
 @contextmanager
-def _opening_with(subject: str) -> Iterator[None]:
+def _prefixing_errors(subject: str) -> Iterator[None]:
     try:
         yield
     except UserError as error:
@@ -225,21 +232,25 @@ def _completion(row: Mapping[str, Any], text: str) -> Any:
     return text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}]
 
 
-def _shapes(ids: Sequence[Sequence[int]], turns: Sequence[Sequence[Any]] | None) -> list[Shape]:
+def _shapes(
+    ids: Sequence[Sequence[int]], turns: Sequence[Sequence[Any]] | None
+) -> list[CompletionShape]:
     if turns is None:
-        return [Shape(len(one), [range(len(one))]) for one in ids]
+        return [CompletionShape(len(one), [range(len(one))]) for one in ids]
     return [
-        Shape(len(one), [turn if isinstance(turn, range) else range(*turn) for turn in ranges])
+        CompletionShape(
+            len(one), [turn if isinstance(turn, range) else range(*turn) for turn in ranges]
+        )
         for one, ranges in zip(ids, turns, strict=True)
     ]
 
 
-def _total(values: Sequence[Value], weights: Sequence[float]) -> float:
+def _total(values: Sequence[RewardValue], weights: Sequence[float]) -> float:
     terms = [w * v.total for w, v in zip(weights, values, strict=True) if not math.isnan(v.total)]
     return math.fsum(terms) if terms else math.nan
 
 
-def _by_token(values: Sequence[Value], weights: Sequence[float], written: int) -> list[float]:
+def _by_token(values: Sequence[RewardValue], weights: Sequence[float], written: int) -> list[float]:
     total = [0.0] * written
     for value, weight in zip(values, weights, strict=True):
         if value.by_token is not None:
@@ -258,6 +269,6 @@ def _mean(values: list[float]) -> float:
     return sum(scored) / len(scored) if scored else math.nan
 
 
-def _unused(name: str, taken: Mapping[str, Any]) -> str:
+def _unique_name(name: str, taken: Mapping[str, Any]) -> str:
     candidates = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(2)))
     return next(candidate for candidate in candidates if candidate not in taken)

@@ -1,4 +1,4 @@
-"""Finds the reward that a name stands for: a user's function, a built-in or a model.
+"""Load the reward that a spec names: a user's function, a built-in or a model.
 
 Arguments follow the name, as in `regex("\\d+", full=true)`. They are text, never code.
 """
@@ -41,7 +41,7 @@ _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
 def load_reward(spec: str) -> Callable[..., Any]:
-    """The function for `file.py:name`, `module:name`, a built-in's name or a model's."""
+    """Load the function for `file.py:name`, `module:name`, a built-in's name or a model's."""
     secrets.remember(spec)
     head, text = _split(spec)
     if head in _BUILT_IN:
@@ -53,10 +53,12 @@ def load_reward(spec: str) -> Callable[..., Any]:
         if text is None and not inspect.isclass(function) and not _returns_function(function):
             return function
     try:
-        makes = inspect.isclass(function) or _is_factory(function, text or "")
-        positional, keywords = _bound(function, text or "", makes, head not in _BUILT_IN)
+        is_factory = inspect.isclass(function) or _is_factory(function, text or "")
+        positional, keywords = _parse_arguments(
+            function, text or "", is_factory, head not in _BUILT_IN
+        )
         given = functools.partial(function, *positional, **keywords)
-        if not makes:
+        if not is_factory:
             return given
         if not callable(made := given()):
             raise UserError(
@@ -70,7 +72,7 @@ def load_reward(spec: str) -> Callable[..., Any]:
 
 
 def absolute_spec(spec: str) -> str:
-    """`spec` in a form that means the same from any working directory."""
+    """Return `spec` in a form that means the same from any working directory."""
     head, text = _split(spec)
     if head == "classifier":
         text = _ARGUMENT.sub(_with_absolute_folder, text or "")
@@ -80,7 +82,7 @@ def absolute_spec(spec: str) -> str:
 
 
 def _split(spec: str) -> tuple[str, str | None]:
-    """What is named, and the text of its arguments."""
+    """Split a spec into what it names and the text of its arguments."""
     head, text = user_code.split_call(spec)
     if head in _BUILT_IN or head in _TASK_REWARDS or user_code.is_spec(head):
         return head, text
@@ -98,12 +100,13 @@ def _with_absolute_folder(argument: re.Match[str]) -> str:
     folder = os.path.expanduser(value)
     if key not in (None, "model", "tokenizer") or not os.path.isdir(folder):
         return argument[0]
-    named, comma = f"{key}=" * bool(key), "," * argument[0].endswith(",")
+    named = f"{key}=" if key else ""
+    comma = "," if argument[0].endswith(",") else ""
     return f'{named}"{os.path.abspath(folder)}"{comma}'
 
 
 def _is_factory(function: Callable[..., Any], text: str) -> bool:
-    """Whether a function makes a reward: with these arguments, it needs nothing of a sample."""
+    """Return whether a function makes a reward: given these arguments, it needs no sample."""
     parameters = inspect.signature(function).parameters
     if _returns_function(function):
         return True
@@ -115,7 +118,7 @@ def _is_factory(function: Callable[..., Any], text: str) -> bool:
 
 
 def _returns_function(function: Callable[..., Any]) -> bool:
-    """Whether it is annotated so, or ends by returning a lambda or a function that it defines."""
+    """Return whether its annotation or its last statement shows that it returns a function."""
     if "Callable" in str(getattr(function, "__annotations__", {}).get("return")):
         return True
     try:
@@ -127,10 +130,10 @@ def _returns_function(function: Callable[..., Any]) -> bool:
     return isinstance(returned, ast.Lambda) or getattr(returned, "id", None) in defined
 
 
-def _bound(
-    function: Callable[..., Any], text: str, makes: bool, reads_variables: bool
+def _parse_arguments(
+    function: Callable[..., Any], text: str, is_factory: bool, reads_variables: bool
 ) -> tuple[list[Any], dict[str, Any]]:
-    """The arguments in `text`. Only a function that `makes` the reward takes positional ones."""
+    """Parse the arguments in `text`. Only a factory takes positional ones."""
     signature = inspect.signature(function)
     names = list(signature.parameters)
     positional: list[Any] = []
@@ -141,7 +144,7 @@ def _bound(
             rest = secrets.starred(text[place:])
             raise UserError(f"cannot read the arguments from {rest!r:.60}. Check the quotes")
         key, quote, quoted, bare = argument.groups()
-        if key is None and (keywords or not makes):
+        if key is None and (keywords or not is_factory):
             raise UserError(
                 f"{quoted or bare!r} needs a name, as in name=value. Quote a value that has a comma"
             )
@@ -151,18 +154,20 @@ def _bound(
         if secrets.is_secret(name, written):
             secrets.remember_value(name, written)
         value = written if quote else _value(written, name, signature.parameters.get(name))
-        positional += [value] * (key is None)
-        keywords |= {key: value} if key else {}
+        if key:
+            keywords[key] = value
+        else:
+            positional.append(value)
         place = argument.end()
     try:
-        (signature.bind if makes else signature.bind_partial)(*positional, **keywords)
+        (signature.bind if is_factory else signature.bind_partial)(*positional, **keywords)
     except TypeError as error:
         raise UserError(f"{error}. Its arguments are: {', '.join(names)}") from None
     return positional, keywords
 
 
 def _value(bare: str, name: str, parameter: inspect.Parameter | None) -> Any:
-    """A value without quotes, as a number or a switch unless the parameter takes text."""
+    """Parse an unquoted value as a number or a boolean, unless the parameter takes text."""
     kind = parameter.annotation if parameter else None
     kinds = typing.get_args(kind) if isinstance(kind, types.UnionType) else (kind,)
     word = _WORDS.get(bare.lower(), bare)

@@ -1,4 +1,4 @@
-"""Tells whether a reward function was written to check the format of a `<think>` block.
+"""Detect a reward function that was written to check the format of a `<think>` block.
 
 TRL leaves that block in a message's content, so a format reward written for it looks there, and
 would always score 0 if the block were under a key of its own.
@@ -20,10 +20,10 @@ _Named = tuple[str, Any]
 
 
 def spells_think_block(function: Any) -> bool:
-    """Whether the constants of a function's code, defaults and helpers spell both of the tags.
+    """Return whether both tags appear in the constants of a function's code, defaults and helpers.
 
-    A docstring is no such constant. Nor is anything that may hold sampled text: a list, a dict, or
-    a variable or attribute that the code assigns to.
+    A docstring does not count. Nor does anything that may hold sampled text: a list, a dict, or a
+    variable or attribute that the code assigns to.
     """
     texts: list[_Named] = []
     assigned: set[str] = set()
@@ -41,7 +41,7 @@ def spells_think_block(function: Any) -> bool:
 
 
 def _parts(value: Any, assigned: set[str]) -> list[_Named]:
-    """What a callable or a tuple is made of, each with its name if it is a variable."""
+    """Return the parts of a callable or a tuple, each with its name if it is a variable."""
     if isinstance(value, FunctionType):
         return _used_by(value, None, assigned)
     if isinstance(value, MethodType) and isinstance(value.__func__, FunctionType):
@@ -59,7 +59,7 @@ def _parts(value: Any, assigned: set[str]) -> list[_Named]:
 
 
 def _used_by(function: FunctionType, owner: Any, assigned: set[str]) -> list[_Named]:
-    """The values that a function reads. The outer names that it writes are added to `assigned`."""
+    """Return the values that a function reads. Add the outer names it writes to `assigned`."""
     code = function.__code__
     defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     used: list[_Named] = [("", value) for value in defaults]
@@ -84,7 +84,7 @@ def _used_by(function: FunctionType, owner: Any, assigned: set[str]) -> list[_Na
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """With those of the functions inside it. No instruction loads a function's docstring."""
+    """Yield the bytecode of a function and of those inside it. None of it loads a docstring."""
     yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -92,7 +92,7 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def _attribute(holder: Any, name: str) -> Any:
-    """An attribute or None, found without running a property or a lazy import."""
+    """Return an attribute or None, without running a property or a lazy import."""
     value = inspect.getattr_static(holder, name, None)
     if isinstance(value, (staticmethod, classmethod)):
         value = value.__func__

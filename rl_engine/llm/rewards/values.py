@@ -1,4 +1,4 @@
-"""What a reward function may return for a sample, and where on the sample's tokens that falls."""
+"""Check what a reward function returns, and assign it to the tokens of each sample."""
 
 import itertools
 import math
@@ -13,7 +13,7 @@ _PARTS = ("score", "per_turn", "per_token")
 
 
 @dataclass(frozen=True)
-class Shape:
+class CompletionShape:
     """A completion of `length` tokens, of which the model wrote those in `turns`."""
 
     length: int
@@ -25,7 +25,7 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Value:
+class RewardValue:
     """One function's reward for one sample."""
 
     total: float
@@ -37,7 +37,7 @@ class Value:
 
 
 def listed(result: Any, most: int) -> Any:
-    """An array, a generator or any other ordered collection as a list; the rest as it is."""
+    """Convert an array, a generator or another ordered collection, and nothing else, to a list."""
     if hasattr(result, "tolist"):
         return result.tolist()
     if isinstance(result, Iterator):
@@ -46,7 +46,7 @@ def listed(result: Any, most: int) -> Any:
     return list(result) if ordered else result
 
 
-def read_values(name: str, result: Any, shapes: Sequence[Shape]) -> list[Value]:
+def read_values(name: str, result: Any, shapes: Sequence[CompletionShape]) -> list[RewardValue]:
     """Check what the function `name` returned for a batch."""
     if not isinstance(result, list):
         raise UserError(
@@ -68,20 +68,20 @@ def read_values(name: str, result: Any, shapes: Sequence[Shape]) -> list[Value]:
     return values
 
 
-def _value(given: Any, shape: Shape) -> Value:
+def _value(given: Any, shape: CompletionShape) -> RewardValue:
     if isinstance(given, (list, tuple)):
         raise UserError(
             'Return one number, or say what these are for: {"per_token": [...]} or '
             '{"per_turn": [...]}'
         )
     if not isinstance(given, Mapping):
-        return Value(_number(given))
+        return RewardValue(_number(given))
     if not any(part in given for part in _PARTS):
         raise UserError('A dict must hold "score", "per_turn" or "per_token"')
     notes = {key: item for key, item in given.items() if key not in _PARTS}
     score = _number(given.get("score"))
     if given.get("per_turn") is None and given.get("per_token") is None:
-        return Value(score, None, notes)
+        return RewardValue(score, None, notes)
 
     placed = [(shape.written - 1, score)]
     if given.get("per_turn") is not None:
@@ -94,10 +94,13 @@ def _value(given: Any, shape: Shape) -> Value:
     by_token = [0.0] * shape.written
     for place, value in placed if by_token else ():
         by_token[max(place, 0)] += value
-    return Value(math.fsum(value for _, value in placed) if placed else math.nan, by_token, notes)
+    return RewardValue(
+        math.fsum(value for _, value in placed) if placed else math.nan, by_token, notes
+    )
 
 
-def _written(given: Any, shape: Shape) -> list[float]:
+def _written(given: Any, shape: CompletionShape) -> list[float]:
+    """Check per-token rewards, and return those of the tokens that the model wrote."""
     values = _numbers(given, "per_token", shape.length, "completion_ids")
     own = [index for turn in shape.turns for index in turn]
     for index in sorted(set(range(shape.length)).difference(own)):

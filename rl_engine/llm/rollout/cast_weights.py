@@ -1,4 +1,4 @@
-"""bf16 copies of the weights, made once for a rollout where autocast would for every token."""
+"""Cast the weights to bf16 once for a rollout, where autocast would do so for every token."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,26 +12,27 @@ from rl_engine.llm.policy import Policy
 
 
 class CastWeights:
-    """Only the matmul_weights of matrix products are copied, so the rest runs as in the update.
+    """Low-precision copies of the weights that go into matrix products.
 
-    A copy takes its weight's place in one module, which leaves a tied embedding in fp32.
+    Other weights are not copied, so those parts of the model run as they do in the update. A copy
+    replaces its weight in one module only, which leaves a tied embedding in fp32.
     """
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._copies: dict[tuple[nn.Module, str], nn.Parameter] = {}
-        self._wanted = policy.dtype != torch.float32
-        if self._wanted:
+        self._enabled = policy.dtype != torch.float32
+        if self._enabled:
             try:
                 with torch.no_grad(), self.installed(keep=False):
                     policy.logits(policy.probe_ids(1, 3))
-            except PROBE_FAILURES:  # it multiplies by one of them with autocast turned off
-                self._wanted = False
+            except PROBE_FAILURES:  # The model uses one of them with autocast turned off.
+                self._enabled = False
 
     @contextmanager
     def installed(self, *, keep: bool) -> Iterator[None]:
-        """Run on copies of the current weights. With `keep`, the next ones reuse their memory."""
-        found = matmul_weights(self._policy.model) if self._wanted else ()
+        """Use copies of the current weights in the block. `keep` holds their memory for reuse."""
+        found = matmul_weights(self._policy.model) if self._enabled else ()
         masters = {place: p for place, p in found if p.dtype != self._policy.dtype}
         try:
             for (module, name), master in masters.items():
@@ -48,10 +49,12 @@ class CastWeights:
                 self.release()
 
     def release(self) -> None:
+        """Free the copies."""
         self._copies.clear()
 
 
 def matmul_weights(model: nn.Module) -> Iterator[tuple[tuple[nn.Module, str], nn.Parameter]]:
+    """Yield the weights of matrix products, each with its module and its name there."""
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False):
             dense = isinstance(module, nn.Linear | Conv1D) and name in ("weight", "bias")

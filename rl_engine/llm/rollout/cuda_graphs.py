@@ -1,4 +1,4 @@
-"""Replay the decoding step from CUDA graphs: at one token a row, launches cost more than work."""
+"""Replay the decoding step from CUDA graphs, since kernel launches cost more than its work."""
 
 import logging
 import warnings
@@ -14,7 +14,7 @@ _log = logging.getLogger(__name__)
 
 
 def padded_size(rows: int) -> int:
-    """The few batch sizes that get a graph."""
+    """Round a batch size up to one of the few that get a graph."""
     return max(8, 1 << (rows - 1).bit_length())
 
 
@@ -31,10 +31,10 @@ class CudaGraphs:
         self._stream: Any = None
 
     def run(self, step: Callable[[int], Tensor], rows: int) -> Tensor:
-        """`step(n)` for some `n >= rows`. The next call may overwrite the result."""
+        """Return `step(n)` for some `n >= rows`. The next call may overwrite the result."""
         size = padded_size(rows)
         if self.enabled and size not in self._captured:
-            step(size)  # whatever is set up on first use; an error here is not the graph's
+            step(size)  # Warm up outside the `try`, since an error here is not the graph's.
             try:
                 self._captured[size] = self._capture(partial(step, size))
             except RuntimeError as error:
@@ -49,6 +49,7 @@ class CudaGraphs:
         return result
 
     def clear(self) -> None:
+        """Drop all captured graphs."""
         self._captured.clear()
 
     def _capture(self, step: Callable[[], Tensor]) -> tuple[Any, Tensor]:
@@ -59,9 +60,9 @@ class CudaGraphs:
         torch.cuda.synchronize(self._device)
         try:
             with torch.cuda.device(self._device), torch.cuda.stream(stream):
-                # A rehearsal gives this stream its BLAS workspace, and finds a wait for the device
-                # while that is a plain error and not a broken capture.
-                with _refusing_to_wait():
+                # A trial run gives this stream its BLAS workspace. It also turns a wait for the
+                # device into a plain error, before that can break a capture.
+                with _raising_on_sync():
                     step()
                 with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                     result = step()
@@ -71,7 +72,7 @@ class CudaGraphs:
 
 
 @contextmanager
-def _refusing_to_wait() -> Iterator[None]:
+def _raising_on_sync() -> Iterator[None]:
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")

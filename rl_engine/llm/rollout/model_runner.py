@@ -1,4 +1,4 @@
-"""The model on a preallocated cache: prefill prompts into it, then decode from it."""
+"""The packed engine's model runner: it prefills prompts into the KV cache, and decodes from it."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -17,18 +17,22 @@ from rl_engine.llm.rollout.cuda_graphs import CudaGraphs, padded_size
 from rl_engine.llm.rollout.kv_cache import KVCache, store
 from rl_engine.llm.rollout.scheduler import Row
 
-# A row of the batch is its newest token, that token's position and slot, and the (start, end) of
-# its prompt and of its lane. A row of zeros is padding: it writes to slot 0 and sees nothing.
+# The table has an entry for each token to run: the token, its position, its slot, and the (start,
+# end) of its prompt and of its region. An entry of zeros is padding, which writes to slot 0 and
+# attends to nothing. Each decoding step adds _ADVANCE to every entry.
 _TOKEN, _POSITION, _SLOT, _SPANS = 0, 1, 2, slice(3, 7)
 _ADVANCE = [0, 1, 1, 0, 0, 0, 1]
-# Tokens that join a lane can attend one by one, as in decoding, or in tiles, which also compute a
-# result for every cached token. Tiles are used while the cached ones are at most this many times
-# as many; a GPU's tiles run on its matrix units, and its decoding kernel does not.
+# The tokens of a reply can attend one by one, as in decoding, or in tiles, which also compute a
+# result for every cached token. Tiles are used while there are at most this many cached tokens for
+# each new one. A GPU's tiles run on its matrix units, and its decoding kernel does not.
 _CPU_TILED, _GPU_TILED = 2, 32
 
 
 class ModelRunner:
-    """The inputs of a decoding step stay at fixed addresses, so that a graph can replay it."""
+    """Computes the logits of the scheduler's rows.
+
+    The inputs of a decoding step stay at fixed addresses, so that a CUDA graph can replay it.
+    """
 
     def __init__(self, policy: Policy, cache: KVCache, batch_size: int, graphs: CudaGraphs) -> None:
         self.cache = cache
@@ -53,7 +57,7 @@ class ModelRunner:
         return policy.logits_at(forward, integers([own[-1] for own in places], device))
 
     def extend(self, rows: Sequence[Row]) -> Tensor:
-        """Run what these R rows were given after their turns; the logits `[R, V]` that follow."""
+        """Run the replies that these R rows were given, and return the next logits `[R, V]`."""
         return torch.cat(
             [self._extend(part) for part in _pending_entries(rows, self._policy.budget)]
         )
@@ -75,28 +79,29 @@ class ModelRunner:
         return policy.logits_at(partial(self._run, table, attention), integers(ends, device))
 
     def load(self, rows: Sequence[Row]) -> None:
-        """Make these rows the batch. The newest token of each is the one still to be run."""
+        """Make these rows the decoding batch. The newest token of each has yet to be run."""
         table = [_entry(row, row.completion.ids[-1], row.completion.length - 1) for row in rows]
         self._rows = len(rows)
         self._table[: self._rows] = integers(table, self._table.device)
         self._table[self._rows :] = 0
 
     def next_logits(self) -> Tensor:
-        """`[R, V]`, valid until the next call."""
+        """Run one decoding step. The logits `[R, V]` are valid until the next call."""
         return self._graphs.run(self._step, self._rows)[: self._rows]
 
     def append(self, tokens: Tensor) -> None:
+        """Advance each row by one position, with `tokens` `[R]` as the next to run."""
         table = self._table[: self._rows]
         table += self._advance
         table[:, _TOKEN] = tokens
 
     def _step(self, rows: int) -> Tensor:
-        """Running it twice changes nothing, as a graph's warm-up needs."""
+        """Run one decoding step. It is idempotent, for CUDA graph warm-up."""
         table = self._table[:rows]
         return self._run(table, _decode_attention(table))[0]
 
     def _run(self, table: Tensor, attention: Attend) -> Tensor:
-        """`[1, T, V]`. Each token is stored, and then `attention` gets the whole cache."""
+        """Return the logits `[1, T, V]` of the table's tokens, and store their keys and values."""
         columns = table.T.contiguous()
         layers, slots = iter(self.cache.layers), columns[_SLOT]
 
@@ -107,13 +112,13 @@ class ModelRunner:
 
 
 def _entry(row: Row, token: int, place: int) -> list[int]:
-    """The line of the table for the token at this place in the row's lane."""
+    """Return the table's entry for the token at this place in the row's region."""
     prompt, slot = row.prompt_slots, row.region + place
     return [token, len(prompt) + place, slot, prompt.start, prompt.stop, row.region, slot + 1]
 
 
 def _pending_entries(rows: Sequence[Row], budget: int) -> Iterator[dict[Row, list[list[int]]]]:
-    """The lines of the tokens that the rows have yet to run, about `budget` at a time."""
+    """Yield the entries of the tokens that the rows have yet to run, about `budget` at a time."""
     part: dict[Row, list[list[int]]] = {}
     for row in rows:
         given = row.completion.parent
@@ -132,7 +137,7 @@ def _decode_attention(table: Tensor) -> Attend:
 
 
 def _tiled_attention(runs: list[range], parents: list[int], new: Tensor, slots: int) -> Attend:
-    """Attention over a tree of `runs` of the cache, in which only the `new` slots have queries."""
+    """Make tree attention over `runs` of cache slots, with queries only for the `new` slots."""
     seen = integers([*chain(*runs)], new.device)
     places = seen.new_empty(slots).index_copy_(0, seen, torch.arange(len(seen), device=new.device))
     places = places[new]

@@ -1,4 +1,4 @@
-"""The built-in engine: continuous batching over a cache that holds each prompt once."""
+"""The fast built-in engine: continuous batching over a KV cache that holds each prompt once."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -22,7 +22,10 @@ from rl_engine.llm.samples import Sample, Segment
 
 
 class PackedRollout:
-    """Shares the policy's weights. Between rollouts it holds memory only for its CUDA graphs."""
+    """A `Rollout` that steps a `Scheduler`, a `ModelRunner` and a `TokenSampler`.
+
+    It shares the policy's weights, and between rollouts holds memory only for its CUDA graphs.
+    """
 
     def __init__(self, policy: Policy, batch_size: int) -> None:
         self._policy, self._batch_size = policy, batch_size
@@ -129,7 +132,10 @@ def _answer(
 
 
 def _graph_dependencies(model: nn.Module) -> list[Any]:
-    """The optimiser changes weights in place, which a graph follows. These it would not follow."""
+    """Return what a captured graph assumes: the back end, tensors' addresses, modules and hooks.
+
+    The optimiser changes weights in place, so its steps do not invalidate a graph.
+    """
     # peft switches an adapter on and off together with its requires_grad.
     tensors = [(t.data_ptr(), t.requires_grad) for t in (*model.parameters(), *model.buffers())]
     modules = [(id(m), *m._forward_pre_hooks, *m._forward_hooks) for m in model.modules()]

@@ -1,4 +1,4 @@
-"""The rollout that serves every model: left-padded batches on transformers' own cache."""
+"""The fallback engine, for any model: left-padded batches on transformers' own cache."""
 
 import inspect
 import logging
@@ -25,7 +25,7 @@ _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
 
 @dataclass(frozen=True)
 class _DecodingMode:
-    """How to drive a model."""
+    """The keywords that a model takes, the name of its cache, and whether it allows padding."""
 
     keywords: frozenset[str]
     cache: str | None
@@ -33,7 +33,10 @@ class _DecodingMode:
 
 
 class PaddedRollout:
-    """Shares the policy's weights. A batch prefills each prompt once and sheds finished rows."""
+    """A `Rollout` in static batches, which prefill each prompt once and drop finished rows.
+
+    It shares the policy's weights.
+    """
 
     def __init__(self, policy: Policy, batch_size: int) -> None:
         self._policy = policy
@@ -65,7 +68,7 @@ class PaddedRollout:
     def _batches(
         self, groups: list[list[Completion]], sampling: SamplingParams
     ) -> Iterator[list[Completion]]:
-        """Like lengths go together, and groups stay whole if they fit."""
+        """Yield batches of similar length. A group stays whole if it fits."""
         threshold = self._policy.rope_threshold or math.inf
 
         def kind(row: Completion) -> int | None:
@@ -80,6 +83,7 @@ class PaddedRollout:
             yield from (rows[start : start + size] for start in range(0, len(rows), size))
 
     def _complete(self, rows: list[Completion], sampler: TokenSampler) -> None:
+        """Sample one batch until all of its rows have finished."""
         device = self._policy.device
         contexts = {row.prompt: row.context for row in rows}
         distinct = {prompt: i for i, prompt in enumerate(contexts)}
@@ -112,7 +116,7 @@ class _PaddedRunner:
         self._cache: Any = None
 
     def next_logits(self) -> Tensor:
-        """`[B, V]`, for the token after each sequence."""
+        """Return the logits `[B, V]` of the token after each sequence."""
         mode = self._mode
         inputs: dict[str, Any] = {}
         if mode.padding or mode.cache is None:
@@ -132,14 +136,16 @@ class _PaddedRunner:
         return output.logits[:, -1]
 
     def append(self, tokens: Tensor) -> None:
+        """Add a token to each sequence."""
         self._uncached = torch.cat([self._uncached, tokens[:, None]], 1)
         self._ids = torch.cat([self._ids, tokens[:, None]], 1)
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
         if self._ids.shape[1] - 1 == self._policy.rope_threshold:
-            self._uncached, self._cache = self._ids, None  # Its keys have the short rotation.
+            # The cached keys have the rotation for short sequences.
+            self._uncached, self._cache = self._ids, None
 
     def keep(self, rows: Tensor) -> None:
-        """Go on with these rows, which may repeat."""
+        """Keep only these rows, which may repeat."""
         self._ids, self._uncached = self._ids[rows], self._uncached[rows]
         self._mask = self._mask[rows]
         if self._cache is not None:
@@ -147,7 +153,10 @@ class _PaddedRunner:
 
 
 def _fastest_exact_mode(policy: Policy) -> _DecodingMode:
-    """Some models ignore the mask or keep state outside their cache, and none of them says so."""
+    """Find by trial the fastest way to decode that gives the right logits.
+
+    Some models ignore the mask or keep state outside their cache, and do not declare it.
+    """
     model = policy.model
     inner = model.get_base_model() if hasattr(model, "peft_config") else model
     keywords = frozenset(inspect.signature(inner.forward).parameters)
@@ -161,7 +170,10 @@ def _fastest_exact_mode(policy: Policy) -> _DecodingMode:
 
 
 def _is_exact(policy: Policy, mode: _DecodingMode, plain: _DecodingMode) -> bool:
-    """Prefill, repeat, decode, drop a row and decode again, against each sequence run alone."""
+    """Return whether batched, cached decoding matches each sequence run alone.
+
+    The trial prefills, repeats a row, decodes, drops a row and decodes again.
+    """
     ids = policy.probe_ids(3, 7)
     prompts = [ids[0, :5].tolist(), ids[1, : 2 if mode.padding else 5].tolist()]
     alone = [prompts[0] + ids[0, 5:].tolist(), prompts[1] + ids[2, 5:].tolist()]

@@ -1,4 +1,4 @@
-"""What the training loop asks of a rollout engine: ids in; ids, log-probs and reasons out."""
+"""The interface of a rollout engine: prompts' ids go in, and samples with log-probs come out."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -10,16 +10,18 @@ from rl_engine.llm.samples import Sample, Segment
 from rl_engine.runs.seeds import derive_seed
 
 ReplyFunction = Callable[[Mapping[int, Sample]], list[list[int] | None]]
-"""Answers samples whose turn has ended, which it gets under their places in the result.
+"""Answers the samples whose turn has ended, given by their indices in the rollout's result.
 
-For each it returns the tokens that precede its next turn, or None to end it. Those tokens leave
-room for at least one more under `max_new_tokens`.
+For each, it returns the tokens that precede the next turn, or None to end the sample. Those tokens
+leave room for at least one more under `max_new_tokens`.
 """
 
 
 class Rollout(Protocol):
+    """An engine that samples completions from the policy."""
+
     def sync(self, weight_version: int) -> None:
-        """Sample from the policy's current weights from now on, and mark samples as theirs."""
+        """Sample from the policy's current weights from now on, as version `weight_version`."""
 
     def generate(
         self,
@@ -28,7 +30,7 @@ class Rollout(Protocol):
         seed: int,
         reply: ReplyFunction | None = None,
     ) -> list[Sample]:
-        """The completions of the first prompt, then those of the second, and so on.
+        """Return the completions of the first prompt, then those of the second, and so on.
 
         A completion that stops keeps its last token: the stop id, or the one that completes a stop
         string. Its log-probs are those at the temperature, before any filter. No random state is
@@ -47,7 +49,10 @@ def generate_turns(
     seed: int,
     reply: ReplyFunction,
 ) -> list[Sample]:
-    """`Rollout.generate` with a `reply`, given `generate` without one."""
+    """Implement `Rollout.generate` with a `reply`, for an engine that samples only single turns.
+
+    Each round of sampling continues from all the ids so far.
+    """
     samples = generate(prompts, sampling, seed)
     latest, single = dict(enumerate(samples)), replace(sampling, completions=1)
     for turn in count(1):

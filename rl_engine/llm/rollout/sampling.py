@@ -1,4 +1,8 @@
-"""Draw tokens on the device, and hand them to their completions on the host a few at a time."""
+"""The sampling parameters, the stopping rules, and the call of the sampling kernel.
+
+A setting such as `temperature` goes from the run's config into `SamplingParams.from_config`, and
+from there `TokenSampler.draw` passes it to `ops.sample`.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -21,37 +25,43 @@ _PART_OF_A_CHARACTER = "\ufffd"
 
 
 class StopStrings:
+    """Finds stop strings in a growing completion, without decoding all of it for every token."""
+
     def __init__(self, strings: Sequence[str], decode: Callable[[list[int]], str]) -> None:
         self.strings, self._decode = tuple(strings), decode
         self._endings = {string[-1] for string in strings} | {_PART_OF_A_CHARACTER}
-        # A token with any text has at least a byte, and a tokenizer may strip the first one's.
-        self._reach = max((len(string.encode()) for string in strings), default=0) + 1
-        # Twice, since the space that begins a word shows only after another token.
+        # A token with any text has at least one byte, and a tokenizer may strip the first token's.
+        self._tail_tokens = max((len(string.encode()) for string in strings), default=0) + 1
+        # Decode the token twice, since the space that begins a word shows only after another token.
         self._text = cache(lambda token: decode([token, token]))
 
     def __bool__(self) -> bool:
         return bool(self.strings)
 
     def completed(self, ids: list[int]) -> bool:
-        """Whether the text of `ids` holds a stop string, given that it did not before the last."""
+        """Return whether the last of `ids` completes a stop string. No earlier one may have."""
         if self._endings.isdisjoint(self._text(ids[-1])):
             return False
-        recent = list(islice(filter(self._text, reversed(ids)), self._reach))
+        recent = list(islice(filter(self._text, reversed(ids)), self._tail_tokens))
         tail = self._decode(recent[::-1])
-        # The tail only saves time. Cut inside a character or a word, it may read differently.
-        return (_PART_OF_A_CHARACTER in tail or self._in(tail)) and self._in(self._decode(ids))
+        # The tail is only a quick test. Cut inside a character or a word, it may decode
+        # differently.
+        return (_PART_OF_A_CHARACTER in tail or self._found_in(tail)) and self._found_in(
+            self._decode(ids)
+        )
 
-    def _in(self, text: str) -> bool:
+    def _found_in(self, text: str) -> bool:
         return any(string in text for string in self.strings)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """All that shapes a draw. A model's own generation defaults never do."""
+    """All the settings that affect sampling. A model's own generation defaults are never used."""
 
     completions: int
+    """How many to sample for each prompt."""
     max_new_tokens: int
-    """Bounds all that follows a sample's root segment."""
+    """The most tokens that may follow a sample's root segment, in all of its turns."""
     stop_ids: frozenset[int]
     stop_strings: StopStrings | None = None
     temperature: float = 1.0

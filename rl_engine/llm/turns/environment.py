@@ -1,4 +1,4 @@
-"""A user's environment: which convention it follows, its instances, and what they return."""
+"""Wrap a user's environment: make its instances, call their methods and check the results."""
 
 import inspect
 import math
@@ -14,16 +14,19 @@ from rl_engine.llm.rewards.values import as_float
 from rl_engine.llm.turns.tools import VARIADIC, Tool
 
 
-class Step(NamedTuple):
+class StepResult(NamedTuple):
+    """What an environment's `step` returned."""
+
     observation: str
     reward: float | None
     done: bool
 
 
 class Environment:
-    """Either `step` answers each turn or, as in TRL, the public methods are tools.
+    """A user's environment, whose `step` answers each turn or whose public methods are tools.
 
-    Instances are made once and reset often, since one may hold a connection.
+    The second is TRL's convention. Instances are made once and reset often, since one may hold a
+    connection.
 
     Attributes:
         steps: whether `step` answers the model.
@@ -63,6 +66,7 @@ class Environment:
         ]
 
     def instances(self, count: int) -> list[Any]:
+        """Return `count` instances, making new ones if needed."""
         while len(self._idle) < count:
             self._idle.append(self._make())
         if len({id(instance) for instance in self._idle}) < len(self._idle):
@@ -70,18 +74,18 @@ class Environment:
         return self._idle[:count]
 
     def reserve(self, instances: list[Any]) -> Callable[[], None]:
-        """Keeps these from other rollouts, until what this returns is called."""
+        """Keep these instances from other rollouts, until the returned function is called."""
         ids = set(map(id, instances))
         held = [instance for instance in self._idle if id(instance) in ids]
         self._idle = [instance for instance in self._idle if id(instance) not in ids]
         return lambda: self._idle.extend(held)
 
     def discard(self, instance: Any) -> None:
-        """Never use it again: a call that was given up on may still be changing it."""
+        """Never use this instance again, since a call that timed out may still be changing it."""
         self._idle = [other for other in self._idle if other is not instance]
 
     def reset(self, instance: Any, row: Mapping[str, Any], seed: int) -> Task[str]:
-        """The first observation. `reset` gets the columns that it accepts."""
+        """Reset an instance with the row's columns that it accepts, and return the observation."""
         keywords = {"seed": seed, **row} if self.seeded else dict(row)
         for name, parameter in self._reset.items():
             needed = parameter.kind not in VARIADIC and parameter.default is parameter.empty
@@ -97,20 +101,22 @@ class Environment:
             result = result[0]
         return self._text(result, "reset")
 
-    def step(self, instance: Any, action: str) -> Task[Step]:
+    def step(self, instance: Any, action: str) -> Task[StepResult]:
+        """Give the model's turn to an instance."""
         result = yield from self._call(instance, "step", action)
         if isinstance(result, tuple | list) and 3 <= len(result) <= 5:
             flags = result[2 : 4 if len(result) == 5 else 3]
             if all(_is_flag(flag) for flag in flags):
                 done = any(flags)
                 observation = "" if done else self._text(result[0], "step")
-                return Step(observation, self._reward(result[1], "step"), done)
+                return StepResult(observation, self._reward(result[1], "step"), done)
         raise UserError(
             f"environment {self.name}: step must return (observation, reward, done), or "
             f"Gymnasium's five values; it returned {result!r:.80}"
         )
 
     def final_reward(self, instance: Any) -> Task[float | None]:
+        """Ask an instance for the reward of its finished episode."""
         return self._reward((yield from self._call(instance, "get_reward")), "get_reward")
 
     def _make(self) -> Any:
@@ -127,7 +133,8 @@ class Environment:
             return (yield partial(getattr(instance, method), *args, **keywords))
         except TimedOutError as error:
             raise UserError(
-                f"environment {self.name}: {method} {error}. If it needs longer, raise tool_timeout"
+                f"environment {self.name}: {method} {error}. If it needs longer, raise "
+                "--tool-timeout"
             ) from None
         except Exception as error:
             cause = user_code.describe(error)
@@ -155,7 +162,7 @@ class Environment:
 
 
 def text_of(value: Any, source: str) -> str | None:
-    """The text of a string or of a list of content parts. None for any other value."""
+    """Return the text of a string or of a list of content parts, or None for any other value."""
     if isinstance(value, str):
         return value
     if not (isinstance(value, list) and value and all(isinstance(x, Mapping) for x in value)):
@@ -168,7 +175,7 @@ def text_of(value: Any, source: str) -> str | None:
 
 
 def _returns_text(method: Any) -> bool:
-    """Then `step` is a tool that happens to have that name."""
+    """Return whether `step` is annotated to return text, and so is a tool that has that name."""
     return inspect.signature(method).return_annotation in (str, "str")
 
 

@@ -1,4 +1,4 @@
-"""Plays out the samples of a rollout: after each of the model's turns, what answers it."""
+"""Run multi-turn episodes, in which tools or an environment answer each of the model's turns."""
 
 import logging
 from collections import Counter
@@ -30,21 +30,23 @@ _FAILURES = ("malformed", "unknown", "bad_arguments", "raised", "timed_out")
 
 @dataclass
 class Episode:
-    """One sample's side of things."""
+    """The state of one sample's conversation."""
 
     prompt: Prompt
     instance: Any = None
     """Its own instance of the environment."""
     messages: list[Message] = field(default_factory=list)
-    """All that followed the prompt and that the model wrote or saw."""
+    """The messages after the prompt that the model wrote or saw."""
     rewards: list[float | None] = field(default_factory=list)
-    """The environment's, one for each turn."""
+    """The environment's reward for each turn."""
     counts: Counter[str] = field(default_factory=Counter)
     ended_by: str = "answer"
-    """Or environment, max_turns or max_new_tokens."""
+    """One of answer, environment, max_turns and max_new_tokens."""
 
 
 class EpisodeRunner:
+    """Samples episodes through a rollout engine, and reports on them."""
+
     def __init__(self, interaction: Interaction, codec: Codec, config: RolloutConfig) -> None:
         self._tools, self._environment = interaction.tools, interaction.environment
         self._gives_rewards = interaction.gives_rewards
@@ -56,7 +58,7 @@ class EpisodeRunner:
     def play(
         self, rollout: Rollout, prompts: Sequence[Prompt], sampling: SamplingParams, seed: int
     ) -> tuple[list[Sample], list[Episode]]:
-        """`sampling.completions` samples for each prompt, and the episode of each."""
+        """Return `sampling.completions` samples for each prompt, and the episode of each."""
         size = sampling.completions
         episodes = [Episode(prompt) for prompt in prompts for _ in range(size)]
 
@@ -81,24 +83,28 @@ class EpisodeRunner:
         return [replace(s, finish_reason="length") if cut else s for s, cut in ended], episodes
 
     def reserve(self, episodes: Sequence[Episode]) -> Callable[[], None]:
-        """For episodes that are scored after others have begun. Call the result once they are."""
+        """Keep these episodes' environments from being reset, until the result is called.
+
+        This is for episodes that are scored after later ones have begun.
+        """
         if self._environment is None:
             return lambda: None
         return self._environment.reserve([episode.instance for episode in episodes])
 
     def rows(self, episodes: Sequence[Episode]) -> list[dict[str, Any]]:
-        """For reward functions, which may read each sample's environment, as in TRL."""
+        """Return the rows for reward functions, with each sample's environment, as in TRL."""
         if self._environment is None:
             return [episode.prompt.row for episode in episodes]
         return [{**episode.prompt.row, "environments": episode.instance} for episode in episodes]
 
     def rewards(self, episodes: Sequence[Episode]) -> dict[str, list[list[float | None]]]:
+        """Return the environment's rewards for each sample and turn, under its name."""
         if self._environment is None or not self._gives_rewards:
             return {}
         return {self._environment.name: [episode.rewards for episode in episodes]}
 
     def metrics(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        """Means over the samples."""
+        """Return the counts of turns, tokens and tool calls, as means over the samples."""
         counts = sum((episode.counts for episode in episodes), Counter[str]())
         totals = {
             "turns": sum(len(episode.rewards) for episode in episodes),
@@ -113,7 +119,7 @@ class EpisodeRunner:
         return {name: total / len(episodes) for name, total in totals.items()}
 
     def record(self, episode: Episode) -> dict[str, Any]:
-        """What a line of `samples.jsonl` gains."""
+        """Return the fields that an episode adds to its line of `samples.jsonl`."""
         record: dict[str, Any] = {"messages": episode.messages, "ended_by": episode.ended_by}
         if self._gives_rewards:
             record["turn_rewards"] = episode.rewards
@@ -122,7 +128,7 @@ class EpisodeRunner:
         return record
 
     def _begin(self, episodes: list[Episode], size: int, seed: int) -> None:
-        """Reset the environments. Samples of a group that then see the same share their prompt."""
+        """Reset the environments. A group's samples with equal observations share a prompt."""
         observations = [""] * len(episodes)
         if environment := self._environment:
             # A resumed run makes its instances at another step, which must not move the generators.
@@ -138,13 +144,13 @@ class EpisodeRunner:
             observations = self._scheduler.run(resets, in_order=not environment.seeded)
         openings: dict[tuple[int, str], Prompt] = {}
         for i, (episode, observation) in enumerate(zip(episodes, observations, strict=True)):
-            key = i // size, self._bounded(episode, observation)
+            key = i // size, self._truncated(episode, observation)
             if key not in openings:
                 openings[key] = self._transcript.opening(episode.prompt, key[1])
             episode.prompt = openings[key]
 
     def _reply(self, episode: Episode, sample: Sample) -> Task[list[int] | None]:
-        """The tokens before the sample's next turn, or None at its end."""
+        """Return the tokens that precede the sample's next turn, or None if it has ended."""
         replies = yield from self._answers(episode, sample)
         if replies:
             given = self._transcript.between(episode.prompt.row, sample.leaf, replies)
@@ -160,7 +166,7 @@ class EpisodeRunner:
         return None
 
     def _answers(self, episode: Episode, sample: Sample) -> Task[list[Message]]:
-        """The messages that answer the sample's last turn; none if that was its end."""
+        """Return the messages that answer the sample's last turn, or none if it has ended."""
         said = self._codec.read(sample, episode.prompt)
         episode.messages.append(self._codec.template.message(said))
         episode.rewards.append(None)
@@ -181,19 +187,19 @@ class EpisodeRunner:
             episode.ended_by = "max_turns"
             return []
         if observation is not None:
-            return [{"role": "user", "content": self._bounded(episode, observation)}]
+            return [{"role": "user", "content": self._truncated(episode, observation)}]
         replies = []
         for call in calls:
             output = yield from self._call(episode, call)
             # A template may print the name, so it is never one that the model made up.
             name = call.name if isinstance(call, Call) and call.name in self._tools else "unknown"
             replies.append(
-                {"role": "tool", "name": name, "content": self._bounded(episode, output)}
+                {"role": "tool", "name": name, "content": self._truncated(episode, output)}
             )
         return replies
 
     def _call(self, episode: Episode, call: Call | Malformed) -> Task[str]:
-        """A tool's output. Whatever goes wrong is counted, and told to the model as TRL does."""
+        """Return a tool's output. A failure is counted and shown to the model, as in TRL."""
 
         def failure(kind: str, problem: str) -> str:
             episode.counts[kind] += 1
@@ -216,15 +222,15 @@ class EpisodeRunner:
         except TimedOutError as error:
             if tool.method:
                 self._discard(episode)
-            self._report(tool.name, error, str(error))
+            self._warn_once(tool.name, error, str(error))
             return failure("timed_out", f"{tool.name} {error}")
         except Exception as error:
-            self._report(tool.name, error, f"raised {describe(error)}")
+            self._warn_once(tool.name, error, f"raised {describe(error)}")
             return failure("raised", str(error) or type(error).__name__)
         text = text_of(result, f"tool {tool.name!r}")
         return printed if text is None else text
 
-    def _bounded(self, episode: Episode, text: str) -> str:
+    def _truncated(self, episode: Episode, text: str) -> str:
         if (over := len(text) - self._config.max_tool_output) > 0:
             episode.counts["cut_outputs"] += 1
             text = f"{text[:-over]}... ({over} more characters)"
@@ -234,8 +240,8 @@ class EpisodeRunner:
         if self._environment:
             self._environment.discard(episode.instance)
 
-    def _report(self, tool: str, error: Exception, what: str) -> None:
-        """Once for each kind, since a bug in a tool would look like the model's mistake."""
+    def _warn_once(self, tool: str, error: Exception, what: str) -> None:
+        """Log each kind of failure once, since a tool's bug looks like the model's mistake."""
         if (tool, type(error)) not in self._reported:
             self._reported.add((tool, type(error)))
             _log.warning("tool %r %s; more of these are only counted", tool, printable(what))

@@ -1,4 +1,4 @@
-"""The tools and the environment of a run. Loading them imports neither torch nor transformers."""
+"""Load the tools and the environment of a run."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,7 +10,7 @@ from rl_engine.llm.turns.tools import Tool
 
 
 class Interaction:
-    """What answers the model between its turns.
+    """The tools and the environment that answer the model between its turns.
 
     Attributes:
         tools: by name; the user's functions, then the environment's methods.
@@ -37,12 +37,14 @@ class Interaction:
 
     @property
     def environment_description(self) -> dict[str, str | None] | None:
+        """The environment's name and spec, for `config.json`."""
         if self.environment is None:
             return None
         return {"name": self.environment.name, "spec": self._environment_spec}
 
     @property
     def gives_rewards(self) -> bool:
+        """Whether the environment gives rewards of its own."""
         return self.environment is not None and (self.environment.steps or self.environment.scores)
 
     @property
@@ -52,7 +54,7 @@ class Interaction:
 
 
 def load(tools: Any, environment: Any) -> Interaction | None:
-    """From callables or `file.py:name` specs. None if there is nothing to answer the model."""
+    """Load tools and an environment from callables or specs. Return None if there are none."""
     if tools is None or isinstance(tools, str) or callable(tools):
         tools = [] if tools is None else [tools]
     if isinstance(tools, Mapping) or not isinstance(tools, Iterable):

@@ -1,4 +1,4 @@
-"""A Python function as a tool: its schema, and the check of the arguments that a model wrote."""
+"""Wrap a function as a tool: derive its schema, and check the arguments that a model wrote."""
 
 import functools
 import inspect
@@ -25,11 +25,14 @@ VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 class BadArgumentsError(Exception):
-    """Its message is for the model."""
+    """The model called a tool with the wrong arguments. The message is shown to the model."""
 
 
 class Tool:
-    """With `method`, a call goes to that method of the sample's own environment."""
+    """A function that the model may call.
+
+    With `method`, a call goes to that method of the sample's own environment.
+    """
 
     def __init__(self, function: Any, method: str | None = None) -> None:
         if not callable(function) or inspect.isclass(function):
@@ -48,7 +51,7 @@ class Tool:
             signature = inspect.signature(function)
         except (TypeError, ValueError):
             raise UserError(f"tool {self.name!r} has no signature; wrap it in a def") from None
-        # What a partial has fixed, such as a key or a folder, is not the model's to change.
+        # The model may not change what a partial has fixed, such as a key or a folder.
         self._fixed = fixed
         self._parameters = {
             name: parameter
@@ -61,7 +64,7 @@ class Tool:
 
     @functools.cached_property
     def schema(self) -> dict[str, Any]:
-        """What transformers derives, as in TRL; or as much as the function says about itself."""
+        """The JSON schema that transformers derives, as in TRL, or else one from the signature."""
         with suppress(Exception):
             schema = _derive(self.function)
             if schema["function"]["parameters"]["properties"].keys() == self._parameters.keys():
@@ -74,7 +77,7 @@ class Tool:
         return {"type": "function", "function": function}
 
     def checked(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """The keywords of a call, each of the type that the schema gives it."""
+        """Check a call's arguments, and convert each to the type in the schema."""
         if missing := [name for name in self._required if name not in arguments]:
             raise BadArgumentsError(f"{self.name} needs the argument {missing[0]}")
         properties = self.schema["function"]["parameters"]["properties"]
@@ -86,7 +89,7 @@ class Tool:
                     raise BadArgumentsError(f"{self.name} has no argument {name}; it takes {takes}")
             elif value is not None or self._parameters[name].default is not None:
                 try:
-                    keywords[name] = _conformed(value, properties[name])
+                    keywords[name] = _coerce(value, properties[name])
                 except ValueError:
                     wanted = {k: v for k, v in properties[name].items() if k != "description"}
                     raise BadArgumentsError(f"{name} must fit {json.dumps(wanted)}") from None
@@ -116,8 +119,8 @@ def _derive(function: Callable[..., Any]) -> dict[str, Any]:
     return get_json_schema(function)
 
 
-def _conformed(value: Any, schema: Mapping[str, Any]) -> Any:
-    """`value`, or what it plainly stands for: 7 for "7" or 7.0, and "7" for 7. Else ValueError."""
+def _coerce(value: Any, schema: Mapping[str, Any]) -> Any:
+    """Convert `value` to fit `schema` (7 for "7" or 7.0, "7" for 7), or raise ValueError."""
     readings = [value]
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):
@@ -130,11 +133,11 @@ def _conformed(value: Any, schema: Mapping[str, Any]) -> Any:
             return None
         for option in schema.get("anyOf", [schema]):
             with suppress(ValueError):
-                return _exact(reading, option)
+                return _check_value(reading, option)
     raise ValueError
 
 
-def _exact(value: Any, schema: Mapping[str, Any]) -> Any:
+def _check_value(value: Any, schema: Mapping[str, Any]) -> Any:
     names = schema.get("type", [])
     names = [names] if isinstance(names, str) else names
     if names and not any(type(value) in _TYPES.get(name, ()) for name in names):
@@ -142,9 +145,9 @@ def _exact(value: Any, schema: Mapping[str, Any]) -> Any:
     if value not in schema.get("enum", [value]):
         raise ValueError
     if isinstance(value, list) and (each := schema.get("prefixItems")):
-        return [_conformed(*pair) for pair in zip(value, each, strict=True)]
+        return [_coerce(*pair) for pair in zip(value, each, strict=True)]
     if isinstance(value, list) and (items := schema.get("items")):
-        return [_conformed(item, items) for item in value]
+        return [_coerce(item, items) for item in value]
     if isinstance(value, dict) and (items := schema.get("additionalProperties")):
-        return {key: _conformed(item, items) for key, item in value.items()}
+        return {key: _coerce(item, items) for key, item in value.items()}
     return value

@@ -1,4 +1,8 @@
-"""The tokens around the model's turns: the prompt, and what lies between one turn and the next."""
+"""Tokenise what surrounds the model's turns: the prompt, and the replies between turns.
+
+Sampled tokens are never rendered again. What follows them is cut out of a dummy chat, from the end
+of the assistant's message on, so it does not matter how a template rewrites earlier turns.
+"""
 
 import json
 import re
@@ -25,16 +29,18 @@ from rl_engine.llm.samples import Segment
 
 
 class Transcript:
+    """Builds the tokens that the model is given in an episode, and checks that they fit."""
+
     def __init__(self, codec: Codec, config: RolloutConfig) -> None:
-        self._codec, self._exchange = codec, Exchange(codec.template)
+        self._codec, self._replies = codec, ReplyRenderer(codec.template)
         limits = [config.max_prompt_tokens, codec.context and codec.context - config.max_new_tokens]
         self._longest = min(filter(None, limits), default=None)
 
     def opening(self, prompt: Prompt, observation: str) -> Prompt:
-        """With `reset`'s observation at its end, and the tools if nothing else has named them."""
+        """Add the first observation to a prompt, and a list of the tools if it has none."""
         template, given = self._codec.template, prompt.row["prompt"]
         is_text = isinstance(given, str)
-        described = given if is_text else self._exchange.with_tools(given, prompt.row)
+        described = given if is_text else self._replies.with_tools(given, prompt.row)
         if not observation and described is given:
             return prompt
         escaped = _appended(described, template.escaper.escape(observation))
@@ -44,8 +50,8 @@ class Transcript:
         if self._longest is not None and len(ids) > self._longest:
             extra = "the environment's first observation" if observation else "the list of tools"
             raise UserError(
-                f"with {extra}, a prompt has {len(ids)} tokens, where max_prompt_tokens or the "
-                f"model's context less max_new_tokens allows {self._longest}"
+                f"with {extra}, a prompt has {len(ids)} tokens, where --max-prompt-tokens or the "
+                f"model's context less --max-new-tokens allows {self._longest}"
             )
         row = {**prompt.row, "prompt": _appended(given, observation)}
         return Prompt(row, template.escaper.shown(text), Segment(ids))
@@ -53,14 +59,14 @@ class Transcript:
     def between(
         self, row: Mapping[str, Any], turn: Segment, replies: Sequence[Message]
     ) -> list[int]:
-        """The tokens that show `replies` after the model's `turn`, and open its next."""
-        ids = self._exchange.between(row, self._codec.decode(turn.ids, special=True), replies)
+        """Return the tokens that show `replies` after the model's `turn`, and open its next."""
+        ids = self._replies.between(row, self._codec.decode(turn.ids, special=True), replies)
         self._codec.check_ids(ids, "between turns")
         return ids
 
 
 def _appended(prompt: Any, text: str) -> Any:
-    """At the end of the text, or of the last message that is not the start of an answer."""
+    """Append `text` to a text prompt, or to the last message that is not the assistant's."""
     if isinstance(prompt, str):
         return prompt + text
     if not text:
@@ -79,8 +85,8 @@ _INSTRUCTIONS = (
 )
 
 
-class Exchange:
-    """Writes the other side of a chat in which the model has several turns."""
+class ReplyRenderer:
+    """Renders tool results, users' replies and the list of tools through a chat template."""
 
     def __init__(self, template: ChatTemplate) -> None:
         self._template, self._renderer = template, template.renderer
@@ -102,7 +108,7 @@ class Exchange:
         return [{**first, "content": f"{text}\n\n{first['content']}"}, *messages[1:]]
 
     def between(self, row: Row, turn: str, replies: Sequence[Message]) -> list[int]:
-        """The tokens that show `replies` after the text `turn`, and open the model's next turn."""
+        """Return the tokens that show `replies` after the text `turn`, and open the next turn."""
         escaper, layout = self._template.escaper, self._template.layout
         replies = [{**m, "content": escaper.escape(m["content"])} for m in replies]
         role = replies[0]["role"]
@@ -120,7 +126,10 @@ class Exchange:
         return escaper.encode(text)
 
     def _without_first(self, marker: str, text: str) -> list[int]:
-        """A marker may take the white space after it, so the rest is tokenised along with it."""
+        """Tokenise `text` without its leading `marker`.
+
+        A marker may absorb the white space after it, so the two are tokenised together.
+        """
         encode = self._template.escaper.encode
         own, ids = encode(marker), encode(text)
         return ids[len(own) :] if ids[: len(own)] == own else encode(text[len(marker) :])
@@ -137,7 +146,7 @@ class Exchange:
         return named or not self._names
 
     def _form(self, role: str, count: int, row: Row) -> tuple[str, bool]:
-        """The best way that the template shows such replies, and whether a turn's end is first."""
+        """Return the best form for such replies, and whether it begins by ending the turn."""
         if (role, count) in self._forms:
             return self._forms[role, count]
         answers = [f"{MARK}{i}" for i in range(count)]
@@ -160,7 +169,7 @@ class Exchange:
         )
 
     def _after_turn(self, form: str, replies: Sequence[Message], row: Row) -> str:
-        """What the template writes after the last thing that the assistant said."""
+        """Return what the template writes after the last thing that the assistant said."""
         said = ANSWER
         if form == "wrapped":
             replies = [{"role": "user", "content": _wrapped(replies)}]

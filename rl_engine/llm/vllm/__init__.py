@@ -1,1 +1,5 @@
-"""Rollouts from vLLM, in this process or from servers. Importing this loads no torch."""
+"""Rollouts from vLLM, in this process or from servers.
+
+`rollout` implements the rollout protocol over an `engine`, which is either `colocated` or a `pool`
+of servers. `connect` picks one from the run's settings. `guard` and `worker` run inside a server.
+"""

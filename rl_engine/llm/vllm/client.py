@@ -1,4 +1,4 @@
-"""One vLLM server over HTTP. With no proxy and no redirect, the key goes nowhere else."""
+"""An HTTP client for one vLLM server. It follows no proxy or redirect, which would leak the key."""
 
 import http.client
 import json
@@ -19,11 +19,11 @@ PING_SECONDS = 10.0
 
 
 class ServerError(Exception):
-    """A server is down, too slow or not in the state it was left in. Another try may succeed."""
+    """A server is down, too slow or in an unexpected state. Another try may succeed."""
 
 
 class RefusedError(UserError):
-    """A server found fault with the request, so another try would fail alike."""
+    """A server rejected the request, so another try would fail too."""
 
 
 class Client:
@@ -51,7 +51,7 @@ class Client:
         return self._call("POST", path, json.dumps(body or {}).encode(), self.timeout)
 
     def try_post(self, path: str) -> None:
-        """Tidy up after a fault, on a server that may be dead or may need no tidying."""
+        """Post and ignore any failure. This cleans up on a server that may be dead."""
         with suppress(ServerError, RefusedError):
             self._call("POST", path, b"{}", min(PING_SECONDS, self.timeout))
 
@@ -59,8 +59,8 @@ class Client:
     def paused(self) -> Iterator[None]:
         """Pause the server while its weights change, and resume it whatever happens.
 
-        It has no whole model meanwhile, and only when paused does it lend a reload the memory of
-        its cache.
+        Its model is incomplete meanwhile, and a reload can use the memory of its cache only while
+        it is paused.
         """
         try:
             self.post("/pause?mode=abort")
@@ -71,19 +71,23 @@ class Client:
         self.post("/resume")
 
     def own_address(self) -> str:
-        """This machine's address on the way to the server."""
-        with _failing("a connection", self.timeout), closing(self._connect(self.timeout)) as link:
+        """Return the address from which this machine reaches the server."""
+        with (
+            _as_server_error("a connection", self.timeout),
+            closing(self._connect(self.timeout)) as link,
+        ):
             return link.sock.getsockname()[0]
 
     def _call(self, method: str, path: str, body: bytes | None, timeout: float) -> Any:
-        """The answer's JSON, or its text if it is not JSON."""
+        """Make a request, and return the answer's JSON, or its text if it is not JSON."""
         deadline, chunks = time.monotonic() + timeout, []
-        with _failing(path, timeout), closing(self._connect(timeout)) as link:
+        with _as_server_error(path, timeout), closing(self._connect(timeout)) as link:
             socket = link.sock
             socket.settimeout(timeout)
             link.request(method, self._root + path, body, self._headers)
             with link.getresponse() as response:
-                # A socket's own limit is on each read, which a trickle of bytes never reaches.
+                # A socket's timeout applies to each read, so a trickle of bytes would never reach
+                # it.
                 while not response.isclosed():
                     if (left := deadline - time.monotonic()) <= 0:
                         raise TimeoutError
@@ -122,7 +126,7 @@ class Client:
 
 
 @contextmanager
-def _failing(what: str, timeout: float) -> Iterator[None]:
+def _as_server_error(what: str, timeout: float) -> Iterator[None]:
     try:
         yield
     except TimeoutError:

@@ -34,7 +34,10 @@ _RUNNING: list[Callable[[], None]] = []
 
 
 class ColocatedEngine:
-    """Starts with random weights and takes the policy's from memory, so it reads no checkpoint."""
+    """An `Engine` that runs vLLM in this process.
+
+    It starts with random weights and takes the policy's from memory, so it reads no checkpoint.
+    """
 
     def __init__(self, policy: Policy, tokenizer: Any, config: RolloutConfig) -> None:
         self._model, self._timeout = policy.model, config.vllm_timeout
@@ -52,7 +55,7 @@ class ColocatedEngine:
         self._open()
 
     def load(self) -> None:
-        """The weights go in as vLLM wakes, when there is memory for them."""
+        """Mark the weights as changed. They are sent when vLLM wakes and has memory for them."""
         self._has_adapter = False
 
     @contextmanager
@@ -60,10 +63,10 @@ class ColocatedEngine:
         if not self._close.alive:
             self._open()
         if self._on_gpu:
-            self._check_room()
+            self._check_free_memory()
         try:
             self._llm.wake_up(["weights"])
-            self._send()
+            self._send_weights()
             self._llm.wake_up(["kv_cache"])
             if not self._llm.reset_prefix_cache():
                 raise UserError("vLLM refused to reset its prefix cache, which is of older weights")
@@ -88,22 +91,24 @@ class ColocatedEngine:
             # LLM.generate is this loop without a time limit.
             while len(results) < len(names):
                 if time.monotonic() > deadline:
-                    raise UserError(f"vLLM did not finish within vllm_timeout, {self._timeout:g} s")
+                    raise UserError(
+                        f"vLLM did not finish within --vllm-timeout, {self._timeout:g} s"
+                    )
                 for output in engine.step():
                     if output.finished and output.request_id in names:
                         ordered = sorted(output.outputs, key=lambda choice: choice.index)
-                        results[output.request_id] = list(map(self._draw, ordered))
+                        results[output.request_id] = list(map(self._generation, ordered))
         finally:
-            set_rng_state(rng)  # it draws noise that it then replaces with each request's own
+            set_rng_state(rng)  # vLLM draws noise from the global generators, and then replaces it.
             if unfinished := [name for name in names if name not in results]:
                 engine.abort_request(unfinished)
         return [results[name] for name in names]
 
     def _open(self) -> None:
-        """vLLM's process groups and sleep mode are global, so the last one started gives way."""
+        """Start vLLM, and shut down any earlier one: its process groups and sleep are global."""
         while _RUNNING:
             _RUNNING.pop()()
-        gc.collect()  # or an engine that was shut down may still hold its memory
+        gc.collect()  # Otherwise an engine that was shut down may still hold its memory.
         if self._on_gpu and "gpu_memory_utilization" not in self._options:
             self._options["gpu_memory_utilization"] = _share_of_gpu(self._policy, self._config)
         self._held = [_start(self._model, self._tokenizer, self._options, self._on_gpu)]
@@ -111,20 +116,21 @@ class ColocatedEngine:
         _RUNNING.append(self._close)
         self._adapter: Any = None
         self._has_base = self._has_adapter = False
-        if self._exports is not None and (reason := self._why_merged(self._exports)):
+        if self._exports is not None and (reason := self._reason_to_merge(self._exports)):
             _log.warning("vLLM gets the adapter merged into the whole model, since %s", reason)
             self._exports = None
         self._sleep()
 
-    def _why_merged(self, exports: weights.WeightExporter) -> str | None:
+    def _reason_to_merge(self, exports: weights.WeightExporter) -> str | None:
+        """Return why vLLM cannot apply the adapter itself, or None if it can."""
         if self._llm.llm_engine.vllm_config.lora_config is None:
             return "it has no LoRA for this kind of model"
         folder = str(exports.adapter(self._model))
         reports = self._llm.collective_rpc(worker.Extension.unapplied_lora, args=(folder,))
         return worker.why_unapplied(reports)
 
-    def _check_room(self) -> None:
-        """vLLM cannot recover from running out of memory while it wakes."""
+    def _check_free_memory(self) -> None:
+        """Raise if the GPU is too full, since vLLM cannot recover from running out as it wakes."""
         free, total = _gpu_memory()
         if free < self._released:
             gc.collect()
@@ -133,20 +139,20 @@ class ColocatedEngine:
             share = self._options["gpu_memory_utilization"] - (self._released - free) / total
             raise UserError(
                 f"vLLM needs {self._released / 2**30:.1f} GiB of the GPU to wake, and the trainer "
-                f"has left {free / 2**30:.1f}. Lower vllm_memory to "
-                f"{max(share - _SPARE_SHARE, 0):.2f}, or use rollout builtin or vllm-server"
+                f"has left {free / 2**30:.1f}. Lower --vllm-memory to "
+                f"{max(share - _SPARE_SHARE, 0):.2f}, or use --rollout builtin or vllm-server"
             )
 
     @property
     def _llm(self) -> Any:
         return self._held[0]
 
-    def _draw(self, choice: Any) -> Generation:
+    def _generation(self, choice: Any) -> Generation:
         ids = list(choice.token_ids)
         logprobs = [own[token].logprob for token, own in zip(ids, choice.logprobs, strict=True)]
         return Generation(ids, logprobs, choice.finish_reason, self._sampler)
 
-    def _send(self) -> None:
+    def _send_weights(self) -> None:
         if not self._has_base:
             tensors = weights.named_weights(
                 self._model, self._sampler.dtype, merged=self._exports is None
@@ -170,13 +176,13 @@ class ColocatedEngine:
 
 
 def _gpu_memory() -> tuple[int, int]:
-    """The free and the total bytes, once torch has given back what it only caches."""
+    """Return the GPU's free and total bytes, after emptying torch's cache."""
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info()
 
 
 def _share_of_gpu(policy: Policy, config: RolloutConfig) -> float:
-    """`vllm_memory`, or less if vLLM could not wake in that beside the trainer's later state.
+    """Return `vllm_memory`, or less if vLLM could not wake beside the trainer's later state.
 
     vLLM sizes its cache once, before Adam's moments and the reference exist.
     """
@@ -193,14 +199,14 @@ def _share_of_gpu(policy: Policy, config: RolloutConfig) -> float:
         raise UserError(
             f"vLLM's copy of the weights needs {needed / 2**30:.1f} GiB of the GPU, and the "
             f"trainer with its optimiser will leave it {max(room, 0) * total / 2**30:.1f}. Train "
-            "an adapter with lora_rank, or use rollout builtin or vllm-server"
+            "an adapter with --lora-rank, or use --rollout builtin or vllm-server"
         )
     _log.warning("vLLM gets %.2f of the GPU, since the optimiser's state will need the rest", room)
     return room
 
 
-def _describe(model: Any, tokenizer: Any, cache: Path) -> Path:
-    """Write all of a model but its weights to a folder under `cache`, named by its content.
+def _write_config_folder(model: Any, tokenizer: Any, cache: Path) -> Path:
+    """Write a model's config and tokenizer to a folder under `cache`, named by its content.
 
     The folder's path is part of the key under which vLLM caches what it compiles.
     """
@@ -243,13 +249,15 @@ def _options(policy: Policy, config: RolloutConfig, lora_rank: int | None) -> di
 def _start(model: Any, tokenizer: Any, options: dict[str, Any], on_gpu: bool) -> Any:
     # In a process of its own, the engine would get the tensors serialised.
     variables = launch.environment(on_gpu) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")  # it has news at every sleep and wake
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")  # It logs at every sleep and wake.
     try:
         with isolation.starting_vllm(model, variables):
             import vllm
 
             launch.check_version(vllm.__version__, "the installed vLLM")
-            folder = str(_describe(model, tokenizer, Path(vllm.envs.VLLM_CACHE_ROOT, "rl-engine")))
+            folder = str(
+                _write_config_folder(model, tokenizer, Path(vllm.envs.VLLM_CACHE_ROOT, "rl-engine"))
+            )
             if options.get("enable_lora") and not _has_lora(folder, options):
                 options = options | {"enable_lora": False}
             # From 0.34, that kind of cache caps what torch may allocate in the whole process.
@@ -262,12 +270,12 @@ def _start(model: Any, tokenizer: Any, options: dict[str, Any], on_gpu: bool) ->
         cause = " ".join(str(error).split()) or type(error).__name__
         raise UserError(
             f"vLLM did not start: {cause:.600}. VLLM_LOGGING_LEVEL=INFO shows more, and "
-            "vllm_memory and vllm_options change its settings"
+            "--vllm-memory and --vllm-options change its settings"
         ) from error
 
 
 def _has_lora(folder: str, options: dict[str, Any]) -> bool:
-    """Whether the class that vLLM would run this model in takes adapters."""
+    """Return whether vLLM's class for this model supports adapters."""
     from vllm import EngineArgs
     from vllm.model_executor.model_loader import get_model_cls
     from vllm.model_executor.models import supports_lora

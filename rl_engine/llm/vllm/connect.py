@@ -1,4 +1,4 @@
-"""From a run's settings to its vLLM, with what can be checked before a model loads."""
+"""Check that the vLLM which a run's settings name is available, and connect to it."""
 
 import os
 from typing import TYPE_CHECKING, Any
@@ -14,14 +14,14 @@ if TYPE_CHECKING:
 
 
 def check_available(config: RolloutConfig) -> None:
-    """Loads no torch."""
+    """Raise if vLLM is not installed or no server answers. Call it before the model loads."""
     if config.rollout == "vllm":
-        launch.check_installed("rollout vllm")
+        launch.check_installed("--rollout vllm")
     # Under torchrun only the first rank talks to the servers, and the others may not reach them.
     if config.rollout != "vllm-server" or os.environ.get("RANK", "0") != "0":
         return
     if config.vllm_sync == "nccl":
-        launch.check_installed("vllm_sync nccl")
+        launch.check_installed("--vllm-sync nccl")
     causes = ""
     for url in config.vllm_url:
         try:
@@ -37,13 +37,17 @@ def check_available(config: RolloutConfig) -> None:
 
 
 def open_rollout(policy: "Policy", tokenizer: Any, config: RolloutConfig) -> "VLLMRollout":
+    """Start vLLM in this process, or connect to its servers."""
+    # These import transformers, which `check_available` does not need.
     from rl_engine.llm.vllm import colocated, pool, rollout, weights
 
     weights.check_servable(policy.model)
     if config.rollout == "vllm":
         engine: Any = colocated.ColocatedEngine(policy, tokenizer, config)
     elif config.vllm_sync == "nccl" and policy.device.type != "cuda":
-        raise UserError(f"vllm_sync nccl needs the trainer on a GPU, and it is on {policy.device}")
+        raise UserError(
+            f"--vllm-sync nccl needs the trainer on a GPU, and it is on {policy.device}"
+        )
     else:
         engine = pool.ServerPool(policy.model, config)
     return rollout.VLLMRollout(engine, policy, config.max_logprob_gap)

@@ -1,4 +1,4 @@
-"""What a vLLM is asked for, wherever it runs."""
+"""The interface to vLLM, whether it runs in this process or on servers."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -9,38 +9,47 @@ from rl_engine.llm.rollout.sampling import SamplingParams
 
 
 class Request(NamedTuple):
+    """One prompt to complete."""
+
     prompt: list[int]
     options: dict[str, Any]
     """Keywords of `vllm.SamplingParams`, which are also fields of /v1/completions."""
 
 
 class Generation(NamedTuple):
+    """One completion as vLLM returned it, and which vLLM that was."""
+
     ids: list[int]
     logprobs: list[float]
-    """vLLM's processed ones: at the temperature, and renormalised over what the filters kept."""
+    """vLLM's processed log-probs: at the temperature, and renormalised after the filters."""
     finish_reason: str
     sampler: Sampler
 
 
 class Engine(Protocol):
+    """A vLLM in this process, or a pool of servers."""
+
     def load(self) -> None:
-        """Sample from the policy's current weights from now on, with nothing cached from others."""
+        """Sample from the policy's current weights from now on, and drop what older ones cached."""
 
     def awake(self) -> AbstractContextManager[None]:
-        """Surrounds the calls of `complete` that make up a rollout."""
+        """Return a context for the calls of `complete` that make up one rollout."""
 
     def complete(self, requests: Sequence[Request]) -> list[list[Generation]]:
-        """The `n` draws of each request."""
+        """Return the `n` completions of each request."""
 
 
 def request(
-    prompt: list[int], sampling: SamplingParams, count: int, room: int, seed: int
+    prompt: list[int], sampling: SamplingParams, count: int, max_tokens: int, seed: int
 ) -> Request:
-    """Names everything that shapes a draw, since a server fills the gaps with its own defaults."""
+    """Build a request for `count` completions of at most `max_tokens` tokens.
+
+    It sets every sampling option, since a server would fill any gap with its own default.
+    """
     strings = sampling.stop_strings
     options = {
         "n": count if sampling.temperature else 1,  # vLLM refuses to repeat a greedy draw
-        "max_tokens": room,
+        "max_tokens": max_tokens,
         "seed": seed >> 1,  # vLLM adds each draw's index, and the sum must fit in 63 bits
         "temperature": sampling.temperature,
         "top_k": sampling.top_k or 0,

@@ -16,7 +16,7 @@ Send = Callable[[dict[str, Any]], Awaitable[None]]
 
 
 class Guard:
-    """Asks for the key, if there is one, on every route but /health, and turns web pages away."""
+    """Requires the API key, if there is one, on every route but /health, and refuses web pages."""
 
     def __init__(self, app: Callable[..., Awaitable[None]]) -> None:
         self._app, self._key = app, os.environ.get(KEY_VARIABLE, "").encode()

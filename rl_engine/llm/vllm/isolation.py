@@ -19,7 +19,7 @@ _starting: ContextVar[bool] = ContextVar("starting", default=False)
 
 @contextmanager
 def starting_vllm(model: nn.Module, variables: Mapping[str, str]) -> Iterator[None]:
-    """Surround vLLM's import and start, which get these environment variables.
+    """Set these environment variables for vLLM's import and start, and undo its side effects.
 
     Afterwards `model`, its classes, torch's settings and the generators work as they did before.
     """
@@ -42,7 +42,7 @@ def _set_variable(name: str, value: str | None) -> None:
 
 @contextmanager
 def _torch_settings_kept() -> Iterator[None]:
-    """vLLM drops to one thread, sets the matmul precision and turns cuDNN's attention off."""
+    """Restore torch's threads, matmul precision and cuDNN attention, all of which vLLM changes."""
     threads, set_threads = torch.get_num_threads(), torch.set_num_threads
     cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()
     backends: Any = torch.backends
@@ -63,10 +63,11 @@ def _torch_settings_kept() -> Iterator[None]:
 
 @contextmanager
 def _classes_kept(model: nn.Module) -> Iterator[None]:
-    """For a model that it runs through transformers, vLLM decorates the decoder's class in place.
+    """Keep the model's classes working outside vLLM.
 
-    The new `__call__` fails on an instance that was made earlier and skips a module's hooks, and
-    the new `__init__` fails outside vLLM.
+    For a model that it runs through transformers, vLLM decorates the decoder's class in place. The
+    new `__call__` fails on an instance that was made earlier and skips a module's hooks, and the
+    new `__init__` fails outside vLLM.
     """
     kinds: set[Any] = {kind for module in model.modules() for kind in type(module).__mro__}
     before = {kind: (kind.__bases__, kind.__init__, kind.__call__) for kind in kinds}
@@ -75,10 +76,12 @@ def _classes_kept(model: nn.Module) -> Iterator[None]:
     finally:
         for kind, (bases, init, call) in before.items():
             if kind.__bases__ != bases:  # the decorator adds a base, and runs once for a class
-                _share(kind, init, call)
+                _split_methods(kind, init, call)
 
 
-def _share(kind: Any, plain_init: Callable[..., None], plain_call: Callable[..., Any]) -> None:
+def _split_methods(
+    kind: Any, plain_init: Callable[..., None], plain_call: Callable[..., Any]
+) -> None:
     """Keep vLLM's methods for the instances that vLLM makes, and the plain ones for all others."""
     vllm_init, vllm_call = kind.__init__, kind.__call__
 

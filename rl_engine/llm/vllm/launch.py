@@ -1,4 +1,4 @@
-"""What vLLM is started with, in the trainer's process and as a server alike."""
+"""The versions, options and environment that vLLM needs, in this process or as a server."""
 
 import importlib.metadata
 import ipaddress
@@ -17,6 +17,7 @@ _CPU_CACHE_BYTES = 1 << 30  # left alone, vLLM takes most of the machine's memor
 
 
 def check_installed(what: str) -> None:
+    """Raise unless a supported vLLM is installed. `what` names the setting that needs it."""
     require("vllm", "vllm", f"{what} needs vLLM")
     try:
         version = importlib.metadata.version("vllm")
@@ -26,7 +27,7 @@ def check_installed(what: str) -> None:
 
 
 def check_version(version: str, whose: str) -> None:
-    """Refuse other releases: each has changed how weights are reloaded or memory is shared."""
+    """Raise for an unsupported release. Each has changed how weights reload or memory is shared."""
     release = tuple(map(int, re.findall(r"\d+", version)[:2]))
     if not _OLDEST <= release <= _NEWEST:
         supported = "{}.{} to {}.{}".format(*_OLDEST, *_NEWEST)
@@ -37,7 +38,10 @@ def check_version(version: str, whose: str) -> None:
 
 
 def environment(on_gpu: bool) -> dict[str, str]:
-    """Those defaults that the user's environment does not set. Nothing leaves the machine."""
+    """Return the variables to set for vLLM, except those that the user has set.
+
+    They keep all of its traffic on this machine.
+    """
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     if sys.platform == "linux":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
@@ -47,7 +51,7 @@ def environment(on_gpu: bool) -> dict[str, str]:
 
 
 def engine_options(on_gpu: bool, dtype: str, lora_rank: int | None) -> dict[str, Any]:
-    """Keywords of `vllm.LLM`, which are also the server's flags."""
+    """Return the keywords for `vllm.LLM`, which are also the server's flags."""
     options: dict[str, Any] = {
         "dtype": dtype,
         "logprobs_mode": "processed_logprobs",  # raw ones lack the temperature
@@ -67,12 +71,12 @@ def engine_options(on_gpu: bool, dtype: str, lora_rank: int | None) -> dict[str,
 
 
 def lora_slot(rank: int) -> int | None:
-    """The smallest of the sizes that vLLM reserves for an adapter that holds this rank."""
+    """Return the smallest of vLLM's adapter sizes that holds this rank, or None."""
     return next((slot for slot in _LORA_RANKS if slot >= rank), None)
 
 
 def is_loopback(host: str) -> bool:
-    """By its spelling alone; no name is looked up."""
+    """Return whether `host` is a loopback address or localhost. No name is looked up."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -1,4 +1,4 @@
-"""Weights broadcast from the trainer's GPU to a server's, by vLLM's own transfer engine."""
+"""Broadcast weights from the trainer's GPU to a server's, with vLLM's own transfer engine."""
 
 import socket
 from typing import Any
@@ -11,7 +11,7 @@ from rl_engine.llm.vllm.client import Client, ServerError
 
 
 class NcclSender:
-    """One NCCL group for each server, so that a dead one takes no other with it."""
+    """Sends weights to one server. Each has its own NCCL group, so a dead one affects no other."""
 
     def __init__(self, client: Client, model: Any, dtype: torch.dtype) -> None:
         self._client, self._source = client, _Source(model, dtype)
@@ -19,6 +19,7 @@ class NcclSender:
         self._engine: Any = None
 
     def send(self) -> None:
+        """Pause the server, and send it the model's current weights."""
         with self._client.paused():
             # NCCL waits without end for a peer that has died.
             timeout = self._client.timeout
@@ -38,7 +39,7 @@ class NcclSender:
         self._client.try_post("/finish_weight_update")
 
     def close(self) -> None:
-        """Aborts the group. A broadcast left on the GPU would block its next synchronisation."""
+        """Abort the group. A broadcast left on the GPU would block its next synchronisation."""
         engine, self._engine = self._engine, None
         if engine is not None:
             engine.shutdown()
@@ -69,7 +70,7 @@ class NcclSender:
 
 
 class _Source:
-    """As much of a module as `ModuleSource` reads."""
+    """The part of a module's interface that `ModuleSource` reads."""
 
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
         self._model, self._dtype = model, dtype
@@ -79,7 +80,7 @@ class _Source:
 
 
 class _Routes:
-    """vLLM's `VLLMWeightSyncClient`. Its own one for HTTP sends no API key."""
+    """An implementation of vLLM's `VLLMWeightSyncClient`. vLLM's own sends no API key."""
 
     def __init__(self, client: Client) -> None:
         self._post = client.post

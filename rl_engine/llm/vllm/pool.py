@@ -32,37 +32,40 @@ _SHARE_OF_RANK_TIMEOUT = 0.9
 
 
 class ServerPool:
-    """No draw is kept unless its server held the current weights before and after making it."""
+    """An `Engine` over vLLM servers.
+
+    A completion is kept only if its server held the current weights before and after sampling it.
+    """
 
     def __init__(self, model: Any, config: RolloutConfig) -> None:
         self._model, self._config = model, config
         run = secrets.token_hex(6)
         self._servers = [Server(url, config.vllm_timeout, run) for url in config.vllm_url]
         self._exports = weights.WeightExporter(config.vllm_sync_dir)
-        self._broadcasts: dict[Server, NcclSender] = {}
+        self._senders: dict[Server, NcclSender] = {}
         self._version, self._writing = 0, threading.Lock()
         self._folder: Path | None = None  # the whole weights, or with an adapter its base
         self._adapter: Path | None = None
         # The other ranks wait for this one, which must give up while they can still save the run.
         shared = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
-        self._patience = _SHARE_OF_RANK_TIMEOUT * config.rank_timeout if shared else math.inf
+        self._time_limit = _SHARE_OF_RANK_TIMEOUT * config.rank_timeout if shared else math.inf
         self._deadline = math.inf
 
-        self._each(self._servers, self._meet)
+        self._each(self._servers, self._connect)
         if not (met := self._ready()):
-            raise self._lost()
+            raise self._no_server_error()
         dtypes = {server.dtype for server in met}
         self._dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
         self._rank = weights.adapter_rank(model)
         local = all(is_loopback(urlsplit(url).hostname or "") for url in config.vllm_url)
         if not (local or config.vllm_sync_dir):  # NCCL is the only way there, and takes no adapter
             self._rank = None
-        if self._rank and (reason := self._why_merged(self._rank)):
+        if self._rank and (reason := self._reason_to_merge(self._rank)):
             _log.warning("the whole model will be sent at each sync: %s", reason)
             self._rank = None
 
     def load(self) -> None:
-        self._give_up_after(self._patience)
+        self._give_up_after(self._time_limit)
         self._version += 1
         by_nccl = self._config.vllm_sync == "nccl" and not self._rank
         if self._rank:
@@ -77,8 +80,8 @@ class ServerPool:
 
     @contextmanager
     def awake(self) -> Iterator[None]:
-        if self._deadline == math.inf:  # or else the time has been running since the sync
-            self._give_up_after(self._patience)
+        if self._deadline == math.inf:  # Otherwise the time has been running since the sync.
+            self._give_up_after(self._time_limit)
         try:
             yield
         finally:
@@ -94,8 +97,8 @@ class ServerPool:
                 while (i := _pop(own)) is not None:
                     results[i] = server.complete(requests[i], self._version)
 
-            lanes = min(len(own), max(_CONNECTIONS // len(shares), 1))
-            workers = [in_thread(work) for _ in range(lanes)]
+            threads = min(len(own), max(_CONNECTIONS // len(shares), 1))
+            workers = [in_thread(work) for _ in range(threads)]
             for error in [worker.exception() for worker in workers]:
                 if error is not None:
                     raise error
@@ -104,13 +107,13 @@ class ServerPool:
         while left := [i for i in range(len(requests)) if i not in results]:
             if ready := self._ready():
                 shares = {server: left[i :: len(ready)] for i, server in enumerate(ready)}
-                self._each(ready, partial(serve, shares), settles=False)
+                self._each(ready, partial(serve, shares), restores=False)
                 continue
             if retries == self._config.vllm_retries:
-                raise self._lost()
+                raise self._no_server_error()
             wait = min(2**retries, _LONGEST_WAIT)
             if time.monotonic() + wait > self._deadline:
-                raise self._lost("rank_timeout")
+                raise self._no_server_error("--rank-timeout")
             time.sleep(wait)
             retries += 1
             self._each(self._servers, self._update)
@@ -121,9 +124,9 @@ class ServerPool:
         for server in self._servers:
             server.client.deadline = self._deadline
 
-    def _meet(self, server: Server) -> str:
-        """`Server.meet`, for a server that has the trainer's kind of model."""
-        label, own = server.meet(), self._model.config.model_type
+    def _connect(self, server: Server) -> str:
+        """Call `Server.connect`, and check that the server has the trainer's type of model."""
+        label, own = server.connect(), self._model.config.model_type
         if server.model_type not in (None, own):
             raise UserError(
                 f"{server.name} has a {server.model_type} model and the trainer a {own} one, whose "
@@ -132,8 +135,8 @@ class ServerPool:
             )
         return label
 
-    def _why_merged(self, rank: int) -> str | None:
-        """Why the servers cannot take the adapter alone, or None if they can."""
+    def _reason_to_merge(self, rank: int) -> str | None:
+        """Return why the servers cannot apply the adapter themselves, or None if they can."""
         if any(server.lora_rank < rank for server in self._ready()):
             return f"not every server was started with `rl-engine serve --lora-rank {rank}`"
         adapter, reasons = self._exports.adapter(self._model), []
@@ -144,15 +147,18 @@ class ServerPool:
 
         self._each(self._ready(), ask)
         if not self._ready():
-            raise self._lost()
+            raise self._no_server_error()
         return min(reasons, default=None)
 
     def _ready(self) -> list[Server]:
         return [server for server in self._servers if server.failure is None]
 
     def _update(self, server: Server, at_sync: bool = False) -> None:
-        """From the files of the last `load`. Only `at_sync` is the model free to be read."""
-        label = self._meet(server)
+        """Bring a server up to date from the files of the last `load`.
+
+        The model itself may be read only `at_sync`, since it may be training at other times.
+        """
+        label = self._connect(server)
         if label == server.label(self._version):
             return
         if self._rank is None:
@@ -167,7 +173,7 @@ class ServerPool:
         server.load(self._version, send, self._adapter)
 
     def _base(self, at_sync: bool) -> Path:
-        """For a server whose weights an earlier run has replaced."""
+        """Export the adapter's base, for a server whose weights an earlier run has replaced."""
         with self._writing:
             if self._folder is None and not at_sync:
                 raise ServerError("it needs the adapter's base, which is sent only at a sync")
@@ -177,21 +183,25 @@ class ServerPool:
         return self._folder
 
     def _broadcast(self, server: Server) -> None:
-        label = self._meet(server)
+        """Send the current weights to a server over NCCL."""
+        label = self._connect(server)
         if not server.takes_nccl:
             raise UserError(f"{server.name} takes no weights over NCCL; start it with --nccl")
         if label != server.label(self._version - 1):  # its end of the group may be gone
-            if server in self._broadcasts:
-                self._broadcasts[server].close()
-            self._broadcasts[server] = NcclSender(server.client, self._model, self._dtype)
+            if server in self._senders:
+                self._senders[server].close()
+            self._senders[server] = NcclSender(server.client, self._model, self._dtype)
         if label.endswith(LOADING):  # as a trainer that was killed leaves it
-            self._broadcasts[server].abandon()
-        server.load(self._version, self._broadcasts[server].send, None)
+            self._senders[server].abandon()
+        server.load(self._version, self._senders[server].send, None)
 
     def _each(
-        self, servers: Sequence[Server], work: Callable[[Server], Any], settles: bool = True
+        self, servers: Sequence[Server], work: Callable[[Server], Any], restores: bool = True
     ) -> None:
-        """On all at once. A server whose work fails is left out until work that `settles` it."""
+        """Run `work` for all these servers at once.
+
+        A server whose work fails is left out, until later work that `restores` it succeeds.
+        """
         futures = [in_thread(partial(work, server)) for server in servers]
         errors = [future.exception() for future in futures]
         for server, error in zip(servers, errors, strict=True):
@@ -203,11 +213,11 @@ class ServerPool:
                 server.failure = str(error) if repeated else f"{first}; then {error}"
             elif error is not None:
                 raise error
-            elif settles and server.failure is not None:
+            elif restores and server.failure is not None:
                 _log.warning("%s is back, with the current weights", server.name)
                 server.failure = None
 
-    def _lost(self, limits: str = "vllm_timeout or vllm_retries") -> UserError:
+    def _no_server_error(self, limits: str = "--vllm-timeout or --vllm-retries") -> UserError:
         causes = "".join(f"\n  {s.client.url}: {s.failure}" for s in self._servers)
         return UserError(
             f"no vLLM server can sample:{causes}\nStart one with `rl-engine serve`, or raise "

@@ -1,4 +1,4 @@
-"""The trainer's log-probs for vLLM's samples, and the probability that vLLM's filters keep."""
+"""Compute the trainer's log-probs for vLLM's samples, and the probability that its filters keep."""
 
 from collections.abc import Iterator, Sequence
 
@@ -16,6 +16,7 @@ _LIKELIEST = 256  # most rows reach top_p within these, which spares sorting the
 
 
 def filters(sampling: SamplingParams) -> bool:
+    """Return whether top-k, top-p or min-p is in effect."""
     cuts = sampling.top_k is not None or sampling.top_p < 1 or sampling.min_p > 0
     return cuts and sampling.temperature > 0
 
@@ -23,7 +24,7 @@ def filters(sampling: SamplingParams) -> bool:
 def rescore(
     policy: Policy, samples: Sequence[Sample], sampling: SamplingParams
 ) -> dict[Sample, list[tuple[float, float]]]:
-    """For each chosen token: the trainer's log-prob, and the log of the mass that filters keep."""
+    """Return the trainer's log-prob of each sampled token, and the log of the kept mass there."""
     places, temperature = token_places(samples), sampling.temperature or 1.0
     result = torch.zeros(sum(map(len, places.values())), 2, device=policy.device)
     with torch.no_grad():
@@ -38,7 +39,7 @@ def rescore(
 
 
 def kept_mass(logits: Tensor, sampling: SamplingParams) -> Tensor:
-    """`[N]`: the probability, at the temperature, of the tokens that vLLM's filters leave."""
+    """Return the probability `[N]`, at the temperature, of the tokens that vLLM's filters keep."""
     probs = (logits.float() / sampling.temperature).softmax(-1)
     size = probs.shape[-1]
     if sampling.min_p:
@@ -56,13 +57,14 @@ def kept_mass(logits: Tensor, sampling: SamplingParams) -> Tensor:
 
 
 def _first_sum_from(descending: Tensor, wanted: Tensor) -> Tensor:
+    """Return the first cumulative sum of each row that reaches `wanted`."""
     sums = descending.cumsum(-1)
     place = (sums < wanted[:, None]).sum(-1, keepdim=True).clamp(max=sums.shape[-1] - 1)
     return sums.gather(-1, place)[:, 0]
 
 
 def _logits(policy: Policy, batch: MicroBatch) -> Iterator[tuple[slice, Tensor]]:
-    """The logits that predict the batch's chosen tokens, a few rows at a time."""
+    """Yield the logits that predict the batch's sampled tokens, a few rows at a time."""
     if (head := policy.linear_head) is None:
         logits = policy.chosen_logits(batch)
         yield from ((rows, logits[rows]) for rows in _chunks(*logits.shape))

@@ -1,4 +1,4 @@
-"""The rollout protocol over a vLLM: our stopping rules and log-probs, and a check of the gap."""
+"""The rollout protocol over vLLM, with our stopping rules and a check of its log-probs."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -39,7 +39,7 @@ class _Turn(Completion):
 
 
 class UncheckedRollout:
-    """A `Rollout` but for its log-probs, which are vLLM's own. It never runs the policy."""
+    """A `Rollout` that returns vLLM's own log-probs unchecked. It never runs the policy."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self.version = engine, 0
@@ -98,7 +98,7 @@ class UncheckedRollout:
             raise UserError(
                 f"{draw.sampler.name} ended a completion ({draw.finish_reason}) at {len(turn.ids)} "
                 f"of {turn.max_tokens} tokens, after a prompt of {len(turn.context)}. Raise its "
-                "max_model_len or its memory, or lower max_new_tokens"
+                "max_model_len or its memory, or lower --max-new-tokens"
             )
 
     def _sample(self, turn: _Turn) -> Sample:
@@ -109,13 +109,14 @@ class UncheckedRollout:
 
 
 class VLLMRollout:
-    """vLLM's log-probs are renormalised over what top-k, top-p and min-p keep, and ours are not.
+    """A `Rollout` on vLLM that checks its log-probs against the trainer's.
 
-    So with a filter on, the trainer measures the kept mass at each token and multiplies it back
-    in. What remains between the two is the sampler's own error, as it is with no filter.
+    vLLM's log-probs are renormalised over what top-k, top-p and min-p keep, and ours are not. So
+    with a filter on, the trainer measures the kept mass at each token and multiplies it back in.
+    Any gap that remains is the sampler's own error, as it is with no filter.
 
     Attributes:
-        draws: the same engine without that step or any check, for another thread.
+        draws: the same engine with no rescoring or check, which another thread may use.
         last_gap: the mean gap that the last `generate` found.
     """
 
@@ -154,7 +155,7 @@ class VLLMRollout:
     ) -> list[Sample]:
         synced, self._synced = self._synced, None  # after a fault, the weights are sent again
         samples = self.draws.generate(prompts, sampling, seed, reply)
-        checked = samples if rescoring.filters(sampling) else self._some_of_each(samples)
+        checked = samples if rescoring.filters(sampling) else self._samples_to_check(samples)
         scores = rescoring.rescore(self._policy, checked, sampling)
         gaps: dict[Sampler, list[float]] = {}
         for sample, pairs in scores.items():
@@ -169,7 +170,7 @@ class VLLMRollout:
         return self._unfiltered(scores) if rescoring.filters(sampling) else samples
 
     def in_background(self, work: Callable[[], T]) -> Future[T]:
-        """For work on `draws`. It starts when the last has ended, and `sync` waits for it."""
+        """Run `work` on `draws` in a thread, after any earlier work. `sync` waits for it."""
         earlier = list(self._running)
 
         def run() -> T:
@@ -181,17 +182,20 @@ class VLLMRollout:
         return future
 
     def adopt(self, samples: list[Sample], sampling: SamplingParams) -> list[Sample]:
-        """Samples from `draws`, of whatever age, with the log-probs that `generate` gives."""
+        """Give samples from `draws`, of any age, the log-probs that `generate` would."""
         if not rescoring.filters(sampling):
             return samples
         return self._unfiltered(rescoring.rescore(self._policy, samples, sampling))
 
     def _samplers(self, sample: Sample) -> list[Sampler | None]:
-        """Who drew each of its chosen tokens; None for those that came with the prompt."""
+        """Return the source of each of the sample's trained tokens, or None for its prompt's."""
         return [self.draws.samplers.get(s) for s in sample.segments for _ in s.logprobs or ()]
 
-    def _some_of_each(self, samples: list[Sample]) -> list[Sample]:
-        """From the end, where a prompt is likeliest to have come from the prefix cache."""
+    def _samples_to_check(self, samples: list[Sample]) -> list[Sample]:
+        """Pick enough samples from each server to measure its gap.
+
+        They come from the end, where a prompt is likeliest to have come from the prefix cache.
+        """
         counts: dict[Sampler | None, int] = {}
         chosen = []
         for sample in reversed(samples):
@@ -203,6 +207,7 @@ class VLLMRollout:
         return chosen[::-1]
 
     def _unfiltered(self, scores: dict[Sample, list[tuple[float, float]]]) -> list[Sample]:
+        """Return the samples with the log-probs that they had before the filters."""
         samples = []
         for sample, pairs in scores.items():
             masses, leaf, new = (log_mass for _, log_mass in pairs), None, False

@@ -1,4 +1,4 @@
-"""What one vLLM server holds, and how it is given other weights."""
+"""The state of one vLLM server, and how to give it new weights."""
 
 import os
 import time
@@ -22,14 +22,15 @@ _RESET_WAITS = (0.1, 0.4, 1.5, None)  # requests that were given up on take a mo
 
 
 class Server:
-    """The server keeps a label for its weights, which a restart loses and another trainer changes.
+    """One vLLM server, and the label of the weights that it holds.
 
-    /health proves less: it answers 200 for a restarted server, and for some dead engines.
+    The server stores the label, so a restart loses it and another trainer changes it. /health
+    proves less: it answers 200 for a restarted server, and for some dead engines.
 
     Attributes:
         failure: why it was last left out, until it next takes weights.
         lora_rank: the largest adapter that it takes, or 0.
-        model_type: that of the config that it was started with, if `rl-engine serve` started it.
+        model_type: the type of its model, if `rl-engine serve` started it.
     """
 
     def __init__(self, url: str, timeout: float, run: str) -> None:
@@ -46,26 +47,27 @@ class Server:
         return f"the vLLM server {self.client.url}"
 
     def label(self, version: int) -> str:
+        """Return this run's label for a version of the weights."""
         return f"{self._run}-{version}"
 
-    def held(self, timeout: float | None = PING_SECONDS) -> str:
-        """The label of the weights that it has now."""
+    def current_label(self, timeout: float | None = PING_SECONDS) -> str:
+        """Ask for the label of the weights that it has now."""
         with _reading("/weight_info"):
             label = str(self.client.get("/weight_info", timeout)["weight_version"])
         if self._known and label.startswith(LABEL_PREFIX) and not label.startswith(self._run):
             raise UserError(f"another run has taken over {self.name}. Each needs its own servers")
         return label
 
-    def meet(self) -> str:
-        """`held`, after reading the settings of a server that is new or has restarted."""
-        label = self.held()
+    def connect(self) -> str:
+        """Return `current_label`, after reading the settings of a new or restarted server."""
+        label = self.current_label()
         if not label.startswith(self._run):
             self._known = False
             self._read_settings()
         return label
 
     def has_base(self, label: str, name: str) -> bool:
-        """Whether it has the base from the folder or hub name `name`, or has had ours.
+        """Return whether it has the base from the folder or hub name `name`, or was sent ours.
 
         A base with no name was made in memory, and is taken to be what the server started with.
         """
@@ -74,7 +76,7 @@ class Server:
         return label.startswith(self._run) and not self._unsent
 
     def why_unapplied(self, adapter: Path) -> str | None:
-        """Why it would not apply all of this adapter, or None if it would."""
+        """Return why it would not apply all of this adapter, or None if it would."""
         body = {"method": "unapplied_lora", "args": [str(adapter)]}
         with self._from_files(adapter), _reading("/collective_rpc"):
             reports = self.client.post("/collective_rpc", body)["results"]
@@ -83,7 +85,7 @@ class Server:
             return worker.why_unapplied(reports)
 
     def load(self, version: int, send: Callable[[], None] | None, adapter: Path | None) -> None:
-        """`send` gives it whole weights, and `adapter` goes on top of those that it then has."""
+        """Give it new weights: `send` sends a whole model, and `adapter` goes on top of that."""
         self._mark(self._run + LOADING)
         self._known, self._unsent = True, send is not None
         if send is not None:
@@ -97,16 +99,18 @@ class Server:
                 body = {"lora_name": self._adapter, "lora_path": str(adapter)}
                 self.client.post("/v1/load_lora_adapter", body)
         self._reset_prefix_cache()
-        if self.held(None) != self._run + LOADING:
+        if self.current_label(None) != self._run + LOADING:
             raise ServerError("it restarted while it was taking the weights")
         self._mark(self.label(version))
 
     def reload(self, folder: Path) -> None:
+        """Make it read the whole model from `folder`."""
         with self.client.paused(), self._from_files(folder):
             body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
             self.client.post("/collective_rpc", body)
 
     def complete(self, request: Request, version: int) -> list[Generation]:
+        """Sample a request, and check that the server still holds this version of the weights."""
         body = {"prompt": request.prompt, "model": self._adapter, **request.options}
         body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
         try:
@@ -134,7 +138,7 @@ class Server:
         return draws
 
     def _check_holds(self, version: int) -> None:
-        if self.held(None) != self.label(version):
+        if self.current_label(None) != self.label(version):
             raise ServerError("it restarted, and lost the weights that it was given")
 
     def _mark(self, label: str) -> None:
@@ -165,7 +169,7 @@ class Server:
             )
 
     def _unload_adapters(self) -> None:
-        """This run's last one, and any that an earlier run left."""
+        """Unload this run's last adapter, and any that an earlier run left."""
         with _reading("/v1/models"):
             names = [m["id"] for m in self.client.get("/v1/models")["data"] if m["parent"]]
         for name in names:
@@ -190,7 +194,7 @@ class Server:
             yield
         except (ServerError, RefusedError) as error:
             raise type(error)(
-                f"{error}. It was to read {folder}, so it must see that path (see vllm_sync_dir) "
+                f"{error}. It was to read {folder}, so it must see that path (see --vllm-sync-dir) "
                 "and serve the same kind of model"
             ) from error
 

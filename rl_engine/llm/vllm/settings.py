@@ -1,4 +1,7 @@
-"""The rules for the settings of `RolloutConfig` that concern vLLM. Nothing here loads torch."""
+"""Check the settings of a run that concern vLLM.
+
+`config` is always a `RolloutConfig`, which calls these functions and so cannot be imported here.
+"""
 
 import json
 import os
@@ -16,18 +19,25 @@ BUILTIN: dict[str, Any] = {
     "vllm_options": "{}",
     "max_staleness": 0,
 }
-"""Over any run's settings, these make it need no vLLM."""
+"""The settings that make any run use the built-in engine, and so need no vLLM."""
 
-# The sync and the meaning of the log-probs depend on these.
+# Users cannot set these, since the sync and the meaning of the log-probs depend on them.
 _FIXED_OPTIONS = {
-    *("model", "dtype", "logprobs_mode", "generation_config", "distributed_executor_backend"),
-    *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
+    "model",
+    "dtype",
+    "logprobs_mode",
+    "generation_config",
+    "distributed_executor_backend",
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "data_parallel_size",
 }
-_COLDEST, _HOTTEST = 0.01, 2.0  # vLLM raises a lower temperature to this, and refuses a higher
+# vLLM rounds a lower temperature up to the first, and refuses one above the second.
+_MIN_TEMPERATURE, _MAX_TEMPERATURE = 0.01, 2.0
 
 
 def normalise_settings(config: Any) -> None:
-    """Takes the forms that are natural in Python and in a config file."""
+    """Convert a single URL, a path and a dict of options to the forms that the config stores."""
     given: dict[str, Any] = vars(config)
     if isinstance(given["vllm_url"], str):
         given["vllm_url"] = (given["vllm_url"],)
@@ -41,8 +51,11 @@ def normalise_settings(config: Any) -> None:
 
 
 def check_settings(config: Any) -> None:
+    """Raise if the settings for vLLM are invalid or conflict."""
     require = config._require
-    if any({*url} & {*"@?"} for url in config.vllm_url):  # first, since other errors quote it
+    if any(
+        "@" in url or "?" in url for url in config.vllm_url
+    ):  # first, since other errors quote it
         raise UserError(
             f"vllm_url must hold no query and no password; give the key as {KEY_VARIABLE}"
         )
@@ -56,10 +69,10 @@ def check_settings(config: Any) -> None:
     _check_options(config)
     if config.rollout == "builtin":
         return
-    within = f"from {_COLDEST} to {_HOTTEST:g} with vLLM"
-    require("temperature", _COLDEST <= config.temperature <= _HOTTEST, within)
+    within = f"from {_MIN_TEMPERATURE} to {_MAX_TEMPERATURE:g} with vLLM"
+    require("temperature", _MIN_TEMPERATURE <= config.temperature <= _MAX_TEMPERATURE, within)
     greedy = config.eval_temperature == 0
-    held_out = greedy or _COLDEST <= config.eval_temperature <= _HOTTEST
+    held_out = greedy or _MIN_TEMPERATURE <= config.eval_temperature <= _MAX_TEMPERATURE
     require("eval_temperature", held_out, f"0, or {within}")
     order = "0 with top_p and vLLM, which applies the two in the other order"
     require("min_p", config.top_p == 1 or not config.min_p, order)
@@ -92,7 +105,7 @@ def _check_urls(config: Any) -> None:
         try:
             parts = urlsplit(url)
             host, port = parts.hostname or "", parts.port
-            plain = url.isascii() and url.isprintable() and not {*url} & {*" ,#"}
+            plain = url.isascii() and url.isprintable() and set(url).isdisjoint(" ,#")
             valid = plain and parts.scheme in ("http", "https") and bool(host.encode("idna"))
         except ValueError:
             valid = False

@@ -1,4 +1,4 @@
-"""The policy's weights as vLLM reads them: a checkpoint's names, or a peft adapter's folder."""
+"""Export the policy's weights for vLLM, under a checkpoint's names or as a peft adapter."""
 
 import copy
 import json
@@ -30,7 +30,7 @@ _LORA_FACTOR = re.compile(r"(.+\.lora_[AB])\.[^.]+\.weight")
 
 
 def named_weights(model: Any, dtype: torch.dtype, *, merged: bool = True) -> Weights:
-    """Each full tensor under its name in a checkpoint, one layer at a time, matrices in `dtype`.
+    """Yield each tensor under its name in a checkpoint, one layer at a time, matrices in `dtype`.
 
     A tied head is listed too, or vLLM would keep its old copy. An adapter is `merged` into copies
     of the layers, or else left out; the model itself is never written to. A sharded model must
@@ -47,7 +47,7 @@ def named_weights(model: Any, dtype: torch.dtype, *, merged: bool = True) -> Wei
 
 
 def adapter_rank(model: Any) -> int | None:
-    """The rank of an adapter that vLLM can apply by itself: plain LoRA on inner linear layers."""
+    """Return the adapter's rank if vLLM can apply it itself: plain LoRA on inner linear layers."""
     if not lora.has_adapter(model) or len(model.active_adapters) != 1:
         return None
     settings, inner = model.active_peft_config, model.get_base_model()
@@ -64,6 +64,7 @@ def adapter_rank(model: Any) -> int | None:
 
 
 def check_servable(model: Any) -> None:
+    """Raise if the adapter unties the head from the embedding, which vLLM cannot follow."""
     if not lora.has_adapter(model):
         return
     inner = model.get_base_model()
@@ -72,12 +73,12 @@ def check_servable(model: Any) -> None:
     if adapted and getattr(inner.config.get_text_config(), "tie_word_embeddings", False):
         raise UserError(
             "vLLM keeps this model's head tied to its embedding, and the adapter sets them apart. "
-            "Leave both out of the adapter, or use the builtin rollout"
+            "Leave both out of the adapter, or use --rollout builtin"
         )
 
 
 class WeightExporter:
-    """Folders for vLLM to read. Each has a new name, and they all go when this object does."""
+    """Writes folders for vLLM to read. Each has a new name, and all go when this object does."""
 
     def __init__(self, parent: str | None) -> None:
         with _writing(parent or tempfile.gettempdir()):
@@ -92,6 +93,7 @@ class WeightExporter:
         weakref.finalize(self, shutil.rmtree, self._root, ignore_errors=True)
 
     def model(self, weights: Iterable[tuple[str, Tensor]]) -> Path:
+        """Write these weights as safetensors shards, and return their folder."""
         with self._folder("model") as folder:
             shard: dict[str, Tensor] = {}
             size, numbers = 0, count()
@@ -104,7 +106,7 @@ class WeightExporter:
         return folder
 
     def adapter(self, model: Any) -> Path:
-        """For a model that has an `adapter_rank`."""
+        """Write the adapter of a model that has an `adapter_rank`, and return its folder."""
         settings, (active,) = model.active_peft_config, model.active_adapters
         factors = {
             f"{match[1]}.weight": tensor.detach()
@@ -121,7 +123,7 @@ class WeightExporter:
 
     @contextmanager
     def _folder(self, kind: str) -> Iterator[Path]:
-        """Replaces the last of its kind."""
+        """Make a new folder, and delete the last one of its kind."""
         with _writing(self._root):
             for old in self._root.glob(f"{kind}-*"):
                 shutil.rmtree(old, ignore_errors=True)
@@ -173,5 +175,5 @@ def _writing(folder: str | Path) -> Iterator[None]:
     except (OSError, SafetensorError) as error:
         raise UserError(
             f"cannot write the weights for vLLM under {folder}: {error}. Choose another place "
-            "with vllm_sync_dir"
+            "with --vllm-sync-dir"
         ) from error

@@ -8,8 +8,10 @@ _TRIAL_ID = 2**31 - 1  # vLLM counts its own adapters up from 1
 
 
 class Extension:
+    """Methods that the trainer calls on each worker, through `collective_rpc`."""
+
     def served_model_type(self: Any) -> str:
-        """The `model_type` of the checkpoint's config, which no route of the server reports."""
+        """Return the checkpoint's `model_type`, which no route of the server reports."""
         return self.model_config.hf_config.model_type
 
     def unapplied_lora(self: Any, folder: str) -> dict[str, Any]:
@@ -33,7 +35,7 @@ class Extension:
 
 
 def why_unapplied(reports: Sequence[dict[str, Any]]) -> str | None:
-    """Why vLLM cannot take an adapter by itself, from each worker's `unapplied_lora`."""
+    """Return why vLLM cannot apply an adapter, from each worker's `unapplied_lora`, or None."""
     for report in reports:
         if "error" in report:
             return f"it refuses the adapter ({report['error']})"

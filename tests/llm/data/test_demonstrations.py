@@ -68,7 +68,7 @@ def test_a_token_that_spans_the_prompts_end_on_one_side_only():
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"max_tokens": 5}, "6 tokens where max_tokens allows 5"),
+        ({"max_tokens": 5}, "6 tokens where --max-tokens allows 5"),
         ({"max_prompt_tokens": 3}, "4 tokens"),
     ],
 )

@@ -49,7 +49,7 @@ def test_a_long_prompt_is_refused_or_skipped_with_its_row(caplog):
     prompts = ["c" * 8, "d" * 9, "e"]
     with pytest.raises(UserError, match=r"row 1: .*9 tokens .*context of 128 .*allows 8"):
         stream(prompts)
-    with pytest.raises(UserError, match=r"row 0: .*max_prompt_tokens allows 3"):
+    with pytest.raises(UserError, match=r"row 0: .*--max-prompt-tokens allows 3"):
         stream(prompts, max_prompt_tokens=3)
     assert texts(stream(prompts, long_prompts="skip").take(4)) == ["c" * 8, "e"] * 2
     assert caplog.text.count("row 1") == 1

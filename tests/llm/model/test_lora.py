@@ -275,7 +275,7 @@ def rewrite(folder, **changes):
 @pytest.mark.parametrize(
     ("damage", "settings", "cause"),
     [
-        (None, {"lora_rank": 4}, "lora_rank is 4, but the model already has an adapter with 3"),
+        (None, {"lora_rank": 4}, "--lora-rank is 4, but the model already has an adapter with 3"),
         (None, {"lora_rank": 3, "lora_targets": "q_proj"}, "already has an adapter"),
         (lambda a, b: shutil.rmtree(b), {}, "needs its base, but there is no model folder"),
         (lambda a, b: rewrite(a, base_model_name_or_path=None), {}, "does not name its base"),

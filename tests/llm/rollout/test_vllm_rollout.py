@@ -76,7 +76,7 @@ def test_other_versions_are_refused_by_name_installed_or_serving(version, mock, 
         connect.check_available(GRPOConfig(rollout="vllm"))
     serving(mock, version=version)
     with pytest.raises(UserError, match=f"{mock.url} {refusal}"):
-        Server(mock.url, 60, "run").meet()
+        Server(mock.url, 60, "run").connect()
 
 
 @pytest.mark.parametrize(
@@ -264,7 +264,7 @@ def test_a_partial_answer_is_never_a_sample(mock, choices, cause):
 def test_a_server_with_raw_log_probs_is_refused(mock):
     serving(mock, logprobs_mode="raw_logprobs")
     with pytest.raises(UserError, match="gives raw_logprobs"):
-        Server(mock.url, 60, "run").meet()
+        Server(mock.url, 60, "run").connect()
 
 
 @pytest.mark.parametrize("hangs", [True, False])
@@ -343,7 +343,7 @@ def test_the_first_rank_gives_up_on_its_servers_before_the_others_give_up_on_it(
     mock.answers["/v1/completions"] = trickle
     servers = pool(mock, tiny.model(), rank_timeout=1.0)
     servers.load()
-    with pytest.raises(UserError, match="raise rank_timeout"), servers.awake():
+    with pytest.raises(UserError, match="raise --rank-timeout"), servers.awake():
         servers.complete([request([5], sampling(), 1, 4, 0)])
 
 
@@ -373,7 +373,7 @@ def test_vllm_is_not_woken_into_less_memory_than_it_gave_up(monkeypatch):
     policy.device = torch.device("cuda")
     engine = colocated.ColocatedEngine(policy, None, GRPOConfig(rollout="vllm"))
     gpu["free"] = 25 << 30
-    with pytest.raises(UserError, match=r"needs 30.0 GiB .* Lower vllm_memory to 0.20"):
+    with pytest.raises(UserError, match=r"needs 30.0 GiB .* Lower --vllm-memory to 0.20"):
         engine.awake().__enter__()
     assert not woken
 
@@ -381,7 +381,7 @@ def test_vllm_is_not_woken_into_less_memory_than_it_gave_up(monkeypatch):
 @pytest.mark.parametrize("shared", [False, True])
 def test_an_adapter_goes_by_file_only_where_the_server_can_read_it(shared, tmp_path, monkeypatch):
     ways = []
-    monkeypatch.setattr(Server, "meet", lambda server: setattr(server, "lora_rank", 8))
+    monkeypatch.setattr(Server, "connect", lambda server: setattr(server, "lora_rank", 8))
     monkeypatch.setattr(Server, "why_unapplied", lambda *_: None)
     monkeypatch.setattr(ServerPool, "_broadcast", lambda *_: ways.append("nccl"))
     monkeypatch.setattr(ServerPool, "_update", lambda *_, **__: ways.append("files"))

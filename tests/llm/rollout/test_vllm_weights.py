@@ -122,5 +122,5 @@ def test_the_weights_are_not_readable_by_everyone_in_a_public_folder(tmp_path, p
 
 def test_a_folder_that_cannot_be_written_is_named(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(UserError, match="vllm_sync_dir"):
+    with pytest.raises(UserError, match="--vllm-sync-dir"):
         weights.WeightExporter(str(tmp_path / "file"))

@@ -1,4 +1,4 @@
-"""The forms in which models write tool calls. Text is only ever read as data, never evaluated."""
+"""Parse tool calls in the formats that models write. The text is never evaluated as code."""
 
 import ast
 import json
@@ -33,11 +33,15 @@ JSON = json.JSONDecoder(parse_float=_finite, parse_constant=_finite, strict=Fals
 
 
 class Call(NamedTuple):
+    """A tool call that was parsed."""
+
     name: str
     arguments: dict[str, Any]
 
 
 class Malformed(NamedTuple):
+    """A tool call that could not be parsed, with the reason to tell the model."""
+
     problem: str
 
 
@@ -46,16 +50,18 @@ _Reader = Callable[[re.Match[str], Schemas], tuple[list[Call], int]]
 
 
 class _Form(NamedTuple):
+    """One family of models' format for tool calls."""
+
     start: str
     """A pattern for the start of a call. Text that has it counts as a call, readable or not."""
     bodies: Sequence[tuple[str, _Reader]]
-    """For each way to go on: the pattern that begins it, and what reads on from that match."""
+    """For each syntax of the body: the pattern that begins it, and the function that reads on."""
     end: str = ""
     """A pattern for the markup that may follow."""
 
 
 def _json_calls(head: re.Match[str], _: Schemas) -> tuple[list[Call], int]:
-    """Objects that each hold a name and arguments, or a list of them."""
+    """Read JSON objects that each hold a name and arguments, or a list of them."""
     text, at = head.string, head.end()
     calls: list[Call] = []
     while not calls or _BARE.match(text, _after_gap(text, at)):
@@ -65,13 +71,13 @@ def _json_calls(head: re.Match[str], _: Schemas) -> tuple[list[Call], int]:
 
 
 def _json_arguments(head: re.Match[str], _: Schemas) -> tuple[list[Call], int]:
-    """The arguments as JSON, after a head that holds the name."""
+    """Read the arguments as JSON, after a head that holds the name."""
     arguments, at = JSON.raw_decode(head.string, _after_gap(head.string, head.end()))
     return [_call({"name": head["name"], "arguments": arguments})], at
 
 
 def _python_calls(head: re.Match[str], _: Schemas) -> tuple[list[Call], int]:
-    """Calls such as `f(a=1)`, in a list or one on each line."""
+    """Read calls such as `f(a=1)`, in a list or one on each line."""
     try:
         module = _syntax(head["body"], "exec")
     except ValueError:  # LFM2.5's first templates escape no quote or line break in a string.
@@ -90,18 +96,18 @@ def _python_calls(head: re.Match[str], _: Schemas) -> tuple[list[Call], int]:
 
 
 def _gemma_arguments(head: re.Match[str], tools: Schemas) -> tuple[list[Call], int]:
-    """JSON with bare keys and quotes of its own, in which the template writes a null as `None`."""
+    """Read Gemma's JSON, which has bare keys, quotes of its own and `None` for null."""
     body = _STRING_OR_NONE.sub(lambda found: found["string"] or "null", head["body"])
     options = {"unquoted_keys": True, "string_delims": [['<|"|>'] * 2]}
     return _parsed("json", options, head["name"], body, tools), head.end()
 
 
 def _parsed(content: str, options: Any, name: str, body: str, tools: Schemas) -> list[Call]:
-    """Arguments that transformers' response parser reads, and types by the tool's schema."""
+    """Read arguments with transformers' response parser, which types them by the tool's schema."""
     from transformers.utils.chat_parsing import parse_response
 
     if "tag_pattern" in options and re.sub(options["tag_pattern"], "", body, flags=re.S).strip():
-        raise ValueError(UNREADABLE)  # or the tool would run without a misspelt argument
+        raise ValueError(UNREADABLE)  # Otherwise the tool would run without a misspelt argument.
     transform = {"function": {"name": name, "arguments": "{content}"}}
     field = {"content": content, "content_args": options, "transform": transform}
     spec = {"start_anchor": "\0", "fields": {"call": field}}
@@ -113,7 +119,7 @@ def _parsed(content: str, options: Any, name: str, body: str, tools: Schemas) ->
 
 
 def _tags(pattern: str) -> _Reader:
-    """Arguments as tags, each matched by `pattern` with the groups `key` and `value`."""
+    """Make a reader of arguments in tags. `pattern` has the groups `key` and `value`."""
 
     def read(head: re.Match[str], tools: Schemas) -> tuple[list[Call], int]:
         options = {"tag_pattern": pattern}
@@ -123,7 +129,7 @@ def _tags(pattern: str) -> _Reader:
 
 
 def _until(closing: str, opening: str) -> str:
-    """A pattern for a call's body. It gives up at the next call, which this one must not hide."""
+    """Make a pattern for a call's body, which must not run on into the next call."""
     return rf"(?P<body>(?:(?!{opening}).)*?){closing}"
 
 
@@ -212,7 +218,7 @@ START = "|".join(f"(?P<form{i}>{form.start})" for i, form in enumerate(_FORMS))
 
 
 def read_calls(start: re.Match[str], tools: Schemas) -> tuple[list[Call | Malformed], int | None]:
-    """The calls at a match of `START`, and where they end; None if they are malformed."""
+    """Return the calls at a match of `START`, and where they end, or None if they are malformed."""
     form, text = _FORMS[int(str(start.lastgroup).removeprefix("form"))], start.string
     for pattern, read in form.bodies:
         if head := re.compile(pattern, re.DOTALL).match(text, start.end()):
@@ -227,7 +233,7 @@ def read_calls(start: re.Match[str], tools: Schemas) -> tuple[list[Call | Malfor
 
 
 def calls_of(message: Mapping[str, Any]) -> list[Call | Malformed]:
-    """The calls in a message from a tokenizer's own response parser."""
+    """Return the calls in a message from a tokenizer's own response parser."""
     calls: list[Call | Malformed] = []
     listed = message.get("tool_calls") or []
     for item in listed if isinstance(listed, list) else [listed]:
@@ -239,7 +245,7 @@ def calls_of(message: Mapping[str, Any]) -> list[Call | Malformed]:
 
 
 def value_of(text: str) -> Any:
-    """What an argument stands for that a template wrote as JSON or as Python. Else ValueError."""
+    """Parse an argument that is written as JSON or as a Python literal, or raise ValueError."""
     try:
         return JSON.decode(text)
     except ValueError:
@@ -255,7 +261,7 @@ def _syntax(source: str, mode: str) -> Any:
 
 
 def _literal(node: ast.AST | None) -> Any:
-    """A value that JSON can hold, in Python's spelling or in JSON's."""
+    """Return the JSON value of a syntax node, in Python's spelling or in JSON's."""
     if isinstance(node, ast.Name) and node.id in _JSON_WORDS:
         return _JSON_WORDS[node.id]
     if isinstance(node, ast.List | ast.Tuple):
@@ -280,21 +286,20 @@ def _call(value: Any) -> Call:
         arguments = JSON.decode(arguments)
     if not isinstance(arguments, dict | None):
         raise ValueError(_FORM)
-    _check(arguments, _MAX_DEPTH)
+    _check_loggable(arguments, _MAX_DEPTH)
     return Call(value["name"], arguments or {})
 
 
-def _check(value: Any, depth_left: int) -> None:
-    """Arguments are copied and logged as JSON later, by code that recurses too."""
+def _check_loggable(value: Any, depth_left: int) -> None:
+    """Raise unless `value` can later be copied and logged as JSON, by code that recurses too."""
     if depth_left < 0:
         raise RecursionError
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            _check(item, depth_left - 1)
+            _check_loggable(item, depth_left - 1)
     elif isinstance(value, int | float):
-        JSON.decode(
-            json.dumps(value)
-        )  # which refuses an infinity, and an integer too long to print
+        # This refuses an infinity, and an integer too long to print.
+        JSON.decode(json.dumps(value))
 
 
 def _after_gap(text: str, at: int) -> int:

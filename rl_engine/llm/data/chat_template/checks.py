@@ -1,4 +1,4 @@
-"""Refuses a chat that a template would render with a part missing or in the wrong place."""
+"""Refuse a chat that a template would render with a part missing or in the wrong place."""
 
 import logging
 import re
@@ -23,8 +23,8 @@ _TAG = re.compile(r"(<[^<>]*>)")
 _ANOTHER = "Give the tokenizer another template, or the data as plain text"
 
 
-class Checks:
-    """Each method raises a `UserError` that says what the template cannot show."""
+class TemplateChecks:
+    """The checks on one template. Each raises a `UserError` that says what it cannot show."""
 
     def __init__(self, renderer: Renderer, layout: Layout) -> None:
         self._renderer, self._layout = renderer, layout
@@ -49,12 +49,13 @@ class Checks:
         self._proven = True
 
     def prompt(self, messages: Sequence[Row], row: Row, text: str) -> None:
-        """Refuse a prompt from which the template has dropped a message in silence."""
+        """Refuse a prompt from which the template has silently dropped a message."""
         for i, message in enumerate(messages):
             role, content = message["role"], message.get("content") or ""
             if role == "assistant" or content.strip() in text:
                 continue
-            # It may only be escaped, or be shown no longer than Mistral's shows the system text.
+            # The text may merely be escaped, or be shown only in a shorter chat, as Mistral's
+            # system text is.
             end = next((j for j in range(i, len(messages)) if messages[j]["role"] != "system"), i)
             chat = [*messages[:i], marked(message), *messages[i + 1 : end + 1]]
             if (shown := self._renderer.attempt(chat, "prompt", row)) and MARK not in shown:
@@ -96,7 +97,10 @@ class Checks:
             _log.warning("the chat template leaves out reasoning, so only the answers are trained")
 
     def _drops_calls(self, messages: Sequence[Row], row: Row, text: str) -> bool:
-        """Each call gets a name of its own, since a short one may be in the text by chance."""
+        """Return whether the template leaves out any of the last message's tool calls.
+
+        Each call gets a unique name for the test, since a short name may be in the text by chance.
+        """
         *earlier, last = messages
         marks = [f"{MARK}{i}x" for i in range(len(last["tool_calls"]))]
         calls = [

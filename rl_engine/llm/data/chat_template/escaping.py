@@ -1,4 +1,4 @@
-"""Tokenises text that continues other tokens, and keeps a tool's text from being control tokens."""
+"""Tokenise text that continues other tokens, and escape control tokens in a tool's output."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,13 +10,15 @@ _CUT = "Zq7cutHere4f9Xz"
 
 
 class Escaper:
-    """`escape` marks a cut inside each control token, and `encode` tokenises either side apart.
+    """Splits control tokens in untrusted text, so that they are tokenised as plain characters.
 
+    `escape` marks a cut inside each control token, and `encode` tokenises the two sides separately.
     So the model sees the same characters, and text without such tokens gets its usual ids.
+
+    `template` is the source of the chat template.
     """
 
     def __init__(self, tokenizer: Any, template: str) -> None:
-        """`template` is the source of the chat template."""
         self._tokenizer = tokenizer
         special = set(tokenizer.all_special_ids)
         added = tokenizer.added_tokens_decoder
@@ -28,18 +30,24 @@ class Escaper:
         self._special = any_of(text for id_, text in self._control.items() if id_ in special)
 
     def escape(self, text: str) -> str:
+        """Mark a cut inside each control token in `text`."""
         return _CUT.join(self._pieces(text))
 
     def encode(self, text: str, start: Callable[[str], list[int]] | None = None) -> list[int]:
-        """The ids of a text with escaped parts. Without `start`, it continues other tokens."""
+        """Tokenise a text with escaped parts.
+
+        `start` tokenises the first part. Without it, the text continues other tokens.
+        """
         first, *others = text.split(_CUT)
         ids = (start or self._continuing)(first)
         return ids + [token for piece in others for token in self._continuing(piece)]
 
     def shown(self, text: str) -> str:
+        """Remove the marks that `escape` added."""
         return text.replace(_CUT, "")
 
     def without_special(self, text: str) -> str:
+        """Remove the special tokens from `text`."""
         return self._special.sub("", text)
 
     def _pieces(self, text: str) -> list[str]:
@@ -57,7 +65,7 @@ class Escaper:
         return [piece for part in parts for piece in self._pieces(part)]
 
     def _continuing(self, text: str) -> list[int]:
-        """Some tokenizers put a space before the start of a text, which this is not."""
+        """Tokenise `text` without the space that some tokenizers put before the start of a text."""
         alone, line = self._ids(text), self._ids("\n")
         decode = self._tokenizer.decode
         if decode(line + alone) == decode(line) + text:

@@ -1,4 +1,4 @@
-"""Finds how a template lays out an assistant's turn, by rendering dummy chats."""
+"""Find how a template lays out an assistant's turn, by rendering dummy chats."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -34,11 +34,11 @@ class Layout:
     """What a template writes around an assistant's words. A part that it lacks is empty."""
 
     header: str = ""
-    """From the end of a user's words to where the assistant's turn begins."""
+    """The text from the end of a user's words to the start of the assistant's turn."""
     ends: tuple[str, ...] = ()
     """The markers that end a turn, with or without tool calls."""
     respelled: tuple[str, str] = ("", "")
-    """The end of a last answer, and what stands in its place once the chat goes on."""
+    """The marker that ends the last answer, and the one that replaces it once the chat goes on."""
     surplus: str = ""
     """What follows the last turn's end and is not the assistant's, such as the next header."""
     reasoning: Reasoning | None = None
@@ -51,6 +51,7 @@ class Layout:
 
 
 def find_layout(renderer: Renderer) -> Layout:
+    """Work out the layout of the renderer's template."""
     asked = renderer.attempt([QUESTION], "prompt").partition(ASKED)[2]
     answered = renderer.attempt([QUESTION, ANSWER]).partition(ASKED)[2]
     before, shown, after = answered.partition(SAID)
@@ -59,7 +60,7 @@ def find_layout(renderer: Renderer) -> Layout:
     thinking = {**ANSWER, "reasoning_content": THOUGHT, "thinking": THOUGHT}
     thought = renderer.attempt([QUESTION, thinking]).partition(ASKED)[2].partition(SAID)[0]
     header = renderer.shared_start(asked, before, thought or before)
-    reasoning, bridge = _reasoning(renderer, header, thought)
+    reasoning, separator = _reasoning(renderer, header, thought)
     head = before.removeprefix(header)
     if reasoning:  # A prompt may open or close the reasoning, which is part of the turn.
         header = header.partition(reasoning.opening)[0].rstrip().removesuffix(reasoning.closing)
@@ -70,13 +71,13 @@ def find_layout(renderer: Renderer) -> Layout:
     last, ongoing = _ends(renderer, after, following)
     foot, _, rest = after.partition(last) if last else ("", "", "")
     # gpt-oss ends an earlier turn with the marker that also ends its reasoning.
-    ends = [last, "" if ongoing in bridge else ongoing]
+    ends = [last, "" if ongoing in separator else ongoing]
     ends += _call_ends(renderer, list(filter(None, ends)), opens_next=not last)
     spare = rest.lstrip() if rest.strip() != renderer.tokenizer.eos_token else ""
 
     framing = [head.strip(), foot.strip()]
     if reasoning:
-        link = bridge.partition(reasoning.closing)[2].removesuffix(head).strip()
+        link = separator.partition(reasoning.closing)[2].removesuffix(head).strip()
         framing += [link, reasoning.closing] if link else []
     return Layout(
         header=header.strip(),
@@ -91,15 +92,15 @@ def find_layout(renderer: Renderer) -> Layout:
 
 
 def _reasoning(renderer: Renderer, header: str, thought: str) -> tuple[Reasoning | None, str]:
-    """The strings around the reasoning, and all that lies between it and the answer."""
-    before, shown, bridge = thought.partition(THOUGHT)
+    """Return the strings around the reasoning, and the text between it and the answer."""
+    before, shown, separator = thought.partition(THOUGHT)
     if shown:
         opening = before.removeprefix(header).strip()
         if not opening and (markers := list(renderer.marker.finditer(before))):
             opening = before[markers[-1].start() :].strip()  # the prompt has opened it
-        closing = next(iter(renderer.marker.findall(bridge)), bridge.strip())
+        closing = next(iter(renderer.marker.findall(separator)), separator.strip())
         if opening and closing:
-            return Reasoning(opening, closing), bridge
+            return Reasoning(opening, closing), separator
     added = renderer.tokenizer.added_tokens_decoder.values()
     known = renderer.source + " ".join(token.content for token in added if token.special)
     named = (pair for pair in _KNOWN if any(text in known for text in pair))
@@ -107,7 +108,7 @@ def _reasoning(renderer: Renderer, header: str, thought: str) -> tuple[Reasoning
 
 
 def _ends(renderer: Renderer, after: str, following: str) -> tuple[str, str]:
-    """The end of an answer when it is the last message, and when a user's follows."""
+    """Return the marker that ends an answer when it is last, and when a user's message follows."""
     last, ongoing = renderer.marker.findall(after), renderer.marker.findall(following)
     if last and (not ongoing or ongoing[: len(last)] == last) and following.startswith(after):
         return last[-1], last[-1]  # Command R's closes the response, and then the turn.
@@ -118,7 +119,7 @@ def _ends(renderer: Renderer, after: str, following: str) -> tuple[str, str]:
 
 
 def _call_ends(renderer: Renderer, ends: list[str], *, opens_next: bool) -> list[str]:
-    """The marker that ends a turn with a tool call, if it is none of an answer's `ends`."""
+    """Return the marker that ends a turn with a tool call, if it is not one of `ends`."""
     chat = [QUESTION, calling(("probe", {"x": SAID}))]
     _, shown, after = renderer.attempt(chat).partition(SAID)
     if not shown or not ends or any(end in after for end in ends):

@@ -1,4 +1,4 @@
-"""Renders a chat with transformers, after giving its messages the shape that the template reads."""
+"""Render a chat with transformers, after giving its messages the shape that the template reads."""
 
 import json
 import os
@@ -30,7 +30,7 @@ class Turn(NamedTuple):
     """An assistant's message in its context."""
 
     prompt: str
-    """What sampling shows before it."""
+    """The text that precedes it when sampling."""
     prefill: str
     """The end of `prompt` that the rendered chat lacks, such as an opening `<think>`."""
     text: str
@@ -61,7 +61,7 @@ class Renderer:
         return re.compile(f"{any_of(filter(str.strip, used)).pattern}|{_TAG}")
 
     def render(self, messages: Sequence[Row], row: Row, ending: Ending) -> str:
-        """The chat as text. `row` may hold more variables, and tools if the run has none."""
+        """Render the chat as text. `row` may hold more variables, and tools if the run has none."""
         if not self.source:
             raise UserError(
                 "the prompt is a list of messages, but the tokenizer has no chat template. Use a "
@@ -78,7 +78,7 @@ class Renderer:
     def attempt(
         self, messages: Sequence[Row], ending: Ending = "whole", row: Row | None = None
     ) -> str:
-        """As `render`, but empty if the template refuses the chat."""
+        """Render the chat, or return an empty string if the template refuses it."""
         try:
             return self.render(messages, row or {}, ending)
         except UserError:
@@ -105,23 +105,22 @@ class Renderer:
         return Turn(prompt, asked[shared:], whole[shared:])
 
     def shared_start(self, *texts: str) -> str:
-        """The longest start that the texts share and that does not end inside a marker."""
+        """Return the longest prefix that the texts share and that does not end inside a marker."""
         end = len(os.path.commonprefix(texts))  # noqa: RUF071 (these are not paths)
         markers = (found for text in texts for found in self.marker.finditer(text, 0, end + 64))
-        return texts[0][
-            : min((m.start() for m in markers if m.start() < end < m.end()), default=end)
-        ]
+        cut_markers = [m.start() for m in markers if m.start() < end < m.end()]
+        return texts[0][: min(cut_markers, default=end)]
 
     @cached_property
     def _wants_parts(self) -> bool:
-        """Templates of multimodal models may read only typed parts, and skip text in silence."""
+        """Whether content must be typed parts, as some multimodal templates silently require."""
         chats = [[QUESTION], [QUESTION, ANSWER], [{"role": "system", "content": SAID}, QUESTION]]
         as_text = sum(map(self._marks_shown, chats))
         return as_text < 5 and as_text < sum(self._marks_shown(_as_parts(c)) for c in chats)
 
     @cached_property
     def _wants_argument_text(self) -> bool:
-        """DeepSeek-V3's template adds a call's arguments to a string, and so needs JSON text."""
+        """Whether a call's arguments must be JSON text, as DeepSeek-V3's template needs."""
 
         def shown(arguments: Any) -> str:
             chat = [QUESTION, calling(("probe", arguments))]
@@ -161,18 +160,18 @@ class Renderer:
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """A pattern that matches the longest of the texts that it can."""
+    """Make a pattern that matches any of the texts, preferring the longest."""
     longest_first = sorted(filter(None, texts), key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
 def marked(message: Row) -> Message:
-    """The message with `MARK` after its content."""
+    """Return the message with `MARK` after its content."""
     return {**message, "content": (message.get("content") or "") + MARK}
 
 
 def calling(*calls: tuple[str, Any]) -> Message:
-    """An assistant's message that calls each of the named tools with its arguments."""
+    """Make an assistant's message that calls each of the named tools with its arguments."""
     listed = [
         {"id": call_id(i), "type": "function", "function": {"name": name, "arguments": arguments}}
         for i, (name, arguments) in enumerate(calls)
@@ -181,7 +180,7 @@ def calling(*calls: tuple[str, Any]) -> Message:
 
 
 def call_id(index: int) -> str:
-    """An id for a made-up call. Mistral's templates want nine characters."""
+    """Make an id for a dummy call. Mistral's templates want nine characters."""
     return f"call{index:05}"
 
 
@@ -195,7 +194,7 @@ def _as_parts(messages: Sequence[Row]) -> list[Row]:
 
 
 def _with_arguments(message: Row, *, as_text: bool) -> Message:
-    """Data holds a call's arguments as an object or as JSON text; both give the same tokens."""
+    """Convert each call's arguments, an object or JSON text, to what the template needs."""
 
     def shaped(call: Any) -> Any:
         if not isinstance(call, Mapping):
@@ -231,5 +230,5 @@ def _checked(given: Row | None) -> dict[str, Any]:
 
 
 def _schemas(tools: Any) -> list[Any] | None:
-    """A `tools` column that holds anything else, such as names, is for the rewards alone."""
+    """Return a `tools` cell if it holds schemas. Anything else is only for the rewards."""
     return tools if isinstance(tools, list) and all(isinstance(t, dict) for t in tools) else None

@@ -1,4 +1,4 @@
-"""Reads a sampled turn back into a message: its answer, its reasoning and its tool calls."""
+"""Parse a sampled turn into a message: its answer, its reasoning and its tool calls."""
 
 import re
 from collections.abc import Callable
@@ -28,9 +28,9 @@ class Reply(NamedTuple):
 
 
 class Answer(str):
-    """What a model said after the reasoning that its prompt opened.
+    """Text that follows reasoning which the prompt opened, and so is known to be the answer.
 
-    The same words as a plain `str` after that prompt would be reasoning that was cut off.
+    After that prompt, the same words as a plain `str` would count as reasoning that was cut off.
     """
 
     __slots__ = ()
@@ -40,7 +40,7 @@ class ReplyReader:
     """Reads turns of one layout. In a run with no tools, a call stays in the text.
 
     Attributes:
-        has_own: whether the tokenizer has a response template that fits, which goes first.
+        has_own_parser: whether the tokenizer has a usable response template, which is preferred.
         needed: whether a turn can hold more than its answer.
     """
 
@@ -55,11 +55,11 @@ class ReplyReader:
         self._start = re.compile("|".join(starts) or "(?!)")
         # A channel may have other names than the dummy chat's, such as commentary for final.
         self._framing = re.compile(re.sub(r"\w+(?=<)", r"\\w+", any_of(layout.framing).pattern))
-        self.has_own = self._own_parser_fits() and not (tools and self._own_parser_garbles())
-        self.needed = bool(self._reasoning or layout.framing or self.has_own)
+        self.has_own_parser = self._own_parser_fits() and not (tools and self._own_parser_garbles())
+        self.needed = bool(self._reasoning or layout.framing or self.has_own_parser)
 
     def read(self, text: str, prompt: str, *, cut: bool, clean: Callable[[str], str]) -> Reply:
-        """The reply in `text`, which has its special tokens and follows `prompt`.
+        """Parse `text`, which has its special tokens and follows `prompt`.
 
         `cut` says that sampling stopped it short, and `clean` removes special tokens.
         """
@@ -67,7 +67,7 @@ class ReplyReader:
             return Reply(self._unpadded(clean(self.without_end(text))))
         content, reasoning, calls = self._split(self.without_end(text), self.opened(prompt), cut)
         # transformers' parser takes reasoning that was never closed for an answer.
-        if self.has_own and (content.strip() or calls):
+        if self.has_own_parser and (content.strip() or calls):
             own = self._parsed(text, prompt)
             if own is None and self._tools and not calls:
                 calls = [Malformed(forms.UNREADABLE)]
@@ -81,12 +81,12 @@ class ReplyReader:
         return Reply(content, clean(reasoning or "").strip() or None, tuple(calls))
 
     def without_end(self, text: str) -> str:
-        """The text without the marker that ends its turn."""
+        """Remove the marker that ends the turn."""
         ended = text.rstrip()
         return next((ended.removesuffix(e) for e in self._layout.ends if ended.endswith(e)), text)
 
     def opened(self, prompt: str) -> bool:
-        """Whether the prompt leaves the model inside its reasoning."""
+        """Return whether the prompt leaves the model inside its reasoning."""
         if self._reasoning is None:
             return False
         opening, closing = self._reasoning
@@ -95,12 +95,12 @@ class ReplyReader:
         return prompt.rstrip().endswith(opening) or begun.rfind(opening) > begun.rfind(closing)
 
     def begun(self, prompt: str) -> str:
-        """What follows the last header of the assistant in a prompt."""
+        """Return what follows the assistant's last header in a prompt."""
         header = self._layout.header
         return prompt.rpartition(header)[2] if header and header in prompt else ""
 
     def with_opening(self, text: str, prompt: str, *, cut: bool) -> str:
-        """A turn with its reasoning whole, if the prompt began the turn by opening that."""
+        """Return a turn with the opening tag of its reasoning, if the prompt wrote that tag."""
         text, begun = self.without_end(text), self.begun(prompt).lstrip()
         if self._reasoning is None:
             return text
@@ -108,14 +108,14 @@ class ReplyReader:
         tag = re.match(rf"{re.escape(opening)}\s*", begun)
         if not tag or closing in begun or text.lstrip().startswith(opening):
             return text
-        return tag[0] + text if self._reasons(text, cut) else text
+        return tag[0] + text if self._starts_with_reasoning(text, cut) else text
 
     def turn_so_far(self, text: str) -> str:
-        """The end of a plain text that belongs to the model's turn: an opening of its reasoning."""
+        """Return the tag with which a plain-text prompt has opened the reasoning, if it has."""
         return self._reasoning.opening if self._reasoning and self.opened(text) else ""
 
-    def _reasons(self, text: str, cut: bool) -> bool:
-        """Whether a turn whose prompt opened the reasoning begins with some."""
+    def _starts_with_reasoning(self, text: str, cut: bool) -> bool:
+        """Return whether a turn whose prompt opened the reasoning begins with some."""
         closed = self._reasoning is not None and self._reasoning.closing in text
         return cut or closed or not self._layout.answers_unclosed
 
@@ -126,9 +126,10 @@ class ReplyReader:
     def _split(
         self, text: str, opened: bool, cut: bool
     ) -> tuple[str, str | None, list[Call | Malformed]]:
+        """Split a turn into its content, its reasoning and its calls."""
         opening, closing = self._reasoning or ("", "")
         thoughts: list[str] = []
-        if opened and self._reasons(text, cut):
+        if opened and self._starts_with_reasoning(text, cut):
             thought, _, text = text.partition(closing)
             thoughts.append(thought.strip().removeprefix(opening))
         content, at = "", 0
@@ -157,7 +158,7 @@ class ReplyReader:
         return content + text, reasoning, calls
 
     def _own_parser_fits(self) -> bool:
-        """A response template may have been written for another chat template than this one."""
+        """Test the tokenizer's response template, which may be meant for another chat template."""
         if not getattr(self._renderer.tokenizer, "response_template", None):
             return False
         try:
@@ -168,7 +169,7 @@ class ReplyReader:
         return own is not None and self.without_end(own.content).strip() == SAID
 
     def _own_parser_garbles(self) -> bool:
-        """Whether it misreads an argument that we read, as TRL's for LFM2 does one with a quote."""
+        """Test whether it misreads an argument that we read, as TRL's for LFM2 does a quote."""
         call = Call("probe", {"x": "it's (a=1),\nb"})
         try:
             prompt, _, text = self._renderer.turn([QUESTION, calling(call)], {})
@@ -179,7 +180,7 @@ class ReplyReader:
         return ours == [call] and (own is None or own.calls != (call,))
 
     def _parsed(self, text: str, prompt: str) -> Reply | None:
-        """What the tokenizer's own response template reads; None if it cannot."""
+        """Parse with the tokenizer's own response template. Return None if that fails."""
         parse = self._renderer.tokenizer.parse_response
         try:
             message = parse(text, prefix=prompt, tools=self._tools)

@@ -9,7 +9,7 @@ from typing import Any
 
 from rl_engine.errors import UserError
 from rl_engine.llm.data.chat_template.calls import Call, Schemas
-from rl_engine.llm.data.chat_template.checks import Checks
+from rl_engine.llm.data.chat_template.checks import TemplateChecks
 from rl_engine.llm.data.chat_template.escaping import Escaper
 from rl_engine.llm.data.chat_template.layout import THINK, Layout, find_layout
 from rl_engine.llm.data.chat_template.rendering import (
@@ -57,7 +57,7 @@ class ChatTemplate:
         return ReplyReader(self.renderer, self.layout)
 
     def prompt(self, messages: Sequence[Row], row: Row) -> str:
-        """The text that sampling shows. If the assistant speaks last, the model continues that."""
+        """Render the text to sample from. A last message of the assistant's is continued."""
         if messages[-1]["role"] != "assistant":
             text = self.renderer.render(messages, row, "prompt")
         elif len(messages) == 1:
@@ -69,23 +69,24 @@ class ChatTemplate:
         return text
 
     def answer(self, messages: Sequence[Row], row: Row) -> tuple[list[int], int]:
-        """The ids of the last message after those of its prompt, and how many are the prompt's."""
+        """Return the ids of the prompt and the last message, and how many belong to the prompt."""
         self._checks.dummy_answer()
         prompt, prefill, text = self.renderer.turn(messages, row)
         self._check_prompt(messages[:-1], row, prompt)
         self._checks.answer(messages, row, prefill, text)
         text = text.removesuffix(self.layout.surplus)
         before, through = self.encode(prompt), self.encode(prompt + text)
-        if through[: len(before)] != before:  # A token spans the boundary, which no sample's can.
+        # A token spans the boundary, which never happens in sampling.
+        if through[: len(before)] != before:
             through = before + self.escaper.encode(text)
         return through, len(before)
 
     def encode_chat(self, messages: Sequence[Row]) -> list[int]:
-        """The ids of a finished chat, as a reward model reads it."""
+        """Tokenise a finished chat, as a reward model reads it."""
         return self.encode(self.renderer.render(messages, {}, "whole"))
 
     def encode_answered(self, prompt: str, answer: str) -> list[int]:
-        """As `encode_chat`, for a prompt that this template has rendered and the answer to it."""
+        """Tokenise an already rendered prompt and its answer, with the result of `encode_chat`."""
         begun, layout = self.reader.begun(prompt), self.layout
         is_last = not any(end in begun for end in layout.ends)  # or a tool has spoken since
         # The prompt may hold the answer's first words, beside markup that the whole turn replaces.
@@ -101,23 +102,23 @@ class ChatTemplate:
         return self.encode_text(prompt.removesuffix(begun) + answered.partition(layout.header)[2])
 
     def encode(self, text: str) -> list[int]:
-        """The ids of rendered text, with no special tokens added."""
+        """Tokenise rendered text, with no special tokens added."""
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def encode_text(self, text: str) -> list[int]:
-        """The ids of a text that begins a sequence, with the tokenizer's BOS once and no EOS."""
-        ids, lead = self.encode(text), self._lead
-        if ids[: len(lead)] == lead or (self.is_formatted(text) and not self._writes_lead):
+        """Tokenise a text that begins a sequence, with the tokenizer's BOS once and no EOS."""
+        ids, lead = self.encode(text), self._prefix_ids
+        if ids[: len(lead)] == lead or (self.is_formatted(text) and not self._writes_prefix):
             return ids
         bos = self.tokenizer.bos_token
         return ids if bos and text.startswith(bos) else lead + ids
 
     def is_formatted(self, text: str) -> bool:
-        """Whether the text is a chat that this template has rendered."""
+        """Return whether the text is a chat that this template has rendered."""
         return self._marked_header is not None and self._marked_header in text
 
     def stop_ids(self, model: Any = None) -> list[int]:
-        """The tokens that end a turn: the model's own, the tokenizer's EOS and the template's."""
+        """Return the tokens that end a turn: the model's own, the EOS and the template's."""
         ends: list[Any] = [ids[0] for ids in self._ends.values() if len(ids) == 1]
         if model is not None:
             text_config = model.config.get_text_config()
@@ -133,7 +134,7 @@ class ChatTemplate:
         return [end for end, ids in self._ends.items() if len(ids) > 1]
 
     def end_length(self, ids: list[int], at: int) -> int:
-        """How many tokens from `ids[at]` on are the end of a turn; 0 if none starts there."""
+        """Return the length of the end-of-turn marker that starts at `ids[at]`, or 0."""
         return next((len(e) for e in self._ends.values() if ids[at : at + len(e)] == e), 0)
 
     def save_generation_config(self, model: Any, folder: Path) -> None:
@@ -147,7 +148,7 @@ class ChatTemplate:
         defaults.to_json_file(folder / "generation_config.json")
 
     def read(self, text: str, prompt: str, *, cut: bool = False) -> Reply:
-        """Read a turn that was decoded as `reads_special` says. If `cut`, it is unfinished."""
+        """Parse a turn, decoded with special tokens if `reads_special`. `cut` means unfinished."""
         clean = self.escaper.without_special if self.reads_special else str
         return self.reader.read(text, prompt, cut=cut, clean=clean)
 
@@ -157,7 +158,7 @@ class ChatTemplate:
         return bool(self.renderer.tools) or self.has_special_markup
 
     def read_text(self, text: str, prompt: str, *, cut: bool = False) -> str:
-        """The completion of a prompt that is text, without reasoning that the text does not show.
+        """Return the completion of a text prompt, without any reasoning that has no visible tags.
 
         A `<think>` block stays, since its tags tell it from the answer.
         """
@@ -174,14 +175,14 @@ class ChatTemplate:
 
     @cached_property
     def has_special_markup(self) -> bool:
-        """Whether special tokens may be what sets a turn's answer apart from the rest."""
+        """Whether special tokens may be what separates a turn's answer from the rest."""
         markup = "".join([*(self.layout.reasoning or ()), *self.layout.framing])
-        return self.reader.has_own or bool(
+        return self.reader.has_own_parser or bool(
             markup and self.escaper.without_special(markup) != markup
         )
 
     def message(self, reply: Reply) -> Message:
-        """The reply in TRL's form."""
+        """Convert a reply to a message in TRL's form."""
         message: Message = {"role": "assistant", "content": reply.content}
         if reply.reasoning is not None:
             message |= dict.fromkeys(self._reasoning_keys, reply.reasoning)
@@ -190,7 +191,7 @@ class ChatTemplate:
         return message
 
     def check_calls(self) -> None:
-        """Raise unless a call that the template writes is read back. It may write none."""
+        """Raise if the template writes tool calls in a form that cannot be parsed."""
         call = Call("probe", {"x": SAID})
         if SAID not in self.renderer.attempt(chat := [QUESTION, calling(call)]):
             return
@@ -213,8 +214,8 @@ class ChatTemplate:
         self._checks.prompt(messages, row, text)
 
     @cached_property
-    def _checks(self) -> Checks:
-        return Checks(self.renderer, self.layout)
+    def _checks(self) -> TemplateChecks:
+        return TemplateChecks(self.renderer, self.layout)
 
     @cached_property
     def _marked_header(self) -> str | None:
@@ -222,16 +223,16 @@ class ChatTemplate:
         return self.layout.header if self.renderer.marker.search(self.layout.header) else None
 
     @cached_property
-    def _lead(self) -> list[int]:
-        """What the tokenizer puts before a text."""
+    def _prefix_ids(self) -> list[int]:
+        """The ids that the tokenizer puts before a text, such as BOS."""
         encoded = self.tokenizer("a", return_special_tokens_mask=True)
         added = encoded["special_tokens_mask"]
         return encoded["input_ids"][: added.index(0) if 0 in added else None]
 
     @cached_property
-    def _writes_lead(self) -> bool:
+    def _writes_prefix(self) -> bool:
         ids = self.encode(self.renderer.attempt([QUESTION], "prompt"))
-        return ids[: len(self._lead)] == self._lead
+        return ids[: len(self._prefix_ids)] == self._prefix_ids
 
     @cached_property
     def _ends(self) -> dict[str, list[int]]:
@@ -244,5 +245,5 @@ class ChatTemplate:
 
     @cached_property
     def _reasoning_keys(self) -> tuple[str, ...]:
-        """TRL names the reasoning as the template does, and gpt-oss's says `thinking`."""
+        """The keys of a message's reasoning. As in TRL, gpt-oss's template adds `thinking`."""
         return REASONING_KEYS[: 2 if _READS_THINKING.search(self.renderer.source) else 1]

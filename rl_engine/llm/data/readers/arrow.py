@@ -1,4 +1,4 @@
-"""Parquet files and `datasets` objects. They stay in Arrow, and most checks run on columns."""
+"""Read Parquet files and `datasets` data sets, which stay in Arrow and are checked by column."""
 
 import importlib
 import json
@@ -23,7 +23,10 @@ _MEDIA_FEATURES = ("Image", "Video", "Audio")
 
 
 class ArrowRows:
-    """`table(a, b)` gives those rows in Arrow, and `rows(a, b)` as dicts."""
+    """Rows that are stored in Arrow.
+
+    `table(a, b)` must return rows `a` to `b` as an Arrow table, and `rows(a, b)` as dicts.
+    """
 
     def __init__(
         self,
@@ -83,7 +86,7 @@ class ArrowRows:
         if any(_depth(field.type) >= MAX_DEPTH for field in table.schema):
             raise UserError(f"{self.where(start)}: {TOO_DEEP}")
         spans = [(0, len(table))]
-        while spans:  # halve what is too large or invalid, until a row is to blame
+        while spans:  # Bisect a part that is too large or invalid, to find the row.
             first, count = spans.pop()
             part, problem = table.slice(first, count), None
             try:
@@ -96,7 +99,7 @@ class ArrowRows:
                 spans += [(first + count // 2, count - count // 2), (first, count // 2)]
 
     def _all_alike(self, table: Any) -> bool:
-        """Whether every row is sure to pass the checks if the first does."""
+        """Return whether every row is sure to pass the checks if the first does."""
         import pyarrow.compute as pc
 
         columns = {folded(name): table[name] for name in table.column_names}
@@ -121,6 +124,7 @@ class ArrowRows:
 
 
 def from_parquet(path: Path, columns: Sequence[str]) -> ArrowRows:
+    """Read a Parquet file."""
     parquet = _import("pyarrow.parquet", f"reading {path}")
     try:
         table = parquet.ParquetFile(path).read()
@@ -133,7 +137,7 @@ def from_parquet(path: Path, columns: Sequence[str]) -> ArrowRows:
 def from_object(
     data: Any, columns: Sequence[str], name: str = "data", source: str | None = None
 ) -> ArrowRows | None:
-    """None for anything but an Arrow table, or a `Dataset` that gives its rows as stored."""
+    """Wrap an Arrow table, or a `Dataset` with no custom format. Return None for anything else."""
     if _is_a(data, "pyarrow", "Table"):
         return _from_table(data, columns, name, source)
     if not _is_a(data, "datasets", "Dataset") or data.format["type"] == "custom":
@@ -178,7 +182,7 @@ def _from_table(table: Any, columns: Sequence[str], name: str, source: str | Non
 
 
 def _is_a(data: Any, module: str, kind: str) -> bool:
-    """With no import: there can be no such object until its module has loaded."""
+    """Test `isinstance` without an import. No such object can exist until its module has loaded."""
     return isinstance(data, getattr(sys.modules.get(module), kind, ()))
 
 
@@ -187,7 +191,7 @@ def _is_text(column: Any) -> bool:
 
 
 def _is_chat(column: Any) -> bool:
-    """Lists of messages, each with a usual role, text content and nothing else."""
+    """Return whether a column holds lists of messages with a usual role, text and nothing else."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -215,9 +219,9 @@ def _with_json_parsed(value: Any, kind: Any) -> Any:
 
 
 def _without_filled_keys(value: Any, kind: Any) -> Any:
-    """Arrow gives an object every key of its column, and a chat template would print them all.
+    """Remove the null keys that Arrow adds to objects, which a chat template would print.
 
-    What is stored as JSON was not filled, so its nulls stay.
+    Nothing is added to what is stored as JSON, so its nulls stay.
     """
     if isinstance(value, list) and hasattr(kind, "value_type"):
         return [_without_filled_keys(item, kind.value_type) for item in value]
@@ -234,7 +238,10 @@ _HELD_OUT_SPLITS = ("test", "validation", "valid", "val", "dev", "eval")
 
 
 def open_dataset(spec: str, columns: Sequence[str], *, held_out: bool) -> Rows | None:
-    """None if `spec` names no data set; with `held_out`, also if there is no split to choose."""
+    """Open a data set on the Hugging Face hub or in a folder, named as `NAME[:SUBSET][@SPLIT]`.
+
+    Return None if `spec` names no data set, or if `held_out` and there is no split to choose.
+    """
     name, subset, split = spec, None, None
     if not os.path.exists(os.path.expanduser(spec)) and (parts := _SPEC.fullmatch(spec)):
         name, subset, split = parts.groups()
@@ -255,7 +262,7 @@ def open_dataset(spec: str, columns: Sequence[str], *, held_out: bool) -> Rows |
         found = datasets.load_from_disk(source) if saved else datasets.load_dataset(source, subset)
     source += f":{subset}" if subset else ""
     if isinstance(found, dict):
-        split = _choose(split, list(found), spec, held_out)
+        split = _choose_split(split, list(found), spec, held_out)
         found, source = found[split], f"{source}@{split}"
     elif split:
         raise UserError(f"{name} has no splits, so leave out @{split}")
@@ -265,12 +272,12 @@ def open_dataset(spec: str, columns: Sequence[str], *, held_out: bool) -> Rows |
 
 
 def _is_hub_name(name: str) -> bool:
-    """A path that was mistyped is not sent to the hub."""
+    """Return whether `name` is like OWNER/NAME. A mistyped path must not be sent to the hub."""
     like_a_path = _FILE.search(name) or os.path.isdir(name.partition("/")[0])
     return bool(_HUB_NAME.fullmatch(name)) and not like_a_path
 
 
-def _choose(split: str | None, splits: list[str], spec: str, held_out: bool) -> str:
+def _choose_split(split: str | None, splits: list[str], spec: str, held_out: bool) -> str:
     usual = _HELD_OUT_SPLITS if held_out else ("train",)
     for candidate in [split] if split else usual:
         if candidate in splits:
@@ -289,6 +296,6 @@ def _loading(spec: str, local: bool) -> Iterator[None]:
         yield
     except Exception as error:  # the hub client, the builders and Arrow each have theirs
         cause = " ".join(str(error).partition("Example of usage")[0].split())
-        advice = ". Name a subset as NAME:SUBSET" * ("config" in cause.lower())
+        advice = ". Name a subset as NAME:SUBSET" if "config" in cause.lower() else ""
         what = spec if local else f"{spec}, which is no file here, from the Hugging Face hub"
         raise UserError(f"cannot load {what}: {cause:.400}{advice}") from error

@@ -1,4 +1,4 @@
-"""CSV and TSV as spreadsheets and people write them. Every cell is text, exactly as typed."""
+"""Read CSV and TSV as spreadsheets and people write them. Every cell is text, exactly as typed."""
 
 import csv
 import itertools
@@ -30,10 +30,12 @@ _TITLE_LINES = 3
 
 
 class Header(NamedTuple):
+    """The line of a table that names its columns."""
+
     line: int
     names: list[str]
     cells: int
-    """With the empty ones at its end, which `names` lacks."""
+    """The number of cells, with the empty ones at the end that `names` leaves out."""
     delimiter: str
     spaced: bool
     """Whether a space follows each delimiter, as in `prompt, answer`."""
@@ -45,6 +47,8 @@ class _Table(NamedTuple):
 
 
 class CsvRows:
+    """The rows below a header."""
+
     def __init__(
         self, path: Path, lines: list[str], header: Header, columns: Sequence[str]
     ) -> None:
@@ -79,7 +83,7 @@ class CsvRows:
         return f"{self.name} line {self._lines[index]}"
 
     def _read_tabs(self, lines: list[str]) -> _Table:
-        """Many programs write TSV with no quoting, so there a quote may be a mere character."""
+        """Read TSV with or without quoting, since many programs write it with none."""
         try:
             quoted = self._read(lines)
         except UserError as error:
@@ -120,7 +124,7 @@ class CsvRows:
                 if text.strip(PADDING):
                     if len(cells) != width:
                         if len(cells) < width or "".join(cells[width:]).strip(PADDING):
-                            raise self._misfit(cells, line)
+                            raise self._width_error(cells, line)
                         if len(cells) > header.cells:
                             padded, first_padded = padded + 1, first_padded or (cells, line)
                         cells = cells[:width]
@@ -137,30 +141,31 @@ class CsvRows:
                 f"{self.name} line {line}: a quoted cell {cause}. Put the whole cell in quotes, "
                 'and write a quote inside it as ""'
             ) from None
-        # An empty cell too many in only some rows may have been pushed along by a `1,000`.
+        # If only some rows have an extra empty cell, a `1,000` may have shifted their cells.
         if first_padded and padded < len(rows):
-            raise self._misfit(*first_padded)
+            raise self._width_error(*first_padded)
         return _Table(rows, numbers)
 
-    def _misfit(self, cells: list[str], line: int) -> UserError:
+    def _width_error(self, cells: list[str], line: int) -> UserError:
         names, delimiter = self._header.names, self._header.delimiter
         advice = (
             f"Put a cell that holds {delimiter!r} in quotes"
             if len(cells) > len(names)
             else f"Quote a cell of several lines, and keep the {delimiter!r} of an empty one"
         )
+        count = f"{len(cells)} cells" if len(cells) > 1 else f"{len(cells)} cell"
         return UserError(
-            f"{self.name} line {line}: the row has {len(cells)} cell{'s' * (len(cells) > 1)} where "
+            f"{self.name} line {line}: the row has {count} where "
             f"the header, on line {self._header.line}, has {len(names)}: {cells!r:.80}. {advice}"
         )
 
     def _refuse_second_header(self, wanted: set[str]) -> None:
-        """Refuse a row that reads as a header too, as one does below the title `Prompt:,v2`."""
+        """Raise if a row could be the header too, as the one below a title `Prompt:,v2` could."""
         names, rows = self._header.names, self._cells
         places = {folded(name): i for i, name in enumerate(names) if folded(name) in wanted}
         # A label may stand several lines above the real header; another title, just above it.
         labelled = any(names[place].endswith(":") for place in places.values())
-        rivals = [
+        candidates = [
             index
             for index, cells in enumerate(rows[: _HEADER_LINES if labelled else 1])
             for cell in _stripped(cells)
@@ -170,12 +175,12 @@ class CsvRows:
         strange = [name for name in names if name and folded(name) not in known]
         first = {*map(folded, _stripped(rows[0]))} if rows else set()
         if first and first <= known and (labelled or (strange and len(first) > 1)):
-            rivals.append(0)
+            candidates.append(0)
         # Files that were joined may have other columns beside the same ones.
         alike: Sequence[int] = range(len(rows) if len(names) > 1 else min(len(rows), 1))
         for name, place in places.items():
             alike = [index for index in alike if rows[index][place].strip(PADDING).lower() == name]
-        if (index := min([*rivals, *alike], default=None)) is not None:
+        if (index := min([*candidates, *alike], default=None)) is not None:
             raise UserError(
                 f"{self.where(index)}: {list(rows[index])!r:.80} could be the header, and so could "
                 f"line {self._header.line}, {names!r:.80}. Remove one of them"
@@ -223,7 +228,7 @@ def find_header(path: Path, lines: list[str], columns: Sequence[str]) -> Header:
 
 
 def heads_a_table(path: Path, lines: list[str], header: Header, columns: Sequence[str]) -> bool:
-    """Whether `header`, in a file that may have a prompt on each line, is no mere sentence."""
+    """Return whether `header` is a real one, and not the first of a list of prompts."""
     is_first = not "".join(lines[: header.line - 1]).strip(PADDING)
     names = [name for name in header.names if name]
     if len(header.names) == 1 or header.delimiter == "\t":
@@ -249,7 +254,7 @@ def heads_a_table(path: Path, lines: list[str], header: Header, columns: Sequenc
 def _has_only_titles_above(
     header: Header, above: list[Header], lines: list[str], wanted: set[str]
 ) -> bool:
-    """Whether `header` is sure not to be a row of data in which one cell happens to say `text`."""
+    """Return whether `header` is surely not a row of data in which a cell happens to say `text`."""
 
     def blank(number: int) -> bool:
         return number > len(lines) or not lines[number - 1].strip(PADDING + header.delimiter + '"')
@@ -294,6 +299,7 @@ def _stripped(cells: Sequence[str]) -> list[str]:
 
 @contextmanager
 def _long_cells() -> Iterator[None]:
+    """Raise the csv module's limit on the size of a cell during the block."""
     limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Rows from wherever people keep them: text files, Parquet, `datasets` and lists."""
+"""Pick the reader for a file, a data set or a list."""
 
 import os
 import re
@@ -29,7 +29,7 @@ _OTHER_FORMATS = {
 
 
 def open_rows(data: Any, columns: Sequence[str]) -> Rows | None:
-    """The rows of `data`, or None if it is a name that stands for nothing.
+    """Open the rows of `data`. Return None if it is a name, but of no file or data set.
 
     `columns` are those that the model may read. A table's header has one of them.
     """
@@ -53,11 +53,12 @@ def open_rows(data: Any, columns: Sequence[str]) -> Rows | None:
 
 
 def open_held_out(name: str, columns: Sequence[str]) -> Rows | None:
-    """The test split of a data set that is named without a split, or None for other names."""
+    """Open the test split of a data set that is named without a split. Otherwise return None."""
     return arrow.open_dataset(name, columns, held_out=True)
 
 
 def _open_file(path: Path, columns: Sequence[str]) -> Rows:
+    """Open a file by its first bytes, its suffix and its content."""
     if not path.is_file():
         raise UserError(f"{path} is a pipe or a device. Give a file, which a run can read again")
     try:
@@ -83,7 +84,7 @@ def _open_file(path: Path, columns: Sequence[str]) -> Rows:
 
 
 def _is_table(path: Path, lines: list[str], columns: Sequence[str]) -> bool:
-    """Whether a `.txt` file has a header, as one that a spreadsheet saved does."""
+    """Return whether a `.txt` file has a header, as one that a spreadsheet saved does."""
     filled = [line.strip(PADDING) for line in lines[:100] if line.strip(PADDING)]
     try:
         header = find_header(path, lines, columns)

@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON: an array of rows, rows spread over lines, or an object that holds them."""
+"""Read JSON Lines and JSON: an array of rows, rows spread over lines, or an object holding them."""
 
 import json
 import re
@@ -23,7 +23,10 @@ _Found = Iterator[tuple[int, Any, str]]
 
 
 class JsonRows:
-    """Rows stay as text, which is several times smaller. The content decides which form it is."""
+    """The rows of a JSON file, whose form is told from its content.
+
+    They are kept as text, which takes several times less memory than parsed rows.
+    """
 
     def __init__(self, path: Path, lines: list[str], columns: Sequence[str]) -> None:
         self.name = str(path)
@@ -76,19 +79,20 @@ class JsonRows:
             first = JSON.decode(start)
         except (ValueError, RecursionError):
             return not self._is_json
-        return not (alone and self._held(first))
+        return not (alone and self._rows_inside(first))
 
     def _by_line(self, lines: list[str]) -> _Found:
         for index, line in enumerate(lines):
-            lines[index] = ""  # or the file would be in memory twice
+            lines[index] = ""  # Otherwise the file would be in memory twice.
             if line := line.strip(PADDING):
                 try:
                     row, end = JSON.raw_decode(line)
                     if end < len(line):
                         raise json.JSONDecodeError("Extra data", line, end)
                 except (ValueError, RecursionError) as error:
-                    advice = f". {_LINES_FORM}" * isinstance(error, json.JSONDecodeError)
-                    cause = _cause(error) + advice
+                    cause = _cause(error)
+                    if isinstance(error, json.JSONDecodeError):
+                        cause += f". {_LINES_FORM}"
                     raise UserError(f"{self.name} line {index + 1}: {cause}") from None
                 yield index + 1, row, line
 
@@ -99,13 +103,13 @@ class JsonRows:
             return
         for line, value, own_text in self._values(text, start, in_array=False):
             whole_file = not self._texts and not text[start + len(own_text) :].strip(PADDING)
-            if whole_file and (held := self._held(value)):
+            if whole_file and (held := self._rows_inside(value)):
                 yield from ((0, row, json.dumps(row)) for row in held)
             else:
                 yield line, value, own_text
 
     def _values(self, text: str, start: int, *, in_array: bool) -> _Found:
-        """The values from `start` on, one at a time, so that each has its line."""
+        """Parse the values from `start` on, one at a time, so that each has its line number."""
         line, counted = 1, 0
         start = _SPACE.match(text, start).end()  # type: ignore[union-attr]
         try:
@@ -124,8 +128,8 @@ class JsonRows:
             line = getattr(error, "lineno", line)
             raise UserError(f"{self.name} line {line}: {_cause(error)}") from None
 
-    def _held(self, whole: Any) -> list[Any] | None:
-        """The rows in a file's only object, or None if it is itself a row."""
+    def _rows_inside(self, whole: Any) -> list[Any] | None:
+        """Return the rows in a file's only object, or None if that object is itself a row."""
         if not isinstance(whole, dict):
             return None
         wanted = self._columns.union(SHAPE_COLUMNS)
@@ -158,7 +162,10 @@ class JsonRows:
 
 
 def _from_columns(whole: dict[str, Any], prompts: Any) -> list[Any] | None:
-    """`{"prompt": ["a", "b"]}`, or `{"prompt": {"0": "a", "1": "b"}}` as pandas writes it."""
+    """Convert columns to rows, or return None if `whole` is not made of columns.
+
+    They may be like `{"prompt": ["a", "b"]}`, or like pandas' `{"prompt": {"0": "a", "1": "b"}}`.
+    """
     if not all(type(column) is type(prompts) for column in whole.values()):
         return None
     if isinstance(prompts, dict) and "role" not in prompts:

@@ -1,4 +1,4 @@
-"""Rows that a script holds: a list of dicts, or anything else with a length and an index."""
+"""The interface of a reader, the limits on a row, and the readers of lists and of plain text."""
 
 import gc
 import json
@@ -11,17 +11,18 @@ from rl_engine.llm.data.cells import MAX_DEPTH, copied
 
 MAX_ROW_CHARACTERS = 16_000_000
 TOO_LONG = f"the row is over {MAX_ROW_CHARACTERS:,} characters long"
-# Around a row: white space, the byte-order mark of a joined file, and DOS's end-of-file mark.
+# Stripped from around a row: white space, a joined file's byte-order mark, and DOS's end-of-file
+# mark.
 PADDING = " \t\n\f\xa0\u200b\ufeff\x1a"
 
 
 class Rows(Protocol):
-    """Rows as the user wrote them. `scan` comes first, and may be repeated."""
+    """Rows as the user wrote them. Call `scan` before anything else; it may be repeated."""
 
     name: str
-    """What messages call the whole."""
+    """What error messages call the data."""
     source: str | None
-    """What opens the same rows in another process, if anything does."""
+    """The path or name that opens the same rows in another process, if there is one."""
 
     def scan(self, digest: Callable[[bytes], None]) -> Iterator[tuple[int, Any]]:
         """Give all the content to `digest`, and yield `(index, row)` for the caller to check.
@@ -32,17 +33,20 @@ class Rows(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int) -> Any:
-        """A row that the caller may change."""
+        """Return a row, which the caller may change."""
 
     def where(self, index: int) -> str:
-        """Where the user can find a row, as in "train.jsonl line 7"."""
+        """Say where the user can find a row, as in "train.jsonl line 7"."""
 
 
 _HASHED_TOGETHER = 1000
 
 
 class MemoryRows:
-    """Copies the rows, so that what the script does with them later changes nothing."""
+    """Rows from a list of dicts, or from anything else with a length and an index.
+
+    They are copied, so later changes by the caller have no effect.
+    """
 
     def __init__(self, rows: Any, name: str, source: str | None = None) -> None:
         self.name, self.source = name, source
@@ -53,7 +57,8 @@ class MemoryRows:
         self._rows: list[Any] = []
         given = rows if isinstance(rows, Iterable) else (rows[i] for i in range(len(rows)))
         collecting = gc.isenabled()
-        gc.disable()  # or it walks millions of new containers again and again, and frees none
+        # Otherwise it walks millions of new containers again and again, and frees none.
+        gc.disable()
         try:
             for row in given:
                 self._rows.append(copied(row, MAX_DEPTH))
@@ -84,7 +89,7 @@ class MemoryRows:
 
 
 def _stable(value: Any) -> Any:
-    """A stand-in for a value that JSON lacks, free of addresses and of hash order."""
+    """Convert a value that JSON lacks to one that is the same in every process."""
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, (set, frozenset)):
@@ -96,7 +101,7 @@ _encode = json.JSONEncoder(default=_stable, skipkeys=True, ensure_ascii=False).e
 
 
 class LineRows:
-    """Each line that is not blank is a prompt, or a `text` if that is among `columns`.
+    """A text file in which each line is a prompt, or a `text` if `columns` has that.
 
     White space at its end is dropped: an editor does not show it, and it would be a token.
     """
