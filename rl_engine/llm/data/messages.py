@@ -14,10 +14,19 @@ ROLES = ("user", "system", "assistant", "tool")
 TEXT_ONLY = "Only text models and text inputs are supported"
 
 _SHAREGPT_ROLES = {
-    **{role: role for role in ROLES},
-    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("observation", "function_response"), "tool"),
+    "user": "user",
     "human": "user",
+    "system": "system",
+    "assistant": "assistant",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bard": "assistant",
+    "bing": "assistant",
+    "model": "assistant",
+    "function_call": "assistant",
+    "tool": "tool",
+    "observation": "tool",
+    "function_response": "tool",
 }
 _OPENS_AS_JSON = re.compile(r"""\s*(?:\[\s*["']?)?\{\s*["']""")
 _OPENS_AS_MESSAGES = re.compile(r"""\s*\[\s*["']?\{\s*["'](?:role|content|from)["']\s*:""")
@@ -202,7 +211,7 @@ def _message(message: Any, number: int, column: str) -> dict[str, Any]:
 
 def _text_of_part(part: Any, name: str) -> str:
     if isinstance(part, Mapping):
-        said = [part.get("type"), *(key for key, item in part.items() if item is not None)]
+        said = [part.get("type")] + [key for key, item in part.items() if item is not None]
         if medium := _MEDIA_WORD.search(" ".join(map(str, said))):
             raise UserError(f"{name} holds {medium[0]} content. {TEXT_ONLY}")
         if isinstance(part.get("text"), str):

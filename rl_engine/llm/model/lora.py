@@ -67,7 +67,8 @@ def check_same(adapter: dict[str, Any], config: LoopConfig) -> None:
         own = (lora_targets.leaf(name.removesuffix(".weight")) for name in names)
         return sorted({aliases.get(name, name) for name in own})
 
-    theirs = leaves([*([modules] if isinstance(modules, str) else modules), *(parameters or ())])
+    names = [modules] if isinstance(modules, str) else list(modules)
+    theirs = leaves(names + list(parameters or ()))
     if config.lora_targets and leaves(config.lora_targets) != theirs:
         raise _other_adapter("lora_targets", list(config.lora_targets), theirs)
 

@@ -35,7 +35,7 @@ class Targets:
     @property
     def wrapped_modules(self) -> set[str]:
         """The modules that peft will wrap."""
-        return {*self.modules, *(name.rpartition(".")[0] for name in self.parameters)}
+        return set(self.modules) | {name.rpartition(".")[0] for name in self.parameters}
 
     def __str__(self) -> str:
         counts = Counter(map(leaf, self.modules))

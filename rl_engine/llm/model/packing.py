@@ -132,7 +132,7 @@ def lay_out(sequences: Sequence[Parts], device: torch.device, *, drop_last: bool
         positions += new
         before = i
 
-    offsets = sorted({len(ids), *follows, *(row + 1 for row in follows.values())})
+    offsets = sorted({len(ids), *follows} | {row + 1 for row in follows.values()})
     parents = [bisect_right(offsets, follows.get(start, start - 1)) - 1 for start in offsets[:-1]]
     tree = Tree(integers([positions], device), torch.tensor(offsets), torch.tensor(parents))
     return Trie(ids, tree, rows)

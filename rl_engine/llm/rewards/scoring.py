@@ -158,7 +158,7 @@ class Rewards:
         values = {name: result.values for name, result in results.items()}
         for name, samples in (given or {}).items():
             padded = [
-                {"per_turn": [*own, *[None] * (len(shape.turns) - len(own))]}
+                {"per_turn": list(own) + [None] * (len(shape.turns) - len(own))}
                 for own, shape in zip(samples, shapes, strict=True)
             ]
             name = _unique_name(name, values)

@@ -61,7 +61,7 @@ def _parts(value: Any, assigned: set[str]) -> list[_Named]:
 def _used_by(function: FunctionType, owner: Any, assigned: set[str]) -> list[_Named]:
     """Return the values that a function reads. Add the outer names it writes to `assigned`."""
     code = function.__code__
-    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    defaults = list(function.__defaults__ or ()) + list((function.__kwdefaults__ or {}).values())
     used: list[_Named] = [("", value) for value in defaults]
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # a variable that is not yet set

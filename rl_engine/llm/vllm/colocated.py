@@ -189,7 +189,8 @@ def _share_of_gpu(policy: Policy, config: RolloutConfig) -> float:
     trained = sum(p.nbytes for p in policy.model.parameters() if p.requires_grad)
     # A critic's own model is already loaded, and its moments are taken to match the policy's.
     optimizers = 1 if getattr(config, "critic", "shared") == "shared" else 2
-    later = trained * (2 * optimizers + bool(config.kl_coef))
+    references = 1 if getattr(config, "kl_coef", 0) else 0
+    later = trained * (2 * optimizers + references)
     free, total = _gpu_memory()
     room = math.floor(100 * ((free - later) / total - _SPARE_SHARE)) / 100
     if room >= config.vllm_memory:

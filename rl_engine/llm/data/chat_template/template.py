@@ -176,7 +176,7 @@ class ChatTemplate:
     @cached_property
     def has_special_markup(self) -> bool:
         """Whether special tokens may be what separates a turn's answer from the rest."""
-        markup = "".join([*(self.layout.reasoning or ()), *self.layout.framing])
+        markup = "".join(self.layout.reasoning or ()) + "".join(self.layout.framing)
         return self.reader.has_own_parser or bool(
             markup and self.escaper.without_special(markup) != markup
         )
