@@ -1,4 +1,4 @@
-// The twin of rl_engine/envs/grid_world.py, which states the rules. State: the agent's cell.
+// The native env for rl_engine/envs/grid_world.py, which states the rules. State: the agent's cell.
 #pragma once
 
 #include <algorithm>

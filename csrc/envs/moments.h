@@ -1,4 +1,4 @@
-// The normalisers' steps: the twin of rl_engine/envs/transforms/_moments.py, over the same arrays.
+// The normalisers' steps: as in rl_engine/envs/transforms/moments.py, over the same arrays.
 // On a few rows, torch spends thirty calls on what is a few hundred operations.
 #pragma once
 

@@ -1,4 +1,4 @@
-"""Rewards for reaching observations that are new."""
+"""Exploration bonuses: rewards for reaching observations that are new."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -21,6 +21,15 @@ from rl_engine.nn.spaces import at, leaf_spaces
 from rl_engine.runs.seeds import derive_seed, restore_generator
 from rl_engine.settings import ChangeIsReported, Needs, Settings
 
+_TABLE_BITS = 22
+_DIRECTIONS = 8  # A grid with more axes would put every observation in a cell of its own.
+_DEFAULT_BOUND = 5.0  # stands in for a bound that is missing, or so far out as to mean the same
+_LARGEST_BOUND = 1000.0
+_BATCH = 64  # observations in each of the predictor's steps
+_CHUNK = 1024  # the most observations in each pass without a gradient
+_HIDDEN, _OUTPUTS = 128, 32
+_CLIP = 5.0  # of standardised observations, and of the novelty
+
 
 @dataclass(frozen=True, kw_only=True)
 class BonusConfig(Settings):
@@ -31,7 +40,7 @@ class BonusConfig(Settings):
     bonus_coef: Annotated[float, Needs("bonus")] = 0.1
     """The bonus is this times the novelty. It is added after any scaling of the rewards."""
     final_bonus_coef: Annotated[float | None, Needs("bonus")] = None
-    """That weight at the end of the run; by default it stays."""
+    """The bonus's weight at the end of the run; by default it stays at bonus_coef."""
     bonus_bins: Annotated[int, Needs("bonus", "count")] = 20
     """For counts, the cells that each real number's range is cut into."""
     bonus_lr: Annotated[ChangeIsReported[float], Needs("bonus", "rnd")] = 1e-3
@@ -44,7 +53,7 @@ class BonusConfig(Settings):
 
 
 class Bonus:
-    """Scores the steps of a `Collector`'s batches, and learns from them what is no longer new.
+    """Computes a bonus for each step of a `Collector`'s batches, and learns what has been seen.
 
     `horizon` is the number of env steps over which the weight moves to `final_bonus_coef`.
     """
@@ -66,14 +75,16 @@ class Bonus:
         self._novelty = (
             VisitCounts(observation_space, config.bonus_bins, seed)
             if config.bonus == "count"
-            else Distillation(observation_space, config.bonus_lr, seed, torch.device(device))
+            else RandomNetworkDistillation(
+                observation_space, config.bonus_lr, seed, torch.device(device)
+            )
         )
         self._config, self._horizon = config, horizon or 1
         self._steps = 0
-        self._unreported, self._paid = 0, 0.0
+        self._unreported, self._total = 0, 0.0
 
     def __call__(self, batch: Mapping[str, Nested]) -> Tensor:
-        """The bonuses `[T, B]`, for "next_observations"; 0 where a step is not "valid"."""
+        """Return the bonuses `[T, B]` for "next_observations"; 0 where a step is not "valid"."""
         rewards = batch["rewards"]
         reached = apply(lambda x: x.flatten(0, 1), batch["next_observations"])
         bonuses = np.zeros(rewards.numel(), np.float32)
@@ -84,13 +95,13 @@ class Bonus:
         if count:
             bonuses[counted] = self._weight() * self._novelty(reached)
         self._steps += count
-        self._unreported, self._paid = self._unreported + count, self._paid + float(bonuses.sum())
+        self._unreported, self._total = self._unreported + count, self._total + float(bonuses.sum())
         return torch.from_numpy(bonuses.reshape(rewards.shape)).to(rewards.device)
 
     def metrics(self) -> dict[str, float]:
-        """The mean bonus of the steps since the last call."""
-        count, paid, self._unreported, self._paid = self._unreported, self._paid, 0, 0.0
-        return {"bonus": paid / count} if count else {}
+        """Return the mean bonus of the steps since the last call."""
+        count, total, self._unreported, self._total = self._unreported, self._total, 0, 0.0
+        return {"bonus": total / count} if count else {}
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self._steps, "novelty": self._novelty.state_dict()}
@@ -106,16 +117,11 @@ class Bonus:
         return first + (final - first) * min(self._steps / self._horizon, 1)
 
 
-_TABLE_BITS = 22
-_DIRECTIONS = 8  # A grid with more axes would put every observation in a cell of its own.
-_USUAL_REACH = 5.0  # stands in for a bound that is missing, or so far out as to mean the same
-_FARTHEST = 1000.0
-
-
 class VisitCounts:
-    """Choices and bits are told apart exactly, and each Box by a grid of `bins` cells a side.
+    """Novelty as 1 / sqrt(visits), with similar observations counted together (Tang et al., 2017).
 
-    Cells are hashed into one table, so its memory is fixed and, rarely, two share a count.
+    Choices and bits are told apart exactly, and each Box by a grid of `bins` cells a side. Cells
+    are hashed into one table, so its memory is fixed and, rarely, two share a count.
     """
 
     def __init__(self, space: Space[Any], bins: int, seed: int) -> None:
@@ -127,7 +133,7 @@ class VisitCounts:
         self._visits = np.zeros(2**_TABLE_BITS, np.int64)
 
     def __call__(self, observations: Nested) -> np.ndarray:
-        """Counts `[N, ...]` observations, and then gives the novelty `[N]` of each."""
+        """Count `[N, ...]` observations, and then return the novelty `[N]` of each."""
         keys: Any = np.uint64(0)
         for path, cells, salt in self._parts:
             x = at(observations, path).numpy(force=True)
@@ -148,13 +154,13 @@ class VisitCounts:
 def _grid(
     leaf: Space[Any], bins: int, random: np.random.Generator
 ) -> tuple[Callable[[np.ndarray], np.ndarray], int]:
-    """A function from `[N, size]` values to `[N, width]` whole numbers, and that width."""
+    """Return a function from `[N, size]` values to `[N, width]` cell numbers, and that width."""
     size = math.prod(leaf.shape or ())
     if not isinstance(leaf, Box):
         return (lambda x: x), size
     low, high = (x.astype(np.float64).ravel() for x in (leaf.low, leaf.high))
-    bounded = np.maximum(-low, high) <= _FARTHEST
-    low, high = np.where(bounded, low, -_USUAL_REACH), np.where(bounded, high, _USUAL_REACH)
+    bounded = np.maximum(-low, high) <= _LARGEST_BOUND
+    low, high = np.where(bounded, low, -_DEFAULT_BOUND), np.where(bounded, high, _DEFAULT_BOUND)
     per_unit = bins / np.where(high > low, high - low, 1)
     if size <= _DIRECTIONS:
         return (lambda x: np.floor((x - low) * per_unit)), size
@@ -163,16 +169,11 @@ def _grid(
     return (lambda x: np.floor(x @ directions + offsets)), _DIRECTIONS
 
 
-_LESSON = 64  # observations in each of the predictor's steps
-_CHUNK = 1024  # and at most in each pass without a gradient
-_HIDDEN, _OUTPUTS = 128, 32
-_CLIP = 5.0  # of standardised observations, and of the novelty
+class RandomNetworkDistillation:
+    """Novelty as the error in predicting a random network's output (Burda et al., 2019).
 
-
-class Distillation:
-    """Boxes are standardised by their running moments, and errors by their running mean.
-
-    The predictor learns from each observation once, after it has been scored.
+    Boxes are standardised by their running moments, and errors by their running mean. The predictor
+    learns from each observation once, after it has been scored.
     """
 
     def __init__(self, space: Space[Any], lr: float, seed: int, device: torch.device) -> None:
@@ -193,14 +194,14 @@ class Distillation:
 
     @torch.no_grad()
     def __call__(self, observations: Nested) -> np.ndarray:
-        """The novelty `[N]` of `[N, ...]` observations."""
+        """Return the novelty `[N]` of `[N, ...]` observations."""
         x = apply(self._standardized, self._moments, observations)
         count = len(leaves(x)[0])
         parts = [self._error(_rows(x, slice(i, i + _CHUNK))) for i in range(0, count, _CHUNK)]
         errors = torch.cat(parts).numpy(force=True)
         self._waiting.append(x)
         self._seen, self._errors = self._seen + count, self._errors + float(errors.sum())
-        if (self._seen - count) % _LESSON + count >= _LESSON:
+        if (self._seen - count) % _BATCH + count >= _BATCH:
             self._learn()
         return np.minimum(errors / max(self._errors / self._seen, 1e-12), _CLIP)
 
@@ -222,7 +223,7 @@ class Distillation:
         self._target.load_state_dict(state["target"])
         self._predictor.load_state_dict(state["predictor"])
         moments = apply(torch.clone, state["optimizer"]["moments"])  # which it would take over
-        self._optimizer.load_state_dict({**state["optimizer"], "moments": moments})
+        self._optimizer.load_state_dict(dict(state["optimizer"], moments=moments))
         restore_generator(self._shuffling, state["shuffling"])
         self._waiting = [apply(lambda x: x.to(self._device), rows) for rows in state["waiting"]]
         self._seen, self._errors = state["seen"], state["errors"]
@@ -241,7 +242,7 @@ class Distillation:
     def _learn(self) -> None:
         x, self._waiting = apply(lambda *parts: torch.cat(parts), *self._waiting), []
         order = torch.randperm(len(leaves(x)[0]), generator=self._shuffling)
-        for rows in order.to(self._device).tensor_split(math.ceil(len(order) / _LESSON)):
+        for rows in order.to(self._device).tensor_split(math.ceil(len(order) / _BATCH)):
             self._optimizer.minimize(self._error(_rows(x, rows)).mean())
 
 

@@ -14,7 +14,7 @@ from rl_engine.envs import Env, EpisodeTally, Step, space_layout
 from rl_engine.envs.episode_stats import AgentEpisodeStats, Scores
 from rl_engine.errors import UserError
 from rl_engine.nested import Nested, apply, is_branch, leaves
-from rl_engine.nn.sampler import ActionSampler
+from rl_engine.nn.sampler import skip_checks
 
 _BEFORE = ("observations", "starts", "action_masks", "global_states", "acting")
 _SCORES = ("episode_ends", "episode_returns")  # These count episodes, and no batch holds them.
@@ -132,8 +132,8 @@ class Collector:
         for t in range(self.steps):
             for field, column in before:
                 column.write(t, step[field])
-            if t == 1 and type(act) is ActionSampler:
-                act = act._decide
+            if t == 1:
+                act = skip_checks(act)
             decision = act(step)
             if decisions is None:
                 if self._converts is None and self._check_first(decision):

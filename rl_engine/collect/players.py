@@ -1,4 +1,4 @@
-"""A player of any action space who knows only what is allowed."""
+"""Opponents that do not learn, and the two sides of a game."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,18 +17,20 @@ from rl_engine.user_code import describe, load_object
 
 
 class RandomPlayer:
+    """Plays uniformly among the allowed actions of any action space."""
+
     def __init__(self, space: Space[Any], random: np.random.Generator) -> None:
         self.space, self._head, self._random = space, ActionHead(space), random
 
     def __call__(self, rows: int, masks: Nested | None) -> Nested:
-        """Uniform actions `[rows, ...]` on the CPU. An unbounded real is from -1 to 1."""
-        draft = ActionBuffer.blank(self._head.layout, rows)
-        draft.randomize(self._random, self._head.allowed(masks))
-        choices, controls = torch.from_numpy(draft.choices), torch.from_numpy(draft.controls)
+        """Draw actions `[rows, ...]` on the CPU. An unbounded real is from -1 to 1."""
+        buffer = ActionBuffer.zeros(self._head.layout, rows)
+        buffer.randomize(self._random, self._head.allowed(masks))
+        choices, controls = torch.from_numpy(buffer.choices), torch.from_numpy(buffer.controls)
         return self._head.actions(SampledActions(choices, controls, controls, controls))
 
     def forbidden(self, actions: Nested, masks: Nested | None) -> np.ndarray:
-        """`[rows]`: whether some choice is out of range or masked. Both are on the CPU."""
+        """Return `[rows]`: whether some choice is out of range or masked. All is on the CPU."""
         head, layout = self._head, self._head.layout
         choices = head.draws(actions)[:, : layout.discrete].long()
         sizes = torch.tensor([*layout.categories, *[2] * layout.bits], dtype=torch.int64)
@@ -39,7 +41,7 @@ class RandomPlayer:
 
 
 class ScriptedPlayer:
-    """`file.py:function`, from `(observations, masks)` as NumPy batches to a batch of actions."""
+    """Plays by a user's `file.py:function`, from NumPy `(observations, masks)` to actions."""
 
     def __init__(self, spec: str) -> None:
         self._spec, self._function = spec, load_object(spec, "opponent")
@@ -51,7 +53,7 @@ class ScriptedPlayer:
         observation_space: Space[Any],
         rules: RandomPlayer,
     ) -> Nested:
-        """Its actions on the CPU, once `rules` has found them allowed."""
+        """Return the function's actions on the CPU, once `rules` has found them allowed."""
         name, count, space = self._spec, len(leaves(observations)[0]), rules.space
         seen = spaces.to_numpy(observation_space, observations)
         masks = None if masks is None else apply(torch.Tensor.cpu, masks)
@@ -77,7 +79,10 @@ def _copied(x: torch.Tensor) -> np.ndarray:
 
 
 class Sides:
-    """`side` names the agents of seat 0. Without it, there must be two agents or two teams."""
+    """Splits the agents of a game into two sides, and says which has won.
+
+    `side` names the agents of seat 0. Without it, there must be two agents or two teams.
+    """
 
     def __init__(
         self, teams: Mapping[str, Sequence[str]], side: Sequence[str] = (), draw_margin: float = 0.0
@@ -93,9 +98,9 @@ class Sides:
             )
         side = side or (agents[:1] if len(agents) == 2 else next(iter(teams.values())))
         if missing := [agent for agent in side if agent not in agents]:
-            raise UserError(f"side names the agent {missing[0]!r}, and the env has only {listed}")
+            raise UserError(f"--side names the agent {missing[0]!r}, and the env has only {listed}")
         if len(side) == len(agents):
-            raise UserError(f"side names every agent ({listed}), which leaves no opponent")
+            raise UserError(f"--side names every agent ({listed}), which leaves no opponent")
         self.seats = np.array([agent not in side for agent in agents], np.int64)
         """`[A]`: each agent's side, 0 or 1."""
         self.names = [
@@ -106,8 +111,11 @@ class Sides:
     def outcome(
         self, returns: np.ndarray, took_part: np.ndarray, seats: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """For N games, with the agents' `[N, A]`: the score (1, 0.5 or 0) and the return of the
-        side in `seats [N]`. A side's return is the mean over its agents that took part."""
+        """Return the score (1, 0.5 or 0) and the return of the side `seats [N]` in N games.
+
+        `returns` and `took_part` are the agents', `[N, A]`. A side's return is the mean over its
+        agents that took part.
+        """
         own = self.seats == seats[:, None]
         ours, theirs = (
             np.where(side, returns, 0).sum(1) / side.sum(1).clip(min=1)

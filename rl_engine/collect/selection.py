@@ -1,6 +1,6 @@
-"""The plain ways to choose actions, from which the strategies of exploration are made.
+"""Selects greedy, sampled or uniform actions, for the exploration strategies to build on.
 
-They work in NumPy on the host, where a call costs a fifth of torch's.
+The actions are NumPy arrays on the host, where a call costs a fifth of torch's.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from rl_engine.ops.actions.layout import ActionLayout, bounds
 
 
 class ActionBuffer:
-    """The actions of N envs while they are being decided. The arrays are filled in place."""
+    """Holds the actions of N envs while they are being decided. Its arrays are filled in place."""
 
     def __init__(self, layout: ActionLayout, choices: np.ndarray, controls: np.ndarray) -> None:
         self.layout = layout
@@ -30,24 +30,25 @@ class ActionBuffer:
         self.sizes = np.array([*layout.categories, *[2] * layout.bits], np.int64)
         table = bounds(layout, torch.empty(0, dtype=torch.float32, device="cpu"))
         rows: Any = np.zeros((4, 0), np.float32) if table is None else table.numpy()
-        self._centre, self.reach, self._low, self._high = rows
+        self._centre, self.half_range, self._low, self._high = rows
 
     @classmethod
-    def blank(cls, layout: ActionLayout, rows: int) -> "ActionBuffer":
+    def zeros(cls, layout: ActionLayout, rows: int) -> "ActionBuffer":
         choices = np.zeros((rows, layout.discrete), np.int64)
         return cls(layout, choices, np.zeros((rows, layout.reals), np.float32))
 
     def part(self, rows: slice) -> "ActionBuffer":
+        """Return a view of some rows."""
         return ActionBuffer(self.layout, self.choices[rows], self.controls[rows])
 
     def randomize(
         self, random: np.random.Generator, allowed: Tensor | None, rows: np.ndarray | None = None
     ) -> None:
-        """Uniform over what is allowed, in every row or in those that `rows` numbers."""
+        """Draw uniformly among the allowed actions, in every row or in those that `rows` lists."""
         where = slice(None) if rows is None else rows
         count = len(self.choices if rows is None else rows)
         if self.layout.reals:
-            self.place(random.uniform(-1, 1, (count, self.layout.reals)), where)
+            self.set_reals(random.uniform(-1, 1, (count, self.layout.reals)), where)
         if allowed is not None:
             keys = np.where(allowed.numpy(force=True)[where], 1, -1.0)
             keys += random.random(keys.shape)
@@ -56,43 +57,44 @@ class ActionBuffer:
         elif self.layout.discrete:
             self.choices[where] = random.random((count, self.layout.discrete)) * self.sizes
 
-    def place(self, units: np.ndarray, rows: np.ndarray | slice = slice(None)) -> None:
-        """Sets the reals from `units`, on the scale where the bounds are -1 and 1."""
-        self.controls[rows] = self._within(self._centre + self.reach * units)
+    def set_reals(self, units: np.ndarray, rows: np.ndarray | slice = slice(None)) -> None:
+        """Set the real actions from `units`, on the scale where the bounds are -1 and 1."""
+        self.controls[rows] = self._within(self._centre + self.half_range * units)
 
-    def shake(self, noise: np.ndarray) -> None:
-        """Adds `[N, reals]` noise on that scale."""
-        self.controls[:] = self._within(self.controls + self.reach * noise)
+    def add_noise(self, noise: np.ndarray) -> None:
+        """Add `[N, reals]` noise, on the scale where the bounds are -1 and 1."""
+        self.controls[:] = self._within(self.controls + self.half_range * noise)
 
     def _within(self, controls: np.ndarray) -> np.ndarray:
         return np.minimum(np.maximum(controls, self._low), self._high)
 
 
 class ActionSelector:
-    """Asks `actor` about batches of observations like `example`, and writes to `draft`."""
+    """Runs `actor` on batches of observations like `example`, and writes actions to `buffer`."""
 
     def __init__(
-        self, actor: Actor, example: Nested, draft: ActionBuffer, generator: torch.Generator
+        self, actor: Actor, example: Nested, buffer: ActionBuffer, generator: torch.Generator
     ) -> None:
-        self.draft, self._actor, self._generator = draft, actor, generator
+        self.buffer, self._actor, self._generator = buffer, actor, generator
         head, device = actor.head, generator.device
         layout, self._moved = head.layout, leaves(example)[0].device != device
         self._outputs: Callable[[Nested], Tensor] = actor._outputs_of(self._placed(example))
-        like = torch.empty((len(draft.choices), head.width), dtype=torch.float32, device=device)
+        like = torch.empty((len(buffer.choices), head.width), dtype=torch.float32, device=device)
         self._draw, self._likeliest = (
             prepared_sampler(like, layout, head.log_std, deterministic, generator)
             for deterministic in (False, True)
         )
-        # An actor with a way of its own to decide, such as a flow, has more to it than its outputs.
-        self._opaque = overrides(actor, "decide")
+        # The actions of an actor that overrides `decide`, such as a flow, need that method.
+        self._own_decide = overrides(actor, "decide")
         self._own_head = not is_unmodified(head)
         one_choice = len(layout.categories) == layout.discrete == 1 and not layout.reals
-        self._picks = draft.choices[:, 0] if one_choice else None
+        self._picks = buffer.choices[:, 0] if one_choice else None
         self._on_host = device.type == "cpu"
         self._last: tuple[Tensor | None, np.ndarray] = None, np.empty(0)
 
     def greedy(self, observations: Nested, masks: Nested | None) -> None:
-        if self._opaque:
+        """Take the likeliest actions."""
+        if self._own_decide:
             return self._decide(observations, masks, deterministic=True)
         outputs = self._outputs(self._placed(observations) if self._moved else observations)
         if self._own_head:
@@ -104,9 +106,10 @@ class ActionSelector:
         self._last[1].argmax(1, self._picks)
 
     def sample(self, observations: Nested, masks: Nested | None, temperature: float = 1.0) -> None:
-        if self._opaque and temperature == 1:
+        """Sample actions, with the actor's outputs divided by `temperature`."""
+        if self._own_decide and temperature == 1:
             return self._decide(observations, masks, deterministic=False)
-        if self._opaque:
+        if self._own_decide:
             with self._actor.tower.register_forward_hook(
                 lambda _, __, result: (result[0] / temperature, result[1])
             ):
@@ -120,14 +123,15 @@ class ActionSelector:
     def uniform(
         self, random: np.random.Generator, masks: Nested | None, rows: np.ndarray | None = None
     ) -> None:
-        self.draft.randomize(random, self._actor.head.allowed(masks), rows)
+        """Draw uniform actions, in every row or in those that `rows` lists."""
+        self.buffer.randomize(random, self._actor.head.allowed(masks), rows)
 
     def _take(self, sampled: SampledActions) -> None:
-        draft = self.draft
-        if draft.layout.discrete:
-            draft.choices[:] = sampled.choices.numpy(force=True)
-        if draft.layout.reals:
-            draft.controls[:] = sampled.controls.numpy(force=True)
+        buffer = self.buffer
+        if buffer.layout.discrete:
+            buffer.choices[:] = sampled.choices.numpy(force=True)
+        if buffer.layout.reals:
+            buffer.controls[:] = sampled.controls.numpy(force=True)
 
     def _ask_head(self, outputs: Tensor, masks: Nested | None, *, deterministic: bool) -> None:
         head, masks = self._actor.head, self._placed(masks)
@@ -144,8 +148,8 @@ class ActionSelector:
             generator=self._generator,
         )
         choices, reals = head.draws(actions).split([head.layout.discrete, head.layout.reals], 1)
-        self.draft.choices[:] = choices.numpy(force=True)
-        self.draft.place((reals.tanh() if head.layout.squash else reals).numpy(force=True))
+        self.buffer.choices[:] = choices.numpy(force=True)
+        self.buffer.set_reals((reals.tanh() if head.layout.squash else reals).numpy(force=True))
 
     def _allowed(self, masks: Nested | None) -> Tensor | None:
         allowed = self._actor.head.allowed(masks)

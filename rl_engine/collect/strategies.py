@@ -1,4 +1,4 @@
-"""The strategies of exploration that leave the actor's weights alone."""
+"""The exploration strategies that an `Explorer` can follow."""
 
 import copy
 import math
@@ -13,27 +13,33 @@ from rl_engine.collect.selection import ActionBuffer, ActionSelector
 from rl_engine.nested import Nested, apply
 from rl_engine.nn import Actor
 
-Schedule = Callable[[], float]
+_INTERVAL = 32  # steps between adaptations of parameter noise, which use an observation of each
+_FACTOR = 1.05
+_LIMITS = 1e-8, 1e3  # of its std, in case none gives the distance that is wanted
+
+ValueSchedule = Callable[[], float]
 
 
 class StrategyContext(NamedTuple):
-    """What the strategies of one explorer share."""
+    """The actor, settings, generators and schedules that one explorer's strategies share."""
 
     actor: Actor
     noise_reversion: float
     parameter_noise_std: float
     random: np.random.Generator
     generator: torch.Generator
-    epsilon: Schedule
-    temperature: Schedule
-    noise_std: Schedule
+    epsilon: ValueSchedule
+    temperature: ValueSchedule
+    noise_std: ValueSchedule
 
 
 class Strategy(Protocol):
+    """A way to choose the actions of some envs."""
+
     def act(
-        self, chooser: ActionSelector, observations: Nested, masks: Nested | None, starts: Tensor
+        self, selector: ActionSelector, observations: Nested, masks: Nested | None, starts: Tensor
     ) -> None:
-        """Fills the chooser's draft."""
+        """Write actions to the selector's buffer."""
         ...
 
     def metrics(self) -> dict[str, float]: ...
@@ -44,13 +50,15 @@ class Strategy(Protocol):
 
 
 class Greedy:
-    def __init__(self, means: StrategyContext) -> None:
-        self._means = means
+    """Takes the likeliest actions."""
+
+    def __init__(self, context: StrategyContext) -> None:
+        self._context = context
 
     def act(
-        self, chooser: ActionSelector, observations: Nested, masks: Nested | None, starts: Tensor
+        self, selector: ActionSelector, observations: Nested, masks: Nested | None, starts: Tensor
     ) -> None:
-        chooser.greedy(observations, masks)
+        selector.greedy(observations, masks)
 
     def metrics(self) -> dict[str, float]:
         return {}
@@ -63,58 +71,69 @@ class Greedy:
 
 
 class OwnPolicy(Greedy):
+    """Samples from the actor's own distribution."""
+
     def act(
-        self, chooser: ActionSelector, observations: Nested, masks: Nested | None, starts: Tensor
+        self, selector: ActionSelector, observations: Nested, masks: Nested | None, starts: Tensor
     ) -> None:
-        chooser.sample(observations, masks)
+        selector.sample(observations, masks)
 
 
 class EpsilonGreedy(Greedy):
+    """Takes a uniform action with the chance epsilon, and else the likeliest."""
+
     def act(
-        self, chooser: ActionSelector, observations: Nested, masks: Nested | None, starts: Tensor
+        self, selector: ActionSelector, observations: Nested, masks: Nested | None, starts: Tensor
     ) -> None:
-        random, count = self._means.random, len(chooser.draft.choices)
-        if count == 1:  # A number is drawn in a fifth of the time of an array.
-            if random.random() < self._means.epsilon():
-                return chooser.uniform(random, masks)
-            return chooser.greedy(observations, masks)
-        (rows,) = (random.random(count) < self._means.epsilon()).nonzero()
+        random, count = self._context.random, len(selector.buffer.choices)
+        if count == 1:  # One number is drawn in a fifth of the time of an array.
+            if random.random() < self._context.epsilon():
+                return selector.uniform(random, masks)
+            return selector.greedy(observations, masks)
+        (rows,) = (random.random(count) < self._context.epsilon()).nonzero()
         if len(rows) < count:
-            chooser.greedy(observations, masks)
+            selector.greedy(observations, masks)
         if len(rows):
-            chooser.uniform(random, masks, rows)
+            selector.uniform(random, masks, rows)
 
     def metrics(self) -> dict[str, float]:
-        return {"epsilon": self._means.epsilon()}
+        return {"epsilon": self._context.epsilon()}
 
 
 class Boltzmann(Greedy):
+    """Samples from the softmax of the actor's outputs over a temperature."""
+
     def act(
-        self, chooser: ActionSelector, observations: Nested, masks: Nested | None, starts: Tensor
+        self, selector: ActionSelector, observations: Nested, masks: Nested | None, starts: Tensor
     ) -> None:
-        chooser.sample(observations, masks, self._means.temperature())
+        selector.sample(observations, masks, self._context.temperature())
 
     def metrics(self) -> dict[str, float]:
-        return {"boltzmann_temperature": self._means.temperature()}
+        return {"boltzmann_temperature": self._context.temperature()}
 
 
 class Gaussian(Greedy):
+    """Adds Gaussian noise to the likeliest real actions."""
+
     def act(
-        self, chooser: ActionSelector, observations: Nested, masks: Nested | None, starts: Tensor
+        self, selector: ActionSelector, observations: Nested, masks: Nested | None, starts: Tensor
     ) -> None:
-        chooser.greedy(observations, masks)
-        fresh = self._means.random.standard_normal(chooser.draft.controls.shape)
-        chooser.draft.shake(self._means.noise_std() * self._colored(fresh, starts))
+        selector.greedy(observations, masks)
+        fresh = self._context.random.standard_normal(selector.buffer.controls.shape)
+        selector.buffer.add_noise(self._context.noise_std() * self._colored(fresh, starts))
 
     def metrics(self) -> dict[str, float]:
-        return {"noise_std": self._means.noise_std()}
+        return {"noise_std": self._context.noise_std()}
 
     def _colored(self, fresh: np.ndarray, starts: Tensor) -> np.ndarray:
         return fresh
 
 
 class OrnsteinUhlenbeck(Gaussian):
-    """Scaled so that its std is `noise_std` at every step. Each episode begins it afresh."""
+    """Adds noise that is correlated over time, and that each episode begins afresh.
+
+    It is scaled so that its std is `noise_std` at every step.
+    """
 
     _noise: np.ndarray | None = None
 
@@ -126,43 +145,41 @@ class OrnsteinUhlenbeck(Gaussian):
 
     def _colored(self, fresh: np.ndarray, starts: Tensor) -> np.ndarray:
         if self._noise is not None and self._noise.shape == fresh.shape:
-            kept = 1 - self._means.noise_reversion
+            kept = 1 - self._context.noise_reversion
             carried = kept * self._noise + math.sqrt(1 - kept**2) * fresh
             fresh = np.where(starts.numpy(force=True)[:, None], fresh, carried)
         self._noise = fresh
         return fresh
 
 
-_INTERVAL = 32  # steps between adaptations, each on one observation from every one of them
-_FACTOR = 1.05
-_LIMITS = 1e-8, 1e3  # where no std gives the distance that is wanted
-
-
 class ParameterNoise:
-    """Acts greedily by a copy of the actor whose weights are `weights + std * direction`.
+    """Adaptive noise on the actor's weights (Plappert et al., 2018).
 
-    Its envs share the direction, which is drawn again when they have begun an episode each on
-    average. The std follows the distance between the two actors: the share of choices that differ
-    is held at epsilon-greedy's, and the root mean square gap between reals at `noise_std`.
+    It acts greedily by a copy of the actor whose weights are `weights + std * direction`. Its envs
+    share the direction, which is drawn again when they have begun an episode each on average. The
+    std follows the distance between the two actors: the share of choices that differ is held at
+    epsilon-greedy's, and the root mean square gap between reals at `noise_std`.
     """
 
-    def __init__(self, means: StrategyContext) -> None:
-        self._means, self.std = means, means.parameter_noise_std
-        self._copy = copy.deepcopy(means.actor).requires_grad_(False)
+    def __init__(self, context: StrategyContext) -> None:
+        self._context, self.std = context, context.parameter_noise_std
+        self._copy = copy.deepcopy(context.actor).requires_grad_(False)
         self._direction: list[Tensor] = []
         self._begun = 0
         self._seen: list[dict[str, Nested]] = []
-        self._choosers: tuple[ActionSelector, ActionSelector] | None = (
+        self._selectors: tuple[ActionSelector, ActionSelector] | None = (
             None  # the actor's, and the copy's
         )
 
     def act(
-        self, chooser: ActionSelector, observations: Nested, masks: Nested | None, starts: Tensor
+        self, selector: ActionSelector, observations: Nested, masks: Nested | None, starts: Tensor
     ) -> None:
-        if self._choosers is None or self._choosers[0] is not chooser:
-            noisy = ActionSelector(self._copy, observations, chooser.draft, self._means.generator)
-            self._choosers = chooser, noisy
-        row = self._means.random.integers(len(starts))
+        if self._selectors is None or self._selectors[0] is not selector:
+            noisy = ActionSelector(
+                self._copy, observations, selector.buffer, self._context.generator
+            )
+            self._selectors = selector, noisy
+        row = self._context.random.integers(len(starts))
         step = {"observations": observations} | ({} if masks is None else {"masks": masks})
         self._seen.append(apply(lambda x: x[row].clone(), step))
         self._begun += int(starts.sum())
@@ -173,7 +190,7 @@ class ParameterNoise:
             self._adapt()
         if renewed or adapted:  # which also brings the copy up to date with learning
             self._perturb(self._direction)
-        self._choosers[1].greedy(observations, masks)
+        self._selectors[1].greedy(observations, masks)
 
     def metrics(self) -> dict[str, float]:
         return {"parameter_noise_std": self.std}
@@ -190,14 +207,14 @@ class ParameterNoise:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.std, self._begun, self._seen = state["std"], state["begun"], list(state["seen"])
         self._copy.load_state_dict(state["copy"])
-        self._direction = [x.to(self._means.generator.device) for x in state["direction"]]
+        self._direction = [x.to(self._context.generator.device) for x in state["direction"]]
 
     def _draw(self) -> list[Tensor]:
-        generator = self._means.generator
+        generator = self._context.generator
         return [torch.empty_like(p).normal_(generator=generator) for p in self._copy.parameters()]
 
     def _perturb(self, direction: list[Tensor]) -> None:
-        actor = self._means.actor
+        actor = self._context.actor
         for own, buffer in zip(self._copy.buffers(), actor.buffers(), strict=True):
             own.copy_(buffer)
         for own, weight, x in zip(
@@ -206,19 +223,21 @@ class ParameterNoise:
             torch.add(weight, x, alpha=self.std, out=own)
 
     def _adapt(self) -> None:
-        means, layout = self._means, self._means.actor.head.layout
-        device = means.generator.device
+        context, layout = self._context, self._context.actor.head.layout
+        device = context.generator.device
         seen = apply(lambda *rows: torch.stack([x.to(device) for x in rows]), *self._seen)
-        plain, noisy = (ActionBuffer.blank(layout, len(self._seen)) for _ in range(2))
+        plain, noisy = (ActionBuffer.zeros(layout, len(self._seen)) for _ in range(2))
         self._seen = []
         self._perturb(self._draw())  # a new direction, or the std would fit this episode's alone
-        for actor, draft in ((means.actor, plain), (self._copy, noisy)):
-            chooser = ActionSelector(actor, seen["observations"], draft, means.generator)
-            chooser.greedy(seen["observations"], seen.get("masks"))
+        for actor, buffer in ((context.actor, plain), (self._copy, noisy)):
+            selector = ActionSelector(actor, seen["observations"], buffer, context.generator)
+            selector.greedy(seen["observations"], seen.get("masks"))
         if layout.reals:
-            gaps = (plain.controls - noisy.controls) / np.where(plain.reach > 0, plain.reach, 1)
-            too_far = np.sqrt(np.square(gaps).mean()) >= means.noise_std()
+            gaps = (plain.controls - noisy.controls) / np.where(
+                plain.half_range > 0, plain.half_range, 1
+            )
+            too_far = np.sqrt(np.square(gaps).mean()) >= context.noise_std()
         else:
-            wanted = means.epsilon() * (1 - 1 / plain.sizes).mean()
+            wanted = context.epsilon() * (1 - 1 / plain.sizes).mean()
             too_far = (plain.choices != noisy.choices).mean() >= wanted
         self.std = float(np.clip(self.std / _FACTOR if too_far else self.std * _FACTOR, *_LIMITS))

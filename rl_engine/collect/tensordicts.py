@@ -1,4 +1,4 @@
-"""Batches to and from `TensorDict`. Every tensor is shared, not copied."""
+"""Converts batches to and from `TensorDict`. Every tensor is shared, not copied."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -26,7 +26,7 @@ _TORCHRL_COLUMNS: dict[str, Any] = {
 
 
 def to_tensordict(batch: Mapping[str, Nested]) -> "TensorDict":
-    """The same keys, with a batch size of `[T, B]`."""
+    """Return a `TensorDict` with the same keys, and a batch size of `[T, B]`."""
     try:
         from tensordict import TensorDict
     except ModuleNotFoundError as error:
@@ -35,7 +35,7 @@ def to_tensordict(batch: Mapping[str, Nested]) -> "TensorDict":
 
 
 def from_tensordict(batch: Any) -> dict[str, Nested]:
-    """Plain dicts with the same keys. What has TorchRL's form gets our names and `[T, B]` back."""
+    """Return plain dicts with the same keys. A TorchRL batch gets our names and `[T, B]` back."""
     if "next" not in batch.keys():  # noqa: SIM118 (a TensorDict iterates over rows)
         return apply(lambda x: x, batch)
     if batch.ndim not in (1, 2):
@@ -50,7 +50,10 @@ def from_tensordict(batch: Any) -> dict[str, Nested]:
 
 
 def to_torchrl(batch: Mapping[str, Nested]) -> "TensorDict":
-    """As TorchRL's collectors give it: `[B, T]`, with its names. Only `("next", "done")` is new."""
+    """Return a batch as TorchRL's collectors give it: `[B, T]`, with its names.
+
+    Only `("next", "done")` is a new tensor.
+    """
     theirs = to_tensordict(batch)
     for name, key in _TORCHRL_NAMES.items():
         if name in batch:

@@ -258,7 +258,7 @@ def _action_masks(field: Field, space: Space[Any], episode: dict[str, Nested]) -
         return None
     _check_allowed(space, masks, episode["actions"], name, "actions")
     over = np.append(np.zeros(steps, bool), episode["terminated"][-1])
-    return apply(np.asarray, masking.opened(space, masks, over))
+    return apply(np.asarray, masking.allow_all_in(space, masks, over))
 
 
 def _per_choice(space: Space[Any], given: Any) -> Any:

@@ -1,4 +1,7 @@
-"""Batched environments. Names load on first use, so settings and workers need no torch."""
+"""Batched environments and their transforms.
+
+The names load on first use, because env worker processes import this package and not torch.
+"""
 
 from typing import TYPE_CHECKING
 

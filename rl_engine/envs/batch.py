@@ -15,7 +15,7 @@ from gymnasium import Space
 from rl_engine.envs import masking, space_layout, wrappers
 from rl_engine.envs.buffers import Allocator, Buffers, action_splitter, env_buffers, row_writer
 from rl_engine.envs.config import EnvConfig
-from rl_engine.envs.source import Source
+from rl_engine.envs.source import EnvSource
 from rl_engine.envs.space_layout import EnvError, number
 from rl_engine.envs.wrappers import ScoreReader, reported_return
 from rl_engine.errors import UserError
@@ -76,7 +76,9 @@ class EnvCopies(abc.ABC):
         self._name, self._envs, self._first, self._arrays = name, envs, first, arrays
 
     @classmethod
-    def build(cls, source: Source, config: Any, count: int, made: Sequence[Any] = ()) -> list[Any]:
+    def build(
+        cls, source: EnvSource, config: Any, count: int, made: Sequence[Any] = ()
+    ) -> list[Any]:
         """Make `count` envs with equal spaces, starting with those `made`. An error closes all."""
         envs, name = list(made), source.name
         try:

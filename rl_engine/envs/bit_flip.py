@@ -44,7 +44,7 @@ class BitFlip(gymnasium.Env[Observation, int]):
         return self._observation(), arrived - 1.0, arrived, late, {}
 
     def compute_reward(self, achieved: np.ndarray, desired: np.ndarray, info: Any = None) -> Any:
-        """The rewards `[...]` of goals `[..., n_bits]`."""
+        """Return the rewards `[...]` of goals `[..., n_bits]`."""
         return self.compute_terminated(achieved, desired).astype(np.float32) - 1
 
     def compute_terminated(

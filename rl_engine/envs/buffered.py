@@ -20,7 +20,7 @@ from rl_engine.envs.agents.tictactoe import TicTacToe
 from rl_engine.envs.batch import BufferPlan, EnvBatch, EnvCopies, close_all
 from rl_engine.envs.config import AgentEnvConfig, EnvConfig
 from rl_engine.envs.protocol import Step, reset_step
-from rl_engine.envs.source import Source
+from rl_engine.envs.source import EnvSource
 from rl_engine.envs.space_layout import bounds
 from rl_engine.envs.validation import ActionChecker, StepChecker
 from rl_engine.envs.workers import EnvWorkers
@@ -46,7 +46,7 @@ class BufferedEnvs(abc.ABC):
 
     def __init__(
         self,
-        source: Source,
+        source: EnvSource,
         config: EnvConfig,
         first: Any,
         plan: BufferPlan,
@@ -84,7 +84,7 @@ class BufferedEnvs(abc.ABC):
         masked = self._batch.reset(seed)
         fields = {key: x for key, x in self._tensors.items() if key in Step._fields}
         for name in ("action_masks", "next_action_masks"):
-            fields[name] = masking.only(fields[name], masked, "actions")
+            fields[name] = masking.select(fields[name], masked, "actions")
         self._stepped = self._prepare(Step(**fields))
         return self._after_reset(self._stepped)
 
@@ -125,7 +125,7 @@ class GymnasiumEnvs(BufferedEnvs):
     _kind = EnvBatch
     _restart_flags = "starts"
 
-    def __init__(self, source: Source, config: EnvConfig, first: Any, *, renders: bool) -> None:
+    def __init__(self, source: EnvSource, config: EnvConfig, first: Any, *, renders: bool) -> None:
         self.observation_space, self.action_space = first.observation_space, first.action_space
         self._normalizes_rewards = bool(wrappers.reward_normalizers(first))
         plan = EnvBatch.plan(source.name, first, config)
@@ -174,7 +174,7 @@ class AgentEnvs(BufferedEnvs):
     _kind = AgentEnvBatch
     _restart_flags = "ended"
 
-    def __init__(self, source: Source, given: EnvConfig, first: Any, *, renders: bool) -> None:
+    def __init__(self, source: EnvSource, given: EnvConfig, first: Any, *, renders: bool) -> None:
         try:
             config = AgentEnvConfig(**dataclasses.asdict(given))
             spaces, own_state = spaces_of(source.name, first, config)

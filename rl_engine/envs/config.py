@@ -1,4 +1,4 @@
-"""Settings of an env and its transforms. Nothing here loads torch or Gymnasium."""
+"""The settings of an env and its transforms. Env workers import this, so it loads no torch."""
 
 import json
 from collections.abc import Mapping
@@ -16,15 +16,15 @@ class EnvConfig(Settings):
     """How the env is run, and what is done to its observations and rewards."""
 
     num_envs: int = 8
-    """Copies of the env that step together. A factory that returns a batch has the last word."""
+    """Copies of the env that step together. A factory that returns a batch sets its own."""
     workers: MayChange[int] = 0
     """Processes that share the Gymnasium envs between them; 0 steps them in this one."""
     native_env: bool = True
-    """Step a native twin of the Gymnasium env, where there is one."""
+    """Use the native implementation of the Gymnasium env, where there is one."""
     env_kwargs: MayHoldSecret[str] = "{}"
     """Keyword arguments of the env or its factory, as JSON; ${NAME} reads the environment."""
     action_masks: bool = True
-    """Keep to the env's action masks, if it gives any."""
+    """Obey the env's action masks, if it gives any."""
     max_episode_steps: int | None = None
     """Truncate episodes after this many of the env's own steps, in place of an id's limit."""
     frame_skip: int = 1
@@ -80,12 +80,12 @@ class AgentEnvConfig(EnvConfig):
     workers: MayChange[int] = 0
     """Processes that share the envs between them; 0 steps them in this one."""
     native_env: bool = True
-    """Step a vectorised twin of the env, where there is one."""
+    """Use the vectorised implementation of the env, where there is one."""
     frame_skip: int = 1
     """Must be 1 with several agents."""
     teams: tuple[str, ...] = ()
-    """Such as red=red_0,red_1 blue=blue_*, or `each` for a team per agent. Agents that are not
-    named go together if their spaces are equal and their names differ only in a final number."""
+    """The teams, such as red=red_0,red_1 blue=blue_*, or `each` for a team per agent. Other agents
+    share a team if their spaces are equal and their names differ only in a final number."""
     global_state: Literal["env", "observations", "none"] = "env"
     """What a central critic sees: the env's state() if it has one, or all observations joined."""
 
@@ -93,8 +93,8 @@ class AgentEnvConfig(EnvConfig):
         if isinstance(self.teams, Mapping):  # from Python, or a table in a config file
             lists = {k: [x] if isinstance(x, str) else x for k, x in self.teams.items()}
             if all(isinstance(x, list | tuple) for x in lists.values()):
-                spelt = [f"{team}={','.join(map(str, x))}" for team, x in lists.items()]
-                object.__setattr__(self, "teams", spelt)
+                rules = [f"{team}={','.join(map(str, x))}" for team, x in lists.items()]
+                object.__setattr__(self, "teams", rules)
         elif isinstance(self.teams, str):
             object.__setattr__(self, "teams", [self.teams])
         super().__post_init__()

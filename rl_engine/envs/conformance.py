@@ -1,4 +1,4 @@
-"""The conformance check: plays an env at random, and holds it to the protocol."""
+"""Tests an env against the `Env` protocol, by playing it at random."""
 
 import tempfile
 import warnings
@@ -30,7 +30,7 @@ _REPLAYED_STEPS = 20
 
 @own_generators()
 def check(env: Any, *, steps: int = 300, seed: int = 0) -> None:
-    """Raises `UserError` with the first rule that `env` breaks, and warns of what looks wrong.
+    """Raise `UserError` for the first rule that `env` breaks, and warn of what looks wrong.
 
     `env` is whatever `make` takes, or an env itself of any kind, which is left open and needs a
     reset afterwards. Give enough `steps` for some episodes to end.
@@ -39,14 +39,14 @@ def check(env: Any, *, steps: int = 300, seed: int = 0) -> None:
         callable(env) and (isinstance(env, type) or not hasattr(env, "step"))
     ):
         with closing(make(env, EnvConfig(num_envs=3, native_env=False))) as made:
-            return _Trial(made, seed).run(steps)
+            return _ConformanceTest(made, seed).run(steps)
     with _frozen(env):
-        return _Trial(_adopted(env), seed).run(steps)
+        return _ConformanceTest(_as_batch(env), seed).run(steps)
 
 
 @contextmanager
 def _frozen(env: Any) -> Iterator[None]:
-    """A normaliser that went on learning would not repeat itself."""
+    """Freeze the normalisers around `env`, or the same seed would not give the same steps."""
     learning = []
     while isinstance(env, Transform):
         if isinstance(env, NormalizeObservations | NormalizeRewards) and env.training:
@@ -61,7 +61,9 @@ def _frozen(env: Any) -> Iterator[None]:
             each.training = True
 
 
-def _adopted(env: Any) -> Any:
+def _as_batch(env: Any) -> Any:
+    """Pass an env that is already made through `make`."""
+
     def factory() -> Any:
         return env
 
@@ -74,7 +76,7 @@ def _adopted(env: Any) -> Any:
 def random_actions(
     space: Space[Any], masks: Nested | None, rows: int, generator: np.random.Generator
 ) -> Nested:
-    """[rows, ...] actions on the CPU, within the bounds and the masks."""
+    """Draw [rows, ...] actions on the CPU, within the bounds and the masks."""
     if (named := space_layout.parts(space)) is not None:
         return {
             key: random_actions(part, masks and masks.get(key), rows, generator)
@@ -94,15 +96,15 @@ def random_actions(
     return picks.reshape(shape) + torch.tensor(low)
 
 
-class _Trial:
-    """`make` has already put the checks of shapes and of NaN around the env."""
+class _ConformanceTest:
+    """The checks of one env. `make` has already put those of shapes and NaN around it."""
 
     def __init__(self, env: Any, seed: int) -> None:
         self._env, self._seed = env, seed
         self._generator = np.random.default_rng(seed)
         self._waiting = torch.zeros(env.num_envs, dtype=torch.bool)  # ended, and not yet restarted
         self._always_valid: bool | None = None
-        self._strayed = False
+        self._warned_of_bounds = False
         self._ends = self._ends_like_starts = self._moves = 0
 
     def run(self, steps: int) -> None:
@@ -189,12 +191,12 @@ class _Trial:
         for path, leaf in space_layout.leaf_spaces(self._env.observation_space, "observations"):
             x = values[path].numpy()
             low, high = (np.asarray(bound).astype(x.dtype) for bound in space_layout.bounds(leaf))
-            if not self._strayed and ((x < low) | (x > high)).any():
-                self._strayed = True
+            if not self._warned_of_bounds and ((x < low) | (x > high)).any():
+                self._warned_of_bounds = True
                 self._warn(f"{path}, from {x.min():g} to {x.max():g}, are outside {leaf}")
 
     def _check_state(self) -> Step:
-        """Through files, as a checkpoint goes, and after the env has moved on from it."""
+        """Save through files, as a checkpoint does, and load after the env has moved on."""
         *_, (_, last) = self._play(self._reset(), 3)
         waiting = self._waiting
         try:
@@ -261,7 +263,7 @@ def _equal_rows(a: Nested, b: Nested) -> Tensor:
 
 
 def _same(a: Step, b: Step) -> bool:
-    """To within rounding, since a simulator on a GPU may add in any order."""
+    """Compare two steps to within rounding, since a GPU simulator may add in any order."""
     ours, theirs = (named_leaves(step._asdict(), "") for step in (a, b))
     return ours.keys() == theirs.keys() and all(
         x is y if x is None or y is None else torch.allclose(x, y, 1e-4, 1e-5, equal_nan=True)

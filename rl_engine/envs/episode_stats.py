@@ -1,4 +1,4 @@
-"""The returns and lengths of episodes, counted a whole rollout at a time."""
+"""Counts the returns and lengths of episodes, for one agent or several."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ Scores = tuple[int, Tensor, Tensor]
 
 
 def scores_of(step: Step) -> tuple[Tensor, Tensor]:
-    """The step's `episode_ends` and `episode_returns`, filled in if the env gave none."""
+    """Return the step's `episode_ends` and `episode_returns`, filled in if the env gave none."""
     if step.episode_ends is not None and step.episode_returns is not None:
         return step.episode_ends, step.episode_returns
     unknown = torch.full_like(step.rewards, math.nan, dtype=torch.float64)
@@ -26,7 +26,7 @@ def scores_of(step: Step) -> tuple[Tensor, Tensor]:
 
 
 def advance(returns: Tensor, step: Step) -> tuple[Tensor, Tensor]:
-    """Add a step to the [B] float64 `returns` so far, and say which episodes it ended."""
+    """Add a step to the float64 `returns` so far. Return the sums, and which episodes ended."""
     returns = returns + (step.rewards if step.raw_rewards is None else step.raw_rewards)
     if step.episode_ends is None or step.episode_returns is None:
         return returns, step.terminated | step.truncated
@@ -34,9 +34,10 @@ def advance(returns: Tensor, step: Step) -> tuple[Tensor, Tensor]:
 
 
 class EpisodeTally:
-    """Follows `num_envs` rows across rollouts, and keeps the last 20 episodes in order of ending.
+    """Counts the episodes of `num_envs` envs across rollouts, a whole rollout at a time.
 
-    `mean_return` and `mean_length` are over those 20. `report` also covers any before them.
+    It keeps the last 20 episodes in the order of their ends. `mean_return` and `mean_length` are
+    over those 20, and `report` also covers any before them.
     """
 
     def __init__(self, num_envs: int) -> None:
@@ -48,14 +49,16 @@ class EpisodeTally:
 
     @property
     def mean_return(self) -> float | None:
+        """The mean return of the last 20 episodes, or None before the first."""
         return sum(self.recent_returns) / len(self.recent_returns) if self.episodes else None
 
     @property
     def mean_length(self) -> float | None:
+        """The mean length of the last 20 episodes, or None before the first."""
         return sum(self.recent_lengths) / len(self.recent_lengths) if self.episodes else None
 
     def report(self) -> tuple[float | None, float | None]:
-        """The mean return and length of every episode since the last call, and at least 20."""
+        """Return the mean return and length of the episodes since the last call, or the last 20."""
         count, returns, lengths = self.take_totals()
         if count <= WINDOW:
             return self.mean_return, self.mean_length
@@ -68,7 +71,7 @@ class EpisodeTally:
         valid: Tensor | None = None,
         scores: Sequence[Scores] = (),
     ) -> None:
-        """Takes [T, B] tensors. Steps that are not `valid` count for nothing.
+        """Count a rollout of [T, B] tensors. Steps that are not `valid` are skipped.
 
         `scores` has `(t, step.episode_ends, step.episode_returns)` for each step that gave them.
         """
@@ -100,31 +103,34 @@ class EpisodeTally:
         # Where the next stretch begins says when this one ended: column 0, if it has not.
         columns = np.append(cuts[1:], 0) % (horizon + 2)
         self._running = totals[:, columns == 0]
-        whole = totals[:, np.argsort(columns, kind="stable")[count:]]
-        self._close(whole, None if scored is None else scored.T[ends.T])
+        finished = totals[:, np.argsort(columns, kind="stable")[count:]]
+        self._finish(finished, None if scored is None else scored.T[ends.T])
 
     def add_step(
         self, gains: np.ndarray, ends: np.ndarray, scored: np.ndarray | None = None
     ) -> None:
-        """`update` for one step, from [B] floats and bools, at a tenth of the cost."""
+        """Count one step from [B] arrays of rewards and ends, at a tenth of `update`'s cost."""
         returns, lengths = self._running[0], self._running[1]
         returns += gains
         lengths += 1.0
         if 1 in ends.tobytes():
-            self._close(self._running[:, ends], None if scored is None else scored[ends])
+            self._finish(self._running[:, ends], None if scored is None else scored[ends])
             self._running[:, ends] = 0
 
-    def _close(self, whole: np.ndarray, scored: np.ndarray | None = None) -> None:
-        """Count episodes by their `[2, N]` sums and lengths, and any returns that the env gave."""
+    def _finish(self, finished: np.ndarray, scored: np.ndarray | None = None) -> None:
+        """Count episodes from their `[2, N]` sums and lengths, and any returns from the env."""
         if scored is not None:
-            whole[0] = np.where(np.isnan(scored), whole[0], scored)
-        returns, lengths = whole[:, -WINDOW:].tolist()
-        count = whole.shape[1]
+            finished[0] = np.where(np.isnan(scored), finished[0], scored)
+        returns, lengths = finished[:, -WINDOW:].tolist()
+        count = finished.shape[1]
         self.episodes += count
-        self.add_ended(returns, [int(x) for x in lengths], [count, *whole.sum(1).tolist()])
+        self.add_ended(returns, [int(x) for x in lengths], [count, *finished.sum(1).tolist()])
 
     def add_ended(self, returns: list[float], lengths: list[int], totals: Sequence[float]) -> None:
-        """Take in the latest of some episodes, and the `take_totals` of them all."""
+        """Count episodes that ended elsewhere: the latest of them, and `take_totals` of all.
+
+        The caller adds their number to `episodes`.
+        """
         self.recent_returns = (self.recent_returns + returns)[-WINDOW:]
         self.recent_lengths = (self.recent_lengths + lengths)[-WINDOW:]
         self._totals = [a + b for a, b in zip(self._totals, totals, strict=True)]
@@ -132,12 +138,12 @@ class EpisodeTally:
     _add = add_ended
 
     def take_totals(self) -> list[float]:
-        """The number of episodes since the last call, and the sums of their returns and lengths."""
+        """Return the count, summed returns and summed lengths of episodes since the last call."""
         totals, self._totals = self._totals, [0.0, 0.0, 0.0]
         return totals
 
     def restart(self) -> None:
-        """Forgets the episodes under way, as after a reset."""
+        """Forget the episodes under way, as after a reset."""
         self._running = np.zeros_like(self._running)
 
     def state_dict(self) -> dict[str, Any]:
@@ -158,7 +164,10 @@ class EpisodeTally:
 
 
 class AgentEpisodeStats(EpisodeTally):
-    """An episode's return is the mean, over the agents that took part, of each one's own."""
+    """An `EpisodeTally` for several agents, which also reports each team's and player's return.
+
+    An episode's return is the mean of the returns of the agents that took part.
+    """
 
     def __init__(self, num_envs: int, spaces: AgentSpaces) -> None:
         super().__init__(num_envs)
@@ -180,7 +189,7 @@ class AgentEpisodeStats(EpisodeTally):
         valid: Tensor | None = None,
         scores: Sequence[Scores] = (),
     ) -> None:
-        """Takes `rewards` and `valid` [T, B, A], and `ended` [T, B]."""
+        """Count a rollout of `rewards` and `valid` [T, B, A], and `ended` [T, B]."""
         assert valid is not None
         gains, ends, counted = (x.numpy(force=True) for x in (rewards, ended, valid))
         (returns, steps), begin = self._running, 0
@@ -190,12 +199,14 @@ class AgentEpisodeStats(EpisodeTally):
             steps[:, :-1] += counted[stretch].sum(0)
             steps[:, -1] += stretch.stop - stretch.start
             if ends[t].any():
-                self._close_games(self._running[:, ends[t]])
+                self._finish_games(self._running[:, ends[t]])
                 self._running[:, ends[t]] = 0
 
     def metrics(self) -> dict[str, float]:
-        """The mean return of each team, where there are several, and of each player. It covers
-        every episode since the last call, and at least 20."""
+        """Return the mean return of each team, if there are several, and of each player.
+
+        It covers every episode since the last call, and at least 20.
+        """
         means = {}
         for (name, columns), (count, total) in zip(
             self._groups.items(), self._unreported, strict=True
@@ -217,17 +228,20 @@ class AgentEpisodeStats(EpisodeTally):
         self._recent = np.array(state["recent"], np.float64)
         self._unreported[:] = state.get("unreported") or 0
 
-    def _close_games(self, totals: np.ndarray) -> None:
+    def _finish_games(self, totals: np.ndarray) -> None:
         games = totals[..., :-1].swapaxes(0, 1)
         self._recent = np.concatenate([self._recent, games])[-WINDOW:]
         for sums, columns in zip(self._unreported, self._groups.values(), strict=True):
             returns = mean_returns(games[..., columns])
             sums += len(returns), returns.sum()
-        self._close(np.stack([mean_returns(games), totals[1, :, -1]]))
+        self._finish(np.stack([mean_returns(games), totals[1, :, -1]]))
 
 
 def mean_returns(totals: np.ndarray) -> np.ndarray:
-    """From the returns and steps `[episodes, 2, A]`, the mean return of the agents that made a
-    step. Episodes in which none did are left out."""
+    """Average each episode's returns over the agents that made a step.
+
+    `totals` holds the returns and steps `[episodes, 2, A]`. Episodes in which no agent made a step
+    are left out.
+    """
     counts = (totals[:, 1] > 0).sum(1)
     return totals[:, 0].sum(1)[counts > 0] / counts[counts > 0]

@@ -1,4 +1,4 @@
-"""From an id or a factory to a batch of envs."""
+"""Makes a batch of envs from an id or a factory."""
 
 import numbers
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from rl_engine.envs.buffered import AgentEnvs, GymnasiumEnvs
 from rl_engine.envs.config import EnvConfig
 from rl_engine.envs.native import NativeEnvs, native_task
 from rl_engine.envs.observation_statistics import refuse_observation_statistics
-from rl_engine.envs.source import Source, resolve
+from rl_engine.envs.source import EnvSource, resolve
 from rl_engine.envs.space_layout import check_supported
 from rl_engine.envs.transforms import FrameSkip, StepLimit
 from rl_engine.envs.validation import REQUIRED_ATTRIBUTES, CheckedEnv
@@ -27,11 +27,12 @@ def make(
     *,
     render_mode: str | None = None,
 ) -> Any:
-    """The task itself as an `Env`, with its step limit and frame skip but no learning transform.
+    """Make a batch of envs, with its step limit and frame skip. `wrap` adds the other transforms.
 
     `source` is a Gymnasium id, `module:Id`, `file.py:factory` or a callable. A factory returns a
-    `gymnasium.Env`, a Gymnasium vector env or an `Env`. The result also has `native`, and
-    `render()` for its first copy. With a `render_mode` it is never native and has no workers.
+    `gymnasium.Env`, a Gymnasium vector env or an `Env`. The result is an `Env` that also has
+    `native`, and `render()` for its first copy. With a `render_mode` it is never native and has no
+    workers.
 
     A PettingZoo env, from a factory or a module such as `mpe2.simple_spread_v4`, gives an `Env`
     with an agent axis, whose `spaces` are its `AgentSpaces`.
@@ -58,7 +59,8 @@ def make(
     return GymnasiumEnvs(found, config, made, renders=bool(render_mode))
 
 
-def _adapt_batch(source: Source, made: Any, config: EnvConfig) -> Any:
+def _adapt_batch(source: EnvSource, made: Any, config: EnvConfig) -> Any:
+    """Return a checked `Env` for a factory's vector env or `Env`."""
     name, is_vector = source.name, isinstance(made, VectorEnv)
     if not is_vector and (missing := [x for x in REQUIRED_ATTRIBUTES if not hasattr(made, x)]):
         raise UserError(

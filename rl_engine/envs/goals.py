@@ -1,4 +1,4 @@
-"""A goal env's reward as a function of goals, which hindsight replay needs."""
+"""Computes a goal env's rewards from goals, which hindsight replay needs."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -28,14 +28,15 @@ _GOALS = ("achieved_goal", "desired_goal")
 def goal_rewards(
     env: Env, source: Any, config: EnvConfig, stack: ExitStack
 ) -> Callable[[Nested, Nested], Tensor | tuple[Tensor, Tensor]]:
-    """From `[N, ...]` achieved and desired goals to rewards `[N]`, scaled and clipped as `config`
-    says, and to terminations too if the env has `compute_terminated`.
+    """Return a function from `[N, ...]` achieved and desired goals to rewards `[N]`.
 
-    `env` is `make(source, config)`. `stack` closes the further copy that Gymnasium's envs need.
+    The rewards are scaled and clipped as `config` says. If the env has `compute_terminated`, the
+    function returns the terminations too. `env` is `make(source, config)`. `stack` closes the
+    further copy that Gymnasium's envs need.
     """
     space = _goal_space(env, config)
-    judge, takes_tensors = _judge(env, source, config, stack)
-    reward, ended = (_method(judge, f"compute_{name}") for name in ("reward", "terminated"))
+    owner, takes_tensors = _reward_owner(env, source, config, stack)
+    reward, ended = (_method(owner, f"compute_{name}") for name in ("reward", "terminated"))
     if reward is None:
         raise UserError(
             f"hindsight needs a compute_reward(achieved_goal, desired_goal, info), which env "
@@ -89,8 +90,8 @@ def _goal_space(env: Env, config: EnvConfig) -> Any:
     return space["achieved_goal"]
 
 
-def _judge(env: Any, source: Any, config: EnvConfig, stack: ExitStack) -> tuple[Any, bool]:
-    """The object whose methods are asked, and whether it takes tensors."""
+def _reward_owner(env: Any, source: Any, config: EnvConfig, stack: ExitStack) -> tuple[Any, bool]:
+    """Return the object that has `compute_reward`, and whether it takes tensors."""
     if isinstance(env, GymnasiumEnvs):  # whose own copies may be in other processes
         copy = resolve(source).build(config)
         stack.callback(close_all, [copy])
@@ -107,10 +108,10 @@ def _judge(env: Any, source: Any, config: EnvConfig, stack: ExitStack) -> tuple[
     return vector.envs[0] if isinstance(vector, SyncVectorEnv) else vector, env._takes_tensors
 
 
-def _method(judge: Any, name: str) -> Callable[..., Any] | None:
-    if not hasattr(judge, "get_wrapper_attr"):
-        return getattr(judge, name, None)
+def _method(owner: Any, name: str) -> Callable[..., Any] | None:
+    if not hasattr(owner, "get_wrapper_attr"):
+        return getattr(owner, name, None)
     try:
-        return judge.get_wrapper_attr(name)
+        return owner.get_wrapper_attr(name)
     except AttributeError:
         return None

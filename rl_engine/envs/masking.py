@@ -1,4 +1,4 @@
-"""Action masks, from the forms that envs give them in to the protocol's. Needs no torch."""
+"""Converts action masks from the forms that envs give to that of `Step`. It imports no torch."""
 
 import itertools
 from collections.abc import Iterable, Mapping
@@ -15,7 +15,7 @@ KEYS = ("action_mask", "action_masks")
 
 
 def choices(leaf: Space[Any]) -> list[int]:
-    """The number of options in each choice of a leaf, in the order of its mask. A Box has none."""
+    """Return the number of options of each choice of a leaf, in mask order. A Box has none."""
     if isinstance(leaf, Discrete):
         return [int(leaf.n)]
     if isinstance(leaf, MultiDiscrete):
@@ -24,12 +24,12 @@ def choices(leaf: Space[Any]) -> list[int]:
 
 
 def key_in(value: Any) -> str | None:
-    """Under which key an info or a Dict observation holds a mask."""
+    """Return the key under which an info or a Dict observation holds a mask, if it does."""
     return next((key for key in KEYS if key in value), None) if isinstance(value, Mapping) else None
 
 
 def flatten(space: Space[Any], given: Any, batch: tuple[int, ...], name: str) -> Nested | None:
-    """Bool arrays or tensors of shape `[*batch, options]`, for the parts that have a mask."""
+    """Convert masks to bool arrays or tensors `[*batch, options]`, for the parts that have one."""
     if given is None:
         return None
     named = parts(space)
@@ -92,8 +92,8 @@ def _library(values: Any) -> Any:
     return torch
 
 
-def alive(leaf: Space[Any], mask: Any) -> Any:
-    """[B, choices] bool: whether each choice has an option left in a [B, options] mask."""
+def has_options(leaf: Space[Any], mask: Any) -> Any:
+    """Return [B, choices] bool: whether each choice has an option left in a [B, options] mask."""
     sizes = choices(leaf)
     if len(set(sizes)) == 1:
         return mask.reshape(len(mask), -1, sizes[0]).any(2)
@@ -102,27 +102,27 @@ def alive(leaf: Space[Any], mask: Any) -> Any:
 
 
 def dead_ends(leaf: Space[Any], mask: Any) -> Any:
-    """[B] bool: the rows in which some choice has no option left."""
-    return ~alive(leaf, mask).all(1)
+    """Return [B] bool: the rows in which some choice has no option left."""
+    return ~has_options(leaf, mask).all(1)
 
 
-def opened(space: Space[Any], masks: Nested, rows: Any) -> Nested:
-    """New masks, which allow everything in the [B] bool `rows` and in any dead end."""
+def allow_all_in(space: Space[Any], masks: Nested, rows: Any) -> Nested:
+    """Return new masks that allow everything in the [B] bool `rows`, and in any dead end."""
     if (named := parts(space)) is not None:
-        return {key: opened(named[key], mask, rows) for key, mask in masks.items()}
+        return {key: allow_all_in(named[key], mask, rows) for key, mask in masks.items()}
     return masks | (rows | dead_ends(space, masks))[:, None]
 
 
-def only(masks: Nested, paths: list[str], name: str) -> Nested | None:
-    """The masks with these dotted paths, nested as they were."""
+def select(masks: Nested, paths: list[str], name: str) -> Nested | None:
+    """Keep only the masks with these dotted paths, nested as they were."""
     if not is_branch(masks):
         return masks if name in paths else None
-    kept = {key: only(x, paths, f"{name}.{key}") for key, x in masks.items()}
+    kept = {key: select(x, paths, f"{name}.{key}") for key, x in masks.items()}
     return {key: x for key, x in kept.items() if x is not None} or None
 
 
 def from_rows(space: Space[Any], rows: Iterable[Any], name: str) -> Nested | None:
-    """A batch of masks from each env's own. A row that is None allows everything."""
+    """Stack each env's own masks into a batch. A row that is None allows everything."""
     flat = [flatten(space, row, (), name) for row in rows]
     first = next((row for row in flat if row is not None), None)
     if first is None:
@@ -132,7 +132,7 @@ def from_rows(space: Space[Any], rows: Iterable[Any], name: str) -> Nested | Non
 
 
 def from_info(space: Space[Any], given: Any, name: str) -> Any:
-    """From a vector env's info, where a dict gains "_key" flags and a tuple is held row by row."""
+    """Read masks from a vector env's info, which adds "_key" flags and keeps tuples row by row."""
     named = parts(space)
     if named is not None and isinstance(given, Mapping):
         keys = [key for key in given if key in named or not str(key).startswith("_")]
@@ -142,7 +142,7 @@ def from_info(space: Space[Any], given: Any, name: str) -> Any:
 
 
 def masked_leaves(space: Space[Any], masks: Nested, name: str) -> list[tuple[str, Any, Any]]:
-    """Each mask, after its dotted path and its space."""
+    """Return the dotted path, the space and the mask of each masked leaf."""
     named = parts(space)
     if named is None:
         return [(name, space, masks)]
@@ -150,5 +150,5 @@ def masked_leaves(space: Space[Any], masks: Nested, name: str) -> list[tuple[str
 
 
 def result_of(action_masks: Any) -> Any:
-    """An env's `action_masks` is usually a method, and sometimes the masks themselves."""
+    """Return the masks from an env's `action_masks`, which is a method or the masks themselves."""
     return action_masks() if callable(action_masks) else action_masks

@@ -1,4 +1,7 @@
-"""Native twins of Gymnasium's envs: the same episodes from the same seeds, a batch in one call."""
+"""Native envs: C++ versions of some Gymnasium envs, which step a whole batch in one call.
+
+They give the same episodes from the same seeds.
+"""
 
 import math
 import numbers
@@ -14,22 +17,24 @@ from rl_engine.backends import extension, selection
 from rl_engine.envs import seeding
 from rl_engine.envs.config import EnvConfig, keyword_arguments
 from rl_engine.envs.protocol import Step, reset_step
-from rl_engine.envs.source import Source
+from rl_engine.envs.source import EnvSource
 from rl_engine.envs.validation import ActionChecker
 from rl_engine.errors import UserError
 from rl_engine.nested import Nested
 
 
 class NativeTask(NamedTuple):
-    task: str
+    """A task of the C++ extension."""
+
+    name: str
     keyword: str | None = None
-    """The one keyword argument that it honours, and its `default`."""
+    """The one keyword argument that it takes, whose default is `default`."""
     default: float = 0.0
     mask_size: int = 0
 
 
 _CLASSIC = "gymnasium.envs.classic_control"
-_TWINS = {
+_TASKS = {
     f"{_CLASSIC}.cartpole:CartPoleEnv": NativeTask("CartPole", "sutton_barto_reward"),
     f"{_CLASSIC}.pendulum:PendulumEnv": NativeTask("Pendulum", "g", 10.0),
     f"{_CLASSIC}.acrobot:AcrobotEnv": NativeTask("Acrobot"),
@@ -39,35 +44,35 @@ _TWINS = {
 # A later version of an id may change the rules under the same class.
 _IDS = ("CartPole-v0", "CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "GridWorld-v0")
 _SAVED = ("states", "ages", "randoms")
-_LONGEST = 2**63 - 1
+_MAX_STEPS = 2**63 - 1
 
 
-def native_task(source: Source, config: EnvConfig) -> NativeTask | None:
-    """The twin that may stand in for this env, if there is one."""
+def native_task(source: EnvSource, config: EnvConfig) -> NativeTask | None:
+    """Return the native task that can replace this env, if there is one."""
     spec = source.spec
     if not config.native_env or spec is None or spec.id not in _IDS:
         return None
-    twin = _TWINS.get(spec.entry_point) if isinstance(spec.entry_point, str) else None
-    if twin is None or spec.kwargs or spec.additional_wrappers or selection.forced() == "torch":
+    task = _TASKS.get(spec.entry_point) if isinstance(spec.entry_point, str) else None
+    if task is None or spec.kwargs or spec.additional_wrappers or selection.forced() == "torch":
         return None
     for key, value in keyword_arguments(config).items():
-        if key != twin.keyword or not isinstance(value, numbers.Real) or not math.isfinite(value):
+        if key != task.keyword or not isinstance(value, numbers.Real) or not math.isfinite(value):
             return None
     if extension.module is None:
         if selection.forced() == "native":
             raise selection.BackendError(selection.forced_obstacle())
         extension.warn_once()
         return None
-    return twin
+    return task
 
 
 class NativeEnvs:
-    """`original` is one copy of Gymnasium's env, which gives the spaces and the step limit."""
+    """A batch of a native env. `original` is Gymnasium's, for its spaces and step limit."""
 
     native = True
     device = torch.device("cpu")
 
-    def __init__(self, name: str, twin: NativeTask, original: Any, config: EnvConfig) -> None:
+    def __init__(self, name: str, task: NativeTask, original: Any, config: EnvConfig) -> None:
         self.name, self.num_envs = name, config.num_envs
         self.observation_space, self.action_space = (
             original.observation_space,
@@ -79,28 +84,30 @@ class NativeEnvs:
             "observations": np.zeros(observed, np.float32),
             "next_observations": np.zeros(observed, np.float32),
             "rewards": np.zeros(rows, np.float32),
-            **{flag: np.zeros(rows, bool) for flag in ("terminated", "truncated", "starts")},
+            "terminated": np.zeros(rows, bool),
+            "truncated": np.zeros(rows, bool),
+            "starts": np.zeros(rows, bool),
         }
         self._arrays = results | {
-            "masks": np.zeros((rows, twin.mask_size), bool),
-            "next_masks": np.ones((rows, twin.mask_size), bool),
+            "masks": np.zeros((rows, task.mask_size), bool),
+            "next_masks": np.ones((rows, task.mask_size), bool),
             "states": np.zeros((rows, 4)),
             "ages": np.zeros(rows, np.int64),
             "randoms": np.zeros((rows, 4), np.uint64),
         }
-        limit, skip = original.spec.max_episode_steps or _LONGEST, config.frame_skip
-        option = float(keyword_arguments(config).get(twin.keyword or "", twin.default))
+        limit, skip = original.spec.max_episode_steps or _MAX_STEPS, config.frame_skip
+        option = float(keyword_arguments(config).get(task.keyword or "", task.default))
         assert extension.module is not None
         self._batch = extension.module.EnvBatch(
-            twin.task, self._arrays, rows, min(limit, _LONGEST), min(skip, _LONGEST), option
+            task.name, self._arrays, rows, min(limit, _MAX_STEPS), min(skip, _MAX_STEPS), option
         )
-        masked = twin.mask_size and config.action_masks
+        masked = task.mask_size and config.action_masks
         self._stepped = Step(
             **{key: torch.from_numpy(x) for key, x in results.items()},
             action_masks=torch.from_numpy(self._arrays["masks"]) if masked else None,
             next_action_masks=torch.from_numpy(self._arrays["next_masks"]) if masked else None,
         )
-        self._task, self._step = twin.task, self._batch.step
+        self._task, self._step = task.name, self._batch.step
         self._check_actions = ActionChecker(name, self.action_space, rows)
         self._shape = torch.Size((rows, *self.action_space.shape))
         self._dtype: torch.dtype | None = None  # no actions pass before the first reset
@@ -119,7 +126,7 @@ class NativeEnvs:
         return self._begin(rows.numpy())
 
     def step(self, actions: Nested) -> Step:
-        # The kernel reads by address, so nothing else may reach it.
+        # The kernel reads by address, so any other tensor is first copied into this form.
         if not (
             type(actions) is Tensor
             and actions.dtype is self._dtype
@@ -140,11 +147,11 @@ class NativeEnvs:
         return self._stepped
 
     def state_dict(self) -> dict[str, Any]:
-        # The seed serves a resume where there is no extension, in Gymnasium's env.
+        # With the seed, Gymnasium's own env can resume where the extension is not built.
         state = seeding.to_resume(self._seed, int(self._arrays["randoms"][:, 1].sum()))
         if self._dtype is None:
             return state
-        return state | {"task": self._task, **{key: self._arrays[key].copy() for key in _SAVED}}
+        return state | {"task": self._task} | {key: self._arrays[key].copy() for key in _SAVED}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> Step:
         seed = seeding.resumed(state, self.name)

@@ -1,6 +1,6 @@
-"""Finds the wrappers that change observations by running statistics, which no policy would keep.
+"""Detects wrappers that change observations by running statistics, which no policy would keep.
 
-A wrapper of the user's own is judged by what it does. Two copies of it are shown different made-up
+A user's own wrapper is tested by what it does. Two copies of it are shown different made-up
 observations, and after a reset the same ones. The real env and the wrapper itself are not touched.
 """
 
@@ -26,18 +26,18 @@ from rl_engine.envs.wrappers import copies_have, is_a, layers
 from rl_engine.errors import UserError
 from rl_engine.runs.seeds import own_generators
 
-_EPISODE = 32  # steps; a buffer of recent frames has forgotten the episode before by then
+_EPISODE_STEPS = 32  # long enough for a buffer of recent frames to forget the episode before
 _PAST_EPISODES = 4
-_LONG_AFTER = 10**7  # added to a wrapper's counters, to get past a warm-up
-_DEEPEST = 4
-_MOST_ITEMS = 4096  # of one list or dict
+_COUNTER_JUMP = 10**7  # added to a wrapper's counters, to get past a warm-up
+_MAX_DEPTH = 4
+_MAX_ITEMS = 4096  # of one list or dict
 _INHERITED = frozenset(vars(gymnasium.Wrapper(gymnasium.Env())))
 
 Path = tuple[Any, ...]
 
 
 def refuse_observation_statistics(name: str, env: Any) -> None:
-    """Raise if a wrapper changes observations by running statistics, which no policy would keep."""
+    """Raise `UserError` if a wrapper of `env` changes observations by running statistics."""
     chain = layers(env)
     if isinstance(chain[-1], SyncVectorEnv):
         chain += layers(chain[-1].envs[0])
@@ -64,7 +64,7 @@ def _learns_from_observations(layer: Any) -> bool:
         return False
     if type(layer).__module__.startswith(("gymnasium.", "stable_baselines3.")):
         return False
-    # A vector env may give tensors. A wrapper that needs more than a stand-in cannot be judged.
+    # A vector env may give tensors. A wrapper that needs more than a fake env cannot be tested.
     for as_tensors in (False, True) if isinstance(layer, VectorWrapper) else (False,):
         with own_generators(), warnings.catch_warnings(action="ignore"), suppress(Exception):
             return _remembers(layer, as_tensors)
@@ -72,14 +72,14 @@ def _learns_from_observations(layer: Any) -> bool:
 
 
 def _remembers(wrapper: Any, as_tensors: bool) -> bool:
-    """Whether earlier episodes' observations stay in its floats, and change what it shows."""
+    """Return whether earlier episodes' observations stay in its floats and change its output."""
     if not _may_change_observations(wrapper, as_tensors):
         return False
-    first = _Rehearsal(wrapper, as_tensors)
+    first = _WrapperCopy(wrapper, as_tensors)
     first.play(seed=0, steps=2)
     if not _differ(_floats(wrapper), _floats(first.wrapper)):
         return False
-    second = _Rehearsal(wrapper, as_tensors)
+    second = _WrapperCopy(wrapper, as_tensors)
     second.play(seed=1, steps=2)
     for episode in range(_PAST_EPISODES):
         first.play(seed=2 + 2 * episode)
@@ -92,37 +92,37 @@ def _remembers(wrapper: Any, as_tensors: bool) -> bool:
 
 
 def _may_change_observations(wrapper: Any, as_tensors: bool) -> bool:
-    """Whether it holds an array of floats, or does something with the observation of a reset.
+    """Return whether it holds an array of floats, or uses the observation of a reset.
 
-    The others are spared the made-up steps, which one that logs would write down.
+    Other wrappers are not given made-up steps, which one that logs would write down.
     """
     before = _floats(wrapper)
     if any(x.ndim for x in before.values()):
         return True
     passes_on = type(wrapper).reset in (gymnasium.Wrapper.reset, VectorWrapper.reset)
-    if passes_on or not any(_state(wrapper)):
+    if passes_on or not any(_contents(wrapper)):
         return False
-    trial = _Rehearsal(wrapper, as_tensors)
+    trial = _WrapperCopy(wrapper, as_tensors)
     shown = trial.play(seed=0, steps=0)
     return shown is not trial.inner.first or _differ(before, _floats(trial.wrapper))
 
 
-class _Rehearsal:
-    """A copy of a wrapper, around a stand-in for the env inside it."""
+class _WrapperCopy:
+    """A copy of a wrapper, around a fake of the env inside it."""
 
     def __init__(self, wrapper: Any, as_tensors: bool) -> None:
-        kind = _VectorStandIn if isinstance(wrapper, VectorWrapper) else _SingleStandIn
+        kind = _FakeVectorEnv if isinstance(wrapper, VectorWrapper) else _FakeSingleEnv
         self.inner = kind(wrapper.env, as_tensors)
         memo: dict[int, Any] = {id(x): self.inner for x in layers(wrapper.env)}
-        for _, _, value in _state(wrapper):
+        for _, _, value in _contents(wrapper):
             if isinstance(value, torch.nn.Module):  # An encoder's weights may be large.
                 memo |= {id(x): x for x in value.parameters()}
         self.wrapper = memo[id(wrapper)] = object.__new__(type(wrapper))
         vars(self.wrapper).update(copy.deepcopy(vars(wrapper), memo))
         self._actions = copy.deepcopy(wrapper.action_space)
 
-    def play(self, seed: int, steps: int = _EPISODE) -> Any:
-        """The last observation of an episode, in which only the observations follow `seed`."""
+    def play(self, seed: int, steps: int = _EPISODE_STEPS) -> Any:
+        """Play an episode whose observations follow `seed`, and return the last of them."""
         seed_globals(0)
         self._actions.seed(0)
         self.inner.draw(seed)
@@ -133,8 +133,8 @@ class _Rehearsal:
         return observation
 
 
-class _StandIn:
-    """Gives random observations, no rewards and no ends. It has the env's plain attributes."""
+class _FakeEnv:
+    """An env with random observations, no rewards and no ends, and another's plain attributes."""
 
     def __init__(self, env: Any, as_tensors: bool) -> None:
         self._layers, self._as_tensors = layers(env), as_tensors
@@ -165,41 +165,41 @@ class _StandIn:
         return self.first, defaultdict(float)
 
 
-class _SingleStandIn(_StandIn, gymnasium.Env[Any, Any]):
+class _FakeSingleEnv(_FakeEnv, gymnasium.Env[Any, Any]):
     def step(self, action: Any) -> Any:
         return self.converted(next(self._drawn)), 0.0, False, False, defaultdict(float)
 
 
-class _VectorStandIn(_StandIn, VectorEnv[Any, Any, Any]):
+class _FakeVectorEnv(_FakeEnv, VectorEnv[Any, Any, Any]):
     def step(self, actions: Any) -> Any:
         zeros = (np.zeros(self.num_envs, kind) for kind in (np.float32, bool, bool))
         return *map(self.converted, (next(self._drawn), *zeros)), defaultdict(float)
 
 
-def _state(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any, Any]]:
-    """Everything that `value` holds, each with its path and the container that it is in."""
+def _contents(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any, Any]]:
+    """Yield everything that `value` holds, each after its path and its container."""
     if isinstance(value, dict | list | tuple | deque):
         holder = value
     else:
         holder = getattr(value, "__dict__", {})
     items = holder.items() if isinstance(holder, dict) else enumerate(holder)
     foreign = gymnasium.Env | VectorEnv | gymnasium.Space | type | ModuleType | FunctionType
-    for key, item in itertools.islice(items, _MOST_ITEMS):
+    for key, item in itertools.islice(items, _MAX_ITEMS):
         if isinstance(item, foreign | torch.nn.Parameter) or (not path and key in _INHERITED):
             continue
         yield (*path, key), holder, item
-        if len(path) < _DEEPEST:
-            yield from _state(item, (*path, key))
+        if len(path) < _MAX_DEPTH:
+            yield from _contents(item, (*path, key))
 
 
 def _floats_in(value: Any) -> dict[Path, np.ndarray]:
-    """The numbers of an observation, as floats."""
+    """Return the numbers of an observation, as floats."""
     numbers = np.ndarray | np.number | torch.Tensor | float | int
-    return {path: _array(x) for path, _, x in _state([value]) if isinstance(x, numbers)}
+    return {path: _array(x) for path, _, x in _contents([value]) if isinstance(x, numbers)}
 
 
 def _floats(wrapper: Any) -> dict[Path, np.ndarray]:
-    """The floats that a wrapper holds in the shape of an observation, or of some of its axes."""
+    """Return the floats that a wrapper holds in the shape of an observation, or some axes of it."""
     shapes = [
         leaf.shape
         for space in (wrapper.observation_space, wrapper.env.observation_space)
@@ -207,7 +207,7 @@ def _floats(wrapper: Any) -> dict[Path, np.ndarray]:
         if isinstance(leaf, Box)
     ]
     found = {}
-    for path, _, x in _state(wrapper):
+    for path, _, x in _contents(wrapper):
         is_float = isinstance(x, np.ndarray | np.generic) and x.dtype.kind == "f"
         is_float |= isinstance(x, float) or (isinstance(x, torch.Tensor) and x.is_floating_point())
         if is_float and any(_fits(np.shape(x), shape) for shape in shapes):
@@ -216,7 +216,7 @@ def _floats(wrapper: Any) -> dict[Path, np.ndarray]:
 
 
 def _fits(own: tuple[int, ...], observed: tuple[int, ...]) -> bool:
-    """Whether it has a number for each feature, for each channel or for all, or rows of those."""
+    """Return whether a shape has a number for each feature, each channel or all, or such rows."""
     sizes = {1, *observed, *(math.prod(observed[i:]) for i in range(len(observed)))}
     return math.prod(own) in sizes or (len(own) > 1 and own[-len(observed) :] == observed)
 
@@ -233,14 +233,14 @@ def _differ(first: dict[Path, np.ndarray], second: dict[Path, np.ndarray]) -> bo
 
 
 def _advance_counters(original: Any, *copies: Any) -> None:
-    """Add to each number that has counted steps across episodes, and so is the same in both."""
+    """Move on each number that counts steps across episodes, and so is the same in both copies."""
     before, first, second = (
-        {path: (holder, x) for path, holder, x in _state(w) if type(x) in (int, float)}
+        {path: (holder, x) for path, holder, x in _contents(w) if type(x) in (int, float)}
         for w in (original, *copies)
     )
     for path in before.keys() & first.keys() & second.keys():
         grown = first[path][1] - before[path][1]
-        if first[path][1] == second[path][1] and grown > _EPISODE + 1:
+        if first[path][1] == second[path][1] and grown > _EPISODE_STEPS + 1:
             for holder, x in (first[path], second[path]):
                 if isinstance(holder, dict):
-                    holder[path[-1]] = x + _LONG_AFTER
+                    holder[path[-1]] = x + _COUNTER_JUMP

@@ -1,4 +1,4 @@
-"""The learning transforms of a config: around an env in training, and in a policy afterwards."""
+"""Applies a config's transforms: around an env in training, and inside a policy afterwards."""
 
 from functools import partial
 from typing import Any
@@ -26,7 +26,7 @@ from rl_engine.nested import Nested, apply, leaves
 
 
 def wrap(env: Env, config: EnvConfig, *, gamma: float) -> Env:
-    """`env` under the learning transforms that `config` asks for; itself if there are none."""
+    """Wrap `env` in the transforms of observations and rewards that `config` asks for, if any."""
     if hasattr(env, "teams"):
         by_team = TeamTransforms(env, config, partial(wrap, gamma=gamma))
         return by_team if any(isinstance(x, Transform) for x in by_team.chains.values()) else env
@@ -44,7 +44,10 @@ def wrap(env: Env, config: EnvConfig, *, gamma: float) -> Env:
 
 
 def pipeline_state(env: Env) -> dict[str, Tensor]:
-    """A copy, on the CPU, of what `ObservationPipeline.load_state_dict` takes from `wrap`'s env."""
+    """Copy the statistics of an env from `wrap`, for `ObservationPipeline.load_state_dict`.
+
+    The copy is on the CPU.
+    """
     return {
         f"statistics.{i}.{name}": value.to("cpu", copy=True)
         for i, moments in enumerate(_observation_moments(env))
@@ -53,7 +56,7 @@ def pipeline_state(env: Env) -> dict[str, Tensor]:
 
 
 def _observation_moments(env: Env) -> list[Any]:
-    # What lies inside a guard is the task itself, which a policy meets as it is.
+    # What lies inside a CheckedEnv is the task itself, which a policy meets as it is.
     while isinstance(env, Transform) and not isinstance(env, CheckedEnv):
         if isinstance(env, NormalizeObservations):
             return list(env.moments.values())
@@ -77,9 +80,9 @@ class _Statistics(nn.Module):
 
 
 class ObservationPipeline(nn.Module):
-    """What `wrap` does to the observations of `space`, with the statistics frozen.
+    """Transforms the observations of `space` as `wrap` does, but with frozen statistics.
 
-    Both methods are pure functions of tensors, so they can be traced. Normalise, then stack.
+    Call `normalize`, and then `stack`. Both are pure functions of tensors, so they can be traced.
     """
 
     def __init__(self, space: Space[Any], config: EnvConfig) -> None:
@@ -98,10 +101,10 @@ class ObservationPipeline(nn.Module):
             space = normalization.normalized_space(space, self._clip)
         self._axes = space_layout.per_leaf(stacking.frame_axis, space)
         self.observation_space = stacking.stacked_space(space, self.frame_stack)
-        """Of what the network sees."""
+        """The space of the result, which the network sees."""
 
     def normalize(self, observations: Nested) -> Nested:
-        """Raw [B, ...] observations, standardised."""
+        """Standardise raw [B, ...] observations."""
         if all(i is None for i in leaves(self._indices)):
             return observations
         return apply(
@@ -113,7 +116,7 @@ class ObservationPipeline(nn.Module):
     def stack(
         self, observations: Nested, previous: Nested | None = None, starts: Tensor | None = None
     ) -> Nested:
-        """The `previous` result with its oldest frame dropped and `observations` added.
+        """Return the `previous` stack with its oldest frame dropped and `observations` added.
 
         Rows that the [B] bool `starts` marks hold that observation alone, repeated. So do all rows
         when there is no `previous`.
@@ -122,10 +125,14 @@ class ObservationPipeline(nn.Module):
         if count == 1:
             return observations
         if previous is None:
-            return apply(lambda axis, x: stacking.filled(x, axis, count), self._axes, observations)
+            return apply(
+                lambda axis, x: stacking.repeat_frame(x, axis, count), self._axes, observations
+            )
 
         def advance(axis: int | None, frame: Tensor, frames: Tensor) -> Tensor:
-            frames = stacking.pushed(frames, frame, axis)
-            return frames if starts is None else stacking.refilled(frames, frame, axis, starts)
+            frames = stacking.push_frame(frames, frame, axis)
+            return (
+                frames if starts is None else stacking.restart_frames(frames, frame, axis, starts)
+            )
 
         return apply(advance, self._axes, observations, previous)

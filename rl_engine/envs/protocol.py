@@ -1,4 +1,4 @@
-"""The batched environment that collectors step, whatever simulates it."""
+"""The interface of a batch of envs, and the `Step` that it returns."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
@@ -11,9 +11,10 @@ from rl_engine.nested import Nested
 
 
 class Step(NamedTuple):
-    """What B envs report. The env may overwrite these tensors on its next call; nobody else may.
+    """The results of one step of B envs.
 
-    A Dict space is a dict of tensors, and a Tuple a dict with the keys "0", "1" and so on.
+    The env may overwrite these tensors on its next call, and other code must not change them. A
+    Dict space is a dict of tensors, and a Tuple a dict with the keys "0", "1" and so on.
 
     With A agents, observations, masks and actions are `{team: [B, A_team, ...]}`, and `starts`,
     `rewards`, `raw_rewards`, the two flags and `valid` are [B, A]. An agent that is not in the game
@@ -21,15 +22,15 @@ class Step(NamedTuple):
     """
 
     observations: Nested
-    """[B, ...], to act on next. Usually, after an end, the first of the next episode."""
+    """[B, ...]: what to act on next. After an end it is usually the next episode's first."""
     starts: Tensor
     """[B] bool: whether that observation is the first of its episode."""
     rewards: Tensor
-    """[B] float32."""
+    """[B] float32: the reward for the action."""
     terminated: Tensor
-    """[B] bool."""
+    """[B] bool: the episode reached a terminal state."""
     truncated: Tensor
-    """[B] bool."""
+    """[B] bool: the episode was cut off, such as by a time limit."""
     next_observations: Nested
     """[B, ...]: what the action led to. After an end, the episode's true final observation."""
     action_masks: Nested | None = None
@@ -50,7 +51,7 @@ class Step(NamedTuple):
     next_global_states: Tensor | None = None
     """As `global_states`, beside `next_observations`."""
     acting: Tensor | None = None
-    """[B, A] bool: the agents whose answers to `observations` the env will use."""
+    """[B, A] bool: the agents whose next actions the env will use."""
     ended: Tensor | None = None
     """[B] bool, with several agents: the episode is over for them all, and the env has reset."""
     episode_ends: Tensor | None = None
@@ -62,41 +63,46 @@ class Step(NamedTuple):
 
 
 class Env(Protocol):
-    """`num_envs` copies of a task, which begin new episodes by themselves.
+    """A batch of `num_envs` copies of a task, which begin new episodes by themselves.
 
-    An env may also have `restart(rows) -> Step`, which abandons the episodes that a [B] bool marks
-    and reports like `reset`, with `starts` on those rows alone.
+    An env may also have `restart(rows) -> Step`, which abandons the episodes that a [B] bool marks.
+    It returns what `reset` does, with `starts` set on those rows alone.
     """
 
     name: str
     num_envs: int
     observation_space: Space[Any]
-    """Of one env, as is `action_space`."""
+    """The space of one env, as is `action_space`."""
     action_space: Space[Any]
     device: torch.device
 
     def reset(self, seed: int | None = None) -> Step:
-        """Begins an episode everywhere. Env `i` gets `seed + i`."""
+        """Begin an episode in every env. Env `i` gets `seed + i`."""
         ...
 
     def step(self, actions: Nested) -> Step:
-        """Takes [B, ...] actions on the env's device: int64 for choices and bits, else floats."""
+        """Take [B, ...] actions on the env's device: int64 for choices and bits, else floats."""
         ...
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of whatever can be saved, as tensors, arrays and JSON values."""
+        """Return a copy of whatever can be saved, as tensors, arrays and JSON values."""
         ...
 
     def load_state_dict(self, state: Mapping[str, Any]) -> Step:
-        """Returns the observations to go on from, with no row `valid`. An env that cannot restore
-        its episodes begins new ones, and says so in `starts`; otherwise `starts` is all false."""
+        """Restore a state, and return the observations to go on from, with no row `valid`.
+
+        An env that cannot restore its episodes begins new ones, and says so in `starts`. Otherwise
+        `starts` is all false.
+        """
         ...
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release what the envs hold."""
+        ...
 
 
 def reset_step(observations: Nested, starts: Tensor, action_masks: Nested | None) -> Step:
-    """The report of a reset, a restart or a load, in which no transition happened."""
+    """Return the `Step` of a reset, a restart or a load, in which no transition happened."""
     never = torch.zeros_like(starts)
     rewards = torch.zeros_like(starts, dtype=torch.float32)
     return Step(observations, starts, rewards, never, never, observations, action_masks, never)

@@ -1,4 +1,4 @@
-"""Seeds for envs whose episodes cannot be saved, or that draw from the global generators."""
+"""Seeds the envs whose episodes cannot be saved, or that use the global generators."""
 
 import numbers
 import random
@@ -12,6 +12,7 @@ from rl_engine.errors import UserError
 
 
 def checked(seed: Any) -> int | None:
+    """Return `seed` as an int or None, or raise `UserError`."""
     if seed is not None and (not isinstance(seed, numbers.Integral) or int(seed) < 0):
         raise UserError(f"an env's seed must be an integer of at least 0, got {seed!r}")
     return None if seed is None else int(seed)
@@ -27,13 +28,14 @@ def seed_globals(seed: int | None) -> None:
 
 
 def to_resume(seed: int | None, progress: int) -> dict[str, Any]:
-    """A state that seeds the episodes after a resume: repeatably, yet unlike those before it."""
+    """Return a state whose seed starts repeatable episodes after a resume, unlike those before."""
     if seed is None:
         return {"seed": None}
     return {"seed": int(np.random.SeedSequence([seed, progress]).generate_state(1)[0]) >> 1}
 
 
 def resumed(state: Mapping[str, Any], name: str) -> int | None:
+    """Return the seed in a state from `to_resume`."""
     if "seed" not in state:
         raise UserError(f"the saved state, with {list(state)}, is not that of env {name}")
     return state["seed"]

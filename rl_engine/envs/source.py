@@ -1,4 +1,4 @@
-"""From what the user called an env to a function that makes one. Needs no torch."""
+"""Finds the env that a user named, and makes copies of it. It imports no torch."""
 
 import difflib
 import importlib
@@ -19,10 +19,16 @@ from rl_engine.envs import bit_flip, grid_world  # noqa: F401  (they register th
 from rl_engine.envs.config import EnvConfig, keyword_arguments
 from rl_engine.errors import UserError, install_command
 
+_INSTALLS = {
+    "pettingzoo": install_command("multi-agent"),
+    "mpe2": "pip install mpe2",
+    "pygame": install_command("render"),
+}
+
 
 @dataclass(frozen=True)
-class Source:
-    """A registered env's `spec`, or else a `factory`."""
+class EnvSource:
+    """What an env is made from: a registered env's `spec`, or else a `factory`."""
 
     name: str
     spec: EnvSpec | None = None
@@ -31,12 +37,12 @@ class Source:
     """The `file.py:name` or `module:name` that it was found by, from any working directory."""
 
     def build(self, config: EnvConfig, render_mode: str | None = None) -> Any:
-        """One env. An id has its step limit; a factory's result may be a whole batch."""
+        """Make one env. An id's env has its step limit, and a factory may give a whole batch."""
         try:
             if self.spec is not None:
                 return self._registered(self.spec, config, render_mode)
             assert self.factory is not None
-            return _called(self.factory, config, render_mode)
+            return _call_factory(self.factory, config, render_mode)
         except UserError:
             raise
         except (Exception, SystemExit) as error:
@@ -44,9 +50,9 @@ class Source:
             raise UserError(f"env {self.name}: making it raised {cause}") from error
 
     def _registered(self, spec: EnvSpec, config: EnvConfig, render_mode: str | None) -> Any:
-        kwargs: dict[str, Any] = keyword_arguments(config) | (
-            {"render_mode": render_mode} if render_mode else {}
-        )
+        kwargs = keyword_arguments(config)
+        if render_mode:
+            kwargs["render_mode"] = render_mode
         if config.max_episode_steps is not None:
             kwargs["max_episode_steps"] = config.max_episode_steps
         if spec.entry_point is None:
@@ -56,7 +62,7 @@ class Source:
         return gymnasium.make(replace(spec, order_enforce=False), **kwargs)
 
     def to_json(self) -> dict[str, Any] | None:
-        """What a new interpreter can find this by. None if it lives only in this one's memory."""
+        """Describe how a new interpreter can find this, or return None if it is only in memory."""
         if self.location is not None:
             return {"name": self.name, "location": self.location}
         spec = self.spec
@@ -72,20 +78,23 @@ class Source:
         return {"name": self.name, "spec": text} if EnvSpec.from_json(text) == spec else None
 
     @staticmethod
-    def from_json(saved: dict[str, Any]) -> "Source":
+    def from_json(saved: dict[str, Any]) -> "EnvSource":
         if "spec" in saved:
-            return Source(saved["name"], spec=EnvSpec.from_json(saved["spec"]))
+            return EnvSource(saved["name"], spec=EnvSpec.from_json(saved["spec"]))
         found = resolve(saved["location"])
-        return Source(saved["name"], found.spec, found.factory, found.location)
+        return EnvSource(saved["name"], found.spec, found.factory, found.location)
 
 
-def resolve(source: Any) -> Source:
-    """Takes a Gymnasium id, `module:Id`, `file.py:factory`, `module:factory`, a callable, or the
-    name of a PettingZoo env's module."""
+def resolve(source: Any) -> EnvSource:
+    """Find the env that `source` names.
+
+    It is a Gymnasium id, `module:Id`, `file.py:factory`, `module:factory`, a callable, or the name
+    of a PettingZoo env's module.
+    """
     if callable(source):
         secrets.remember(getattr(source, "keywords", None))
         named = getattr(source, "func", source)  # a functools.partial
-        return Source(getattr(named, "__name__", type(named).__name__), factory=source)
+        return EnvSource(getattr(named, "__name__", type(named).__name__), factory=source)
     if not isinstance(source, str):
         hint = "; pass a function that makes it" if hasattr(source, "step") else ""
         raise UserError(
@@ -94,19 +103,19 @@ def resolve(source: Any) -> Source:
     target, _, name = source.rpartition(":")
     if not target and source not in gymnasium.registry and _is_module_name(source):
         factory, location = _pettingzoo_factory(source)
-        return Source(source, factory=factory, location=location)
+        return EnvSource(source, factory=factory, location=location)
     if not target:
-        return Source(source, spec=_registered_spec(source, source))
+        return EnvSource(source, spec=_registered_spec(source, source))
     module, location = user_code.load_module(source, "env"), user_code.absolute_spec(source)
     shown = f"{os.path.basename(target)}:{name}"
     is_factory = user_code.is_spec(source) and name not in gymnasium.registry
     if is_factory and (hasattr(module, name.partition(".")[0]) or not _latest(name)):
-        return Source(shown, factory=user_code.load_object(source, "env"), location=location)
-    return Source(shown, spec=_registered_spec(name, source), location=location)
+        return EnvSource(shown, factory=user_code.load_object(source, "env"), location=location)
+    return EnvSource(shown, spec=_registered_spec(name, source), location=location)
 
 
 def _latest(env_id: str) -> str | None:
-    """The newest registered version of an id, whichever version it names."""
+    """Return the newest registered version of an id, whichever version it names."""
     try:
         namespace, name, _ = parse_env_id(env_id)
     except gymnasium.error.Error:
@@ -133,8 +142,8 @@ def _registered_spec(env_id: str, source: str) -> EnvSpec:
     )
 
 
-def _called(factory: Callable[..., Any], config: EnvConfig, render_mode: str | None) -> Any:
-    """A factory also gets `num_envs` and `render_mode`, if it has parameters of those names."""
+def _call_factory(factory: Callable[..., Any], config: EnvConfig, render_mode: str | None) -> Any:
+    """Call a factory. It also gets `num_envs` and `render_mode`, if it has such parameters."""
     try:
         parameters = set(inspect.signature(factory).parameters)
     except (TypeError, ValueError):
@@ -154,37 +163,33 @@ def _called(factory: Callable[..., Any], config: EnvConfig, render_mode: str | N
     return env
 
 
-_INSTALLS = {
-    "pettingzoo": install_command("multi-agent"),
-    "mpe2": "pip install mpe2",
-    "pygame": install_command("render"),
-}
-
-
 def _is_module_name(source: str) -> bool:
     return bool(re.fullmatch(r"[A-Za-z_]\w*(\.\w+)+", source)) and not source.endswith(".py")
 
 
 def _pettingzoo_factory(source: str) -> tuple[Callable[..., Any], str]:
-    """The module's `parallel_env`, or else its `env`, and the `module:name` of that."""
+    """Return the module's `parallel_env`, or else its `env`, and the `module:name` of that."""
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "hide")
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # of the very import by name
+            warnings.simplefilter("ignore", DeprecationWarning)  # PettingZoo's, of this import
             module = user_code.load_module(f"{source}:env", "env")
     except UserError as error:
-        raise _explained(source, error.__cause__ or error) from error.__cause__
+        raise _import_error(source, error.__cause__ or error) from error.__cause__
     name = "parallel_env" if hasattr(module, "parallel_env") else "env"
     if not callable(factory := getattr(module, name, None)):
         raise UserError(f"env {source}: this module has no function parallel_env or env")
 
     def make(render_mode: str | None = None, **keywords: Any) -> Any:
-        return factory(**keywords, **({"render_mode": render_mode} if render_mode else {}))
+        if render_mode:
+            keywords["render_mode"] = render_mode
+        return factory(**keywords)
 
     return make, user_code.absolute_spec(f"{source}:{name}")
 
 
-def _explained(source: str, cause: BaseException) -> UserError:
+def _import_error(source: str, cause: BaseException) -> UserError:
+    """Explain why a PettingZoo module could not be imported."""
     missing = (cause.name or "") if isinstance(cause, ModuleNotFoundError) else ""
     if missing in _INSTALLS:
         return UserError(

@@ -1,4 +1,7 @@
-"""How the values of a space are laid out as nested arrays. Needs no torch, so workers use it."""
+"""Maps the values of a Gymnasium space to nested arrays, and checks them. It imports no torch.
+
+A leaf is a space with no parts: a Box, Discrete, MultiDiscrete or MultiBinary.
+"""
 
 import functools
 import sys
@@ -14,18 +17,21 @@ from rl_engine.nested import Nested
 
 
 class EnvError(UserError):
-    """A value that does not fit its space. Its message reads on from "the env gave"."""
+    """A value from an env that does not fit its space or its API.
+
+    Its message is a noun phrase, which the code that catches it puts after "env X gave".
+    """
 
 
 def parts(space: Space[Any]) -> dict[str, Space[Any]] | None:
-    """The named parts of a Dict or Tuple, and None for any other space."""
+    """Return the named parts of a Dict or Tuple, or None for any other space."""
     if isinstance(space, Dict):
         return space.spaces
     return {str(i): x for i, x in enumerate(space.spaces)} if isinstance(space, Tuple) else None
 
 
 def part_of(space: Space[Any], value: Any, key: str, name: str) -> Any:
-    """One part of a Dict's or Tuple's value, which may be a mapping in either case."""
+    """Return one part of a Dict's or Tuple's value, which may be a mapping in either case."""
     try:
         if isinstance(space, Tuple) and not isinstance(value, Mapping):
             return value[int(key)]
@@ -35,7 +41,7 @@ def part_of(space: Space[Any], value: Any, key: str, name: str) -> Any:
 
 
 def per_part(space: Space[Any], value: Any, name: str) -> Nested:
-    """A value in Gymnasium's dicts and tuples as nested dicts, in the space's order."""
+    """Convert a value from Gymnasium's dicts and tuples to nested dicts, in the space's order."""
     if (named := parts(space)) is None:
         return value
     return {
@@ -45,7 +51,7 @@ def per_part(space: Space[Any], value: Any, name: str) -> Nested:
 
 
 def leaf_spaces(space: Space[Any], name: str) -> Iterator[tuple[str, Any]]:
-    """The spaces that have no parts, with their dotted paths."""
+    """Yield each leaf of a space after its dotted path, which begins with `name`."""
     if (named := parts(space)) is None:
         yield name, space
     else:
@@ -54,12 +60,13 @@ def leaf_spaces(space: Space[Any], name: str) -> Iterator[tuple[str, Any]]:
 
 
 def per_leaf(fn: Callable[[Any], Any], space: Space[Any]) -> Nested:
+    """Return `fn` of each leaf, in dicts nested as the space is."""
     named = parts(space)
     return fn(space) if named is None else {key: per_leaf(fn, x) for key, x in named.items()}
 
 
 def with_leaves(fn: Callable[[Any], Space[Any]], space: Space[Any]) -> Space[Any]:
-    """The same nesting around other leaves."""
+    """Return a space that is nested alike, with each leaf replaced by `fn` of it."""
     if isinstance(space, Dict):
         return Dict([(key, with_leaves(fn, part)) for key, part in space.spaces.items()])
     if isinstance(space, Tuple):
@@ -68,14 +75,14 @@ def with_leaves(fn: Callable[[Any], Space[Any]], space: Space[Any]) -> Space[Any
 
 
 def dtype_name(leaf: Space[Any], *, action: bool = False) -> str:
-    """The dtype that a leaf's values travel in, by the name that NumPy and torch share."""
+    """Return the dtype of a leaf's tensors, by the name that NumPy and torch share."""
     if not isinstance(leaf, Box):
         return "int64"
     return "uint8" if leaf.dtype == np.uint8 and not action else "float32"
 
 
 def as_given(space: Space[Any], values: Nested, leaf_fn: Callable[[Any, Any], Any]) -> Any:
-    """Nested dicts as the dicts and tuples that Gymnasium expects, with `leaf_fn(space, x)`."""
+    """Convert nested dicts to Gymnasium's dicts and tuples, with `leaf_fn(space, x)` of each."""
     if isinstance(space, Dict):
         return {key: as_given(x, values[key], leaf_fn) for key, x in space.spaces.items()}
     if isinstance(space, Tuple):
@@ -84,7 +91,7 @@ def as_given(space: Space[Any], values: Nested, leaf_fn: Callable[[Any, Any], An
 
 
 def in_own_dtype(leaf: Any, values: np.ndarray) -> np.ndarray:
-    """A copy of `values` in the leaf's dtype."""
+    """Return a copy of `values` in the leaf's dtype."""
     if isinstance(leaf, Box) and leaf.dtype != values.dtype and values.dtype.kind == "f":
         # A bound such as 0.1 lies outside a float64 Box once it has been a float32.
         exact = values.astype(np.float64)
@@ -93,9 +100,10 @@ def in_own_dtype(leaf: Any, values: np.ndarray) -> np.ndarray:
 
 
 def holding_dtype(leaf: Any) -> np.dtype[Any]:
-    """The dtype that must hold a leaf's values: a Box's own, unless it is wider than float32.
+    """Return the dtype that a leaf's values must fit in.
 
-    Choices travel as int64, and are then held to their bounds.
+    That is a Box's own, unless it is wider than float32. Choices are int64, and their bounds are
+    checked later.
     """
     if not isinstance(leaf, Box):
         return np.dtype(np.int64)
@@ -105,6 +113,7 @@ def holding_dtype(leaf: Any) -> np.dtype[Any]:
 
 
 def number(value: Any, name: str = "a reward") -> float:
+    """Convert `value` to one float, or raise `EnvError`."""
     try:
         return float(value.item() if hasattr(value, "item") else value)
     except (TypeError, ValueError, RuntimeError):
@@ -112,8 +121,10 @@ def number(value: Any, name: str = "a reward") -> float:
 
 
 def numbers(value: Any, leaf: Any, name: str, dtype: Any = None) -> np.ndarray:
-    """`value` as an array that loses no more than precision on its way into `dtype`, which is by
-    default the leaf's `holding_dtype`."""
+    """Convert `value` to an array, and check that casting it to `dtype` loses only precision.
+
+    By default `dtype` is the leaf's `holding_dtype`.
+    """
     try:
         array = value.numpy(force=True) if is_tensor(value) else np.asarray(value)
     except (TypeError, ValueError):
@@ -134,9 +145,9 @@ def numbers(value: Any, leaf: Any, name: str, dtype: Any = None) -> np.ndarray:
 
 @functools.cache
 def limits_for(given: np.dtype[Any], holder: np.dtype[Any]) -> tuple[float, float] | None:
-    """The range that values of the `given` dtype must be checked against, if there is one.
+    """Return the range that values of the `given` dtype must be within to fit `holder`, if any.
 
-    What overflows float32 becomes infinite, and is refused as that.
+    What overflows float32 becomes infinite, and is refused for that.
     """
     if holder in (np.float32, np.float64) or np.can_cast(given, holder):
         return None
@@ -146,16 +157,18 @@ def limits_for(given: np.dtype[Any], holder: np.dtype[Any]) -> tuple[float, floa
 
 
 def is_tensor(value: Any) -> bool:
+    """Return whether `value` is a torch tensor, without importing torch."""
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
 def all_finite(values: np.ndarray) -> bool:
+    """Return whether no value is NaN or infinite."""
     # Searching the bytes takes a quarter of the time of .all() on a small array.
     return 0 not in np.isfinite(values).tobytes()
 
 
 def check_supported(space: Any, what: str = "space") -> None:
-    """Raises `UserError` unless `space` is one that can be trained on. `what` names it there."""
+    """Raise `UserError` unless `space` can be trained on. The message calls it `what`."""
     problem = _problem(space) if isinstance(space, Space) else "it is not a gymnasium.Space"
     if problem:
         raise UserError(
@@ -186,7 +199,7 @@ def _brief(value: Any) -> str:
 
 
 def bounds(leaf: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The least and the greatest value of each element of a leaf space."""
+    """Return the least and the greatest value of each element of a leaf."""
     if isinstance(leaf, Box):
         return leaf.low, leaf.high
     if isinstance(leaf, MultiBinary):

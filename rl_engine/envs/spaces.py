@@ -1,4 +1,4 @@
-"""Gymnasium's spaces as JSON, and their values as tensors.
+"""Converts Gymnasium spaces to and from JSON, and their values to and from tensors.
 
 A tensor holds the space's own values, `Discrete.start` included. A Box is float32, or uint8 if that
 is its dtype; choices and bits are int64. A Dict is a dict, and a Tuple a dict keyed "0", "1", ...
@@ -25,7 +25,7 @@ Findings = list[tuple[str, torch.Tensor]]
 
 
 def to_json(space: Space[Any]) -> dict[str, Any]:
-    """Strict JSON values, from which `from_json` makes an equal space with its parts in order."""
+    """Describe a space in strict JSON values. `from_json` restores it, with its parts in order."""
     check_supported(space)
     if isinstance(space, Dict):
         return {"type": "Dict", "spaces": [[key, to_json(x)] for key, x in space.spaces.items()]}
@@ -33,19 +33,19 @@ def to_json(space: Space[Any]) -> dict[str, Any]:
         return {"type": "Tuple", "spaces": [to_json(x) for x in space.spaces]}
     dtype = np.dtype(space.dtype).name
     if isinstance(space, Box):
-        bounds = {"low": _bound(space.low), "high": _bound(space.high)}
-        return {"type": "Box", "shape": list(space.shape), "dtype": dtype, **bounds}
+        shape, low, high = list(space.shape), _bound(space.low), _bound(space.high)
+        return {"type": "Box", "shape": shape, "dtype": dtype, "low": low, "high": high}
     if isinstance(space, Discrete):
         return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": dtype}
     if isinstance(space, MultiDiscrete):
-        sizes = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
-        return {"type": "MultiDiscrete", **sizes, "dtype": dtype}
+        nvec, start = space.nvec.tolist(), space.start.tolist()
+        return {"type": "MultiDiscrete", "nvec": nvec, "start": start, "dtype": dtype}
     assert isinstance(space, MultiBinary)
     return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
 
 
 def _bound(values: np.ndarray) -> Any:
-    """One number where all are equal, as in an image. Infinities are text."""
+    """Return a bound as JSON: one number if all are equal, and infinities as text."""
     flat = values.reshape(-1)
     same = (flat == flat[0]).all()
     items = [x if np.isfinite(x) else str(x) for x in (flat[:1] if same else flat).tolist()]
@@ -53,6 +53,7 @@ def _bound(values: np.ndarray) -> Any:
 
 
 def from_json(saved: Mapping[str, Any]) -> Space[Any]:
+    """Make the space that `to_json` described."""
     try:
         return _from_json(saved)
     except (LookupError, TypeError, ValueError, AssertionError, OverflowError) as error:
@@ -89,7 +90,7 @@ def _read_bound(saved: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.
 def to_tensors(
     space: Space[Any], values: Any, device: Device = None, *, name: str = "observations"
 ) -> Nested:
-    """A batch of arrays, lists or tensors as [B, ...] tensors, which may share its memory."""
+    """Convert a batch of arrays, lists or tensors to [B, ...] tensors, which may share memory."""
     try:
         tensors = batch_of(space, values, device, name)
     except EnvError as error:
@@ -102,9 +103,10 @@ def to_tensors(
 def batch_of(
     space: Space[Any], values: Any, device: Device, name: str, late: Findings | None = None
 ) -> Nested:
-    """`to_tensors`, for callers that put the env's name before a `EnvError`.
+    """Like `to_tensors`, but raise `EnvError`, for callers that add the env's name.
 
-    With `late`, values on a device are not read. Whether they fit their dtype is added to it.
+    With `late`, values on a device are not read. The check that they fit their dtype is appended to
+    that list instead.
     """
     if (named := space_layout.parts(space)) is not None:
         given = {key: space_layout.part_of(space, values, key, name) for key in named}
@@ -138,22 +140,22 @@ def batch_of(
 
 @functools.cache
 def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
-    """A dtype of NumPy's that holds every value of torch's."""
+    """Return a NumPy dtype that holds every value of a torch dtype."""
     return np.dtype("float64" if dtype.is_floating_point else str(dtype).removeprefix("torch."))
 
 
 def to_numpy(space: Space[Any], values: Nested) -> Any:
-    """[B, ...] tensors as new arrays in the space's own dtype, in dicts and tuples as it nests."""
+    """Convert [B, ...] tensors to new arrays in the space's own dtype, nested as the space is."""
     return space_layout.as_given(
         space, values, lambda leaf, x: space_layout.in_own_dtype(leaf, x.numpy(force=True))
     )
 
 
 def masks_to_tensors(space: Space[Any], masks: Any, device: Device = None) -> Nested | None:
-    """A batch of masks for the action space, in the form of `Step.action_masks`.
+    """Convert a batch of masks for an action space to the form of `Step.action_masks`.
 
-    Also takes Gymnasium's forms: for MultiDiscrete a tuple of one [B, n] mask for each choice, and
-    for MultiBinary [B, bits], where 0 or 1 fixes the bit and 2 leaves it free.
+    It also takes Gymnasium's forms. For MultiDiscrete that is a tuple of one [B, n] mask for each
+    choice. For MultiBinary it is [B, bits], where 0 or 1 fixes the bit and 2 leaves it free.
     """
     try:
         masks = masking.from_info(space, masks, "masks")
@@ -171,6 +173,6 @@ def _batch_size(space: Space[Any], masks: Any) -> int:
         return max((_batch_size(named[key], x) for key, x in given if key in named), default=0)
     while isinstance(space, MultiDiscrete) and isinstance(masks, tuple) and masks:
         masks = masks[0]
-    if hasattr(masks, "shape"):  # one mask with no batch axis is then told what it lacks
+    if hasattr(masks, "shape"):  # A mask with no batch axis counts as 1, and is refused later.
         return masks.shape[0] if len(masks.shape) > 1 else 1
     return len(masks) if isinstance(masks, tuple | list) else 0

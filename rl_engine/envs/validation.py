@@ -1,4 +1,4 @@
-"""Finds the values that would ruin training, and says which env gave them."""
+"""Checks the actions that go into an env and the steps that come out, and names any fault."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -33,7 +33,7 @@ _POLL_EVERY = 32  # steps between copies of a device's findings to the host
 
 
 class StepChecker:
-    """The rules on a `Step`'s values. The work stays on the env's device."""
+    """Finds NaN, choices outside their space and empty masks in a `Step`, on the env's device."""
 
     def __init__(
         self, observation_space: Space[Any], action_space: Space[Any], device: torch.device
@@ -53,10 +53,11 @@ class StepChecker:
         self._outside = {path: f"{path} outside {leaf}" for path, leaf in named}
 
     def only_floats_matter(self, step: Step) -> bool:
+        """Return whether steps like this one pass whenever all their floats are finite."""
         return not self._bounds and step.action_masks is None
 
     def findings(self, step: Step, floats: bool = True) -> Iterator[tuple[str, Any]]:
-        """For each rule, what breaks it, and a [B, ...] bool array that is true where it holds."""
+        """Yield for each rule what breaks it, and a [B, ...] bool that is true where it holds."""
         view, xp = (Tensor.numpy, np) if self._on_host else (Tensor.detach, torch)
         if floats:
             yield "a reward that is NaN or infinite", xp.isfinite(view(step.rewards))
@@ -71,16 +72,19 @@ class StepChecker:
             for path, leaf, mask in masking.masked_leaves(
                 self._action_space, step.action_masks, "actions"
             ):
-                yield f"a mask that forbids every choice of {path}", masking.alive(leaf, view(mask))
+                yield (
+                    f"a mask that forbids every choice of {path}",
+                    masking.has_options(leaf, view(mask)),
+                )
 
     def check(self, name: str, step: Step, actions: Nested = None, floats: bool = True) -> None:
-        """Raises if a step on the CPU breaks a rule."""
+        """Raise `UserError` if a step on the CPU breaks a rule."""
         for what, holds in self.findings(step, floats):
             if 0 in holds.tobytes():
                 row = int(holds.reshape(len(holds), -1).all(1).argmin())
                 given = [] if actions is None else leaves(actions)
-                blameless = not all(x[row].isfinite().all() for x in given)
-                cause = ", after an action that was NaN or infinite" if blameless else ""
+                bad_action = not all(x[row].isfinite().all() for x in given)
+                cause = ", after an action that was NaN or infinite" if bad_action else ""
                 raise UserError(f"env {name} (copy {row}) gave {what}{cause}")
 
 
@@ -92,7 +96,7 @@ def _in_order(space: Space[Any], values: Nested) -> list[Tensor]:
 
 
 class ActionChecker:
-    """Holds actions to the shapes and dtypes of their space, without reading their values."""
+    """Checks the shapes of actions and converts their dtypes, without reading their values."""
 
     def __init__(self, name: str, space: Space[Any], rows: int) -> None:
         self._name, self._space = name, space
@@ -124,10 +128,11 @@ class ActionChecker:
 
 
 class CheckedEnv(Transform):
-    """Checks shapes on every call, and converts dtypes.
+    """Wraps a batch that a user wrote, to check its steps and name its faults.
 
-    Values are checked at once on the CPU. On a device that would stall the step, so the verdicts
-    pile up there, are copied back in the background, and raise some steps late.
+    Shapes are checked and dtypes converted on every call. On the CPU, values are checked at once.
+    On a device that would stall the step, so the results gather there, are copied back in the
+    background, and raise some steps late.
     """
 
     def __init__(self, env: Env, name: str, action_masks: bool = True) -> None:
@@ -136,20 +141,20 @@ class CheckedEnv(Transform):
         self.device = torch.empty(0, device=self.device).device  # "cuda" becomes "cuda:0"
         self._masked = action_masks
         self._check_actions = ActionChecker(name, self.action_space, self.num_envs)
-        self._inspector = StepChecker(self.observation_space, self.action_space, self.device)
-        self._late = None if self.device.type == "cpu" else _LateVerdicts(name)
+        self._checker = StepChecker(self.observation_space, self.action_space, self.device)
+        self._late = None if self.device.type == "cpu" else _DeviceFindings(name)
         # An adapter that converts dtypes itself leaves its findings in this list too.
         self._conversions: spaces.Findings = getattr(env, "_conversions", [])
 
     def reset(self, seed: int | None = None) -> Step:
-        return self._begun("reset", self.env.reset, seed)
+        return self._after_reset("reset", self.env.reset, seed)
 
     def _restart(self, rows: Tensor) -> Step:
-        return self._begun("restart", self.env.restart, rows)  # type: ignore[attr-defined]
+        return self._after_reset("restart", self.env.restart, rows)  # type: ignore[attr-defined]
 
     def step(self, actions: Nested) -> Step:
         actions = self._check_actions(actions)
-        return self._inspected(self._call("step", self.env.step, actions), actions)
+        return self._check_values(self._call("step", self.env.step, actions), actions)
 
     def state_dict(self) -> dict[str, Any]:
         if self._late:
@@ -157,21 +162,21 @@ class CheckedEnv(Transform):
         return self.env.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> Step:
-        return self._begun("load_state_dict", self.env.load_state_dict, state)
+        return self._after_reset("load_state_dict", self.env.load_state_dict, state)
 
     def close(self) -> None:
         close_all([self.env])
 
-    def _begun(self, name: str, method: Callable[[Any], Step], argument: Any) -> Step:
+    def _after_reset(self, name: str, method: Callable[[Any], Step], argument: Any) -> Step:
         step = self._call(name, method, argument)
         begun = reset_step(step.observations, step.starts, step.action_masks)
         if step.episode_returns is not None:
             begun = begun._replace(episode_ends=begun.valid, episode_returns=step.episode_returns)
-        return self._inspected(begun, None)
+        return self._check_values(begun, None)
 
     def _call(self, name: str, method: Callable[[Any], Step], argument: Any) -> Step:
         try:
-            return self._conformed(method(argument))
+            return self._check_form(method(argument))
         except EnvError as error:
             raise UserError(f"env {self.name}: {name}() gave {error}") from None
         except UserError:
@@ -179,15 +184,15 @@ class CheckedEnv(Transform):
         except Exception as error:
             raise UserError(f"env {self.name}: {name}() raised {describe(error)}") from error
 
-    def _inspected(self, step: Step, actions: Nested) -> Step:
+    def _check_values(self, step: Step, actions: Nested) -> Step:
         if self._late:
-            self._late.add([*self._conversions, *self._inspector.findings(step)])
+            self._late.add([*self._conversions, *self._checker.findings(step)])
             self._conversions.clear()
         else:
-            self._inspector.check(self.name, step, actions)
+            self._checker.check(self.name, step, actions)
         return step
 
-    def _conformed(self, step: Any) -> Step:
+    def _check_form(self, step: Any) -> Step:
         if not isinstance(step, Step):
             raise EnvError(f"a {type(step).__name__}, not an rl_engine.envs.Step")
         valid, raw, scores = step.valid, step.raw_rewards, dict[str, Any]()
@@ -241,8 +246,8 @@ class CheckedEnv(Transform):
             raise EnvError(f"{name} of shape {list(values.shape)}, for {self.num_envs} envs")
 
 
-class _LateVerdicts:
-    """Whether each rule has held on every step so far, kept on the device."""
+class _DeviceFindings:
+    """Keeps on the device whether each rule has held on every step so far."""
 
     def __init__(self, name: str) -> None:
         self._name, self._calls = name, 0
@@ -258,19 +263,20 @@ class _LateVerdicts:
             self._poll(holds.device)
 
     def raise_now(self) -> None:
+        """Wait for the device, and raise `UserError` if any rule was broken."""
         held = {what: x for what, x in self._held.items() if not x.is_meta}
         self._raise(list(held), [bool(x) for x in held.values()])
 
     def _poll(self, device: torch.device) -> None:
         if self._sent is not None:
-            rules, verdicts, arrived = self._sent
+            rules, results, arrived = self._sent
             if not arrived.query():
                 return
-            self._raise(rules, verdicts.tolist())
-        verdicts = torch.stack(list(self._held.values())).to("cpu", non_blocking=True)
-        self._sent = list(self._held), verdicts, torch.cuda.current_stream(device).record_event()
+            self._raise(rules, results.tolist())
+        results = torch.stack(list(self._held.values())).to("cpu", non_blocking=True)
+        self._sent = list(self._held), results, torch.cuda.current_stream(device).record_event()
 
-    def _raise(self, rules: list[str], verdicts: list[bool]) -> None:
-        for what, held in zip(rules, verdicts, strict=True):
+    def _raise(self, rules: list[str], results: list[bool]) -> None:
+        for what, held in zip(rules, results, strict=True):
             if not held:
                 raise UserError(f"env {self._name} gave {what} on a recent step")

@@ -1,4 +1,4 @@
-"""A Gymnasium vector env, in any autoreset mode, of arrays or of tensors on any device."""
+"""Adapts a Gymnasium vector env, in any autoreset mode, of arrays or tensors on any device."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -22,7 +22,10 @@ _FINAL_KEYS = ("final_obs", "final_observation")
 
 
 class VectorEnvs:
-    """Resets `env` once, to see what it gives. Raises `EnvError`, for its `CheckedEnv` to name."""
+    """A Gymnasium vector env as an `Env`. It resets `env` once, to see what that gives.
+
+    It raises `EnvError`, to which the `CheckedEnv` around it adds the env's name.
+    """
 
     def __init__(self, name: str, env: VectorEnv[Any, Any, Any], action_masks: bool) -> None:
         self.name, self.num_envs, self.metadata, self._env = name, env.num_envs, env.metadata, env
@@ -35,7 +38,7 @@ class VectorEnvs:
         named = hasattr(env.unwrapped, "autoreset_mode") or "autoreset_mode" in env.metadata
         self._mode_assumed = not named
         if isinstance(env.unwrapped, SyncVectorEnv):
-            env.unwrapped.envs = [_checking(copy) for copy in env.unwrapped.envs]
+            env.unwrapped.envs = [_with_dtype_check(copy) for copy in env.unwrapped.envs]
         if self._of_copies or self._mode is AutoresetMode.DISABLED:
             self.restart = self._restart  # the others would ignore the mask, and reset every row
 
@@ -53,7 +56,7 @@ class VectorEnvs:
         self._resetting = self._never  # the rows whose next step is spent on a reset
         self._observations: Nested = None
         self._masks: Nested = None
-        self._given: Nested = None  # the same, with those of final observations as they came
+        self._raw_masks: Nested = None  # as `_masks`, but not opened on final observations
         self._seed: int | None = None
         self._steps = 0
 
@@ -62,7 +65,7 @@ class VectorEnvs:
             self._seed, self._steps = seed, 0
         self._resetting, self._masks = self._never, None
         self._scores.new_games(~self._never)
-        self._take(*self._env.reset(seed=seed))
+        self._read(*self._env.reset(seed=seed))
         self._scores.began(~self._never)
         return reset_step(self._observations, ~self._never, self._masks)
 
@@ -90,26 +93,26 @@ class VectorEnvs:
                 truncated & valid,
             )
             self._resetting = terminated | truncated
-            self._take(raw, info)
-            following, reached = self._observations, self._given
+            self._read(raw, info)
+            following, reached = self._observations, self._raw_masks
         elif self._mode is AutoresetMode.SAME_STEP:
-            self._take(raw, info)
+            self._read(raw, info)
             following = self._final_observations(info, starts)
             reached = self._final_masks(following, info, starts)
         else:
             self._resetting = starts
-            self._take(raw, info)
+            self._read(raw, info)
             following = apply(torch.clone, self._observations)  # the reset may overwrite them
-            reached = None if self._given is None else apply(torch.clone, self._given)
+            reached = None if self._raw_masks is None else apply(torch.clone, self._raw_masks)
             self._reset_rows(starts)
         if reached is not None:
-            reached = masking.opened(self.action_space, reached, terminated)
+            reached = masking.allow_all_in(self.action_space, reached, terminated)
         results = rewards, terminated, truncated, following, self._masks, valid
         step = Step(self._observations, starts, *results, next_action_masks=reached)
         return self._scores.scored(step, info)
 
     def _restart(self, rows: Tensor) -> Step:
-        """It also reports the returns of the abandoned games, if their steps could not."""
+        """Restart `rows`, and report the returns of their games if the steps could not."""
         returns = self._scores.new_games(rows)
         self._reset_rows(rows)
         self._scores.began(rows)
@@ -123,7 +126,7 @@ class VectorEnvs:
         if not (self._of_copies or rows.is_cpu) or rows.any():
             mask = rows.clone() if self._takes_tensors else rows.numpy().copy()
             others, self._resetting = self._masks, self._resetting & ~rows
-            self._take(*self._env.reset(options={"reset_mask": mask}), absent=~rows)
+            self._read(*self._env.reset(options={"reset_mask": mask}), absent=~rows)
             if others is not None:  # a partial reset's info says nothing of the other rows
                 self._masks = where_rows(rows, self._masks, others)
 
@@ -155,22 +158,23 @@ class VectorEnvs:
         copies: Any = self._env.unwrapped
         return list(copies.get_attr("return_rms")) if self._copies_normalize else []
 
-    def _take(self, observations: Any, info: Any, absent: Tensor | None = None) -> None:
+    def _read(self, observations: Any, info: Any, absent: Tensor | None = None) -> None:
+        """Keep a reset's or step's observations and masks. It says nothing of the `absent` rows."""
         self._observations = self._batch(observations, "observations")
         if self._mask_source is None:
             return
-        # Nobody acts on a final observation, whose mask may be missing or forbid everything.
+        # No action follows a final observation, whose mask may be missing or forbid everything.
         unused = self._resetting if absent is None else self._resetting | absent
         given = self._given_masks(observations, info, unused)
         masks = masking.flatten(self.action_space, given, (self.num_envs,), "an action mask")
         if masks is None and self._masks is None:
             raise EnvError("no action mask, though its first reset() gave one")
         masks = apply(torch.ones_like, self._masks) if masks is None else masks
-        self._given = apply(lambda x: torch.as_tensor(x, device=self.device), masks)
-        self._masks = apply(lambda x: x | unused[:, None], self._given)
+        self._raw_masks = apply(lambda x: torch.as_tensor(x, device=self.device), masks)
+        self._masks = apply(lambda x: x | unused[:, None], self._raw_masks)
 
     def _final_masks(self, following: Nested, info: Any, ended: Tensor) -> Nested | None:
-        """The masks of `following`, in a step that has already reset the rows that `ended`."""
+        """Return the masks of `following`, in a step that has reset the rows that `ended`."""
         if self._mask_source is None or (ended.is_cpu and not ended.any()):
             return self._masks
         (place, key), space = self._mask_source, self.action_space
@@ -186,6 +190,7 @@ class VectorEnvs:
         return apply(lambda x: x | ended[:, None], self._masks)
 
     def _find_masks(self, observations: Any, info: Any) -> tuple[str, str] | None:
+        """Return where the env keeps its masks, and under which key."""
         leaf_spaces = space_layout.leaf_spaces(self.action_space, "")
         if not any(masking.choices(leaf) for _, leaf in leaf_spaces):
             return None
@@ -213,6 +218,7 @@ class VectorEnvs:
         return masking.from_info(self.action_space, info.get(key), "an action mask")
 
     def _final_observations(self, info: Any, ended: Tensor) -> Nested:
+        """Return what the actions led to, in a step that has reset the rows that `ended`."""
         finals = next((info[key] for key in _FINAL_KEYS if key in info), None)
         if finals is None:
             if ended.is_cpu and ended.any():
@@ -242,8 +248,8 @@ class VectorEnvs:
         return column
 
 
-def _checking(copy: Any) -> Any:
-    """`copy`, refusing an observation that `SyncVectorEnv` would wrap into a narrow dtype."""
+def _with_dtype_check(copy: Any) -> Any:
+    """Wrap a copy to refuse observations that would overflow in `SyncVectorEnv`'s cast."""
     space = copy.observation_space
     named = list(space_layout.leaf_spaces(space, "an observation"))
     if all(leaf.dtype in (np.float32, np.float64) for _, leaf in named):

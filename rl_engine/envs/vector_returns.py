@@ -1,4 +1,4 @@
-"""The true returns of a Gymnasium vector env, under its own wrappers and those of its copies."""
+"""Finds the true returns of a Gymnasium vector env, under its wrappers and its copies' ones."""
 
 import math
 import re
@@ -22,9 +22,11 @@ from rl_engine.envs.wrappers import (
     scoring_layer,
 )
 
+_TRAINING_WRAPPERS = ("NormalizeReward", "ClipRewardEnv", "EpisodicLifeEnv")
 
-class _Tap:
-    """Keeps the rewards and the info that one layer's latest step gave."""
+
+class _StepSpy:
+    """Keeps the rewards and the info of one layer's latest step."""
 
     def __init__(self, layer: Any) -> None:
         self._step, layer.step = layer.step, self.step
@@ -38,17 +40,17 @@ class _Tap:
 
 
 class VectorScores:
-    """Gives steps their `episode_ends` and `episode_returns`. It never waits for a device."""
+    """Adds `episode_ends` and `episode_returns` to steps. It never waits for a device."""
 
     def __init__(self, env: Any, device: torch.device) -> None:
         self._copies = copies = env.unwrapped
         self._device = device
         self._unknown = torch.full((env.num_envs,), math.nan, dtype=torch.float64, device=device)
         self._running = torch.zeros_like(self._unknown)
-        self._tap = None
+        self._spy = None
         if (layer := scoring_layer(env)) is not None:
             # Beneath a vector recorder, the reports of the copies' own recorders still show.
-            self._tap = _Tap(layer.env if is_recorder(layer) else layer)
+            self._spy = _StepSpy(layer.env if is_recorder(layer) else layer)
         readers = [ScoreReader(x) for x in copies.envs] if isinstance(copies, SyncVectorEnv) else []
         self._readers = readers if any(reader.probe for reader in readers) else []
         self._unfinished = np.zeros(env.num_envs, bool)  # The latest end left the game going.
@@ -58,8 +60,7 @@ class VectorScores:
             self._remote = find_recorder(copies, device)
 
     def new_games(self, rows: Tensor) -> Tensor | None:
-        """Call this before abandoning the games in `rows`. It gives their returns so far, if the
-        steps have not."""
+        """Prepare to abandon the games in `rows`, and return their returns if steps have not."""
         if self._has_lives:
             over = zip(rows.tolist(), self._copies.get_attr(GAME_OVER), strict=True)
             self._copies.set_attr(GAME_OVER, [bool(new or ended) for new, ended in over])
@@ -67,7 +68,7 @@ class VectorScores:
         return self._remote.returns() if self._remote else None
 
     def began(self, rows: Tensor) -> None:
-        """Call this after the reset that `new_games` announced."""
+        """Note that the reset which `new_games` announced has happened."""
         if self._remote:
             self._remote.began(rows)
         for row in rows.nonzero()[:, 0].tolist() if self._readers else ():
@@ -76,15 +77,16 @@ class VectorScores:
                 probe.final = None
 
     def scored(self, step: Step, info: Any) -> Step:
+        """Return `step` with the ends and returns of its games, where they are known."""
         if self._readers:
             return self._from_readers(step)
-        info = info if self._tap is None else self._tap.info
+        info = info if self._spy is None else self._spy.info
         reports = self._reports(info)
-        if reports is None and self._tap is None and not self._remote:
+        if reports is None and self._spy is None and not self._remote:
             return step
         ends, returns = step.terminated | step.truncated, self._unknown
-        if self._tap is not None:
-            rewards = torch.as_tensor(self._tap.rewards).detach().to(self._device, torch.float64)
+        if self._spy is not None:
+            rewards = torch.as_tensor(self._spy.rewards).detach().to(self._device, torch.float64)
             rewards = rewards if step.valid is None else rewards.where(step.valid, 0)
             returns = self._running + rewards
         reported = torch.zeros_like(ends)
@@ -114,7 +116,7 @@ class VectorScores:
         )
 
     def _reports(self, info: Any) -> Tensor | None:
-        """[B] float64, with NaN in the rows that report no return."""
+        """Return the reported returns as [B] float64, with NaN in the rows that report none."""
         if not isinstance(info, dict):
             return None
         for holder in (info.get("final_info", {}), info):
@@ -128,11 +130,11 @@ class VectorScores:
         return None
 
 
-_SERVE_LEARNING = ("NormalizeReward", "ClipRewardEnv", "EpisodicLifeEnv")
-
-
 class RemoteRecorder:
-    """Reads the attributes of Gymnasium's `RecordEpisodeStatistics` or of SB3's `Monitor`."""
+    """Reads the recorders of an `AsyncVectorEnv`'s copies, which no probe can reach.
+
+    It uses the attributes of Gymnasium's `RecordEpisodeStatistics` or of SB3's `Monitor`.
+    """
 
     def __init__(self, copies: AsyncVectorEnv, device: torch.device, watches_resets: bool) -> None:
         self._copies, self._device, self._watches_resets = copies, device, watches_resets
@@ -143,18 +145,18 @@ class RemoteRecorder:
         self._beginnings = self._read_beginnings()
 
     def returns(self) -> Tensor:
-        """The return of each copy's game so far."""
+        """Return each copy's return so far."""
         sums = self._copies.get_attr("rewards" if self._is_monitor else "episode_returns")
         return self._held.new_tensor([float(np.sum(x)) for x in sums])
 
     def began(self, rows: Tensor) -> Tensor:
-        """Call this after `rows` were reset. It says in which the reset reached the recorder."""
+        """Note that `rows` were reset, and return those in which the reset reached the recorder."""
         before, self._beginnings = self._beginnings, self._read_beginnings()
         self._undecided = self._undecided & ~rows
         return rows & (before != self._beginnings)
 
     def games(self, step: Step, reported: Tensor, returns: Tensor) -> tuple[Tensor, Tensor]:
-        """The step's `episode_ends` and `episode_returns`, given the rows that had a report."""
+        """Return the step's `episode_ends` and `episode_returns`, given the `reported` rows."""
         if self._has_lives:
             return reported, returns
         ends = step.terminated | step.truncated
@@ -173,7 +175,7 @@ class RemoteRecorder:
         return ends | over, self._held.where(over, returns)
 
     def _read_beginnings(self) -> Tensor:
-        """For each copy, a number that changes when its recorder is reset."""
+        """Return a number for each copy that changes when its recorder is reset."""
         if not self._watches_resets:
             return torch.zeros_like(self._held)
         read = self._copies.get_attr
@@ -184,17 +186,17 @@ class RemoteRecorder:
 
 
 def find_recorder(copies: AsyncVectorEnv, device: torch.device) -> RemoteRecorder | None:
-    """The copies' recorder, if their steps alone may not show what a game scored.
+    """Return a reader of the copies' recorders, if their steps may not show the true returns.
 
-    Raises `EnvError` if their wrappers hide the true returns, and no recorder is beneath those.
+    Raise `EnvError` if their wrappers hide the true returns, and no recorder is beneath those.
     """
     names = re.findall(r"<(\w+)", copies.call("__str__")[0])  # such as <Monitor<Maze instance>>
     recorded = copies_have(copies, "return_queue") or copies_have(copies, "episode_times")
     at = next((i for i, name in enumerate(names) if name in RECORDERS), len(names) - 1)
-    hidden = any(name in _SERVE_LEARNING for name in names) or any(
+    hidden = any(name in _TRAINING_WRAPPERS for name in names) or any(
         copies_have(copies, mark) for mark in (GAME_OVER, "return_rms")
     )
-    if hidden and (not recorded or any(name in _SERVE_LEARNING for name in names[at:])):
+    if hidden and (not recorded or any(name in _TRAINING_WRAPPERS for name in names[at:])):
         raise EnvError(
             "no true returns: its copies normalise or clip rewards, or end episodes at a lost "
             "life, in other processes. Put gymnasium.wrappers.RecordEpisodeStatistics beneath "

@@ -20,7 +20,7 @@ from rl_engine.envs import seeding
 from rl_engine.envs.agents.batch import AgentEnvBatch
 from rl_engine.envs.batch import EnvBatch, close_all, different_spaces
 from rl_engine.envs.config import AgentEnvConfig, EnvConfig
-from rl_engine.envs.source import Source
+from rl_engine.envs.source import EnvSource
 from rl_engine.errors import UserError
 from rl_engine.user_code import describe
 
@@ -30,7 +30,7 @@ _EMPTY = _LENGTH.pack(0)
 
 
 def serve(
-    channel: socket.socket, memory: int, setup: dict[str, Any], source: Source | None
+    channel: socket.socket, memory: int, setup: dict[str, Any], source: EnvSource | None
 ) -> None:
     """Build the envs and run commands, until told to close or the parent has gone.
 
@@ -45,7 +45,7 @@ def serve(
     try:
         several, (first, last) = "teams" in setup["config"], setup["rows"]
         config: Any = (AgentEnvConfig if several else EnvConfig)(**setup["config"])
-        source = source or Source.from_json(setup["source"])
+        source = source or EnvSource.from_json(setup["source"])
         kind = AgentEnvBatch if several else EnvBatch
         envs = kind.build(source, config, last - first)
         plan = kind.plan(source.name, envs[0], config)

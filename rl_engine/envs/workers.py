@@ -26,7 +26,7 @@ import torch
 from rl_engine.envs import worker
 from rl_engine.envs.batch import BufferPlan
 from rl_engine.envs.config import EnvConfig
-from rl_engine.envs.source import Source
+from rl_engine.envs.source import EnvSource
 from rl_engine.errors import UserError
 from rl_engine.nested import Nested, apply
 
@@ -47,7 +47,7 @@ class _Process:
     which goes on to the end of its rollout.
     """
 
-    def __init__(self, label: str, source: Source, memory: int, setup: dict[str, Any]) -> None:
+    def __init__(self, label: str, source: EnvSource, memory: int, setup: dict[str, Any]) -> None:
         self.label = label
         self._status: int | None = None
         self.channel, theirs = socket.socketpair()
@@ -72,7 +72,7 @@ class _Process:
         self.channel.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _RECEIVE_TIMEOUT)
 
     def _fork(
-        self, theirs: socket.socket, memory: int, setup: dict[str, Any], source: Source
+        self, theirs: socket.socket, memory: int, setup: dict[str, Any], source: EnvSource
     ) -> int:
         _flush()
         with warnings.catch_warnings():
@@ -127,7 +127,7 @@ class _Process:
 class EnvWorkers:
     """An `EnvBatch` that is spread over worker processes. After any error it stays closed."""
 
-    def __init__(self, source: Source, config: EnvConfig, plan: BufferPlan) -> None:
+    def __init__(self, source: EnvSource, config: EnvConfig, plan: BufferPlan) -> None:
         if os.name != "posix":
             raise UserError("env workers need Linux or macOS; use --workers 0")
         self._name = source.name

@@ -1,4 +1,10 @@
-"""The wrappers that a user's env comes in, and their statistics of rewards. Needs no torch."""
+"""Reads the wrappers around a user's env: their reward statistics, and the true returns.
+
+The true return is `info["episode"]["r"]`, which a recorder (`RecordEpisodeStatistics` or SB3's
+`Monitor`) gives when a game is over. It is missing before the end, and when a wrapper further out
+ends the episode. So a probe follows the game at the recorder, or beneath the wrappers that change
+rewards and ends for training. This module imports no torch.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,10 +19,13 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from rl_engine.envs.space_layout import EnvError, number
 
 _MOMENTS = ("mean", "var", "count")
+GAME_OVER = "was_real_done"
+"""The attribute by which `EpisodicLifeEnv` decides whether a reset begins a new game."""
+RECORDERS = ("RecordEpisodeStatistics", "Monitor")
 
 
 def layers(env: Any) -> list[Any]:
-    """`env` and each env inside it, outermost first."""
+    """Return `env` and each env inside it, outermost first."""
     found = [env]
     while hasattr(inner := getattr(found[-1], "__dict__", {}).get("env"), "step"):
         if any(inner is layer for layer in found):
@@ -26,44 +35,41 @@ def layers(env: Any) -> list[Any]:
 
 
 def is_a(layer: Any, *names: str) -> bool:
-    """Whether its class or a base has one of these names. No package need be imported for that."""
+    """Return whether its class or a base has one of these names. That needs no import."""
     return any(kind.__name__ in names for kind in type(layer).__mro__)
 
 
 def copies_have(vector: Any, name: str) -> bool:
-    """Whether this is one of Gymnasium's vectors of single envs, and each has the attribute."""
+    """Return whether `vector` is a Gymnasium vector of single envs that all have an attribute."""
     of_copies = isinstance(vector, SyncVectorEnv | AsyncVectorEnv)
     return of_copies and all(vector.call("has_wrapper_attr", name))
 
 
 def reward_normalizers(env: Any) -> list[Any]:
-    """The running moments of each wrapper like Gymnasium's `NormalizeReward` around `env`."""
+    """Return the running moments of each wrapper like Gymnasium's `NormalizeReward`."""
     found = (getattr(layer, "__dict__", {}).get("return_rms") for layer in layers(env))
     return [x for x in found if all(hasattr(x, name) for name in _MOMENTS)]
 
 
 def saved_moments(normalizers: Sequence[Any]) -> list[Any]:
-    """Their statistics as JSON values."""
+    """Return the statistics of reward normalisers as JSON values."""
     return [[np.asarray(getattr(x, name)).tolist() for name in _MOMENTS] for x in normalizers]
 
 
 def load_moments(normalizers: Sequence[Any], saved: Sequence[Any]) -> None:
+    """Restore what `saved_moments` gave."""
     for normalizer, values in zip(normalizers, saved, strict=False):
         for name, value in zip(_MOMENTS, values, strict=True):
             setattr(normalizer, name, np.array(value, np.float64)[()])
 
 
-GAME_OVER = "was_real_done"
-"""The attribute by which `EpisodicLifeEnv` decides whether a reset begins a new game."""
-RECORDERS = ("RecordEpisodeStatistics", "Monitor")
-
-
 def is_recorder(layer: Any) -> bool:
+    """Return whether a wrapper is one of the known recorders of episode returns."""
     return is_a(layer, *RECORDERS)
 
 
 def _reports_by_itself(layer: Any) -> bool:
-    """Whether its `step`, with the methods that this calls, names the keys of a report.
+    """Return whether the code of its `step`, with the methods it calls, names a report's keys.
 
     The first report would show it too, but only after the first game's lives had been counted.
     """
@@ -79,15 +85,17 @@ def _reports_by_itself(layer: Any) -> bool:
     return {"episode", "r"} <= constants
 
 
-def _serves_learning(layer: Any) -> bool:
+def _is_training_wrapper(layer: Any) -> bool:
     return not {"return_rms", GAME_OVER}.isdisjoint(vars(layer)) or is_a(layer, "ClipRewardEnv")
 
 
 def scoring_layer(env: Any) -> Any:
-    """The layer of `env` whose rewards and ends are the game's, or None if they are `env`'s own."""
+    """Return the layer whose rewards and ends are the game's, or None if `env`'s own are."""
     kind = VectorEnv if isinstance(env, VectorEnv) else gymnasium.Env
     chain = [layer for layer in layers(env) if isinstance(layer, kind)]
-    below = max((i for i, layer in enumerate(chain[:-1], 1) if _serves_learning(layer)), default=0)
+    below = max(
+        (i for i, layer in enumerate(chain[:-1], 1) if _is_training_wrapper(layer)), default=0
+    )
     inside = range(below, len(chain))
     own = (i for i in reversed(inside) if _reports_by_itself(chain[i]))
     at = next((i for i in inside if is_recorder(chain[i])), next(own, below))
@@ -96,12 +104,13 @@ def scoring_layer(env: Any) -> Any:
 
 
 def report_in(info: Any) -> Any:
-    """`info["episode"]["r"]`, or None."""
+    """Return `info["episode"]["r"]`, or None."""
     episode = info.get("episode") if isinstance(info, dict) else None
     return episode.get("r") if episode is not None and isinstance(episode, Mapping) else None
 
 
 def reported_return(info: Any) -> float | None:
+    """Like `report_in`, checked to be one finite number."""
     if (report := report_in(info)) is None:
         return None
     if not math.isfinite(score := number(report, 'an info["episode"]["r"]')):
@@ -109,9 +118,12 @@ def reported_return(info: Any) -> float | None:
     return score
 
 
-class Probe:
-    """Follows one layer's steps and resets. It takes over those two methods of the instance, since
-    a further wrapper would hide the layer's attributes from the one around it."""
+class ReturnProbe:
+    """Adds up the rewards that pass through one layer of an env.
+
+    It replaces `step` and `reset` on the instance, since a further wrapper would hide the layer's
+    attributes from the one around it.
+    """
 
     def __init__(self, layer: Any) -> None:
         self.total = 0.0
@@ -138,11 +150,11 @@ class Probe:
 
 
 class ScoreReader:
-    """Says of each end of one env whether the game is over, and what it scored."""
+    """Tells at each episode's end whether one env's game is over, and what it scored."""
 
     def __init__(self, env: Any) -> None:
         layer = scoring_layer(env)
-        self.probe = None if layer is None else Probe(layer)
+        self.probe = None if layer is None else ReturnProbe(layer)
         self._env, self._layer = env, layer
         self._recorded = is_recorder(layer) or _reports_by_itself(layer)
         self._life_wrappers = [x for x in layers(env)[:-1] if GAME_OVER in vars(x)]
@@ -162,7 +174,7 @@ class ScoreReader:
         return result
 
     def end(self, terminated: bool, reported: float | None) -> tuple[bool, float]:
-        """Whether the game is over, and its return so far: NaN if that is the sum of the rewards.
+        """Return whether the game is over, and its return so far: NaN for the sum of the rewards.
 
         Call it after the reset that follows the end, if possible: a game that is reset is over.
         """
@@ -177,7 +189,7 @@ class ScoreReader:
         return True, score
 
     def _is_attached(self) -> bool:
-        """Whether the probe still sees the game. A wrapper may build a new env at each reset."""
+        """Return whether the probe still sees the game. A wrapper may make a new env at a reset."""
         attached = any(layer is self._layer for layer in layers(self._env))
         if self.probe and not attached:
             self.probe.total = math.nan

@@ -255,7 +255,7 @@ class AgentPolicy(Policy):
         return actions, following
 
     def _initial_memory(self, observations: Nested) -> dict[str, Nested]:
-        return {"state": self.actor.initial_state(self._rows)}
+        return {"state": self.actor.initial_state(len(leaves(observations)[0]))}
 
     def _stack(
         self, observations: Nested, starts: Tensor, acting: Tensor, memory: dict[str, Nested]

@@ -285,7 +285,7 @@ class AgentReader:
                     for path, mask in named_leaves(masks[agent], f"masks.{team}").items():
                         slots[path][:, index] = mask
                         paths.append(path)
-        return masking.only(joined, paths, "masks")
+        return masking.select(joined, paths, "masks")
 
     def _join_starts(self, given: Any, rows: int) -> Tensor:
         agents = self.spaces.agents

@@ -89,7 +89,7 @@ def test_the_first_steps_are_uniform_over_every_part_of_an_action():
     assert [first["a"][:, 1].mean(), first["b"].mean()] == pytest.approx([1, 0.5], abs=0.02)
     assert first["c"].mean(0) == pytest.approx([4, -5], abs=0.05)
     assert first["c"].std(0) == pytest.approx(np.array([4, 10]) / math.sqrt(12), rel=0.02)
-    greedy, _ = act._means.actor.decide(now.observations, now.action_masks, deterministic=True)
+    greedy, _ = act._context.actor.decide(now.observations, now.action_masks, deterministic=True)
     torch.testing.assert_close(act(now)["actions"], greedy)
 
 

@@ -198,7 +198,7 @@ def test_statistics_and_stacks_leave_out_an_agent_that_is_not_there():
 @pytest.mark.parametrize(
     "keywords", [{}, {"N": 5, "local_ratio": 0.2, "max_cycles": 9, "continuous_actions": True}]
 )
-def test_the_twin_plays_mpe2s_own_episodes(keywords):
+def test_the_native_env_plays_mpe2s_own_episodes(keywords):
     env, random = make(SPREAD, 3, env_kwargs=keywords), np.random.default_rng(0)
     assert env.native
     games = [simple_spread_v4.parallel_env(**keywords) for _ in range(3)]

@@ -65,7 +65,7 @@ class Spoiled(TensorCounter):
 
 def test_a_fault_on_a_device_is_raised_before_the_next_checkpoint():
     env = envs.make(Spoiled)
-    env._late, env._inspector._on_host = validation._LateVerdicts(env.name), False  # as on a device
+    env._late, env._checker._on_host = validation._DeviceFindings(env.name), False  # as on a GPU
     play(env, 1)
     env.state_dict()
     play(env, 5)

@@ -1,4 +1,4 @@
-"""The native twins against Gymnasium's own envs."""
+"""The native envs against Gymnasium's own envs."""
 
 import gymnasium
 import numpy as np
@@ -155,7 +155,7 @@ def test_a_step_needs_a_reset_and_a_seed_must_be_natural(native):
         env.reset(-1)
 
 
-def test_a_twin_stands_in_only_for_the_stock_env(monkeypatch):
+def test_a_native_env_replaces_only_the_stock_env(monkeypatch):
     assert envs.make("CartPole").native
     assert not envs.make("CartPole-v1", render_mode="rgb_array").native
     assert not envs.make("CartPole-v1", EnvConfig(env_kwargs={"max_episode_steps": 5})).native

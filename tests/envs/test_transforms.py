@@ -94,7 +94,7 @@ from rl_engine import envs
 from rl_engine.runs import serialization
 config = envs.EnvConfig(normalize_observations=True)
 pipeline = envs.ObservationPipeline(gymnasium.spaces.Box(0, 100, (1,)), config)
-pipeline.load_state_dict(_state.read(pathlib.Path(sys.argv[1]), copy=True))
+pipeline.load_state_dict(serialization.read(pathlib.Path(sys.argv[1]), copy=True))
 print(pipeline.normalize(torch.tensor([[14.0], [14.0]])).tolist())
 """
 

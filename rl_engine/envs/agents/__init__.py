@@ -1,1 +1,1 @@
-"""PettingZoo's envs as batches with an agent axis. Workers import this, so it loads no torch."""
+"""PettingZoo envs as batches with an agent axis. Workers import this, so it loads no torch."""

@@ -1,4 +1,4 @@
-"""One PettingZoo env of either API, behind the parallel one. Needs no torch."""
+"""Gives PettingZoo's two APIs one interface, and reads an env's spaces. It imports no torch."""
 
 import math
 from collections import defaultdict
@@ -18,8 +18,8 @@ from rl_engine.errors import UserError
 from rl_engine.user_code import describe
 
 
-class Report(NamedTuple):
-    """Each is a mapping by the env's own agent ids."""
+class AgentResults(NamedTuple):
+    """The results of a reset or a step. Each is a mapping by the env's own agent ids."""
 
     observations: Any
     rewards: Any
@@ -28,114 +28,123 @@ class Report(NamedTuple):
     infos: Any
 
 
-class Parallel:
+class ParallelAdapter:
+    """Steps an env with PettingZoo's parallel API, in which all agents act at once."""
+
     def __init__(self, env: Any) -> None:
         self.env = env
 
-    def reset(self, seed: int | None) -> Report:
+    def reset(self, seed: int | None) -> AgentResults:
         result = self.env.reset() if seed is None else self.env.reset(seed=seed)
         observations, infos = _mappings(result, ("observations", "infos"))
-        return Report(observations, {}, {}, {}, infos)
+        return AgentResults(observations, {}, {}, {}, infos)
 
-    def step(self, actions: dict[Any, Any]) -> Report:
-        return Report(*_mappings(self.env.step(actions), Report._fields))
+    def step(self, actions: dict[Any, Any]) -> AgentResults:
+        return AgentResults(*_mappings(self.env.step(actions), AgentResults._fields))
 
     def acts(self, agent: Any) -> bool:
         return True
 
-    def lingers(self, agent: Any) -> bool:
+    def has_terminated(self, agent: Any) -> bool:
         return False
 
 
 @dataclass
-class _Account:
-    """What a player has been paid."""
+class _RewardSums:
+    """The rewards that one player has been given."""
 
     since_turn: float = 0.0
     in_game: float = 0.0
-    """Through the env's `rewards` alone."""
-    begins_anew: bool = False
+    """The sum over the whole game, from the env's `rewards` alone."""
+    is_cleared: bool = False
     """Whether the env was seen to replace the player's sum at its move, and not to add to it."""
 
 
-class _Carried:
-    """Marks a number, and every sum that is made from it."""
+class _Marked:
+    """A number whose type carries over to every sum that is made from it."""
 
     def __add__(self, other: Any) -> Any:
-        return _carried(self.real + other)  # type: ignore[attr-defined]
+        return _mark(self.real + other)  # type: ignore[attr-defined]
 
     __radd__ = __add__
 
 
-class _CarriedInt(_Carried, int):
+class _MarkedInt(_Marked, int):
     pass
 
 
-class _CarriedFloat(_Carried, float):
+class _MarkedFloat(_Marked, float):
     pass
 
 
-def _carried(value: Any) -> Any:
+def _mark(value: Any) -> Any:
     if isinstance(value, int | np.integer):
-        return _CarriedInt(value)
-    return _CarriedFloat(value) if isinstance(value, float | np.floating) else value
+        return _MarkedInt(value)
+    return _MarkedFloat(value) if isinstance(value, float | np.floating) else value
 
 
-class TurnBased:
-    """A step is one move, and then the empty moves by which finished agents leave.
+class TurnBasedAdapter:
+    """Steps an env with PettingZoo's turn-based (AEC) API.
 
-    Each move pays the env's `rewards`. Where `last()` shows an agent another sum, the difference is
-    paid too.
+    A step is one move, and then the empty moves by which finished agents leave. Each move pays the
+    env's `rewards`. Where `last()` shows an agent another sum, the difference is paid too.
     """
 
     def __init__(self, env: Any) -> None:
         self.env = env
 
-    def reset(self, seed: int | None) -> Report:
+    def reset(self, seed: int | None) -> AgentResults:
         self.env.reset() if seed is None else self.env.reset(seed=seed)
-        self._accounts: dict[Any, _Account] = defaultdict(_Account)
+        self._sums: dict[Any, _RewardSums] = defaultdict(_RewardSums)
         self._shows_rewards = False
-        self._owed: dict[Any, float] = {}  # What last() shows before any move is paid by the first.
-        return self._settled(self._owed)
+        self._pending: dict[
+            Any, float
+        ] = {}  # What last() shows before any move is paid by the first.
+        return self._advance_to_next_turn(self._pending)
 
-    def step(self, actions: dict[Any, Any]) -> Report:
+    def step(self, actions: dict[Any, Any]) -> AgentResults:
         self._move(actions[self._turn])
-        self._accounts[self._turn].since_turn = 0.0
-        rewards, self._owed = self._owed, {}
+        self._sums[self._turn].since_turn = 0.0
+        rewards, self._pending = self._pending, {}
         for agent, given in getattr(self.env, "rewards", {}).items():
             reward = _reward_of(agent, given)
             rewards[agent] = rewards.get(agent, 0.0) + reward
-            account = self._accounts[agent]
-            account.since_turn += reward
-            account.in_game += reward
-        return self._settled(rewards)
+            paid = self._sums[agent]
+            paid.since_turn += reward
+            paid.in_game += reward
+        return self._advance_to_next_turn(rewards)
 
     def acts(self, agent: Any) -> bool:
+        """Return whether it is this agent's turn."""
         return agent == self._turn
 
-    def lingers(self, agent: Any) -> bool:
-        """Whether it has terminated, and only waits for the turn at which it leaves."""
+    def has_terminated(self, agent: Any) -> bool:
+        """Return whether the agent has terminated, and only waits for its turn to leave."""
         return bool(self.env.terminations.get(agent))
 
     def _move(self, action: Any) -> None:
-        """Step the env, and see whether it clears the mover's sum. The values alone cannot say: a
-        sum that stays at 1 was either left alone, or cleared and paid 1 again."""
-        agent, account = self._turn, self._accounts[self._turn]
+        """Step the env, and see whether it clears the mover's sum of rewards.
+
+        The values alone cannot say: a sum that stays at 1 was either left alone, or cleared and
+        paid 1 again.
+        """
+        agent, paid = self._turn, self._sums[self._turn]
         watched = False
-        if account.in_game and not account.begins_anew:
+        if paid.in_game and not paid.is_cleared:
             sums = getattr(self.env, "_cumulative_rewards", {})
-            if watched := isinstance(marked := _carried(sums.get(agent)), _Carried):
+            if watched := isinstance(marked := _mark(sums.get(agent)), _Marked):
                 sums[agent] = marked
         self.env.step(action)
         if watched:
             sums = self.env._cumulative_rewards
-            if isinstance(after := sums.get(agent), _Carried):
+            if isinstance(after := sums.get(agent), _Marked):
                 sums[agent] = after.real  # type: ignore[attr-defined]
             else:
-                account.begins_anew = True
+                paid.is_cleared = True
 
-    def _settled(self, rewards: dict[Any, Any]) -> Report:
-        env, report = self.env, Report({}, rewards, {}, {}, {})
+    def _advance_to_next_turn(self, rewards: dict[Any, Any]) -> AgentResults:
+        """Let finished agents leave until a live one has the turn, and return the results."""
+        env, report = self.env, AgentResults({}, rewards, {}, {}, {})
         while agents := env.agents:
             agent = self._turn = env.agent_selection
             if agent not in agents:
@@ -156,7 +165,7 @@ class TurnBased:
         return report
 
     def _shown(self) -> Any:
-        """The reward that `last()` gives, or None for an env that only keeps `rewards`."""
+        """Return the reward that `last()` gives, or None for an env that only keeps `rewards`."""
         try:
             return self.env.last(observe=False)[1]
         except (AttributeError, KeyError, TypeError):
@@ -167,18 +176,18 @@ class TurnBased:
         rewards.setdefault(agent, 0.0)
         if shown is None:
             return
-        account, shown = self._accounts[agent], _reward_of(agent, shown)
+        paid, shown = self._sums[agent], _reward_of(agent, shown)
         # Some envs never add up their rewards for last(), and some never clear that sum.
         self._shows_rewards |= shown != 0
-        sums = [account.since_turn]
-        if account.in_game and (account.since_turn or not account.begins_anew):
-            sums.append(account.in_game)
-        agrees = any(math.isclose(shown, paid, rel_tol=1e-5, abs_tol=1e-6) for paid in sums)
+        sums = [paid.since_turn]
+        if paid.in_game and (paid.since_turn or not paid.is_cleared):
+            sums.append(paid.in_game)
+        agrees = any(math.isclose(shown, x, rel_tol=1e-5, abs_tol=1e-6) for x in sums)
         if self._shows_rewards and not agrees:
-            rewards[agent] += shown - account.since_turn
-            account.since_turn = shown
+            rewards[agent] += shown - paid.since_turn
+            paid.since_turn = shown
 
-    def _note(self, report: Report, agent: Any, terminated: bool, truncated: bool) -> None:
+    def _note(self, report: AgentResults, agent: Any, terminated: bool, truncated: bool) -> None:
         report.observations[agent] = self.env.observe(agent)
         report.terminations[agent], report.truncations[agent] = terminated, truncated
         report.infos[agent] = self.env.infos.get(agent)
@@ -200,7 +209,7 @@ def _mappings(result: Any, names: tuple[str, ...]) -> Any:
 
 
 def is_pettingzoo(env: Any) -> bool:
-    """Whether it has PettingZoo's form, in which each agent has spaces of its own."""
+    """Return whether `env` has PettingZoo's form, in which each agent has spaces of its own."""
     return is_a(env, "AECEnv", "ParallelEnv") or hasattr(env, "possible_agents")
 
 
@@ -209,7 +218,7 @@ def is_turn_based(env: Any) -> bool:
 
 
 def own_state_space(env: Any, config: AgentEnvConfig) -> Box | None:
-    """The space of the env's `state()`, if that is wanted and there is one."""
+    """Return the space of the env's `state()`, if that is wanted and there is one."""
     if config.global_state != "env" or not _has_state(env):
         return None
     space = getattr(env, "state_space", None)
@@ -224,7 +233,7 @@ def own_state_space(env: Any, config: AgentEnvConfig) -> Box | None:
 
 
 def unused_state(env: Any, config: AgentEnvConfig) -> Any:
-    """For an env whose state is not its own: what `state()` gave, if it was asked and answered."""
+    """Return what `state()` gives, if anything, for an env whose state cannot be used."""
     return _first_state(env) if config.global_state == "env" and _has_state(env) else None
 
 
@@ -244,19 +253,22 @@ def _first_state(env: Any) -> Any:
 
 
 def _means_no_state(error: Exception) -> bool:
-    """PettingZoo's default words its refusal from `metadata`, which an env may lack."""
+    """Return whether `state()` raised this because it is not implemented.
+
+    PettingZoo's default builds its message from `metadata`, which an env may lack.
+    """
     unworded = isinstance(error, AttributeError) and error.name == "metadata"
     return unworded or isinstance(error, NotImplementedError)
 
 
 def _has_state(env: Any) -> bool:
-    """Some envs keep a variable under that name, which their wrappers would try to call."""
+    """Return whether `state` is a method. Some envs keep a variable of that name."""
     inner = getattr(getattr(env, "unwrapped", env), "state", None)
     return callable(getattr(env, "state", None)) and callable(inner)
 
 
 def spaces_of(name: str, env: Any, config: AgentEnvConfig) -> tuple[AgentSpaces, bool]:
-    """Its spaces, and whether the global state is the env's own."""
+    """Return the env's spaces, and whether the global state is its own `state()`."""
     ids = list(getattr(env, "possible_agents", None) or ())
     if not ids:
         raise UserError(f"env {name} must list all agents that can appear, in possible_agents")

@@ -11,7 +11,13 @@ from gymnasium import Space
 from gymnasium.spaces import Box, MultiBinary
 
 from rl_engine.envs import masking, space_layout
-from rl_engine.envs.agents.adapters import Parallel, Report, TurnBased, is_pettingzoo, spaces_of
+from rl_engine.envs.agents.adapters import (
+    AgentResults,
+    ParallelAdapter,
+    TurnBasedAdapter,
+    is_pettingzoo,
+    spaces_of,
+)
 from rl_engine.envs.agents.teams import AgentSpaces, describe_mismatch, list_agents
 from rl_engine.envs.batch import BufferPlan, EnvCopies
 from rl_engine.envs.buffers import action_splitter, agent_buffers, row_writer
@@ -63,7 +69,9 @@ class AgentEnvBatch(EnvCopies):
         super().__init__(name, envs, first, arrays, config)
         spaces, self._own_state = spaces_of(name, envs[0], config)
         self._spaces, self._limit = spaces, config.max_episode_steps
-        self._games = [(TurnBased if spaces.turn_based else Parallel)(env) for env in envs]
+        self._games = [
+            (TurnBasedAdapter if spaces.turn_based else ParallelAdapter)(env) for env in envs
+        ]
         self._views = {agent: self._views_of(str(agent)) for agent in envs[0].possible_agents}
         self._playing: list[list[Any]] = [[] for _ in envs]
         self._ages = [0] * len(envs)
@@ -136,7 +144,7 @@ class AgentEnvBatch(EnvCopies):
                 self._begin(row, None)
             self._join_state("")
 
-    def _write_step(self, row: int, report: Report) -> None:
+    def _write_step(self, row: int, report: AgentResults) -> None:
         """Write what one env's step gave, and note which agents left or joined."""
         arrays, game, before = self._arrays, self._games[row], self._playing[row]
         self._ages[row] += 1
@@ -145,7 +153,7 @@ class AgentEnvBatch(EnvCopies):
         for agent in before:
             views = self._views[agent]
             terminated = bool(_entry(report.terminations, agent, "termination flag"))
-            terminated |= timed_out and game.lingers(agent)
+            terminated |= timed_out and game.has_terminated(agent)
             truncated = bool(_entry(report.truncations, agent, "truncation flag"))
             if not (terminated or truncated or agent in listed):
                 raise EnvError(
@@ -191,7 +199,9 @@ class AgentEnvBatch(EnvCopies):
         except (Exception, SystemExit) as error:
             raise self._error(row, "reset", error) from error
 
-    def _add_agents(self, row: int, when: str, agents: list[Any], report: Report) -> list[Any]:
+    def _add_agents(
+        self, row: int, when: str, agents: list[Any], report: AgentResults
+    ) -> list[Any]:
         """Write the first observations of those `agents` that enter the game, and return them."""
         added = []
         for agent in agents:
@@ -207,7 +217,14 @@ class AgentEnvBatch(EnvCopies):
         return added
 
     def _observe(
-        self, row: int, when: str, agent: Any, report: Report, *, acts: bool, masked: bool = True
+        self,
+        row: int,
+        when: str,
+        agent: Any,
+        report: AgentResults,
+        *,
+        acts: bool,
+        masked: bool = True,
     ) -> None:
         """Write an agent's observation and mask, and whether it acts next."""
         views, observation = self._views[agent], _entry(report.observations, agent, "observation")
@@ -233,7 +250,7 @@ class AgentEnvBatch(EnvCopies):
             elif acts:
                 raise EnvError(f"{name} that forbids every choice")
 
-    def _has_masks(self, report: Report) -> bool:
+    def _has_masks(self, report: AgentResults) -> bool:
         declared = [space_layout.parts(x) for x in self._spaces.observation_space.values()]
         given = [_mask_in(x, report.infos.get(agent)) for agent, x in report.observations.items()]
         return any(map(masking.key_in, declared)) or any(x is not None for x in given)

@@ -1,8 +1,9 @@
-"""A twin of mpe2's simple_spread_v4: the same episodes from the same seeds, a batch at a time.
+"""A native env for mpe2's simple_spread_v4, which steps a whole batch in NumPy.
 
-Agents are discs that accelerate in a plane and push each other apart. All are paid for being near
-the landmarks, and each is fined for its own collisions. The arithmetic is mpe2's, in its order and
-in float64, since a collision magnifies any rounding.
+Agents are discs that accelerate in a plane and push each other apart. All are rewarded for being
+near the landmarks, and each is penalised for its own collisions. It gives the same episodes from
+the same seeds: the arithmetic is mpe2's, in its order and in float64, since a collision magnifies
+any rounding.
 """
 
 from collections.abc import Mapping
@@ -14,7 +15,7 @@ from gymnasium.utils.seeding import np_random
 from rl_engine.envs import seeding
 from rl_engine.envs.agents.teams import AgentSpaces
 from rl_engine.envs.config import AgentEnvConfig, keyword_arguments
-from rl_engine.envs.source import Source
+from rl_engine.envs.source import EnvSource
 from rl_engine.errors import UserError
 from rl_engine.nested import Nested
 
@@ -26,7 +27,7 @@ _MOVES = np.array([[0, -1, 1, 0, 0], [0, 0, 0, -1, 1]]) * _PUSH
 
 
 class Spread:
-    """Stands in for an `AgentEnvBatch`. Its own arrays are `[2, N, B]`: x and y, agents, rows."""
+    """Replaces an `AgentEnvBatch`. Its own arrays are `[2, N, B]`: x and y, agents and rows."""
 
     def __init__(self, original: Any, arrays: dict[str, Nested], config: AgentEnvConfig) -> None:
         env = original.unwrapped
@@ -42,7 +43,7 @@ class Spread:
         """Each agent's (x, y) pairs: velocity, position, landmarks, others, and 0 for messages."""
 
     @staticmethod
-    def replaces(source: Source, config: AgentEnvConfig, spaces: AgentSpaces) -> bool:
+    def replaces(source: EnvSource, config: AgentEnvConfig, spaces: AgentSpaces) -> bool:
         """Return whether it gives the same results as the env that these arguments describe."""
         return (
             source.location == _LOCATION

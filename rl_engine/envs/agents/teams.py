@@ -1,4 +1,4 @@
-"""Who is in a game, and which agents go together. Needs no torch."""
+"""The agents of a multi-agent env, and how they form teams. It imports no torch."""
 
 import itertools
 import re
@@ -20,7 +20,7 @@ Pair = tuple[Space[Any], Space[Any]]
 
 @dataclass(frozen=True)
 class AgentSpaces:
-    """The teams of a multi-agent env, and what an agent of each observes and does."""
+    """The teams of a multi-agent env, with the observation and action space of each."""
 
     teams: dict[str, tuple[str, ...]]
     observation_space: Dict
@@ -31,12 +31,12 @@ class AgentSpaces:
 
     @cached_property
     def agents(self) -> tuple[str, ...]:
-        """In the order of the agent axis: team after team."""
+        """The agents in the order of the agent axis: team after team."""
         return tuple(itertools.chain.from_iterable(self.teams.values()))
 
     @cached_property
     def columns(self) -> dict[str, slice]:
-        """Where each team stands on the agent axis."""
+        """Each team's slice of the agent axis."""
         edges = itertools.accumulate(map(len, self.teams.values()), initial=0)
         return {t: slice(*x) for t, x in zip(self.teams, itertools.pairwise(edges), strict=True)}
 
@@ -46,7 +46,8 @@ class AgentSpaces:
         return {x: (team, i) for team, agents in self.teams.items() for i, x in enumerate(agents)}
 
     def to_json(self) -> dict[str, Any]:
-        from rl_engine.envs.spaces import to_json
+        """Describe these spaces in JSON values."""
+        from rl_engine.envs.spaces import to_json  # which imports torch
 
         return {
             "teams": [[team, list(agents)] for team, agents in self.teams.items()],
@@ -58,7 +59,8 @@ class AgentSpaces:
 
     @staticmethod
     def from_json(saved: Mapping[str, Any]) -> "AgentSpaces":
-        from rl_engine.envs.spaces import from_json
+        """Make the spaces that `to_json` described."""
+        from rl_engine.envs.spaces import from_json  # which imports torch
 
         try:
             teams = {team: tuple(agents) for team, agents in saved["teams"]}
@@ -70,11 +72,12 @@ class AgentSpaces:
 
 
 def by_team(spaces: Mapping[str, Space[Any]]) -> Dict:
+    """Join the teams' spaces into a Dict, in their order."""
     return Dict(list(spaces.items()))  # from a mapping, Gymnasium may sort the keys
 
 
 def form_teams(pairs: Mapping[str, Pair], rules: Sequence[str]) -> dict[str, tuple[str, ...]]:
-    """The teams that `rules` name, and the other agents by the stem of their name and spaces."""
+    """Form the teams that `rules` name, and group the other agents by name stem and spaces."""
     if list(rules) == ["each"]:
         return {agent: (agent,) for agent in pairs}
     teams: dict[str, list[str]] = {}
@@ -82,12 +85,12 @@ def form_teams(pairs: Mapping[str, Pair], rules: Sequence[str]) -> dict[str, tup
         members = _matching(team, patterns.split(","), pairs)
         for other, taken in teams.items():
             if twice := [agent for agent in members if agent in taken]:
-                raise UserError(f"teams: agent {twice[0]!r} is in both {other!r} and {team!r}")
+                raise UserError(f"--teams: agent {twice[0]!r} is in both {other!r} and {team!r}")
         for agent in members:
             if differs := _difference(pairs[agent], pairs[members[0]]):
                 raise UserError(
-                    f"teams: agent {agent!r} cannot be in team {team!r}, since it has {differs[0]} "
-                    f"and {members[0]!r} has {differs[1]}"
+                    f"--teams: agent {agent!r} cannot be in team {team!r}, since it has "
+                    f"{differs[0]} and {members[0]!r} has {differs[1]}"
                 )
         teams[team] = members
     placed = set(itertools.chain.from_iterable(teams.values()))
@@ -95,7 +98,7 @@ def form_teams(pairs: Mapping[str, Pair], rules: Sequence[str]) -> dict[str, tup
         for members in groups:
             team = stem if len(groups) == 1 and stem not in teams else members[0]
             if team in teams:
-                raise UserError(f"teams: agent {members[0]!r} needs a team; {team!r} is taken")
+                raise UserError(f"--teams: agent {members[0]!r} needs a team; {team!r} is taken")
             teams[team] = members
     order = list(pairs)
     return {t: tuple(x) for t, x in sorted(teams.items(), key=lambda x: order.index(x[1][0]))}
@@ -106,7 +109,7 @@ def _matching(team: str, patterns: list[str], agents: Iterable[str]) -> list[str
     for pattern in map(str.strip, patterns):
         if not (hits := {x for x in agents if x == pattern or fnmatchcase(x, pattern)}):
             raise UserError(
-                f"teams: {team!r} lists agent {pattern!r}, and the env has only "
+                f"--teams: {team!r} lists agent {pattern!r}, and the env has only "
                 f"{list_agents(agents)}"
             )
         found |= hits
@@ -125,7 +128,7 @@ def _alike(agents: list[str], pairs: Mapping[str, Pair]) -> dict[str, list[list[
 
 
 def describe_mismatch(ours: AgentSpaces, theirs: AgentSpaces) -> str | None:
-    """Why a policy for `ours` cannot play in `theirs`, reading on from that env's name."""
+    """Say why a policy for `ours` cannot play in `theirs`, in words that follow the env's name."""
     for agent in ours.agents:
         if agent not in theirs.places:
             return f"has no agent {agent!r}, only {list_agents(theirs.agents)}"
@@ -150,7 +153,10 @@ def _pair(spaces: AgentSpaces, agent: str) -> Pair:
 
 
 def _difference(a: Pair, b: Pair) -> tuple[str, str] | None:
-    """Observations may range differently, since no network depends on that; actions may not."""
+    """Describe how two agents' spaces differ, if they do.
+
+    Observations may have other bounds, since no network depends on those. Actions may not.
+    """
     if _shapes(a[0]) != _shapes(b[0]):
         return f"the observation space {a[0]}", str(b[0])
     return (f"the action space {a[1]}", str(b[1])) if a[1] != b[1] else None
@@ -163,5 +169,6 @@ def _shapes(space: Space[Any]) -> Any:
 
 
 def list_agents(agents: Iterable[str]) -> str:
+    """List agents for a message, leaving out the middle of a long list."""
     names = list(agents)
     return ", ".join(names if len(names) <= 12 else [*names[:10], "...", names[-1]])

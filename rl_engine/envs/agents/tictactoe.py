@@ -1,4 +1,4 @@
-"""A twin of PettingZoo's tictactoe_v3: the same games from the same moves, a batch at a time."""
+"""A native env for PettingZoo's tictactoe_v3, which steps a whole batch in NumPy."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from rl_engine.envs.agents.teams import AgentSpaces
 from rl_engine.envs.config import AgentEnvConfig, keyword_arguments
-from rl_engine.envs.source import Source
+from rl_engine.envs.source import EnvSource
 from rl_engine.errors import UserError
 from rl_engine.nested import Nested
 
@@ -17,7 +17,7 @@ _LINES = np.array([*_GRID, *_GRID.T, _GRID.diagonal(), _GRID[::-1].diagonal()])
 
 
 class TicTacToe:
-    """In the place of a `AgentEnvBatch`. Its marks are `[B, 9, 2]`: rows, squares and players."""
+    """Replaces an `AgentEnvBatch`. Its marks are `[B, 9, 2]`: rows, squares and players."""
 
     def __init__(self, original: Any, arrays: dict[str, Nested], config: AgentEnvConfig) -> None:
         self._arrays, self._rows = arrays, np.arange(len(arrays["ended"]))
@@ -25,7 +25,7 @@ class TicTacToe:
         self._marks = np.zeros((len(self._rows), 9, 2), bool)
 
     @staticmethod
-    def replaces(source: Source, config: AgentEnvConfig, spaces: AgentSpaces) -> bool:
+    def replaces(source: EnvSource, config: AgentEnvConfig, spaces: AgentSpaces) -> bool:
         """Return whether it gives the same results as the env that these arguments describe."""
         return (
             source.location == _LOCATION
@@ -87,7 +87,11 @@ class TicTacToe:
         return self._marks.sum((1, 2))[:, None] % 2 == np.arange(2)
 
     def _show(self, when: str, told: np.ndarray, bound: np.ndarray) -> None:
-        """`[B, 2]`: who is told the free squares, and who must keep to them."""
+        """Write the observations and masks.
+
+        `told` and `bound` are `[B, 2]`: the players who see the free squares, and those who must
+        choose among them.
+        """
         seen, boards = self._arrays[f"{when}observations"][self._team], self._marks
         free = ~np.any(boards, 2)[:, None]
         seen["observation"][:] = np.stack([boards, boards[..., ::-1]], 1).reshape(-1, 2, 3, 3, 2)

@@ -1,4 +1,4 @@
-"""Envs around envs. Each saves its state with that of the env inside, and waits for no device."""
+"""Envs that wrap other envs. Each saves its state with the inner env's, and waits for no device."""
 
 from rl_engine.envs.transforms.actions import RescaleActions
 from rl_engine.envs.transforms.episodes import EpisodeStatistics, FrameSkip, StepLimit

@@ -1,4 +1,4 @@
-"""Box actions in a range of the user's choice."""
+"""Rescales Box actions to a range of the user's choice."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""Transforms that change when episodes end, and so need an env that can `restart` rows."""
+"""Transforms that limit, shorten or count episodes."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,12 +8,13 @@ from torch import Tensor
 
 from rl_engine.envs.episode_stats import advance, scores_of
 from rl_engine.envs.protocol import Env, Step
-from rl_engine.envs.transforms.transform import Transform, counting, where_rows
+from rl_engine.envs.transforms.transform import Transform, check_count, where_rows
 from rl_engine.errors import UserError
 from rl_engine.nested import Nested, apply
 
 
 def _require_restart(env: Transform, purpose: str) -> None:
+    """Raise `UserError` unless the env can `restart` rows, which ending an episode needs."""
     if not hasattr(env, "restart"):
         raise UserError(
             f"{purpose} needs an env that can reset some of its rows, and {env.name} cannot. Give "
@@ -22,7 +23,7 @@ def _require_restart(env: Transform, purpose: str) -> None:
 
 
 def _restarted(env: Any, step: Step, rows: Tensor) -> Step:
-    """`step`, going on from new episodes in `rows`."""
+    """Restart `rows`, and return `step` with their new observations."""
     if rows.device.type == "cpu" and not rows.any():
         return step
     # The env may overwrite any of these when it restarts.
@@ -46,7 +47,7 @@ class StepLimit(Transform):
     def __init__(self, env: Env, steps: int) -> None:
         super().__init__(env)
         _require_restart(self, "a step limit (max_episode_steps)")
-        self.steps = counting("steps", steps)
+        self.steps = check_count("steps", steps)
         self._ages = self._zeros(torch.int64)
 
     def step(self, actions: Nested) -> Step:
@@ -79,7 +80,7 @@ class FrameSkip(Transform):
     def __init__(self, env: Env, count: int) -> None:
         super().__init__(env)
         _require_restart(self, "skipping frames (frame_skip)")
-        self.count = counting("count", count)
+        self.count = check_count("count", count)
 
     def step(self, actions: Nested) -> Step:
         total = Step._make(
@@ -91,13 +92,14 @@ class FrameSkip(Transform):
 
 
 def _extended(total: Step, step: Step) -> Step:
-    """`total` and the `step` after it as one, in the rows whose episode had not ended."""
+    """Merge `step` into the `total` before it, in the rows whose episode had not ended."""
     live = ~(total.terminated | total.truncated)
 
     def added(so_far: Tensor, more: Tensor) -> Tensor:
         return torch.where(live, so_far + more, so_far)
 
     raw, valid, masks = total.raw_rewards, total.valid, total.next_action_masks
+    raw = None if raw is None or step.raw_rewards is None else added(raw, step.raw_rewards)
     states = total.next_global_states
     if total.episode_ends is not None or step.episode_ends is not None:
         (ends, returns), (new_ends, new_returns) = scores_of(total), scores_of(step)
@@ -117,14 +119,12 @@ def _extended(total: Step, step: Step) -> Step:
         if states is None
         else where_rows(live, step.next_global_states, states),
         valid=None if valid is None or step.valid is None else valid | step.valid,
-        raw_rewards=None
-        if raw is None or step.raw_rewards is None
-        else added(raw, step.raw_rewards),
+        raw_rewards=raw,
     )
 
 
 class EpisodeStatistics(Transform):
-    """Counts raw rewards, wherever it stands among the transforms.
+    """Keeps the returns and lengths of episodes on the env's device, from the raw rewards.
 
     `returns` and `lengths` are [B] tensors for each row's latest whole episode, so after a step
     they belong to the rows that it ended. `episodes` is each row's count.
@@ -152,7 +152,7 @@ class EpisodeStatistics(Transform):
         return self._totals[2].long()
 
     def summary(self) -> dict[str, Any]:
-        """The count, mean return and mean length of all episodes so far. Waits for the device."""
+        """Return the count, mean return and mean length of all episodes. Waits for the device."""
         returns, lengths, count = self._totals.sum(1).tolist()
         return {
             "episodes": int(count),

@@ -1,4 +1,4 @@
-"""A running mean and variance. On the CPU, csrc/envs/moments.cpp works on the same tensors."""
+"""A running mean and variance. On the CPU, csrc/envs/moments.cpp updates the same tensors."""
 
 from collections.abc import Mapping
 from types import ModuleType
@@ -19,7 +19,7 @@ _LONG_BATCH = 20
 
 
 class Moments:
-    """Of [B, *shape] batches, in float64. Before the first, the mean is 0 and the variance 1.
+    """The running mean and variance of [B, *shape] batches, in float64. They start at 0 and 1.
 
     One huge value would stay in the variance for good, and flatten every later one. So an outlier,
     which lies over 10,000 times `sqrt(1 + var + mean^2)` from the mean, counts as a value ten
@@ -42,17 +42,17 @@ class Moments:
         self._peak = torch.zeros_like(self.mean)  # the largest square in the first two batches
 
     def warm_up(self, x: Tensor) -> Tensor | None:
-        """Call this with each batch before it is merged in, while `warming_up`.
+        """Look for outliers in the first batches. Call it before each merge while `warming_up`.
 
-        The first two have too little history to be judged by, as a feature may begin at 0 and then
-        be large. So the third judges them: a feature whose values were outliers beside `x` takes
-        the moments of `x`. That call returns which did.
+        The first two have too little history to be compared with, as a feature may begin at 0 and
+        then be large. So they are compared with the third: a feature whose values were outliers
+        beside `x` takes the moments of `x`. That call returns which features did.
         """
         self._batches += 1
         if self._batches < 3:
             self._peak = torch.maximum(self._peak, x.double().square().amax(0))
             return None
-        # Rows that were not counted put off the time from which the native scaler judges.
+        # Rows that were not counted put off the time from which the native scaler finds outliers.
         self.warming_up, x = x.is_cpu and bool(self.count <= len(x)), x.double()
         usual = 1 + x.square().amax(0)
         distorted = self.var + self.mean.square() > _OUTLIER**2 * usual
@@ -96,7 +96,7 @@ class Moments:
 
     def _without_outliers(self, x: Tensor, counted: Tensor | None) -> Tensor:
         if self.warming_up:
-            return _without_stray_rows(x, spikes=self._spikes is not None)
+            return _without_outlier_rows(x, spikes=self._spikes is not None)
         gap, usual = x - self.mean, (self.var + 1).addcmul_(self.mean, self.mean)
         far = (gap.square() > _OUTLIER**2 * usual) & (self.count > 0)
         if self._spikes is not None:
@@ -110,6 +110,7 @@ class Moments:
         return torch.where(far, self.mean.addcmul(reach, gap.sign()), x)
 
     def state_dict(self) -> dict[str, Tensor]:
+        """Return the mean, variance and count, which processes can share."""
         return {"mean": self.mean.clone(), "var": self.var.clone(), "count": self.count.clone()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -137,15 +138,15 @@ class Moments:
             self._spikes.copy_(torch.as_tensor(state.get("forgiven", 0)))
 
     def arrays(self, **more: Tensor) -> dict[str, np.ndarray]:
-        """Views for a native scaler to hold."""
+        """Return NumPy views of the statistics and of `more`, for a native scaler to hold."""
         tensors = {"mean": self.mean, "var": self.var, "count": self.count} | more
         if self._spikes is not None:
             tensors["forgiven"] = self._spikes
         return {name: x.numpy() for name, x in tensors.items()}
 
 
-def _without_stray_rows(x: Tensor, spikes: bool) -> Tensor:
-    """An early batch that is long, such as a dataset's only episode, is judged by its own rows."""
+def _without_outlier_rows(x: Tensor, spikes: bool) -> Tensor:
+    """Replace the outliers of a long early batch, such as a dataset's, judged by its own rows."""
     if len(x) < _LONG_BATCH:
         return x
     sizes = x.abs()
@@ -158,15 +159,17 @@ def _without_stray_rows(x: Tensor, spikes: bool) -> Tensor:
 
 
 def inverse_deviation(var: Tensor) -> Tensor:
+    """Return `1 / sqrt(var + 1e-8)` in float32."""
     return (1 / (var + 1e-8).sqrt()).float()
 
 
 def extension_for(device: torch.device) -> ModuleType | None:
+    """Return the C++ extension, if its scalers may be used on this device."""
     return extension.module if device.type == "cpu" and selection.forced() != "torch" else None
 
 
-def readable(x: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    """`x` in a form that a native scaler may read by its address."""
+def as_contiguous(x: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    """Return `x` in a form that a native scaler can read by its address."""
     if x.dtype is dtype and x.shape == shape and x.is_cpu and x.is_contiguous():
         return x
     if x.shape != shape:

@@ -1,4 +1,4 @@
-"""Observations standardised by their running mean and variance."""
+"""Standardises observations by their running mean and variance."""
 
 import math
 from collections.abc import Mapping
@@ -13,18 +13,24 @@ from torch import Tensor
 
 from rl_engine.envs import space_layout
 from rl_engine.envs.protocol import Env, Step
-from rl_engine.envs.transforms.moments import Moments, extension_for, inverse_deviation, readable
-from rl_engine.envs.transforms.stacking import filled, frame_axis
-from rl_engine.envs.transforms.transform import Transform, positive
+from rl_engine.envs.transforms.moments import (
+    Moments,
+    as_contiguous,
+    extension_for,
+    inverse_deviation,
+)
+from rl_engine.envs.transforms.stacking import frame_axis, repeat_frame
+from rl_engine.envs.transforms.transform import Transform, check_positive
 from rl_engine.nested import Nested, apply, named_leaves
 
 
 def can_normalize(leaf: Space[Any]) -> bool:
-    """Images stay bytes, for the network to scale, and choices stay choices."""
+    """Return whether a leaf is normalised. Images stay bytes, and choices stay choices."""
     return space_layout.dtype_name(leaf) == "float32"
 
 
 def normalized_space(space: Space[Any], clip: float) -> Space[Any]:
+    """Return the space of the normalised observations."""
     return space_layout.with_leaves(
         lambda leaf: Box(-clip, clip, leaf.shape, np.float32) if can_normalize(leaf) else leaf,
         space,
@@ -32,6 +38,7 @@ def normalized_space(space: Space[Any], clip: float) -> Space[Any]:
 
 
 def standardized(x: Tensor, mean: Tensor, var: Tensor, clip: float) -> Tensor:
+    """Return `(x - mean) / sqrt(var + 1e-8)`, within +-`clip`."""
     return ((x - mean.float()) * inverse_deviation(var)).clamp(-clip, clip)
 
 
@@ -53,14 +60,15 @@ class _Leaf:
     def run(
         self, current: Tensor, following: Tensor, learn: bool, counted: Tensor | None
     ) -> tuple[Tensor, ...]:
+        """Standardise two batches. With `learn`, first count the `counted` rows of `current`."""
         if self._native is None:
             if learn:
                 self.moments.update(current, counted)
             both = torch.stack([current, following]).float()
             return standardized(both, self.moments.mean, self.moments.var, self._clip).unbind()
-        current = readable(current, torch.float32, self._shape)
-        following = readable(following, torch.float32, self._shape)
-        counted = None if counted is None else readable(counted, torch.bool, self._shape[:1])
+        current = as_contiguous(current, torch.float32, self._shape)
+        following = as_contiguous(following, torch.float32, self._shape)
+        counted = None if counted is None else as_contiguous(counted, torch.bool, self._shape[:1])
         if learn and self.moments.warming_up:
             self.moments.warm_up(current)
         rows = 0 if counted is None else counted.data_ptr()
@@ -69,7 +77,7 @@ class _Leaf:
 
 
 class NormalizeObservations(Transform):
-    """`(x - mean) / sqrt(var + 1e-8)`, within +-`clip`, for each Box that is not uint8.
+    """Standardises each Box that is not uint8 to `(x - mean) / sqrt(var + 1e-8)`, within +-`clip`.
 
     Each observation in `observations` is counted once, while `training` is true. Final observations
     go through the same statistics.
@@ -77,7 +85,7 @@ class NormalizeObservations(Transform):
 
     def __init__(self, env: Env, clip: float = 10.0) -> None:
         super().__init__(env)
-        clip = positive("clip", clip)
+        clip = check_positive("clip", clip)
         self.training = True
         self.observation_space = normalized_space(env.observation_space, clip)
         self._tree = space_layout.per_leaf(
@@ -121,7 +129,10 @@ class NormalizeObservations(Transform):
 
 
 class DeferredNormalizer(NormalizeObservations):
-    """Keeps the statistics, but passes observations on raw. `standardize` applies them later."""
+    """Keeps the statistics of observations, but passes them on raw.
+
+    Replay stores raw observations, which do not go stale, and calls `standardize` as it samples.
+    """
 
     def __init__(self, env: Env, clip: float = 10.0, frame_stack: int = 1) -> None:
         super().__init__(env, clip)
@@ -130,7 +141,7 @@ class DeferredNormalizer(NormalizeObservations):
         self._clip, self._frames = clip, frame_stack
 
     def standardize(self, observations: Nested) -> Nested:
-        """Raw `[N, ...]` observations, in stacks of `frame_stack`, by the statistics of now."""
+        """Standardise raw `[N, ...]` stacks of `frame_stack` frames by the current statistics."""
         return apply(self._standardized, self._tree, self._axes, observations)
 
     def _standardized(self, leaf: _Leaf | None, axis: int | None, x: Tensor) -> Tensor:
@@ -138,7 +149,7 @@ class DeferredNormalizer(NormalizeObservations):
             return x
         mean, scale = leaf.moments.mean.float(), inverse_deviation(leaf.moments.var)
         if self._frames > 1:
-            mean, scale = (filled(part[None], axis, self._frames) for part in (mean, scale))
+            mean, scale = (repeat_frame(part[None], axis, self._frames) for part in (mean, scale))
         return (x - mean.to(x.device)).mul_(scale.to(x.device)).clamp_(-self._clip, self._clip)
 
     def _standardize(self, step: Step, learn: bool, counted: Tensor | None) -> Step:

@@ -1,4 +1,4 @@
-"""Rewards changed for learning. `raw_rewards` keeps the env's own."""
+"""Transforms of rewards. `Step.raw_rewards` keeps the env's own."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,8 +7,13 @@ import torch
 from torch import Tensor
 
 from rl_engine.envs.protocol import Env, Step
-from rl_engine.envs.transforms.moments import Moments, extension_for, inverse_deviation, readable
-from rl_engine.envs.transforms.transform import Transform, positive
+from rl_engine.envs.transforms.moments import (
+    Moments,
+    as_contiguous,
+    extension_for,
+    inverse_deviation,
+)
+from rl_engine.envs.transforms.transform import Transform, check_positive
 from rl_engine.errors import UserError
 from rl_engine.nested import Nested
 
@@ -23,7 +28,7 @@ class ScaleRewards(Transform):
 
     def __init__(self, env: Env, scale: float) -> None:
         super().__init__(env)
-        self._scale = torch.tensor(positive("scale", scale), dtype=torch.float32)
+        self._scale = torch.tensor(check_positive("scale", scale), dtype=torch.float32)
 
     def step(self, actions: Nested) -> Step:
         step = self.env.step(actions)
@@ -38,7 +43,7 @@ class ClipRewards(Transform):
 
     def __init__(self, env: Env, limit: float) -> None:
         super().__init__(env)
-        self._limit = positive("limit", limit)
+        self._limit = check_positive("limit", limit)
 
     def step(self, actions: Nested) -> Step:
         step = self.env.step(actions)
@@ -61,7 +66,7 @@ class NormalizeRewards(Transform):
             raise UserError(f"gamma must be between 0 and 1, got {gamma!r}")
         self.training = True
         self.moments = Moments((), self.device)
-        self._gamma, self._clip = gamma, positive("clip", clip)
+        self._gamma, self._clip = gamma, check_positive("clip", clip)
         self._returns, self._out = self._zeros(torch.float64), self._zeros(torch.float32)
         self._native = None
         if extension := extension_for(self.device):
@@ -80,15 +85,15 @@ class NormalizeRewards(Transform):
             scaled = step.rewards * inverse_deviation(self.moments.var)
             return _with_rewards(step, scaled.clamp_(-self._clip, self._clip))
         shape = (self.num_envs,)
-        rewards = readable(step.rewards, torch.float32, shape)
-        starts = readable(step.starts, torch.bool, shape)
-        valid = None if step.valid is None else readable(step.valid, torch.bool, shape)
+        rewards = as_contiguous(step.rewards, torch.float32, shape)
+        starts = as_contiguous(step.starts, torch.bool, shape)
+        valid = None if step.valid is None else as_contiguous(step.valid, torch.bool, shape)
         rows = 0 if valid is None else valid.data_ptr()
         self._native.run(rewards.data_ptr(), starts.data_ptr(), self.training, rows)
         return _with_rewards(step, self._out)
 
     def _warm_up(self, rewards: Tensor) -> None:
-        """The returns are judged by the next rewards, since an outlier would linger in them."""
+        """Compare the first returns with the next rewards, since an outlier would stay in them."""
         if (distorted := self.moments.warm_up(rewards)) is not None:
             self._returns.masked_fill_(distorted, 0)
 

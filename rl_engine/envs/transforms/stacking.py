@@ -1,4 +1,4 @@
-"""The latest observations side by side, oldest first."""
+"""Stacks the latest observations, oldest first."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -13,12 +13,12 @@ from torch import Tensor
 
 from rl_engine.envs import space_layout
 from rl_engine.envs.protocol import Env, Step
-from rl_engine.envs.transforms.transform import Transform, counting, where_rows
+from rl_engine.envs.transforms.transform import Transform, check_count, where_rows
 from rl_engine.nested import Nested, apply
 
 
 def frame_axis(leaf: Space[Any]) -> int | None:
-    """The axis of a [B, ...] batch that frames are joined along; None for a new one after B.
+    """Return the axis of a [B, ...] batch that frames are joined on, or None for a new axis 1.
 
     Vectors grow longer and images gain channels. As for the network, the picture is the larger pair
     of neighbouring axes, else the square one, else the first.
@@ -31,6 +31,8 @@ def frame_axis(leaf: Space[Any]) -> int | None:
 
 
 def stacked_space(space: Space[Any], count: int) -> Space[Any]:
+    """Return the space of `count` stacked observations."""
+
     def stacked(leaf: Any) -> Space[Any]:
         axis = frame_axis(leaf)
 
@@ -47,20 +49,23 @@ def stacked_space(space: Space[Any], count: int) -> Space[Any]:
     return space if count == 1 else space_layout.with_leaves(stacked, space)
 
 
-def filled(frame: Tensor, axis: int | None, count: int) -> Tensor:
+def repeat_frame(frame: Tensor, axis: int | None, count: int) -> Tensor:
+    """Return a stack that holds one frame `count` times."""
     return torch.stack([frame] * count, 1) if axis is None else torch.cat([frame] * count, axis)
 
 
-def pushed(frames: Tensor, frame: Tensor, axis: int | None) -> Tensor:
+def push_frame(frames: Tensor, frame: Tensor, axis: int | None) -> Tensor:
+    """Return `frames` with the oldest dropped and `frame` added."""
     if axis is None:
         axis, frame = 1, frame.unsqueeze(1)
     width = frame.shape[axis]
     return torch.cat([frames.narrow(axis, width, frames.shape[axis] - width), frame], axis)
 
 
-def refilled(frames: Tensor, frame: Tensor, axis: int | None, starts: Tensor) -> Tensor:
+def restart_frames(frames: Tensor, frame: Tensor, axis: int | None, starts: Tensor) -> Tensor:
+    """Return `frames` with the rows that `starts` marks filled with `frame`."""
     count = frames.shape[1] if axis is None else frames.shape[axis] // frame.shape[axis]
-    return where_rows(starts, filled(frame, axis, count), frames)
+    return where_rows(starts, repeat_frame(frame, axis, count), frames)
 
 
 class FrameStack(Transform):
@@ -68,7 +73,7 @@ class FrameStack(Transform):
 
     def __init__(self, env: Env, count: int) -> None:
         super().__init__(env)
-        self.count = counting("count", count)
+        self.count = check_count("count", count)
         self.observation_space = stacked_space(env.observation_space, self.count)
         self._axes = space_layout.per_leaf(frame_axis, env.observation_space)
         self._frames: Nested = None
@@ -78,7 +83,7 @@ class FrameStack(Transform):
         step = self.env.step(actions)
         if self.count == 1:
             return step
-        following = apply(pushed, self._frames, step.next_observations, self._axes)
+        following = apply(push_frame, self._frames, step.next_observations, self._axes)
         if step.valid is not None:
             following = where_rows(step.valid, following, self._frames)
         self._frames = self._started(following, step)
@@ -89,7 +94,7 @@ class FrameStack(Transform):
             return step
         if self._frames is None:
             self._frames = apply(
-                lambda axis, x: filled(x, axis, self.count), self._axes, step.observations
+                lambda axis, x: repeat_frame(x, axis, self.count), self._axes, step.observations
             )
         self._frames = self._started(self._frames, step)
         return step._replace(observations=self._frames, next_observations=self._frames)
@@ -97,7 +102,9 @@ class FrameStack(Transform):
     def _started(self, frames: Nested, step: Step) -> Nested:
         if self._on_host and 1 not in step.starts.numpy().tobytes():
             return frames
-        return apply(partial(refilled, starts=step.starts), frames, step.observations, self._axes)
+        return apply(
+            partial(restart_frames, starts=step.starts), frames, step.observations, self._axes
+        )
 
     def save(self) -> dict[str, Any]:
         return {} if self._frames is None else {"frames": apply(torch.clone, self._frames)}

@@ -1,4 +1,4 @@
-"""The learning transforms on the agent axis. To them, each agent of each env is a row."""
+"""Applies transforms to a multi-agent env, by treating each agent of each env as a row."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -16,8 +16,8 @@ from rl_engine.errors import UserError
 from rl_engine.nested import Nested, apply
 
 
-class _Relay:
-    """An env that reports whatever it was last handed, for transforms to wrap."""
+class _FedEnv:
+    """An env for transforms to wrap, which returns whatever was last put in `latest`."""
 
     latest: Step
 
@@ -35,26 +35,27 @@ class _Relay:
 
 
 class TeamTransforms(Transform):
-    """`wrap`'s transforms with statistics for each team. The global state is only normalised.
+    """Applies `wrap`'s transforms to each team, with statistics of its own.
 
-    Under them, the observation of an agent that is not in the game is no longer 0.
+    The global state is only normalised. Under these transforms, the observation of an agent that is
+    not in the game is no longer 0.
     """
 
     def __init__(self, env: Any, config: EnvConfig, wrap: Callable[[Any, EnvConfig], Any]) -> None:
         super().__init__(env)
         spaces: AgentSpaces = env.spaces
         if spaces.turn_based and config.frame_stack > 1:
-            raise UserError(f"frame_stack must be 1 in {env.name}, which is turn-based")
-        self._relays = {
-            team: _Relay(env, env.num_envs * len(agents), spaces.observation_space[team])
+            raise UserError(f"--frame-stack must be 1 in {env.name}, which is turn-based")
+        self._inputs = {
+            team: _FedEnv(env, env.num_envs * len(agents), spaces.observation_space[team])
             for team, agents in spaces.teams.items()
         }
-        self.chains = {team: wrap(relay, config) for team, relay in self._relays.items()}
+        self.chains = {team: wrap(fed, config) for team, fed in self._inputs.items()}
         self._state: Any = None
         if config.normalize_observations and spaces.state_space is not None:
-            self._state_relay = _Relay(env, env.num_envs, spaces.state_space)
+            self._state_input = _FedEnv(env, env.num_envs, spaces.state_space)
             only = EnvConfig(normalize_observations=True, observation_clip=config.observation_clip)
-            self._state = wrap(self._state_relay, only)
+            self._state = wrap(self._state_input, only)
             self.state_space = self._state.observation_space
         seen = by_team({team: chain.observation_space for team, chain in self.chains.items()})
         self.observation_space = seen
@@ -64,23 +65,26 @@ class TeamTransforms(Transform):
         self._observes = config.normalize_observations or config.frame_stack > 1
 
     def step(self, actions: Nested) -> Step:
-        return self._through(self.env.step(actions), lambda chain, _: chain.step(None))
+        return self._transform(self.env.step(actions), lambda chain, _: chain.step(None))
 
     def begin(self, step: Step) -> Step:
-        return self._through(step, lambda chain, _: chain.reset())
+        return self._transform(step, lambda chain, _: chain.reset())
 
     def save(self) -> dict[str, Any]:
-        chains = [*self.chains.values(), *([self._state] if self._state else [])]
+        chains = list(self.chains.values())
+        if self._state:
+            chains.append(self._state)
         return {str(i): chain.state_dict() for i, chain in enumerate(chains)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> Step:
         saved, step = state[type(self).__name__], self.env.load_state_dict(state["env"])
-        return self._through(step, lambda chain, i: chain.load_state_dict(saved[str(i)]))
+        return self._transform(step, lambda chain, i: chain.load_state_dict(saved[str(i)]))
 
-    def _through(self, step: Step, run: Callable[[Any, int], Step]) -> Step:
+    def _transform(self, step: Step, run: Callable[[Any, int], Step]) -> Step:
+        """Pass each team's part of `step` through its transforms, with `run(chain, index)`."""
         parts = {}
         for i, (team, chain) in enumerate(self.chains.items()):
-            self._relays[team].latest = self._rows_of(step, team)
+            self._inputs[team].latest = self._rows_of(step, team)
             parts[team] = run(chain, i)
         lead, changes = (self.num_envs, -1), dict[str, Any]()
         for name in ("observations", "next_observations") if self._observes else ():
@@ -95,7 +99,7 @@ class TeamTransforms(Transform):
             # It is counted wherever an agent's observation is.
             assert step.valid is not None
             valid, states = step.valid.any(1), (step.global_states, step.next_global_states)
-            self._state_relay.latest = Step(
+            self._state_input.latest = Step(
                 states[0], step.starts.any(1), valid, valid, valid, states[1], valid=valid
             )
             seen = run(self._state, len(parts))
@@ -104,6 +108,7 @@ class TeamTransforms(Transform):
         return step._replace(**changes)
 
     def _rows_of(self, step: Step, team: str) -> Step:
+        """Return a team's part of `step`, with a row for each agent of each env."""
         columns = self.spaces.columns[team]
         flags: list[Any] = [step.starts, step.rewards, step.terminated, step.truncated, step.valid]
         starts, rewards, terminated, truncated, valid = (x[:, columns].reshape(-1) for x in flags)

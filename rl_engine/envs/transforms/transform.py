@@ -1,4 +1,4 @@
-"""What every transform shares: it stands in for its env, and their states are saved together."""
+"""The base class of transforms, which wrap an env and save their state with its own."""
 
 import math
 import numbers
@@ -14,11 +14,15 @@ from rl_engine.nested import Nested, apply
 
 
 class Transform:
-    """Passes everything through. A subclass overrides `step`, and the three hooks as it needs."""
+    """An env that wraps another, and passes everything through.
+
+    A subclass overrides `step`, and whichever of `begin`, `save` and `load` it needs. Its state is
+    saved under the name of its class.
+    """
 
     state_space: Any
     spaces: Any
-    """Only around an env with several agents, as are `teams`, `agents` and `turn_based`."""
+    """Set only around an env with several agents, as are `teams`, `agents` and `turn_based`."""
 
     def __init__(self, env: Env) -> None:
         self.env = env
@@ -33,15 +37,15 @@ class Transform:
             self.restart = self._restart
 
     def begin(self, step: Step) -> Step:
-        """Sees the result of a reset, restart or load, where `step.starts` marks new episodes."""
+        """Transform the result of a reset, restart or load. `step.starts` marks new episodes."""
         return step
 
     def save(self) -> dict[str, Any]:
-        """A copy of this transform's own state."""
+        """Return a copy of this transform's own state."""
         return {}
 
     def load(self, state: Mapping[str, Any]) -> None:
-        """Takes what `save` gave, with its tensors on any device."""
+        """Restore what `save` gave. Its tensors may be on any device."""
 
     def step(self, actions: Nested) -> Step:
         return self.env.step(actions)
@@ -76,17 +80,17 @@ class Transform:
 
 
 def where_rows(rows: Tensor, marked: Nested, others: Nested) -> Nested:
-    """New [B, ...] tensors, taken from `marked` where the [B] bool `rows` is true."""
+    """Return new [B, ...] tensors, from `marked` where the [B] bool `rows` is true."""
     return apply(lambda a, b: torch.where(rows.view(-1, *[1] * (a.ndim - 1)), a, b), marked, others)
 
 
-def positive(name: str, value: float) -> float:
+def check_positive(name: str, value: float) -> float:
     if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
         raise UserError(f"{name} must be a finite number above 0, got {value!r}")
     return float(value)
 
 
-def counting(name: str, value: int) -> int:
+def check_count(name: str, value: int) -> int:
     if not isinstance(value, numbers.Integral) or int(value) < 1:
         raise UserError(f"{name} must be an integer of at least 1, got {value!r}")
     return int(value)
