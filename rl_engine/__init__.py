@@ -3,15 +3,24 @@
 from typing import TYPE_CHECKING
 
 from rl_engine.lazy import loader
+from rl_engine.version import __version__
 
 if TYPE_CHECKING:
+    from rl_engine.algorithms import Algorithm, AlgorithmConfig
+    from rl_engine.llm import Objective
     from rl_engine.loops import Policy
-    from rl_engine.recipes._saved import load
-    from rl_engine.recipes._training import train
+    from rl_engine.recipes.saved import load
+    from rl_engine.recipes.training import train
 
-__version__ = "0.1.0"
-__all__ = ["Policy", "__version__", "load", "train"]
+__all__ = ["Algorithm", "AlgorithmConfig", "Objective", "Policy", "__version__", "load", "train"]
 
 __getattr__ = loader(
-    __name__, {"loops": ["Policy"], "recipes._saved": ["load"], "recipes._training": ["train"]}
+    __name__,
+    {
+        "algorithms": ["Algorithm", "AlgorithmConfig"],
+        "llm": ["Objective"],
+        "loops": ["Policy"],
+        "recipes.saved": ["load"],
+        "recipes.training": ["train"],
+    },
 )

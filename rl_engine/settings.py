@@ -1,21 +1,24 @@
 """The base class of every config, and the marks that its fields can carry.
 
-A field is fixed for the life of a run unless its type says otherwise, as in `steps: MayChange[int]`.
+A field is fixed for the life of a run unless its type says otherwise: `steps: MayChange[int]`.
 """
 
+import difflib
 import enum
 import inspect
 import math
 import numbers
 import types
 import typing
-from dataclasses import dataclass, fields
+from collections.abc import Collection
+from dataclasses import MISSING, dataclass, fields
 from typing import Annotated, Any, Literal, TypeVar
 
 from rl_engine.errors import UserError
 from rl_engine.secrets import starred
 
 T = TypeVar("T")
+_UNIONS = (types.UnionType, typing.Union)
 
 
 class OnResume(enum.Enum):
@@ -98,10 +101,50 @@ class Settings:
             self._require(name, value is None or 0 <= value <= 1, "between 0 and 1")
 
 
-def _conform(value: Any, hint: Any) -> Any:
-    """`value` as the plain type `hint`, so that JSON's lists and NumPy's numbers compare equal."""
+def check_config_class(config: type) -> None:
+    """Raise if a user's config has a field that could not be a flag, or would be ignored."""
+    if not (isinstance(config, type) and issubclass(config, Settings)):
+        raise UserError(f"Config must be a subclass of one of rl_engine's configs, got {config!r}")
+    hints, title = typing.get_type_hints(config), config.__name__
+    names = {field.name for field in fields(config)}
+    for base in config.__mro__:
+        declared = inspect.get_annotations(base)
+        if declared and "__dataclass_fields__" not in vars(base):
+            raise UserError(f"{base.__name__} needs the decorator @dataclass(frozen=True)")
+        if bare := sorted(names.intersection(vars(base)) - declared.keys()):
+            raise UserError(
+                f"{base.__name__}.{bare[0]} needs a type, as in `{bare[0]}: float = 0.1`. Without "
+                "one, a dataclass keeps the default of its base"
+            )
+    for field in fields(config):
+        if field.default is MISSING and field.default_factory is MISSING:
+            raise UserError(f"{title}.{field.name} needs a default")
+        if not _is_supported(hints[field.name]):
+            raise UserError(
+                f"{title}.{field.name} has the type {hints[field.name]}. A setting is a bool, an "
+                "int, a float, a str, a Literal, a tuple of numbers or str, or one of those | None"
+            )
+
+
+def with_suggestion(name: str, known: Collection[str]) -> str:
+    """Quote a misspelt name, followed by the one that was probably meant."""
+    close = difflib.get_close_matches(name.lower(), known, n=1)
+    return repr(name) + (f" (did you mean {close[0]!r}?)" if close else "")
+
+
+def _is_supported(hint: Any) -> bool:
     origin, args = typing.get_origin(hint), typing.get_args(hint)
-    if origin is types.UnionType:
+    if origin in _UNIONS:
+        return args[1:] == (type(None),) and _is_supported(args[0])
+    if origin is tuple:
+        return args[:1] in ((int,), (float,), (str,)) and set(args) <= {args[0], ...}
+    return origin is Literal or hint in (bool, int, float, str)
+
+
+def _conform(value: Any, hint: Any) -> Any:
+    """Return `value` as the plain type `hint`, so that equal settings compare equal."""
+    origin, args = typing.get_origin(hint), typing.get_args(hint)
+    if origin in _UNIONS:
         return None if value is None else _conform(value, args[0])
     if origin is Literal and value in args:
         return value
@@ -120,7 +163,7 @@ def _conform(value: Any, hint: Any) -> Any:
 
 def _describe(hint: Any) -> str:
     origin, args = typing.get_origin(hint), typing.get_args(hint)
-    if origin is types.UnionType:
+    if origin in _UNIONS:
         return f"{_describe(args[0])} or None"
     if origin is Literal:
         return "one of " + ", ".join(map(repr, args))

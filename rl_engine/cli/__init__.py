@@ -7,11 +7,12 @@ import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
-from rl_engine import __version__, secrets
-from rl_engine.cli._menu import choose
+from rl_engine import secrets
+from rl_engine.cli.flags import choose
 from rl_engine.errors import UserError
 from rl_engine.runs import printable
 from rl_engine.secrets import conceal_store_urls
+from rl_engine.version import __version__
 
 __all__ = ["main"]
 

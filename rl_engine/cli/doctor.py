@@ -46,7 +46,7 @@ def _forget_verdicts() -> None:
 def _machine() -> Iterator[str]:
     import torch
 
-    yield f"rl-engine {rl_engine.__version__}"
+    yield f"rl-engine {rl_engine.version.__version__}"
     yield f"  Python {platform.python_version()}, torch {torch.__version__}"
     yield f"  CPU: {platform.machine()}, {torch.get_num_threads()} threads"
     if torch.cuda.device_count() and not torch.cuda.is_available():

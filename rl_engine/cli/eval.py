@@ -8,8 +8,9 @@ from typing import Annotated, Any
 
 import tyro
 
-from rl_engine import recipes
 from rl_engine.errors import UserError
+from rl_engine.recipes.recipe import Report
+from rl_engine.recipes.training import recipe_of_run
 from rl_engine.runs import printable, read_config
 from rl_engine.runs import trust as trusting
 
@@ -51,7 +52,7 @@ def _eval(
         env: For an env: an id or file.py:factory to use in place of the run's.
         num_envs: For an env: how many episodes to play at once; as in training by default.
         max_steps: For an env: cut an episode short here; the run's eval_max_steps by default.
-        gif: For an env: also film the first episode to this file.
+        gif: For an env: also record the first episode to this file.
         player: For self-play: a past policy or another learner to score, by its name in the table.
         opponent: For self-play: such a name, a run's folder or file.py:function; else random.
         data: For a language model: rows to use in place of the run's held-out data.
@@ -62,10 +63,19 @@ def _eval(
     if show < 0:
         raise UserError(f"--show must be at least 0, got {show}")
     flags = {
-        **{"device": device, "episodes": episodes, "seed": seed, "best": best or None},
-        **{"stochastic": stochastic or None, "env": env, "num_envs": num_envs},
-        **{"max_steps": max_steps, "gif": gif, "data": data},
-        **{"player": player, "opponent": opponent, "step": step},
+        "device": device,
+        "episodes": episodes,
+        "seed": seed,
+        "best": best or None,
+        "stochastic": stochastic or None,
+        "env": env,
+        "num_envs": num_envs,
+        "max_steps": max_steps,
+        "gif": gif,
+        "data": data,
+        "player": player,
+        "opponent": opponent,
+        "step": step,
     }
     with trusting.granted(trust):
         report = _report(run, {name: value for name, value in flags.items() if value is not None})
@@ -87,8 +97,8 @@ def _eval(
     return 0
 
 
-def _report(run: Path, flags: dict[str, Any]) -> recipes.Report:
-    evaluate = recipes.of_run(run).evaluate
+def _report(run: Path, flags: dict[str, Any]) -> Report:
+    evaluate = recipe_of_run(run).evaluate
     if foreign := [name for name in flags if name not in inspect.signature(evaluate).parameters]:
         flag, algorithm = foreign[0].replace("_", "-"), read_config(run)["algorithm"]
         raise UserError(f"--{flag} does not apply to a run of {algorithm}")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import tyro
 
-from rl_engine import recipes
+from rl_engine.recipes.training import recipe_of_run
 from rl_engine.runs import printable
 from rl_engine.runs import trust as trusting
 
@@ -27,5 +27,5 @@ def _export(
         trust: Let a run folder that came from elsewhere run the code that it names.
     """
     with trusting.granted(trust):
-        print(printable(recipes.of_run(run).export(run, out, best=best, step=step)))
+        print(printable(recipe_of_run(run).export(run, out, best=best, step=step)))
     return 0

@@ -5,17 +5,18 @@ from pathlib import Path
 
 import tyro
 
-from rl_engine import recipes
-from rl_engine.cli._counts import spelt_out
+from rl_engine.cli.flags import expand_counts
+from rl_engine.datasets import writing
 from rl_engine.errors import UserError
-from rl_engine.loops import RecordConfig
-from rl_engine.recipes import _saved
-from rl_engine.runs import printable, read_config, seed_everything
+from rl_engine.loops import RecordConfig, record
+from rl_engine.recipes import registry
+from rl_engine.recipes.saved import admit, load, read_env_run, saved_settings
+from rl_engine.runs import printable, seed_everything
 from rl_engine.runs import trust as trusting
 
 
 def main(argv: list[str]) -> int:
-    argv = spelt_out(argv, {"episodes", "max_steps"})
+    argv = expand_counts(argv, {"episodes", "max_steps"})
     return tyro.cli(
         _record, args=argv, prog="rl-engine record", config=(tyro.conf.FlagCreatePairsOff,)
     )
@@ -56,26 +57,26 @@ def _record(
         device: A torch device to run the weights on.
         trust: Let a run folder that came from elsewhere run the code that it names.
     """
-    from rl_engine.datasets import writing
-
-    if (algorithm := read_config(run).get("algorithm")) not in recipes.IN_ENVS:
-        raise UserError(f"record needs a policy for an env, and {run} is a run of {algorithm}")
-    saved = _saved.description(run)
+    with trusting.granted(trust):
+        method = registry.of_run(run)
+    if method.for_language_models:
+        raise UserError(f"record needs a policy for an env, and {run} is a run of {method.name}")
+    saved = read_env_run(run)
     if (source := saved["env"] if env is None else env) is None:
         raise UserError(
             f"this run does not say where its env ({saved['env_name']}) comes from. Name it with "
             "--env ID or --env file.py:factory"
         )
-    setup = _saved.settings(saved, run)
+    settings = saved_settings(run, method)
     config = RecordConfig(
         episodes=episodes,
         seed=seed,
         stochastic=stochastic,
         random_episodes=random_episodes,
         random_actions=random_actions,
-        max_steps=setup.run.eval_max_steps if max_steps is None else max_steps,
+        max_steps=settings.run.eval_max_steps if max_steps is None else max_steps,
     )
-    made = setup.env
+    made = settings.env
     if num_envs is not None:
         workers = max(min(made.workers, num_envs), 0)
         made = dataclasses.replace(made, num_envs=num_envs, workers=workers)
@@ -90,11 +91,9 @@ def _record(
     writing.check_free(folder)
     with trusting.granted(trust):
         if env is None:
-            _saved.admit(saved, run, "env")
-        policy = _saved.load(run, best=best, device=device)
+            admit(saved, run, "env")
+        policy = load(run, best=best, device=device)
     policy.env_config = made
-
-    from rl_engine.loops import record
 
     seed_everything(seed)  # for an env that draws from the global generators
     result = record(policy, source, folder, **dataclasses.asdict(config))

@@ -2,12 +2,11 @@
 
 import tyro
 
-from rl_engine.cli._counts import spelt_out
-from rl_engine.recipes._sample_config import SampleConfig
-from rl_engine.recipes._sampling import sample
+from rl_engine.cli.flags import expand_counts
+from rl_engine.recipes.sampler import SampleConfig, sample
 
 
 def main(argv: list[str]) -> int:
-    argv = spelt_out(argv, {"steps", "validate_every"})
+    argv = expand_counts(argv, {"steps", "validate_every"})
     sample(tyro.cli(SampleConfig, args=argv, prog="rl-engine sample"))
     return 0

@@ -8,11 +8,10 @@ from typing import Any
 
 import tyro
 
-from rl_engine.cli._menu import choose
+from rl_engine.cli.flags import choose
 from rl_engine.distributed.store import Store, Unreachable, schema
 from rl_engine.errors import UserError
-from rl_engine.recipes import _stored
-from rl_engine.recipes._sample_config import Whereabouts
+from rl_engine.recipes.sampler import StoreAddress, open_store, write_best
 from rl_engine.runs import printable
 
 _ACTIONS = {
@@ -26,7 +25,7 @@ _ACTIONS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Best(Whereabouts):
+class _Best(StoreAddress):
     out: str
     """Each of the weights gets a folder in this one."""
 
@@ -34,21 +33,21 @@ class _Best(Whereabouts):
 def main(argv: list[str]) -> int:
     action = choose("rl-engine store", "action", _ACTIONS, argv)
     flags: Any = tyro.cli(
-        _Best if action == "best" else Whereabouts,
+        _Best if action == "best" else StoreAddress,
         args=argv[1:],
         prog=f"rl-engine store {action}",
         description=_ACTIONS[action],
     )
-    with closing(_stored.opened(flags)) as store:
+    with closing(open_store(flags)) as store:
         try:
-            report = _carry_out(action, store, flags)
+            report = _perform(action, store, flags)
         except Unreachable as error:
             raise UserError(str(error)) from None
     print(printable(report))
     return 0
 
 
-def _carry_out(action: str, store: Store, flags: Any) -> str:
+def _perform(action: str, store: Store, flags: Any) -> str:
     notes, name = store.notes(), repr(flags.run_name)
     if schema.run_of(notes) is None:
         raise UserError(f"the store holds no run named {name}; --run-name chooses another")
@@ -57,7 +56,7 @@ def _carry_out(action: str, store: Store, flags: Any) -> str:
     if action == "best":
         if not flags.out:
             raise UserError("--out is empty")
-        written = _stored.write_best(store, Path(flags.out))
+        written = write_best(store, Path(flags.out))
         return "\n".join(f"{score.episode_return:12,.2f}  {folder}" for score, folder in written)
     if action == "delete":
         if schema.has_trainer(store):

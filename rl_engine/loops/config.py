@@ -1,10 +1,11 @@
-"""Settings of a run in an env, whatever its algorithm. Nothing here loads torch."""
+"""Settings of a run in an env, whatever its algorithm."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
-from rl_engine.settings import ChangeIsReported, MayChange, Settings
-
-FIRST_SEED = 1_000_000  # of an evaluation's episodes: far from the seeds that people train with
+from rl_engine.datasets.dataset import anchored
+from rl_engine.runs.trackers import TRACKERS
+from rl_engine.settings import ChangeIsReported, MayChange, MayMove, Needs, Settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,9 +34,14 @@ class RunConfig(Settings):
     """Env steps between checkpoints; by default a minute. With 0, only at the end or a stop."""
     keep_checkpoints: MayChange[int] = 2
     """How many of the newest checkpoints stay."""
+    report_to: MayChange[tuple[str, ...]] = ()
+    """Also send the metrics to wandb or mlflow, as their own environment variables direct."""
 
     def __post_init__(self) -> None:
+        if isinstance(self.report_to, str):
+            object.__setattr__(self, "report_to", (self.report_to,))
         super().__post_init__()
+        self._require("report_to", {*self.report_to} <= {*TRACKERS}, " or ".join(TRACKERS))
         self._at_least(1, "steps", "schedule_steps", "keep_checkpoints")
         self._at_least(1, "eval_episodes", "eval_max_steps")
         self._at_least(0, "seed", "eval_every", "checkpoint_every")
@@ -59,41 +65,22 @@ class OffPolicyConfig(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RecordConfig(Settings):
-    """Which episodes `record` plays."""
+class StartConfig(Settings):
+    """Where the policy starts."""
 
-    episodes: int = 100
-    """How many."""
-    seed: int = 0
-    """Episode i has this seed plus i."""
-    stochastic: bool = False
-    """Draw the actions, rather than take the likeliest."""
-    random_episodes: float = 0.0
-    """The share of the episodes in which every action is uniformly random."""
-    random_actions: float = 0.0
-    """In the others, the chance that an action is."""
-    max_steps: int = 10_000
-    """An episode is truncated after this many steps."""
+    init_from: MayMove[str | None] = None
+    """A run's folder. Start with its networks; in the same env, its task's settings carry over."""
+    init_best: bool = False
+    """Take the best policy of that run's periodic evaluations."""
+    keep_std: Annotated[bool, Needs("init_from")] = True
+    """Take that policy's std too. Giving log_std_init turns this off."""
+    keep_critic: bool = True
+    """Take that run's critic too, where it has the same shape and values the same returns."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "init_from", anchored(self.init_from))
         super().__post_init__()
-        self._at_least(1, "episodes", "max_steps")
-        self._at_least(0, "seed")
-        self._require("seed", self.seed < 2**62, "below 2**62")
-        self._fraction("random_episodes", "random_actions")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Trial(Settings):
-    """The keywords of `evaluate`, checked."""
-
-    episodes: int
-    seed: int
-    deterministic: bool
-    max_steps: int
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._at_least(1, "episodes", "max_steps")
-        self._at_least(0, "seed")
-        self._require("seed", self.seed < 2**62, "below 2**62")
+        self._require("init_from", self.init_from != "", "a run's folder")
+        self._require(
+            "init_best", bool(self.init_from) or not self.init_best, "used with init_from"
+        )

@@ -19,16 +19,27 @@ from rl_engine.runs import checkpoints
 
 _log = logging.getLogger(__name__)
 
-_PATH_KEYS = ("env", "model", "tokenizer", "data", "eval_data", "rewards", "tools", "environment")
+_PATH_KEYS = (
+    "algorithm_class",
+    "env",
+    "model",
+    "tokenizer",
+    "data",
+    "eval_data",
+    "rewards",
+    "tools",
+    "environment",
+)
 _PATH_SETTINGS = ("module", "data", "teacher", "init_from", "stages", "critic")
 _QUOTED_PATH = re.compile(r'(?<=")/[^"]*(?=")')  # in classifier("...") and in a stage's opponent
 _DOTTED_MODULE = re.compile(r"[A-Za-z_]\w*(\.\w+)+")
 
 
 def code_of(config: Mapping[str, Any]) -> dict[str, str]:
-    """The code that a run's config names, by role: `env`, `module`, `reward 1` and so on."""
+    """Return the code that a run's config names, by role: `env`, `module`, `reward 1` and so on."""
     settings, environment = _table(config.get("config")), _table(config.get("environment"))
     named = {"env": config.get("env"), "module": settings.get("module")}
+    named["algorithm"] = config.get("algorithm_class")
     named["environment"] = environment.get("spec")
     for role, specs in (
         ("reward", config.get("rewards")),
@@ -47,7 +58,7 @@ def code_of(config: Mapping[str, Any]) -> dict[str, str]:
 
 
 def hash_of(spec: str) -> str | None:
-    """A hash of the file that `spec` names and of those beside it that it imports."""
+    """Return a hash of the file that `spec` names and of those beside it that it imports."""
     files = user_code.source_files(user_code.absolute_spec(user_code.split_call(spec)[0]))
     digests = [
         hashlib.sha256(file.read_bytes()).digest() for file in files if os.access(file, os.R_OK)
@@ -56,7 +67,7 @@ def hash_of(spec: str) -> str | None:
 
 
 def hashes(config: Mapping[str, Any]) -> dict[str, str]:
-    """What `config.json` holds as `files`."""
+    """Return what `config.json` holds as `files`."""
     return {role: found for role, (_, find) in _hashable(config).items() if (found := find())}
 
 
@@ -87,7 +98,7 @@ def report_changes(old: Mapping[str, Any], new: Mapping[str, Any], *roles: str) 
 
 
 def _hashable(config: Mapping[str, Any]) -> dict[str, tuple[str, Callable[[], str | None]]]:
-    """For each role, what a message calls it and a function that hashes it."""
+    """Return for each role what a message calls it and a function that hashes it."""
     found: dict[str, tuple[str, Callable[[], str | None]]] = {}
     for role, spec in code_of(config).items():
         file = user_code.split_call(spec)[0].rpartition(":")[0]
@@ -104,7 +115,7 @@ def _hash_of_model(folder: str) -> str | None:
 
 
 def relocated(config: Mapping[str, Any], run: Path) -> dict[str, Any]:
-    """The config of the run that is now in `run`, with the paths of files that moved with it.
+    """Return the config of the run now in `run`, with the paths of files that moved with it.
 
     A file that has the same place relative to the run as before wins over the original.
     """
@@ -139,7 +150,7 @@ def relocated(config: Mapping[str, Any], run: Path) -> dict[str, Any]:
 
 
 def _exists(text: str) -> bool:
-    """`text` is a path, a spec, or a dataset's folder with a `:subset` or an `@split`."""
+    """Look for a path, a spec, or a dataset's folder with a `:subset` or an `@split`."""
     folder = re.sub(r"[:@][^/]*$", "", text)
     return os.path.exists(text) or os.path.isdir(folder) or bool(user_code.source_files(text))
 

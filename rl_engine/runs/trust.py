@@ -65,7 +65,7 @@ def check(config: Mapping[str, Any], run: Path, *roles: str) -> None:
 
 
 def untrusted(config: Mapping[str, Any], roles: Collection[str]) -> dict[str, str]:
-    """What the run names in these roles that needs trust and has none."""
+    """Return what the run names in these roles that needs trust and has none."""
     if _granted.get() or os.environ.get(VARIABLE) == "1":
         return {}
     named = {role: x for role, x in _named(config).items() if role.split()[0] in roles}
@@ -113,7 +113,7 @@ def _is_local(address: Any) -> bool:
 
 
 def _signatures(config: Mapping[str, Any], role: str, named: str) -> set[str]:
-    """One by its path, and for a file of the user's one by its content."""
+    """Return a signature of the path, and for a user's file one of its content."""
     kind, arguments = role.split()[0], []
     if kind == "env" and isinstance(settings := config.get("config"), dict):
         # A stage's opponent is signed by itself, and may move.
