@@ -31,23 +31,20 @@ def main(argv: list[str]) -> int:
     if not (argv and argv[0][:1] != "-" and (":" in argv[0] or argv[0].endswith(".py"))):
         choose("rl-engine train", "algorithm", _MENU, argv)
     with trust.granted("--trust" in argv):  # Reading the settings may open a teacher's run.
-        recipe, inputs, config = parse(argv[0], argv[1:])
-        return recipe.train(inputs, config)
+        inputs, config = parse(argv[0], argv[1:])
+        return _recipe(argv[0]).train(inputs, config)
 
 
-def parse(algorithm: str, argv: list[str]) -> tuple[Any, Any, Any]:
-    """Return the algorithm's recipe, with its inputs and its checked settings from the flags."""
-    # These load torch, which the menu does without.
-    from rl_engine.recipes.settings import check_takes_store
-    from rl_engine.recipes.training import recipe_for
-
-    method = registry.find(algorithm)
-    recipe = recipe_for(method)
+def parse(algorithm: str, argv: list[str]) -> tuple[Any, Any]:
+    """Return the recipe's `Inputs` and its checked settings, whose fields are the flags."""
+    method, recipe = registry.find(algorithm), _recipe(algorithm)
     kinds = [recipe.Inputs, *recipe.sections.values()]
     hints = {name: hint for kind in kinds for name, hint in typing.get_type_hints(kind).items()}
     counts = {name for name, hint in hints.items() if hint in (int, int | None)}
     named = named_flags(argv)
     if "store" in named:
+        from rl_engine.recipes.settings import check_takes_store
+
         check_takes_store(method)
     repeated = [n for n, hint in hints.items() if hint == tuple[str, ...] and named.count(n) > 1]
     program = f"rl-engine train {algorithm}"
@@ -60,11 +57,17 @@ def parse(algorithm: str, argv: list[str]) -> tuple[Any, Any, Any]:
     defaults = _take_inputs(recipe.Inputs, written, file)
     inputs, flags = _read_flags(program, method.summary, defaults, recipe.sections, argv)
     try:
-        return recipe, inputs, recipe.configure(inputs, written | flags)
+        return inputs, recipe.configure(inputs, written | flags)
     except UserError as error:
         if str(error).split()[0] in written.keys() - flags.keys():
             raise UserError(f"{file}: {error}") from None
         raise
+
+
+def _recipe(algorithm: str) -> Any:
+    from rl_engine.recipes.training import recipe_for  # It loads torch, which the menu must not.
+
+    return recipe_for(registry.find(algorithm))
 
 
 def _read_flags(

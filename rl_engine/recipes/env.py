@@ -31,11 +31,11 @@ from rl_engine.recipes.recipe import check_backend, check_filled, report_stop
 from rl_engine.recipes.registry import METHODS, Method, find
 from rl_engine.recipes.remote import RayRun, StoreRun
 from rl_engine.recipes.settings import (
+    advise,
     check_schedule,
     over_preset,
     resumed,
     sections,
-    warn_of_unused,
 )
 from rl_engine.runs import (
     RunFolder,
@@ -107,16 +107,18 @@ class EnvRecipe:
         }
         self.changeable = {"env", *changeable(self._classes.values())}
 
-    def configure(self, inputs: Any, given: Mapping[str, Any]) -> tuple[Any, RunSettings]:
+    def configure(self, inputs: Any, given: Mapping[str, Any]) -> RunSettings:
         if self._from_data:
             check_filled(inputs, "out", *([] if inputs.env is None else ["env"]))
-        return self._configure(inputs.env, given, inputs.preset)
+        return self._configure(inputs.env, given, inputs.preset)[1]
 
-    def train(self, inputs: Any, config: tuple[Any, RunSettings]) -> int:
-        if not self._from_data:
+    def train(self, inputs: Any, config: RunSettings) -> int:
+        env, out = inputs.env, Path(inputs.out)
+        if self._from_data:
+            env, _ = offline.with_env(self._method, env, config.flat)
+        else:
             check_filled(inputs, "env", "out")
-        out = Path(inputs.out)
-        return _report(_start(config[1], config[0], out), out)
+        return _report(_start(config, env, out), out)
 
     def train_from_python(
         self, out: Path | None, given: Mapping[str, Any], *, resume: bool, preset: Any, quiet: bool
@@ -259,7 +261,7 @@ def _train(
         if not quiet:
             _announce(run)
         if not run.finished:
-            _advise(settings, resuming=bool(old))
+            advise(settings, resuming=bool(old))
         driving = driver.Driver(run, quiet=quiet, saves=path is not None)
         driving.train()
         idle = _why_idle(run.last, settings, resuming=bool(old))
@@ -438,18 +440,6 @@ def _announce(run: EnvRun) -> None:
         goal = "total" if count >= settings.run.steps else "stop_at_return"
         lines.append(f"the run has already reached its {goal}")
     print(printable("\n".join(lines)), flush=True)
-
-
-def _advise(settings: RunSettings, *, resuming: bool) -> None:
-    """Warn of settings that are valid, but will not do what they seem to ask for."""
-    if not resuming:  # The defaults that a stored run has may since have changed.
-        warn_of_unused(settings)
-    if settings.run.steps <= settings.get("learning_starts", 0):
-        _log.warning(
-            "learning_starts is %(learning_starts)d and steps only %(steps)d, so this run makes no "
-            "update",
-            settings.flat,
-        )
 
 
 def _why_idle(last: dict[str, Any], settings: RunSettings, *, resuming: bool) -> str | None:

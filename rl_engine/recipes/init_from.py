@@ -1,7 +1,6 @@
 """Starts a run from another's policy: first the settings that this takes, then the weights."""
 
 import dataclasses
-from rl_engine.algorithms.td_learning import TDConfig
 import os
 from collections.abc import Mapping
 from pathlib import Path

@@ -83,17 +83,17 @@ METHODS = {
         "Train for a two-sided game with PPO, against past policies or in a league.",
     ),
     "grpo": Entry(
-        "llm.objectives:GRPO", "Fine-tune a language model with group relative policy optimisation."
+        "llm:GRPOTrainer", "Fine-tune a language model with group relative policy optimisation."
     ),
     "llm-ppo": Entry(
-        "llm.objectives:PPO",
+        "llm:PPOTrainer",
         "Fine-tune a language model with proximal policy optimisation and a critic.",
     ),
     "dpo": Entry(
-        "llm.objectives:DPO",
+        "llm:DPOTrainer",
         "Fine-tune a language model on pairs of a chosen and a rejected completion.",
     ),
-    "sft": Entry("llm.objectives:SFT", "Fine-tune a language model on given completions or chats."),
+    "sft": Entry("llm:SFTTrainer", "Fine-tune a language model on given completions or chats."),
 }
 
 _importing: ContextVar[str | None] = ContextVar("importing", default=None)

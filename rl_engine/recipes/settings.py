@@ -198,7 +198,19 @@ def _valid(method: Method, settings: Mapping[str, Any]) -> bool:
     return True
 
 
-def warn_of_unused(settings: RunSettings) -> None:
+def advise(settings: RunSettings, *, resuming: bool = False) -> None:
+    """Warn of settings that are valid, but will not do what they seem to ask for."""
+    if not resuming:  # The defaults that a stored run has may since have changed.
+        _warn_of_unused(settings)
+    if settings.run.steps <= settings.get("learning_starts", 0):
+        _log.warning(
+            "learning_starts is %(learning_starts)d and steps only %(steps)d, so this run makes no "
+            "update",
+            settings.flat,
+        )
+
+
+def _warn_of_unused(settings: RunSettings) -> None:
     """Warn of each setting that the user has changed, and that has no effect beside the others."""
     flat, defaults = settings.flat, from_flat(settings.method, {}).flat
     changed = {name for name, value in flat.items() if value != defaults[name]}

@@ -15,10 +15,11 @@ import pytest
 from PIL import Image
 
 import rl_engine
-from rl_engine import recipes
 from rl_engine.cli import main
 from rl_engine.cli.train import parse
+from rl_engine.recipes import registry
 from rl_engine.recipes.presets import PRESETS
+from rl_engine.recipes.training import recipe_for
 from rl_engine.runs import read_checkpoint, read_config, read_metrics
 from tests.loops import tasks
 from tests.recipes.test_training import outcome
@@ -35,11 +36,11 @@ def project(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "algorithm", [*recipes.FAMILIES["on_policy"], *recipes.FAMILIES["off_policy"]]
+    "algorithm", ["ppo", "a2c", "reinforce", "impala", "dqn", "ddpg", "td3", "sac"]
 )
 def test_every_setting_is_one_flag(algorithm, capsys):
     assert main(["train", algorithm, "--help"]) == 0
-    recipe, output = recipes.load(algorithm), capsys.readouterr().out
+    recipe, output = recipe_for(registry.find(algorithm)), capsys.readouterr().out
     kinds = [recipe.Inputs, *recipe.sections.values()]
     names = [field.name for kind in kinds for field in dataclasses.fields(kind)]
     assert len(set(names)) == len(names)

@@ -18,7 +18,8 @@ import numpy as np
 import pytest
 
 import rl_engine
-from rl_engine import cli, recipes, runs
+from rl_engine import cli, runs
+from rl_engine.recipes import registry
 
 STORED = Path(__file__).parent / "format-1"
 UNINTERRUPTED = json.loads((STORED / "uninterrupted.json").read_text())
@@ -48,7 +49,7 @@ def assert_close(found, expected):
 
 def test_every_method_has_a_run():
     stored = {runs.read_config(STORED / name)["algorithm"] for name in UNINTERRUPTED}
-    assert stored == set(recipes.ALGORITHMS)
+    assert stored == set(registry.METHODS)
 
 
 def test_it_resumes_as_if_never_stopped(run):

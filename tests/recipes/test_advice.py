@@ -4,9 +4,13 @@ import pytest
 
 from rl_engine import algorithms
 from rl_engine.errors import UserError
-from rl_engine.recipes._advice import advise, check_schedule
-from rl_engine.recipes._setup import over_preset, resumed
+from rl_engine.recipes import registry, settings
 from rl_engine.recipes.presets import PRESETS
+from rl_engine.recipes.settings import advise, check_schedule, resumed
+
+
+def over_preset(name, env, given):
+    return settings.over_preset(registry.find(name), env, given)
 
 
 @pytest.mark.parametrize(
@@ -26,9 +30,9 @@ def test_settings_that_do_nothing_are_named(algorithm, given, warning, caplog):
 
 
 def test_an_actors_own_decay_counts():
-    settings = over_preset("td3", None, {"steps": 200_000, "actor_schedule": "cosine"}).flat
+    chosen = over_preset("td3", None, {"steps": 200_000, "actor_schedule": "cosine"})
     with pytest.raises(UserError, match="cosine schedule ends at 100,000"):
-        check_schedule(settings, 100_000)
+        check_schedule(chosen, 100_000)
 
 
 def test_no_preset_is_warned_of(caplog):

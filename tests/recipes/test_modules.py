@@ -8,8 +8,9 @@ import torch
 from gymnasium import spaces
 
 import rl_engine
-from rl_engine import algorithms, envs, recipes
+from rl_engine import algorithms, envs
 from rl_engine.errors import UserError
+from rl_engine.recipes.registry import METHODS
 
 OBSERVED, CHOICE, REAL = spaces.Box(-1, 1, (4,)), spaces.Discrete(2), spaces.Box(-1, 1, (1,))
 SHORT = {"steps": 64, "num_envs": 2, "rollout_steps": 16, "preset": False, "quiet": True}
@@ -47,7 +48,9 @@ def test_two_runs_with_one_module_are_independent(form, tmp_path):
     assert shared.training
 
 
-@pytest.mark.parametrize("name", recipes.IN_ENVS.values())
+@pytest.mark.parametrize(
+    "name", [x.path.partition(":")[2] for x in METHODS.values() if x.path.startswith("algorithms")]
+)
 def test_no_algorithm_holds_the_callers_weights(name):
     kind, arguments, more = getattr(algorithms, name), (OBSERVED, REAL), {}
     if name in ("IPPO", "MAPPO", "MAT", "VDN", "QMIX", "SelfPlay"):

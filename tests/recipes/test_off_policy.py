@@ -10,10 +10,11 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 import rl_engine
-from rl_engine import algorithms, cli, recipes
+from rl_engine import algorithms, cli
 from rl_engine.errors import UserError
 from rl_engine.loops import evaluate
-from rl_engine.recipes import _setup
+from rl_engine.recipes import registry
+from rl_engine.recipes.settings import sections
 from rl_engine.runs import read_checkpoint, read_config, read_metrics
 from tests.recipes.test_training import during_update, outcome
 
@@ -156,10 +157,10 @@ def test_a_run_takes_only_the_replay_that_it_can_fill(algorithm, env, settings, 
 
 
 @pytest.mark.parametrize(
-    "algorithm", [*recipes.FAMILIES["on_policy"], *recipes.FAMILIES["off_policy"]]
+    "algorithm", ["ppo", "a2c", "reinforce", "impala", "dqn", "ddpg", "td3", "sac"]
 )
 def test_no_two_sections_claim_one_flag(algorithm):
-    kinds = _setup.sections(algorithm).values()
+    kinds = sections(registry.find(algorithm)).values()
     names = [field.name for kind in kinds for field in dataclasses.fields(kind)]
     assert len(names) == len(set(names))
 

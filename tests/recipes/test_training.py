@@ -16,7 +16,9 @@ import rl_engine
 from rl_engine import algorithms
 from rl_engine.errors import UserError
 from rl_engine.loops import evaluate, export_onnx, record
+from rl_engine.recipes import registry
 from rl_engine.recipes.presets import PRESETS
+from rl_engine.recipes.settings import over_preset
 from rl_engine.runs import RunFolder, read_checkpoint, read_config, read_metrics
 from tests.loops import tasks
 
@@ -320,6 +322,4 @@ def test_a_damaged_folder_is_named(finished, tmp_path):
     ("name", "env"), [(name, env) for name in PRESETS for env in PRESETS[name]]
 )
 def test_every_preset_applies_whole(name, env):
-    from rl_engine.recipes._setup import over_preset
-
-    assert over_preset(name, env, {}).preset == PRESETS[name][env]
+    assert over_preset(registry.find(name), env, {}).preset == PRESETS[name][env]
