@@ -20,8 +20,9 @@ from rl_engine.llm.description import CHANGES, report_held_out_change
 from rl_engine.llm.rewards.scoring import Rewards
 from rl_engine.llm.vllm import connect
 from rl_engine.llm.vllm.settings import BUILTIN
-from rl_engine.recipes import Report, _launch, _llm_saved
+from rl_engine.recipes import _llm_saved, recipe
 from rl_engine.recipes._llm_methods import METHODS, Inputs, RolloutInputs
+from rl_engine.recipes.recipe import Report
 from rl_engine.runs import RunFolder, dependencies, disk, printable, published, trust
 from rl_engine.runs.disk import check_target
 from rl_engine.runs.folder import read_description
@@ -60,7 +61,7 @@ class LLMRecipe:
         return _Setup(self._method.config(**own), WorkerConfig(**ray))
 
     def train(self, inputs: Any, config: _Setup) -> int:
-        _launch.check_filled(inputs, "model", "data", "out")
+        recipe.check_filled(inputs, "model", "data", "out")
         scorers = {}
         if self._samples:
             if not inputs.reward and inputs.environment is None:
@@ -71,7 +72,7 @@ class LLMRecipe:
         return self._train(inputs, config, scorers)
 
     def resume(self, run: Path, given: Mapping[str, Any]) -> int:
-        if _launch.leads():
+        if recipe.leads():
             RunFolder.open(run).close()  # fails now if the run is still going
         saved = read_description(run)
         trust.check(saved, run, *{*_CODE, *trust.CONNECTIONS} - given.keys())
@@ -213,9 +214,9 @@ class LLMRecipe:
         tracking.check(config.report_to, saved and saved.get("trackers"))
 
         with ExitStack() as stack:
-            with _launch.loading():
-                _launch.check_backend()
-                if _launch.leads():
+            with recipe.loading():
+                recipe.check_backend()
+                if recipe.leads():
                     print(printable(f"loading {inputs.model}"), file=sys.stderr)
                 if workers._wanted:
                     scorers = {
@@ -234,10 +235,10 @@ class LLMRecipe:
                 )
             trainer.train()
         stopped = trainer.stopped_by and trainer.step < config.steps
-        if not _launch.leads():
+        if not recipe.leads():
             return 128 + trainer.stopped_by if stopped else 0
         if stopped:
-            return _launch.report_stop(trainer.stopped_by, trainer.step, inputs.out)
+            return recipe.report_stop(trainer.stopped_by, trainer.step, inputs.out)
         folder = Path(inputs.out, "model")
         best = published.read_manifest(Path(inputs.out, published.BEST).expanduser())
         if trainer._loop.idle_steps.throughout:

@@ -3,13 +3,11 @@
 Importing this loads no torch, so the menu of `rl-engine train` appears at once.
 """
 
-import functools
 import inspect
 import os
 import pkgutil
 import re
 import sys
-import sysconfig
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -18,6 +16,7 @@ from typing import Any, NamedTuple
 
 from rl_engine.errors import UserError
 from rl_engine.runs import trust
+from rl_engine.runs.dependencies import class_location
 from rl_engine.runs.folder import read_description
 from rl_engine.settings import check_config_class, with_suggestion
 from rl_engine.user_code import absolute_spec, is_spec, load_object
@@ -141,7 +140,7 @@ def find(method: Any) -> Method:
     if isinstance(method, Method):
         return method
     if isinstance(method, type):
-        found = _of_class(method, *_location(method))
+        found = _of_class(method, *class_location(method))
         _given[found.name, found.spec] = method
         return found
     if isinstance(method, str) and method in METHODS:
@@ -233,31 +232,9 @@ def _derives(cls: Any, *packages: str) -> bool:
     )
 
 
-def _location(cls: type) -> tuple[str | None, bool]:
-    """Return the spec by which another process can import `cls`, and whether that is a script."""
-    module = sys.modules.get(cls.__module__)
-    file = getattr(module, "__file__", None)
-    if not (file and file.endswith(".py") and _attribute(module, cls.__qualname__) is cls):
-        return None, False
-    path = Path(file).absolute()
-    if not path.is_file():
-        return None, False
-    name, in_script = cls.__module__, cls.__module__ == "__main__"
-    if any(path.is_relative_to(sysconfig.get_path(kind)) for kind in ("purelib", "platlib")):
-        return (None if in_script else f"{name}:{cls.__qualname__}"), False
-    if in_script or ("." not in name and path.name != "__init__.py"):
-        return f"{path}:{cls.__qualname__}", in_script
-    root = path.parents[name.count(".") + (path.name == "__init__.py")]
-    return f"{root / name}:{cls.__qualname__}", False
-
-
 def _in_memory(name: str, spec: str | None) -> type | None:
     """Return a run's class if this process has been given it, or is the script that defines it."""
     main = sys.modules["__main__"]
     own = os.path.abspath(getattr(main, "__file__", ""))
-    defined = _attribute(main, name) if spec in (None, f"{own}:{name}") else None
+    defined = getattr(main, name, None) if spec in (None, f"{own}:{name}") else None
     return defined if isinstance(defined, type) else _given.get((name, spec))
-
-
-def _attribute(module: Any, dotted: str) -> Any:
-    return functools.reduce(lambda x, name: getattr(x, name, None), dotted.split("."), module)

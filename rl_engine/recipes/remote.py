@@ -45,7 +45,15 @@ class RayRun(EnvRun):
         self._unscored: list[Snapshot] = []  # The evaluator is at work on the first.
         if not config.collectors:
             return super()._start()
-        spec = worker_spec(loop.algorithm, loop.source, settings.env, config, loop.module)
+        spec = worker_spec(
+            loop.algorithm,
+            loop.source,
+            settings.env,
+            config,
+            loop.module,
+            rollout_steps=settings["rollout_steps"],
+            gamma=settings["gamma"],
+        )
         evaluated = settings.run if settings.run.eval_every else None
         pool, self._evaluator = start_workers(
             spec, config, loop.stack, seed=settings.run.seed, evaluated=evaluated
@@ -152,6 +160,7 @@ def sampler_spec(
         horizon,
         steps or settings["rollout_steps"],
         replayed="replay" in settings.configs,
+        gamma=settings["gamma"],
     )
 
 

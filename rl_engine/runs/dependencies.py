@@ -9,6 +9,8 @@ import json
 import logging
 import os
 import re
+import sys
+import sysconfig
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -55,6 +57,24 @@ def code_of(config: Mapping[str, Any]) -> dict[str, str]:
         for role, spec in named.items()
         if isinstance(spec, str) and ":" in user_code.split_call(spec)[0]
     }
+
+
+def class_location(cls: type) -> tuple[str | None, bool]:
+    """Return the spec by which another process can import `cls`, and whether that is a script."""
+    module = sys.modules.get(cls.__module__)
+    path = Path(getattr(module, "__file__", None) or "").absolute()
+    found: Any = module
+    for part in cls.__qualname__.split("."):
+        found = getattr(found, part, None)
+    if not (found is cls and path.suffix == ".py" and path.is_file()):
+        return None, False
+    name, in_script = cls.__module__, cls.__module__ == "__main__"
+    if any(path.is_relative_to(sysconfig.get_path(kind)) for kind in ("purelib", "platlib")):
+        return (None if in_script else f"{name}:{cls.__qualname__}"), False
+    if in_script or ("." not in name and path.name != "__init__.py"):
+        return f"{path}:{cls.__qualname__}", in_script
+    root = path.parents[name.count(".") + (path.name == "__init__.py")]
+    return f"{root / name}:{cls.__qualname__}", False
 
 
 def hash_of(spec: str) -> str | None:

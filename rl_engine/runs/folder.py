@@ -10,11 +10,12 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from rl_engine import __version__, secrets
+from rl_engine import secrets
 from rl_engine.errors import UserError
 from rl_engine.runs import checkpoints, dependencies, disk, jsonl, published, trust
 from rl_engine.runs.disk import FolderLock
 from rl_engine.runs.tensorboard import EventFile, position
+from rl_engine.version import __version__
 
 _log = logging.getLogger(__name__)
 

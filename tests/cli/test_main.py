@@ -73,7 +73,7 @@ def test_help(command, capsys):
 
 def test_version(capsys):
     assert main(["--version"]) == 0
-    assert capsys.readouterr().out == f"rl-engine {rl_engine.__version__}\n"
+    assert capsys.readouterr().out == f"rl-engine {rl_engine.version.__version__}\n"
 
 
 def test_rewards_may_be_repeated_or_listed():

@@ -26,7 +26,7 @@ def test_config_gets_versions_and_is_updated_by_key(run):
     assert config == run.config
     assert (config["algorithm"], config["data"], config["format_version"]) == ("test", "/a/b", 1)
     assert config["versions"]["torch"] == torch.__version__
-    assert config["versions"]["rl_engine"] == rl_engine.__version__
+    assert config["versions"]["rl_engine"] == rl_engine.version.__version__
 
 
 def test_a_run_is_never_overwritten(run):
