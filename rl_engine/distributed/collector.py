@@ -123,6 +123,7 @@ class RemoteCollector:
         self._moments.load_state_dict(statistics)
 
     def _parts(self) -> dict[str, Any]:
+        # "feed" and "lanes" are the keys that checkpoints have for the transport and the packer.
         parts = {"feed": self._transport, "episodes": self.episodes, "statistics": self._moments}
         optional = {"lanes": self._packer, "bonus": self.bonus}
         return parts | {name: part for name, part in optional.items() if part is not None}

@@ -144,7 +144,7 @@ def test_a_silent_rank_is_given_up(doomed, tmp_path):
     doomed.run(train, tmp_path / "warm", steps=1)  # so that only the fault takes this long
     doomed.start(train, tmp_path / "run", stuck, rank_timeout=4)
     assert isinstance(error := doomed.outcome(0), RankLostError)
-    assert "rank_timeout" in str(error)
+    assert "--rank-timeout" in str(error)
 
 
 def with_a_full_disk(out):

@@ -1,5 +1,6 @@
 """`rl-engine train --collectors` in real processes, which are stopped in every way."""
 
+import importlib
 import os
 import signal
 import socket
@@ -132,14 +133,14 @@ def test_a_local_cluster_turns_away_a_client_without_its_token(ray_cluster):
 def test_a_worker_takes_no_other_version_of_a_source_file(tmp_path):
     file = tmp_path / "game.py"
     file.write_text("REWARD = 1")
-    parcel = pack_payload("content", "the env", "")._replace(
+    payload = pack_payload("content", "the env", "")._replace(
         files={"game.py": (str(file), b"REWARD = 1")}
     )
     with ExitStack() as stack:
-        assert unpack_payload(parcel, stack, "the env")[0] == "content"
+        assert unpack_payload(payload, stack, "the env")[0] == "content"
         file.write_text("REWARD = -1")
         with pytest.raises(UserError, match=r"game\.py differs"):
-            unpack_payload(parcel, stack, "the env")
+            unpack_payload(payload, stack, "the env")
 
 
 def test_a_ray_that_is_too_old_is_refused(monkeypatch):
@@ -158,3 +159,17 @@ def test_an_address_where_nothing_answers_is_named(tmp_path):
             assert trainer.process.wait(120) == 2
     assert f"no Ray cluster answers at {address}" in trainer.output
     assert not (tmp_path / "run").exists()
+
+
+def test_a_module_that_another_of_its_name_shadows_is_refused(tmp_path, monkeypatch):
+    for folder, value in (("trainer", 1), ("worker", 2)):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "shadowed.py").write_text(f"class Mine:\n    value = {value}\n")
+    monkeypatch.syspath_prepend(tmp_path / "trainer")
+    payload = pack_payload(importlib.import_module("shadowed").Mine, "the algorithm", "")
+    del sys.modules["shadowed"]
+    monkeypatch.syspath_prepend(tmp_path / "worker")
+    with ExitStack() as stack:
+        stack.callback(sys.modules.pop, "shadowed", None)
+        with pytest.raises(UserError, match=r"imports .*worker.* in place of"):
+            unpack_payload(payload, stack, "the algorithm")

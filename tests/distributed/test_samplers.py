@@ -22,7 +22,7 @@ from tests.loops.tasks import Drift, Mixed
 
 
 class Direct:
-    """A feed of one trajectory from each sampler."""
+    """A transport of one trajectory from each sampler."""
 
     def __init__(self, samplers):
         self.samplers = samplers
@@ -40,48 +40,48 @@ class Direct:
 def assemble(kind, env, widths, config, steps=8, bonus=None, **env_settings):
     env_config = envs.EnvConfig(num_envs=sum(widths), **env_settings)
     replayed = hasattr(config, "exploration")
-    plan = WorkerSpec(env, env_config, kind, config, 1000, steps, replayed)
+    spec = WorkerSpec(env, env_config, kind, config, 1000, steps, replayed)
     firsts = np.cumsum([0, *widths]).tolist()
     samplers = [
-        EnvRunner(plan.share(first, width), name=f"s{first}", seed=first)
+        EnvRunner(spec.share(first, width), name=f"s{first}", seed=first)
         for first, width in zip(firsts, widths, strict=False)
     ]
     task = envs.make(env, env_config)
     seen = envs.ObservationPipeline(task.observation_space, env_config).observation_space
     algorithm = kind(seen, task.action_space, config, horizon=1000)
-    lanes = sum(widths) if replayed else None
-    receiver = RemoteCollector(
-        Direct(samplers), algorithm, plan.wrap(task)[0], replay_envs=lanes, bonus=bonus
+    width = sum(widths) if replayed else None
+    remote = RemoteCollector(
+        Direct(samplers), algorithm, spec.wrap(task)[0], replay_envs=width, bonus=bonus
     )
-    return algorithm, receiver, plan
+    return algorithm, remote, spec
 
 
 @pytest.mark.parametrize("env", [Drift, Mixed])
 def test_a_lone_sampler_draws_what_the_trainer_would(env):
     config = algorithms.PPOConfig(recurrent="gru", hidden_sizes=(8,), epochs=1)
     transforms = {"normalize_observations": True, "normalize_rewards": True, "frame_stack": 2}
-    algorithm, receiver, plan = assemble(algorithms.PPO, env, [3], config, **transforms)
-    own = plan.wrap(envs.make(env, plan.env_config))[0]
+    algorithm, remote, spec = assemble(algorithms.PPO, env, [3], config, **transforms)
+    own = spec.wrap(envs.make(env, spec.env_config))[0]
     twin = algorithms.PPO(own.observation_space, own.action_space, config, horizon=1000)
     collector = Collector(own, twin.act, steps=8, seed=derive_seed(0, "envs") % 2**30)
     for _ in range(3):
-        batch, expected = next(receiver), next(collector)
+        batch, expected = next(remote), next(collector)
         torch.testing.assert_close(batch, expected)  # with the critic's memory too
         algorithm.update(batch)
         twin.update(expected)
-    assert receiver.episodes.recent_returns == pytest.approx(collector.episodes.recent_returns)
-    assert receiver.episodes.episodes == collector.episodes.episodes > 0
-    assert receiver.env_steps == collector.env_steps
+    assert remote.episodes.recent_returns == pytest.approx(collector.episodes.recent_returns)
+    assert remote.episodes.episodes == collector.episodes.episodes > 0
+    assert remote.env_steps == collector.env_steps
 
 
 def test_statistics_are_those_of_every_sampler_s_observations():
     config = algorithms.SACConfig(hidden_sizes=(8,))
-    _, receiver, _ = assemble(algorithms.SAC, Drift, [1, 2, 3], config, normalize_observations=True)
-    seen = [next(receiver)["observations"].flatten(0, 1) for _ in range(5)]
-    seen += [sampler._collector.latest.observations for sampler in receiver._transport.samplers]
+    _, remote, _ = assemble(algorithms.SAC, Drift, [1, 2, 3], config, normalize_observations=True)
+    seen = [next(remote)["observations"].flatten(0, 1) for _ in range(5)]
+    seen += [sampler._collector.latest.observations for sampler in remote._transport.samplers]
     seen = torch.cat(seen).double()
     assert seen.mean() > 900  # replay gets them raw
-    state = envs.pipeline_state(receiver.env)
+    state = envs.pipeline_state(remote.env)
     torch.testing.assert_close(state["statistics.0.mean"], seen.mean(0), rtol=1e-12, atol=0)
     torch.testing.assert_close(state["statistics.0.var"], seen.var(0, False), rtol=1e-8, atol=0)
 
@@ -89,10 +89,10 @@ def test_statistics_are_those_of_every_sampler_s_observations():
 def test_exploration_follows_the_run_s_steps_and_each_env_keeps_its_strategy():
     ways = ("greedy", "epsilon-greedy", "boltzmann")
     config = algorithms.DQNConfig(exploration=ways, learning_starts=0, exploration_fraction=1.0)
-    algorithm, receiver, _ = assemble(algorithms.DQN, Numbered, [1, 2, 2], config)
-    own = [sampler._algorithm for sampler in receiver._transport.samplers]
+    algorithm, remote, _ = assemble(algorithms.DQN, Numbered, [1, 2, 2], config)
+    own = [sampler._algorithm for sampler in remote._transport.samplers]
     assert [x.config.exploration for x in own] == [ways[:1], ways[1:], ways[:2]]
-    next(receiver), next(receiver)
+    next(remote), next(remote)
     assert algorithm.act.steps == 80
     assert [x.act.steps for x in own] == [48, 56, 56]
 
@@ -100,19 +100,19 @@ def test_exploration_follows_the_run_s_steps_and_each_env_keeps_its_strategy():
 def test_novelty_is_counted_over_all_samplers():
     bonus = Bonus(envs.make("GridWorld-v0").observation_space, BonusConfig(bonus="count"))
     alone, config = copy.deepcopy(bonus), algorithms.A2CConfig()
-    _, receiver, _ = assemble(algorithms.A2C, "GridWorld-v0", [2, 2], config, bonus=bonus)
+    _, remote, _ = assemble(algorithms.A2C, "GridWorld-v0", [2, 2], config, bonus=bonus)
     for _ in range(2):
-        batch = next(receiver)
+        batch = next(remote)
         torch.testing.assert_close(batch["rewards"], batch["raw_rewards"] + alone(batch))
-    assert receiver.metrics()["bonus"] > 0
+    assert remote.metrics()["bonus"] > 0
 
 
 def test_reinforce_does_not_run_a_lost_episode_into_the_next():
     config = algorithms.REINFORCEConfig(hidden_sizes=(8,))
-    algorithm, receiver, plan = assemble(algorithms.REINFORCE, Numbered, [1, 2], config)
-    algorithm.update(next(receiver))
-    receiver._transport.samplers[1] = EnvRunner(plan.share(1, 2), name="new", seed=9)
-    algorithm.update(next(receiver))
+    algorithm, remote, spec = assemble(algorithms.REINFORCE, Numbered, [1, 2], config)
+    algorithm.update(next(remote))
+    remote._transport.samplers[1] = EnvRunner(spec.share(1, 2), name="new", seed=9)
+    algorithm.update(next(remote))
     assert algorithm._waiting[0]["truncated"][-1].tolist() == [False, True, True]
 
 
@@ -141,7 +141,7 @@ class Stream:
     ),
 )
 def test_no_window_joins_two_samplers_or_crosses_a_gap(widths, frames, rounds):
-    sources, lanes = (
+    sources, packer = (
         [Stream(i, width, frames) for i, width in enumerate(widths)],
         TrajectoryPacker(4),
     )
@@ -155,33 +155,33 @@ def test_no_window_joins_two_samplers_or_crosses_a_gap(widths, frames, rounds):
                 source.next()
             arrived.append(source.next())
         sent += [x.batch["observations"].flatten(0, 1) for x in arrived]
-        replay.add(lanes.pack(arrived))
+        replay.add(packer.pack(arrived))
     rows = stored(replay)
     assert_unbroken(rows)
     assert sorted(rows["observations"].tolist()) == sorted(torch.cat(sent).tolist())
 
 
 def test_a_gap_ends_a_window_even_where_the_observations_match():
-    source, lanes = Stream(0, 1, 1), TrajectoryPacker(1)
+    source, packer = Stream(0, 1, 1), TrajectoryPacker(1)
     replay = Replay(ReplayConfig(buffer_size=100, n_step=4), gamma=1.0)
-    replay.add(lanes.pack([source.next()]))
-    replay.add(lanes.pack([source.next()._replace(sequence=2)]))
+    replay.add(packer.pack([source.next()]))
+    replay.add(packer.pack([source.next()._replace(sequence=2)]))
     assert stored(replay)["next_observations"][:5, 2].tolist() == [4, 5, 5, 5, 5]
 
 
 def test_steady_samplers_store_each_observation_once():
-    sources, lanes = [Stream(0, 1, 1), Stream(1, 2, 1)], TrajectoryPacker(3)
+    sources, packer = [Stream(0, 1, 1), Stream(1, 2, 1)], TrajectoryPacker(3)
     replay = Replay(ReplayConfig(buffer_size=300, n_step=4), gamma=1.0)
     for picks in ([0, 1], [1, 1], [0], [0, 0, 1]):
-        replay.add(lanes.pack([sources[i].next() for i in picks]))
+        replay.add(packer.pack([sources[i].next() for i in picks]))
     assert len(replay) == 60
     assert replay.ring.index.totals[1] == 63  # and one slot for each env's newest observation
     assert_whole(streams(stored(replay)["observations"]))
 
 
-def test_a_lone_env_comes_to_fill_every_lane():
-    source, lanes = Stream(0, 1, 1, steps=600), TrajectoryPacker(3)
-    filled = sum(lanes.pack([source.next()])["valid"].sum(0) for _ in range(12))
+def test_a_lone_env_comes_to_fill_every_column():
+    source, packer = Stream(0, 1, 1, steps=600), TrajectoryPacker(3)
+    filled = sum(packer.pack([source.next()])["valid"].sum(0) for _ in range(12))
     assert filled.min() >= 1200
 
 

@@ -128,16 +128,16 @@ def test_the_trainer_is_killed_and_resumed(fleet, also):
 
 def test_a_sampler_that_is_told_to_stop_first_puts_back_what_was_lost(store):
     store.publish("description", 0, b"{}")
-    tenure = Lease(store, StoreConfig(), "run")
-    tenure.post({}, run=tenure.run._asdict())
-    member = SamplerClient(store, print)
-    tenure.end()
+    lease = Lease(store, StoreConfig(), "run")
+    lease.post({}, run=lease.run._asdict())
+    client = SamplerClient(store, print)
+    lease.end()
     for number in range(12):  # more than may wait
-        member.deliver(f"a/{number}", b"x")
+        client.deliver(f"a/{number}", b"x")
         store.take([f"a/{number}"])
     store.acknowledge([f"a/{number}" for number in range(12)])
     store.publish("acknowledged", 1, SeenKeys({"a/": [0, 1]}).encode())
     store.signal("stop")
     with pytest.raises(Stopped):
-        member.attend(now=True)
+        client.attend(now=True)
     assert store.missing([f"a/{number}" for number in range(12)]) == ["a/0"]

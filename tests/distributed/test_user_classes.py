@@ -22,6 +22,7 @@ from tests.distributed.user_classes import (
     CountsEpisodes,
     CountsInAct,
     InvertedDQN,
+    InvertedPPO,
 )
 
 ENV, CONFIG = "CartPole-v1", envs.EnvConfig(num_envs=4, normalize_observations=True)
@@ -80,6 +81,7 @@ def test_trying_act_leaves_the_trainer_as_it_was():
     ("kind", "config"),
     [
         (InvertedDQN, algorithms.DQNConfig(exploration=("greedy", "boltzmann", "epsilon-greedy"))),
+        (InvertedPPO, algorithms.PPOConfig(recurrent="gru", hidden_sizes=(8,), epochs=1)),
     ],
 )
 def test_a_subclass_keeps_its_act_and_is_never_run_as_its_parent(kind, config):

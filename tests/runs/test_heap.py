@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 _FAULTS = """
 import resource
 
@@ -21,6 +23,7 @@ print(inside, faults_of_a_large_tensor())
 """
 
 
+@pytest.mark.slow
 def test_freed_memory_is_reused_inside_the_block_and_given_back_after():
     """In a fresh process: once an allocation has failed, as other tests make one do, glibc moves
     the thread to an arena that maps every large block anew."""

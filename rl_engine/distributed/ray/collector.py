@@ -5,7 +5,6 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from rl_engine import envs
-from rl_engine.algorithms import IMPALA
 from rl_engine.collect import Bonus, Explorer
 from rl_engine.distributed.acting_state import behavior_of, is_user_class
 from rl_engine.distributed.collector import RemoteCollector
@@ -127,7 +126,7 @@ def worker_spec(
         env_config=env_config,
         algorithm=type(algorithm),
         config=algorithm.config,
-        horizon=getattr(algorithm, "horizon", getattr(algorithm, "_horizon", None)),
+        horizon=getattr(algorithm, "horizon", None),
         steps=max(steps, config.send_steps) if replayed else steps,
         replayed=replayed,
         module=getattr(algorithm, "module", None) if module is None else module,
@@ -145,7 +144,6 @@ def start_workers(
 ) -> tuple[Any, Any]:
     """Start the collectors, and an evaluator if `evaluated` is given, and return both."""
     corrects = spec.replayed or getattr(spec.algorithm, "corrects_staleness", False)
-    corrects = corrects or issubclass(spec.algorithm, IMPALA)
     config._check_staleness(spec.algorithm.__name__, corrects=corrects)
     if (staleness := config.max_staleness) is None:
         staleness = _DEFAULT_STALENESS if corrects else 0
