@@ -80,7 +80,7 @@ class Cloning(Offline):
                     "setting entropy_coef does nothing with a teacher; see teacher_temperature"
                 )
         if not settings["data"]:
-            self._raw = _RawObservations(self.task)
+            self._raw = _Tap(self.task)
             self.env = envs.wrap(self._raw, settings.env, gamma=1.0)
             Loop.start(self)
             self.teacher.require_masks(self.collector.latest.action_masks, self.env.name)
@@ -125,8 +125,8 @@ class Cloning(Offline):
         return super().pipeline_state() if self.collector is None else Loop.pipeline_state(self)
 
 
-class _RawObservations(envs.Transform):
-    """Keeps the env's own latest observations, since the teacher has its own transforms."""
+class _Tap(envs.Transform):
+    """Keeps the latest raw observations for the teacher. The class's name is a stored key."""
 
     observations: Nested = None
 

@@ -21,7 +21,7 @@ from rl_engine.nested import Nested, named_leaves
 from rl_engine.runs.seeds import derive_seed
 
 _FEWEST_EPISODES = 20  # that `episode_return` must be the mean of, for a run to stop on it
-_RESERVED = {"step", "elapsed", "env_steps", "episodes", "episode_return", "episode_length"}
+_RESERVED = {"step", "elapsed", "env_steps"}
 
 
 @dataclasses.dataclass(frozen=True)
