@@ -27,6 +27,10 @@ from rl_engine.nn.user_module import ModuleSource
 from rl_engine.runs.seeds import derive_seed
 from rl_engine.settings import ChangeIsReported
 
+_STEP = ("observations", "actions")
+_METRICS = ("discriminator_loss", "discriminator_accuracy", "gradient_penalty")
+_CLIP = 10.0  # standard deviations of the discriminator's inputs
+
 
 @dataclass(frozen=True, kw_only=True)
 class GAILConfig(PPOConfig):
@@ -58,10 +62,6 @@ class GAILConfig(PPOConfig):
         self._require(
             "gamma", self.gamma < 1 or not self.absorbing, "below 1 unless absorbing is off"
         )
-
-
-_STEP = ("observations", "actions")
-_METRICS = ("discriminator_loss", "discriminator_accuracy", "gradient_penalty")
 
 
 class GAIL(Algorithm):
@@ -231,9 +231,6 @@ class GAIL(Algorithm):
         if not self.discriminator.observations.has_images:
             return [rows]
         return list(chunks(rows, self.config.discriminator_batch_size))
-
-
-_CLIP = 10.0
 
 
 def discriminator_loss(expert_logits: Tensor, policy_logits: Tensor) -> Tensor:

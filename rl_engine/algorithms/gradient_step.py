@@ -26,7 +26,7 @@ class GradientStep:
     """Takes an actor-critic's gradient steps on `ops.actor_critic_loss`.
 
     An update calls `begin`, then `evaluate` and `step` for each minibatch, and then `report`. It
-    may leave `step` out if the statistics speak against it.
+    may skip `step` after seeing the statistics, as PPO does at its target KL.
 
     For plain MLPs on the CPU, `FusedPasses` calls the kernels directly, since autograd would cost
     several times as much as they do. Other networks go through autograd.
@@ -45,11 +45,11 @@ class GradientStep:
         self._fixed_options, self._options = dict(options or {}), dict[str, Any]()
         self._compiled_loss: Callable[..., ops.PolicyLoss] | None = None
         self._fused_by_kind: dict[object, FusedPasses | None] = {}
-        """For each kind of minibatch that has run natively. It is made at the second of a kind."""
+        """Has a key for each kind of minibatch that ran natively, and a value once it recurs."""
         self._step_metrics: list[Any] = []
         self._checked, self._plain, self._own_logprobs = Snapshot(), False, False
         self._lr, self._can_fuse = 0.0, False
-        self._setting: tuple[Any, ...] = ()
+        self._options_key: tuple[Any, ...] = ()
         self._fused: FusedPasses | None = None
         self._fused_metrics: list[float] = []
         self._result: Any = None
@@ -57,7 +57,7 @@ class GradientStep:
     def begin(self, lr: float, **options: Any) -> None:
         """Start an update at this learning rate, with further arguments of the loss."""
         self._lr, self._step_metrics, self._options = lr, [], self._fixed_options | options
-        self._setting = *options.items(), forced()
+        self._options_key = *options.items(), forced()
         network, optimizer = self._network, self._optimizer
         if not self._checked.matches(self, network, optimizer):
             self._checked, self._fused_by_kind = Snapshot(self, network, optimizer), {}
@@ -69,7 +69,7 @@ class GradientStep:
     def evaluate(self, rows: Rows) -> Mapping[str, Tensor | float]:
         """Compute the loss on these rows, and return its statistics."""
         size = rows["advantages"].shape[0]
-        kind = size, *rows, self._setting
+        kind = size, *rows, self._options_key
         self._fused = None
         if self._can_fuse and kind in self._fused_by_kind:
             fused = self._fused_by_kind[kind] or FusedPasses(self._network, size, self._options)

@@ -1,4 +1,7 @@
-"""The multi-agent transformer (Wen et al., 2022), whose sequence is the agents of one step."""
+"""The multi-agent transformer (Wen et al., 2022), whose sequence is the agents of one step.
+
+Its blocks work on `[N, A, size]`, and a mask `seen [N, 1, A, A]` says whom each agent attends to.
+"""
 
 import math
 from collections.abc import Mapping
@@ -10,18 +13,21 @@ from torch import Tensor, nn
 
 from rl_engine import ops
 from rl_engine.nested import Nested
+from rl_engine.nn.layers import concat
 from rl_engine.nn.team import TeamNetwork, Teams
 from rl_engine.nn.user_module import ModuleSource
 from rl_engine.ops.actions.layout import is_bounded
 
 
 class JointAction(NamedTuple):
+    """The actions of all agents at one step."""
+
     actions: dict[str, Nested]
     """`{team: [B, A_team, ...]}`, as an env takes them."""
     draws: dict[str, Tensor]
-    """The same as the losses take them."""
+    """The actions in the form that the losses take."""
     logprobs: Tensor
-    """`[B, A]`: of each agent's action, given those of the agents before it."""
+    """`[B, A]`: the log-prob of each agent's action, given those of the agents before it."""
 
 
 class AgentTransformer(nn.Module):
@@ -58,25 +64,25 @@ class AgentTransformer(nn.Module):
         self._decoder = [_DecoderBlock(size, heads) for _ in range(layers)]
         self.encoder, self.decoder = nn.ModuleList(self._encoder), nn.ModuleList(self._decoder)
         self.first_token = nn.Parameter(torch.randn(size))
-        self.critic = _ending(size, 1)
+        self.critic = _output_layers(size, 1)
 
     def encode(self, observations: Mapping[str, Nested], present: Tensor | None) -> Tensor:
-        """`[N, A, size]`. `present` is `[N, A]`, and None means that everyone is."""
-        x = _joined([team.observe(observations) for team in self.members])
+        """Return encodings `[N, A, size]`. `present` is `[N, A]`, or None if all agents are."""
+        x = concat([team.observe(observations) for team in self.members], 1)
         seen = None if present is None else self._visible(present)
         for block in self._encoder:
             x = block(x, seen)
         return x
 
     def values(self, encoded: Tensor) -> Tensor:
-        """`[N, A]`: what each agent expects the team to gain."""
+        """Return each agent's estimate `[N, A]` of the team's value."""
         return self.critic(encoded)[..., 0]
 
     def outputs(
         self, encoded: Tensor, draws: Mapping[str, Tensor], present: Tensor | None
     ) -> dict[str, Tensor]:
-        """`{team: [N, A_team, width]}` for its head: each agent's, after the earlier `draws`."""
-        tokens = _joined([team.tokens(draws[team.name], slice(None)) for team in self.members])
+        """Return the heads' inputs `{team: [N, A_team, width]}`, given earlier agents' `draws`."""
+        tokens = concat([team.tokens(draws[team.name], slice(None)) for team in self.members], 1)
         x = torch.cat([self.first_token.expand(len(tokens), 1, -1), tokens[:, :-1]], 1)
         seen = None
         if present is not None:
@@ -98,7 +104,7 @@ class AgentTransformer(nn.Module):
         deterministic: bool = False,
         generator: torch.Generator | None = None,
     ) -> JointAction:
-        """Each agent costs the decoder one position, since keys and values are kept."""
+        """Draw the agents' actions in turn. With cached keys and values, each is one position."""
         caches = [block.begin(encoded) for block in self._decoder]
         token = self.first_token.expand(len(encoded), 1, -1)
         seen = None if present is None else self._visible(present)
@@ -125,10 +131,10 @@ class AgentTransformer(nn.Module):
             rows = ops.SampledActions(*(x.flatten(0, 1) for x in parts))
             actions[team.name], draws[team.name] = team.by_agent(head.actions(rows)), parts.draws
             logprobs.append(parts.logprobs)
-        return JointAction(actions, draws, _joined(logprobs))
+        return JointAction(actions, draws, concat(logprobs, 1))
 
     def initial_state(self, rows: int) -> None:
-        """It has no memory."""
+        """Return None, since there is no memory."""
 
     @torch.no_grad()
     def decide(
@@ -141,7 +147,7 @@ class AgentTransformer(nn.Module):
         deterministic: bool,
         generator: torch.Generator | None = None,
     ) -> tuple[dict[str, Nested], None]:
-        """Actions for an env."""
+        """Return actions for an env, and no state."""
         present = presence_mask(acting)
         encoded = self.encode(observations, present)
         joint = self.sample(
@@ -150,17 +156,22 @@ class AgentTransformer(nn.Module):
         return joint.actions, None
 
     def _visible(self, present: Tensor) -> Tensor:
-        """`[N, 1, A, A]`. An absent agent sees itself, so that no softmax is over nothing."""
+        """Return the mask `[N, 1, A, A]`. An absent agent sees itself, so no softmax is empty."""
         own = torch.eye(self.agents, dtype=torch.bool, device=present.device)
         return present[:, None, None] | own
 
 
 def presence_mask(present: Tensor | None) -> Tensor | None:
-    """None if nobody is absent, which saves the masks. A GPU is not made to say."""
+    """Return `present`, or None if all agents are, which lets attention run without a mask.
+
+    A tensor on a GPU is not checked, since that would wait for the device.
+    """
     return None if present is None or (present.is_cpu and present.all()) else present
 
 
 class _TeamLayers(TeamNetwork):
+    """One team's input embeddings and policy layers."""
+
     owners: Tensor
     categories: Tensor
     limits: Tensor
@@ -179,7 +190,7 @@ class _TeamLayers(TeamNetwork):
         self.observed = _linear(self.encoder.features, size, math.sqrt(2))
         self.acted = _linear(len(owners) + layout.reals, size, math.sqrt(2))
         self.observed_norm, self.acted_norm = nn.LayerNorm(size), nn.LayerNorm(size)
-        self.policy = _ending(size, self.head.width)
+        self.policy = _output_layers(size, self.head.width)
         self.ids = nn.Parameter(0.1 * torch.randn(2, self.count, size)) if agent_ids else None
 
     def observe(self, observations: Mapping[str, Nested]) -> Tensor:
@@ -187,24 +198,20 @@ class _TeamLayers(TeamNetwork):
         return self.observed_norm(F.gelu(x if self.ids is None else x + self.ids[0]))
 
     def tokens(self, draws: Tensor, members: slice) -> Tensor:
-        """`[N, members, size]` for their `draws`."""
+        """Embed the `draws` of these members as `[N, members, size]`."""
         layout, parts = self.head.layout, []
         if layout.discrete:
             parts.append((draws.index_select(2, self.owners) == self.categories).to(draws.dtype))
         if layout.reals:
             reals = draws[..., layout.discrete :]
             parts.append(reals.tanh() if layout.squash else reals.clamp(*self.limits))
-        x = self.acted(_joined(parts, 2))
+        x = self.acted(concat(parts, 2))
         return self.acted_norm(F.gelu(x if self.ids is None else x + self.ids[1, members]))
 
 
-def _ending(size: int, outputs: int) -> nn.Sequential:
+def _output_layers(size: int, outputs: int) -> nn.Sequential:
     hidden = _linear(size, size, math.sqrt(2)), nn.GELU(), nn.LayerNorm(size)
     return nn.Sequential(*hidden, _linear(size, outputs, 0.01))
-
-
-def _joined(parts: list[Tensor], axis: int = 1) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
 
 
 _BRANCH_GAIN = 0.01  # of a branch's last layer, so that each block begins near the identity
@@ -218,7 +225,7 @@ def _linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
 
 
 class _Attention(nn.Module):
-    """Attends with queries, keys and values that are made already, and adds the result to `x`."""
+    """Attends with queries, keys and values that are already projected, and adds that to `x`."""
 
     def __init__(self, size: int, heads: int) -> None:
         super().__init__()
@@ -259,7 +266,7 @@ class _EncoderBlock(nn.Module):
 
 
 class _DecoderCache(NamedTuple):
-    """What a decoder block keeps while the agents of one step act."""
+    """A decoder block's cache while the agents of one step act."""
 
     encoded: Tensor
     queries: Tensor
@@ -270,7 +277,7 @@ class _DecoderCache(NamedTuple):
 
 
 class _DecoderBlock(nn.Module):
-    """The earlier actions attend to one another. Then each agent's encoding attends to them."""
+    """A block in which earlier actions attend to each other, and then the encodings to them."""
 
     def __init__(self, size: int, heads: int) -> None:
         super().__init__()
@@ -289,7 +296,7 @@ class _DecoderBlock(nn.Module):
         return _DecoderCache(encoded, self.ask(encoded), *room)
 
     def step(self, x: Tensor, cache: _DecoderCache, agent: int, seen: Tensor | None) -> Tensor:
-        """`forward` for one agent's `x [N, 1, size]`, once the earlier agents have been here."""
+        """Run `forward` for one agent's `x [N, 1, size]`, after the earlier agents have run."""
         here, so_far = slice(agent, agent + 1), slice(agent + 1)
         seen = None if seen is None else seen[:, :, here, so_far]
         cache.own[:, here] = self.project(x)

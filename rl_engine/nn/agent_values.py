@@ -1,4 +1,4 @@
-"""Each agent's value for each of its actions, from its own history alone."""
+"""The networks of VDN and QMIX: each agent's recurrent Q-network, and QMIX's mixer."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rl_engine.errors import UserError
 from rl_engine.nested import Nested, apply, leaves
-from rl_engine.nn.layers import MLP
+from rl_engine.nn.layers import MLP, concat
 from rl_engine.nn.team import TeamNetwork, Teams
 from rl_engine.nn.user_module import ModuleSource
 from rl_engine.ops import SampledActions
@@ -18,7 +18,9 @@ from rl_engine.ops.derivatives import guard, refuse_second_order, refuse_transfo
 
 
 class AgentValues(nn.Module):
-    """An MLP, a GRU and a linear layer for each team. With a `memory_size` of 0, the MLP alone.
+    """Gives each agent's value for each of its actions, from the agent's own history.
+
+    Each team has an MLP, a GRU and a linear layer, or with a `memory_size` of 0 only the MLP.
 
     An agent's state is its memory, and then its last choice counted from 1, so that zeros begin an
     episode. Values and masks are padded to the most actions that any agent has.
@@ -57,7 +59,7 @@ class AgentValues(nn.Module):
     def forward(
         self, observations: Mapping[str, Nested], last: Tensor, memory: Tensor, starts: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The values `[L, N, A, choices]` of N sequences, and the memories after each step.
+        """Return the values `[L, N, A, choices]` of N sequences, and the memory after each step.
 
         `last [L, N, A]` holds the last choices, and `memory [N, A, H]` is from before the first
         step. Neither counts where `starts [L, N, A]` is set.
@@ -68,10 +70,10 @@ class AgentValues(nn.Module):
             its, after = team(observations, last[..., own], memory[:, own], starts[..., own])
             values.append(self._padded(its))
             memories.append(after)
-        return _joined(values), _joined(memories)
+        return concat(values, 2), concat(memories, 2)
 
     def allowed(self, masks: Mapping[str, Nested] | None, lead: Sequence[int]) -> Tensor | None:
-        """`[*lead, A, choices]`, or None if every column is a choice that is allowed."""
+        """Return the masks as `[*lead, A, choices]`, or None if every column is allowed."""
         found = [team.allowed(masks, len(lead)) for team in self._teams]
         even = all(team.head.width == self.choices for team in self._teams)
         if even and all(x is None for x in found):
@@ -81,10 +83,10 @@ class AgentValues(nn.Module):
             shape = *lead, team.count, team.head.width
             own = torch.ones(shape, dtype=torch.bool, device=device) if given is None else given
             parts.append(self._padded(own))
-        return _joined(parts, len(lead))
+        return concat(parts, len(lead))
 
     def actions(self, choices: Tensor) -> dict[str, Nested]:
-        """What an env takes for the choices `[B, A]`."""
+        """Return the choices `[B, A]` as an env takes them."""
         found = {}
         for team in self._teams:
             own = choices[:, team.columns].reshape(-1, 1)
@@ -97,13 +99,13 @@ class AgentValues(nn.Module):
         return self._teams[0].places.new_zeros((rows, self.agents, self.memory_size + 1))
 
     def initial_state(self, rows: int) -> Tensor | None:
-        """Zeros `[rows, A, S]`, or None if the agents keep nothing from step to step."""
+        """Return zeros `[rows, A, S]`, or None if the agents keep nothing from step to step."""
         return self.blank_state(rows) if self._stateful else None
 
     def step(
         self, observations: Mapping[str, Nested], masks: Mapping[str, Nested] | None, state: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """One step's values `[B, A, choices]`, minus infinity where forbidden, and the memories."""
+        """Return one step's values `[B, A, choices]`, -inf where forbidden, and the memories."""
         fresh = state.new_zeros((1, *state.shape[:2]), dtype=torch.bool)
         values, memories = self(
             _in_time(observations), state[None, ..., -1], state[..., :-1], fresh
@@ -113,7 +115,7 @@ class AgentValues(nn.Module):
 
     @staticmethod
     def state_after(memories: Tensor, choices: Tensor, acting: Tensor | None) -> Tensor:
-        """An agent that is out of the game stays blank, and so is when it joins."""
+        """Return the state after a step. It is zeros for an agent that is not in the game."""
         state = torch.cat([memories, (choices + 1)[..., None].to(memories.dtype)], 2)
         return state if acting is None else state.where(acting[..., None], 0.0)
 
@@ -128,7 +130,7 @@ class AgentValues(nn.Module):
         deterministic: bool,
         generator: torch.Generator | None = None,
     ) -> tuple[dict[str, Nested], Tensor | None]:
-        """The best actions, or else draws from the softmax of the values; and the next state.
+        """Return the best actions, or draws from the softmax of the values, and the next state.
 
         An agent that is not `acting` keeps its state, so the agents may be asked one at a time.
         """
@@ -149,6 +151,8 @@ class AgentValues(nn.Module):
 
 
 class _TeamValues(TeamNetwork):
+    """One team's Q-network."""
+
     places: Tensor
     ids: Tensor
 
@@ -182,15 +186,12 @@ def _in_time(observations: Nested) -> Nested:
     return apply(lambda x: x[None], observations)
 
 
-def _joined(parts: list[Tensor], axis: int = 2) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
-
-
 class MonotonicMixer(nn.Module):
-    """Joins the agents' values into the team's, which never falls when one of them rises.
+    """QMIX's mixing network (Rashid et al., 2018), which turns the agents' values into the team's.
 
-    So each agent's own best action is also the team's. The state shapes the mix in any way: it
-    gives the weights, whose signs are dropped, of one ELU layer of `size` and a linear one.
+    The team's value never falls when an agent's rises, so each agent's best action is also the
+    team's. The mixer is an ELU layer of `size` and a linear layer. Hypernetworks make their weights
+    from the state, and the weights' signs are dropped.
     """
 
     def __init__(self, agents: int, features: int, *, size: int = 32, hidden: int = 64) -> None:
@@ -201,7 +202,7 @@ class MonotonicMixer(nn.Module):
         self.value = MLP([features, size, 1], activation="relu")
 
     def forward(self, values: Tensor, states: Tensor) -> Tensor:
-        """`values [..., agents]` and `states [..., features]` to `[...]`."""
+        """Mix `values [..., agents]` into the team's `[...]`, given `states [..., features]`."""
         weights = self.first(states).abs().unflatten(-1, (values.shape[-1], -1))
         mixed = F.elu((values[..., None] * weights).sum(-2) + self.bias(states))
         return torch.linalg.vecdot(mixed, self.second(states).abs()) + self.value(states)[..., 0]
@@ -211,17 +212,22 @@ _NAME = "The agents' GRU"
 
 
 class GRU(nn.Module):
-    """`torch.nn.GRUCell` without its input layer."""
+    """A GRU over whole sequences, as one node of the autograd graph. It has no input layer.
+
+    The caller computes the inputs' share of the gates for all steps at once. The gates' slopes and
+    the weight's gradient are also computed at once, which leaves one matrix product and a few small
+    ops for each step.
+    """
 
     def __init__(self, size: int) -> None:
         super().__init__()
         bound = 1 / math.sqrt(size)
         self.weight = nn.Parameter(torch.empty(3 * size, size).uniform_(-bound, bound))
-        # Of the candidate alone: those of the other two gates would repeat the input layer's.
+        # Only the candidate has a bias. One for a gate would repeat the input layer's.
         self.bias = nn.Parameter(torch.empty(size).uniform_(-bound, bound))
 
     def forward(self, inputs: Tensor, state: Tensor, starts: Tensor) -> Tensor:
-        """The states `[L, M, H]` that follow `state [M, H]`, which gets no gradient.
+        """Return the states `[L, M, H]` that follow `state [M, H]`, which gets no gradient.
 
         `inputs [L, M, 3H]` feed the reset gate, the update gate and the candidate. The state is
         cleared before each step that `starts [L, M]` marks.

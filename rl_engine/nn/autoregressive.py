@@ -1,4 +1,4 @@
-"""Actions that are chosen part by part, of which some may point at entities."""
+"""An action head that chooses an action part by part, and can point at entities."""
 
 import itertools
 import math
@@ -23,10 +23,10 @@ _FIRST_GAIN = 0.01  # as for any policy's last layer, so that it starts nearly u
 
 
 class _Stage(NamedTuple):
-    """One choice, one bit, or a whole Box."""
+    """A part that is drawn on its own: one choice, one bit, or a whole Box."""
 
     path: Path
-    """That of its space, and then its index if that is a MultiDiscrete or a MultiBinary."""
+    """The path of its space, and then its index if that is a MultiDiscrete or a MultiBinary."""
     layout: ops.ActionLayout
     draws: slice
     flags: slice
@@ -34,7 +34,7 @@ class _Stage(NamedTuple):
 
 
 class AutoregressiveHead(ActionHead):
-    """Each part of the action is drawn given those before it, in the space's order or in `order`.
+    """Draws each part of an action given those before it, in the space's order or in `order`.
 
     It reads `[N, width]` outputs that are `features` hidden units, not logits: `condition` gives
     the logits. Each part adds its embedding to those units for the parts after it; without
@@ -81,13 +81,15 @@ class AutoregressiveHead(ActionHead):
                     f"pointer: {_name(stage.path)} has {stage.layout.logits} options, which is "
                     f"fewer than the {slots[self._pointers[i]]} slots that it points at"
                 )
-            told = chained and i != self._order[-1]
+            embedded = chained and i != self._order[-1]
             size = entity_size if i in self._pointers else 0
-            steps.append(_Step(stage.layout, features, width, size, log_std_init, told=told))
+            steps.append(
+                _StageLayers(stage.layout, features, width, size, log_std_init, embedded=embedded)
+            )
         self.steps: Any = nn.ModuleList(steps)
 
     def condition(self, outputs: Tensor, draws: Tensor) -> Tensor:
-        """What the ops take with `layout` to score `draws`: each part's logits, or its Gaussian."""
+        """Return each part's logits or Gaussian given the earlier `draws`, as the ops take them."""
         return self._joined(outputs, draws)
 
     def sample(
@@ -98,32 +100,32 @@ class AutoregressiveHead(ActionHead):
         deterministic: bool = False,
         generator: torch.Generator | None = None,
     ) -> ops.SampledActions:
-        """With `deterministic`, each part is the likeliest given those before it."""
+        """Draw the parts in turn. With `deterministic`, each is the likeliest given the earlier."""
         how: dict[str, Any] = {"deterministic": deterministic, "generator": generator}
         if not self.chained:
             return super().sample(self._joined(outputs, None), masks, **how)
         allowed, (hidden, sets), drawn = self.allowed(masks), self._split(outputs), {}
         for i in self._order:
-            stage, step, among = self._stages[i], self.steps[i], sets.get(i)
+            stage, step, entities = self._stages[i], self.steps[i], sets.get(i)
             log_std = None
             if stage.layout.reals and self.log_std is not None:
                 begin = stage.draws.start - self.layout.discrete
                 log_std = self.log_std[begin : begin + stage.layout.reals]
             drawn[i] = ops.sample_actions(
-                step(self._activate(hidden), among),
+                step(self._activate(hidden), entities),
                 stage.layout,
                 log_std=log_std,
                 allowed=None if allowed is None or stage.layout.reals else allowed[:, stage.flags],
                 **how,
             )
-            hidden = step.tell(hidden, drawn[i].draws, among)
+            hidden = step.add_draw(hidden, drawn[i].draws, entities)
         parts = [drawn[i] for i in range(len(drawn))]
         choices, controls, draws = (torch.cat([x[k] for x in parts], 1) for k in range(3))
         logprobs = torch.stack([x.logprobs for x in parts]).sum(0)
         return ops.SampledActions(choices, controls, draws, logprobs)
 
     def _fitted(self, slots: Sequence[int]) -> "AutoregressiveHead":
-        """The head for sets of these sizes, with this one's weights and a `space` to match."""
+        """Return a head for sets of these sizes, with this one's weights and a `space` to match."""
         if not self._pointers or tuple(slots) == self._slots:
             return self
         key = tuple(slots), next(self.parameters()).device
@@ -140,7 +142,7 @@ class AutoregressiveHead(ActionHead):
         return self._refitted[key]
 
     def _lay_out(self, space: Space[Any], slots: tuple[int, ...]) -> None:
-        """The stages are kept in the layout's order, and `_order` is that of their turns."""
+        """Split `space` into stages, in the layout's order. `_order` has the order of drawing."""
         self.space, self._slots, self.gives_views = space, slots, False
         self.width = sum(slots) * (self._entity_size + 1) + self.features
         whole: Any = self.layout
@@ -163,7 +165,7 @@ class AutoregressiveHead(ActionHead):
                 self._stages.append(_Stage(path, own, slice(column, column + 1), flags))
 
     def _named(self, name: str, setting: str) -> list[int]:
-        """The stages of a part of the space, or of one element of it."""
+        """Return the stages of a part of the space, or of one element of it."""
         known = [stage.path for stage in self._stages]
         path = find(self.space, name, setting, "actions", also=known)
         return [i for i in self._as_nested() if known[i][: len(path)] == path]
@@ -190,7 +192,7 @@ class AutoregressiveHead(ActionHead):
         return found[0]
 
     def _split(self, outputs: Tensor) -> tuple[Tensor, dict[int, Tensor]]:
-        """The hidden units, and each pointer's entities `[N, E, entity_size + 1]`."""
+        """Return the hidden units, and each pointer's entities `[N, E, entity_size + 1]`."""
         if outputs.ndim != 2 or outputs.shape[1] != self.width:
             raise UserError(f"outputs must have shape [N, {self.width}]; got {list(outputs.shape)}")
         if not self._pointers:
@@ -205,7 +207,9 @@ class AutoregressiveHead(ActionHead):
         for i in self._order:
             found[i] = self.steps[i](self._activate(hidden), sets.get(i))
             if draws is not None:
-                hidden = self.steps[i].tell(hidden, draws[:, self._stages[i].draws], sets.get(i))
+                hidden = self.steps[i].add_draw(
+                    hidden, draws[:, self._stages[i].draws], sets.get(i)
+                )
         parts = [(found[i], stage.layout) for i, stage in enumerate(self._stages)]
         if self.log_std is not None or not self.layout.reals:
             return torch.cat([x for x, _ in parts], 1)
@@ -216,7 +220,7 @@ class AutoregressiveHead(ActionHead):
         return getattr(F, self._activation)(hidden)
 
 
-class _Step(nn.Module):
+class _StageLayers(nn.Module):
     """A stage's weights, none of which depends on the number of entities."""
 
     def __init__(
@@ -227,9 +231,9 @@ class _Step(nn.Module):
         entity_size: int,
         log_std_init: float,
         *,
-        told: bool,
+        embedded: bool,
     ) -> None:
-        """`width` counts its outputs other than entities; `told` is whether later parts see it."""
+        """`width` counts its outputs other than entities. Later stages see it if `embedded`."""
         super().__init__()
         self._layout, self._options = layout, 0 if layout.reals else width + layout.bits
         self.own = nn.Linear(features, width) if width else None
@@ -240,19 +244,22 @@ class _Step(nn.Module):
         if self.own is not None and layout.reals:
             self.own.bias.data[layout.reals :] = log_std_init
         self.embedding = None
-        if told:
+        if embedded:
             self.embedding = nn.Linear(self._options + layout.reals + entity_size, features, False)
             # Each draw moves the units about as far as the observation does.
             nn.init.normal_(self.embedding.weight, std=(layout.reals + entity_size or 1) ** -0.5)
 
-    def forward(self, hidden: Tensor, among: Tensor | None) -> Tensor:
+    def forward(self, hidden: Tensor, entities: Tensor | None) -> Tensor:
         parts = [] if self.own is None else [self.own(hidden)]
-        if self.pointer is not None and among is not None:
-            parts.append(self.pointer(hidden, among[..., :-1], among[..., -1]))
+        if self.pointer is not None and entities is not None:
+            parts.append(self.pointer(hidden, entities[..., :-1], entities[..., -1]))
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
-    def tell(self, hidden: Tensor, draws: Tensor, among: Tensor | None) -> Tensor:
-        """`hidden` with what was drawn: a real as the env gets it, an entity and not its slot."""
+    def add_draw(self, hidden: Tensor, draws: Tensor, entities: Tensor | None) -> Tensor:
+        """Add the embedding of what was drawn to `hidden`.
+
+        A real is embedded as the env gets it, and a pointer as its entity rather than its slot.
+        """
         if self.embedding is None:
             return hidden
         draws = draws.detach().nan_to_num(0.0)  # A row that no loss counts may hold anything.
@@ -261,11 +268,11 @@ class _Step(nn.Module):
             table: Any = bounds(self._layout, draws)
             low, high = ((table[i] - table[0]) / table[1].clamp(min=1e-30) for i in (2, 3))
             return hidden + self.embedding(seen.clamp(low, high).to(hidden.dtype))
-        count = self._options + (0 if among is None else among.shape[1])
+        count = self._options + (0 if entities is None else entities.shape[1])
         seen = (draws == torch.arange(count, device=draws.device)).to(hidden.dtype)
-        if among is not None:
-            own, slot = seen.split([self._options, among.shape[1]], 1)
-            chosen = among[..., :-1].where((slot * among[..., -1])[..., None] != 0, 0).sum(1)
+        if entities is not None:
+            own, slot = seen.split([self._options, entities.shape[1]], 1)
+            chosen = entities[..., :-1].where((slot * entities[..., -1])[..., None] != 0, 0).sum(1)
             seen = torch.cat([own, chosen], 1)
         return hidden + self.embedding(seen)
 
@@ -275,7 +282,7 @@ def _name(path: Path) -> str:
 
 
 def _grown(space: Space[Any], path: Path, more: int) -> Space[Any]:
-    """`space` with `more` options in the choice at `path`."""
+    """Return `space` with `more` options in the choice at `path`."""
     indexed = bool(path) and isinstance(part_at(space, path[:-1]), spaces.MultiDiscrete)
     home = path[:-1] if indexed else path
     leaf: Any = part_at(space, home)

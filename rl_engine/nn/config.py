@@ -1,4 +1,4 @@
-"""The shape of a policy's networks."""
+"""The settings of a policy's networks."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -8,12 +8,12 @@ from rl_engine.settings import MayMove, Needs, Settings
 
 @dataclass(frozen=True, kw_only=True)
 class LayersConfig(Settings):
-    """Observations pass through an encoder, and then an MLP."""
+    """The settings of a network that is an encoder followed by an MLP."""
 
     hidden_sizes: tuple[int, ...] = (64, 64)
     """The widths of the MLP's hidden layers."""
     activation: Literal["tanh", "relu", "elu"] = "tanh"
-    """The function between those layers."""
+    """The activation function between the hidden layers."""
     module: MayMove[str | None] = None
     """file.py:factory, which makes your own encoder or whole network."""
 
@@ -24,22 +24,22 @@ class LayersConfig(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkConfig(LayersConfig):
-    """An actor and a critic, with a memory between the encoder and the MLP if one is wanted."""
+    """The settings of an actor and a critic, which may have a memory before their MLPs."""
 
     recurrent: Literal["none", "lstm", "gru"] = "none"
     """A memory that is carried from step to step, and cleared when an episode begins."""
     memory_size: int = 64
-    """The width of that memory."""
+    """The width of the recurrent memory."""
     critic: Literal["auto", "separate", "shared"] = "auto"
     """Whether the critic has a network of its own. Auto shares one for images or your module."""
     state_dependent_std: bool = False
-    """The network gives each Gaussian's std, where otherwise it is one learned number."""
+    """Let the network give each Gaussian's std. Otherwise the std is one learned number."""
     log_std_init: float = 0.0
-    """The log of that std at first. Bounded actions are drawn on a scale of -1 to 1."""
+    """The initial log std of Gaussian actions. Bounded actions are on a scale of -1 to 1."""
     squash: bool = False
-    """Bring Gaussian actions within their bounds by tanh, where otherwise they are clipped."""
+    """Bring Gaussian actions within their bounds by tanh. Otherwise they are clipped."""
     orthogonal_init: bool = True
-    """Start with orthogonal weights and a nearly uniform policy, or else as torch.nn does."""
+    """Start with orthogonal weights and a nearly uniform policy. Otherwise use torch's default."""
     entities: tuple[str, ...] = ()
     """Parts of the observation that are sets, each a Box [slots, features], for attention."""
     entity_masks: tuple[str, ...] = ()
@@ -47,15 +47,15 @@ class NetworkConfig(LayersConfig):
     entity_size: Annotated[int, Needs("entities")] = 64
     """The width of an entity's embedding."""
     entity_heads: Annotated[int, Needs("entities")] = 4
-    """Attention heads, which share that width."""
+    """The number of attention heads, which share the embedding's width."""
     entity_layers: Annotated[int, Needs("entities")] = 1
-    """Attention layers. With 0 the entities are only pooled."""
+    """The number of attention layers. With 0 the entities are only pooled."""
     pointer: tuple[str, ...] = ()
     """Choices whose last options are entities, as PART or PART=SET. 'actions' names the whole."""
     autoregressive: bool = False
     """Draw the parts of an action one after another, each given those before it."""
     action_order: tuple[str, ...] = ()
-    """The parts that are drawn first. The rest follow in the space's order."""
+    """The parts of an action that are drawn first. The rest follow in the space's order."""
     privileged: tuple[str, ...] = ()
     """Keys of a Dict observation that only the critic sees. The trained policy needs none."""
 

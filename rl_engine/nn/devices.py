@@ -23,12 +23,12 @@ class ActInputs(NamedTuple):
 
 
 def to_device(tree: Nested, device: torch.device) -> Nested:
-    """The tensors of `tree` on `device`. Any that are there already are not copied."""
+    """Move the tensors of `tree` to `device`. Those that are already there are not copied."""
     return apply(lambda x: x.to(device) if isinstance(x, Tensor) else x, tree)
 
 
 def inputs_on(device: torch.device, step: Any) -> ActInputs:
-    """What acting reads of `step`, on `device`."""
+    """Return the fields of `step` that acting reads, on `device`."""
     fields = (getattr(step, name, None) for name in ActInputs._fields)
     return ActInputs._make(to_device(x, device) for x in fields)
 
@@ -42,7 +42,10 @@ def act_on(device: torch.device, act: Callable[[Any], Nested], step: Any) -> Nes
 
 
 def batch_on(device: torch.device, batch: Nested) -> Nested:
-    """`batch` on `device`. To save time, one whose rewards are on the CPU counts as all there."""
+    """Move `batch` to `device`.
+
+    To save time, a batch whose rewards are on the CPU is taken to be entirely on the CPU.
+    """
     if device.type == "cpu" and getattr(batch.get("rewards", None), "is_cpu", False):
         return batch
     return to_device(batch, device)

@@ -20,8 +20,11 @@ _LEAST_SIDE = 8
 
 @fast_paths_skip("forward")
 class Encoder(nn.Module):
-    """Observations `[N, ...]` to `[N, features]`: images through a CNN, categories one-hot and
-    numbers as they are, side by side. Bytes are scaled to [0, 1]."""
+    """Encodes observations `[N, ...]` as features `[N, features]`.
+
+    Images go through a CNN, categories become one-hot, and numbers stay as they are, except that
+    bytes are scaled to [0, 1]. The parts are concatenated.
+    """
 
     def __init__(self, space: Space[Any]) -> None:
         super().__init__()
@@ -54,15 +57,19 @@ def _part(space: Space[Any]) -> "_Numbers | _OneHot | _Image":
         return _Numbers(math.prod(space.shape), 1.0)
     if not isinstance(space, spaces.Box):
         raise UserError(f"no built-in network takes observations of {space}")
-    shape, is_bytes = space.shape, space.dtype == np.uint8
-    scale = 1 / max(int(space.high.max(initial=0)), 1) if is_bytes else 1.0
+    shape, scale = space.shape, byte_scale(space)
     if (axis := picture_axis(space)) is not None:
         return _Image(shape, axis, scale)
     return _Numbers(math.prod(shape), scale)
 
 
+def byte_scale(space: spaces.Box) -> float:
+    """Return the factor that brings a Box of bytes to [0, 1], or 1 for any other Box."""
+    return 1 / max(int(space.high.max(initial=0)), 1) if space.dtype == np.uint8 else 1.0
+
+
 def picture_axis(space: spaces.Box) -> int | None:
-    """The first of the two axes of an image's picture, or None if it is no image."""
+    """Return the axis of an image's height, or None if the space is not an image."""
     if len(space.shape) < (2 if space.dtype == np.uint8 else 3):
         return None
     # The picture is the largest pair of neighbouring axes; the others are channels. A board

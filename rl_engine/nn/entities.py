@@ -1,11 +1,10 @@
-"""Attention over sets of entities, and a head that points at one of them."""
+"""Attention over sets of entities, and how the settings find those sets in an observation."""
 
 import logging
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from gymnasium import Space, spaces
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from rl_engine.errors import UserError
 from rl_engine.nested import Nested
 from rl_engine.nn.config import NetworkConfig
-from rl_engine.nn.encoder import Encoder
+from rl_engine.nn.encoder import Encoder, byte_scale
 from rl_engine.nn.layers import MLP
 from rl_engine.nn.spaces import Path, at, find, leaf_spaces, nest, part_at, without
 
@@ -22,12 +21,14 @@ _ABSENT = 1e9  # Its probability is exactly 0, yet a row with no entity still ha
 
 
 class EncodedEntities(NamedTuple):
+    """The result of an `EntityEncoder`."""
+
     pooled: Tensor
-    """`[N, 2 * size]`, the same in whatever order the entities come."""
+    """`[N, 2 * size]`: a summary that does not depend on the order of the entities."""
     embeddings: Tensor
-    """`[N, E, size]`: those of each set in turn, and 0 where one is absent."""
+    """`[N, E, size]`: the entities of each set in turn, with 0 for an absent one."""
     mask: Tensor
-    """`[N, E]` bool: which are present."""
+    """`[N, E]` bool: which entities are present."""
 
 
 class EntityEncoder(nn.Module):
@@ -69,7 +70,7 @@ class EntityEncoder(nn.Module):
         mask: Tensor | Sequence[Tensor | None] | None = None,
         context: Tensor | None = None,
     ) -> EncodedEntities:
-        """`entities [N, E, F]` and `mask [N, E]`, or a list of each; `context [N, C]`.
+        """Encode `entities [N, E, F]` with `mask [N, E]`, or a list of each, and `context [N, C]`.
 
         What the mask hides is never read, and gets no gradient. With no mask, all are present.
         """
@@ -131,14 +132,14 @@ class _AttentionBlock(nn.Module):
 
 
 class PointerHead(nn.Module):
-    """A logit for each entity: its embedding's product with a query (Vinyals et al., 2015)."""
+    """Scores each entity by its embedding's dot product with a query (Vinyals et al., 2015)."""
 
     def __init__(self, query_features: int, entity_size: int) -> None:
         super().__init__()
         self.query = nn.Linear(query_features, entity_size)
 
     def forward(self, features: Tensor, embeddings: Tensor, mask: Tensor | None = None) -> Tensor:
-        """`[N, E]`, from `features [N, Q]`, `embeddings [N, E, size]` and `mask [N, E]`.
+        """Return logits `[N, E]` for `features [N, Q]`, `embeddings [N, E, size]` and any `mask`.
 
         An absent entity is never read, and has probability 0 unless every one is absent.
         """
@@ -156,19 +157,24 @@ _ACTION_MASKS = ("action_mask", "action_masks")
 
 
 class EntitySet(NamedTuple):
+    """A part of the observation that is a set of entities, with the path of its mask."""
+
     name: str
     path: Path
     mask: Path | None
     slots: int
     features: int
     scale: float
-    """For bytes, as in `Encoder`."""
+    """The factor for its features, from `byte_scale`."""
 
 
 def entity_sets(
     space: Space[Any], config: NetworkConfig, *, strict: bool = False
 ) -> list[EntitySet]:
-    """The sets that `config` names. `strict` refuses one whose mask may have been overlooked."""
+    """Return the sets that `config` names.
+
+    Where a set's mask may have been overlooked, `strict` raises instead of warning.
+    """
     found: list[EntitySet] = []
     for i, name in enumerate(config.entities):
         path = find(space, name, "entities", "observations")
@@ -196,16 +202,16 @@ def entity_sets(
                 )
             _log.warning(
                 "%s has no mask, so every slot counts as filled. If %s is its mask, name it in "
-                "entity_masks",
+                "--entity-masks",
                 name,
                 likely,
             )
-        scale = 1 / max(int(leaf.high.max(initial=0)), 1) if leaf.dtype == np.uint8 else 1.0
-        found.append(EntitySet(name, path, mask, slots, features, scale))
+        found.append(EntitySet(name, path, mask, slots, features, byte_scale(leaf)))
     return found
 
 
 def _usual_mask(space: Space[Any], path: Path, *, alone: bool) -> Path | None:
+    """Return the path of a set's mask, if it has one of the conventional names."""
     if not path:
         return None
     names = [f"{path[-1]}_mask", f"{path[-1].removesuffix('s')}_mask"]
@@ -215,7 +221,7 @@ def _usual_mask(space: Space[Any], path: Path, *, alone: bool) -> Path | None:
 
 
 def _flags_of(space: Space[Any], slots: int) -> str | None:
-    """The name of a part that could be the mask of so many slots."""
+    """Return the name of a part that could be the mask of this many slots, if there is one."""
     for path, leaf in leaf_spaces(space):
         unit = isinstance(leaf, spaces.Box) and not leaf.low.any() and (leaf.high == 1).all()
         flags = leaf.shape == (slots,) and (unit or isinstance(leaf, spaces.MultiBinary))
@@ -227,7 +233,7 @@ def _flags_of(space: Space[Any], slots: int) -> str | None:
 def privileged_paths(
     space: Space[Any], config: NetworkConfig, sets: Sequence[EntitySet]
 ) -> tuple[Path, ...]:
-    """The leaves that the actor does not get. A set takes its mask along."""
+    """Return the leaves that only the critic sees. The mask of such a set is among them."""
     named = [find(space, name, "privileged", "observations") for name in config.privileged]
     for name, path in zip(config.privileged, named, strict=True):
         if not all(isinstance(part_at(space, path[:i]), spaces.Dict) for i in range(len(path))):
@@ -244,7 +250,7 @@ def privileged_paths(
 
 
 class SetEncoder(nn.Module):
-    """An `EntityEncoder` on `sets`, whose context is the rest of the observation."""
+    """Encodes an observation's `sets` with an `EntityEncoder`, whose context is all the rest."""
 
     has_images = False
 
@@ -256,7 +262,7 @@ class SetEncoder(nn.Module):
             taken += [path for path, _ in leaf_spaces(space) if path and path[0] in _ACTION_MASKS]
         self.paths = [path for path, _ in leaf_spaces(space)]
         self.growing = taken
-        """The parts whose shapes follow the number of slots."""
+        """The parts whose shapes depend on the number of slots."""
         rest = without(space, taken)
         self.context = None if rest is None else Encoder(rest)
         width = 0
@@ -275,7 +281,7 @@ class SetEncoder(nn.Module):
         return self.parts(observations)[0]
 
     def parts(self, observations: Nested) -> tuple[Tensor, EncodedEntities]:
-        """The features `[N, features]`, and the entities that they sum up."""
+        """Return the features `[N, features]`, and the encoded entities that they summarise."""
         context = None if self.context is None else self.context(observations)
         sets = [at(observations, x.path).float() for x in self.sets]
         sets = [s if x.scale == 1 else s * x.scale for s, x in zip(sets, self.sets, strict=True)]
@@ -284,11 +290,12 @@ class SetEncoder(nn.Module):
         return found.pooled if context is None else torch.cat([found.pooled, context], 1), found
 
     def slots(self, observations: Nested) -> tuple[int, ...]:
+        """Return the number of slots that each set has in these observations."""
         return tuple(at(observations, x.path).shape[1] for x in self.sets)
 
 
 class VisibleParts(nn.Module):
-    """A user's encoder, which is handed only the parts of the observations that `space` has."""
+    """Wraps a user's encoder, and gives it only the parts of the observations that `space` has."""
 
     def __init__(self, encoder: nn.Module, space: Space[Any]) -> None:
         super().__init__()

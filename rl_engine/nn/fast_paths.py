@@ -1,8 +1,8 @@
-"""Decides when a fused or prepared path may stand in for the ordinary method calls.
+"""Decides when a fused or prepared path may replace the ordinary method calls.
 
-Each class names the methods that such a path skips. The path serves only while all of them are the
-package's own and no module has a hook. `is_unmodified` applies that rule when a path is prepared,
-and a `Snapshot` tells cheaply whether it must be applied again.
+Each class names the methods that such a path skips. The path is used only while none of them is
+overridden and no module has a hook. `is_unmodified` applies that rule when a path is prepared, and
+a `Snapshot` tells cheaply whether it must be applied again.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ _ORIGINALS: dict[type, dict[str, Any]] = {nn.ModuleList: {}}
 
 
 def fast_paths_skip(*names: str) -> Callable[[Class], Class]:
-    """Declare the methods of a class that a fast path does not call, beside those of its bases."""
+    """Declare the methods of a class that a fast path skips, in addition to those of its bases."""
 
     def register(cls: Class) -> Class:
         called = ("__call__",) if issubclass(cls, nn.Module) else ()
@@ -38,7 +38,7 @@ def overrides(owner: object, name: str) -> bool:
 
 
 def is_unmodified(*owners: object) -> bool:
-    """Whether a fast path may stand in for each of these objects, leaving their children aside.
+    """Whether a fast path may replace each of these objects. Their children are not checked.
 
     A module must also be of the declared class itself, since a subclass may change its weights.
     """
@@ -75,21 +75,21 @@ class Snapshot:
         # A method that is set on an instance shows in the size of its attributes.
         self._sized = [*filled, *map(vars, self._owners)]
         self._views = [table.values() for table in filled]
-        self._members, self._state = list(chain(*self._views)), self._read()
+        self._members = list(chain(*self._views))
+        self._methods = list(map(getattr, self._classes, self._names))
+        self._types, self._sizes = list(map(type, self._owners)), list(map(len, self._sized))
 
     def matches(self, *objects: Any) -> bool:
         """Whether these are the recorded objects, unchanged."""
+        # This may run at every env step, so all of its loops are in C.
         return (
             objects == self._objects
             and not any(self._empty)
-            and self._read() == self._state
+            and [*map(getattr, self._classes, self._names)] == self._methods
+            and [*map(type, self._owners)] == self._types
+            and [*map(len, self._sized)] == self._sizes
             and all(map(is_, chain(*self._views), self._members))
         )
-
-    def _read(self) -> list[Any]:
-        """This runs at every step, so it has no loop in Python."""
-        methods = map(getattr, self._classes, self._names)
-        return [*methods, *map(type, self._owners), *map(len, self._sized)]
 
 
 def _originals(cls: type) -> dict[str, Any]:
@@ -101,7 +101,7 @@ def _hooks(module: nn.Module) -> list[dict[int, Any]]:
 
 
 def _with_children(owner: object) -> Iterator[object]:
-    """No fast path reaches into a module of an undeclared class, so its children are left out."""
+    """Yield `owner` and its submodules, except those inside a module that no fast path enters."""
     yield owner
     if isinstance(owner, nn.Module) and isinstance(owner, tuple(_ORIGINALS)):
         for child in owner.children():

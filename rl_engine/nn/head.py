@@ -1,4 +1,4 @@
-"""Between an action space and the flat layout that `rl_engine.ops` samples and scores."""
+"""Converts between an action space and the flat layout that `rl_engine.ops` works on."""
 
 import math
 from typing import Any, NamedTuple
@@ -17,17 +17,19 @@ from rl_engine.ops.actions.layout import bounds, is_bounded
 
 
 class _Part(NamedTuple):
+    """One leaf of the action space."""
+
     path: Path
     shape: tuple[int, ...]
     columns: slice
-    """Among the choices and bits, or among the reals."""
+    """Its columns among the choices and bits, or among the reals."""
     mask_size: int
-    """0 for reals."""
+    """The width of its mask, which is 0 for reals."""
 
 
 @fast_paths_skip("condition", "sample", "logprob_entropy", "actions", "allowed")
 class ActionHead(nn.Module):
-    """Categorical, multi-categorical, Bernoulli and Gaussian distributions, as `space` needs.
+    """The distribution over the actions of `space`: categorical, Bernoulli, Gaussian or a mix.
 
     It reads `[N, width]` outputs: the logits of every Discrete and MultiDiscrete part, those of
     every MultiBinary, the means of every Box and, with `state_dependent_std`, their log stds.
@@ -97,7 +99,7 @@ class ActionHead(nn.Module):
         self.log_std = nn.Parameter(log_std) if learned else None
 
     def condition(self, outputs: Tensor, draws: Tensor) -> Tensor:
-        """What the ops take with `layout` to score `draws`. Here, the outputs as they are."""
+        """Return what the ops take with `layout` to score `draws`: here, the outputs unchanged."""
         return outputs
 
     def sample(
@@ -108,6 +110,7 @@ class ActionHead(nn.Module):
         deterministic: bool = False,
         generator: torch.Generator | None = None,
     ) -> ops.SampledActions:
+        """Draw allowed actions, or with `deterministic` take the most likely ones."""
         return ops.sample_actions(
             outputs,
             self.layout,
@@ -120,13 +123,14 @@ class ActionHead(nn.Module):
     def logprob_entropy(
         self, outputs: Tensor, draws: Tensor, masks: Nested | None = None
     ) -> ops.LogprobEntropy:
+        """Return the log-probs `[N]` of `draws`, and the distributions' entropies `[N]`."""
         outputs, allowed = self.condition(outputs, draws), self.allowed(masks)
         return ops.action_logprob_entropy(
             outputs, draws, self.layout, log_std=self.log_std, allowed=allowed
         )
 
     def actions(self, sampled: ops.SampledActions) -> Nested:
-        """What an env takes. Those of a Box of integers are rounded."""
+        """Return sampled actions as an env takes them. Those of a Box of integers are rounded."""
         choices = sampled.choices if self._first is None else sampled.choices + self._first
         reals = sampled.controls
         reals = reals if self._whole is None else reals.round().where(self._whole, reals)
@@ -136,7 +140,7 @@ class ActionHead(nn.Module):
         )
 
     def draws(self, actions: Nested) -> Tensor:
-        """The inverse of `actions`. It cannot tell how far beyond a bound a clipped real was."""
+        """Convert an env's actions back to draws. A real that was clipped stays at its bound."""
         flat = [at(actions, p.path).reshape(-1, math.prod(p.shape)).float() for p in self._parts]
         draws = flat[0] if len(flat) == 1 else torch.cat(flat, 1)
         if self._first is None and not self.layout.reals:
@@ -148,7 +152,7 @@ class ActionHead(nn.Module):
         return torch.cat([choices if self._first is None else choices - self._first, reals], 1)
 
     def _unit_actions(self, actions: Nested) -> Tensor:
-        """`[N, reals]`: an env's bounded real actions, on a scale of -1 to 1."""
+        """Return an env's bounded real actions as `[N, reals]`, on a scale of -1 to 1."""
         parts = [p for p in self._parts if not p.mask_size]
         flat = [at(actions, p.path).reshape(-1, math.prod(p.shape)).float() for p in parts]
         reals = flat[0] if len(flat) == 1 else torch.cat(flat, 1)
@@ -156,7 +160,7 @@ class ActionHead(nn.Module):
         return (reals - table[0]) / table[1].clamp(min=1e-30)
 
     def allowed(self, masks: Nested | None) -> Tensor | None:
-        """Nested masks `[N, size]` as one matrix. A part that has no mask allows everything."""
+        """Join nested masks `[N, size]` into one matrix. A part with no mask allows everything."""
         if masks is None:
             return None
         given = named_leaves(masks, "masks")
@@ -179,7 +183,7 @@ class ActionHead(nn.Module):
 
 
 def _rank(space: Space[Any]) -> int:
-    """Choices come first in the layout, then bits, then reals."""
+    """Return a space's place in the layout: choices first, then bits, then reals."""
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return 0
     if isinstance(space, spaces.MultiBinary):

@@ -1,4 +1,4 @@
-"""The building blocks of a policy: a perceptron, a convolutional stack and a memory."""
+"""The building blocks of a policy: an MLP, a CNN and a recurrent memory."""
 
 import itertools
 import math
@@ -49,9 +49,10 @@ class MLP(nn.Module):
 
 
 class CNN(nn.Sequential):
-    """`[N, channels, height, width]` to `[N, features]`.
+    """A convolutional encoder from `[N, channels, height, width]` to `[N, features]`.
 
-    From 36 pixels a side it is the network of Mnih et al. (2015); below that, a small one.
+    For images of at least 36 pixels a side it is the network of Mnih et al. (2015). Smaller images
+    get a smaller one.
     """
 
     def __init__(self, channels: int, height: int, width: int) -> None:
@@ -78,7 +79,7 @@ class Memory(nn.Module):
         self.features, self.state_size = size, size * (2 if kind == "lstm" else 1)
 
     def forward(self, x: Tensor, state: Tensor, starts: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Runs M sequences of L steps, given as `x [L * M, inputs]` with time outermost.
+        """Run M sequences of L steps, given as `x [L * M, inputs]` with time outermost.
 
         The state is cleared before each row that `starts [L * M]` marks. Returns the features of
         every row, and the state after the last step.
@@ -99,7 +100,7 @@ class Memory(nn.Module):
 
 @torch.no_grad()
 def orthogonal_init(module: nn.Module, gain: float = math.sqrt(2)) -> None:
-    """Orthogonal weights and zero biases throughout `module` (Saxe et al., 2014)."""
+    """Give `module` orthogonal weights and zero biases throughout (Saxe et al., 2014)."""
     for part in module.modules():
         recurrent = isinstance(part, nn.RNNCellBase)
         if recurrent or isinstance(part, MLP | nn.Linear | nn.Conv2d):
@@ -108,3 +109,8 @@ def orthogonal_init(module: nn.Module, gain: float = math.sqrt(2)) -> None:
                     nn.init.orthogonal_(parameter, 1.0 if recurrent else gain)
                 else:
                     parameter.zero_()
+
+
+def concat(parts: list[Tensor], axis: int) -> Tensor:
+    """Concatenate like `torch.cat`, but return a single part without copying it."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)

@@ -1,4 +1,4 @@
-"""An actor and a critic, assembled for a pair of spaces."""
+"""Assembles an actor and a critic for an observation space and an action space."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -23,7 +23,7 @@ from rl_engine.nn.values import ValueHead
 
 @fast_paths_skip("forward", "_after_encoder", "encode")
 class Tower(nn.Module):
-    """An encoder, a memory and an MLP in turn. Any of them may be absent."""
+    """A network of an encoder, a memory and an MLP, in that order. Any of them may be absent."""
 
     def __init__(self, encoder: nn.Module | None, memory: Memory | None, mlp: MLP | None) -> None:
         super().__init__()
@@ -32,7 +32,7 @@ class Tower(nn.Module):
     def forward(
         self, x: Nested, state: Tensor | None = None, starts: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """The outputs `[N, width]`, and the next state. `Memory` says how sequences are given."""
+        """Return the outputs `[N, width]` and the next state. See `Memory` for sequences."""
         return self._after_encoder(self.encode(x), state, starts)
 
     def _after_encoder(
@@ -45,21 +45,23 @@ class Tower(nn.Module):
         return x if self.mlp is None else self.mlp(x), state
 
     def _is_plain(self) -> bool:
-        """Whether it is one MLP after an encoder with no weights, and all are unmodified."""
+        """Whether this is an unmodified MLP, after an encoder that has no weights."""
         return self.mlp is not None and is_unmodified(*self.modules())
 
     def encode(self, observations: Nested) -> Tensor:
+        """Return the features `[N, F]` of the observations."""
         encoder = self.encoder
         return observations.float() if encoder is None else encoder(observations)
 
     def initial_state(self, rows: int) -> Tensor | None:
+        """Return zeros `[rows, S]`, or None if there is no memory."""
         if self.memory is None:
             return None
         return self.memory.cell.weight_hh.new_zeros((rows, self.memory.state_size))
 
 
 class _PointingTower(Tower):
-    """Its outputs begin with the entities, as `AutoregressiveHead` reads them."""
+    """A tower whose outputs begin with the entities, as `AutoregressiveHead` reads them."""
 
     encoder: SetEncoder
 
@@ -74,23 +76,27 @@ class _PointingTower(Tower):
 
 @fast_paths_skip("decide")
 class Actor(nn.Module):
-    """All that acting needs. With a shared critic, its tower's last outputs are the value."""
+    """A policy network: a `tower` that computes outputs, and a `head` that draws actions from them.
+
+    With a shared critic, the tower's last outputs are the value.
+    """
 
     _privileged: tuple[Path, ...] = ()
-    """The parts of an observation that it does without."""
+    """The parts of an observation that only the critic sees."""
 
     def __init__(self, tower: Tower, head: ActionHead) -> None:
         super().__init__()
         self.tower, self.head = tower, head
 
     def initial_state(self, rows: int) -> Tensor | None:
-        """Zeros `[rows, S]`, or None if there is no memory."""
+        """Return zeros `[rows, S]`, or None if there is no memory."""
         return self.tower.initial_state(rows)
 
     def _outputs_of(self, example: Nested) -> Callable[[Nested], Tensor]:
-        """The tower's outputs for many batches like `example`, to be called with gradients off.
+        """Return a function that gives the tower's outputs for batches like `example`.
 
-        It follows changes that are made to the weights in place, and may reuse its result's memory.
+        Call it with gradients off. It follows in-place changes to the weights, and may reuse the
+        memory of its result.
         """
         tower = self.tower
         if tower.mlp is None or not tower._is_plain():
@@ -109,7 +115,7 @@ class Actor(nn.Module):
         deterministic: bool,
         generator: torch.Generator | None = None,
     ) -> tuple[Nested, Tensor | None]:
-        """Actions for an env, and the next state. A set of entities may have any size."""
+        """Return actions for an env, and the next state. A set of entities may have any size."""
         tower, head = self.tower, self.head
         if isinstance(tower, _PointingTower) and isinstance(head, AutoregressiveHead):
             head = head._fitted(tower.encoder.slots(observations))
@@ -122,7 +128,7 @@ class Actor(nn.Module):
 
 @fast_paths_skip("forward", "_value_outputs")
 class ActorCritic(nn.Module):
-    """The networks of `config`, with weights that depend on `seed` alone.
+    """The actor and the critic that `config` describes. Their weights depend only on `seed`.
 
     `module` is the user's own: it turns observations into features `[N, F]`, which the memory and
     the MLP take, or into a pair of policy outputs `[N, width]` and values `[N]`.
@@ -202,7 +208,10 @@ class ActorCritic(nn.Module):
         states: Mapping[str, Tensor] | None = None,
         starts: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """Policy outputs `[N, width]` and values `[N]`. `states` has "actor" and maybe "critic"."""
+        """Return the policy outputs `[N, width]` and the values `[N]`.
+
+        `states` has the memory of the "actor", and of the "critic" if that is separate.
+        """
         outputs, _ = self.actor.tower(observations, states and states["actor"], starts)
         if self.shared:
             return outputs[:, : self.actor.head.width], self._value_outputs(outputs)
@@ -214,7 +223,7 @@ class ActorCritic(nn.Module):
     def values(
         self, observations: Nested, states: Mapping[str, Tensor] | None = None
     ) -> tuple[Tensor, dict[str, Tensor] | None]:
-        """The values `[N]` of single steps, and the states that the steps after them need."""
+        """Return the values `[N]` of single steps, and the states for the steps after them."""
         name, tower = (
             ("actor", self.actor.tower) if self.critic is None else ("critic", self.critic)
         )
@@ -236,7 +245,10 @@ def _tower(
     gains: list[tuple[int, float]],
     kind: type[Tower] = Tower,
 ) -> Tower:
-    """`gains` gives the outputs in groups, each as its width and its orthogonal gain."""
+    """Make a tower whose outputs are in groups. `gains` has each group's width and orthogonal gain.
+
+    A `bare` tower takes the observations as they are, without the encoder.
+    """
     features, memory = encoder.features, None
     if config.recurrent != "none":
         memory = Memory(config.recurrent, features, config.memory_size)
@@ -285,6 +297,7 @@ def _head(space: Space[Any], config: NetworkConfig, sets: Sequence[EntitySet]) -
 
 
 def _check_whole(network: UserModule, head: ActionHead, config: NetworkConfig) -> None:
+    """Raise if the settings do not fit a user's module that is the whole network."""
     name = type(network.module).__name__
     for setting in ("autoregressive", "privileged"):
         if getattr(config, setting):

@@ -1,4 +1,4 @@
-"""The optimiser step: the learning rate's schedule, gradient clipping and AdamW."""
+"""Updates weights: the learning rate's schedule, gradient clipping, AdamW and target networks."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -24,7 +24,10 @@ class NonFiniteGradientError(UserError):
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
-    """A linear warm-up to `peak`, then a decay that arrives at its floor just after `horizon`."""
+    """A learning rate that warms up linearly to `peak`, and then decays.
+
+    It reaches `final_fraction` of the peak just after `horizon` steps.
+    """
 
     peak: float
     horizon: int
@@ -33,7 +36,7 @@ class Schedule:
     final_fraction: float = 0.0
 
     def __call__(self, step: int) -> float:
-        """The learning rate of `step`, counted from 1. No step within the horizon gets 0."""
+        """Return the learning rate of `step`, counted from 1. It is above 0 within the horizon."""
         if step <= self.warmup_steps:
             return self.peak * step / self.warmup_steps
         if self.decay == "constant":
@@ -44,7 +47,7 @@ class Schedule:
 
 
 def clip_gradients(parameters: Iterable[Tensor], max_norm: float) -> Tensor:
-    """Scales the `.grad`s down to a joint norm of `max_norm`, and returns their norm before that.
+    """Scale the `.grad`s down to a joint norm of `max_norm`, and return their norm before that.
 
     A norm that is not finite is returned, and the gradients are left as they are.
     """
@@ -83,15 +86,15 @@ class Optimizer:
         self._free_gradients()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy must prepare its own step, or it would move the original's weights."""
+        """Leave out the prepared steps, with which a copy would update the original's weights."""
         return {**self.__dict__, "_prepared": None, "_buffered": None}
 
     @contextmanager
     def _accumulating(self, *, several: bool) -> Iterator[None]:
-        """Surrounds the backward passes of one step, which start from no gradient.
+        """Wrap the backward passes of one step, which start from no gradient.
 
-        For `several` passes on the CPU, the gradients are allocated together first. Born one by
-        one among activations, they would split the heap for later passes and raise its peak.
+        For `several` passes on the CPU, the gradients are first allocated together. Allocated one
+        by one among the activations, they would fragment the heap and raise its peak.
         """
         self._free_gradients()
         on_host = {name: p for name, p in self._parameters.items() if p.is_cpu}
@@ -107,7 +110,7 @@ class Optimizer:
         finally:
             for (parameter, zeros), version in zip(blank, versions, strict=True):
                 if parameter.grad is zeros and zeros._version == version:
-                    parameter.grad = None  # It took no part, so AdamW must pass over it.
+                    parameter.grad = None  # It got no gradient, so AdamW must skip it.
             for name in fresh:
                 if on_host[name].grad is None:
                     del self._states[name]
@@ -130,7 +133,7 @@ class Optimizer:
         return {"grad_norm": norm, "lr": lr}
 
     def minimize(self, loss: Tensor, *, lr: float | None = None) -> Tensor:
-        """A backward pass and a step, at `lr` or the schedule's rate, with no wait for a GPU.
+        """Run a backward pass and a step, at `lr` or the schedule's rate. It never waits for a GPU.
 
         Returns the gradient's norm before clipping. If that is not finite, no weight has changed.
         """
@@ -142,24 +145,24 @@ class Optimizer:
         return self._apply(list(gradients), list(gradients.values()), lr)
 
     def _descend(self, gradients: list[Tensor], lr: float) -> Tensor:
-        """`minimize`, given a gradient for every parameter."""
+        """Take the step of `minimize`, given a gradient for every parameter."""
         self._steps += 1
         return self._apply(list(self._parameters), gradients, lr)
 
     def _follow(self, gradients: list[Tensor], lr: float) -> float:
-        """`_descend` for a chain of native kernels, which gives the same buffers each time."""
+        """Take the step of `_descend` for a fused update, whose gradients keep their buffers."""
         self._steps += 1
         if self._buffered is None:
             self._buffered = self._prepare(list(self._parameters), buffered=True)
         return self._buffered(gradients, Rates(lr, *self._rates[1:])).item()
 
     def state_dict(self) -> dict[str, Any]:
-        """Moments go by parameter name; a parameter that never took a step has none."""
+        """Return the step count, and the moments of the stepped parameters by name."""
         moments = {name: state._asdict() for name, state in self._states.items() if state.step}
         return {"steps": self._steps, "moments": moments}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Takes over the tensors of `state` where they are already on the right device."""
+        """Restore `state`. Its tensors that are already on the right device are not copied."""
         if unknown := state["moments"].keys() - self._parameters.keys():
             raise UserError(f"the checkpoint trains {min(unknown)}, which is frozen or absent here")
         self._steps, self._states = state["steps"], {}
@@ -191,7 +194,7 @@ class Optimizer:
 
 
 def _laid_out_like(parameter: Tensor, value: Tensor) -> Tensor:
-    """The kernels walk raw memory, so each moment needs its parameter's layout."""
+    """Return `value` with the parameter's device and strides, as the kernels need."""
     if value.shape != parameter.shape or value.stride() == parameter.stride():
         return value.to(parameter.device)
     return torch.empty_like(parameter).copy_(value)
@@ -202,9 +205,10 @@ Weights = nn.Module | Iterable[Tensor]
 
 @torch.no_grad()
 def soft_update(target: Weights, source: Weights, tau: float) -> None:
-    """`target += tau * (source - target)`, for two modules or two lists of tensors.
+    """Move a target network towards its source: `target += tau * (source - target)`.
 
-    A module's buffers, such as batch norm's statistics, are copied.
+    They are two modules or two lists of tensors. A module's buffers, such as batch norm's
+    statistics, are copied.
     """
     tau = check.number("tau", tau, 0.0, 1.0)
     if isinstance(target, nn.Module) and isinstance(source, nn.Module):
@@ -223,12 +227,12 @@ def soft_update(target: Weights, source: Weights, tau: float) -> None:
 
 
 def hard_update(target: Weights, source: Weights) -> None:
-    """Copies `source` into `target`."""
+    """Copy the weights of `source` into `target`."""
     soft_update(target, source, 1.0)
 
 
 def polyak_update(targets: list[Tensor], sources: list[Tensor], tau: float) -> None:
-    """`soft_update` with no checks, and with gradients already off."""
+    """Run `soft_update` without its checks. Gradients must already be off."""
     if targets and tau == 1:
         torch._foreach_copy_(targets, sources)
     elif targets:

@@ -19,7 +19,7 @@ from rl_engine.nn.values import ValueHead
 
 
 class NetworkFactory:
-    """Makes the encoders and MLPs of one algorithm. Each encoder is a new one."""
+    """Makes the encoders and MLPs of one algorithm. No two of its networks share an encoder."""
 
     def __init__(
         self,
@@ -32,7 +32,7 @@ class NetworkFactory:
         self._source = config.module if module is None else module
 
     def encoder(self) -> tuple[nn.Module | None, int]:
-        """An encoder, or None where the observations are features already; and their number."""
+        """Return a new encoder and its number of features. Vectors need none, and get None."""
         if self._source is None:
             built = Encoder(self._spaces[0]).float()
             return None if is_vector(self._spaces[0]) else built, built.features
@@ -53,15 +53,15 @@ class NetworkFactory:
 
 
 class QTower(Tower):
-    """Gives the value `[N, A]` of each action, whatever its heads hold."""
+    """A Q-network that gives the value `[N, A]` of each action, with any kind of value head."""
 
     mlp: MLP
 
     def __init__(
-        self, parts: NetworkFactory, actions: int, values: ValueHead, *, dueling: bool
+        self, factory: NetworkFactory, actions: int, values: ValueHead, *, dueling: bool
     ) -> None:
-        encoder, features = parts.encoder()
-        super().__init__(encoder, None, parts.mlp(features, (actions + dueling) * values.width))
+        encoder, features = factory.encoder()
+        super().__init__(encoder, None, factory.mlp(features, (actions + dueling) * values.width))
         self.values, self._actions, self._dueling = values, actions, dueling
 
     def forward(
@@ -70,7 +70,7 @@ class QTower(Tower):
         return self.values.combine(self.values.means(self.heads(x))), None
 
     def heads(self, observations: Nested) -> Tensor:
-        """`[N, A, G, K]`. With dueling, a state's value plus centred advantages."""
+        """Return the outputs `[N, A, G, K]`. With dueling, a value plus centred advantages."""
         outputs = self.mlp(self.encode(observations))
         outputs = outputs.view(-1, self._actions + self._dueling, *self.values.shape)
         if not self._dueling:
@@ -81,11 +81,14 @@ class QTower(Tower):
 
 @fast_paths_skip("encode", "forward")
 class Critics(nn.Module):
-    """Several MLPs on one encoder. They take real actions as inputs, or value each of `choices`."""
+    """An ensemble of Q-networks: several MLPs on one encoder.
+
+    They take `reals` real actions as inputs, or else give a value for each of `choices`.
+    """
 
     def __init__(
         self,
-        parts: NetworkFactory,
+        factory: NetworkFactory,
         count: int,
         values: ValueHead,
         *,
@@ -93,10 +96,10 @@ class Critics(nn.Module):
         choices: int = 0,
     ) -> None:
         super().__init__()
-        self.encoder, features = parts.encoder()
+        self.encoder, features = factory.encoder()
         self._shape = (choices, *values.shape) if choices else values.shape
         outputs = max(choices, 1) * values.width
-        self.mlps = nn.ModuleList(parts.mlp(features + reals, outputs) for _ in range(count))
+        self.mlps = nn.ModuleList(factory.mlp(features + reals, outputs) for _ in range(count))
 
     def encode(self, observations: Nested) -> Tensor:
         return observations.float() if self.encoder is None else self.encoder(observations)
@@ -104,7 +107,10 @@ class Critics(nn.Module):
     def forward(
         self, features: Tensor, actions: Tensor | None = None, among: Sequence[int] | None = None
     ) -> Tensor:
-        """`[C, N, G, K]` for `actions` from -1 to 1, or else `[C, N, A, G, K]`."""
+        """Return `[C, N, G, K]` for `actions` from -1 to 1, or without them `[C, N, A, G, K]`.
+
+        `among` selects the C critics to run, and by default all do.
+        """
         x = features if actions is None else torch.cat([features, actions], 1)
         mlps = self.mlps if among is None else [self.mlps[i] for i in among]
         return torch.stack([mlp(x) for mlp in mlps]).unflatten(2, self._shape)

@@ -1,4 +1,4 @@
-"""The `act` of an actor-critic, which a collector calls at every step."""
+"""Draws an actor-critic's actions, for a collector to call at every step."""
 
 import abc
 from collections.abc import Callable, Mapping
@@ -18,7 +18,7 @@ from rl_engine.runs.seeds import restore_generator
 
 
 class StepLike(Protocol):
-    """What acting needs of an env's `Step`."""
+    """The fields of an env's `Step` that a single agent's `act` reads."""
 
     @property
     def observations(self) -> Nested: ...
@@ -29,7 +29,11 @@ class StepLike(Protocol):
 
 
 class PreparedAct(abc.ABC):
-    """An `act` that keeps a closure over its networks, which a deep copy would go on sharing."""
+    """An `act` that checks its ops and chooses their kernels once, and not at every step.
+
+    A subclass's `_prepare` returns the closure that does the work. It is prepared again when the
+    number of envs, the back end or the actor changes.
+    """
 
     _actor: Actor
     _prepared_for = Snapshot()
@@ -38,7 +42,6 @@ class PreparedAct(abc.ABC):
         if torch.is_grad_enabled():
             with torch.no_grad():
                 return self(step)
-        # A step takes microseconds, so the checks and choices of the ops are made once.
         key = step.starts.shape, forced(), self._actor
         if not self._prepared_for.matches(*key):
             self._decide, self._prepared_for = self._prepare(step), Snapshot(*key)
@@ -69,8 +72,9 @@ def skip_checks(act: Callable[[Any], Any]) -> Callable[[Any], Any]:
 class ActionSampler(PreparedAct):
     """Draws actions from `network`, and carries its memory from one call to the next.
 
-    A call gives "actions" and "logprobs"; "draws" if some are real; and with a memory the "states"
-    from before the step. They are on the env's device, and the next call may overwrite them.
+    A call returns "actions" and "logprobs"; "draws" if some actions are real; and with a memory
+    the "states" from before the step. They are on the env's device, and the next call may
+    overwrite them.
     """
 
     def __init__(self, network: ActorCritic, generator: torch.Generator) -> None:

@@ -1,4 +1,7 @@
-"""Walks a Gymnasium space as its tensors are nested: a Tuple has the keys "0", "1" and so on."""
+"""Finds and changes the parts of a Gymnasium space, and of tensors that are nested like it.
+
+A part is named by its path of keys. A Tuple has the keys "0", "1" and so on.
+"""
 
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -12,6 +15,7 @@ Path = tuple[str, ...]
 
 
 def leaf_spaces(space: Space[Any], path: Path = ()) -> list[tuple[Path, Space[Any]]]:
+    """Return the spaces that have no parts of their own, each with its path."""
     if isinstance(space, spaces.Dict):
         parts = list(space.spaces.items())
     elif isinstance(space, spaces.Tuple):
@@ -22,13 +26,18 @@ def leaf_spaces(space: Space[Any], path: Path = ()) -> list[tuple[Path, Space[An
 
 
 def part_at(space: Any, path: Path) -> Space[Any]:
+    """Return the part of `space` at `path`."""
     for key in path:
         space = space[int(key) if isinstance(space, spaces.Tuple) else key]
     return space
 
 
 def find(space: Space[Any], name: str, setting: str, whole: str, also: Iterable[Path] = ()) -> Path:
-    """The part with this dotted name, which may begin with `whole`, the name of the space."""
+    """Return the path of the part with this dotted `name`.
+
+    The name may begin with `whole`, the name of the space itself. `also` has further valid paths,
+    and `setting` is for the error message.
+    """
     ends = [*(path for path, _ in leaf_spaces(space)), *also]
     named = {".".join(end[:i]): end[:i] for end in ends for i in range(1, len(end) + 1)}
     if (path := named.get(name, named.get(name.removeprefix(f"{whole}.")))) is not None:
@@ -40,6 +49,7 @@ def find(space: Space[Any], name: str, setting: str, whole: str, also: Iterable[
 
 
 def replaced(space: Any, path: Path, part: Space[Any]) -> Space[Any]:
+    """Return `space` with `part` at `path`."""
     if not path:
         return part
     inner = replaced(part_at(space, path[:1]), path[1:], part)
@@ -49,7 +59,10 @@ def replaced(space: Any, path: Path, part: Space[Any]) -> Space[Any]:
 
 
 def without(space: Any, paths: Collection[Path]) -> Space[Any] | None:
-    """What is left, if anything. A Tuple that loses a part becomes a Dict with the same keys."""
+    """Return `space` without the parts at `paths`, or None if nothing is left.
+
+    A Tuple that loses a part becomes a Dict with the same keys.
+    """
     if not paths or () in paths:
         return None if paths else space
     if isinstance(space, spaces.Tuple):
@@ -65,12 +78,14 @@ def without(space: Any, paths: Collection[Path]) -> Space[Any] | None:
 
 
 def at(x: Nested, path: Path) -> Any:
+    """Return the part of a nested value at `path`."""
     for key in path:
         x = x[key]
     return x
 
 
 def nest(leaves: Iterable[tuple[Path, Any]]) -> Nested:
+    """Build a nested value from its leaves and their paths."""
     root: dict[str, Any] = {}
     for path, leaf in leaves:
         if not path:

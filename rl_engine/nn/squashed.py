@@ -18,19 +18,19 @@ _CONTEXT, _COUPLING_WIDTH = 32, 64
 
 @fast_paths_skip("rsample", "draw", "transform")
 class SquashedGaussian(Actor):
-    """A Gaussian with a state-dependent std, through tanh."""
+    """A Gaussian policy with a state-dependent std, whose draws are squashed by tanh."""
 
-    def __init__(self, parts: NetworkFactory, head: ActionHead, context: int = 0) -> None:
-        super().__init__(parts.tower(head.width + context), head)
+    def __init__(self, factory: NetworkFactory, head: ActionHead, context: int = 0) -> None:
+        super().__init__(factory.tower(head.width + context), head)
 
     def rsample(
         self, observations: Nested, generator: torch.Generator | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Actions `[N, reals]` from -1 to 1, and their log-probs `[N]`."""
+        """Draw actions `[N, reals]` from -1 to 1, and return them with their log-probs `[N]`."""
         return self.draw(self.tower(observations)[0], generator)
 
     def draw(self, outputs: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
-        """`rsample`, from the tower's outputs."""
+        """Draw as `rsample` does, given the tower's outputs."""
         noise = outputs.new_empty((len(outputs), self.head.layout.reals)).normal_(
             generator=generator
         )
@@ -41,14 +41,14 @@ class SquashedGaussian(Actor):
         return u.tanh(), (fixed + varying).sum(1)
 
     def transform(self, outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """The draw before tanh, and terms `[N, reals]` that add up to the log of its Jacobian."""
+        """Return the draw before tanh, and terms `[N, reals]` that sum to its log Jacobian."""
         reals = self.head.layout.reals
         log_std = outputs[:, reals : 2 * reals].clamp(*LOG_STD_RANGE)
         return torch.addcmul(outputs[:, :reals], log_std.exp(), noise), log_std
 
 
 class SquashedFlow(SquashedGaussian):
-    """RealNVP couplings (Dinh et al., 2017) between the Gaussian and the tanh.
+    """A policy with RealNVP couplings (Dinh et al., 2017) between the Gaussian and the tanh.
 
     Each scales and shifts every other action by a function of the rest and of the state, so actions
     can depend on each other and have several modes. A lone action stays Gaussian.
@@ -56,11 +56,11 @@ class SquashedFlow(SquashedGaussian):
 
     kept: Tensor
 
-    def __init__(self, parts: NetworkFactory, head: ActionHead, layers: int) -> None:
-        super().__init__(parts, head, _CONTEXT)
+    def __init__(self, factory: NetworkFactory, head: ActionHead, layers: int) -> None:
+        super().__init__(factory, head, _CONTEXT)
         reals = head.layout.reals
         couplings = [
-            parts.mlp(reals + _CONTEXT, 2 * reals, [_COUPLING_WIDTH]) for _ in range(layers)
+            factory.mlp(reals + _CONTEXT, 2 * reals, [_COUPLING_WIDTH]) for _ in range(layers)
         ]
         for mlp in couplings:  # so that it starts as the plain Gaussian
             nn.init.zeros_(mlp.weights[-1])
@@ -87,7 +87,7 @@ class SquashedFlow(SquashedGaussian):
         deterministic: bool,
         generator: torch.Generator | None = None,
     ) -> tuple[Nested, Tensor | None]:
-        """A deterministic action is where the Gaussian's mean flows to."""
+        """Return actions for an env. A deterministic one is the Gaussian's mean after the flow."""
         outputs, _ = self.tower(observations)
         noise = torch.zeros_like(outputs[:, : self.head.layout.reals])
         u, _ = self.transform(

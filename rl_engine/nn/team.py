@@ -1,4 +1,4 @@
-"""What the networks of a cooperating team share: the part that belongs to agents of one kind."""
+"""The part of a multi-agent network that belongs to one team of agents."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,7 +16,7 @@ Teams = Mapping[str, Sequence[str]]
 
 
 class TeamNetwork(nn.Module):
-    """Agents with equal spaces, which lie at `columns` of the agent axis."""
+    """The encoder and action head of one team, whose agents are at `columns` of the agent axis."""
 
     def __init__(
         self,
@@ -27,7 +27,7 @@ class TeamNetwork(nn.Module):
         module: ModuleSource | None,
         **head: Any,
     ) -> None:
-        """The two spaces have an entry for each team, and `head` is for `ActionHead`."""
+        """`observations` and `actions` have a space for each team. `head` is for `ActionHead`."""
         super().__init__()
         names = list(teams)
         first = sum(len(teams[other]) for other in names[: names.index(name)])
@@ -41,20 +41,20 @@ class TeamNetwork(nn.Module):
             raise UserError(f"agent {teams[name][0]!r}: {error}") from None
 
     def features(self, observations: Mapping[str, Nested], axes: int) -> Tensor:
-        """`[..., count, F]`, where `axes` axes come before the agents'."""
+        """Return the features `[..., count, F]`. There are `axes` axes before the agents'."""
         rows = apply(lambda x: x.flatten(0, axes), observations[self.name])
         lead = leaves(observations[self.name])[0].shape[: axes + 1]
         return self.encoder(rows).unflatten(0, lead)
 
     def allowed(self, masks: Mapping[str, Nested] | None, axes: int) -> Tensor | None:
-        """`[..., count, choices]`, or None if these agents have no masks."""
+        """Return the team's masks as `[..., count, choices]`, or None if it has none."""
         if masks is None or (own := masks.get(self.name)) is None:
             return None
         allowed = self.head.allowed(apply(lambda x: x.flatten(0, axes), own))
         return None if allowed is None else allowed.unflatten(0, leaves(own)[0].shape[: axes + 1])
 
     def by_agent(self, actions: Nested) -> Nested:
-        """`[B * count, ...]` as `[B, count, ...]`."""
+        """Reshape `[B * count, ...]` to `[B, count, ...]`."""
         return apply(lambda x: x.unflatten(0, (-1, self.count)), actions)
 
 

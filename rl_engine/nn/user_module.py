@@ -1,4 +1,4 @@
-"""A user's own module, as an encoder or as the whole network."""
+"""Wraps a user's own module, which is either an encoder or the whole network."""
 
 import copy
 import inspect
@@ -22,9 +22,11 @@ ModuleSource: TypeAlias = nn.Module | Callable[..., nn.Module] | str
 
 
 class UserModule(nn.Module):
-    """Wraps the user's module to give `[N, features]`, or if it is `whole`, outputs and a value.
+    """A user's module, with checks on what it returns.
 
-    Weights that the caller already holds are copied, so training never changes them.
+    It gives features `[N, features]`. If the module is the `whole` network, the result is its
+    policy outputs followed by the value. Weights that the caller already holds are copied, so
+    training never changes them.
     """
 
     def __init__(
@@ -85,6 +87,7 @@ class UserModule(nn.Module):
 
 
 def _probe(module: nn.Module, space: Space[Any], rows: int) -> list[Any]:
+    """Run the module on `rows` example observations, and return its one or two results."""
     device = next((p.device for p in module.parameters()), "cpu")
     leaves = ((path, _example(leaf, rows).to(device)) for path, leaf in leaf_spaces(space))
     try:
@@ -99,13 +102,15 @@ def _probe(module: nn.Module, space: Space[Any], rows: int) -> list[Any]:
 
 
 def _make(source: Any, observed: Space[Any], actions: Space[Any]) -> tuple[nn.Module, bool]:
-    """The module, and whether it is new. A factory may return, or build on, one that exists."""
+    """Return the module, and whether it is new. A factory may return or reuse an old one."""
     if isinstance(source, str):
         source = load_object(source, "module")
     if isinstance(source, nn.Module):
         return source, False
     if not callable(source):
-        raise UserError(f"module must be an nn.Module or make one; got {type(source).__name__}")
+        raise UserError(
+            f"module must be an nn.Module or a function that makes one; got {type(source).__name__}"
+        )
     kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
     parameters = inspect.signature(source).parameters.values()
     wanted = sum(p.kind in kinds and p.default is p.empty for p in parameters)
@@ -128,7 +133,7 @@ def _make(source: Any, observed: Space[Any], actions: Space[Any]) -> tuple[nn.Mo
 
 
 def _example(space: Space[Any], rows: int) -> Tensor:
-    """Observations in the dtype that envs give."""
+    """Return example observations, in the dtype that envs give."""
     zeros = np.zeros((rows, *(space.shape or ())), np.int64)
     if not isinstance(space, spaces.Box):
         return torch.tensor(zeros + getattr(space, "start", 0))

@@ -1,4 +1,4 @@
-"""Values as a number, a categorical distribution or quantiles, and the loss of each."""
+"""Value heads (a number, a categorical distribution or quantiles), and the loss of each."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple
@@ -22,18 +22,18 @@ _MOST_LOST = 0.005  # their mean distance beyond the range, as a share of its wi
 
 @dataclass(frozen=True, kw_only=True)
 class ValueConfig(Settings):
-    """What a critic gives for each value."""
+    """The settings of a critic's value head."""
 
     value_head: Literal["scalar", "categorical", "quantile"] = "scalar"
     """One number, or the distribution of the return: on a grid (C51), or as quantiles."""
     atoms: Annotated[int, Needs("value_head", "categorical", "quantile")] = 51
-    """The points of that grid, or the number of quantiles."""
+    """The number of points on the categorical grid, or of quantiles."""
     value_range: Annotated[tuple[float, float] | None, Needs("value_head", "categorical")] = None
     """The grid's ends, after any scaling of the rewards. By default it widens from -100 and 100."""
     discount_heads: int = 1
-    """With several, each has its own discount, and together they discount hyperbolically."""
+    """The number of value heads. Each has its own discount, and their mix is hyperbolic."""
     hyperbolic_k: Annotated[float, Needs("discount_heads")] = 0.02
-    """They weigh a reward t steps away by gamma^t / (1 + k t)."""
+    """Several discount heads weigh a reward t steps away by gamma^t / (1 + k t)."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -47,7 +47,7 @@ class ValueConfig(Settings):
 def td_loss(
     values: Tensor, targets: Tensor, *, huber: bool = False, weights: Tensor | None = None
 ) -> Tensor:
-    """The mean of the squared errors, or of Huber's loss, each times its replay weight."""
+    """Return the mean squared error, or Huber's loss, with each error times its replay weight."""
     check.floating("values", values)
     for name, x in (("targets", targets), ("weights", weights)):
         if x is not None:
@@ -59,9 +59,10 @@ def td_loss(
 def project_distribution(
     locations: Tensor, probs: Tensor | None, *, low: float, high: float, atoms: int
 ) -> Tensor:
-    """Point masses `[..., J]` as probabilities `[..., atoms]` on an even grid from low to high.
+    """Project point masses `[..., J]` onto an even grid `[..., atoms]` from `low` to `high`.
 
-    Each is shared between its two neighbours (Bellemare et al., 2017). No `probs` means equal ones.
+    Each mass is shared between its two neighbours (Bellemare et al., 2017). Without `probs`, the
+    masses are equal.
     """
     check.floating("locations", locations)
     atoms = check.integer("atoms", atoms, 2)
@@ -81,7 +82,7 @@ def project_distribution(
 def categorical_loss(
     logits: Tensor, locations: Tensor, probs: Tensor | None = None, *, low: float, high: float
 ) -> Tensor:
-    """`[...]`: the cross-entropy of `logits [..., atoms]` to a target `[..., J]`, projected."""
+    """Return the cross-entropy `[...]` of `logits [..., atoms]` to projected `[..., J]` masses."""
     check.floating("logits", logits)
     with torch.no_grad():
         target = project_distribution(locations, probs, low=low, high=high, atoms=logits.shape[-1])
@@ -89,9 +90,10 @@ def categorical_loss(
 
 
 def quantile_loss(quantiles: Tensor, targets: Tensor) -> Tensor:
-    """`[...]`: Huber's quantile loss (Dabney et al., 2018) of `[..., K]` to samples `[..., J]`.
+    """Return the quantile Huber loss `[...]` of `quantiles [..., K]` to `targets [..., J]`.
 
-    Quantile `i` is at the level `(i + 0.5) / K`. It is the mean over all K x J pairs.
+    Quantile `i` is at the level `(i + 0.5) / K`, and the loss is the mean over all K x J pairs
+    (Dabney et al., 2018).
     """
     check.floating("quantiles", quantiles)
     check.floating("targets", targets, device=quantiles.device)
@@ -101,7 +103,7 @@ def quantile_loss(quantiles: Tensor, targets: Tensor) -> Tensor:
 
 
 class _QuantileLoss(torch.autograd.Function):
-    """Its K x J pairs are the cost, so the gradient is reduced as soon as they are formed."""
+    """The quantile loss. It reduces the gradient at once, so as not to keep the K x J pairs."""
 
     @staticmethod
     def forward(ctx: Any, quantiles: Tensor, targets: Tensor) -> Tensor:
@@ -125,7 +127,7 @@ class ReturnDistribution(NamedTuple):
 
     locations: Tensor
     probs: Tensor | None = None
-    """None means equal ones."""
+    """None means equal probabilities."""
 
     @property
     def means(self) -> Tensor:
@@ -197,17 +199,17 @@ class ValueHead(nn.Module):
         self.register_buffer("stretch", torch.ones((), dtype=torch.float32), self._widens)
 
     def means(self, outputs: Tensor) -> Tensor:
-        """`[..., G]`."""
+        """Return the expected values `[..., G]` of `outputs [..., G, K]`."""
         if self.kind == "scalar":
             return outputs.squeeze(-1)
         return outputs.mean(-1) if self.kind == "quantile" else outputs.softmax(-1) @ self._atoms
 
     def combine(self, means: Tensor) -> Tensor:
-        """`[..., G]` to `[...]`: the value that the agent acts on."""
+        """Combine the discount heads' `[..., G]` into the value `[...]` that the agent acts on."""
         return means.squeeze(-1) if self.shape[0] == 1 else means @ self.shares
 
     def backup(self, outputs: Tensor, rewards: Tensor, discounts: Tensor) -> ReturnDistribution:
-        """`rewards + discounts * outputs`, with the first two `[N]` or `[N, G]`."""
+        """Return the distribution of `rewards + discounts * value`. Both are `[N]` or `[N, G]`."""
         rewards, discounts = (x.view(len(x), -1, 1) for x in (rewards, discounts))
         if self.kind != "categorical":
             return ReturnDistribution(torch.addcmul(rewards, discounts, outputs))
@@ -216,7 +218,7 @@ class ValueHead(nn.Module):
         )
 
     def loss(self, outputs: Tensor, target: ReturnDistribution) -> Tensor:
-        """`[..., N]` for `outputs [..., N, G, K]`: the mean over the discount heads."""
+        """Return the losses `[..., N]` of `outputs [..., N, G, K]`, averaged over the discounts."""
         if self.kind == "scalar":
             losses = _errors(outputs, target.locations.expand_as(outputs), self._huber).squeeze(-1)
         elif self.kind == "quantile":
@@ -232,7 +234,7 @@ class ValueHead(nn.Module):
 
     @torch.no_grad()
     def _on_grid(self, target: ReturnDistribution) -> ReturnDistribution:
-        """Return `target` in the units of `grid`, after widening that or checking that it fits."""
+        """Return `target` in the units of `grid`, after widening the grid or checking the fit."""
         if not self._widens:
             self._range_check.add(target.means)
             return target
@@ -254,8 +256,11 @@ _LEAST_VARIANCE = 1e-2  # Equal returns would otherwise magnify the critic's noi
 
 
 class ValueNorm(nn.Module):
-    """The mean and variance of the returns, in which each update counts `decay` times as much as
-    the next. Before the first they are 0 and 1."""
+    """Standardises returns, so that a critic learns at one scale whatever the rewards.
+
+    It keeps their running mean and variance, in which each update counts `decay` times as much as
+    the next. They start at 0 and 1.
+    """
 
     mean: Tensor
     var: Tensor
@@ -284,13 +289,13 @@ class ValueNorm(nn.Module):
         return values * self._deviation + self.mean.float()
 
     def _refuse_outlier(self, returns: Tensor) -> None:
-        """One would stay in the variance, and in every value read with it, for the whole run."""
+        """Raise on a huge return, which would stay in the variance for the whole run."""
         sizes = returns.double().abs()
         usual = (self.var + self.mean.square()).sqrt().where(self.weight > 0, sizes.median())
         if _OUTLIER * (usual + 1) < sizes.max() < torch.inf:  # The update names an infinite one.
             raise UserError(
                 f"a return of {float(sizes.max()):.3g}, where {float(usual):.3g} is usual, would "
-                "ruin the critic's scale. Mend the env's reward, or use --normalize-rewards or "
+                "ruin the critic's scale. Fix the env's reward, or use --normalize-rewards or "
                 "--reward-clip"
             )
 

@@ -47,8 +47,11 @@ class Moves:
         *,
         turn_based: bool = False,
     ) -> None:
-        """`kept` is what PPO needs of each step, and `finals` the observations after it, both
-        `[T, C, ...]`. `waiting` is the attribute of the previous rollout's `Moves`."""
+        """Find the transitions in a rollout.
+
+        `kept` is what PPO needs of each step, and `finals` has the observations after it. Both are
+        `[T, C, ...]`. `waiting` is the attribute of the previous rollout's `Moves`.
+        """
         if waiting is None:
             waiting = {
                 "owners": np.full_like(line.owners[0], -1),
@@ -170,7 +173,7 @@ class GameScorer:
 
 
 def drop_moves(waiting: Mapping[str, Any], learner: int) -> dict[str, Any]:
-    """Return the `waiting` moves drop_moves those of a learner that has been reset."""
+    """Return the `waiting` moves without those of a learner that has been reset."""
     return {**waiting, "owners": np.where(waiting["owners"] == learner, -1, waiting["owners"])}
 
 

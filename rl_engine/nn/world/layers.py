@@ -1,4 +1,4 @@
-"""The layers of a world model: a normalised perceptron and a GRU with block-diagonal weights."""
+"""The layers of a world model: a normalised MLP, a block GRU, and symlog and two-hot coding."""
 
 import itertools
 import math
@@ -13,12 +13,14 @@ from rl_engine.ops import checks as check
 
 
 def activated(x: Tensor, gain: Any, shift: Any) -> Tensor:
-    """Layer norm over the last axis, and then SiLU."""
+    """Apply layer norm over the last axis, and then SiLU."""
     # Not RMS norm, which torch runs on the CPU as six calls in place of one.
     return F.silu(torch.layer_norm(x, gain.shape, gain, shift, 1e-3))
 
 
 class Activation(nn.Module):
+    """Layer norm and then SiLU."""
+
     def __init__(self, size: int) -> None:
         super().__init__()
         self.gain, self.shift = nn.Parameter(torch.ones(size)), nn.Parameter(torch.zeros(size))
@@ -41,15 +43,15 @@ class NormedMLP(nn.Module):
         for i, (inputs, width) in enumerate(itertools.pairwise(sizes)):
             self._layers.append(names := [f"{x}{i}" for x in ("weight", "bias", "gain", "shift")])
             # Under a norm, a lone input with no bias would keep only its sign.
-            linear = weights((width, inputs), inputs), weights((width,), inputs, 0.5)
+            linear = init_weights((width, inputs), inputs), init_weights((width,), inputs, 0.5)
             for name, x in zip(names, (*linear, *Activation(width).parameters()), strict=True):
                 self.register_parameter(name, x)
         if outputs is not None:
-            self.weight = weights((outputs, sizes[-1]), sizes[-1], gain)
+            self.weight = init_weights((outputs, sizes[-1]), sizes[-1], gain)
             self.bias = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, x: Tensor, offset: Tensor | None = None) -> Tensor:
-        """`offset` is added within the first layer: the part of some further input, found apart."""
+        """Run the layers. `offset` is added in the first, before its norm, as a further input."""
         found: Any = self._parameters
         for weight, bias, gain, shift in self._layers:
             x = F.linear(x, found[weight], found[bias])
@@ -81,14 +83,14 @@ class BlockGRU(nn.Module):
             raise ValueError(f"size must be a multiple of blocks ({blocks}); got {size}")
         self._width = width = size // blocks
         self.input, self.activation = nn.Linear(inputs, size), Activation(size)
-        self.input.weight = weights((size, inputs), inputs + width)
-        self.recurrent = weights((blocks, width, width), inputs + width)
-        self.gates = weights((blocks, width, 3 * width), width)
+        self.input.weight = init_weights((size, inputs), inputs + width)
+        self.recurrent = init_weights((blocks, width, width), inputs + width)
+        self.gates = init_weights((blocks, width, 3 * width), width)
         self.gate_bias = nn.Parameter(torch.zeros(blocks, 1, 3 * width))
         self.gate_bias.data[..., 2 * width :] = -1.0
 
     def forward(self, x: Tensor, state: Tensor) -> Tensor:
-        """The next state `[N, size]`, from `x [N, inputs]` and the last one."""
+        """Return the next state `[N, size]`, given `x [N, inputs]` and the last state."""
         old = self._split(state)
         hidden = self.activation(self.input(x) + self._joined(torch.bmm(old, self.recurrent)))
         gates = torch.baddbmm(self.gate_bias, self._split(hidden), self.gates)
@@ -102,29 +104,33 @@ class BlockGRU(nn.Module):
         return x.transpose(0, 1).reshape(-1, self.size)
 
 
-def weights(shape: tuple[int, ...], inputs: int, gain: float = 1.0) -> nn.Parameter:
-    """Of variance `gain^2 / inputs`, as in the paper. With torch's usual third of that, the GRU's
-    state is faint beside the latents, and the model is slow to learn what actions do."""
+def init_weights(shape: tuple[int, ...], inputs: int, gain: float = 1.0) -> nn.Parameter:
+    """Return uniform weights of variance `gain^2 / inputs`, as in the paper.
+
+    With torch's usual third of that, the GRU's state is faint beside the latents, and the model is
+    slow to learn what actions do.
+    """
     bound = gain * math.sqrt(3 / inputs)
     return nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
 
 
 def symlog(x: Tensor) -> Tensor:
-    """`sign(x) log(1 + |x|)`, with a slope of 1 at 0."""
+    """Return `sign(x) log(1 + |x|)`, which has a slope of 1 at 0."""
     sign = torch.where(x < 0, -1, 1)
     return sign * (sign * x).log1p()
 
 
 def symexp(x: Tensor) -> Tensor:
-    """The inverse of `symlog`."""
+    """Return `sign(x) (exp(|x|) - 1)`, the inverse of `symlog`."""
     sign = torch.where(x < 0, -1, 1)
     return sign * (sign * x).expm1()
 
 
 class TwoHot(nn.Module):
-    """A number as a distribution over the bins `symexp(linspace(-limit, limit, bins))`.
+    """Represents a number as a distribution over bins, for targets of unknown scale.
 
-    The loss's gradient is bounded whatever the target, and the mean is unbiased within the bins.
+    The bins are `symexp(linspace(-limit, limit, bins))`. The loss's gradient is bounded whatever
+    the target, and the mean is unbiased within the bins.
     """
 
     bins: Tensor
@@ -137,7 +143,7 @@ class TwoHot(nn.Module):
         self.register_buffer("bins", symexp(places * (2 * limit / (count - 1))).float(), False)
 
     def encode(self, values: Tensor) -> Tensor:
-        """`[..., bins]`: weights on the two bins around each value, whose mean is that value."""
+        """Return weights `[..., bins]` on the two bins around each value, which is their mean."""
         bins = self.bins
         values = values.detach().to(bins.dtype).clamp(bins[0], bins[-1])[..., None].contiguous()
         above = torch.bucketize(values, bins).clamp_(1, len(bins) - 1)
@@ -147,12 +153,12 @@ class TwoHot(nn.Module):
         return weights.scatter_(-1, above, share).scatter_(-1, above - 1, 1 - share)
 
     def mean(self, logits: Tensor) -> Tensor:
-        """`[...]` from `[..., bins]`. Equal logits give exactly 0."""
+        """Return the means `[...]` of `logits [..., bins]`. Equal logits give exactly 0."""
         probs, half = logits.softmax(-1), len(self.bins) // 2
         # The outer bins are so large that they must cancel in pairs before anything is added.
         return (probs[..., -half:] - probs[..., :half].flip(-1)) @ self.bins[-half:]
 
     def loss(self, logits: Tensor, values: Tensor) -> Tensor:
-        """`[...]`: the cross-entropy to `encode(values)`."""
+        """Return the cross-entropy `[...]` of `logits` to `encode(values)`."""
         check.tensor("values", values, logits.shape[:-1])
         return -(self.encode(values) * logits.log_softmax(-1)).sum(-1)

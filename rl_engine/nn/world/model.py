@@ -1,4 +1,4 @@
-"""An encoder, an RSSM, and the heads that say what its states mean."""
+"""The world model, and the stream of observations that it learns from."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -17,7 +17,7 @@ _NEEDED = ("observations", "next_observations", "actions", "rewards", "terminate
 
 
 class Stream(NamedTuple):
-    """`[T, B, ...]`: observations, each with the action and the reward that led to it.
+    """A sequence `[T, B, ...]` of observations, each with the action and reward that led to it.
 
     An episode's final observation has a row of its own, and the next episode's first follows it.
     """
@@ -28,19 +28,19 @@ class Stream(NamedTuple):
     rewards: Tensor
     """0 where `starts` is true."""
     starts: Tensor
-    """Nothing is known of what came before: an episode's first row, or the sequence's."""
+    """True on the first row of an episode or of the sequence, where the past is unknown."""
     terminated: Tensor
-    """The task ended here. At a time limit it is false."""
+    """True where the task ended. It is false at a time limit."""
     valid: Tensor
     """False for the rows that pad a sequence which has run out."""
     action_masks: Nested | None
-    """What is allowed next."""
+    """The actions that are allowed next."""
     masks_known: Tensor
-    """False on an episode's final row, whose masks may only stand in."""
+    """False on an episode's final row, whose masks may be placeholders."""
 
 
 def as_stream(batch: Mapping[str, Nested]) -> Stream:
-    """`[T + 1, B, ...]` rows from `[T, B, ...]` transitions, as `Replay.sample_sequences` gives.
+    """Turn the `[T, B, ...]` transitions of `Replay.sample_sequences` into `[T + 1, B, ...]` rows.
 
     Each episode that begins within a sequence takes one more row, so its last steps are left out.
     Steps that are not "valid" may come only at the end of a sequence.
@@ -122,7 +122,7 @@ class WorldModel(nn.Module):
     def observe(
         self, stream: Stream, actions: Tensor, *, generator: torch.Generator | None = None
     ) -> Observed:
-        """`actions [T, B, action_size]` are the stream's, encoded for the RSSM."""
+        """Infer the stream's states. `actions [T, B, action_size]` are its own, encoded."""
         embeddings = self.encoder(apply(lambda x: x.flatten(0, 1), stream.observations))
         embeddings = embeddings.unflatten(0, stream.starts.shape)
         return self.rssm.observe(embeddings, actions, stream.starts, generator=generator)
@@ -130,7 +130,7 @@ class WorldModel(nn.Module):
     def losses(
         self, states: Tensor, stream: Stream, allowed: Tensor | None = None
     ) -> dict[str, Tensor]:
-        """Each head's `[T, B]` loss, which is 0 where there is nothing to predict.
+        """Return each head's `[T, B]` loss, which is 0 where there is nothing to predict.
 
         They are "observation", "reward", "continue" and, given `allowed [T, B, mask_size]`, "mask".
         """
@@ -151,15 +151,15 @@ class WorldModel(nn.Module):
         return losses
 
     def rewards(self, states: Tensor) -> Tensor:
-        """`[...]`: the expected reward of the step that led to each state."""
+        """Return the expected reward `[...]` of the step that led to each state."""
         return self.two_hot.mean(self.reward_head(states))
 
     def continues(self, states: Tensor) -> Tensor:
-        """`[...]`: the chance that the task has not ended there."""
+        """Return the probability `[...]` that the task has not ended at each state."""
         return self.continue_head(states)[..., 0].sigmoid()
 
     def allowed(self, states: Tensor) -> Tensor | None:
-        """`[..., mask_size]`: the choices that are more likely allowed than not."""
+        """Return the predicted masks `[..., mask_size]`: the choices that are probably allowed."""
         return None if self.mask_head is None else self.mask_head(states) > 0
 
 

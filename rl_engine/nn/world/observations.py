@@ -1,4 +1,4 @@
-"""Observations of any supported space to an embedding, and a state back to observations."""
+"""Encodes the observations of any supported space, and decodes them from a model's state."""
 
 import itertools
 import math
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from rl_engine.errors import UserError
 from rl_engine.nested import Nested
 from rl_engine.nn.encoder import Encoder, picture_axis
+from rl_engine.nn.layers import concat
 from rl_engine.nn.spaces import Path, at, leaf_spaces, nest
 from rl_engine.nn.world.layers import Activation, NormedMLP, symexp, symlog
 
@@ -21,19 +22,23 @@ _DEPTHS = (2, 3, 4, 4)  # times `channels`, after each halving of an image
 _LEAST_HALVED = 8
 
 
-def leaf_for(space: Space[Any]) -> "Numbers | Bits | Choices":
+def _leaf_for(space: Space[Any]) -> "_NumberLeaf | _BitLeaf | _ChoiceLeaf":
+    """Return the module that encodes, scores and predicts one leaf of an observation.
+
+    Each takes and gives `[N, ...]`, and its `width` is the number of outputs that predict the leaf.
+    """
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return Choices(space)
+        return _ChoiceLeaf(space)
     if isinstance(space, spaces.MultiBinary):
-        return Bits(space)
+        return _BitLeaf(space)
     if not isinstance(space, spaces.Box):
         raise UserError(f"the world model cannot predict observations of {space}")
     axis = picture_axis(space)
-    return Numbers(space) if axis is None else Picture(space, axis)
+    return _NumberLeaf(space) if axis is None else _ImageLeaf(space, axis)
 
 
-class Numbers(nn.Module):
-    """Their symlog, and its squared error."""
+class _NumberLeaf(nn.Module):
+    """Real numbers, which are encoded by their symlog and scored by its squared error."""
 
     def __init__(self, space: spaces.Box) -> None:
         super().__init__()
@@ -49,8 +54,8 @@ class Numbers(nn.Module):
         return symexp(outputs).reshape(len(outputs), *self.shape)
 
 
-class Picture(Numbers):
-    """`[N, channels, height, width]`, with bytes on a scale of -0.5 to 0.5."""
+class _ImageLeaf(_NumberLeaf):
+    """An image, encoded as `[N, channels, height, width]` with bytes from -0.5 to 0.5."""
 
     def __init__(self, space: spaces.Box, axis: int) -> None:
         super().__init__(space)
@@ -70,7 +75,9 @@ class Picture(Numbers):
         return x.movedim((1, 2), self._axes)
 
 
-class Bits(nn.Module):
+class _BitLeaf(nn.Module):
+    """_BitLeaf, which are scored by the binary cross-entropy."""
+
     def __init__(self, space: spaces.MultiBinary) -> None:
         super().__init__()
         self.shape, self.width = space.shape, math.prod(space.shape)
@@ -85,8 +92,8 @@ class Bits(nn.Module):
         return (outputs > 0).long().reshape(len(outputs), *self.shape)
 
 
-class Choices(nn.Module):
-    """One-hot, and the cross-entropy."""
+class _ChoiceLeaf(nn.Module):
+    """Categories, which are encoded as one-hot vectors and scored by the cross-entropy."""
 
     _first: Tensor
 
@@ -113,22 +120,22 @@ class Choices(nn.Module):
         return [z.unflatten(1, shape) for z, shape in zip(runs, self._runs, strict=True)]
 
 
-class _Parts(nn.Module):
-    """The leaves of a space: its pictures, and the rest, which share an MLP."""
+class _SpaceLeaves(nn.Module):
+    """Splits a space into its images and its other leaves, which share an MLP."""
 
     def __init__(self, space: Space[Any]) -> None:
         super().__init__()
-        found = [(path, leaf_for(leaf)) for path, leaf in leaf_spaces(space)]
+        found = [(path, _leaf_for(leaf)) for path, leaf in leaf_spaces(space)]
         self.leaves = nn.ModuleList(leaf for _, leaf in found)
-        self._pictures = [(path, leaf) for path, leaf in found if isinstance(leaf, Picture)]
-        self._flat = [(path, leaf) for path, leaf in found if not isinstance(leaf, Picture)]
+        self._pictures = [(path, leaf) for path, leaf in found if isinstance(leaf, _ImageLeaf)]
+        self._flat = [(path, leaf) for path, leaf in found if not isinstance(leaf, _ImageLeaf)]
         self._widths = [leaf.width for _, leaf in self._flat]
         if not self._pictures and not sum(self._widths):
             raise UserError(f"the observation space {space} holds nothing to act on")
 
 
-class ObservationEncoder(_Parts):
-    """Observations `[N, ...]` to `[N, features]`.
+class ObservationEncoder(_SpaceLeaves):
+    """Encodes observations `[N, ...]` as `[N, features]`.
 
     Each image goes through strided convolutions. The symlog of numbers, bits and one-hot
     categories go side by side through `layers` layers of `hidden_size`.
@@ -152,12 +159,12 @@ class ObservationEncoder(_Parts):
         pairs = zip(self.cnns, self._pictures, strict=True)
         parts = [cnn(leaf(at(observations, path))) for cnn, (path, leaf) in pairs]
         if self.mlp is not None:
-            parts.append(self.mlp(_joined([leaf(at(observations, p)) for p, leaf in self._flat])))
-        return _joined(parts)
+            parts.append(self.mlp(concat([leaf(at(observations, p)) for p, leaf in self._flat], 1)))
+        return concat(parts, 1)
 
 
-class ObservationDecoder(_Parts):
-    """States `[N, state_size]` to the observations that they stand for: the encoder in reverse."""
+class ObservationDecoder(_SpaceLeaves):
+    """Predicts observations from states `[N, state_size]`. It is the encoder in reverse."""
 
     def __init__(
         self,
@@ -182,12 +189,18 @@ class ObservationDecoder(_Parts):
             self.cnns.append(stack)
 
     def forward(self, states: Tensor) -> Nested:
-        """In the space's own shapes and units: floats for a Box, else the likeliest integers."""
+        """Return observations in the space's shapes and units.
+
+        They are floats for a Box, and otherwise the likeliest integers.
+        """
         return nest((path, leaf.predicted(x)) for path, leaf, x in self._outputs(states))
 
     def loss(self, states: Tensor, observations: Nested) -> Tensor:
-        """`[N]`, summed over all of an observation: the squared error of pixels that span 1 and of
-        the symlog of other numbers, and the cross-entropy of categories and bits."""
+        """Return the reconstruction losses `[N]`, each summed over all parts of an observation.
+
+        The loss is the squared error for pixels, on a scale that spans 1, and for the symlog of
+        other numbers. It is the cross-entropy for categories and bits.
+        """
         losses = [leaf.loss(x, at(observations, path)) for path, leaf, x in self._outputs(states)]
         return sum(losses[1:], losses[0])
 
@@ -204,15 +217,11 @@ class _OverChannels(Activation):
         return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
 
-def _shapes(picture: Picture, channels: int) -> list[tuple[int, int, int]]:
-    """The picture's channels, height and width, and then those after each halving."""
+def _shapes(picture: _ImageLeaf, channels: int) -> list[tuple[int, int, int]]:
+    """Return the image's channels, height and width, at first and after each halving."""
     shapes = [(picture.channels, *picture.sides)]
     for depth in _DEPTHS:
         _, height, width = shapes[-1]
         if min(height, width) >= _LEAST_HALVED:
             shapes.append((depth * channels, height // 2, width // 2))
     return shapes
-
-
-def _joined(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)

@@ -1,4 +1,4 @@
-"""A policy over a world model's states, and the form in which that model takes its actions."""
+"""A policy over a world model's states, which also encodes actions for that model."""
 
 import dataclasses
 import itertools
@@ -60,7 +60,7 @@ class LatentPolicy(nn.Module):
         self.register_buffer("_limits", limits.view(len(ranges), 2), False)
 
     def forward(self, states: Tensor, allowed: Tensor | None = None) -> Tensor:
-        """`[N, width]`: the logits of every choice, the means, and then the log stds."""
+        """Return `[N, width]`: the logits of every choice, the means, and then the log stds."""
         layout, outputs = self._layout, self.network(states)
         logits, means, spreads = outputs.split([layout.logits, layout.reals, layout.reals], 1)
         parts = [self._mixed(logits, allowed)] if layout.logits else []
@@ -78,6 +78,7 @@ class LatentPolicy(nn.Module):
         deterministic: bool = False,
         generator: torch.Generator | None = None,
     ) -> ops.SampledActions:
+        """Draw allowed actions, or with `deterministic` take the most likely ones."""
         return ops.sample_actions(
             self(states, allowed), self._layout, deterministic=deterministic, generator=generator
         )
@@ -85,14 +86,15 @@ class LatentPolicy(nn.Module):
     def logprob_entropy(
         self, states: Tensor, draws: Tensor, allowed: Tensor | None = None
     ) -> ops.LogprobEntropy:
+        """Return the log-probs `[N]` of `draws`, and the distributions' entropies `[N]`."""
         return ops.action_logprob_entropy(self(states, allowed), draws, self._layout)
 
     def encode(self, actions: Nested) -> Tensor:
-        """`[N, action_size]` for a world model, from an env's actions `[N, ...]`."""
+        """Encode an env's actions `[N, ...]` as `[N, action_size]` for a world model."""
         return self._encode_draws(self.head.draws(actions))
 
     def _encode_draws(self, draws: Tensor) -> Tensor:
-        """The same from `draws`: choices one-hot, and the symlog of reals as an env clips them."""
+        """Encode `draws`: choices as one-hot vectors, and reals by their symlog after clipping."""
         choices, reals = draws.split([self._layout.discrete, self._layout.reals], 1)
         parts = [] if self._one_hot is None else [self._one_hot(choices)]
         if self._layout.reals:

@@ -1,4 +1,4 @@
-"""Learning to act from imagined steps: their returns, their scale, and the two losses."""
+"""The returns of imagined steps, their normalisation, and the actor's and critic's losses."""
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ def lambda_returns(
     lam: float = 0.95,
     truncated: Tensor | None = None,
 ) -> Tensor:
-    """`[T, B]`, with no gradient, from `[T, B]` steps and the `values [T + 1, B]` around them.
+    """Return the lambda-returns `[T, B]` of steps with `values [T + 1, B]`, with no gradient.
 
         R[t] = rewards[t] + discounts[t] * ((1 - lam) * values[t + 1] + lam * R[t + 1])
 
@@ -35,7 +35,7 @@ def lambda_returns(
 
 
 class ReturnNormalizer(nn.Module):
-    """Follows the gap between two quantiles of the returns, which advantages are divided by.
+    """Tracks the gap between two quantiles of the returns, by which advantages are divided.
 
     It is at least `floor`, so that noise is not magnified while there is no reward in reach.
     """
@@ -58,7 +58,7 @@ class ReturnNormalizer(nn.Module):
         return self.gap.clamp(min=self.floor)
 
     def update(self, returns: Tensor) -> Tensor:
-        """Moves towards the gap in `returns`, leaving out any NaN, and gives the new `scale`."""
+        """Move towards the gap in `returns`, ignoring any NaN, and return the new `scale`."""
         low, high = returns.detach().to(self.gap.dtype).nanquantile(self._quantiles)
         moved = self.gap.lerp(high - low, self.rate)
         self.gap.copy_(moved.where(moved.isfinite(), self.gap))
@@ -73,7 +73,7 @@ def actor_loss(
     *,
     entropy_coef: float = 3e-4,
 ) -> Tensor:
-    """The mean of `-weights * (logprobs * advantages + entropy_coef * entropy)`.
+    """Return the mean of `-weights * (logprobs * advantages + entropy_coef * entropy)`.
 
     All have one shape. `weights` is how far each step is discounted, ends included. It and
     `advantages` get no gradient.
@@ -92,8 +92,11 @@ def critic_loss(
     *,
     slow_coef: float = 1.0,
 ) -> Tensor:
-    """The weighted mean of the two-hot loss to `returns`, plus `slow_coef` times that to the
-    `slow_values` of a moving average of the critic. Only `logits [..., bins]` gets a gradient."""
+    """Return the critic's loss, a weighted mean of two-hot losses.
+
+    It is the loss to `returns`, plus `slow_coef` times the loss to the `slow_values` of a moving
+    average of the critic. Only `logits [..., bins]` gets a gradient.
+    """
     for name, x in {"returns": returns, "slow_values": slow_values, "weights": weights}.items():
         check.tensor(name, x, logits.shape[:-1])
     target = two_hot.encode(returns).add_(two_hot.encode(slow_values), alpha=slow_coef)

@@ -6,18 +6,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rl_engine.nn.world.layers import BlockGRU, NormedMLP, weights
+from rl_engine.nn.world.layers import BlockGRU, NormedMLP, init_weights
 from rl_engine.ops import checks as check
 from rl_engine.ops.derivatives import transformed
 
 
 def unimix(logits: Tensor, share: float = 0.01) -> Tensor:
-    """The softmax over the last axis, with `share` of it spread evenly, so that none is 0."""
+    """Return the softmax over the last axis, with `share` of it spread evenly so that none is 0."""
     return torch.rsub(logits.softmax(-1), share / logits.shape[-1], alpha=share - 1)
 
 
 def sample_one_hot(probs: Tensor, uniform: Tensor) -> Tensor:
-    """One-hot draws from `probs [..., classes]`, given `uniform [..., 1]` in [0, 1).
+    """Draw one-hot vectors from `probs [..., classes]`, given `uniform [..., 1]` in [0, 1).
 
     Their gradient passes straight through to `probs`.
     """
@@ -36,7 +36,7 @@ def kl_loss(
     dynamics_coef: float = 1.0,
     representation_coef: float = 0.1,
 ) -> tuple[Tensor, Tensor]:
-    """The balanced loss `[...]` and the KL itself, from probabilities `[..., latents, classes]`.
+    """Return the balanced loss `[...]` and the KL, for probabilities `[..., latents, classes]`.
 
         dynamics_coef * max(free_nats, KL(stop(posterior) || prior))
         + representation_coef * max(free_nats, KL(posterior || stop(prior)))
@@ -53,17 +53,21 @@ def kl_loss(
 
 
 class Observed(NamedTuple):
+    """The result of `RSSM.observe`."""
+
     states: Tensor
     """`[T, B, state_size]`, each after its observation."""
     posterior: Tensor
     """`[T, B, latents, classes]`: the probabilities that their latents were drawn with."""
     prior: Tensor
-    """The same, as predicted before the observation."""
+    """The latents' probabilities as predicted before the observation."""
 
 
 class RSSM(nn.Module):
-    """A state is `[state_size]`: the GRU's `memory_size` numbers, and then `latents` one-hot
-    vectors of `classes`. It is all zeros before an episode, as the action before it is.
+    """The recurrent state-space model, which predicts and infers a world model's states.
+
+    A state is `[state_size]`: the GRU's `memory_size` numbers, and then `latents` one-hot vectors
+    of `classes`. Before an episode, the state and the action are zeros.
     """
 
     def __init__(
@@ -91,7 +95,7 @@ class RSSM(nn.Module):
         self.posterior = NormedMLP([memory_size, hidden_size], latents * classes)
         # The rest of the posterior's first layer, which need not wait for the recurrence.
         self.evidence = nn.Linear(embedding_size, hidden_size, bias=False)
-        self.evidence.weight = weights((hidden_size, embedding_size), embedding_size)
+        self.evidence.weight = init_weights((hidden_size, embedding_size), embedding_size)
 
     def observe(
         self,
@@ -102,7 +106,7 @@ class RSSM(nn.Module):
         *,
         generator: torch.Generator | None = None,
     ) -> Observed:
-        """Follows `[T, B, ...]` embedded observations, with the actions that led to each.
+        """Infer the states of `[T, B, ...]` embedded observations and the actions that led to them.
 
         Where `starts [T, B]` is true, the state before and the action count as zeros.
         """
@@ -133,7 +137,7 @@ class RSSM(nn.Module):
         deterministic: bool = False,
         generator: torch.Generator | None = None,
     ) -> Tensor:
-        """The next state `[N, state_size]`: inferred from `embedding`, or else predicted.
+        """Return the next state `[N, state_size]`, inferred from `embedding` or else predicted.
 
         With `deterministic`, the latents are their probabilities and not a draw.
         """
@@ -155,9 +159,10 @@ class RSSM(nn.Module):
         *,
         generator: torch.Generator | None = None,
     ) -> Tensor:
-        """`[steps + 1, N, state_size]`: `state`, and what follows under `policy(state) -> action`.
+        """Return `state` and the `steps` states that follow under `policy(state) -> action`.
 
-        It is differentiable; call it with gradients off if the actor does not need that.
+        The result is `[steps + 1, N, state_size]`. It is differentiable, so call this with
+        gradients off if the actor does not need them.
         """
         states = [state]
         for _ in range(check.integer("steps", steps, 0)):
