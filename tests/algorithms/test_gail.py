@@ -100,6 +100,7 @@ def cartpole(tmp_path_factory):
     return out
 
 
+@pytest.mark.slow
 def test_it_copies_mixed_actions_against_the_envs_reward_through_a_normaliser(tmp_path):
     pytest.importorskip("minari")
     expert = Policy(SignsExpert(1, 1), Signs.observation_space, Signs.action_space)
@@ -201,6 +202,7 @@ def test_reward_transforms_act_on_the_discriminators_rewards(cartpole, monkeypat
     torch.testing.assert_close(seen[1], (3 * seen[0]).clamp(max=2.1))
 
 
+@pytest.mark.slow
 def test_the_commands_work_and_name_a_mistake(cartpole, tmp_path, capsys):
     data, out = shutil.copytree(cartpole, tmp_path / "data-v0"), str(tmp_path / "run")
     train = ["train", "gail", "--out", out, "--steps", "64", "--num-envs", "1", "--env"]

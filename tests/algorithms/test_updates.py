@@ -68,6 +68,7 @@ def test_the_back_ends_agree(name):
     torch.testing.assert_close(*results, rtol=0, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_a_compiled_update_is_the_eager_one(monkeypatch):
     traced, real = [], torch.compile
 

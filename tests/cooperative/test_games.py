@@ -20,6 +20,7 @@ def payoff(policy, game, seed=0):
     return total
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "expected"), [("vdn", 7), ("qmix", 8)])
 def test_the_two_step_game(name, expected):
     """As in the QMIX paper: every action is random, and the targets are of one step."""
@@ -39,6 +40,7 @@ def test_the_two_step_game(name, expected):
         torch.testing.assert_close(sums, torch.tensor(nearest), atol=0.3, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "memory", "best"),
     [("vdn", {}, True), ("qmix", {"burn_in": 1}, True), ("qmix", {"recurrent": "none"}, False)],
@@ -50,6 +52,7 @@ def test_only_agents_with_a_memory_recall_what_they_saw(name, memory, best):
     assert mean == 1 if best else mean < 0.5
 
 
+@pytest.mark.slow
 def test_mat_acts_on_what_another_agent_sees():
     sizes = {"embedding_size": 16, "rollout_steps": 4, "minibatch_size": 64, "epochs": 2}
     policy = rl_engine.train("mat", Signal, steps=2000, log_std_init=-1.5, **sizes, **QUICK)

@@ -31,6 +31,7 @@ def small(name):
     return {"num_envs": 4, "rollout_steps": 8, **SMALL[name]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SMALL)
 def test_every_command_while_agents_come_and_go(name, tmp_path, capsys):
     """The game itself fails on a forbidden action, and on one for an agent that is not there."""
@@ -81,6 +82,7 @@ def test_agents_remember_alike_when_asked_together_or_one_at_a_time(name, frames
             np.testing.assert_array_equal(alone[agent], together[t][agent])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SMALL)
 def test_a_run_resumed_within_an_episode_equals_an_uninterrupted_one(name, tmp_path):
     settings = {**small(name), "preset": False, "quiet": True, "normalize_observations": True}

@@ -163,6 +163,7 @@ def test_different_roles_need_ids_or_separate_networks(settings, networks, best)
     assert payoff(policy, Roles()) == best
 
 
+@pytest.mark.slow
 def test_recurrent_agents_recall_what_they_saw():
     policy = rl_engine.train("mappo", Recall, steps=2500, recurrent="gru", **QUICK)
     assert all(payoff(policy, Recall(), seed) == 1 for seed in range(12))

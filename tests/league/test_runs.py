@@ -47,6 +47,7 @@ def test_the_twin_plays_as_pettingzoo_does_even_after_illegal_moves():
     assert endings == {(1, -1), (-1, 1), (0, 0), (-1, 0), (0, -1)}
 
 
+@pytest.mark.slow
 def test_every_command(tmp_path, capsys):
     run, config = tmp_path / "run", tmp_path / "nim.toml"
     config.write_text(
@@ -83,6 +84,7 @@ def test_every_command(tmp_path, capsys):
     assert "cannot read" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extra", [{"recurrent": "gru"}, {"normalize_observations": True}])
 def test_a_resumed_league_equals_an_uninterrupted_one(tmp_path, extra):
     stages = [{"opponent": "random", "win_rate": 0, "games": 5}]
@@ -120,6 +122,7 @@ def test_a_stage_that_cannot_be_played_is_refused_at_once(tmp_path, kwargs, mess
     assert not (tmp_path / "a").exists()
 
 
+@pytest.mark.slow
 def test_both_sides_learn_with_different_spaces(tmp_path):
     settings = SMALL | {"steps": 2500, "num_envs": 16, "epochs": 4, "lr": 0.01, "gamma": 0.0}
     rl_engine.train("self-play", Raid, out=tmp_path, reward_scale=0.5, **settings)
@@ -158,6 +161,7 @@ def test_a_duel_against_a_policy_or_a_script(scripted):
     assert games == [lost, won, lost, won, lost]
 
 
+@pytest.mark.slow
 def test_any_player_is_loaded_and_scored_against_any_other(tmp_path, capsys):
     def scored(*flags):
         capsys.readouterr()

@@ -29,6 +29,7 @@ def fitted(algorithm, rewards, discounts, updates):
     return [algorithm.update(sample)["q_value"] for _ in range(updates)][-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rewards", "discounts", "value"),
     [
