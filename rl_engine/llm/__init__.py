@@ -1,16 +1,19 @@
-"""Post-training for language models. torch and transformers load on first use."""
+"""Post-training for language models. transformers loads only with a name that needs it."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rl_engine.lazy import loader
-from rl_engine.llm.method_configs import DPOConfig, GRPOConfig, PPOConfig, SFTConfig
 
 if TYPE_CHECKING:
+    from rl_engine.llm.config import RolloutConfig, SupervisedConfig
     from rl_engine.llm.evaluation import Evaluation, evaluate
-    from rl_engine.llm.grpo import GRPOTrainer
     from rl_engine.llm.model.head import ModelHead
-    from rl_engine.llm.ppo import PPOTrainer
-    from rl_engine.llm.supervised import DPOTrainer, SFTTrainer
+    from rl_engine.llm.objectives.dpo import DPOConfig
+    from rl_engine.llm.objectives.grpo import GRPOConfig
+    from rl_engine.llm.objectives.objective import Objective
+    from rl_engine.llm.objectives.ppo import PPOConfig
+    from rl_engine.llm.objectives.sft import SFTConfig
+    from rl_engine.llm.trainer import DPOTrainer, GRPOTrainer, PPOTrainer, SFTTrainer, Trainer
 
 __all__ = [
     "DPOConfig",
@@ -19,21 +22,33 @@ __all__ = [
     "GRPOConfig",
     "GRPOTrainer",
     "ModelHead",
+    "Objective",
     "PPOConfig",
     "PPOTrainer",
+    "RolloutConfig",
     "SFTConfig",
     "SFTTrainer",
+    "SupervisedConfig",
+    "Trainer",
     "evaluate",
 ]
 
-__getattr__ = loader(
-    __name__,
-    {
-        "evaluation": ["Evaluation", "evaluate"],
-        "grpo": ["GRPOTrainer"],
-        "head": ["ModelHead"],
-        "ppo": ["PPOTrainer"],
-        "supervised": ["DPOTrainer", "SFTTrainer"],
-    },
-    needs=("transformers", "llm"),
-)
+_WITHOUT_TRANSFORMERS = {
+    "config": ["RolloutConfig", "SupervisedConfig"],
+    "objectives.dpo": ["DPOConfig"],
+    "objectives.grpo": ["GRPOConfig"],
+    "objectives.objective": ["Objective"],
+    "objectives.ppo": ["PPOConfig"],
+    "objectives.sft": ["SFTConfig"],
+}
+_WITH_TRANSFORMERS = {
+    "evaluation": ["Evaluation", "evaluate"],
+    "model.head": ["ModelHead"],
+    "trainer": ["DPOTrainer", "GRPOTrainer", "PPOTrainer", "SFTTrainer", "Trainer"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    if any(name in names for names in _WITHOUT_TRANSFORMERS.values()):
+        return loader(__name__, _WITHOUT_TRANSFORMERS)(name)
+    return loader(__name__, _WITH_TRANSFORMERS, needs=("transformers", "llm"))(name)

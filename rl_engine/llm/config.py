@@ -1,4 +1,4 @@
-"""Settings of language-model runs. Nothing here loads torch, so `--help` and mistakes are quick."""
+"""The settings that language-model runs share. Each objective derives its config from these."""
 
 import json
 from collections.abc import Mapping
@@ -11,8 +11,8 @@ from rl_engine.settings import ChangeIsReported, MayChange, Settings
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoopConfig(Settings):
-    """What the training loop needs, whatever its objective."""
+class TrainerConfig(Settings):
+    """The settings of any language-model run: its data, optimiser, device and checkpoints."""
 
     steps: MayChange[int] = 100
     """Optimiser steps in the whole run."""
@@ -126,8 +126,20 @@ class LoopConfig(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RolloutConfig(LoopConfig):
-    """What the methods that sample and score their own completions share."""
+class SupervisedConfig(TrainerConfig):
+    """The settings of an objective that learns from completions that the data holds."""
+
+    max_tokens: ChangeIsReported[int | None] = None
+    """Longest row allowed; the model's context is always a limit. long_prompts applies to it."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_least(2, "max_tokens")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RolloutConfig(TrainerConfig):
+    """The settings of an objective that samples its own completions, and may score them."""
 
     group_size: int = 8
     """Completions sampled for each prompt."""
@@ -191,29 +203,6 @@ class RolloutConfig(LoopConfig):
     """Over this many tokens before max_new_tokens, a penalty on length grows from 0."""
     overlong_penalty: float = 1.0
     """That penalty at max_new_tokens."""
-    mask_truncated: bool = False
-    """Leave completions that reached max_new_tokens out of the loss."""
-
-    clip_low: float = 0.2
-    """The ratio is clipped below at 1 - clip_low."""
-    clip_high: float = 0.2
-    """The ratio is clipped above at 1 + clip_high."""
-    dual_clip: float | None = None
-    """Bound on the ratio where the advantage is negative."""
-    kl_coef: float = 0.0
-    """Weight of the KL to the reference, which is the starting model; with 0, none is kept."""
-    ref_sync_every: int = 0
-    """Steps between moves of the reference towards the policy; with 0 it never moves."""
-    ref_sync_mix: float = 1.0
-    """The policy's share in the reference after such a move."""
-    entropy_coef: float = 0.0
-    """Weight of the entropy bonus."""
-    correction: Literal[
-        "none", "token_truncate", "token_mask", "sequence_truncate", "sequence_mask"
-    ] = "none"
-    """Importance weights for the gap between the sampler's and the trainer's log-probs."""
-    correction_bounds: tuple[float, float] = (0.0, 2.0)
-    """Where those weights are truncated or masked."""
 
     eval_samples: MayChange[int] = 1
     """Completions for each held-out prompt."""
@@ -227,10 +216,9 @@ class RolloutConfig(LoopConfig):
         self._at_least(1, "max_new_tokens", "max_turns", "max_tool_output", "eval_samples")
         self._at_least(1, "tool_concurrency", "minibatches")
         self._at_least(0, "eval_temperature", "overlong_tokens", "overlong_penalty")
-        self._at_least(0, "clip_high", "kl_coef", "ref_sync_every", "reward_threads")
+        self._at_least(0, "reward_threads")
         self._above(0, "temperature", "reward_timeout", "tool_timeout")
-        self._above(1, "dual_clip")
-        self._fraction("min_p", "clip_low", "ref_sync_mix")
+        self._fraction("min_p")
         for limit, most in (
             ("updates_per_rollout", self.updates_per_rollout),
             ("prompts_per_step times group_size", self.prompts_per_step * self.group_size),
@@ -240,7 +228,4 @@ class RolloutConfig(LoopConfig):
         self._require("top_p", 0 < self.top_p <= 1, "above 0 and at most 1")
         fits = self.overlong_tokens <= self.max_new_tokens
         self._require("overlong_tokens", fits, "at most max_new_tokens")
-        self._require("ref_sync_every", self.kl_coef > 0 or not self.ref_sync_every, "0 with no KL")
-        low, high = self.correction_bounds
-        self._require("correction_bounds", 0 <= low <= high, "in order and at least 0")
         check_settings(self)

@@ -1,6 +1,8 @@
 """What `config.json` says about a run, and whether a resumed run is still the same one."""
 
+import dataclasses
 import hashlib
+import importlib.metadata
 import json
 import logging
 import re
@@ -9,6 +11,9 @@ from typing import Any
 
 from rl_engine import secrets
 from rl_engine.errors import UserError
+from rl_engine.fingerprint import fingerprints
+from rl_engine.llm.data.dataset import PromptSet
+from rl_engine.llm.objectives.objective import Objective
 from rl_engine.runs import changes, dependencies
 
 _log = logging.getLogger(__name__)
@@ -31,9 +36,53 @@ CHANGES = changes.Rules(
 _NEW_RUN = "start a new run from this one's model folder"
 
 
-def resumed(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
-    """The description of a run that began as `old` and goes on as `new`. Raises if it cannot."""
-    if old.get("algorithm") != new["algorithm"]:
+def method_of(objective: type[Objective]) -> dict[str, Any]:
+    """Return the keys of `config.json` that name an objective."""
+    if "_name" in vars(objective) and objective.__module__.startswith("rl_engine."):
+        return {"algorithm": objective._name}
+    return {"algorithm": objective.__name__, "algorithm_class": None}
+
+
+def method_in(description: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those keys of a run's `config.json`."""
+    return {key: value for key, value in description.items() if key.startswith("algorithm")}
+
+
+def describe(
+    method: Mapping[str, Any],
+    objective: Objective,
+    locations: Mapping[str, str | None],
+    data: PromptSet,
+    held_out: PromptSet | None,
+    more: Mapping[str, Any],
+) -> dict[str, Any]:
+    """Return the `config.json` of a new run. `locations` names its model and its tokenizer."""
+    config, in_memory = objective.config, objective._arguments
+    description = {
+        **method,
+        **locations,
+        "data": data.source,
+        "data_fingerprint": data.fingerprint,
+        "eval_data": held_out.source if held_out else None,
+        "eval_fingerprint": held_out.fingerprint if held_out else None,
+        **more,
+        "custom": {role: _name(value) for role, value in in_memory.items()},
+        "config": json.loads(json.dumps(dataclasses.asdict(config))),
+        "schedule_horizon": config.schedule_steps or config.steps,
+        "backends": {},
+        "versions": {"transformers": importlib.metadata.version("transformers")},
+    }
+    if method.get("algorithm_class", "") is None:
+        in_memory = {**in_memory, "algorithm": type(objective)}
+    description["fingerprints"] = more.get("fingerprints", {}) | fingerprints(**in_memory)
+    description["files"] = dependencies.hashes(description)
+    return description
+
+
+def resumed(old: Mapping[str, Any], new: Mapping[str, Any], config: type) -> dict[str, Any]:
+    """Return the description of a run that began as `old` and goes on as `new`, if it can."""
+    same_kind = ("algorithm_class" in old) == ("algorithm_class" in new)
+    if old.get("algorithm") != new["algorithm"] or not same_kind:
         raise UserError(f"cannot resume a run of {old.get('algorithm')} as {new['algorithm']}")
     if old["data_fingerprint"] != new["data_fingerprint"]:
         raise UserError(
@@ -58,7 +107,7 @@ def resumed(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def report_held_out_change(old: Mapping[str, Any], source: str | None, now: str | None) -> None:
-    """`now` is the fingerprint of the held-out data, which comes from `source`."""
+    """Warn if `now`, the fingerprint of the held-out data in `source`, is not the run's."""
     if (before := old.get("eval_fingerprint")) and now and before != now:
         _log.warning(
             "the held-out data (%s) has changed since the run was last started (hash %.8s, now "
@@ -70,7 +119,7 @@ def report_held_out_change(old: Mapping[str, Any], source: str | None, now: str 
 
 
 def fingerprint_of(tokenizer: Any) -> str:
-    """A hash of a tokenizer's vocabulary and chat template."""
+    """Hash a tokenizer's vocabulary and chat template."""
     content = [tokenizer.get_vocab(), getattr(tokenizer, "chat_template", None)]
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
@@ -82,7 +131,7 @@ def report_tokenizer_change(old: Mapping[str, Any], new: Mapping[str, Any]) -> N
 
 
 def evaluation_basis(description: Mapping[str, Any]) -> str:
-    """A hash of what held-out scores depend on, other than the weights."""
+    """Hash what held-out scores depend on, other than the weights."""
     settings = [
         description["config"].get(f"eval_{x}") for x in ("prompts", "samples", "temperature")
     ]
@@ -92,8 +141,12 @@ def evaluation_basis(description: Mapping[str, Any]) -> str:
     ).hexdigest()
 
 
+def _name(value: Any) -> str | None:
+    return None if value is None else getattr(value, "__name__", type(value).__name__)
+
+
 def _settings(description: Mapping[str, Any]) -> dict[str, Any]:
-    """The config, and which of the user's functions take part."""
+    """Return the config, and which of the user's functions take part."""
     return {
         **description["config"],
         **{name: x and "a function" for name, x in description["custom"].items()},
@@ -103,7 +156,7 @@ def _settings(description: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _arguments(description: Mapping[str, Any]) -> list[str]:
-    """Each reward's name and arguments, without its place on the disk or its secrets."""
+    """Return each reward's name and arguments, without its place on the disk or its secrets."""
     specs = [secrets.REFERENCE.sub("", secrets.conceal(x or "")) for x in description["rewards"]]
     return [re.sub(r'(^|(?<="))/[^"(]*/', "", spec) for spec in specs]
 

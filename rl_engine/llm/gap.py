@@ -1,4 +1,4 @@
-"""Stop a run whose sampler gives other log-probs than its trainer does at the same weights."""
+"""Stops a run whose sampler gives other log-probs than its trainer does at the same weights."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from rl_engine.errors import UserError
-from rl_engine.llm.config import LoopConfig, RolloutConfig
-from rl_engine.llm.policy import Policy
+from rl_engine.llm.config import RolloutConfig, TrainerConfig
+from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.samples import Sample
 
 ENOUGH_TOKENS = 128
@@ -24,29 +24,29 @@ class GapError(UserError):
     """The samples are not from the policy that is being trained."""
 
 
-class Sampler(NamedTuple):
+class SampleSource(NamedTuple):
     """What drew some tokens: the built-in engine, vLLM in this process, or one server."""
 
     name: str
     dtype: torch.dtype
 
 
-class GapWatch:
-    """Holds each sampler's mean gap against `max_logprob_gap`, or a default that suits the dtype.
+class GapCheck:
+    """Compares each sampler's mean gap with `max_logprob_gap`, or a default that suits the dtype.
 
     `mismatch` lists the likely causes for a sampler that has never agreed with the trainer, and
     `stale` for one that once did. A sampler that shares the trainer's weights has no `stale`.
     """
 
     def __init__(
-        self, policy: Policy, limit: float | None, mismatch: str, stale: str | None = None
+        self, policy: LanguagePolicy, limit: float | None, mismatch: str, stale: str | None = None
     ) -> None:
         self._policy, self._limit, self._mismatch, self._stale = policy, limit, mismatch, stale
         self._has_experts = any(hasattr(module, "num_experts") for module in policy.model.modules())
         self._agreed: dict[str, tuple[int, float]] = {}
 
-    def limit(self, sampler: Sampler, tokens: int, temperature: float) -> float:
-        """The largest mean gap that is accepted over this many tokens."""
+    def limit(self, sampler: SampleSource, tokens: int, temperature: float) -> float:
+        """Return the largest mean gap that is accepted over this many tokens."""
         if self._limit is not None:
             return self._limit
         on_cpu = self._policy.device.type == "cpu"
@@ -61,7 +61,7 @@ class GapWatch:
         # A low temperature magnifies the rounding of the logits. Greedy tokens are scored at 1.
         return limits[self._has_experts] * noise / min(temperature or 1, 1)
 
-    def check(self, sampler: Sampler, gaps: Tensor, step: int, temperature: float) -> None:
+    def check(self, sampler: SampleSource, gaps: Tensor, step: int, temperature: float) -> None:
         """Raise `GapError` if `gaps`, the absolute gap `[N]` of each token, are too large."""
         tokens, total = len(gaps), float(gaps.sum())
         limit = self.limit(sampler, tokens, temperature)
@@ -87,14 +87,14 @@ class GapWatch:
         )
 
 
-class UpdateWatch:
+class BuiltinGapCheck:
     """Checks the built-in engine on the log-probs that a rollout's first update has computed.
 
     vLLM has its own check as it samples, since its samples may be older than that update.
     """
 
-    def __init__(self, policy: Policy, config: LoopConfig) -> None:
-        self._watch: GapWatch | None = None
+    def __init__(self, policy: LanguagePolicy, config: TrainerConfig) -> None:
+        self._check: GapCheck | None = None
         if not isinstance(config, RolloutConfig) or config.rollout != "builtin":
             return
         causes = (
@@ -106,19 +106,19 @@ class UpdateWatch:
                 f". This model's rotary embedding changes past {policy.rope_threshold} tokens, so "
                 "under FSDP keep each prompt and its max_new_tokens within that"
             )
-        self._watch = GapWatch(policy, config.max_logprob_gap, causes)
-        self._sampler = Sampler("the built-in rollout", policy.dtype)
+        self._check = GapCheck(policy, config.max_logprob_gap, causes)
+        self._sampler = SampleSource("the built-in rollout", policy.dtype)
         self._temperature = config.temperature
 
     def check(
         self, minibatches: Iterable[tuple[Sequence[Sample], Mapping[str, Tensor]]], step: int
     ) -> None:
-        """Call this between the backward pass and the optimiser step of that update."""
-        if self._watch is None:
+        """Raise `GapError` on a large gap. Call it between that update's backward and its step."""
+        if self._check is None:
             return
         compared: list[Tensor] = []
         for samples, targets in minibatches:
-            if "old_logprobs" not in targets:  # none of its samples is trained on
+            if "old_logprobs" not in targets:  # None of its samples is trained on.
                 continue
             gaps = (targets["old_logprobs"] - targets["sampler_logprobs"]).abs().cpu()
             # A sample that the update skips keeps the sampler's log-probs, and proves nothing.
@@ -126,4 +126,4 @@ class UpdateWatch:
             compared += [part for part in parts if part.any()]
         # A model that has diverged is reported as that by the optimiser.
         if compared and (gaps := torch.cat(compared)).isfinite().all():
-            self._watch.check(self._sampler, gaps, step, self._temperature)
+            self._check.check(self._sampler, gaps, step, self._temperature)

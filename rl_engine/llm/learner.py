@@ -1,7 +1,7 @@
 """One training step of any objective, and all the state that the next step depends on."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -9,30 +9,39 @@ from typing import Any
 
 import torch
 
-from rl_engine.llm import samples
-from rl_engine.llm.config import LoopConfig
-from rl_engine.llm.gap import GapError, UpdateWatch
+from rl_engine.llm import minibatches, samples
+from rl_engine.llm.collector import Collector
+from rl_engine.llm.config import TrainerConfig
+from rl_engine.llm.data.prompts import PromptStream
+from rl_engine.llm.gap import BuiltinGapCheck, GapError
+from rl_engine.llm.minibatches import Minibatch
 from rl_engine.llm.model import loading
-from rl_engine.llm.objectives.protocol import Minibatch, Objective
+from rl_engine.llm.model.batching import unique_tokens
+from rl_engine.llm.model.policy import DivergedError, LanguagePolicy
+from rl_engine.llm.model.reference import Reference
+from rl_engine.llm.objectives.objective import MakeOptimizer, Objective
 from rl_engine.llm.parallel import sharding
 from rl_engine.llm.parallel.optimizer import DistributedOptimizer
 from rl_engine.llm.parallel.ranks import SINGLE_PROCESS, World
-from rl_engine.llm.policy import DivergedError, Policy
 from rl_engine.llm.rewards import TrainerState
-from rl_engine.llm.sources import Source
 from rl_engine.nn import Optimizer, Schedule
-from rl_engine.runs import rng_state, set_rng_state
-
-MakeOptimizer = Callable[[Iterable[tuple[str, torch.nn.Parameter]], float], Optimizer]
-"""Takes named parameters and their peak learning rate."""
+from rl_engine.runs import attributes, rng_state, set_rng_state
 
 _Start = tuple[int, dict[str, Any]]
 """The position in the data and the state of the generators, before a rollout."""
 
 
+def attach(objective: Objective, policy: LanguagePolicy, horizon: int) -> None:
+    """Give an objective its policy, its reference and a way to make optimisers, and build it."""
+    config = objective.config
+    reference = Reference(policy, config) if objective.needs_reference else None
+    objective._attach(policy, reference, optimizer_factory(config, horizon, policy.world))
+
+
 def optimizer_factory(
-    config: LoopConfig, horizon: int, world: World = SINGLE_PROCESS
+    config: TrainerConfig, horizon: int, world: World = SINGLE_PROCESS
 ) -> MakeOptimizer:
+    """Return a function that makes an optimiser from named parameters and a peak rate."""
     kind = Optimizer if world.size == 1 else partial(DistributedOptimizer, world)
 
     def make(parameters: Iterable[tuple[str, torch.nn.Parameter]], lr: float) -> Optimizer:
@@ -62,24 +71,24 @@ class _Rollout:
 
 
 class Learner:
-    """Samples, targets, backward, update. It knows neither the objective nor the run folder."""
+    """Takes each step: collects samples, prepares targets, runs backward and updates the weights.
+
+    `objective` has been attached to its policy. `horizon` is the length of the schedule.
+    """
 
     def __init__(
-        self,
-        policy: Policy,
-        source: Source,
-        objective: Objective,
-        config: LoopConfig,
-        make_optimizer: MakeOptimizer,
+        self, objective: Objective, collector: Collector, stream: PromptStream, horizon: int
     ) -> None:
         self.step = 0
         self.intact = True
         """False after an error that left a step half done."""
-        self._policy, self._source, self._stream = policy, source, source.stream
-        self._objective, self._config = objective, config
+        self._objective, self._collector, self._stream = objective, collector, stream
+        self._policy, self._config = policy, config = objective.policy, objective.config
+        self._updates = getattr(config, "updates_per_rollout", 1)
         self._elapsed = 0.0
         self._rollout: _Rollout | None = None
-        self._watch = UpdateWatch(policy, config)
+        self._gap = BuiltinGapCheck(policy, config)
+        make_optimizer = optimizer_factory(config, horizon, policy.world)
         self._optimizer = make_optimizer(policy.model.named_parameters(), config.lr)
 
     @property
@@ -91,9 +100,9 @@ class Learner:
         return TrainerState(self.step, self._config.steps, self._stream.epoch)
 
     def advance(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        """Take a step. Returns its metrics and, if it began a rollout, the new samples."""
+        """Take a step. Return its metrics and, if it began a rollout, the new samples."""
         began = time.perf_counter()
-        self._policy.model.eval()  # the caller has the model between steps
+        self._policy.model.eval()  # The caller has the model between steps.
         seconds = {"rollout": 0.0, "reward": 0.0}
         records: list[dict[str, Any]] = []
         start = None
@@ -101,26 +110,22 @@ class Learner:
             start = self._stream.position, rng_state()
             self._rollout, seconds, records = self._collect(start)
         rollout = self._rollout
-        batch = rollout.minibatches[self.step % self._source.updates % len(rollout.minibatches)]
+        batch = rollout.minibatches[self.step % self._updates % len(rollout.minibatches)]
 
         self.intact = False
-        segments = {segment for sample in batch.samples for segment in sample.segments}
-        several = sum(len(segment.ids) for segment in segments) > self._policy.budget
-        ordered = _ordered_sums() if self._policy.device.type == "cpu" else nullcontext()
-        with torch.enable_grad(), ordered, self._optimizer._accumulating(several=several):
-            losses = self._objective.backward(*batch)
+        losses = self._backward(batch)
         if start is not None:
             self._check_gap(rollout, start)
         seconds["backward"] = time.perf_counter() - began - sum(seconds.values())
         update = self._optimizer.step()
-        update |= self._objective.after_step(self.step + 1)
+        update = self._after_step() | update
         if self._policy.device.type == "cuda":
             torch.cuda.synchronize(self._policy.device)
         seconds["optimizer"] = time.perf_counter() - began - sum(seconds.values())
         step_seconds = sum(seconds.values())
         self._elapsed += step_seconds
         self.step += 1
-        if self.step % self._source.updates == 0:
+        if self.step % self._updates == 0:
             self._rollout = None
         self.intact = True
 
@@ -133,9 +138,9 @@ class Learner:
             "step_seconds": step_seconds,
             **{f"{phase}_seconds": value for phase, value in seconds.items()},
         }
-        if getattr(self._config, "max_staleness", 0):  # the update saw newer weights than sampled
+        if getattr(self._config, "max_staleness", 0):  # The update saw newer weights than sampled.
             losses["stale_gap"] = losses.pop("logprob_gap")
-        # Ours win over any of the same name from a reward or a custom loss.
+        # Ours win over any of the same name from a reward or an objective.
         metrics = {"step": self.step, **rollout.metrics, **losses, **ours}
         return metrics, [{"step": self.step, **record} for record in records]
 
@@ -153,8 +158,8 @@ class Learner:
             "data_position": self._stream.position,
             "rng": rng_state(),
         }
-        if rollout := self._rollout:  # the run ended with updates on these samples still to come
-            saved = [(samples.to_state(own), targets) for own, targets in rollout.minibatches]
+        if rollout := self._rollout:  # The run ended with updates on these samples still to come.
+            saved = [(samples.to_state(own), targets) for own, targets, _ in rollout.minibatches]
             state["rollout"] = saved, rollout.metrics
         return state
 
@@ -168,18 +173,46 @@ class Learner:
         set_rng_state(state["rng"])
         self._rollout = None
         if "rollout" in state:
-            (saved, metrics), device = state["rollout"], self._policy.device
-            minibatches = [
-                Minibatch(samples.from_state(own), {k: x.to(device) for k, x in targets.items()})
-                for own, targets in saved
-            ]
-            self._rollout = _Rollout(minibatches, metrics)
+            saved, metrics = state["rollout"]
+            self._rollout = _Rollout([self._restored(*part) for part in saved], metrics)
         self.intact = True
+
+    def _restored(self, saved: Mapping[str, Any], targets: Mapping[str, Any]) -> Minibatch:
+        own, row_sizes = samples.from_state(saved), []
+        if self._objective.average_over == "rows":
+            row_sizes = [self._config.group_size] * (len(own) // self._config.group_size)
+        on_device = {name: x.to(self._policy.device) for name, x in targets.items()}
+        return Minibatch(own, on_device, row_sizes)
+
+    def _backward(self, batch: Minibatch) -> dict[str, Any]:
+        for optimizer in self._objective._optimizers:
+            optimizer._free_gradients()  # An update that was dropped leaves its own.
+        several = unique_tokens(batch.samples) > self._policy.budget
+        ordered = _ordered_sums() if self._policy.device.type == "cpu" else nullcontext()
+        with torch.enable_grad(), ordered, self._optimizer._accumulating(several=several):
+            return minibatches.backward(self._objective, batch)
+
+    def _after_step(self) -> dict[str, Any]:
+        objective, step = self._objective, self.step + 1
+        if objective._reference:
+            objective._reference.after_step(step)
+        if self._policy.world.size > 1:
+            self._sum_gradients_for_torch_optimizers()
+        return minibatches.numbers(objective, "after_step", objective.after_step(step))
+
+    def _sum_gradients_for_torch_optimizers(self) -> None:
+        """Sum over the ranks for an objective's own torch optimisers. Ours do that themselves."""
+        world, own = self._policy.world, attributes.contents(self._objective._own_attributes(), "")
+        optimizers = [x for _, x in own if isinstance(x, torch.optim.Optimizer)]
+        groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+        for p in dict.fromkeys(p for group in groups for p in group["params"]):
+            if any(world.gather("whether a weight has a gradient", p.grad is not None)):
+                p.grad = world.sum_(torch.zeros_like(p) if p.grad is None else p.grad.to_dense())
 
     def _check_gap(self, rollout: _Rollout, start: _Start) -> None:
         """Drop a rollout that fails the check, so that the steps before it can be saved."""
         try:
-            self._watch.check(rollout.minibatches, self.step)
+            self._gap.check([part[:2] for part in rollout.minibatches], self.step)
         except GapError:
             self._policy.model.zero_grad()
             self._rewind(start)
@@ -191,24 +224,25 @@ class Learner:
         set_rng_state(rng)
 
     def _collect(self, start: _Start) -> tuple[_Rollout, dict[str, float], list[dict[str, Any]]]:
-        """All or nothing, so that the steps before a bad row or a failing reward can be saved."""
+        """Collect and prepare a batch. On a fault, rewind, so that earlier steps can be saved."""
         try:
-            experience = self._source.take(self.trainer_state)
-            targets, metrics = self._objective.prepare(experience)
-            # The division of the work depends on these, so no rank may have its own.
-            self._policy.world.broadcast_(list(targets.values()))
-            minibatches = self._objective.split(Minibatch(experience.samples, targets))
+            experience = self._collector.collect(self._stream, self.trainer_state)
+            whole, metrics = minibatches.prepare(self._objective, experience)
+            count = getattr(self._config, "minibatches", 1)
+            parts = minibatches.split(self._objective, whole, count)
         except BaseException:
             self._rewind(start)
             raise
-        rollout = _Rollout(minibatches, experience.metrics | metrics)
+        rollout = _Rollout(parts, experience.metrics | metrics)
         return rollout, dict(experience.seconds), experience.records
 
 
 @contextmanager
 def _ordered_sums() -> Iterator[None]:
-    """By default the CPU's threads add the gradients of repeated indices, as in expert routing,
-    in whatever order they arrive, and a resumed run would differ in its last bits."""
+    """Make the CPU add the gradients of repeated indices, as in expert routing, in a fixed order.
+
+    By default its threads add them as they arrive, and a resumed run would differ in its last bits.
+    """
     if torch.are_deterministic_algorithms_enabled():
         yield
         return

@@ -11,12 +11,12 @@ from typing import Any
 from rl_engine import backends
 from rl_engine.errors import UserError
 from rl_engine.llm import tracking
-from rl_engine.llm.config import LoopConfig
+from rl_engine.llm.config import TrainerConfig
+from rl_engine.llm.evaluation import Evaluation
 from rl_engine.llm.idle_steps import IdleSteps
 from rl_engine.llm.learner import Learner
+from rl_engine.llm.model.policy import DivergedError, LanguagePolicy
 from rl_engine.llm.parallel.folder import open_folder
-from rl_engine.llm.policy import DivergedError, Policy
-from rl_engine.llm.regimes import Evaluation
 from rl_engine.llm.saved_models import SavedModels
 from rl_engine.runs import (
     RunFolder,
@@ -47,14 +47,14 @@ class Loop:
     def __init__(
         self,
         learner: Learner,
-        config: LoopConfig,
+        config: TrainerConfig,
         out: Path,
         description: dict[str, Any],
         *,
         resume: bool,
         evaluate: Callable[[], Evaluation] | None,
         models: SavedModels,
-        policy: Policy,
+        policy: LanguagePolicy,
     ) -> None:
         self._policy, self._world = policy, policy.world
         self._folder = partial(open_folder, policy.world, out, sharded=policy.sharded)

@@ -11,12 +11,12 @@ from typing import Any
 
 from rl_engine import backends
 from rl_engine.errors import UserError
-from rl_engine.llm.config import LoopConfig
+from rl_engine.llm.config import TrainerConfig
 from rl_engine.llm.description import evaluation_basis
 from rl_engine.llm.learner import Learner
 from rl_engine.llm.model import loading, lora
+from rl_engine.llm.model.policy import DivergedError, LanguagePolicy
 from rl_engine.llm.parallel.folder import open_folder
-from rl_engine.llm.policy import DivergedError, Policy
 from rl_engine.runs import (
     RunFolder,
     disk,
@@ -48,14 +48,14 @@ class LLMRun(driver.Run):
     that the run starts from.
     """
 
-    config: LoopConfig
+    config: TrainerConfig
 
     def __init__(
         self,
         learner: Learner,
-        policy: Policy,
+        policy: LanguagePolicy,
         tokenizer: Any,
-        config: LoopConfig,
+        config: TrainerConfig,
         out: Path,
         description: dict[str, Any],
         *,

@@ -1,9 +1,14 @@
-"""Sampled sequences as trees of segments: a prompt, and the completions that share it."""
+"""Samples as trees of segments, so that completions share their prompt, and a step's experience."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from rl_engine.errors import UserError
 
 
 @dataclass(frozen=True, eq=False)
@@ -13,12 +18,12 @@ class Segment:
     ids: list[int]
     parent: "Segment | None" = None
     logprobs: list[float] | None = None
-    """The sampler's, for tokens that the policy chose; None for tokens that it was given."""
+    """The sampler's log-probs if these tokens are trained on (NaN if none drew them), else None."""
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """The path from a prompt to one leaf."""
+    """A prompt and one completion: the path from a root segment to a leaf."""
 
     leaf: Segment
     finish_reason: Literal["stop", "length"]
@@ -38,12 +43,12 @@ class Sample:
 
     @cached_property
     def loss_mask(self) -> list[bool]:
-        """For each of `ids`, whether the policy chose it."""
+        """For each of `ids`, whether it is trained on."""
         return [segment.logprobs is not None for segment in self.segments for _ in segment.ids]
 
     @cached_property
     def logprobs(self) -> list[float]:
-        """One for each true entry of `loss_mask`."""
+        """The sampler's log-prob of each trained token."""
         return [logprob for segment in self.segments for logprob in segment.logprobs or ()]
 
     @property
@@ -54,9 +59,77 @@ class Sample:
     def completion_ids(self) -> list[int]:
         return self.ids[len(self.prompt_ids) :]
 
+    def with_prompt_of(self, other: "Sample") -> "Sample":
+        """Return a sample that has this one's completion after the prompt of `other`."""
+        leaf = other.segments[other._prompt_segments - 1]
+        for segment in self.segments[self._prompt_segments :]:
+            leaf = Segment(segment.ids, leaf, segment.logprobs)
+        return Sample(leaf, self.finish_reason, self.weight_version)
+
+    @property
+    def _prompt_segments(self) -> int:
+        return next(i for i, segment in enumerate(self.segments) if segment.logprobs is not None)
+
+
+class TokenLayout:
+    """Converts between a value for each of B samples and one for each of their N trained tokens."""
+
+    samples: list[Sample]
+
+    @property
+    def lengths(self) -> Tensor:
+        """`[B]`, on the host: how many trained tokens each sample has."""
+        return torch.tensor([len(sample.logprobs) for sample in self.samples])
+
+    def sum(self, values: Tensor) -> Tensor:
+        """Add up `values [N]` over each sample's tokens, giving `[B]`."""
+        parts = values.split([len(sample.logprobs) for sample in self.samples])
+        return torch.stack([part.sum() for part in parts])
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Average `values [N]` over each sample's tokens, giving `[B]`."""
+        return self.sum(values) / self.lengths.to(values.device)
+
+    def repeat(self, values: Tensor) -> Tensor:
+        """Repeat each of the B `values` for each of its sample's tokens, giving `[N]`."""
+        return values.flatten().repeat_interleave(self.lengths.to(values.device))
+
+
+@dataclass(frozen=True)
+class Experience(TokenLayout):
+    """The samples that a step learns from, with their rewards and their rows of the data."""
+
+    samples: list[Sample]
+    rewards: Tensor
+    """`[prompts, completions]` in fp64 on the host, in the order of `samples`. NaN is unscored.
+    It is empty if the completions come from the data."""
+    metrics: dict[str, Any]
+    seconds: dict[str, float]
+    """The time that each phase took."""
+    records: list[dict[str, Any]]
+    """The samples as lines of `samples.jsonl`."""
+    token_rewards: list[list[float]] | None = None
+    """Each sample's reward, spread over the tokens that it chose. None if all are at the end."""
+    rows: Sequence[Mapping[str, Any]] = ()
+    """The rows of the data, in order."""
+    row_sizes: Sequence[int] = ()
+    """How many samples each row gave."""
+
+    def column(self, name: str) -> list[Any]:
+        """Return each sample's value in a column of the data. Every row must have one."""
+        for row in self.rows:
+            if row.get(name) is None:
+                present = [column for column, value in row.items() if value is not None]
+                raise UserError(
+                    f"the objective reads the column {name!r}, but a row of the data has no value "
+                    f"for it. That row has {present!r:.200}"
+                )
+        sized = zip(self.rows, self.row_sizes, strict=True)
+        return [row[name] for row, size in sized for _ in range(size)]
+
 
 def by_prompt(samples: Iterable[Sample]) -> list[list[Sample]]:
-    """The groups of samples that share a prompt."""
+    """Group the samples that share a prompt."""
     groups: dict[Segment, list[Sample]] = {}
     for sample in samples:
         groups.setdefault(sample.segments[0], []).append(sample)
@@ -64,7 +137,7 @@ def by_prompt(samples: Iterable[Sample]) -> list[list[Sample]]:
 
 
 def to_state(samples: Sequence[Sample]) -> dict[str, Any]:
-    """Plain values for a checkpoint. A shared segment is stored once, ahead of its children."""
+    """Convert samples to plain values. A shared segment is stored once, ahead of its children."""
     segments = dict.fromkeys(segment for sample in samples for segment in sample.segments)
     index = {segment: i for i, segment in enumerate(segments)}
     return {

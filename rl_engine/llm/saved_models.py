@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_engine.llm.model import loading, lora
-from rl_engine.llm.policy import Policy
+from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.runs import RunFolder, disk, published, read_metrics
 
 _log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ class SavedModels:
 
     def __init__(
         self,
-        policy: Policy,
+        policy: LanguagePolicy,
         tokenizer: Any,
         basis: str,
         keep_critic_base: Callable[[Path], None] | None,

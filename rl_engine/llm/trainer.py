@@ -1,58 +1,59 @@
-"""Assemble a run from a user's model and data, with the cheap checks first."""
+"""Assembles a run from an objective, a model and data, with the cheap checks first."""
 
 import atexit
 import dataclasses
-import json
 import os
 import weakref
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
 from signal import Signals
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-import transformers
 
 from rl_engine.errors import UserError, as_path
-from rl_engine.fingerprint import fingerprints
-from rl_engine.llm import tracking
-from rl_engine.llm.config import LoopConfig
-from rl_engine.llm.data.dataset import load_eval_prompts, load_prompts
+from rl_engine.llm import description as descriptions
+from rl_engine.llm import learner, tracking
+from rl_engine.llm.collector import make_collector
+from rl_engine.llm.config import TrainerConfig
+from rl_engine.llm.data.dataset import PromptSet, load_eval_prompts, load_prompts
 from rl_engine.llm.data.prompts import PromptStream
-from rl_engine.llm.description import (
-    evaluation_basis,
-    fingerprint_of,
-    report_tokenizer_change,
-    resumed,
-)
-from rl_engine.llm.learner import Learner, MakeOptimizer, optimizer_factory
+from rl_engine.llm.evaluation import Evaluation, encode_held_out, load_held_out, score_held_out
 from rl_engine.llm.loop import LESS_MEMORY, Loop
 from rl_engine.llm.model import loading
-from rl_engine.llm.objectives.protocol import Objective
+from rl_engine.llm.model.policy import LanguagePolicy
+from rl_engine.llm.objectives.custom import AdvantageFn
+from rl_engine.llm.objectives.dpo import DPO, DPOConfig
+from rl_engine.llm.objectives.grpo import GRPO, GRPOConfig
+from rl_engine.llm.objectives.objective import Objective, check_class
+from rl_engine.llm.objectives.ppo import PPO, PPOConfig
+from rl_engine.llm.objectives.sft import SFT, SFTConfig
 from rl_engine.llm.parallel import ranks
 from rl_engine.llm.parallel.folder import open_folder
-from rl_engine.llm.policy import Policy
-from rl_engine.llm.regimes import Evaluation, Regime, held_out_rows, load_held_out
 from rl_engine.llm.saved_models import SavedModels
+from rl_engine.llm.workers import Workers
 from rl_engine.runs import Progress, RunFolder, dependencies, published, seed_everything
 from rl_engine.runs.memory import check_samples_fit, naming_lack_of_memory
 from rl_engine.runs.seeds import own_generators
 
-Config = TypeVar("Config", bound=LoopConfig)
-
-_HOST = torch.device("cpu")
-
-
-def checked_config(config: Config | None, kind: type[Config]) -> Config:
-    if config is not None and not isinstance(config, kind):
-        given = f"{type(config).__module__}.{type(config).__name__}"
-        raise UserError(f"config must be a {kind.__name__} of rl_engine.llm, got {given}")
-    return config or kind()
-
 
 class Trainer:
-    """What every method's trainer is; each adds only its objective.
+    """Trains a Hugging Face causal language model for an objective.
+
+    Args:
+        objective: a subclass of `Objective`. Further keywords go to its constructor.
+        model: a hub name, a folder, or a loaded model, which is then trained in place.
+        data: a file, a built-in task's or a hub data set's name, a dataset or a list of dicts.
+        rewards: functions in TRL's or verl's form, or specs such as `"rewards.py:exact"`.
+        config: the settings; the objective's `Config()` by default.
+        out: the run folder.
+        tokenizer: a name, a folder or a tokenizer; by default the one stored with the model.
+        eval_data: held-out rows, in any form that `data` takes.
+        tools: functions that the model may call, or specs such as `"tools.py:add"`.
+        environment: makes an object with `reset` and `step` on text, which the model talks to.
+        workers: other processes to sample and score in, such as `distributed.ray.RayWorkers`.
+        resume: go on with the run in `out`, if there is one.
 
     Attributes:
         model: the model being trained, in fp32 on the training device; under FSDP, its shard.
@@ -60,119 +61,92 @@ class Trainer:
         config: the run's settings.
     """
 
+    _method: Mapping[str, Any] | None = None  # Set by a recipe: how config.json names the class.
+
     @own_generators()
     @naming_lack_of_memory(LESS_MEMORY)
     def __init__(
         self,
+        objective: type[Objective],
         model: Any,
         data: Any,
-        make_regime: Callable[[], Regime],
+        rewards: Any = None,
+        config: TrainerConfig | None = None,
         *,
         out: str | os.PathLike[str],
-        tokenizer: Any,
-        eval_data: Any,
-        resume: bool,
-        algorithm: str,
-        make_objective: Callable[[Policy, MakeOptimizer], Objective],
-        custom: dict[str, Any] | None = None,
-        check_tokenizer: Callable[[Any], None] | None = None,
-        before_sharding: Callable[[Policy], None] | None = None,
-        keep_critic_base: Callable[[Path], None] | None = None,
+        tokenizer: Any = None,
+        eval_data: Any = None,
+        tools: Any = None,
+        environment: Any = None,
+        workers: Workers | None = None,
+        resume: bool = False,
+        **arguments: Any,
     ) -> None:
-        """`custom` names the arguments that live only in memory."""
+        check_class(objective)
+        self._objective = made = objective(config, **arguments)
         out = as_path(out, "out").expanduser().absolute()
         resume = resume and (out / "config.json").exists()
+        made._locate_files(out if resume else None)
+        self.config = config = made.config
         if not resume:
             RunFolder.check_free(out)
         by_name = resume and isinstance(model, str | os.PathLike)
         if kept := published.starting_point(out) if by_name else None:
             model, tokenizer = kept, None if isinstance(tokenizer, str) else tokenizer
+
         ranks.claim_gpu()
-        regime = make_regime()
-        config, kind = regime.config, regime.kind
+        collector = make_collector(made, rewards, tools, environment, workers)
         check_samples_fit(config)
-        data = load_prompts(data, config, kind)
-        held_out = load_eval_prompts(data, config, kind) if eval_data is None else None
-        held_out = held_out if eval_data is None else load_held_out(eval_data, config, kind)
-        if config.eval_every and held_out is None:
-            raise UserError("eval_every is set, but there is no eval data to evaluate on")
+        data, held_out = _load_data(made, data, eval_data)
         for rows in filter(None, (data, held_out)):
-            regime.check(rows)
-        description = {
-            "algorithm": algorithm,
-            "model": None if kept else loading.location(model),
-            "tokenizer": loading.location(tokenizer),
-            "data": data.source,
-            "data_fingerprint": data.fingerprint,
-            "eval_data": held_out.source if held_out else None,
-            "eval_fingerprint": held_out.fingerprint if held_out else None,
-            "eval_data_given": eval_data is not None,
-            **regime.description,
-            "custom": {role: _name(function) for role, function in (custom or {}).items()},
-            "config": json.loads(json.dumps(dataclasses.asdict(config))),
-            "schedule_horizon": config.schedule_steps or config.steps,
-            "backends": {},
-            "versions": {"transformers": transformers.__version__},
-        }
-        hashes = fingerprints(**custom or {})
-        description["fingerprints"] = regime.description.get("fingerprints", {}) | hashes
-        description["files"] = dependencies.hashes(description)
-        self._world = world = ranks.join(config)
-        description["world_size"] = world.size
-        shared = {"algorithm": algorithm, "resume": resume, "the data's hash": data.fingerprint}
-        shared |= {"the eval data's hash": held_out and held_out.fingerprint}
-        ranks.check_same(world, shared | dataclasses.asdict(config))
-        if resume:
-            with open_folder(world, out) as folder:
-                description = resumed(dependencies.relocated(folder.config, out), description)
-        if world.leads:
-            tracking.check(config.report_to, folder.config.get("trackers") if resume else None)
+            collector.check(rows)
+        description = descriptions.describe(
+            self._method or descriptions.method_of(objective),
+            made,
+            {
+                "model": None if kept else loading.location(model),
+                "tokenizer": loading.location(tokenizer),
+            },
+            data,
+            held_out,
+            collector.description | {"eval_data_given": eval_data is not None},
+        )
+        description, before = self._join_ranks(description, out if resume else None)
 
         if name := loading.location(model):
             published.verify(Path(name))
         model_config = loading.load_config(model)
-        device = world.device or loading.pick_device(config.device, model)
-        self.config = config
+        device = self._world.device or loading.pick_device(config.device, model)
         self.tokenizer = loading.load_tokenizer(tokenizer, model)
-        description["tokenizer_fingerprint"] = fingerprint_of(self.tokenizer)
-        if resume:
-            report_tokenizer_change(folder.config, description)
-        if check_tokenizer:
-            check_tokenizer(self.tokenizer)
-        encoder = regime.encoder(self.tokenizer, model_config)
+        description["tokenizer_fingerprint"] = descriptions.fingerprint_of(self.tokenizer)
+        descriptions.report_tokenizer_change(before, description)
+        made._check_tokenizer(self.tokenizer)
+        encoder = collector.encoder(self.tokenizer, model_config)
         stream = PromptStream(data, encoder, config)
-        unseen = held_out_rows(held_out, encoder, config) if held_out else None
+        self._held_out = encode_held_out(held_out, encoder, config) if held_out else None
 
-        seed_everything(config.seed)  # A new adapter is drawn at random.
-        # A model that is to be sharded may not fit on one device.
-        sharded = ranks.shards_weights(world, config)
-        saved = loading.saved_adapter(out, config) if resume else None
-        self.model = loading.load_model(model, _HOST if sharded else device, config, saved)
-        policy = Policy(self.model, config, world=world)
-        if before_sharding:
-            before_sharding(policy)
-        policy.distribute()
-        regime.attach(policy)
-        make_optimizer = optimizer_factory(config, description["schedule_horizon"], world)
-        objective = make_objective(policy, make_optimizer)
-        learner = Learner(policy, regime.source(stream), objective, config, make_optimizer)
-        self._learner, self._evaluate = learner, None
-        if unseen:
-            self._evaluate = lambda: regime.evaluate(unseen, learner.trainer_state, objective)
-        basis = evaluation_basis(description)
+        policy = self._load_policy(model, device, out if resume else None)
+        collector.attach(policy)
+        learner.attach(made, policy, description["schedule_horizon"])
+        self._collector = collector
+        self._learner = learner.Learner(made, collector, stream, description["schedule_horizon"])
+        # A task's own held-out split is scored only when that is asked for.
+        scored = self._held_out and (eval_data is not None or config.eval_every)
+        basis = descriptions.evaluation_basis(description)
         self._loop = Loop(
             self._learner,
             config,
             out,
             description | {"device": str(device)},
             resume=resume,
-            # A task's own held-out split is scored only when that is asked for.
-            evaluate=self._evaluate if eval_data is not None or config.eval_every else None,
-            models=SavedModels(policy, self.tokenizer, basis, keep_critic_base),
+            evaluate=self._score if scored else None,
+            models=SavedModels(
+                policy, self.tokenizer, basis, lambda run: made._keep_files(self.tokenizer, run)
+            ),
             policy=policy,
         )
         self._running: weakref.WeakSet[Generator[dict[str, Any], None, None]] = weakref.WeakSet()
-        if world.size > 1:  # Python would close them only once the process group has gone.
+        if self._world.size > 1:  # Python would close them only once the process group has gone.
             atexit.register(_close, self._running)
 
     @property
@@ -209,21 +183,253 @@ class Trainer:
 
     def evaluate(self) -> Evaluation:
         """Score the current weights on the held-out data. Training is not affected."""
-        if self._evaluate is None:
+        if self._held_out is None:
             raise UserError("there is nothing to evaluate on: pass eval_data")
         self.model.eval()
         with self._world.together():
-            return self._evaluate()
+            return self._score()
 
     def close(self) -> None:
         """Save and unlock the run, if an unfinished `steps()` is still being held."""
         _close(self._running)
 
+    def _score(self) -> Evaluation:
+        assert self._held_out is not None
+        state = self._learner.trainer_state
+        return score_held_out(self._objective, self._collector, self._held_out, state)
+
+    def _join_ranks(
+        self, description: dict[str, Any], resumed: Path | None
+    ) -> tuple[dict[str, Any], Mapping[str, Any]]:
+        """Check that all ranks, and the run in `resumed`, agree with the description.
+
+        Return the description to save, and the one that was saved before.
+        """
+        config = self.config
+        self._world = world = ranks.join(config)
+        description["world_size"] = world.size
+        shared = {
+            "algorithm": description["algorithm"],
+            "resume": resumed is not None,
+            "the data's hash": description["data_fingerprint"],
+            "the eval data's hash": description["eval_fingerprint"],
+        }
+        ranks.check_same(world, shared | dataclasses.asdict(config))
+        before: Mapping[str, Any] = {}
+        if resumed:
+            with open_folder(world, resumed) as folder:
+                before = dependencies.relocated(folder.config, resumed)
+            if self._method is None and before.get("algorithm") == type(self).__name__:
+                description |= descriptions.method_in(before)  # A command started this subclass.
+            description = descriptions.resumed(before, description, type(config))
+        if world.leads:
+            tracking.check(config.report_to, before.get("trackers"))
+        return description, before
+
+    def _load_policy(
+        self, model: Any, device: torch.device, resumed: Path | None
+    ) -> LanguagePolicy:
+        config, world = self.config, self._world
+        seed_everything(config.seed)  # A new adapter is drawn at random.
+        if ranks.shards_weights(world, config):
+            device = torch.device("cpu")  # A model that is to be sharded may not fit on one GPU.
+        saved = loading.saved_adapter(resumed, config) if resumed else None
+        self.model = loading.load_model(model, device, config, saved)
+        policy = LanguagePolicy(self.model, config, world=world)
+        self._objective._before_sharding(policy)
+        policy.distribute()
+        return policy
+
+
+class GRPOTrainer(Trainer):
+    """Samples a group of completions for each prompt, and moves towards the better ones.
+
+    Args:
+        model: a hub name, a folder, or a loaded model, which is then trained in place.
+        data: a file, a built-in task's or a hub data set's name, a dataset or a list of dicts.
+        rewards: functions in TRL's or verl's form, or specs such as `"rewards.py:exact"`.
+        config: the settings; `GRPOConfig()` by default.
+        out: the run folder.
+        tokenizer: a name, a folder or a tokenizer; by default the one stored with the model.
+        eval_data: held-out prompts, in any form that `data` takes.
+        tools: functions that the model may call, or specs such as `"tools.py:add"`.
+        environment: makes an object with `reset` and `step` on text, which the model talks to.
+        advantage_fn: maps rewards `[prompts, group_size]`, NaN where unscored, to advantages.
+        loss_fn: replaces the whole loss. It gets by keyword those it names of `logprobs` and
+            `entropy` (both differentiable), `old_logprobs`, `advantages`, `ref_logprobs` and
+            `sampler_logprobs`, each `[N]` over a micro-batch's completion tokens, and `offsets`
+            and `normalizer`. It returns a term for each token or their mean, and optionally a
+            dict of metrics. A scalar from a function that names `normalizer` is used as it is.
+        workers: other processes to sample and score in, such as `distributed.ray.RayWorkers`.
+        resume: go on with the run in `out`, if there is one.
+    """
+
+    objective: type[Objective] = GRPO
+
+    def __init__(
+        self,
+        model: Any,
+        data: Any,
+        rewards: Any = None,
+        config: GRPOConfig | None = None,
+        *,
+        out: str | os.PathLike[str],
+        tokenizer: Any = None,
+        eval_data: Any = None,
+        tools: Any = None,
+        environment: Any = None,
+        advantage_fn: AdvantageFn | None = None,
+        loss_fn: Callable[..., Any] | None = None,
+        workers: Workers | None = None,
+        resume: bool = False,
+    ) -> None:
+        super().__init__(
+            type(self).objective,
+            model,
+            data,
+            rewards,
+            config,
+            out=out,
+            tokenizer=tokenizer,
+            eval_data=eval_data,
+            tools=tools,
+            environment=environment,
+            workers=workers,
+            resume=resume,
+            advantage_fn=advantage_fn,
+            loss_fn=loss_fn,
+        )
+
+
+class PPOTrainer(Trainer):
+    """Learns a value for each token's place, so that rewards may be per token or per turn.
+
+    The arguments are those of `GRPOTrainer`, except for these:
+
+    Args:
+        critic: replaces `config.critic`. It may also be a loaded causal language model, which is
+            then trained in place, or a reward model with one output, which is copied.
+        advantage_fn: maps the rewards `[prompts, group_size]` to advantages that replace GAE's.
+            The critic still learns the returns.
+        loss_fn: replaces the policy's loss; the critic's is added to it.
+    """
+
+    objective: type[Objective] = PPO
+
+    def __init__(
+        self,
+        model: Any,
+        data: Any,
+        rewards: Any = None,
+        config: PPOConfig | None = None,
+        *,
+        out: str | os.PathLike[str],
+        tokenizer: Any = None,
+        eval_data: Any = None,
+        tools: Any = None,
+        environment: Any = None,
+        critic: Any = None,
+        advantage_fn: AdvantageFn | None = None,
+        loss_fn: Callable[..., Any] | None = None,
+        workers: Workers | None = None,
+        resume: bool = False,
+    ) -> None:
+        super().__init__(
+            type(self).objective,
+            model,
+            data,
+            rewards,
+            config,
+            out=out,
+            tokenizer=tokenizer,
+            eval_data=eval_data,
+            tools=tools,
+            environment=environment,
+            workers=workers,
+            resume=resume,
+            critic=critic,
+            advantage_fn=advantage_fn,
+            loss_fn=loss_fn,
+        )
+
+
+class SFTTrainer(Trainer):
+    """Raises the likelihood of given text.
+
+    A row of `data` has `prompt` and `completion`, or `messages`, of which the assistant's are
+    trained on, or `text`. The other arguments are as for `GRPOTrainer`.
+    """
+
+    objective: type[Objective] = SFT
+
+    def __init__(
+        self,
+        model: Any,
+        data: Any,
+        config: SFTConfig | None = None,
+        *,
+        out: str | os.PathLike[str],
+        tokenizer: Any = None,
+        eval_data: Any = None,
+        resume: bool = False,
+    ) -> None:
+        super().__init__(
+            type(self).objective,
+            model,
+            data,
+            config=config,
+            out=out,
+            tokenizer=tokenizer,
+            eval_data=eval_data,
+            resume=resume,
+        )
+
+
+class DPOTrainer(Trainer):
+    """Moves towards each row's `chosen` completion and away from its `rejected` one.
+
+    The two share one pass over their `prompt`. The other arguments are as for `GRPOTrainer`.
+    """
+
+    objective: type[Objective] = DPO
+
+    def __init__(
+        self,
+        model: Any,
+        data: Any,
+        config: DPOConfig | None = None,
+        *,
+        out: str | os.PathLike[str],
+        tokenizer: Any = None,
+        eval_data: Any = None,
+        resume: bool = False,
+    ) -> None:
+        super().__init__(
+            type(self).objective,
+            model,
+            data,
+            config=config,
+            out=out,
+            tokenizer=tokenizer,
+            eval_data=eval_data,
+            resume=resume,
+        )
+
+
+def _load_data(
+    objective: Objective, data: Any, eval_data: Any
+) -> tuple[PromptSet, PromptSet | None]:
+    """Return the rows to train on, and the held-out ones, which may be a task's own split."""
+    config, kind = objective.config, objective.data
+    data = load_prompts(data, config, kind)
+    if eval_data is not None:
+        return data, load_held_out(eval_data, config, kind)
+    held_out = load_eval_prompts(data, config, kind)
+    if config.eval_every and held_out is None:
+        raise UserError("eval_every is set, but there is no eval data to evaluate on")
+    return data, held_out
+
 
 def _close(running: Iterable[Generator[Any, None, None]]) -> None:
     for steps in list(running):
         steps.close()
-
-
-def _name(function: Callable[..., Any] | None) -> str | None:
-    return None if function is None else getattr(function, "__name__", type(function).__name__)

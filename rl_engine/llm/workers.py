@@ -3,13 +3,13 @@
 from typing import Any, Protocol
 
 from rl_engine.llm.config import RolloutConfig
-from rl_engine.llm.policy import Policy
+from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.rewards.scoring import RewardCaller, Rewards
 from rl_engine.llm.rollout.protocol import Rollout
 
 
 class Workers(Protocol):
-    """Either method may return None, and the trainer then does that work itself."""
+    """Other processes that sample or score. Where a method returns None, the trainer does it."""
 
     @property
     def description(self) -> dict[str, Any]:
@@ -17,7 +17,9 @@ class Workers(Protocol):
         ...
 
     def rewards(self, rewards: Rewards, config: RolloutConfig) -> RewardCaller | None:
-        """Called first, before the model loads."""
+        """Return what calls the rewards. This comes first, before the model loads."""
         ...
 
-    def rollout(self, policy: Policy, tokenizer: Any, config: RolloutConfig) -> Rollout | None: ...
+    def rollout(
+        self, policy: LanguagePolicy, tokenizer: Any, config: RolloutConfig
+    ) -> Rollout | None: ...

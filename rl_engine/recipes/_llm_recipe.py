@@ -156,7 +156,14 @@ class LLMRecipe:
             config = dataclasses.replace(config, device=device or "cpu")
         with naming_lack_of_memory("Give --device cpu, or a device with more memory"):
             result = evaluate_saved(
-                model, rows, config, tokenizer, state, step, dpo_state=dpo_state, **scorers
+                getattr(llm, self._method.trainer).objective(config),
+                model,
+                rows,
+                tokenizer,
+                state,
+                step,
+                dpo_state,
+                **(scorers if self._samples else {}),
             )
         shown = [{k: s[k] for k in ("prompt", "completion", "reward")} for s in result.samples]
         return Report(step, label, result.metrics, shown)

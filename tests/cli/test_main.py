@@ -13,7 +13,7 @@ from rl_engine.cli import main
 from rl_engine.cli.train import parse
 from rl_engine.errors import UserError
 from rl_engine.llm import DPOConfig, GRPOConfig, PPOConfig, SFTConfig
-from rl_engine.llm.method_configs import PRESETS
+from rl_engine.llm.objectives.grpo import PRESETS
 from rl_engine.llm.rewards import Classifier
 from rl_engine.runs import RunFolder
 

@@ -6,8 +6,9 @@ from unittest import mock
 
 import torch
 
+from rl_engine.llm import minibatches
+from rl_engine.llm.collector import RolloutCollector
 from rl_engine.llm.parallel import sharding
-from rl_engine.llm.sources import Rollouts
 from tests.llm import methods
 
 # Or Adam would turn the rounding of a gradient that is nearly 0 into a whole step.
@@ -21,7 +22,7 @@ class Record(NamedTuple):
     weights: dict
     experiences: list
     tokens: list
-    """The width of each pass that ran with gradients."""
+    """The width of each pass that ran with gradients, but for those of an idle rank."""
 
 
 def trainer(method, out, family="llama", seed=0, **options):
@@ -42,7 +43,15 @@ def record(method, out, replay=None, **options):
         if torch.is_grad_enabled():
             tokens.append(args[0].numel())
 
+    def run(*args, counts=True):
+        before = len(tokens)
+        original(*args, counts=counts)
+        if not counts:
+            del tokens[before:]
+
+    original = minibatches._Step.run
     with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(minibatches._Step, "run", run))
         stack.enter_context(made.model.get_input_embeddings().register_forward_pre_hook(count))
         seen = stack.enter_context(methods.watching_steps())
         experiences = stack.enter_context(watching_rollouts(replay))
@@ -52,13 +61,13 @@ def record(method, out, replay=None, **options):
 
 @contextmanager
 def watching_rollouts(replay=None):
-    taken, take = [], Rollouts.take
+    taken, take = [], RolloutCollector.collect
 
-    def watched(self, state):
-        taken.append(replay[len(taken)] if replay else take(self, state))
+    def watched(self, stream, state):
+        taken.append(replay[len(taken)] if replay else take(self, stream, state))
         return taken[-1]
 
-    with mock.patch.object(Rollouts, "take", watched):
+    with mock.patch.object(RolloutCollector, "collect", watched):
         yield taken
 
 

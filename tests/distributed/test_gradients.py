@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from rl_engine.llm.batching import token_places
-from rl_engine.llm.objectives import surrogate
+from rl_engine.llm import minibatches
 from rl_engine.llm.parallel import sharding
 from rl_engine.llm.samples import Sample, Segment
 from tests.distributed import runs
@@ -97,8 +96,8 @@ def test_two_ranks_give_the_gradients_of_one_process(case, parallel, two, tmp_pa
     method, options = CASES[case]
     many, alone = assert_as_alone(two, method, tmp_path, parallel=parallel, **options)
 
-    # The work was divided, not repeated. An idle pass runs one token.
-    worked = [[width for width in own.tokens if width > 1] for own in many]
+    # The work was divided, not repeated.
+    worked = [own.tokens for own in many]
     if options.get("prompts_per_step") == 1:
         assert worked == [alone.tokens, []]
     elif case != "one group left":
@@ -125,16 +124,15 @@ LEAVES = [([5, 6], [7]), ([8], [9, 10, 11])]
 
 def _token_losses(out, leaves, **options):
     """The first sample's one token has the loss 4, and the second's three have 0."""
-    policy = runs.trainer("grpo", out, **options)._learner._policy
+    options |= {"kl_coef": 0.0, "reduction": "token_mean"}
+    objective = runs.trainer("grpo", out, **options)._objective
+    policy = objective.policy
     samples = [Sample(Segment(ids, Segment(p), [0.0] * len(ids)), "stop", 0) for p, ids in leaves]
     count = sum(len(ids) for _, ids in leaves)
     targets = {"sampler_logprobs": torch.zeros(count), "advantages": torch.zeros(count)}
     targets["advantages"][0] = -4
-
-    def loss(batch, fixed):
-        return policy.loss(batch, None, fixed["advantages"], normalizer=count)
-
-    metrics = surrogate.accumulate(policy, token_places(samples), targets, loss)
+    targets["kept"] = torch.ones(count, dtype=torch.bool)
+    metrics = minibatches.backward(objective, minibatches.Minibatch(samples, targets))
     gradients = {}
     for name, p in policy.model.named_parameters():
         own = torch.zeros_like(p) if p.grad is None else p.grad.to_dense()

@@ -5,7 +5,9 @@ import tempfile
 
 from tests.cli.processes import PATIENCE_SECONDS, Command
 
-multiprocessing.set_forkserver_preload(["torch", "peft", "rl_engine.loops", "rl_engine.llm.grpo"])
+multiprocessing.set_forkserver_preload(
+    ["torch", "peft", "rl_engine.loops", "rl_engine.llm.trainer"]
+)
 
 
 class Job(Command):

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from rl_engine.llm import GRPOConfig
-from rl_engine.llm.batching import token_places
-from rl_engine.llm.policy import Policy
+from rl_engine.llm.model.batching import token_places
+from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.samples import Sample, Segment
 from tests.llm import tiny
 
@@ -16,7 +16,7 @@ FAMILIES = ["llama", "qwen3_moe", "mistral", "gemma2", "gpt2"]
 
 def gradient(family, device, **settings):
     model = tiny.model(family).to(device)
-    policy = Policy(model, GRPOConfig(temperature=0.7, **settings))
+    policy = LanguagePolicy(model, GRPOConfig(temperature=0.7, **settings))
     prompts = [Segment([3 + (i * step) % 11 for i in range(40)]) for step in (1, 5)]
     leaves = [Segment([4 + n] * n, p, [0.0] * n) for p in prompts for n in (1, 6, 9)]
     for batch in policy.micro_batches(token_places([Sample(x, "stop", 0) for x in leaves])):

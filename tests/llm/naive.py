@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from rl_engine.llm.batching import token_places
+from rl_engine.llm.model.batching import token_places
 
 
 def logprobs(model, prompt_ids, completion_ids, temperature=1.0):

@@ -46,6 +46,7 @@ def test_a_config_survives_json():
     assert config.reward_weights == (1.0, 0.35)
 
 
-def test_the_config_loads_without_torch():
-    code = "import sys; from rl_engine.llm import GRPOConfig; print('torch' in sys.modules)"
+@pytest.mark.slow
+def test_the_objectives_load_without_transformers():
+    code = "import sys, rl_engine.llm.objectives; print('transformers' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"

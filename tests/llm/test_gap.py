@@ -5,11 +5,11 @@ import torch
 
 from rl_engine.errors import UserError
 from rl_engine.llm import PPOConfig, PPOTrainer
-from rl_engine.llm.gap import GapWatch, Sampler
+from rl_engine.llm.gap import GapCheck, SampleSource
 from rl_engine.runs import read_checkpoint, read_metrics
 from tests.llm import tiny
 
-FP32, BF16 = Sampler("it", torch.float32), Sampler("it", torch.bfloat16)
+FP32, BF16 = SampleSource("it", torch.float32), SampleSource("it", torch.bfloat16)
 
 
 def disagree(model):
@@ -92,7 +92,7 @@ def test_rounding_filters_and_later_updates_are_no_gap(tmp_path, family, options
 
 def test_the_default_limit_suits_the_dtype_and_lets_off_one_token():
     def check(sampler, gaps, family="llama"):
-        watch = GapWatch(tiny.policy(tiny.model(family)), None, "Causes")
+        watch = GapCheck(tiny.policy(tiny.model(family)), None, "Causes")
         watch.check(sampler, torch.tensor(gaps), 0, 1.0)
 
     check(BF16, [0.03] * 200)
@@ -113,7 +113,7 @@ def test_the_default_limit_suits_the_dtype_and_lets_off_one_token():
 
 
 def test_a_sampler_that_once_agreed_is_called_stale():
-    watch = GapWatch(tiny.policy(tiny.model()), 0.01, "Causes", "Old weights")
+    watch = GapCheck(tiny.policy(tiny.model()), 0.01, "Causes", "Old weights")
     watch.check(FP32, torch.full([4], 0.005), 3, 0.1)
     with pytest.raises(UserError, match=r"is stale: .* it was 0.005 after step 3. Old weights"):
         watch.check(FP32, torch.full([4], 0.02), 4, 0.1)

@@ -8,8 +8,8 @@ import torch
 
 from rl_engine import llm
 from rl_engine.errors import UserError
-from rl_engine.llm.method_configs import PRESETS
 from rl_engine.llm.objectives.dpo import pair_losses
+from rl_engine.llm.objectives.grpo import PRESETS
 from tests.llm import methods, naive, tiny
 
 DIGITS = set(tiny.tokenizer().convert_tokens_to_ids(list("0123456789")))

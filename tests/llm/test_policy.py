@@ -6,7 +6,7 @@ import torch
 
 from rl_engine import backends
 from rl_engine.errors import UserError
-from rl_engine.llm.batching import token_places
+from rl_engine.llm.model.batching import token_places
 from rl_engine.llm.samples import Sample, Segment
 from tests.llm import naive, tiny
 

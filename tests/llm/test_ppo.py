@@ -6,15 +6,13 @@ import torch
 import transformers
 
 from rl_engine.errors import UserError
-from rl_engine.llm import PPOConfig
-from rl_engine.llm.collection import Experience
-from rl_engine.llm.learner import optimizer_factory
+from rl_engine.llm import PPOConfig, learner, minibatches
 from rl_engine.llm.model import loading
-from rl_engine.llm.objectives.critic import Critic
-from rl_engine.llm.objectives.ppo import PPOObjective
-from rl_engine.llm.policy import Policy
+from rl_engine.llm.model.critic import Critic
+from rl_engine.llm.model.policy import LanguagePolicy
+from rl_engine.llm.objectives.ppo import PPO
 from rl_engine.llm.rewards import Classifier
-from rl_engine.llm.samples import Sample, Segment
+from rl_engine.llm.samples import Experience, Sample, Segment
 from tests.llm import methods, naive, tiny
 
 SETTINGS = {"gamma": 0.9, "gae_lambda": 0.8, "kl_coef": 0.3, "value_coef": 0.7, "value_clip": 0.05}
@@ -99,10 +97,11 @@ def test_the_loss_and_gradients_are_those_written_out(family, critic, options, t
 def prepared(samples, rewards, token_rewards=None, value=0.0, **settings):
     plain = {"kl_coef": 0.0, "gamma": 0.5, "gae_lambda": 1.0, "normalize_advantages": False}
     config = PPOConfig(**plain | settings)
-    policy = Policy(tiny.model(), config)
-    critic = Critic(policy, config)
-    critic.head.bias.data.fill_(value)
-    objective = PPOObjective(policy, config, critic, optimizer_factory(config, 1))
+    policy = LanguagePolicy(tiny.model(), config)
+    objective = PPO(config)
+    objective._before_sharding(policy)
+    learner.attach(objective, policy, 1)
+    objective._critic.head.bias.data.fill_(value)
     rewards = torch.tensor(rewards, dtype=torch.float64)[:, None]
     return objective, objective.prepare(Experience(samples, rewards, {}, {}, [], token_rewards))
 
@@ -127,7 +126,8 @@ def test_unscored_and_masked_samples_move_nothing():
     settings = {"mask_truncated": True, "normalize_advantages": True}
     objective, (targets, _) = prepared(samples, [2, float("nan"), 50], **settings)
     assert targets["advantages"].tolist() == pytest.approx([-(0.5**0.5), 0.5**0.5, 0, 0, 0, 0, 0])
-    assert objective.backward(samples, targets)["value_loss"] == pytest.approx((1 + 4) / 2 / 2)
+    metrics = minibatches.backward(objective, minibatches.Minibatch(samples, targets))
+    assert metrics["value_loss"] == pytest.approx((1 + 4) / 2 / 2)
 
 
 @pytest.mark.parametrize(("target", "factor"), [(1e-3, 1.1), (1e3, 0.9)])
@@ -200,8 +200,10 @@ def test_a_sample_beyond_the_critics_context_is_named(tmp_path):
 
 def test_a_copied_critic_shares_an_adapters_base():
     config = PPOConfig(critic="copy", lora_rank=2)
-    policy = Policy(loading.load_model(tiny.model(), torch.device("cpu"), config), config)
-    own = set(Critic(policy, config).body.model.parameters()) - set(policy.model.parameters())
+    policy = LanguagePolicy(loading.load_model(tiny.model(), torch.device("cpu"), config), config)
+    own = set(Critic(policy, config, "copy").body.model.parameters()) - set(
+        policy.model.parameters()
+    )
     assert len(own) == len(policy.snapshot())
     assert all(p.requires_grad for p in own)
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 import torch
 
 from rl_engine.llm import samples
-from rl_engine.llm.batching import padded_batches, token_places
+from rl_engine.llm.model.batching import padded_batches, token_places
 from rl_engine.llm.samples import Sample, Segment
 
 PROMPT = Segment([10, 11])

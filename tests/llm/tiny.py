@@ -162,10 +162,10 @@ def model(family="llama", *, seed=0, **overrides):
 def policy(model, **settings):
     from rl_engine.llm import GRPOConfig
     from rl_engine.llm.model import loading
-    from rl_engine.llm.policy import Policy
+    from rl_engine.llm.model.policy import LanguagePolicy
 
     config = GRPOConfig(temperature=0.7, **settings)
-    return Policy(loading.load_model(model, torch.device("cpu")), config)
+    return LanguagePolicy(loading.load_model(model, torch.device("cpu")), config)
 
 
 def watch_shapes(model):

@@ -8,7 +8,7 @@ import torch
 
 from rl_engine.errors import UserError
 from rl_engine.llm import GRPOConfig
-from rl_engine.llm.policy import Policy
+from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.rollout.sampling import SamplingParams, StopStrings
 from rl_engine.llm.samples import Segment
 from rl_engine.llm.vllm import connect, weights
@@ -77,7 +77,7 @@ def test_it_learns(tmp_path, engine):
 
 def test_the_rollout_protocol(engine):
     config, policy, tokenizer = GRPOConfig(**engine), runs.model(), tiny.tokenizer()
-    rollout = connect.open_rollout(Policy(policy, config), tokenizer, config)
+    rollout = connect.open_rollout(LanguagePolicy(policy, config), tokenizer, config)
     rollout.sync(7)
     prompts = [Segment([5, 6, 66]), Segment([5, 6, 66])]
 

@@ -8,7 +8,7 @@ from rl_engine.distributed.ray.config import RayConfig, WorkerConfig
 from rl_engine.distributed.ray.connection import check_resources, cluster
 from rl_engine.errors import UserError
 from rl_engine.llm.config import RolloutConfig
-from rl_engine.llm.policy import Policy
+from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.rewards.scoring import RewardCaller, Rewards
 from rl_engine.llm.rollout.protocol import Rollout
 
@@ -56,7 +56,9 @@ class RayWorkers:
         pool = self._start_pool("reward worker", remote.RewardWorker, payload, count, gpus)
         return remote.RayRewards(pool, rewards.names, config.seed)
 
-    def rollout(self, policy: Policy, tokenizer: Any, config: RolloutConfig) -> Rollout | None:
+    def rollout(
+        self, policy: LanguagePolicy, tokenizer: Any, config: RolloutConfig
+    ) -> Rollout | None:
         """Start the collectors and return their `Rollout`, or None if there are to be none."""
         self._check(config)
         if not self.config.collectors:

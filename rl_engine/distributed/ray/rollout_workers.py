@@ -16,12 +16,12 @@ from rl_engine.distributed.ray.payload import WorkerPayload, pack_payload, unpac
 from rl_engine.distributed.ray.workers import RayWorker, WorkerPool, wait_until_started
 from rl_engine.errors import UserError
 from rl_engine.llm import samples
-from rl_engine.llm.collection import own_rollout
 from rl_engine.llm.config import RolloutConfig
 from rl_engine.llm.data.prompts import Codec
+from rl_engine.llm.generation import own_rollout
 from rl_engine.llm.model import loading, lora
+from rl_engine.llm.model.policy import DivergedError, LanguagePolicy
 from rl_engine.llm.parallel.ranks import partition
-from rl_engine.llm.policy import DivergedError, Policy
 from rl_engine.llm.rollout.protocol import ReplyFunction, Rollout, generate_turns
 from rl_engine.llm.rollout.sampling import SamplingParams, StopStrings
 from rl_engine.llm.samples import Sample, Segment
@@ -31,7 +31,7 @@ _CHUNK_BYTES = 64 << 20  # Weights go a chunk at a time, which bounds the copies
 
 
 def pack_policy(
-    policy: Policy, tokenizer: Any, config: RolloutConfig, threads: int
+    policy: LanguagePolicy, tokenizer: Any, config: RolloutConfig, threads: int
 ) -> WorkerPayload:
     """Pack the model's architecture without its weights, so that a worker needs no model files."""
     model, adapters = policy.model, None
@@ -76,7 +76,7 @@ class RolloutWorker(RayWorker):
         if self._not_loaded:
             raise UserError(_mismatch_message(min(self._not_loaded)))
         if self._engine is None:  # A policy probes its model, which needs the real weights.
-            policy = Policy(self._model, self._config)
+            policy = LanguagePolicy(self._model, self._config)
             self._engine = own_rollout(policy, self._codec.tokenizer, self._config)
         (prompts, settings, seed), _ = decode(request)
         strings = StopStrings(settings["stop_strings"], partial(self._codec.decode, special=True))
@@ -92,7 +92,7 @@ class RolloutWorker(RayWorker):
 class RayRollout:
     """A `Rollout` in the workers. Frozen weights, such as LoRA's base, are sent only once."""
 
-    def __init__(self, pool: WorkerPool, policy: Policy) -> None:
+    def __init__(self, pool: WorkerPool, policy: LanguagePolicy) -> None:
         self._pool, self._model, self._version = pool, policy.model, 0
         self._state: object = None
         self._saved = set(self._model.state_dict())

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from rl_engine.errors import UserError
-from rl_engine.llm.config import LoopConfig
+from rl_engine.llm.config import TrainerConfig
 from rl_engine.llm.data.cells import folded, spellings
 from rl_engine.llm.data.readers.detect import open_held_out, open_rows
 from rl_engine.llm.data.readers.protocol import MemoryRows, Rows
@@ -72,7 +72,9 @@ def _column_aliases(columns: Iterable[str], layouts: Collection[tuple[str, ...]]
     return names
 
 
-def load_prompts(data: Any, config: LoopConfig | None = None, kind: Kind = "prompts") -> PromptSet:
+def load_prompts(
+    data: Any, config: TrainerConfig | None = None, kind: Kind = "prompts"
+) -> PromptSet:
     """Load a file, a data set or its name, a built-in task's name or a list of dicts.
 
     `config` gives `prompt_column`, `chat` and `system_prompt`. By `kind`, each row has:
@@ -97,7 +99,7 @@ def load_prompts(data: Any, config: LoopConfig | None = None, kind: Kind = "prom
 
 
 def load_eval_prompts(
-    data: Any, config: LoopConfig | None = None, kind: Kind = "prompts"
+    data: Any, config: TrainerConfig | None = None, kind: Kind = "prompts"
 ) -> PromptSet | None:
     """Load the held-out split of a built-in task, or of a data set named without a split.
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from rl_engine.errors import UserError
-from rl_engine.llm.config import LoopConfig
+from rl_engine.llm.config import TrainerConfig
 from rl_engine.llm.data.dataset import PromptSet
 from rl_engine.llm.data.prompts import Codec, located
 from rl_engine.llm.samples import Sample, Segment
@@ -37,8 +37,8 @@ class Demonstrations:
     prompt is trained on. No sampler made these tokens, and their log-probs are NaN.
     """
 
-    def __init__(self, codec: Codec, config: LoopConfig, *, pairs: bool) -> None:
-        self._codec, self._pairs, self._max_prompt_tokens = codec, pairs, config.max_prompt_tokens
+    def __init__(self, codec: Codec, config: TrainerConfig, *, pairs: bool) -> None:
+        self._codec, self._pairs, self._most_prompt = codec, pairs, config.max_prompt_tokens
         max_tokens = getattr(config, "max_tokens", None)
         limits = [(max_tokens, "--max-tokens"), (codec.context, "the model's context")]
         self._limit = min(((n, cause) for n, cause in limits if n), default=None)

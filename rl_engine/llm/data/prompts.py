@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from rl_engine.errors import UserError
-from rl_engine.llm.config import LoopConfig
+from rl_engine.llm.config import TrainerConfig
 from rl_engine.llm.data.chat_template.replies import Reply
 from rl_engine.llm.data.chat_template.template import ChatTemplate
 from rl_engine.llm.data.dataset import PromptSet
@@ -48,7 +48,7 @@ class Codec:
         self,
         tokenizer: Any,
         model_config: Any,
-        config: LoopConfig,
+        config: TrainerConfig,
         tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
         if getattr(model_config, "is_encoder_decoder", False):
@@ -179,7 +179,7 @@ class Codec:
 class PromptStream:
     """An endless stream of the data's rows. Its whole state is `position`, the rows taken."""
 
-    def __init__(self, data: PromptSet, codec: Codec, config: LoopConfig) -> None:
+    def __init__(self, data: PromptSet, codec: Codec, config: TrainerConfig) -> None:
         self.position = 0
         self._data, self._codec, self._config = data, codec, config
         self._order: tuple[int, list[int]] | None = None

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from rl_engine.errors import UserError
-from rl_engine.llm.config import LoopConfig
+from rl_engine.llm.config import TrainerConfig
 from rl_engine.llm.data.cells import find_column, folded, parse_literal, parse_object, spellings
 from rl_engine.llm.data.messages import (
     media_columns,
@@ -47,10 +47,10 @@ class RowForm:
         settings: equal for two forms that give the same rows.
     """
 
-    def __init__(self, config: LoopConfig | None, kind: Kind) -> None:
+    def __init__(self, config: TrainerConfig | None, kind: Kind) -> None:
         if kind not in _COLUMNS:
             raise UserError(f"kind must be one of {', '.join(_COLUMNS)}; got {kind!r}")
-        config = config or LoopConfig()
+        config = config or TrainerConfig()
         self._names = {name: name for name in (*_COLUMNS[kind], *TEMPLATE_COLUMNS)}
         self._chosen_column = config.prompt_column
         self._names["prompt"] = config.prompt_column or "prompt"

@@ -14,7 +14,7 @@ import transformers
 from safetensors.torch import load_file
 
 from rl_engine.errors import UserError
-from rl_engine.llm.config import LoopConfig
+from rl_engine.llm.config import TrainerConfig
 from rl_engine.llm.data.chat_template.template import ChatTemplate
 from rl_engine.llm.model import adapter_base, checkpoint_files, head, lora, multimodal
 from rl_engine.llm.parallel import sharding
@@ -99,7 +99,7 @@ def load_tokenizer(tokenizer: Any, model: Any) -> Any:
 def load_model(
     model: Any,
     device: torch.device,
-    config: LoopConfig | None = None,
+    config: TrainerConfig | None = None,
     saved: Mapping[str, torch.Tensor] | None = None,
     *,
     needs_head: bool = True,
@@ -136,8 +136,8 @@ def load_model(
     return model.to(device)
 
 
-def saved_adapter(run: Path, config: LoopConfig, part: str = "model") -> Any:
-    """Return a part of the run's newest checkpoint if `config` asks for an adapter, else None."""
+def saved_adapter(run: Path, config: TrainerConfig, part: str = "model") -> Any:
+    """A part of the run's newest checkpoint, if `config` asks for a new adapter. Else None."""
     checkpoint = None if config.lora_rank is None else read_checkpoint(run, only=part)
     return checkpoint and checkpoint[1][part]
 
@@ -239,8 +239,8 @@ def pick_device(name: str, model: Any) -> torch.device:
         ) from error
 
 
-def _read_model(name: str, config: LoopConfig | None, needs_head: bool) -> Any:
-    """Read a whole model, or an adapter on the first possible base that matches its checksum."""
+def _read_model(name: str, config: TrainerConfig | None, needs_head: bool) -> Any:
+    """A whole model, or an adapter on the first of its possible bases that fits its checksum."""
     if (adapter := _adapter_settings(name)) is None:
         return _read_whole(_sources(name, None)[0], needs_head)
     if config is not None:

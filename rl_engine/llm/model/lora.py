@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from rl_engine.errors import UserError, require
-from rl_engine.llm.config import LoopConfig
+from rl_engine.llm.config import TrainerConfig
 from rl_engine.llm.model import lora_targets, multimodal
 from rl_engine.llm.parallel import sharding
 
@@ -33,8 +33,8 @@ def has_adapter(model: Any) -> bool:
     return peft is not None and isinstance(model, peft.PeftModel)
 
 
-def adapted(model: Any, config: LoopConfig | None, saved: Collection[str] | None = None) -> Any:
-    """Return the model with its own adapter made trainable, or with a new one if `config` asks.
+def adapted(model: Any, config: TrainerConfig | None, saved: Collection[str] | None = None) -> Any:
+    """The model with its own adapter made trainable, or else with any that `config` asks for.
 
     `saved` names the weights of a checkpoint that the new adapter must be able to take.
     """
@@ -55,8 +55,8 @@ def adapted(model: Any, config: LoopConfig | None, saved: Collection[str] | None
     return model
 
 
-def check_same(adapter: dict[str, Any], config: LoopConfig) -> None:
-    """Raise unless the LoRA settings are unset or equal to those of the existing adapter."""
+def check_same(adapter: dict[str, Any], config: TrainerConfig) -> None:
+    """An existing adapter keeps its shape, so the settings may only repeat it."""
     for name, key in (("lora_rank", "r"), ("lora_alpha", "lora_alpha")):
         if getattr(config, name) not in (None, adapter.get(key)):
             raise _other_adapter(name, getattr(config, name), adapter.get(key))
@@ -153,7 +153,7 @@ def merged(model: Any) -> Any:
 
 
 def _with_new_adapter(
-    model: Any, rank: int, config: LoopConfig, saved: Collection[str] | None
+    model: Any, rank: int, config: TrainerConfig, saved: Collection[str] | None
 ) -> Any:
     import peft
 

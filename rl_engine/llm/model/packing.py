@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from rl_engine.llm.batching import MicroBatch, Tree, assemble, integers
+from rl_engine.llm.model.batching import MicroBatch, Tree, assemble, integers
 from rl_engine.llm.samples import Sample, Segment, by_prompt
 
 

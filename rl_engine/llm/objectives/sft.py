@@ -1,53 +1,54 @@
 """Supervised fine-tuning: the mean negative log-prob of the trained tokens."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
-from rl_engine.llm.batching import token_places
-from rl_engine.llm.collection import Experience
-from rl_engine.llm.objectives.protocol import Metrics, Minibatch, Targets
-from rl_engine.llm.policy import Policy
-from rl_engine.llm.samples import Sample
+from rl_engine.llm.config import SupervisedConfig
+from rl_engine.llm.model.batching import MicroBatch
+from rl_engine.llm.objectives.objective import Metrics, Objective, Targets, widened
+from rl_engine.llm.samples import Experience
+from rl_engine.settings import ChangeIsReported
+
+if TYPE_CHECKING:
+    from rl_engine.llm.model.policy import LanguagePolicy
 
 
-class SFTObjective:
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+@dataclass(frozen=True, kw_only=True)
+class SFTConfig(SupervisedConfig):
+    """Supervised fine-tuning on completions, or on the assistant's turns of a chat."""
 
-    def prepare(self, experience: Experience) -> tuple[Targets, Metrics]:
-        return {}, {}
+    lr: ChangeIsReported[float] = 2e-5
+    """Peak learning rate of AdamW."""
 
-    def split(self, whole: Minibatch) -> list[Minibatch]:
-        return [whole]
 
-    def backward(self, samples: Sequence[Sample], targets: Targets) -> Metrics:
-        tokens = sum(len(sample.logprobs) for sample in samples)
-        sums = torch.zeros(2, device=self._policy.device)
-        for batch in self._policy.micro_batches(token_places(samples)):
-            # At ratio 1 and advantage 1 the policy loss has this very gradient, and its fused form
-            # takes three matrix products where log-probs and their backward pass take four.
-            ones = torch.ones_like(batch.tokens, dtype=torch.float32)
-            loss, stats = self._policy.loss(batch, None, ones, normalizer=tokens)
-            loss.backward()
-            sums += torch.stack([-stats["logprobs"].sum(), stats["entropy"].sum()])
-            del loss
-        self._policy.world.sum_(sums)
-        return dict(zip(("loss", "entropy"), (sums / tokens).tolist(), strict=True))
+class SFT(Objective):
+    """Raises the likelihood of the completions in the data."""
 
-    @torch.no_grad()
-    def measure(self, samples: Sequence[Sample]) -> Metrics:
-        policy = self._policy
-        logprobs = policy.for_each_token(token_places(samples), lambda b: policy.logprobs(b)[0])
-        loss = -logprobs.double().mean()
+    Config = SFTConfig
+    data = "completions"
+    average_over = "tokens"
+    _name = "sft"
+
+    def loss(
+        self, policy: LanguagePolicy, batch: MicroBatch, targets: Targets
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the mean negative log-prob of the micro-batch's tokens, and their entropy."""
+        # At ratio 1 and advantage 1 the policy loss has this very gradient, and its fused form
+        # takes three matrix products where log-probs and their backward pass take four.
+        ones = torch.ones_like(batch.tokens, dtype=torch.float32)
+        surrogate, stats = policy.loss(batch, None, ones, normalizer=1)
+        assert batch.logprobs is not None
+        total = surrogate - surrogate.detach() - batch.logprobs.sum()
+        return widened(total) / len(ones), {"entropy": stats["entropy"]}
+
+    def evaluate(self, experience: Experience) -> Metrics | None:
+        """Return the loss and the perplexity. A subclass with its own loss reports that instead."""
+        if type(self).loss is not SFT.loss:
+            return None
+        loss = -self.policy.score(experience.samples).double().mean()
         return {"loss": float(loss), "perplexity": float(loss.exp())}
-
-    def after_step(self, step: int) -> Metrics:
-        return {}
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        pass

@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rl_engine.errors import UserError
-from rl_engine.llm.config import LoopConfig
+from rl_engine.llm.config import TrainerConfig
 from rl_engine.llm.samples import Sample
 from rl_engine.runs.jsonl import plain
 
@@ -177,13 +177,12 @@ def claim_gpu() -> None:
         torch.cuda.set_device(int(index))
 
 
-def shards_weights(world: World, config: LoopConfig) -> bool:
-    """Return whether the run shards the model with FSDP."""
+def shards_weights(world: World, config: TrainerConfig) -> bool:
     return world.size > 1 and config.parallel == "fsdp"
 
 
-def join(config: LoopConfig) -> World:
-    """Connect to the other ranks, starting the default process group if `torchrun` asks for one."""
+def join(config: TrainerConfig) -> World:
+    """The ranks of the default process group, which is started if `torchrun` has asked for one."""
     if dist.is_available() and dist.is_initialized():
         many = dist.get_world_size() > 1
     else:  # A cluster may set WORLD_SIZE for every process, but only a launcher gives a RANK.

@@ -8,7 +8,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from rl_engine.llm.model.head import PROBE_FAILURES
-from rl_engine.llm.policy import Policy
+from rl_engine.llm.model.policy import LanguagePolicy
 
 
 class CastWeights:
@@ -18,7 +18,7 @@ class CastWeights:
     replaces its weight in one module only, which leaves a tied embedding in fp32.
     """
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: LanguagePolicy) -> None:
         self._policy = policy
         self._copies: dict[tuple[nn.Module, str], nn.Parameter] = {}
         self._enabled = policy.dtype != torch.float32

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from rl_engine.llm.policy import Policy
+from rl_engine.llm.model.policy import LanguagePolicy
 
 
 class SlotAllocator:
@@ -48,7 +48,7 @@ class KVCache:
         layers: the keys and the values, each `[slots, Hkv, D]`, of each attention call in a pass.
     """
 
-    def __init__(self, policy: Policy, slots: int) -> None:
+    def __init__(self, policy: LanguagePolicy, slots: int) -> None:
         self.slots = slots
         # One block, so that it is freed whole and leaves no holes in the heap.
         sizes = [2 * slots * shape.numel() for shape in policy.key_shapes]

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from rl_engine import ops
-from rl_engine.llm.batching import integers
 from rl_engine.llm.model import packing
 from rl_engine.llm.model.attention_patch import Attend
-from rl_engine.llm.policy import Policy
+from rl_engine.llm.model.batching import integers
+from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.rollout.cuda_graphs import CudaGraphs, padded_size
 from rl_engine.llm.rollout.kv_cache import KVCache, store
 from rl_engine.llm.rollout.scheduler import Row
@@ -34,7 +34,9 @@ class ModelRunner:
     The inputs of a decoding step stay at fixed addresses, so that a CUDA graph can replay it.
     """
 
-    def __init__(self, policy: Policy, cache: KVCache, batch_size: int, graphs: CudaGraphs) -> None:
+    def __init__(
+        self, policy: LanguagePolicy, cache: KVCache, batch_size: int, graphs: CudaGraphs
+    ) -> None:
         self.cache = cache
         self._policy, self._graphs = policy, graphs
         self._advance = integers(_ADVANCE, policy.device)

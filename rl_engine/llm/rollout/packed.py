@@ -10,7 +10,7 @@ from torch import nn
 
 from rl_engine.backends.selection import forced
 from rl_engine.llm.model import fast_layers
-from rl_engine.llm.policy import Policy
+from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.rollout.cast_weights import CastWeights
 from rl_engine.llm.rollout.cuda_graphs import CudaGraphs
 from rl_engine.llm.rollout.kv_cache import KVCache
@@ -27,7 +27,7 @@ class PackedRollout:
     It shares the policy's weights, and between rollouts holds memory only for its CUDA graphs.
     """
 
-    def __init__(self, policy: Policy, batch_size: int) -> None:
+    def __init__(self, policy: LanguagePolicy, batch_size: int) -> None:
         self._policy, self._batch_size = policy, batch_size
         self._weight_version = 0
         self._weights = CastWeights(policy)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rl_engine.llm.model.head import PROBE_FAILURES, agree
-from rl_engine.llm.policy import Policy
+from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.rollout.cast_weights import CastWeights
 from rl_engine.llm.rollout.protocol import ReplyFunction, generate_turns
 from rl_engine.llm.rollout.sampling import Completion, SamplingParams, TokenSampler
@@ -38,7 +38,7 @@ class PaddedRollout:
     It shares the policy's weights.
     """
 
-    def __init__(self, policy: Policy, batch_size: int) -> None:
+    def __init__(self, policy: LanguagePolicy, batch_size: int) -> None:
         self._policy = policy
         self._batch_size = batch_size
         self._weight_version = 0
@@ -105,7 +105,9 @@ class PaddedRollout:
 class _PaddedRunner:
     """A batch of growing sequences, and the model's cache of them."""
 
-    def __init__(self, policy: Policy, mode: _DecodingMode, prompts: list[list[int]]) -> None:
+    def __init__(
+        self, policy: LanguagePolicy, mode: _DecodingMode, prompts: list[list[int]]
+    ) -> None:
         self._policy, self._mode = policy, mode
         width = max(map(len, prompts))
         # The mask hides the padding, so any token will do, and no pad id is needed.
@@ -152,11 +154,8 @@ class _PaddedRunner:
             self._cache.reorder_cache(rows)
 
 
-def _fastest_exact_mode(policy: Policy) -> _DecodingMode:
-    """Find by trial the fastest way to decode that gives the right logits.
-
-    Some models ignore the mask or keep state outside their cache, and do not declare it.
-    """
+def _fastest_exact_mode(policy: LanguagePolicy) -> _DecodingMode:
+    """Some models ignore the mask or keep state outside their cache, and none of them says so."""
     model = policy.model
     inner = model.get_base_model() if hasattr(model, "peft_config") else model
     keywords = frozenset(inspect.signature(inner.forward).parameters)
@@ -169,11 +168,8 @@ def _fastest_exact_mode(policy: Policy) -> _DecodingMode:
     return uncached
 
 
-def _is_exact(policy: Policy, mode: _DecodingMode, plain: _DecodingMode) -> bool:
-    """Return whether batched, cached decoding matches each sequence run alone.
-
-    The trial prefills, repeats a row, decodes, drops a row and decodes again.
-    """
+def _is_exact(policy: LanguagePolicy, mode: _DecodingMode, plain: _DecodingMode) -> bool:
+    """Prefill, repeat, decode, drop a row and decode again, against each sequence run alone."""
     ids = policy.probe_ids(3, 7)
     prompts = [ids[0, :5].tolist(), ids[1, : 2 if mode.padding else 5].tolist()]
     alone = [prompts[0] + ids[0, 5:].tolist(), prompts[1] + ids[2, 5:].tolist()]

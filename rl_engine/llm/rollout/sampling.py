@@ -16,7 +16,7 @@ from torch import Tensor
 
 from rl_engine import ops
 from rl_engine.llm.config import RolloutConfig
-from rl_engine.llm.policy import DivergedError
+from rl_engine.llm.model.policy import DivergedError
 from rl_engine.llm.samples import Sample, Segment
 
 # Asking a GPU which rows have finished stalls it, so they run on for a few tokens.

@@ -20,9 +20,9 @@ import torch
 
 from rl_engine.errors import UserError
 from rl_engine.llm.config import RolloutConfig
-from rl_engine.llm.gap import Sampler
+from rl_engine.llm.gap import SampleSource
 from rl_engine.llm.model import lora
-from rl_engine.llm.policy import Policy
+from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.vllm import isolation, launch, weights, worker
 from rl_engine.llm.vllm.engine import Generation, Request
 from rl_engine.runs import rng_state, set_rng_state
@@ -39,10 +39,10 @@ class ColocatedEngine:
     It starts with random weights and takes the policy's from memory, so it reads no checkpoint.
     """
 
-    def __init__(self, policy: Policy, tokenizer: Any, config: RolloutConfig) -> None:
+    def __init__(self, policy: LanguagePolicy, tokenizer: Any, config: RolloutConfig) -> None:
         self._model, self._timeout = policy.model, config.vllm_timeout
         self._on_gpu = policy.device.type == "cuda"
-        self._sampler = Sampler("vLLM", policy.dtype)
+        self._sampler = SampleSource("vLLM", policy.dtype)
         # vLLM's GPU kernels for adapters take only 16 bits.
         in_fp32 = self._on_gpu and policy.dtype == torch.float32
         rank = None if in_fp32 else weights.adapter_rank(policy.model)
@@ -181,8 +181,8 @@ def _gpu_memory() -> tuple[int, int]:
     return torch.cuda.mem_get_info()
 
 
-def _share_of_gpu(policy: Policy, config: RolloutConfig) -> float:
-    """Return `vllm_memory`, or less if vLLM could not wake beside the trainer's later state.
+def _share_of_gpu(policy: LanguagePolicy, config: RolloutConfig) -> float:
+    """`vllm_memory`, or less if vLLM could not wake in that beside the trainer's later state.
 
     vLLM sizes its cache once, before Adam's moments and the reference exist.
     """
@@ -231,7 +231,9 @@ def _write_config_folder(model: Any, tokenizer: Any, cache: Path) -> Path:
     return cache / digest.hexdigest()[:16]
 
 
-def _options(policy: Policy, config: RolloutConfig, lora_rank: int | None) -> dict[str, Any]:
+def _options(
+    policy: LanguagePolicy, config: RolloutConfig, lora_rank: int | None
+) -> dict[str, Any]:
     on_gpu = policy.device.type == "cuda"
     if policy.device.type not in ("cpu", "cuda") or policy.device.index:
         raise UserError(

@@ -9,7 +9,7 @@ from rl_engine.llm.vllm import launch
 from rl_engine.llm.vllm.client import PING_SECONDS, Client, ServerError
 
 if TYPE_CHECKING:
-    from rl_engine.llm.policy import Policy
+    from rl_engine.llm.model.policy import LanguagePolicy
     from rl_engine.llm.vllm.rollout import VLLMRollout
 
 
@@ -36,9 +36,7 @@ def check_available(config: RolloutConfig) -> None:
     )
 
 
-def open_rollout(policy: "Policy", tokenizer: Any, config: RolloutConfig) -> "VLLMRollout":
-    """Start vLLM in this process, or connect to its servers."""
-    # These import transformers, which `check_available` does not need.
+def open_rollout(policy: "LanguagePolicy", tokenizer: Any, config: RolloutConfig) -> "VLLMRollout":
     from rl_engine.llm.vllm import colocated, pool, rollout, weights
 
     weights.check_servable(policy.model)

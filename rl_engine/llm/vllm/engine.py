@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-from rl_engine.llm.gap import Sampler
+from rl_engine.llm.gap import SampleSource
 from rl_engine.llm.rollout.sampling import SamplingParams
 
 
@@ -23,7 +23,7 @@ class Generation(NamedTuple):
     logprobs: list[float]
     """vLLM's processed log-probs: at the temperature, and renormalised after the filters."""
     finish_reason: str
-    sampler: Sampler
+    sampler: SampleSource
 
 
 class Engine(Protocol):

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from rl_engine import ops
-from rl_engine.llm.batching import MicroBatch, token_places
-from rl_engine.llm.policy import Policy
+from rl_engine.llm.model.batching import MicroBatch, token_places
+from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.rollout.sampling import SamplingParams
 from rl_engine.llm.samples import Sample
 
@@ -22,7 +22,7 @@ def filters(sampling: SamplingParams) -> bool:
 
 
 def rescore(
-    policy: Policy, samples: Sequence[Sample], sampling: SamplingParams
+    policy: LanguagePolicy, samples: Sequence[Sample], sampling: SamplingParams
 ) -> dict[Sample, list[tuple[float, float]]]:
     """Return the trainer's log-prob of each sampled token, and the log of the kept mass there."""
     places, temperature = token_places(samples), sampling.temperature or 1.0
@@ -63,8 +63,8 @@ def _first_sum_from(descending: Tensor, wanted: Tensor) -> Tensor:
     return sums.gather(-1, place)[:, 0]
 
 
-def _logits(policy: Policy, batch: MicroBatch) -> Iterator[tuple[slice, Tensor]]:
-    """Yield the logits that predict the batch's sampled tokens, a few rows at a time."""
+def _logits(policy: LanguagePolicy, batch: MicroBatch) -> Iterator[tuple[slice, Tensor]]:
+    """The logits that predict the batch's chosen tokens, a few rows at a time."""
     if (head := policy.linear_head) is None:
         logits = policy.chosen_logits(batch)
         yield from ((rows, logits[rows]) for rows in _chunks(*logits.shape))

@@ -11,8 +11,8 @@ import torch
 
 from rl_engine.errors import UserError
 from rl_engine.llm.concurrency import in_thread
-from rl_engine.llm.gap import ENOUGH_TOKENS, GapWatch, Sampler
-from rl_engine.llm.policy import DivergedError, Policy
+from rl_engine.llm.gap import ENOUGH_TOKENS, GapCheck, SampleSource
+from rl_engine.llm.model.policy import DivergedError, LanguagePolicy
 from rl_engine.llm.rollout.protocol import ReplyFunction, generate_turns
 from rl_engine.llm.rollout.sampling import Completion, SamplingParams
 from rl_engine.llm.samples import Sample, Segment
@@ -35,7 +35,7 @@ _STALE = (
 class _Turn(Completion):
     """A completion of one turn, and the vLLM that sampled it."""
 
-    sampler: Sampler | None = None
+    sampler: SampleSource | None = None
 
 
 class UncheckedRollout:
@@ -43,7 +43,7 @@ class UncheckedRollout:
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self.version = engine, 0
-        self.samplers: WeakKeyDictionary[Segment, Sampler] = WeakKeyDictionary()
+        self.samplers: WeakKeyDictionary[Segment, SampleSource] = WeakKeyDictionary()
 
     def sync(self, weight_version: int) -> None:
         self._engine.load()
@@ -120,7 +120,7 @@ class VLLMRollout:
         last_gap: the mean gap that the last `generate` found.
     """
 
-    def __init__(self, engine: Engine, policy: Policy, max_gap: float | None) -> None:
+    def __init__(self, engine: Engine, policy: LanguagePolicy, max_gap: float | None) -> None:
         self.draws, self.last_gap = UncheckedRollout(engine), 0.0
         causes = _MISMATCH
         if policy.rope_threshold is not None:
@@ -128,7 +128,7 @@ class VLLMRollout:
                 ". vLLM picks this model's rotary embedding by its max_model_len and not by the "
                 f"text's length, so set that to {policy.rope_threshold}"
             )
-        self._policy, self._watch = policy, GapWatch(policy, max_gap, causes, _STALE)
+        self._policy, self._watch = policy, GapCheck(policy, max_gap, causes, _STALE)
         self._synced: tuple[int, int] | None = None
         self._running: list[Future[object]] = []
 
@@ -157,7 +157,7 @@ class VLLMRollout:
         samples = self.draws.generate(prompts, sampling, seed, reply)
         checked = samples if rescoring.filters(sampling) else self._samples_to_check(samples)
         scores = rescoring.rescore(self._policy, checked, sampling)
-        gaps: dict[Sampler, list[float]] = {}
+        gaps: dict[SampleSource, list[float]] = {}
         for sample, pairs in scores.items():
             tokens = zip(self._samplers(sample), sample.logprobs, pairs, strict=True)
             for sampler, theirs, (ours, log_mass) in tokens:
@@ -187,16 +187,13 @@ class VLLMRollout:
             return samples
         return self._unfiltered(rescoring.rescore(self._policy, samples, sampling))
 
-    def _samplers(self, sample: Sample) -> list[Sampler | None]:
-        """Return the source of each of the sample's trained tokens, or None for its prompt's."""
+    def _samplers(self, sample: Sample) -> list[SampleSource | None]:
+        """Who drew each of its chosen tokens; None for those that came with the prompt."""
         return [self.draws.samplers.get(s) for s in sample.segments for _ in s.logprobs or ()]
 
-    def _samples_to_check(self, samples: list[Sample]) -> list[Sample]:
-        """Pick enough samples from each server to measure its gap.
-
-        They come from the end, where a prompt is likeliest to have come from the prefix cache.
-        """
-        counts: dict[Sampler | None, int] = {}
+    def _some_of_each(self, samples: list[Sample]) -> list[Sample]:
+        """From the end, where a prompt is likeliest to have come from the prefix cache."""
+        counts: dict[SampleSource | None, int] = {}
         chosen = []
         for sample in reversed(samples):
             own = self._samplers(sample)

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from rl_engine.errors import UserError
-from rl_engine.llm.gap import Sampler
+from rl_engine.llm.gap import SampleSource
 from rl_engine.llm.vllm import launch, worker
 from rl_engine.llm.vllm.client import PING_SECONDS, Client, RefusedError, ServerError
 from rl_engine.llm.vllm.engine import Generation, Request
@@ -119,7 +119,7 @@ class Server:
             self._check_holds(version)  # after a restart, it no longer knows the adapter
             raise
         self._check_holds(version)
-        sampler = Sampler(self.name, self.dtype)
+        sampler = SampleSource(self.name, self.dtype)
         with _reading("/v1/completions"):
             draws = [
                 Generation(

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 from rl_engine.errors import UserError
-from rl_engine.llm.config import LoopConfig
+from rl_engine.llm.config import TrainerConfig
 from rl_engine.llm.data.dataset import load_eval_prompts, load_prompts
 
 ROWS = [
@@ -188,7 +188,7 @@ PARTS = [{"type": "text", "text": "q", "image": None}, {"type": "text", "text": 
 
 
 def uniform(row, kind="prompts", **settings):
-    return load_prompts([row], LoopConfig(**settings), kind)[0]
+    return load_prompts([row], TrainerConfig(**settings), kind)[0]
 
 
 @pytest.mark.parametrize(
@@ -394,10 +394,10 @@ def test_a_row_of_the_wrong_form(row, kind, cause):
 
 def test_loaded_rows_take_the_settings_of_the_run():
     rows = load_prompts([{"prompt": "q"}])
-    assert load_prompts(rows, LoopConfig()) is rows
-    assert list(load_prompts(rows, LoopConfig(chat=True))) == [{"prompt": [USER]}]
-    with pytest.raises(UserError, match="no 'ask', which --prompt-column names"):
-        load_prompts(rows, LoopConfig(prompt_column="ask"))
+    assert load_prompts(rows, TrainerConfig()) is rows
+    assert list(load_prompts(rows, TrainerConfig(chat=True))) == [{"prompt": [USER]}]
+    with pytest.raises(UserError, match="no 'ask', which prompt_column names"):
+        load_prompts(rows, TrainerConfig(prompt_column="ask"))
 
 
 def test_checking_data_and_rewards_loads_nothing_slow():

@@ -3,7 +3,8 @@ import pytest
 from rl_engine.errors import UserError
 from rl_engine.llm import DPOConfig, SFTConfig
 from rl_engine.llm.data.dataset import load_prompts
-from rl_engine.llm.regimes import FromExamples
+from rl_engine.llm.data.demonstrations import Demonstrations
+from rl_engine.llm.data.prompts import Codec
 from tests.llm import tiny
 
 # Like those of reasoning models, it keeps what stands before a "." only in the last turn.
@@ -16,10 +17,12 @@ FORGETFUL = (
 
 def encoded(row, template=None, kind=SFTConfig, **settings):
     """Each sample as text, with its trained tokens in brackets."""
-    regime, tokenizer = FromExamples(kind(**settings)), tiny.tokenizer()
+    config, tokenizer, pairs = kind(**settings), tiny.tokenizer(), kind is DPOConfig
     tokenizer.chat_template = template or tokenizer.chat_template
-    encoder = regime.encoder(tokenizer, tiny.model().config)
-    samples = encoder.encode(load_prompts([row], regime.config, regime.kind), 0)
+    encoder = Demonstrations(Codec(tokenizer, tiny.model().config, config), config, pairs=pairs)
+    samples = encoder.encode(
+        load_prompts([row], config, "preferences" if pairs else "completions"), 0
+    )
     return samples and [
         "".join(
             ("[{}]" if s.logprobs else "{}").format(tokenizer.decode(s.ids)) for s in x.segments

@@ -3,7 +3,7 @@ from tokenizers import processors
 
 from rl_engine.errors import UserError
 from rl_engine.llm import GRPOConfig
-from rl_engine.llm.config import LoopConfig
+from rl_engine.llm.config import TrainerConfig
 from rl_engine.llm.data.dataset import load_prompts
 from rl_engine.llm.data.prompts import Codec, PromptStream
 from tests.llm import tiny
@@ -87,7 +87,7 @@ def test_template_variables_and_tools_come_from_the_run_and_the_row():
         {"chat_template_kwargs": {"tokenize": 1}},
     ]
     data = load_prompts([{"prompt": [USER], **row} for row in rows])
-    config = LoopConfig(chat_template_kwargs={"a": "c", "b": "d"})
+    config = TrainerConfig(chat_template_kwargs={"a": "c", "b": "d"})
     codec = Codec(tokenizer, tiny.model().config, config)
     assert texts(codec.encode_all(data, range(3))) == ["cd:hi", "cy:hi", "zdf:hi"]
     codec = Codec(tokenizer, tiny.model().config, config, tools=[{"name": "g"}])

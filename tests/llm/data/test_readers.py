@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rl_engine.errors import UserError
-from rl_engine.llm.config import LoopConfig
+from rl_engine.llm.config import TrainerConfig
 from rl_engine.llm.data.dataset import load_eval_prompts, load_prompts
 from rl_engine.llm.data.readers import arrow, csv_files
 
@@ -105,7 +105,7 @@ def test_the_header_below_a_label_or_a_title(load):
     content = "Text:,v2\nquestion,answer\na,1"
     with pytest.raises(UserError, match=r"line 2: .* could be the header"):
         load("t.csv", content, None, "completions")
-    assert load("t.csv", content, LoopConfig(prompt_column="question"))[0]["prompt"] == "a"
+    assert load("t.csv", content, TrainerConfig(prompt_column="question"))[0]["prompt"] == "a"
     assert list(load("t.csv", "Prompt:,Level:\na,1")) == [{"prompt": "a", "Level:": "1"}]
     assert list(load("t.csv", "Math problems\nprompt\na\nb")) == [{"prompt": p} for p in "ab"]
 
@@ -381,7 +381,7 @@ def test_a_name_on_the_hub(tmp_path, monkeypatch):
         "load_dataset",
         lambda name, subset: real(folders[name], subset, cache_dir=str(tmp_path / "cache")),
     )
-    config = LoopConfig(prompt_column="question")
+    config = TrainerConfig(prompt_column="question")
     train = load_prompts("owner/sums:other", config)
     assert (train[0]["prompt"], train.source) == ("other-train", "owner/sums:other@train")
     assert load_prompts("owner/sums:main@test", config)[0]["prompt"] == "main-test"

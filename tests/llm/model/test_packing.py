@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from rl_engine.llm.batching import token_places
+from rl_engine.llm.model.batching import token_places
 from rl_engine.llm.model.packing import packed_batches
 from rl_engine.llm.samples import Sample, Segment
 from tests.llm import naive, tiny

@@ -14,8 +14,8 @@ import torch
 
 from rl_engine.errors import UserError
 from rl_engine.llm import GRPOConfig
-from rl_engine.llm.gap import Sampler
-from rl_engine.llm.policy import DivergedError
+from rl_engine.llm.gap import SampleSource
+from rl_engine.llm.model.policy import DivergedError
 from rl_engine.llm.rollout.sampling import SamplingParams
 from rl_engine.llm.samples import Sample, Segment
 from rl_engine.llm.vllm import colocated, connect, launch, nccl, rescoring
@@ -27,7 +27,7 @@ from rl_engine.llm.vllm.server import Server
 from tests.llm import tiny
 
 SERVER = {"rollout": "vllm-server", "vllm_url": "http://127.0.0.1:8000"}
-SAMPLER = Sampler("it", torch.float32)
+SAMPLER = SampleSource("it", torch.float32)
 
 
 def sampling(**options):

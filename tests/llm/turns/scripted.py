@@ -8,9 +8,9 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 from rl_engine.llm import GRPOConfig, turns
-from rl_engine.llm.collection import Collector
 from rl_engine.llm.data.dataset import load_prompts
 from rl_engine.llm.data.prompts import Codec
+from rl_engine.llm.generation import CompletionGenerator
 from rl_engine.llm.rewards import TrainerState
 from rl_engine.llm.rewards.scoring import Rewards
 from rl_engine.llm.rollout.protocol import generate_turns
@@ -115,8 +115,10 @@ def collector(
     codec = Codec(tokens, model.config, config, interaction and interaction.schemas)
     data = load_prompts(rows or [{"prompt": [{"role": "user", "content": "hi"}]}])
     policy = SimpleNamespace(model=model, packs=True)
-    with patch("rl_engine.llm.collection.PackedRollout", return_value=Script(said, tokens)):
-        made = Collector(policy, codec, Rewards(rewards, optional=True), config, interaction)
+    with patch("rl_engine.llm.generation.PackedRollout", return_value=Script(said, tokens)):
+        made = CompletionGenerator(
+            policy, codec, Rewards(rewards, optional=True), config, interaction
+        )
     prompts = codec.encode_all(data, range(len(data)))
     return lambda step=0: made.collect(prompts, TrainerState(step))
 

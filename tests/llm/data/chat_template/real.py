@@ -10,7 +10,8 @@ from transformers import PreTrainedTokenizerFast
 
 from rl_engine.llm import SFTConfig
 from rl_engine.llm.data.dataset import load_prompts
-from rl_engine.llm.regimes import FromExamples
+from rl_engine.llm.data.demonstrations import Demonstrations
+from rl_engine.llm.data.prompts import Codec
 from tests.llm.turns import scripted
 
 _FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
@@ -60,10 +61,11 @@ def calling(*arguments, content=""):
 
 def trained(tokens, row, kind=SFTConfig, **settings):
     """Each run of trained tokens in a row, as the ids before it and its own text."""
-    regime = FromExamples(kind(**settings))
-    data = load_prompts([row], regime.config, regime.kind)
+    config, pairs = kind(**settings), kind is not SFTConfig
+    encoder = Demonstrations(Codec(tokens, scripted.CONFIG, config), config, pairs=pairs)
+    data = load_prompts([row], config, "preferences" if pairs else "completions")
     runs = []
-    for sample in regime.encoder(tokens, scripted.CONFIG).encode(data, 0):
+    for sample in encoder.encode(data, 0):
         before = []
         for segment in sample.segments:
             if segment.logprobs:

@@ -1,4 +1,4 @@
-"""PPO's estimate of the return: a value head, on the policy or on a model of its own."""
+"""PPO's critic: a value head, on the policy or on a model of its own."""
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,11 +11,11 @@ import transformers
 from torch import Tensor
 
 from rl_engine.errors import UserError
-from rl_engine.llm.batching import MicroBatch
+from rl_engine.llm.config import TrainerConfig
 from rl_engine.llm.data.prompts import context_of
-from rl_engine.llm.method_configs import PPOConfig
 from rl_engine.llm.model import loading, lora, multimodal
-from rl_engine.llm.policy import Policy
+from rl_engine.llm.model.batching import MicroBatch
+from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.samples import Sample
 from rl_engine.runs import published
 
@@ -24,14 +24,21 @@ _FOLDER = "critic"
 
 
 class Critic:
-    """The head reads the state that predicts a token, so a value is from before that token."""
+    """Estimates the return before each token, from the hidden state that predicts the token.
+
+    `name` is "shared", "copy" or a model's name, and a loaded `model` takes its place. `resumed` is
+    the run whose checkpoint will be loaded.
+    """
 
     def __init__(
-        self, policy: Policy, config: PPOConfig, model: Any = None, resumed: Path | None = None
+        self,
+        policy: LanguagePolicy,
+        config: TrainerConfig,
+        name: str,
+        model: Any = None,
+        resumed: Path | None = None,
     ) -> None:
-        """`model` is a loaded one, in place of what `config.critic` names. `resumed` is the run
-        whose checkpoint will be loaded."""
-        source = config.critic if model is None else model
+        source = name if model is None else model
         self._named = model is None and source not in _UNNAMED
         source = (self._named and kept_source(resumed)) or source
         self.shared = source == "shared"
@@ -39,7 +46,7 @@ class Critic:
         if not self.shared:
             with _about_the_critic():
                 own = _own_model(policy, source, config, resumed)
-                self.body = Policy(own, config, trains_head=False, world=policy.world)
+                self.body = LanguagePolicy(own, config, trains_head=False, world=policy.world)
         self.head = torch.nn.utils.skip_init(
             torch.nn.Linear, self.body.hidden_size, 1, device=policy.world.device or policy.device
         )
@@ -52,30 +59,30 @@ class Critic:
             self.body.distribute()
 
     def named_parameters(self) -> Iterator[tuple[str, torch.nn.Parameter]]:
-        """Those that are not the policy's."""
+        """Yield the weights that are not the policy's."""
         yield from self.head.named_parameters("head")
         if not self.shared:
             yield from self.body.model.named_parameters("model")
 
     def keep_base(self, tokenizer: Any, run: Path) -> None:
-        """`loading.keep_base` for a critic that was read by name. Every rank must call this."""
+        """Copy the base of a named critic's adapter into the run. Every rank must call this."""
         if self._named and lora.has_adapter(self.body.model):
             with self.body.whole_on_first_rank() as leads:
                 if leads:
                     loading.keep_base(self.body.model, tokenizer, run / _FOLDER)
 
     def check_fits(self, samples: Iterable[Sample]) -> None:
-        """The samples were made to fit the policy's context, and a critic's may be shorter."""
+        """Refuse samples longer than the critic's context, which may be less than the policy's."""
         context = context_of(self.body.model.config.get_text_config())
         longest = max((len(sample.ids) for sample in samples), default=0)
         if context and longest > context:
             raise UserError(
                 f"a prompt and its completion have {longest} tokens, but the critic's context is "
-                f"{context}. Lower max_new_tokens or max_prompt_tokens, or use another critic"
+                f"{context}. Lower --max-new-tokens or --max-prompt-tokens, or use another critic"
             )
 
     def values(self, batch: MicroBatch) -> Tensor:
-        """`[N]`, for a micro-batch of `body`."""
+        """Return the values `[N]` of a micro-batch of `body`."""
         return self.read(self.body.hidden_states(batch))
 
     def read(self, hidden: Tensor) -> Tensor:
@@ -92,12 +99,12 @@ class Critic:
 
 
 def kept_source(run: Path | None) -> str | None:
-    """What a run keeps to load in place of the critic that it began with, if anything."""
+    """Return the run's own copy of the critic that it began with, if it keeps one."""
     return None if run is None else published.starting_point(run / _FOLDER)
 
 
 def located(name: Any, *, may_be_gone: bool = False) -> str:
-    """A value of `PPOConfig.critic` that means the same in any working directory."""
+    """Make a value of `PPOConfig.critic` mean the same in any working directory."""
     try:
         with _about_the_critic():
             return name if name in _UNNAMED else str(loading.location(name))
@@ -122,14 +129,16 @@ def check_source(source: Any, tokenizer: Any) -> None:
 
 @contextmanager
 def _about_the_critic() -> Iterator[None]:
-    """The loader's errors speak of "the model", which a user would take for the policy."""
+    """Name the critic in the loader's errors, whose "model" a user would take for the policy."""
     try:
         yield
     except UserError as error:
         raise UserError(f"critic (shared, copy or a model): {error}") from error
 
 
-def _own_model(policy: Policy, source: Any, config: PPOConfig, resumed: Path | None) -> Any:
+def _own_model(
+    policy: LanguagePolicy, source: Any, config: TrainerConfig, resumed: Path | None
+) -> Any:
     if source == "copy":
         # Frozen weights, such as an adapter's base, are not copied but shared.
         frozen = {id(p): p for p in policy.model.parameters() if not p.requires_grad}
@@ -157,7 +166,7 @@ def _own_model(policy: Policy, source: Any, config: PPOConfig, resumed: Path | N
 
 
 def _as_causal(scorer: Any) -> Any:
-    """The body of a reward model, under a language head that is never trained or read."""
+    """Put a reward model's body under a language head, which is never trained or read."""
     model = multimodal.auto_class(scorer.config).from_config(scorer.config)
     setattr(model, model.base_model_prefix, scorer.base_model)
     model.tie_weights()
@@ -169,7 +178,7 @@ def _has_score(model: Any) -> bool:
 
 
 def _score_head(source: Any) -> Tensor | None:
-    """`[1, H]`, if the critic starts from a reward model with one output."""
+    """Return the score's weights `[1, H]`, if `source` is a reward model with one output."""
     if (name := loading.location(source)) is not None:
         config = loading.load_config(name)
         scores = any(x.endswith("ForSequenceClassification") for x in config.architectures or ())

@@ -1,9 +1,8 @@
-"""Sample completions for prompts and score them, for training and for evaluation alike."""
+"""Samples completions for prompts in this process, and scores them with the rewards."""
 
-import math
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -12,47 +11,37 @@ import torch
 from torch import Tensor
 
 from rl_engine.llm.config import RolloutConfig
-from rl_engine.llm.data.prompts import Codec, Prompt
-from rl_engine.llm.policy import Policy
+from rl_engine.llm.data.prompts import Codec, Prompt, PromptStream
+from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.rewards import TrainerState
 from rl_engine.llm.rewards.scoring import Rewards, Scores
 from rl_engine.llm.rollout.packed import PackedRollout
 from rl_engine.llm.rollout.padded import PaddedRollout
 from rl_engine.llm.rollout.protocol import Rollout
 from rl_engine.llm.rollout.sampling import SamplingParams, StopStrings
-from rl_engine.llm.samples import Sample
+from rl_engine.llm.samples import Experience, Sample
 from rl_engine.llm.turns import Interaction
 from rl_engine.llm.turns.episodes import Episode, EpisodeRunner
 from rl_engine.llm.vllm import connect
+from rl_engine.llm.vllm.prefetch import Prefetcher
 from rl_engine.llm.workers import Workers
 from rl_engine.runs import rng_state, seed_everything, set_rng_state
 from rl_engine.runs.seeds import derive_seed
 
 
-@dataclass(frozen=True)
-class Experience:
-    samples: list[Sample]
-    rewards: Tensor
-    """`[prompts, completions]` in fp64 on the host, in the order of `samples`. NaN is unscored."""
-    metrics: dict[str, Any]
-    seconds: dict[str, float]
-    """What each phase took."""
-    records: list[dict[str, Any]]
-    """The samples as lines of `samples.jsonl`."""
-    token_rewards: list[list[float]] | None = None
-    """Each sample's reward, spread over the tokens that it chose. None if all are at the end."""
-
-
-def own_rollout(policy: Policy, tokenizer: Any, config: RolloutConfig) -> Rollout:
+def own_rollout(policy: LanguagePolicy, tokenizer: Any, config: RolloutConfig) -> Rollout:
+    """Open the engine that `config.rollout` names."""
     if config.rollout != "builtin":
         return connect.open_rollout(policy, tokenizer, config)
     return (PackedRollout if policy.packs else PaddedRollout)(policy, config.rollout_batch_size)
 
 
-class Collector:
+class CompletionGenerator:
+    """Samples and scores one rollout at a time, for training and for evaluation."""
+
     def __init__(
         self,
-        policy: Policy,
+        policy: LanguagePolicy,
         codec: Codec,
         rewards: Rewards,
         config: RolloutConfig,
@@ -63,29 +52,34 @@ class Collector:
         remote = workers.rollout(policy, codec.tokenizer, config) if workers else None
         self.rollout = remote or own_rollout(policy, codec.tokenizer, config)
         stop_strings = [*config.stop_strings, *codec.template.stop_strings]
-        self.sampling = SamplingParams(
-            completions=config.group_size,
-            max_new_tokens=config.max_new_tokens,
-            stop_ids=frozenset(codec.template.stop_ids(policy.model)),
-            stop_strings=StopStrings(stop_strings, partial(codec.decode, special=True)),
-            temperature=config.temperature,
-            top_k=config.top_k,
-            top_p=config.top_p,
-            min_p=config.min_p,
+        self.sampling = SamplingParams.from_config(
+            config,
+            codec.template.stop_ids(policy.model),
+            StopStrings(stop_strings, partial(codec.decode, special=True)),
         )
         self.episodes = EpisodeRunner(interaction, codec, config) if interaction else None
+        self._prefetcher: Prefetcher | None = None
 
     def collect(
-        self, prompts: Sequence[Prompt], state: TrainerState, attempt: int = 0
+        self,
+        prompts: Sequence[Prompt],
+        state: TrainerState,
+        attempt: int = 0,
+        stream: PromptStream | None = None,
     ) -> Experience:
-        """A rollout for training. Its draws depend on the run's seed, the step and the attempt."""
+        """Make a rollout for training. Its draws depend on the run's seed, the step and `attempt`.
+
+        With `max_staleness`, servers then sample ahead from the `stream` that gave `prompts`.
+        """
+        if self._config.max_staleness and stream is not None:
+            return self._collect_prefetched(prompts, state, stream)
         seed = derive_seed(self._config.seed, "rollout", state.global_step)
         if attempt:
             seed = derive_seed(seed, "attempt", attempt)
         return self._run(prompts, self.sampling, seed, state)
 
     def evaluate(self, prompts: Sequence[Prompt], state: TrainerState) -> Experience:
-        """The same draws each time, and no trace left in the global generators."""
+        """Make a rollout with the same draws each time, and leave the global generators alone."""
         config = self._config
         sampling = replace(
             self.sampling, completions=config.eval_samples, temperature=config.eval_temperature
@@ -97,15 +91,29 @@ class Collector:
         finally:
             set_rng_state(outer)
 
+    def _collect_prefetched(
+        self, prompts: Sequence[Prompt], state: TrainerState, stream: PromptStream
+    ) -> Experience:
+        began = time.perf_counter()
+        if self._prefetcher is None:
+            self._prefetcher = Prefetcher(
+                self.rollout, self.sampling, self._sample, self.episodes, self._config
+            )
+        batch = self._prefetcher.take(prompts, state, stream)
+        experience = self._scored(batch.samples, batch.episodes, len(prompts), state, began)
+        batch.release()
+        experience.metrics.update(batch.metrics)
+        return experience
+
     def _run(
         self, prompts: Sequence[Prompt], sampling: SamplingParams, seed: int, state: TrainerState
     ) -> Experience:
         began = time.perf_counter()
         self.rollout.sync(state.global_step)
-        samples, episodes = self.sample(self.rollout, prompts, sampling, seed)
-        return self.scored(samples, episodes, len(prompts), state, began)
+        samples, episodes = self._sample(self.rollout, prompts, sampling, seed)
+        return self._scored(samples, episodes, len(prompts), state, began)
 
-    def sample(
+    def _sample(
         self, rollout: Rollout, prompts: Sequence[Prompt], sampling: SamplingParams, seed: int
     ) -> tuple[list[Sample], list[Episode]]:
         if self.episodes:
@@ -113,7 +121,7 @@ class Collector:
         samples = rollout.generate([prompt.segment for prompt in prompts], sampling, seed)
         return samples, [Episode(prompt) for prompt in prompts for _ in range(sampling.completions)]
 
-    def scored(
+    def _scored(
         self,
         samples: list[Sample],
         episodes: list[Episode],
@@ -121,7 +129,7 @@ class Collector:
         state: TrainerState,
         began: float,
     ) -> Experience:
-        """`began` is when sampling did, by `time.perf_counter`."""
+        """Score the samples. `began` is when sampling started, by `time.perf_counter`."""
         sampled = time.perf_counter()
         ids = [sample.completion_ids for sample in samples]
         texts = [
@@ -185,12 +193,12 @@ class Collector:
         return score(rows, answers, ids, state, messages=messages, turns=turns, given=given)
 
     def _raw(self, sample: Sample, episode: Episode, text: str) -> str:
-        """The text with its reasoning, for rewards that check the format."""
+        """Return the text with its reasoning, for rewards that check the format."""
         cut = self._codec.is_cut(sample, text)
         return self._codec.template.reader.with_opening(text, episode.prompt.text, cut=cut)
 
     def _answer(self, sample: Sample, episode: Episode, text: str) -> tuple[str, Any]:
-        """A single turn without its reasoning: as text, and in the form of its prompt."""
+        """Return a single turn without its reasoning: as text, and in its prompt's form."""
         template, prompt = self._codec.template, episode.prompt
         cut = self._codec.is_cut(sample, text)
         if isinstance(prompt.row["prompt"], str):
@@ -204,7 +212,7 @@ class Collector:
         return answer, [episode.messages[0] | {"content": answer}]
 
     def _dialogue(self, episode: Episode, text: str) -> str:
-        """Several turns as text, without their reasoning."""
+        """Return several turns as text, without their reasoning."""
         template, prompt, messages = self._codec.template, episode.prompt, episode.messages
         is_text = isinstance(prompt.row["prompt"], str)
         reasoned = any("reasoning_content" in message for message in messages)
@@ -217,13 +225,14 @@ class Collector:
 
 
 def _turns(sample: Sample) -> list[tuple[int, int]]:
-    """Where in `completion_ids` each of the model's turns starts and ends."""
+    """Return where in `completion_ids` each of the model's turns starts and ends."""
     segments = sample.segments[1:]
     ends = zip(segments, accumulate(len(segment.ids) for segment in segments), strict=True)
     return [(end - len(s.ids), end) for s, end in ends if s.logprobs is not None]
 
 
 def summary(samples: list[Sample], rewards: Tensor) -> dict[str, float]:
+    """Return the metrics that every rollout has."""
     mean = rewards.nanmean()
     return {
         "reward": float(mean),
@@ -231,29 +240,3 @@ def summary(samples: list[Sample], rewards: Tensor) -> dict[str, float]:
         "completion_length": sum(len(s.logprobs) for s in samples) / len(samples),
         "truncated_fraction": sum(s.finish_reason == "length" for s in samples) / len(samples),
     }
-
-
-def merged_metrics(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Of several rollouts, each with its `metrics` and `records`. `summary` must be taken anew.
-
-    Counts add up. A mean is weighted by the samples that it is over.
-    """
-    metrics: dict[str, Any] = {}
-    for name in dict.fromkeys(name for part in parts for name in part["metrics"]):
-        found = [(part["metrics"].get(name), _weight(name, part["records"])) for part in parts]
-        known = [(x, weight) for x, weight in found if x is not None and not math.isnan(x)]
-        if not known:
-            metrics[name] = math.nan
-        elif all(isinstance(x, int) for x, _ in known):
-            metrics[name] = sum(x for x, _ in known)
-        else:
-            metrics[name] = sum(x * weight for x, weight in known) / sum(w for _, w in known)
-    return metrics
-
-
-def _weight(metric: str, records: Sequence[Mapping[str, Any]]) -> int:
-    function = metric.removeprefix("reward/")
-    if function == metric or function not in records[0]["rewards"]:
-        return len(records)
-    scores = [record["rewards"][function] for record in records]
-    return sum(score is not None and not math.isnan(score) for score in scores)

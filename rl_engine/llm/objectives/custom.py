@@ -1,32 +1,45 @@
-"""A researcher's own `advantage_fn` and `loss_fn`: calling them and checking what they return."""
+"""Calls a user's `advantage_fn` and `loss_fn`, and checks what they return."""
+
+from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from rl_engine.errors import UserError
+from rl_engine.llm.model.batching import MicroBatch
+from rl_engine.llm.objectives.objective import widened
+
+if TYPE_CHECKING:
+    from rl_engine.llm.model.policy import LanguagePolicy
 
 AdvantageFn = Callable[[Tensor], Tensor]
 
 _LOSS_INPUTS = (
-    *("logprobs", "old_logprobs", "advantages", "entropy"),
-    *("ref_logprobs", "sampler_logprobs", "offsets", "normalizer"),
+    "logprobs",
+    "old_logprobs",
+    "advantages",
+    "entropy",
+    "ref_logprobs",
+    "sampler_logprobs",
+    "offsets",
+    "normalizer",
 )
 
 
-def make_hooks(
-    advantage_fn: AdvantageFn | None, loss_fn: Callable[..., Any] | None, *, sequence_mean: bool
-) -> tuple[AdvantageFn | None, "CustomLoss | None"]:
-    for name, function in {"advantage_fn": advantage_fn, "loss_fn": loss_fn}.items():
+def checked(**functions: Any) -> dict[str, Any]:
+    """Return the arguments, each of which must be a function or None."""
+    for name, function in functions.items():
         if function is not None and not callable(function):
             raise UserError(f"{name} must be a function, got {function!r}")
-    return advantage_fn, None if loss_fn is None else CustomLoss(loss_fn, sequence_mean)
+    return functions
 
 
-def custom_advantages(advantage_fn: AdvantageFn, rewards: Tensor) -> Tensor:
+def advantages(advantage_fn: AdvantageFn, rewards: Tensor) -> Tensor:
+    """Call `advantage_fn` on the rewards `[prompts, group_size]`."""
     advantages = advantage_fn(rewards.float())
     if not isinstance(advantages, Tensor) or advantages.shape != rewards.shape:
         raise UserError(
@@ -40,7 +53,7 @@ def custom_advantages(advantage_fn: AdvantageFn, rewards: Tensor) -> Tensor:
 
 
 class CustomLoss:
-    """Makes the micro-batches of a `loss_fn` add up to the loss of the whole step.
+    """Turns what a `loss_fn` returns into the mean loss of a micro-batch.
 
     The function returns a term for each token, or a scalar. If it names `normalizer`, the scalar is
     its sum over that; if not, it is the mean over this micro-batch, of tokens or (when
@@ -67,13 +80,16 @@ class CustomLoss:
 
     def __call__(
         self,
-        logprobs: Tensor,
-        entropy: Tensor,
-        offsets: Tensor,
+        policy: LanguagePolicy,
+        batch: MicroBatch,
         targets: Mapping[str, Tensor],
-        normalizer: int,
+        count: int,
+        scale: int = 1,
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        own = {"logprobs": logprobs.detach().clone(), "entropy": entropy.detach().clone()}
+        """The mean is over `count` tokens or samples, and is further divided by `scale`."""
+        logprobs, entropy = policy.logprobs(batch)
+        own = {"entropy": entropy.detach().clone()}
+        offsets, normalizer = batch.offsets, batch.step_count * scale
         inputs = {
             "logprobs": logprobs,
             "entropy": entropy,
@@ -100,12 +116,16 @@ class CustomLoss:
             loss = loss.sum() / normalizer
         elif "normalizer" not in self._inputs:
             loss = loss * len(lengths if self._sequence_mean else logprobs) / normalizer
-        return loss, _stats(extra) | own
+        return widened(loss) * (batch.step_count / count), _stats(extra, len(logprobs)) | own
 
 
-def _stats(extra: Any) -> dict[str, Tensor]:
+def _stats(extra: Any, tokens: int) -> dict[str, Tensor]:
+    """Repeat each stat's mean for every token, so that micro-batches weigh by their tokens."""
     try:
-        return {k: torch.as_tensor(v).detach().float() for k, v in extra.items() if k != "loss"}
+        return {
+            name: torch.as_tensor(value).detach().float().mean().expand(tokens)
+            for name, value in extra.items()
+        }
     except (AttributeError, TypeError, ValueError, RuntimeError):
         raise UserError(
             f"loss_fn must follow its loss with a dict of numbers or tensors; got {extra!r:.80}"

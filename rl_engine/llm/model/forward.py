@@ -1,0 +1,180 @@
+"""Calls a transformers model, and finds out by experiment which fast paths it allows."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl_engine import backends
+from rl_engine.backends.selection import forced
+from rl_engine.errors import UserError
+from rl_engine.llm.config import TrainerConfig
+from rl_engine.llm.model import activation_memory, attention_patch, fast_layers, head
+
+_log = logging.getLogger(__name__)
+
+
+class ProbedModel:
+    """A causal language model, with the precision and the fast paths that it runs with.
+
+    The model stays in eval mode, so that no dropout sets the trainer apart from the sampler.
+
+    Attributes:
+        dtype: the precision of the matrix products and of attention.
+        key_shapes: `[Hkv, D]` for each attention call of a pass; empty unless samples are packed.
+        rope_threshold: a sequence longer than this changes the result of those batched with it.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        config: TrainerConfig,
+        *,
+        on_gpu: bool,
+        trains_head: bool,
+        may_patch_layers: bool,
+    ) -> None:
+        self.model = model.eval()
+        self.device: torch.device = model.device
+        bf16 = config.precision == "bf16" or (
+            config.precision == "auto"
+            and on_gpu
+            and torch.cuda.is_bf16_supported(including_emulation=False)
+        )
+        self.dtype = torch.bfloat16 if bf16 else torch.float32
+        self._model_configs = attention_patch.configs_of(model)
+        self._recomputed = activation_memory.layers_to_recompute(
+            model, config.gradient_checkpointing
+        )
+        self._fast_layers: fast_layers.Forwards = {}
+        self._output_layer = model.get_output_embeddings()
+        with self.probing():
+            ids = self.probe_ids(2, 5)
+            forward = partial(self.logits, ids)
+            logits = forward()
+            _check_logits(logits, ids)
+            self._linear_head = head.find_linear_head(self._output_layer, forward, logits)
+            self._can_select = self.linear_head is not None or head.can_select(
+                self._output_layer, forward, logits
+            )
+            self.key_shapes = self._probe_packing() if config.packing else []
+            if not self.packs:  # Tree attention is causal by itself.
+                self._check_causal(ids, logits)
+            if may_patch_layers and not self._recomputed:
+                linear = self.linear_head if trains_head else None
+                weight = linear.layer.weight if linear else None
+                self._fast_layers = fast_layers.for_updating(model, self.device, weight)
+        self.rope_threshold = attention_patch.rope_threshold(model)
+
+    @property
+    def linear_head(self) -> head.LinearHead | None:
+        """The output layer, if the fused ops can replace it and it has no hook of the user's."""
+        found = self._linear_head
+        return None if found is None or found.layer._forward_hooks else found
+
+    @property
+    def packs(self) -> bool:
+        """Whether samples are packed as a tree. Otherwise they are padded."""
+        return bool(self.key_shapes)
+
+    @property
+    def hidden_size(self) -> int:
+        """The width of the head's input, which some models project from their own width."""
+        if not self._can_select:
+            raise UserError("a value head needs the input of this model's head, which it hides")
+        with self.probing():
+            forward = partial(self.logits, self.probe_ids(1, 2))
+            return head.hidden_states(self._output_layer, forward).shape[-1]
+
+    def run(self, attend: attention_patch.Attend | None = None, **inputs: Any) -> Any:
+        """Call the model, with `attend` as its attention if given. Nothing else calls it."""
+        context = partial(self._running, attend is not None, forced())
+        layers = self._recomputed if torch.is_grad_enabled() else []
+        with (
+            context(),
+            activation_memory.recomputing(layers, context),
+            fast_layers.replacing(self._fast_layers if torch.is_grad_enabled() else {}),
+            attention_patch.attention_function(attend, self.dtype) if attend else nullcontext(),
+        ):
+            return self.model(**inputs, return_dict=True)
+
+    def logits(
+        self,
+        ids: Tensor,
+        positions: Tensor | None = None,
+        attend: attention_patch.Attend | None = None,
+    ) -> Tensor:
+        """Return the logits `[B, T, V]` of rows padded on the right, or of one packed row."""
+        # A mask that hides nothing keeps the causal kernel, and spares transformers a search of
+        # the positions for packed sequences, which would wait for the device.
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
+        if positions is not None:
+            inputs["position_ids"] = positions
+        return getattr(self.run(attend, **inputs), "logits", None)  # type: ignore[return-value]
+
+    def logits_at(self, forward: head.Forward, places: Tensor) -> Tensor:
+        """Return the logits `[N, V]` of `forward` at `places` of its flattened input."""
+        if self._can_select:
+            return head.logits_at(self._output_layer, forward, places)
+        return forward().flatten(0, 1).index_select(0, places)
+
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        """Run experiments on the model: in fp32, with no gradients and none of our kernels."""
+        dtype, self.dtype = self.dtype, torch.float32
+        try:
+            with torch.no_grad(), backends.use("torch"):
+                yield
+        finally:
+            self.dtype = dtype
+
+    def probe_ids(self, rows: int, length: int) -> Tensor:
+        return head.probe_ids(self.model, rows, length, self.device)
+
+    @contextmanager
+    def _running(self, patched: bool, backend: str | None) -> Iterator[None]:
+        """Surround each call of the model, and each layer that the backward pass recomputes."""
+        with ExitStack() as stack:
+            if backend is not None:
+                stack.enter_context(backends.use(backend))
+            if patched:
+                stack.enter_context(
+                    attention_patch.use_implementation(self._model_configs, attention_patch.NAME)
+                )
+            if self.dtype != torch.float32:
+                # A cached cast would outlive a change of weights, or dangle in a CUDA graph.
+                stack.enter_context(
+                    torch.autocast(self.device.type, self.dtype, cache_enabled=False)
+                )
+            yield
+
+    def _check_causal(self, ids: Tensor, logits: Tensor) -> None:
+        """Refuse a model that reads later tokens. transformers loads even BERT as a causal one."""
+        other = torch.cat([ids[:, :-2], ids[:, -2:] + 1], 1)
+        if not head.agree(self.logits(other)[:, :-2], logits[:, :-2]):
+            raise UserError(
+                "this model's logits depend on later tokens, as those of an encoder such as BERT "
+                "do. It must be a causal language model"
+            )
+
+    def _probe_packing(self) -> list[torch.Size]:
+        tokens = self.probe_ids(1, attention_patch.PROBE_TOKENS)[0]
+        try:
+            return attention_patch.key_shapes(self.model, self.logits, tokens)
+        except attention_patch.UnpackableError as reason:
+            _log.warning("this model cannot be packed, so it runs padded and slower: %s", reason)
+            return []
+
+
+def _check_logits(logits: Tensor | None, ids: Tensor) -> None:
+    if logits is None or logits.shape[:-1] != ids.shape:
+        raise UserError(
+            "the model does not give one row of logits for each token. It must be a causal "
+            "language model, as from AutoModelForCausalLM, with no virtual prompt tokens"
+        )
+    if logits.isnan().any():
+        raise UserError("the model gives NaN logits before any training; its weights are damaged")

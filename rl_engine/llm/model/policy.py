@@ -1,0 +1,350 @@
+"""A causal language model as a policy: log-probs and losses for the tokens that it is trained on.
+
+`temperature` goes from the config to the kernels in `logprobs` and `loss`.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from rl_engine import ops
+from rl_engine.errors import UserError
+from rl_engine.llm.config import RolloutConfig, TrainerConfig
+from rl_engine.llm.model import head
+from rl_engine.llm.model.activation_memory import default_budget
+from rl_engine.llm.model.batching import (
+    MicroBatch,
+    Places,
+    Row,
+    padded_batches,
+    padded_row_batches,
+    rows_within,
+    token_places,
+    unique_tokens,
+)
+from rl_engine.llm.model.forward import ProbedModel
+from rl_engine.llm.model.packing import packed_batch, packed_batches
+from rl_engine.llm.parallel import ranks
+from rl_engine.llm.parallel.ranks import SINGLE_PROCESS, World
+from rl_engine.llm.parallel.sharding import ShardedModel, WeightKey
+from rl_engine.llm.samples import Sample, Segment, by_prompt
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+class DivergedError(UserError):
+    """Training has ruined the weights, so they must not be saved."""
+
+    def __init__(self, step: int, what: str) -> None:
+        super().__init__(
+            f"training has diverged: the model's {what} are not finite after step {step}. "
+            "These weights were not saved. Start again with a lower learning rate"
+        )
+
+
+def _one_pass(method: Method) -> Method:
+    """Run a method inside one FSDP pass, since the fused head needs the gathered weights too."""
+
+    @wraps(method)
+    def run(self: "LanguagePolicy", *args: Any, **kwargs: Any) -> Any:
+        compute = partial(method, self, *args, **kwargs)
+        return self._shards.run(compute) if self._shards else compute()
+
+    return cast(Method, run)
+
+
+class LanguagePolicy(ProbedModel):
+    """The model that is being trained, as an objective sees it.
+
+    Attributes:
+        temperature: that of its log-probs: the sampler's, or 1 if the run does not sample.
+        budget: the tokens in one forward pass.
+        world: the ranks that share the passes.
+        sharded: whether `distribute` shards the weights. Until then they are on the host.
+        in_loss: whether an objective's `loss` is running, on this rank's own micro-batch.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        config: TrainerConfig,
+        *,
+        trains_head: bool = True,
+        world: World = SINGLE_PROCESS,
+    ) -> None:
+        self.temperature = config.temperature if isinstance(config, RolloutConfig) else 1.0
+        self.world, self.sharded = world, ranks.shards_weights(world, config)
+        self.in_loss = False
+        self._config, self._trains_head = config, trains_head
+        self._shards: ShardedModel | None = None
+        ranks.broadcast_weights(world, model)
+        super().__init__(
+            model,
+            config,
+            on_gpu=(world.device or model.device).type == "cuda",
+            trains_head=trains_head,
+            may_patch_layers=not self.sharded,
+        )
+        self.budget = self._budget()
+
+    # One micro-batch
+
+    @_one_pass
+    def logprobs(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        """Return the differentiable log-probs and entropies `[N]` of the trained tokens."""
+        if (linear := self.linear_head) is None:
+            logits = self.chosen_logits(batch)
+            result = ops.logprob_entropy(logits, batch.tokens, temperature=self.temperature)
+        else:
+            result = ops.linear_logprob_entropy(
+                self.hidden_states(batch),
+                linear.layer.weight,
+                batch.tokens,
+                temperature=self.temperature,
+                **linear.options,
+            )
+        batch.logprobs = result[0].detach().clone()  # A loss may change its own in place.
+        return result
+
+    @_one_pass
+    def loss(
+        self, batch: MicroBatch, old_logprobs: Tensor | None, advantages: Tensor, **options: Any
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Compute `ops.policy_loss`, fused with the head. The stats also hold `entropy`."""
+        if (linear := self.linear_head) is None:
+            logprobs, entropy = self.logprobs(batch)
+            loss, stats = ops.policy_loss(
+                logprobs, old_logprobs, advantages, entropy=entropy, **options
+            )
+            return loss, {**stats, "entropy": entropy.detach()}
+        loss, stats = ops.linear_policy_loss(
+            self.hidden_states(batch),
+            linear.layer.weight,
+            batch.tokens,
+            old_logprobs,
+            advantages,
+            temperature=self.temperature,
+            **linear.options,
+            **options,
+        )
+        batch.logprobs = stats.pop("logprobs")
+        return loss, stats
+
+    @_one_pass
+    def chosen_logits(self, batch: MicroBatch) -> Tensor:
+        """Return the logits `[N, V]` that predict the trained tokens, before the temperature."""
+        return _joined([self.logits_at(*one) for one in self._passes(batch)])
+
+    @_one_pass
+    def hidden_states(self, batch: MicroBatch) -> Tensor:
+        """Return the head's input `[N, H]` at the places that predict the trained tokens."""
+        # Places repeat, and on the CPU only index_select adds their gradients in a fixed order.
+        parts = [
+            head.hidden_states(self._output_layer, forward).flatten(0, 1).index_select(0, places)
+            for forward, places in self._passes(batch)
+        ]
+        return _joined(parts).to(self.dtype)
+
+    @contextmanager
+    def watching_head(self, batch: MicroBatch) -> Iterator[list[Tensor]]:
+        """Yield a list, to which a pass over `batch` in the block adds `hidden_states` in parts."""
+        seen: list[Tensor] = []
+        places = (own for _, own in self._passes(batch))
+
+        def keep(_: Any, args: tuple[Tensor, ...]) -> None:
+            seen.append(args[0].flatten(0, 1).index_select(0, next(places)))
+
+        with self._output_layer.register_forward_pre_hook(keep):
+            yield seen
+
+    def _passes(self, batch: MicroBatch) -> list[tuple[head.Forward, Tensor]]:
+        """List the calls of the model for a batch, each with the places that are read from it."""
+        if batch.parts:
+            return [one for part in batch.parts for one in self._passes(part)]
+        ids, places = batch.input_ids, batch.predictors
+        if (tree := batch.tree) is not None:
+            attend = partial(ops.attention, offsets=tree.offsets, parents=tree.parents)
+            return [(partial(self.logits, ids, tree.positions, attend), places)]
+        threshold = self.rope_threshold
+        # Sharded ranks must all make the same number of calls.
+        sampled_here = getattr(self._config, "rollout", None) == "builtin" and not self.sharded
+        if threshold is None or ids.shape[1] <= threshold or not sampled_here:
+            return [(partial(self.logits, ids), places)]
+        # This sample runs alone. Its early tokens were drawn before the rotation changed.
+        parts = (ids[:, :threshold], places[places < threshold]), (ids, places[places >= threshold])
+        return [(partial(self.logits, row), own) for row, own in parts if len(own)]
+
+    # Many samples, in micro-batches and over the ranks
+
+    @torch.no_grad()
+    def score(self, samples: Sequence[Sample]) -> Tensor:
+        """Return the log-probs `[N]` of all the samples' trained tokens, with no gradient."""
+        if self.in_loss or isinstance(samples, MicroBatch):
+            raise UserError(
+                "score() works on a whole step's samples, so call it in prepare() and return the "
+                "result as a target. In loss(), use policy.logprobs(batch)"
+            )
+        return self.for_each_token(token_places(samples), lambda batch: self.logprobs(batch)[0])
+
+    def for_each_token(
+        self,
+        places: Places,
+        compute: Callable[[MicroBatch], Tensor],
+        total: int | None = None,
+        rows: Sequence[Row] | None = None,
+    ) -> Tensor:
+        """Return `[total]`: what `compute` gives for the tokens in `places`, and 0 for others."""
+        total = sum(map(len, places.values())) if total is None else total
+        result = torch.zeros(total, device=self.device, dtype=torch.float32)
+        for batch in self.micro_batches(places, rows):
+            result[batch.index] = compute(batch)
+        return self.world.sum_(result)
+
+    def micro_batches(
+        self,
+        places: Places,
+        rows: Sequence[Row] | None = None,
+        idle: Callable[[MicroBatch], None] | None = None,
+    ) -> Iterator[MicroBatch]:
+        """Yield this rank's share of `places`, which is all or part of `token_places`.
+
+        `rows` are groups of those samples that must each stay in one micro-batch, in their order.
+        Under FSDP every pass is a collective, so a rank with fewer micro-batches than another
+        makes up for them. It calls `idle` on a small one, or by default runs one token.
+        """
+        own, own_rows = places, rows
+        if self.world.size > 1:
+            groups = by_prompt(places) if rows is None else rows
+            own = {s: places[s] for s in ranks.own_samples(self.world, groups, packed=self.packs)}
+            own_rows = rows and [row for row in rows if row[0] in own]
+        apart = self._must_run_apart(rows)
+        if self._shards is None:
+            return self._batches(own, own_rows, apart)
+
+        def idle_pass() -> None:
+            if idle is None:
+                return self._run_one_token()
+            smallest = min(rows or ([sample] for sample in places), key=unique_tokens)
+            (batch,) = self._batches({s: places[s] for s in smallest}, rows and [smallest], apart)
+            return idle(batch)
+
+        return self._shards.in_step(list(self._batches(own, own_rows, apart)), idle_pass)
+
+    def _batches(
+        self, places: Places, rows: Sequence[Row] | None, apart: bool = False
+    ) -> Iterator[MicroBatch]:
+        budget, device = self.budget, self.device
+        if rows is not None and self.packs:
+            parts = (sorted(x, key=unique_tokens, reverse=True) for x in rows_within(rows, budget))
+            return (packed_batch({s: places[s] for row in x for s in row}, device) for x in parts)
+        if rows is not None:
+
+            def is_split(row: Row) -> bool:
+                if self.sharded:
+                    return apart
+                widest = max(len(sample.ids) for sample in row) - 1
+                return widest * len(row) > budget or self._changes_rope(row)
+
+            return padded_row_batches(places, rows, budget, device, is_split, self.rope_threshold)
+        if not self.packs:
+            return padded_batches(places, budget, device, self.rope_threshold)
+        if self._config.micro_batch_tokens is None and device.type == "cpu":
+            # Or the parts of a group with a long prompt would be little but copies of it.
+            budget = max([budget, *(2 * len(sample.prompt_ids) for sample in places)])
+        return packed_batches(places, budget, device)
+
+    def _changes_rope(self, row: Row) -> bool:
+        threshold = self.rope_threshold
+        return threshold is not None and any(len(sample.ids) > threshold for sample in row)
+
+    def _must_run_apart(self, rows: Sequence[Row] | None) -> bool:
+        """Under FSDP, if one row needs a pass for each sample, all do, so ranks stay in step."""
+        if not (rows and self.sharded and not self.packs and any(map(self._changes_rope, rows))):
+            return False
+        if len({len(row) for row in rows}) > 1:
+            raise UserError(
+                f"this model's rotary embedding changes past {self.rope_threshold} tokens, so with "
+                "--parallel fsdp keep rows that give several samples within that"
+            )
+        return True
+
+    def _run_one_token(self) -> None:
+        """Make a pass that meets the same weights as any other, and adds 0 to their gradients."""
+        first, second = self.probe_ids(1, 2)[0].tolist()
+        sample = Sample(Segment([second], Segment([first]), [0.0]), "stop", 0)
+        (batch,) = self._batches(token_places([sample]), None)
+        result = self.logprobs(batch)[0] if self._trains_head else self.hidden_states(batch)
+        if result.requires_grad:
+            result.backward(torch.zeros_like(result))
+
+    def _budget(self) -> int:
+        return self._config.micro_batch_tokens or default_budget(
+            self.model,
+            recomputed=bool(self._recomputed),
+            holds_logits=self.linear_head is None,
+            shards=self.world.size if self.sharded else 1,
+        )
+
+    # The weights
+
+    def distribute(self) -> None:
+        """Shard the weights, if the run does. Probe or copy the model before calling this."""
+        if self.sharded:
+            self._shards = ShardedModel(self.model, self.world)
+            self.device, self.budget = self.model.device, self._budget()
+            with torch.no_grad():  # FSDP settles where the shards lie in its first pass.
+                for _ in self._shards.in_step([None], self._run_one_token):
+                    self._run_one_token()
+
+    @contextmanager
+    def whole(
+        self, device: torch.device | None, dtypes: Mapping[WeightKey, torch.dtype] | None = None
+    ) -> Iterator[None]:
+        """Gather the sharded weights onto `device`, for this rank to use alone.
+
+        Every rank must call this. One that gives no device only sends its shards.
+        """
+        shared = self.world, self.sharded, self._shards
+        with self._shards.gathered(device, dtypes) if self._shards else nullcontext():
+            self.world, self.sharded, self._shards = SINGLE_PROCESS, False, None
+            try:
+                yield
+            finally:
+                self.world, self.sharded, self._shards = shared
+
+    @contextmanager
+    def whole_on_first_rank(self) -> Iterator[bool]:
+        """Gather any shards on the first rank's CPU, and yield whether this is that rank."""
+        leads = self.world.leads
+        with self.world.together(), self.whole(torch.device("cpu") if leads else None):
+            yield leads
+
+    def snapshot(self) -> dict[str, Tensor]:
+        """Copy the trainable weights. An adapter's frozen base is not copied."""
+        parameters = self.model.named_parameters()
+        return {name: p.detach().clone() for name, p in parameters if p.requires_grad}
+
+    @contextmanager
+    def frozen_as(self, snapshot: Mapping[str, Tensor]) -> Iterator[None]:
+        """Run with the weights of a snapshot, and no gradients. This takes no more memory."""
+        if self._shards:
+            with self._shards.swapped(snapshot), torch.no_grad():
+                yield
+            return
+        own = [(p, p.data, snapshot[n]) for n, p in self.model.named_parameters() if n in snapshot]
+        try:
+            for parameter, _, other in own:
+                parameter.data = other
+            with torch.no_grad():
+                yield
+        finally:
+            for parameter, data, _ in own:
+                parameter.data = data
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
