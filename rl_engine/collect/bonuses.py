@@ -222,7 +222,7 @@ class RandomNetworkDistillation:
             own.load_state_dict(saved)
         self._target.load_state_dict(state["target"])
         self._predictor.load_state_dict(state["predictor"])
-        moments = apply(torch.clone, state["optimizer"]["moments"])  # which it would take over
+        moments = apply(torch.clone, state["optimizer"]["moments"])  # Loading makes no copy.
         self._optimizer.load_state_dict(dict(state["optimizer"], moments=moments))
         restore_generator(self._shuffling, state["shuffling"])
         self._waiting = [apply(lambda x: x.to(self._device), rows) for rows in state["waiting"]]

@@ -13,7 +13,7 @@ from rl_engine.collect.selection import ActionBuffer, ActionSelector
 from rl_engine.nested import Nested, apply
 from rl_engine.nn import Actor
 
-_INTERVAL = 32  # steps between adaptations of parameter noise, which use an observation of each
+_INTERVAL = 32  # steps between adaptations of parameter noise; each step gives one observation
 _FACTOR = 1.05
 _LIMITS = 1e-8, 1e3  # of its std, in case none gives the distance that is wanted
 
@@ -188,7 +188,7 @@ class ParameterNoise:
             self._direction, self._begun = self._draw(), 0
         if adapted := len(self._seen) >= _INTERVAL:
             self._adapt()
-        if renewed or adapted:  # which also brings the copy up to date with learning
+        if renewed or adapted:  # This also brings the copy up to date with learning
             self._perturb(self._direction)
         self._selectors[1].greedy(observations, masks)
 
@@ -228,7 +228,7 @@ class ParameterNoise:
         seen = apply(lambda *rows: torch.stack([x.to(device) for x in rows]), *self._seen)
         plain, noisy = (ActionBuffer.zeros(layout, len(self._seen)) for _ in range(2))
         self._seen = []
-        self._perturb(self._draw())  # a new direction, or the std would fit this episode's alone
+        self._perturb(self._draw())  # Use a new direction, or the std would suit only this one.
         for actor, buffer in ((context.actor, plain), (self._copy, noisy)):
             selector = ActionSelector(actor, seen["observations"], buffer, context.generator)
             selector.greedy(seen["observations"], seen.get("masks"))

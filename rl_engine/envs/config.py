@@ -93,8 +93,8 @@ class AgentEnvConfig(EnvConfig):
         if isinstance(self.teams, Mapping):  # from Python, or a table in a config file
             lists = {k: [x] if isinstance(x, str) else x for k, x in self.teams.items()}
             if all(isinstance(x, list | tuple) for x in lists.values()):
-                rules = [f"{team}={','.join(map(str, x))}" for team, x in lists.items()]
-                object.__setattr__(self, "teams", rules)
+                texts = [f"{team}={','.join(map(str, x))}" for team, x in lists.items()]
+                object.__setattr__(self, "teams", texts)
         elif isinstance(self.teams, str):
             object.__setattr__(self, "teams", [self.teams])
         super().__post_init__()

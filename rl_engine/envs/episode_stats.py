@@ -135,8 +135,6 @@ class EpisodeTally:
         self.recent_lengths = (self.recent_lengths + lengths)[-WINDOW:]
         self._totals = [a + b for a, b in zip(self._totals, totals, strict=True)]
 
-    _add = add_ended
-
     def take_totals(self) -> list[float]:
         """Return the count, summed returns and summed lengths of episodes since the last call."""
         totals, self._totals = self._totals, [0.0, 0.0, 0.0]

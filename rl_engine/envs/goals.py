@@ -92,7 +92,7 @@ def _goal_space(env: Env, config: EnvConfig) -> Any:
 
 def _reward_owner(env: Any, source: Any, config: EnvConfig, stack: ExitStack) -> tuple[Any, bool]:
     """Return the object that has `compute_reward`, and whether it takes tensors."""
-    if isinstance(env, GymnasiumEnvs):  # whose own copies may be in other processes
+    if isinstance(env, GymnasiumEnvs):  # Its own copies may be in other processes
         copy = resolve(source).build(config)
         stack.callback(close_all, [copy])
         try:

@@ -52,7 +52,9 @@ def _leaf(space: Space[Any], given: Any, batch: tuple[int, ...], name: str) -> A
         mask = _joined(space, given, batch)
     except (TypeError, ValueError, RuntimeError):
         raise EnvError(f"{name} that is not an array: {given!r:.200}") from None
-    if _has_floats_on_host(mask) and not (mask >= 0).all():  # or 0 and -inf would be read backwards
+    if (
+        _has_floats_on_host(mask) and not (mask >= 0).all()
+    ):  # A mask of 0 and -inf would be inverted.
         raise EnvError(f"{name} with NaN or negative numbers; 1 allows a choice and 0 forbids it")
     if isinstance(space, MultiBinary) and tuple(mask.shape) == (*batch, *space.shape):
         # Gymnasium's form: 0 or 1 fixes the bit, and 2 leaves it free.

@@ -20,7 +20,7 @@ from rl_engine.envs.protocol import Step, reset_step
 from rl_engine.envs.source import EnvSource
 from rl_engine.envs.validation import ActionChecker
 from rl_engine.errors import UserError
-from rl_engine.nested import Nested
+from rl_engine.nested import Nested, apply
 
 
 class NativeTask(NamedTuple):
@@ -103,7 +103,7 @@ class NativeEnvs:
         )
         masked = task.mask_size and config.action_masks
         self._stepped = Step(
-            **{key: torch.from_numpy(x) for key, x in results.items()},
+            **apply(torch.from_numpy, results),
             action_masks=torch.from_numpy(self._arrays["masks"]) if masked else None,
             next_action_masks=torch.from_numpy(self._arrays["next_masks"]) if masked else None,
         )

@@ -172,7 +172,7 @@ def _pettingzoo_factory(source: str) -> tuple[Callable[..., Any], str]:
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "hide")
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # PettingZoo's, of this import
+            warnings.simplefilter("ignore", DeprecationWarning)  # PettingZoo warns of this import.
             module = user_code.load_module(f"{source}:env", "env")
     except UserError as error:
         raise _import_error(source, error.__cause__ or error) from error.__cause__

@@ -142,7 +142,7 @@ class VectorEnvs:
         if "reward_moments" in state:
             own, copies = wrappers.reward_normalizers(self._env), self._copies_normalizers()
             wrappers.load_moments(own + copies, state["reward_moments"])
-            if copies:  # Those of other processes came as copies.
+            if copies:  # Another process's normalisers were read as copies.
                 self._env.unwrapped.set_attr("return_rms", copies)  # type: ignore[attr-defined]
         return self.reset(seeding.resumed(state, self.name))
 
@@ -178,9 +178,7 @@ class VectorEnvs:
         if self._mask_source is None or (ended.is_cpu and not ended.any()):
             return self._masks
         (place, key), space = self._mask_source, self.action_space
-        with suppress(
-            LookupError, TypeError, EnvError
-        ):  # a method would answer for the new episode
+        with suppress(LookupError, TypeError, EnvError):  # A method would give the new episode's.
             given = following[key] if place == "observations" else None
             if place == "info":
                 given = masking.from_info(space, info["final_info"][key], "an action mask")

@@ -38,7 +38,7 @@ from rl_engine.runs.seeds import derive_seed, own_generators
 from rl_engine.settings import Settings
 
 _MAX_FRAMES = 1000  # a quarter of a gigabyte at Gymnasium's usual size
-_LEAST_MILLISECONDS = 20  # browsers show a shorter frame for 100
+_LEAST_MILLISECONDS = 20  # Browsers show a shorter frame for 100 ms.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -200,7 +200,7 @@ def record_gif(
     """Write the first episode of `settings` as a GIF, up to its 1000th step."""
     from PIL import Image
 
-    for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):  # or pygame looks for a screen
+    for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):  # Otherwise pygame looks for a screen.
         os.environ.setdefault(driver, "dummy")
     config = play_env_config(policy.env_config, 1, workers=0, native_env=False)
     frames: list[Image.Image] = []

@@ -22,6 +22,7 @@ def payoff(policy, game, seed=0):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "expected"), [("vdn", 7), ("qmix", 8)])
+@pytest.mark.slow
 def test_the_two_step_game(name, expected):
     """As in the QMIX paper: every action is random, and the targets are of one step."""
     paper = {"final_epsilon": None, "td_lambda": 0.0, "recurrent": "none", "last_action": False}
@@ -45,6 +46,7 @@ def test_the_two_step_game(name, expected):
     ("name", "memory", "best"),
     [("vdn", {}, True), ("qmix", {"burn_in": 1}, True), ("qmix", {"recurrent": "none"}, False)],
 )
+@pytest.mark.slow
 def test_only_agents_with_a_memory_recall_what_they_saw(name, memory, best):
     sizes = {"hidden_sizes": (16,), "memory_size": 16, "sequence_length": 4, "last_action": False}
     policy = rl_engine.train(name, Recall, steps=5000, **sizes, **memory, **REPLAYED)

@@ -122,6 +122,7 @@ def test_the_normaliser_is_saved_and_evaluation_leaves_it_alone(backend, tmp_pat
     assert [x.item() for x in envs.pipeline_state(other).values()] == [10, 4]
 
 
+@pytest.mark.slow
 def test_the_normaliser_gives_the_same_in_a_new_process(tmp_path):
     env = envs.wrap(Showing(), EnvConfig(normalize_observations=True, reward_clip=1), gamma=0.9)
     env.reset(0)

@@ -114,6 +114,7 @@ def test_a_worker_that_cannot_make_its_env_says_why():
         envs.make(make_env, EnvConfig(workers=2))
 
 
+@pytest.mark.slow
 def test_closing_closes_each_env_and_ends_one_that_hangs(tmp_path, monkeypatch):
     monkeypatch.setattr(_workers, "_CLOSE_SECONDS", 1.0)
     parent = os.getpid()
@@ -167,6 +168,7 @@ play("hang")
 """
 
 
+@pytest.mark.slow
 def test_a_fork_after_threads_works_and_a_killed_parent_leaves_no_worker():
     command = [sys.executable, "-c", AFTER_THREADS]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as parent:

@@ -28,6 +28,7 @@ def exported(policy, folder):
 
 
 @pytest.mark.parametrize("task", [tasks.Drift, tasks.Pixels])
+@pytest.mark.slow
 def test_raw_observations_in_and_actions_out(task, tmp_path):
     policy = rl_engine.train("ppo", task, normalize_observations=True, **SHORT)
     inputs, run = exported(policy, tmp_path)
@@ -39,6 +40,7 @@ def test_raw_observations_in_and_actions_out(task, tmp_path):
     assert np.ptp(actions[:, 0]) > 1e-3
 
 
+@pytest.mark.slow
 def test_memory_masks_and_nested_spaces(tmp_path):
     settings = {"normalize_observations": True, "frame_stack": 2, "recurrent": "lstm"}
     policy = rl_engine.train("ppo", tasks.Mixed, **settings, **SHORT)
@@ -87,6 +89,7 @@ class Noisy(tasks.Echo):
 
 
 @pytest.mark.parametrize(("actor", "cause"), [(Branching, "cannot export"), (Noisy, "acts unlike")])
+@pytest.mark.slow
 def test_a_network_that_does_not_survive_is_not_written(actor, cause, tmp_path):
     space = Box(-9, 9, (2,))
     with pytest.raises(UserError, match=cause):

@@ -116,3 +116,18 @@ def test_a_policy_that_was_trained_with_masks_needs_them():
         policy.act([[1]])
     with pytest.raises(UserError, match="trained with action masks"):
         policy.decide(torch.ones(1, 1))
+
+
+def test_a_plain_module_that_asks_for_the_masks_gets_them():
+    class FirstAllowed(torch.nn.Module):
+        def forward(self, observations, masks):
+            return masks.int().argmax(1)
+
+    policy = Policy(FirstAllowed(), line(1), Discrete(3), masked=("masks",))
+    assert policy.act([[0], [0]], masks=[[0, 0, 1], [0, 1, 1]]).tolist() == [2, 1]
+
+
+def test_a_duel_needs_several_agents():
+    policy = Policy(torch.nn.Linear(4, 2), line(4), Discrete(2))
+    with pytest.raises(UserError, match="a duel needs a game of two sides"):
+        rl_engine.loops.duel(policy, "CartPole-v1", episodes=1)

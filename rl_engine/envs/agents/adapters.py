@@ -243,7 +243,7 @@ def _first_state(env: Any) -> Any:
     except Exception as error:
         if _means_no_state(error):
             return None
-    env.reset()  # Before one, a state may be missing or of another shape.
+    env.reset()  # Before a reset, a state may be missing or of another shape.
     try:
         return env.state() if _has_state(env) else None
     except Exception as error:

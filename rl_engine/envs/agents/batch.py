@@ -313,7 +313,7 @@ def _entry(values: Any, agent: Any, what: str) -> Any:
 
 def _mask_in(observation: Any, info: Any) -> Any:
     for holder in (observation, info):
-        if type(holder) is np.ndarray or (type(holder) is dict and not holder):  # a quick way out
+        if type(holder) is np.ndarray or (type(holder) is dict and not holder):
             continue
         if key := masking.key_in(holder):
             return holder[key]

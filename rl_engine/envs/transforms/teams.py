@@ -118,7 +118,7 @@ class TeamTransforms(Transform):
         if self._observes and (left := (terminated | truncated) & ~starts).any():
             current = where_rows(
                 left, following, current
-            )  # or their 0 would count in the statistics
+            )  # Their 0 must not count in the statistics.
         return Step(current, starts, rewards, terminated, truncated, following, valid=valid)
 
 
