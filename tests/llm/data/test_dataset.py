@@ -400,6 +400,7 @@ def test_loaded_rows_take_the_settings_of_the_run():
         load_prompts(rows, TrainerConfig(prompt_column="ask"))
 
 
+@pytest.mark.slow
 def test_checking_data_and_rewards_loads_nothing_slow():
     script = """
 import sys

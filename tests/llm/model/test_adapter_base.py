@@ -52,6 +52,7 @@ def start(tmp_path):
 
 
 @pytest.mark.parametrize("links", [True, False])
+@pytest.mark.slow
 def test_runs_outlive_the_run_that_they_began_from(links, train, start, tmp_path, monkeypatch):
     def refuse(*_):
         raise OSError("no hard links here")
@@ -76,6 +77,7 @@ def test_runs_outlive_the_run_that_they_began_from(links, train, start, tmp_path
     assert_same(AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), whole_c)
 
 
+@pytest.mark.slow
 def test_a_critic_outlives_the_run_that_it_began_from(train, start, tmp_path):
     train(start, "a")
     flags = ["--model", start, "--critic", tmp_path / "a/model", "--lora-rank", 2, "--lr", 0.01]

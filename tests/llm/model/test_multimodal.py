@@ -105,6 +105,7 @@ def test_an_adapter_leaves_the_towers_alone_and_merges_into_the_same_class(famil
         ("llm-ppo", "gemma4", ["--reward", "exact_match", "--critic", "copy", "--lora-rank", "2"]),
     ],
 )
+@pytest.mark.slow
 def test_resuming_is_exact_and_eval_works(method, family, flags, tmp_path):
     source, data = checkpoint(tmp_path / "source", family), tmp_path / "data.jsonl"
     rows = [{"prompt": row["prompt"], "completion": row["chosen"], "answer": "a"} for row in ROWS]

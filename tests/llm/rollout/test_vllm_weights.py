@@ -95,6 +95,7 @@ def test_a_plain_adapter_is_a_folder_that_peft_reads(tmp_path):
     torch.testing.assert_close(again(IDS).logits, model(IDS).logits)
 
 
+@pytest.mark.slow
 def test_a_thousand_syncs_in_bf16_leave_the_base_as_it_was():
     settings = peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False)
     model = peft.get_peft_model(tiny.model(num_hidden_layers=1), settings).bfloat16()

@@ -75,6 +75,7 @@ class Box:
         return self.secret
 
 
+@pytest.mark.slow
 def test_a_model_learns_to_call_a_tool_and_to_use_its_answer(tmp_path):
     """Guessing scores a half. The whole call is one token, so that chance can find it."""
     words = ["<unk>", "<s>", "</s>", "x", "y", call("peek")]
