@@ -63,10 +63,6 @@ class EnvConfig(Settings):
         self._require("env_kwargs", is_object, 'a JSON object, such as {"g": 9.81}')
         secrets.remember(self.env_kwargs)
 
-    @property
-    def _kwargs(self) -> dict[str, Any]:
-        return keyword_arguments(self)
-
 
 def keyword_arguments(config: EnvConfig) -> dict[str, Any]:
     """Parse `config.env_kwargs`, with each ${NAME} read from the environment."""

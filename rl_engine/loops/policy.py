@@ -105,9 +105,6 @@ class Policy:
         self.reset()
         return self
 
-    def _require_masks(self, masks: Nested | None, env_name: str | None = None) -> None:
-        require_masks(self, masks, env_name)
-
     def _decide(
         self,
         observations: Nested,
