@@ -38,7 +38,7 @@ class Demonstrations:
     """
 
     def __init__(self, codec: Codec, config: TrainerConfig, *, pairs: bool) -> None:
-        self._codec, self._pairs, self._most_prompt = codec, pairs, config.max_prompt_tokens
+        self._codec, self._pairs, self._max_prompt_tokens = codec, pairs, config.max_prompt_tokens
         max_tokens = getattr(config, "max_tokens", None)
         limits = [(max_tokens, "--max-tokens"), (codec.context, "the model's context")]
         self._limit = min(((n, cause) for n, cause in limits if n), default=None)

@@ -137,7 +137,7 @@ def load_model(
 
 
 def saved_adapter(run: Path, config: TrainerConfig, part: str = "model") -> Any:
-    """A part of the run's newest checkpoint, if `config` asks for a new adapter. Else None."""
+    """Return a part of the run's newest checkpoint if `config` asks for an adapter, else None."""
     checkpoint = None if config.lora_rank is None else read_checkpoint(run, only=part)
     return checkpoint and checkpoint[1][part]
 
@@ -240,7 +240,7 @@ def pick_device(name: str, model: Any) -> torch.device:
 
 
 def _read_model(name: str, config: TrainerConfig | None, needs_head: bool) -> Any:
-    """A whole model, or an adapter on the first of its possible bases that fits its checksum."""
+    """Read a whole model, or an adapter on the first possible base that matches its checksum."""
     if (adapter := _adapter_settings(name)) is None:
         return _read_whole(_sources(name, None)[0], needs_head)
     if config is not None:

@@ -34,7 +34,7 @@ def has_adapter(model: Any) -> bool:
 
 
 def adapted(model: Any, config: TrainerConfig | None, saved: Collection[str] | None = None) -> Any:
-    """The model with its own adapter made trainable, or else with any that `config` asks for.
+    """Return the model with its own adapter made trainable, or with a new one if `config` asks.
 
     `saved` names the weights of a checkpoint that the new adapter must be able to take.
     """
@@ -56,7 +56,7 @@ def adapted(model: Any, config: TrainerConfig | None, saved: Collection[str] | N
 
 
 def check_same(adapter: dict[str, Any], config: TrainerConfig) -> None:
-    """An existing adapter keeps its shape, so the settings may only repeat it."""
+    """Raise unless the LoRA settings are unset or equal to those of the existing adapter."""
     for name, key in (("lora_rank", "r"), ("lora_alpha", "lora_alpha")):
         if getattr(config, name) not in (None, adapter.get(key)):
             raise _other_adapter(name, getattr(config, name), adapter.get(key))

@@ -92,14 +92,6 @@ def _fill(samples: Iterable[Sample], budget: int) -> list[_Pack]:
     return packs
 
 
-def _micro_batch(pack: _Pack, places: dict[Sample, range], device: torch.device) -> MicroBatch:
-    sequences = [[segment.ids for segment in sample.segments] for sample in pack.samples]
-    ids, tree, rows = lay_out(sequences, device, drop_last=True)
-    trained = (sample.loss_mask[1:] for sample in pack.samples)
-    predictors = [*chain(*map(compress, rows, trained))]
-    return assemble([ids], tree, predictors, {s: places[s] for s in pack.samples}, device)
-
-
 # On a GPU a short segment still costs attention a whole tile, or a library a whole call.
 _GPU_MIN_SHARED = 32
 

@@ -178,11 +178,12 @@ def claim_gpu() -> None:
 
 
 def shards_weights(world: World, config: TrainerConfig) -> bool:
+    """Return whether the run shards the model with FSDP."""
     return world.size > 1 and config.parallel == "fsdp"
 
 
 def join(config: TrainerConfig) -> World:
-    """The ranks of the default process group, which is started if `torchrun` has asked for one."""
+    """Connect to the other ranks, starting the default process group if `torchrun` asks for one."""
     if dist.is_available() and dist.is_initialized():
         many = dist.get_world_size() > 1
     else:  # A cluster may set WORLD_SIZE for every process, but only a launcher gives a RANK.

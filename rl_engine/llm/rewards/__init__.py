@@ -1,4 +1,4 @@
-"""Built-in rewards, and the progress that a reward function can ask for."""
+"""Built-in rewards, and the training progress that a reward function can ask for."""
 
 from rl_engine.llm.rewards.builtin import ExactMatch, Length, MathAnswer, Regex
 from rl_engine.llm.rewards.classifier import Classifier

@@ -155,7 +155,10 @@ class _PaddedRunner:
 
 
 def _fastest_exact_mode(policy: LanguagePolicy) -> _DecodingMode:
-    """Some models ignore the mask or keep state outside their cache, and none of them says so."""
+    """Find by trial the fastest way to decode that gives the right logits.
+
+    Some models ignore the mask or keep state outside their cache, and do not declare it.
+    """
     model = policy.model
     inner = model.get_base_model() if hasattr(model, "peft_config") else model
     keywords = frozenset(inspect.signature(inner.forward).parameters)
@@ -169,7 +172,10 @@ def _fastest_exact_mode(policy: LanguagePolicy) -> _DecodingMode:
 
 
 def _is_exact(policy: LanguagePolicy, mode: _DecodingMode, plain: _DecodingMode) -> bool:
-    """Prefill, repeat, decode, drop a row and decode again, against each sequence run alone."""
+    """Return whether batched, cached decoding matches each sequence run alone.
+
+    The trial prefills, repeats a row, decodes, drops a row and decodes again.
+    """
     ids = policy.probe_ids(3, 7)
     prompts = [ids[0, :5].tolist(), ids[1, : 2 if mode.padding else 5].tolist()]
     alone = [prompts[0] + ids[0, 5:].tolist(), prompts[1] + ids[2, 5:].tolist()]

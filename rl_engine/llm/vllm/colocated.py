@@ -182,7 +182,7 @@ def _gpu_memory() -> tuple[int, int]:
 
 
 def _share_of_gpu(policy: LanguagePolicy, config: RolloutConfig) -> float:
-    """`vllm_memory`, or less if vLLM could not wake in that beside the trainer's later state.
+    """Return `vllm_memory`, or less if vLLM could not wake beside the trainer's later state.
 
     vLLM sizes its cache once, before Adam's moments and the reference exist.
     """

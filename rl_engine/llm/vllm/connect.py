@@ -37,6 +37,8 @@ def check_available(config: RolloutConfig) -> None:
 
 
 def open_rollout(policy: "LanguagePolicy", tokenizer: Any, config: RolloutConfig) -> "VLLMRollout":
+    """Start vLLM in this process, or connect to its servers."""
+    # These import transformers, which `check_available` does not need.
     from rl_engine.llm.vllm import colocated, pool, rollout, weights
 
     weights.check_servable(policy.model)

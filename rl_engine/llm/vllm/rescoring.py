@@ -64,7 +64,7 @@ def _first_sum_from(descending: Tensor, wanted: Tensor) -> Tensor:
 
 
 def _logits(policy: LanguagePolicy, batch: MicroBatch) -> Iterator[tuple[slice, Tensor]]:
-    """The logits that predict the batch's chosen tokens, a few rows at a time."""
+    """Yield the logits that predict the batch's sampled tokens, a few rows at a time."""
     if (head := policy.linear_head) is None:
         logits = policy.chosen_logits(batch)
         yield from ((rows, logits[rows]) for rows in _chunks(*logits.shape))

@@ -188,11 +188,14 @@ class VLLMRollout:
         return self._unfiltered(rescoring.rescore(self._policy, samples, sampling))
 
     def _samplers(self, sample: Sample) -> list[SampleSource | None]:
-        """Who drew each of its chosen tokens; None for those that came with the prompt."""
+        """Return the source of each of the sample's trained tokens, or None for its prompt's."""
         return [self.draws.samplers.get(s) for s in sample.segments for _ in s.logprobs or ()]
 
-    def _some_of_each(self, samples: list[Sample]) -> list[Sample]:
-        """From the end, where a prompt is likeliest to have come from the prefix cache."""
+    def _samples_to_check(self, samples: list[Sample]) -> list[Sample]:
+        """Pick enough samples from each server to measure its gap.
+
+        They come from the end, where a prompt is likeliest to have come from the prefix cache.
+        """
         counts: dict[SampleSource | None, int] = {}
         chosen = []
         for sample in reversed(samples):

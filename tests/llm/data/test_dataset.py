@@ -396,7 +396,7 @@ def test_loaded_rows_take_the_settings_of_the_run():
     rows = load_prompts([{"prompt": "q"}])
     assert load_prompts(rows, TrainerConfig()) is rows
     assert list(load_prompts(rows, TrainerConfig(chat=True))) == [{"prompt": [USER]}]
-    with pytest.raises(UserError, match="no 'ask', which prompt_column names"):
+    with pytest.raises(UserError, match="no 'ask', which --prompt-column names"):
         load_prompts(rows, TrainerConfig(prompt_column="ask"))
 
 
