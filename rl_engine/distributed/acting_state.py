@@ -123,9 +123,9 @@ def refusing_changes(algorithm: Any) -> Iterator[None]:
     if changed := [name for name in before | after if not _same(before.get(name), after.get(name))]:
         raise UserError(
             f"{type(algorithm).__name__}.act changes self.{changed[0]}, which cannot be combined "
-            "with --collectors or --store: act then runs in other processes, and the trainer would "
-            "never see the change. Change it in update instead, or if each process may keep its "
-            f"own, add `not_saved = ({changed[0]!r},)` to the class"
+            "with --collectors: act then runs in the workers, and the trainer would never see the "
+            "change. Change it in update instead, or if each worker may keep its own, "
+            f"add `not_saved = ({changed[0]!r},)` to the class"
         )
 
 

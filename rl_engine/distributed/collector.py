@@ -52,7 +52,6 @@ class RemoteCollector:
         env: Env,
         *,
         replay_envs: int | None = None,
-        lanes: int | None = None,
         bonus: Bonus | None = None,
     ) -> None:
         self.env, self.bonus = env, bonus
@@ -63,7 +62,6 @@ class RemoteCollector:
         self.version = 0
         """The number of batches so far, which is the version of the weights."""
         self._transport, self._algorithm, self._moments = transport, algorithm, SharedMoments(env)
-        replay_envs = replay_envs or lanes
         self._packer = None if replay_envs is None else TrajectoryPacker(replay_envs)
         self._lags: list[int] = []
         if acting_state.is_user_class(algorithm):

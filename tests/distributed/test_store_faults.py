@@ -133,11 +133,11 @@ def test_a_sampler_that_is_told_to_stop_first_puts_back_what_was_lost(store):
     client = SamplerClient(store, print)
     lease.end()
     for number in range(12):  # more than may wait
-        client.deliver(f"a/{number}", b"x")
+        client.send(f"a/{number}", b"x")
         store.take([f"a/{number}"])
     store.acknowledge([f"a/{number}" for number in range(12)])
     store.publish("acknowledged", 1, SeenKeys({"a/": [0, 1]}).encode())
     store.signal("stop")
     with pytest.raises(Stopped):
-        client.attend(now=True)
+        client.wait_until_running(now=True)
     assert store.missing([f"a/{number}" for number in range(12)]) == ["a/0"]

@@ -5,14 +5,15 @@ import copy
 import pytest
 import torch
 
+import rl_engine
 from rl_engine import algorithms, envs
 from rl_engine.distributed.collector import RemoteCollector
 from rl_engine.distributed.env_runner import EnvRunner
 from rl_engine.distributed.messages import decode, encode
 from rl_engine.distributed.ray import RayCollector, RayConfig
 from rl_engine.distributed.ray.collector import worker_spec
-from rl_engine.distributed.store.checker import TrajectoryChecker
 from rl_engine.errors import UserError
+from rl_engine.runs import read_metrics
 from rl_engine.user_code import load_object
 from tests.distributed import user_classes
 from tests.distributed.test_samplers import Direct
@@ -97,11 +98,9 @@ def test_a_subclass_keeps_its_act_and_is_never_run_as_its_parent(kind, config):
 
 
 def test_an_act_that_changes_state_is_refused_before_the_run():
-    message = r"CountsInAct\.act changes self\.calls.*--collectors or --store"
+    message = r"CountsInAct\.act changes self\.calls.*--collectors"
     with pytest.raises(UserError, match=message):
         assemble(made(CountsInAct))
-    with pytest.raises(UserError, match=message):
-        TrajectoryChecker(envs.make(ENV), made(CountsInAct))
 
 
 def test_a_change_that_only_a_rollout_shows_is_refused_by_the_sampler():
@@ -110,11 +109,23 @@ def test_a_change_that_only_a_rollout_shows_is_refused_by_the_sampler():
         next(collector)
 
 
-def test_a_store_accepts_the_trajectories_of_an_outside_class():
-    collector, (runner, _) = assemble(algorithm := made(Countdown))
-    runner.load(collector.weights())
-    checker = TrajectoryChecker(envs.wrap(envs.make(ENV, CONFIG), CONFIG, gamma=0.99), algorithm)
-    assert checker.read("0/0", runner.collect().encode(), "0").env_steps == 64
+def test_a_store_is_refused_before_anything_is_written(tmp_path):
+    with pytest.raises(UserError, match="run only rl-engine's own algorithms"):
+        rl_engine.train(InvertedDQN, ENV, out=tmp_path / "run", store="redis://127.0.0.1:1")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.usefixtures("ray_cluster")
+def test_with_one_collector_a_class_trains_as_in_one_process(tmp_path):
+    settings = {"steps": 240, "num_envs": 2, "rollout_steps": 24, "eval_every": 0, "quiet": True}
+    for count in (0, 1):
+        rl_engine.train(Countdown, ENV, out=tmp_path / str(count), collectors=count, **settings)
+    here, there = (
+        [(x["env_steps"], x["episode_return"]) for x in read_metrics(tmp_path / name)]
+        for name in "01"
+    )
+    assert here == there
+    assert len(here) == 5
 
 
 @pytest.mark.usefixtures("ray_cluster")

@@ -11,8 +11,6 @@ from rl_engine.algorithms.algorithm import Algorithm, AlgorithmConfig
 @dataclass(frozen=True)
 class CountdownConfig(AlgorithmConfig):
     exploration: float = 0.5
-    rollout_steps: int = 16
-    gamma: float = 0.9
 
 
 class Countdown(Algorithm):

@@ -32,9 +32,7 @@ class TrajectoryChecker:
             example = next(Collector(env, algorithm.act, steps=1, seed=0))
         self._forms = _forms(example, lead=2) | {"valid": ((), torch.bool)}
         self._statistics = _forms(SharedMoments(env).state_dict(), lead=0)
-        self._actions, self._history = env.action_space, history
-        # A user's `act` need not give the actions that its draws stand for.
-        self._head = None if acting_state.is_user_class(algorithm) else algorithm.actor.head
+        self._actions, self._head, self._history = env.action_space, algorithm.actor.head, history
         self._ranges = dict(_ranges(env.action_space, "actions", reals=True))
         for name in ("observations", "next_observations"):
             self._ranges |= _ranges(env.observation_space, name, reals=False)
@@ -71,7 +69,7 @@ class TrajectoryChecker:
                 raise PayloadError(f"{name} holds values outside its space")
         if found.episodes > arrays["valid"].size:
             raise PayloadError("it counts more episodes than steps")
-        if self._head and "draws" in batch and (count := self._head.layout.discrete):
+        if "draws" in batch and (count := self._head.layout.discrete):
             chosen = self._head.draws(batch["actions"])[:, :count]
             if not torch.equal(chosen, batch["draws"].flatten(0, 1)[:, :count]):
                 raise PayloadError("its draws are not those of its actions")

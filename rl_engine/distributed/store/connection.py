@@ -123,7 +123,7 @@ class OutageGuard:
             _log.warning("the store is back")
         return False
 
-    def outlast(self, call: Callable[..., T], *arguments: Any) -> T:
+    def retry(self, call: Callable[..., T], *arguments: Any) -> T:
         """Call `call` until the database answers."""
         while True:
             with self:

@@ -51,7 +51,7 @@ class SamplerClient:
         self._poll_at = self._resend_at = 0.0
         self.run, self.description = self._join()
 
-    def attend(self, *, now: bool = False) -> None:
+    def wait_until_running(self, *, now: bool = False) -> None:
         """Wait until the run wants trajectories. Raises `Stopped` or `Replaced`.
 
         It reads the store only every so often, unless `now` is set.
@@ -66,13 +66,13 @@ class SamplerClient:
 
     def weights(self, known: int | None) -> tuple[int, bytes] | None:
         """Fetch the newest weights, unless their version is `known`."""
-        return self.outages.outlast(self.store.fetch, schema.WEIGHTS, known)
+        return self.outages.retry(self.store.fetch, schema.WEIGHTS, known)
 
-    def deliver(self, key: str, payload: bytes) -> None:
+    def send(self, key: str, payload: bytes) -> None:
         """Send a trajectory when there is room. It is kept to resend if the database loses it."""
         idle, refused = Backoff(0.002, 0.2), False
         while True:
-            self.attend()
+            self.wait_until_running()
             with self.outages:
                 limit = self.run.waiting
                 # Asking is cheaper than being refused the whole payload again.
@@ -85,7 +85,7 @@ class SamplerClient:
 
     def _join(self) -> tuple[schema.RunClaim, dict[str, Any]]:
         began, idle, told = time.monotonic(), Backoff(0.05, _POLL_SECONDS), False
-        first = self.outages.outlast(self.store.notes)
+        first = self.outages.retry(self.store.notes)
         while True:
             with self.outages:
                 notes, waited = self.store.notes(), time.monotonic() - began
@@ -153,15 +153,15 @@ class BestWeights:
         self._store, self._size = store, size
         self._own: dict[ValidationScore, bytes] = {}
 
-    def enter(self, score: ValidationScore, payload: bytes) -> bool:
+    def offer(self, score: ValidationScore, payload: bytes) -> bool:
         """Offer scored weights, and return whether they are kept. It is safe to repeat."""
         self._own = {k: x for k, x in self._own.items() if k.env_steps != score.env_steps}
         self._own[score] = payload
         self._store.post({"validation": score._asdict()})
-        self.mend()
+        self.sync()
         return score in self._own
 
-    def mend(self) -> None:
+    def sync(self) -> None:
         """Make the store hold exactly the best weights."""
         there = schema.kept(self._store.notes())
         # A resumed run passes the same step twice, and the two share a name.
@@ -205,7 +205,7 @@ def send_trajectories(client: SamplerClient, runner: EnvRunner, max_steps: int |
     version, idle = None, Backoff(0.05, 1)
     try:
         while max_steps is None or steps < max_steps:
-            client.attend()
+            client.wait_until_running()
             if weights := _fetch_weights(client, version):
                 _load_weights(client, runner, weights)
                 version = weights.version
@@ -218,9 +218,9 @@ def send_trajectories(client: SamplerClient, runner: EnvRunner, max_steps: int |
                 check_size("a trajectory", payload)
             except UserError as error:
                 raise UserError(f"{error}. Lower --trajectory-steps or --num-envs") from None
-            client.deliver(schema.key_of(trajectory.sampler, trajectory.sequence), payload)
+            client.send(schema.key_of(trajectory.sampler, trajectory.sequence), payload)
             sent, steps = sent + 1, steps + trajectory.env_steps
-        client.attend(now=True)
+        client.wait_until_running(now=True)
     finally:
         again = f", and {client.resent} of them again" if client.resent else ""
         client.say(f"sent {sent} trajectories of {steps} steps in all{again}")
@@ -253,21 +253,21 @@ def validate_weights(
             ValidationScore(mean, weights.env_steps),
             policy_file.encode(policy_file.policy_tensors(policy), when),
         )
-        kept = math.isfinite(mean) and client.outages.outlast(best.enter, *entry)
+        kept = math.isfinite(mean) and client.outages.retry(best.offer, *entry)
         client.say(f"{weights.env_steps:,} steps: {mean:,.2f}{', kept' if kept else ''}")
 
     try:
         while True:
-            client.attend()
+            client.wait_until_running()
             if found := _fetch_weights(client, version):
                 newest, version = found, found.version
-                client.attend(now=True)  # This raises if they belong to another run.
+                client.wait_until_running(now=True)  # This raises if they belong to another run.
             if newest and (scored is None or abs(newest.env_steps - scored) >= every):
                 score(newest)
                 scored, newest = newest.env_steps, None
                 idle.reset()
             else:
-                client.outages.outlast(best.mend)
+                client.outages.retry(best.sync)
                 idle.sleep()
     except Stopped:  # The last weights are often the best.
         if last := _fetch_weights(client, version) or newest:
@@ -288,5 +288,7 @@ def _load_weights(client: SamplerClient, runner: EnvRunner, weights: PolicyWeigh
     try:
         runner.load(weights)
     except UserError:
-        client.attend(now=True)  # They may belong to a run that has just taken the name.
+        client.wait_until_running(
+            now=True
+        )  # They may belong to a run that has just taken the name.
         raise
