@@ -9,7 +9,7 @@ _HELD_OUT = 32
 
 
 @dataclass(frozen=True, kw_only=True)
-class Task:
+class BuiltinTask:
     """The rows of a built-in task. The built-in reward of the same name scores them."""
 
     train: Callable[[], list[dict[str, Any]]]
@@ -35,4 +35,4 @@ def _sums(held_out: bool) -> list[dict[str, Any]]:
     ]
 
 
-TASKS = {"arithmetic": Task(train=lambda: _sums(False), held_out=lambda: _sums(True))}
+TASKS = {"arithmetic": BuiltinTask(train=lambda: _sums(False), held_out=lambda: _sums(True))}

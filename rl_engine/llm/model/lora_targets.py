@@ -23,7 +23,7 @@ FUSED_NAMES = {
 
 
 @dataclass(frozen=True)
-class Targets:
+class LoraTargets:
     """The full names of the modules and parameters to adapt."""
 
     modules: list[str]
@@ -43,7 +43,7 @@ class Targets:
         return ", ".join(f"{name} ({count})" for name, count in counts.items())
 
 
-def choose(model: Any, names: Sequence[str]) -> Targets:
+def choose(model: Any, names: Sequence[str]) -> LoraTargets:
     """Find the language model's layers with these names, or by default all linear ones and experts.
 
     A router is adapted only by a name that matches nothing else, since moving it changes which
@@ -83,7 +83,7 @@ def choose(model: Any, names: Sequence[str]) -> Targets:
         own = _ending_in(name, modules)
         exact = own and leaf(name) not in taken and own == _ending_in(name, everything)
         patterns |= {name} if exact else own
-    return Targets(modules, parameters, sorted(patterns))
+    return LoraTargets(modules, parameters, sorted(patterns))
 
 
 def leaf(name: str) -> str:

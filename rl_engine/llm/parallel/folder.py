@@ -26,13 +26,13 @@ def open_folder(
     """
     if world.size == 1:
         return RunFolder.open(path) if new is None else RunFolder.create(path, new)
-    folder: _WritingFolder | _ReadingFolder | None = None
+    folder: Any = None
     try:
         with world.together():
             if world.leads:
                 folder = (
                     _WritingFolder.open(path) if new is None else _WritingFolder.create(path, new)
-                )  # type: ignore[assignment]
+                )
         folder = folder or _ReadingFolder(path)
         folder.world, folder.sharded = world, sharded
         folder.config = world.gather("config.json", folder.config)[0]

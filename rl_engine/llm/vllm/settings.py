@@ -81,8 +81,6 @@ def check_settings(config: Any) -> None:
     if config.max_staleness:
         reaches = config.max_staleness >= config.updates_per_rollout
         require("max_staleness", reaches, "0 or at least updates_per_rollout")
-        weighted = "set with max_staleness, such as to token_truncate, to weigh stale samples"
-        require("correction", getattr(config, "correction", None) != "none", weighted)
 
 
 def _check_options(config: Any) -> None:

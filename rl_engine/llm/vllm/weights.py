@@ -34,7 +34,7 @@ def named_weights(model: Any, dtype: torch.dtype, *, merged: bool = True) -> Wei
 
     A tied head is listed too, or vLLM would keep its old copy. An adapter is `merged` into copies
     of the layers, or else left out; the model itself is never written to. A sharded model must
-    be inside `Policy.whole`.
+    be inside `LanguagePolicy.whole`.
     """
     if lora.has_adapter(model):
         model = model.get_base_model()
