@@ -21,7 +21,7 @@ from rl_engine import envs
 from rl_engine.envs import EnvConfig
 
 STEPS = 100
-"""In each timed call. Random CartPole episodes last 22 steps, so resets are part of the time."""
+"""Steps in each timed call. Random CartPole episodes last 22, so resets are timed too."""
 
 
 def coin_flips(rows: int) -> np.ndarray:
@@ -53,7 +53,7 @@ def their_steps(env: Any, actions: np.ndarray) -> Callable[[], list[Tensor]]:
 
 
 def check_same_dynamics(env: envs.Env, peer: Any, actions: np.ndarray) -> None:
-    """From the same first states, up to each row's first end; then the sides draw differently."""
+    """Compares both sides up to each row's first end, after which they draw differently."""
     env.reset(0)
     peer.reset(seed=0)
     if env.native:  # type: ignore[attr-defined]

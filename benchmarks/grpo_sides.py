@@ -40,7 +40,7 @@ class Job:
 class Step:
     seconds: float
     prompt_tokens: int
-    """Of the step's prompts, each counted once."""
+    """The tokens of the step's prompts, each counted once."""
     completion_lengths: list[int]
     phases: dict[str, float] = field(default_factory=dict)
 
@@ -48,9 +48,9 @@ class Step:
 @dataclass(frozen=True)
 class Measurement:
     steps: list[Step]
-    """Without the warm-up."""
+    """The time of each step but the warm-up."""
     peak_megabytes: float
-    """Of the whole process, from the first step to the end of the last."""
+    """The process's peak memory, from the first step to the end of the last."""
     saving_peak_megabytes: float | None = None
     """The same while the final checkpoint and model are written, which is not timed."""
 

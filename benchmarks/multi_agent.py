@@ -142,7 +142,7 @@ def env_share(rollouts: int) -> float:
 
 
 def env_speed(rollouts: int) -> float:
-    """Of mpe2's env with no learner: `step` and `reset`."""
+    """The speed of mpe2's env with no learner: `step` and `reset`."""
     env = simple_spread_v4.parallel_env()
     moves = np.random.default_rng(0).integers(5, size=(rollouts * ENVS * STEPS, 3)).tolist()
     env.reset(seed=0)
@@ -210,11 +210,11 @@ def torchrl_speed(rollouts: int) -> float:
 
 
 def race(rounds: int) -> None:
-    own = simple_spread_v4.parallel_env  # A factory is never replaced by the twin.
+    own = simple_spread_v4.parallel_env  # A factory is never replaced by the native env.
     sides: dict[str, Callable[[], float]] = {
         "TorchRL, mpe2's env": lambda: torchrl_speed(5),
         "rl_engine, mpe2's env": lambda: our_speed(16, own),
-        "rl_engine, the twin": lambda: our_speed(100, ENV),
+        "rl_engine, the native env": lambda: our_speed(100, ENV),
         "limit: mpe2's env alone": lambda: env_speed(8),
     }
     torchrl_speed(1), our_speed(1, own)

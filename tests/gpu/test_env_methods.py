@@ -25,12 +25,32 @@ EXPORTED = {"ppo-plain", "dqn-plain", "sac-plain", "dreamer-plain"}
 
 # Each method takes those of these that it has.
 TINY = {
-    **{"num_envs": 2, "rollout_steps": 8, "max_wait_steps": 8, "minibatch_size": 8, "epochs": 1},
-    **{"hidden_sizes": (8,), "embedding_size": 8, "memory_size": 8, "discriminator_sizes": (8,)},
-    **{"learning_starts": 4, "batch_size": 4, "updates_per_step": 0.2, "buffer_size": 200},
-    **{"size": "tiny", "hidden_size": 8, "latents": 2, "classes": 2, "channels": 2, "blocks": 1},
-    **{"sequence_length": 3, "imagination_steps": 2, "action_samples": 2, "snapshot_every": 16},
-    **{"eval_episodes": 2, "eval_max_steps": 4, "log_every": 16},
+    "num_envs": 2,
+    "rollout_steps": 8,
+    "max_wait_steps": 8,
+    "minibatch_size": 8,
+    "epochs": 1,
+    "hidden_sizes": (8,),
+    "embedding_size": 8,
+    "memory_size": 8,
+    "discriminator_sizes": (8,),
+    "learning_starts": 4,
+    "batch_size": 4,
+    "updates_per_step": 0.2,
+    "buffer_size": 200,
+    "size": "tiny",
+    "hidden_size": 8,
+    "latents": 2,
+    "classes": 2,
+    "channels": 2,
+    "blocks": 1,
+    "sequence_length": 3,
+    "imagination_steps": 2,
+    "action_samples": 2,
+    "snapshot_every": 16,
+    "eval_episodes": 2,
+    "eval_max_steps": 4,
+    "log_every": 16,
 }
 
 

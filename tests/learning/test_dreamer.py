@@ -16,8 +16,14 @@ from rl_engine.nn import world
 
 EPISODES = 100
 TOY = {
-    **{"size": "tiny", "blocks": 2, "lr": 3e-3, "sequence_length": 8, "quiet": True},
-    **{"imagination_steps": 4, "imagination_starts": 128, "learning_starts": 200},
+    "size": "tiny",
+    "blocks": 2,
+    "lr": 3e-3,
+    "sequence_length": 8,
+    "quiet": True,
+    "imagination_steps": 4,
+    "imagination_starts": 128,
+    "learning_starts": 200,
     "updates_per_step": 0.125,
 }
 
@@ -116,8 +122,10 @@ def test_the_image_path_overfits_a_clip():
     batch = {
         "observations": clip[:-1].expand(-1, 4, -1, -1, -1),
         "next_observations": clip[1:].expand(-1, 4, -1, -1, -1),
-        **{"actions": flags.long(), "rewards": flags.float()},
-        **{"terminated": flags, "truncated": flags},
+        "actions": flags.long(),
+        "rewards": flags.float(),
+        "terminated": flags,
+        "truncated": flags,
     }
     config = DreamerConfig(size="tiny", lr=3e-3, imagination_steps=1, imagination_starts=4)
     dreamer = Dreamer(Box(0, 255, (32, 32, 3), np.uint8), Discrete(2), config)

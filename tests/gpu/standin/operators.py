@@ -12,14 +12,35 @@ aten = torch.ops.aten
 
 # The host needs their values, or the size of their results.
 _WAITING = {
-    *("_local_scalar_dense", "is_nonzero", "equal", "allclose", "_linalg_check_errors"),
-    *("nonzero", "masked_select", "bincount", "_unique2", "unique_dim", "unique_consecutive"),
+    "_local_scalar_dense",
+    "is_nonzero",
+    "equal",
+    "allclose",
+    "_linalg_check_errors",
+    "nonzero",
+    "masked_select",
+    "bincount",
+    "_unique2",
+    "unique_dim",
+    "unique_consecutive",
 }
 _INDEXING = {"index", "index_put", "_index_put_impl"}
 # With the pointwise operators, these take a host tensor of no dimensions as if it were a number.
 _TAKING_NUMBERS = {
-    *("add", "sub", "mul", "div", "floor_divide", "pow", "lerp", "clamp", "where"),
-    *("fill", "masked_fill", "index_fill", "_foreach_add", "_foreach_mul"),
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "floor_divide",
+    "pow",
+    "lerp",
+    "clamp",
+    "where",
+    "fill",
+    "masked_fill",
+    "index_fill",
+    "_foreach_add",
+    "_foreach_mul",
 }
 _PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "dot"}
 
