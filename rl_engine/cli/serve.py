@@ -102,7 +102,7 @@ def _check_free(host: str, port: int) -> None:
 def command(
     serve: Serve, extra: list[str], on_gpu: bool, has_bf16: bool = True
 ) -> tuple[list[str], dict[str, str]]:
-    """The server's command line, and what to add to its environment."""
+    """Return the server's command line, and what to add to its environment."""
     if serve.nccl and not on_gpu:
         raise UserError("--nccl needs a GPU, and torch finds none")
     if serve.precision == "bf16" and on_gpu and not has_bf16:

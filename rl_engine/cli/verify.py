@@ -64,7 +64,7 @@ def _device(name: str | None) -> torch.device:
 def _pairs(
     ops: list[str] | None, backends: list[str] | None, device: torch.device
 ) -> list[tuple[str, str]]:
-    """Each op with each back end that has it and that this machine can run."""
+    """Return each op with each back end that has it and that this machine can run."""
     usable = set()
     for backend in backends or NAMES:
         if (reason := support.refusal(backend, device, torch.float16, forced=True)) is None:

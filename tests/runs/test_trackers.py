@@ -10,6 +10,7 @@ import threading
 
 import pytest
 
+import rl_engine
 from rl_engine.errors import UserError
 from rl_engine.llm import _trackers, tracking
 from rl_engine.runs import read_config, read_metrics
@@ -45,7 +46,7 @@ def logged(run, name):
     return [(row["step"], row[name]) for row in read_metrics(run)]
 
 
-def in_mlflow(run, name):
+def in_mlflow(run, name, setting=("temperature", "0.7")):
     """The status of the run, and the history of one metric."""
     from mlflow import MlflowClient
 
@@ -53,7 +54,7 @@ def in_mlflow(run, name):
     client = MlflowClient(record.get("default_uri"))
     found = client.get_run(record["id"])
     assert len(client.search_runs([found.info.experiment_id])) == 1
-    assert found.data.params["temperature"] == "0.7"
+    assert setting in found.data.params.items()
     history = client.get_metric_history(record["id"], name)
     return found.info.status, sorted((metric.step, metric.value) for metric in history)
 
@@ -71,6 +72,33 @@ def in_wandb(file):
             rows.append({i.key or i.nested_key[0]: json.loads(i.value_json) for i in items})
         at += -at % 32768 if -at % 32768 < 7 else 0
     return [row for row in rows if row]
+
+
+def test_a_run_in_an_env_is_charted_by_its_env_steps_and_changes_nothing(tmp_path):
+    run, small = tmp_path / "run", {"num_envs": 4, "rollout_steps": 100, "quiet": True}
+    rl_engine.train("a2c", "CartPole-v1", out=run, steps=1600, **small)
+    rl_engine.train("a2c", out=run, steps=2800, report_to="mlflow", resume=True, quiet=True)
+    losses = {line["env_steps"]: line["loss"] for line in read_metrics(run)}
+    # The first line, each that passes a thousand steps, and the last of each start.
+    points = [(step, losses[step]) for step in (400, 1200, 1600, 2000, 2800)]
+    assert in_mlflow(run, "loss", ("env_name", "CartPole-v1")) == ("FINISHED", points)
+
+    plain = tmp_path / "plain"
+    rl_engine.train("a2c", "CartPole-v1", out=plain, steps=2800, **small)
+    assert logged(run, "loss") == logged(plain, "loss")
+
+
+def test_a_new_run_in_an_env_reaches_wandb(tmp_path):
+    rl_engine.train("dqn", "CartPole-v1", out="run", steps=1200, report_to="wandb", quiet=True)
+    (file,) = (tmp_path / "run").glob("wandb/offline-run-*/*.wandb")
+    assert [row["step"] for row in in_wandb(file)] == [256, 1008, 1200]
+
+
+def test_a_tracker_needs_a_run_folder_and_a_known_name():
+    with pytest.raises(UserError, match="report_to needs out"):
+        rl_engine.train("a2c", "CartPole-v1", report_to="mlflow")
+    with pytest.raises(UserError, match="report_to must be wandb or mlflow"):
+        rl_engine.train("a2c", "CartPole-v1", out="run", report_to="tensorboard")
 
 
 def test_mlflow_gets_each_step_once_and_changes_nothing(tmp_path):
