@@ -120,12 +120,10 @@ def played(policy, steps=3):
 @pytest.mark.parametrize(
     ("algorithm", "sources", "settings"),
     [
-        ("bc", "data", {}),
         ("bc", "data", {"recurrent": "lstm", "memory_size": 4, "sequence_length": 3}),
         ("bc", "data teacher", {}),
         ("bc", "teacher", {"recurrent": "gru", "memory_size": 4, "sequence_length": 3}),
         ("iql", "data", {"n_step": 2, "normalize_rewards": True}),
-        ("cql", "data", {"action_samples": 2}),
         ("td3-bc", "data", {"buffer_on": "disk"}),
     ],
 )

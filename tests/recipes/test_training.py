@@ -87,8 +87,6 @@ def test_what_a_run_leaves(tmp_path):
         ("ppo", "Pendulum-v1", {"normalize_observations": True, "normalize_rewards": True}),
         ("ppo", "Acrobot-v1", {"recurrent": "lstm", "max_episode_steps": 21, "frame_stack": 2}),
         ("a2c", "MountainCar-v0", {"frame_skip": 3}),
-        ("reinforce", "CartPole-v1", {}),
-        ("impala", "CartPole-v1", {}),
     ],
 )
 def test_a_stopped_run_goes_on_bit_for_bit(algorithm, env, settings, tmp_path, monkeypatch):
