@@ -247,10 +247,8 @@ class GroupLearner(Stored):
         """`index` numbers the group, for its seeds. The critic sees a state of `state_space`."""
         c, spaces = algorithm.config, algorithm.spaces
         self.group, self.device, self._recurrent = group, algorithm.device, c.recurrent != "none"
-        observed, seed = (
-            spaces.observation_space[group.team],
-            derive_seed(algorithm.seed, f"crew {index}"),
-        )
+        observed = spaces.observation_space[group.team]
+        seed = derive_seed(algorithm.seed, f"crew {index}")  # Another label would change the draws.
 
         # A user's module is written for the env's own observations, so it gets no agent id.
         ids = c.agent_ids and algorithm.module is None and c.module is None

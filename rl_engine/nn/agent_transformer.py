@@ -224,7 +224,7 @@ def _linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
     return layer
 
 
-class _Attention(nn.Module):
+class _ResidualAttention(nn.Module):
     """Attends with queries, keys and values that are already projected, and adds that to `x`."""
 
     def __init__(self, size: int, heads: int) -> None:
@@ -259,7 +259,7 @@ class _EncoderBlock(nn.Module):
     def __init__(self, size: int, heads: int) -> None:
         super().__init__()
         self.project = _linear(size, 3 * size, 1.0)
-        self.attend, self.feed = _Attention(size, heads), _FeedForward(size)
+        self.attend, self.feed = _ResidualAttention(size, heads), _FeedForward(size)
 
     def forward(self, x: Tensor, seen: Tensor | None) -> Tensor:
         return self.feed(self.attend(x, *self.project(x).chunk(3, 2), seen))
@@ -281,9 +281,9 @@ class _DecoderBlock(nn.Module):
 
     def __init__(self, size: int, heads: int) -> None:
         super().__init__()
-        self.project, self.attend = _linear(size, 3 * size, 1.0), _Attention(size, heads)
+        self.project, self.attend = _linear(size, 3 * size, 1.0), _ResidualAttention(size, heads)
         self.ask, self.offer = _linear(size, size, 1.0), _linear(size, 2 * size, 1.0)
-        self.recall, self.feed = _Attention(size, heads), _FeedForward(size)
+        self.recall, self.feed = _ResidualAttention(size, heads), _FeedForward(size)
 
     def forward(self, x: Tensor, encoded: Tensor, seen: Tensor | None) -> Tensor:
         x = self.attend(x, *self.project(x).chunk(3, 2), seen, causal=True)

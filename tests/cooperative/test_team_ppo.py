@@ -35,7 +35,7 @@ def stir(algorithm):
 
 
 def weights(algorithm):
-    return copy.deepcopy([crew["modules"] for crew in algorithm.state_dict()["crews"]])
+    return copy.deepcopy([group["modules"] for group in algorithm.state_dict()["crews"]])
 
 
 @pytest.mark.parametrize("name", ["IPPO", "MAPPO"])
