@@ -153,6 +153,18 @@ def test_what_cannot_be_made_again_is_refused_by_name(name, make):
         Hoarder(SEEN, CHOICES).load_state_dict(algorithm.state_dict())
 
 
+def test_a_refused_state_loads_once_build_makes_the_optimizer():
+    class Mended(Hoarder):
+        def build(self):
+            super().build()
+            self.other = torch.optim.SGD(self.actor.parameters(), 0.5)
+
+    algorithm, mended = Hoarder(SEEN, CHOICES), Mended(SEEN, CHOICES)
+    algorithm.other = torch.optim.SGD(algorithm.actor.parameters(), 0.1)
+    mended.load_state_dict(algorithm.state_dict())
+    assert mended.other.param_groups[0]["lr"] == 0.1
+
+
 def test_an_optimizer_that_would_train_other_weights_is_refused_by_name():
     algorithm = Hoarder(SEEN, CHOICES)
     algorithm.critics.reverse()
@@ -160,7 +172,7 @@ def test_an_optimizer_that_would_train_other_weights_is_refused_by_name():
         Hoarder(SEEN, CHOICES).load_state_dict(algorithm.state_dict())
 
 
-@pytest.mark.parametrize("name", ["DQN", "SAC", "CQL", "IQL", "BC", "Dreamer"])
+@pytest.mark.parametrize("name", ["DQN", "SAC", "CQL", "IQL", "BC", "Dreamer", "PPO"])
 def test_a_subclass_of_ours_has_its_act_called_and_adds_only_its_own_state(name):
     class Counted(getattr(algorithms, name)):
         calls = 0

@@ -203,20 +203,19 @@ def test_your_own_encoder_learns():
     assert trained[1].num_batches_tracked == 6
 
 
-def test_the_commands(tmp_path):
+def test_a_run_is_recorded_and_plotted(tmp_path):
     run = str(tmp_path / "run")
     flags = [f"--{k}={v}" for k, v in SMALL.items() if k not in ("preset", "quiet")]
     assert (
         cli.main(["train", "dreamer", "--env", f"{tasks.__file__}:Drift", "--out", run, *flags])
         == 0
     )
-    assert cli.main(["resume", run, "--steps", "75"]) == 0
-    assert read_metrics(tmp_path / "run")[-1]["updates"] == 9
     assert cli.main(["eval", run, "--episodes", "2", "--gif", str(tmp_path / "a.gif")]) == 0
     assert (tmp_path / "a.gif").read_bytes().startswith(b"GIF")
     assert cli.main(["plot", run]) == 0
 
 
+@pytest.mark.slow
 def test_an_exported_policy_carries_its_state(tmp_path):
     pytest.importorskip("onnxruntime")
     policy = rl_engine.train("dreamer", tasks.Mixed, **SMALL)

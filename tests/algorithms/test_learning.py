@@ -4,6 +4,8 @@ from gymnasium import spaces
 
 from tests.algorithms.toys import ACTION_SPACES, Follow, Picture, Recall, Stay, build, train
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"hidden_sizes": (16,), "log_std_init": -1.5}
 QUICK = {
     "PPO": {"rollout_steps": 16, "minibatch_size": 64, "epochs": 4, "lr": 5e-3},

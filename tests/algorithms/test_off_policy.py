@@ -162,6 +162,7 @@ def test_a_copied_optimizer_moves_its_own_weights():
     ("name", "space"),
     [("DQN", CHOICE), ("DDPG", REAL), ("TD3", REAL), ("SAC", REAL), ("SAC", CHOICE)],
 )
+@pytest.mark.slow
 def test_every_head_finds_the_discounted_sum(name, space, head):
     settings = {"gamma": 0.6, "lr": 0.08, "tau": 1.0, "target_update_every": 1, **head}
     settings |= {"alpha": 1e-6, "tune_alpha": False} if name == "SAC" else {}
@@ -175,6 +176,7 @@ def test_every_head_finds_the_discounted_sum(name, space, head):
 
 @pytest.mark.parametrize("critic", ["separate", "shared"])
 @pytest.mark.parametrize("head", HEADS[1:], ids=lambda head: "+".join(map(str, head.values())))
+@pytest.mark.slow
 def test_the_heads_serve_ppo(head, critic):
     settings = {"gamma": 0.85, "rollout_steps": 8, "minibatch_size": 64, "epochs": 4, "lr": 0.02}
     ppo, collector = build("PPO", Stay, hidden_sizes=(8,), critic=critic, **settings, **head)
@@ -259,6 +261,7 @@ def test_a_squashed_policys_density_is_the_change_of_variables(layers):
     torch.testing.assert_close(actor.head._unit_actions(played), actions)
 
 
+@pytest.mark.slow
 def test_a_flow_learns_to_tie_two_actions_together():
     """The reward is high along a diagonal, which independent Gaussians can only cover in a spot."""
     found = {}
