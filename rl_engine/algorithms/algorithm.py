@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -84,10 +83,8 @@ class Algorithm(Stored):
     that sets it need not write `act`."""
 
     _horizon_unit: ClassVar[str] = "env steps"
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        _check_config_class(cls)
+    _from_config: ClassVar[tuple[str, ...]] = ()
+    """Attributes that `build` derives from the config. They are saved only once replaced."""
 
     def __init__(
         self,
@@ -106,21 +103,24 @@ class Algorithm(Stored):
         self.observation_space, self.action_space = observation_space, action_space
         self.horizon, self.seed, self.module = horizon, seed, module
         self.device = torch.device(device)
-        self._unused_space = None
+        self._action_space_at_build = None
         if isinstance(action_space, Space):  # So that `self.action_space.sample()` is repeatable.
             self.action_space = copy.deepcopy(action_space)
             self.action_space.seed(derive_seed(seed, "action space") % 2**32)
-            self._unused_space = attributes.space_states(self.action_space)
+            self._action_space_at_build = attributes.space_states(self.action_space)
         given = ("observation_space", "horizon", "seed", "device", "module")
-        self._given = {name: getattr(self, name) for name in given}
-        if isinstance(module, torch.nn.Module) and not self._stored:
-            del self._given["module"]  # Ours train a copy of it, but a user's may train it itself.
+        self._fixed_attributes = {name: getattr(self, name) for name in given}
+        if isinstance(module, torch.nn.Module) and not type(self)._stored:
+            del self._fixed_attributes[
+                "module"
+            ]  # Ours train a copy of it, but a user's may train it itself.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(seed, "weights"))
             self.build()
-        self._built_config = self.config
-        self._built = self._attributes()
-        for network in attributes.networks_in(self._built.values()):
+        self._fixed_attributes |= {name: getattr(self, name) for name in self._from_config}
+        self._config_at_build = self.config
+        self._attributes_at_build = self._other_attributes()
+        for network in attributes.networks_in(self._attributes_at_build.values()):
             network.to(self.device)
 
     def build(self) -> None:
@@ -146,9 +146,9 @@ class Algorithm(Stored):
     def blank_actor(cls, *arguments: Any, **options: Any) -> Any:
         """An untrained actor that a trained one's `state_dict()` can be loaded into.
 
-        It takes the constructor's spaces, config and `module`.
+        It takes the constructor's arguments.
         """
-        options.setdefault("horizon", 1)  # A decaying learning rate needs one.
+        options.setdefault("horizon", 1_000_000)  # A decaying learning rate needs one.
         algorithm = cls(*arguments, **options)
         if not isinstance(getattr(algorithm, "actor", None), torch.nn.Module):
             raise UserError(f"{cls.__name__}.build must set self.actor to a torch.nn.Module")
@@ -160,20 +160,20 @@ class Algorithm(Stored):
 
     def state_dict(self) -> dict[str, Any]:
         """Everything that resuming needs. Its tensors are the algorithm's own, not copies."""
-        state, own = super().state_dict(), self._attributes()
+        state, own = super().state_dict(), self._other_attributes()
         nodes = attributes.save_attributes(self, own, self.device, stored_objects(self))
         if nodes := {k: x for k, x in nodes.items() if not self._is_as_built(k, own[k], x)}:
             state["attributes"] = nodes
         if changed := self._changed_settings():
             state["changed_settings"] = changed
-        if deleted := [name for name in self._built if name not in vars(self)]:
+        if deleted := [name for name in self._attributes_at_build if name not in vars(self)]:
             state["deleted"] = deleted
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from a `state_dict()` of the same class."""
         super().load_state_dict(state)
-        saved, skipped = state.get("attributes", {}), self._skipped()
+        saved, skipped = state.get("attributes", {}), self._skipped_attributes()
         nodes = {name: node for name, node in saved.items() if name not in skipped}
         attributes.restore_attributes(self, nodes, self.device, stored_objects(self))
         if changed := state.get("changed_settings"):
@@ -181,30 +181,38 @@ class Algorithm(Stored):
         for name in state.get("deleted", ()):
             vars(self).pop(name, None)
 
-    def _skipped(self) -> set[str]:
-        own = ("config", "_given", "_built", "_built_config", "_unused_space")
-        return {*own, *self._stored.values(), *attributes.not_saved_by(type(self))}
+    def _skipped_attributes(self) -> set[str]:
+        own = (
+            "config",
+            "_fixed_attributes",
+            "_attributes_at_build",
+            "_config_at_build",
+            "_action_space_at_build",
+        )
+        return {*own, *type(self)._stored.values(), *attributes.not_saved_by(type(self))}
 
-    def _attributes(self) -> dict[str, Any]:
+    def _other_attributes(self) -> dict[str, Any]:
         """The attributes that are saved beside those of `_stored`."""
-        now, skipped = vars(self), self._skipped()
-        skipped |= {name for name, value in self._given.items() if now.get(name) is value}
+        now, skipped = vars(self), self._skipped_attributes()
+        skipped |= {
+            name for name, value in self._fixed_attributes.items() if now.get(name) is value
+        }
         return {name: value for name, value in now.items() if name not in skipped}
 
     def _is_as_built(self, name: str, value: Any, node: Any) -> bool:
         """Whether a new algorithm has this attribute as it is, so that it need not be saved."""
-        if self._built.get(name) is not value or not isinstance(node, dict):
+        if self._attributes_at_build.get(name) is not value or not isinstance(node, dict):
             return False
         if name == "action_space":
-            return node.get("states") == self._unused_space
+            return node.get("states") == self._action_space_at_build
         if node["kind"] == "reference":
-            stored = map(attributes.attribute_of, self._stored.values())
+            stored = map(attributes.attribute_of, type(self)._stored.values())
             return attributes.attribute_of(node["path"]) in stored
         return bool(node["kind"] == "constant")
 
     def _changed_settings(self) -> dict[str, Any]:
         """The settings that the algorithm has itself replaced since it was built."""
-        now, built = vars(self.config), vars(self._built_config)
+        now, built = vars(self.config), vars(self._config_at_build)
         names = [field.name for field in dataclasses.fields(self.config)]
         return {name: now[name] for name in names if now[name] != built.get(name)}
 
@@ -246,14 +254,3 @@ def diverged(
     return nn.NonFiniteGradientError(
         f"the loss or its gradient is not finite {when}, and such a step is not applied. {cause}"
     )
-
-
-def _check_config_class(algorithm: type[Algorithm]) -> None:
-    config = algorithm.Config
-    if not (isinstance(config, type) and issubclass(config, Settings)):
-        raise UserError(
-            f"{algorithm.__name__}.Config must be a subclass of rl_engine.AlgorithmConfig; got "
-            f"{config!r}"
-        )
-    if inspect.get_annotations(config) and "__dataclass_fields__" not in vars(config):
-        raise UserError(f"{config.__name__} needs the decorator @dataclass(frozen=True)")

@@ -11,7 +11,6 @@ from rl_engine.algorithms.critics import CriticEnsemble
 from rl_engine.algorithms.offline_losses import conservative_loss
 from rl_engine.algorithms.sac import SoftConfig, SoftObjective, soft_actor
 from rl_engine.algorithms.td_learning import (
-    NOT_SAVED,
     STORED,
     Metrics,
     TDLearner,
@@ -51,8 +50,9 @@ class CQL(Algorithm):
 
     Config = CQLConfig
     loop = Offline
-    not_saved = NOT_SAVED
+    not_saved = ("errors",)
     _stored = STORED
+    _from_config = ("values", "gamma")
     _horizon_unit = "updates"
 
     config: CQLConfig

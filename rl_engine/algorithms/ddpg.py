@@ -11,7 +11,6 @@ from rl_engine import nn
 from rl_engine.algorithms.algorithm import Algorithm, Batch
 from rl_engine.algorithms.critics import ActorAndCriticsConfig, CriticEnsemble, bounded_head
 from rl_engine.algorithms.td_learning import (
-    NOT_SAVED,
     STORED,
     Metrics,
     OnlineTDConfig,
@@ -61,8 +60,9 @@ class DDPG(Algorithm):
 
     Config = DDPGConfig
     loop = OffPolicy
-    not_saved = NOT_SAVED
+    not_saved = ("errors",)
     _stored = STORED
+    _from_config = ("values", "gamma")
 
     config: DDPGConfig
     errors: Tensor

@@ -10,7 +10,6 @@ from rl_engine import nn
 from rl_engine.algorithms.algorithm import Algorithm, Batch
 from rl_engine.algorithms.fused_updates import FusedDQNUpdate
 from rl_engine.algorithms.td_learning import (
-    NOT_SAVED,
     STORED,
     Metrics,
     OnlineTDConfig,
@@ -52,8 +51,9 @@ class DQN(Algorithm):
 
     Config = DQNConfig
     loop = OffPolicy
-    not_saved = NOT_SAVED
+    not_saved = ("errors",)
     _stored = STORED
+    _from_config = ("values", "gamma")
 
     config: DQNConfig
     errors: Tensor

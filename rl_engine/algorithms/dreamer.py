@@ -154,7 +154,7 @@ class Dreamer(Algorithm):
 
     Config = DreamerConfig
     loop = Sequences
-    not_saved = ("gamma", "_rates", "_range_check")
+    _from_config = ("gamma", "_rates", "_range_check")
     _stored: ClassVar[Mapping[str, str]] = {
         "networks": "networks",
         "optimizers": "_optimizers",

@@ -10,7 +10,6 @@ from rl_engine.algorithms.algorithm import Algorithm, Batch
 from rl_engine.algorithms.critics import ActorAndCriticsConfig, CriticEnsemble, bounded_head
 from rl_engine.algorithms.offline_losses import advantage_weights, cloning_loss, expectile_loss
 from rl_engine.algorithms.td_learning import (
-    NOT_SAVED,
     STORED,
     Metrics,
     TDLearner,
@@ -50,8 +49,9 @@ class IQL(Algorithm):
 
     Config = IQLConfig
     loop = Offline
-    not_saved = NOT_SAVED
+    not_saved = ("errors",)
     _stored = STORED
+    _from_config = ("values", "gamma")
     _horizon_unit = "updates"
 
     config: IQLConfig

@@ -13,7 +13,6 @@ from rl_engine.algorithms.algorithm import Algorithm, Batch
 from rl_engine.algorithms.critics import ActorAndCriticsConfig, CriticEnsemble, bounded_head
 from rl_engine.algorithms.fused_updates import FusedSACUpdate
 from rl_engine.algorithms.td_learning import (
-    NOT_SAVED,
     STORED,
     Metrics,
     OnlineTDConfig,
@@ -64,8 +63,9 @@ class SAC(Algorithm):
 
     Config = SACConfig
     loop = OffPolicy
-    not_saved = (*NOT_SAVED, "_alpha_gradient")
+    not_saved = ("errors", "_alpha_gradient")
     _stored = STORED
+    _from_config = ("values", "gamma")
 
     config: SACConfig
     errors: Tensor

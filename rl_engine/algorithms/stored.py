@@ -28,10 +28,10 @@ class Stored:
     """Each key of the state, and the attribute that it holds, such as "_learner.updates"."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {key: _state_of(attrgetter(name)(self)) for key, name in self._stored.items()}
+        return {key: _state_of(attrgetter(name)(self)) for key, name in type(self)._stored.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for key, name in self._stored.items():
+        for key, name in type(self)._stored.items():
             part, _, attribute = name.rpartition(".")
             holder = attrgetter(part)(self) if part else self
             live = getattr(holder, attribute)
@@ -72,7 +72,7 @@ def _loaded(live: Any, saved: Any, device: torch.device, key: str) -> Any:
 def stored_objects(owner: Stored, prefix: str = "self") -> Iterator[tuple[str, Any]]:
     """The owner, and every network, optimiser and generator that its `_stored` saves."""
     yield prefix, owner
-    for name in owner._stored.values():
+    for name in type(owner)._stored.values():
         for path, value in contents(attrgetter(name)(owner), f"{prefix}.{name}"):
             if isinstance(value, torch.nn.Module):
                 yield from module_contents(value, path)

@@ -9,7 +9,6 @@ from rl_engine.algorithms.algorithm import Algorithm, Batch
 from rl_engine.algorithms.critics import CriticEnsemble
 from rl_engine.algorithms.ddpg import DeterministicConfig, deterministic_actor, target_actions
 from rl_engine.algorithms.td_learning import (
-    NOT_SAVED,
     STORED,
     Metrics,
     OnlineTDConfig,
@@ -37,8 +36,9 @@ class TD3(Algorithm):
 
     Config = TD3Config
     loop = OffPolicy
-    not_saved = NOT_SAVED
+    not_saved = ("errors",)
     _stored = STORED
+    _from_config = ("values", "gamma")
 
     config: TD3Config
     errors: Tensor

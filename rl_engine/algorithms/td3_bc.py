@@ -9,7 +9,7 @@ from rl_engine.algorithms.algorithm import Algorithm, Batch
 from rl_engine.algorithms.critics import CriticEnsemble
 from rl_engine.algorithms.ddpg import DeterministicConfig, deterministic_actor, target_actions
 from rl_engine.algorithms.offline_losses import td3_bc_loss
-from rl_engine.algorithms.td_learning import NOT_SAVED, STORED, Metrics, TDLearner, value_head
+from rl_engine.algorithms.td_learning import STORED, Metrics, TDLearner, value_head
 from rl_engine.loops import Offline
 from rl_engine.nn.values import ReturnDistribution
 from rl_engine.settings import ChangeIsReported
@@ -38,8 +38,9 @@ class TD3BC(Algorithm):
 
     Config = TD3BCConfig
     loop = Offline
-    not_saved = NOT_SAVED
+    not_saved = ("errors",)
     _stored = STORED
+    _from_config = ("values", "gamma")
     _horizon_unit = "updates"
 
     config: TD3BCConfig

@@ -42,7 +42,6 @@ STORED: Mapping[str, str] = {
     "seed": "seed",
 }
 """The `_stored` of an algorithm that holds a `TDLearner`."""
-NOT_SAVED = ("values", "gamma", "errors")
 
 _NEEDED = ("observations", "actions", "rewards", "discounts", "next_observations")
 

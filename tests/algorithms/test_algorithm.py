@@ -195,14 +195,11 @@ def test_a_subclass_of_ours_has_its_act_called_and_adds_only_its_own_state(name)
     assert second.calls == 9
 
 
-def test_a_config_must_be_a_dataclass_under_algorithm_config():
-    class Undecorated(AlgorithmConfig):
-        lr: float = 0.1
-
-    with pytest.raises(UserError, match="Undecorated needs the decorator"):
-        type("Mine", (Algorithm,), {"Config": Undecorated})
-    with pytest.raises(UserError, match=r"Mine\.Config must be a subclass"):
-        type("Mine", (Algorithm,), {"Config": dict})
+def test_an_attribute_of_ours_that_a_subclass_replaces_is_saved():
+    first, second = (algorithms.DQN(SEEN, CHOICES) for _ in range(2))
+    first.gamma, first._stored = 0.5, 7
+    second.load_state_dict(first.state_dict())
+    assert (second.gamma, second._stored) == (0.5, 7)
 
 
 def test_a_plain_module_gives_actions_or_a_score_for_each_choice():
