@@ -14,7 +14,8 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from rl_engine import algorithms, envs, nn
+import rl_engine
+from rl_engine import algorithms, envs, loops, nn
 from rl_engine.algorithms import Algorithm, AlgorithmConfig
 from rl_engine.collect import Collector
 from rl_engine.errors import UserError
@@ -55,6 +56,7 @@ class Hoarder(Algorithm):
     """Every kind of state goes into the number that `update` returns."""
 
     Config = HoarderConfig
+    loop = loops.OnPolicy
 
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
@@ -200,6 +202,15 @@ def test_an_attribute_of_ours_that_a_subclass_replaces_is_saved():
     first.gamma, first._stored = 0.5, 7
     second.load_state_dict(first.state_dict())
     assert (second.gamma, second._stored) == (0.5, 7)
+
+
+def test_a_config_must_be_a_dataclass_under_algorithm_config():
+    class Undecorated(AlgorithmConfig):
+        lr: float = 0.1
+
+    for config, message in ((Undecorated, "needs the decorator"), (dict, "must be a subclass")):
+        with pytest.raises(UserError, match=message):
+            rl_engine.train(type("Mine", (Hoarder,), {"Config": config}), "CartPole-v1")
 
 
 def test_a_plain_module_gives_actions_or_a_score_for_each_choice():
