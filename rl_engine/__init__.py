@@ -7,16 +7,18 @@ from rl_engine.version import __version__
 
 if TYPE_CHECKING:
     from rl_engine.algorithms import Algorithm, AlgorithmConfig
+    from rl_engine.llm.objectives.objective import Objective
     from rl_engine.loops import Policy
     from rl_engine.recipes.saved import load
     from rl_engine.recipes.training import train
 
-__all__ = ["Algorithm", "AlgorithmConfig", "Policy", "__version__", "load", "train"]
+__all__ = ["Algorithm", "AlgorithmConfig", "Objective", "Policy", "__version__", "load", "train"]
 
 __getattr__ = loader(
     __name__,
     {
         "algorithms": ["Algorithm", "AlgorithmConfig"],
+        "llm.objectives.objective": ["Objective"],
         "loops": ["Policy"],
         "recipes.saved": ["load"],
         "recipes.training": ["train"],

@@ -14,25 +14,10 @@ from rl_engine.errors import UserError
 from rl_engine.fingerprint import fingerprints
 from rl_engine.llm.data.dataset import PromptSet
 from rl_engine.llm.objectives.objective import Objective
-from rl_engine.runs import changes, dependencies
+from rl_engine.runs import dependencies, resume
 
 _log = logging.getLogger(__name__)
 
-CHANGES = changes.Rules(
-    free={
-        *("steps", "schedule_steps", "checkpoint_every", "keep_checkpoints", "report_to"),
-        *("reward_timeout", "reward_threads", "tool_timeout", "rank_timeout", "long_prompts"),
-        *("vllm_url", "vllm_sync", "vllm_sync_dir", "vllm_timeout", "vllm_retries"),
-        *("eval_every", "eval_prompts", "eval_samples", "eval_temperature", "max_logprob_gap"),
-    },
-    noted={
-        *("lr", "critic_lr", "schedule", "final_lr_fraction", "max_prompt_tokens", "max_tokens"),
-        *("micro_batch_tokens", "gradient_checkpointing", "rollout_batch_size"),
-        *("device", "precision", "packing", "parallel", "tool_concurrency"),
-        *("rollout", "vllm_memory", "vllm_options"),
-    },
-    movable={"critic"},
-)
 _NEW_RUN = "start a new run from this one's model folder"
 
 
@@ -40,7 +25,12 @@ def method_of(objective: type[Objective]) -> dict[str, Any]:
     """Return the keys of `config.json` that name an objective."""
     if "_name" in vars(objective) and objective.__module__.startswith("rl_engine."):
         return {"algorithm": objective._name}
-    return {"algorithm": objective.__name__, "algorithm_class": None}
+    spec, in_script = dependencies.class_location(objective)
+    return {
+        "algorithm": objective.__name__,
+        "algorithm_class": spec,
+        "algorithm_in_script": in_script,
+    }
 
 
 def method_in(description: Mapping[str, Any]) -> dict[str, Any]:
@@ -89,9 +79,9 @@ def resumed(old: Mapping[str, Any], new: Mapping[str, Any], config: type) -> dic
             f"cannot resume: the data ({new['data'] or 'in memory'}) has changed since the run "
             f"began. Restore it, or {_NEW_RUN}"
         )
-    CHANGES.compare(_settings(old), _settings(new), _NEW_RUN)
+    resume.compare([config], _settings(old), _settings(new), _NEW_RUN)
     for change in _other_changes(old, new):
-        changes.note(change)
+        resume.note(change)
     dependencies.report_changes(old, new)
     report_held_out_change(old, new["eval_data"], new["eval_fingerprint"])
     if old.get("eval_data_given") and not new["eval_data_given"]:
@@ -127,7 +117,7 @@ def fingerprint_of(tokenizer: Any) -> str:
 def report_tokenizer_change(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
     if old.get("tokenizer_fingerprint") not in (None, new["tokenizer_fingerprint"]):
         source = new["tokenizer"] or new["model"] or "the tokenizer"
-        changes.note(f"the vocabulary or the chat template of {source} has changed")
+        resume.note(f"the vocabulary or the chat template of {source} has changed")
 
 
 def evaluation_basis(description: Mapping[str, Any]) -> str:

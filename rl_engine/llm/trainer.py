@@ -14,13 +14,12 @@ import torch
 
 from rl_engine.errors import UserError, as_path
 from rl_engine.llm import description as descriptions
-from rl_engine.llm import learner, tracking
+from rl_engine.llm import learner
 from rl_engine.llm.collector import make_collector
 from rl_engine.llm.config import TrainerConfig
 from rl_engine.llm.data.dataset import PromptSet, load_eval_prompts, load_prompts
 from rl_engine.llm.data.prompts import PromptStream
 from rl_engine.llm.evaluation import Evaluation, encode_held_out, load_held_out, score_held_out
-from rl_engine.llm.loop import LESS_MEMORY, Loop
 from rl_engine.llm.model import loading
 from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.objectives.custom import AdvantageFn
@@ -31,9 +30,10 @@ from rl_engine.llm.objectives.ppo import PPO, PPOConfig
 from rl_engine.llm.objectives.sft import SFT, SFTConfig
 from rl_engine.llm.parallel import ranks
 from rl_engine.llm.parallel.folder import open_folder
-from rl_engine.llm.saved_models import SavedModels
+from rl_engine.llm.run import LESS_MEMORY, LLMRun
 from rl_engine.llm.workers import Workers
-from rl_engine.runs import Progress, RunFolder, dependencies, published, seed_everything
+from rl_engine.runs import RunFolder, dependencies, published, seed_everything, trackers
+from rl_engine.runs.driver import Driver
 from rl_engine.runs.memory import check_samples_fit, naming_lack_of_memory
 from rl_engine.runs.seeds import own_generators
 
@@ -61,7 +61,10 @@ class Trainer:
         config: the run's settings.
     """
 
-    _method: Mapping[str, Any] | None = None  # Set by a recipe: how config.json names the class.
+    # A recipe sets these before the constructor runs, since a subclass would not pass them on.
+    _method: Mapping[str, Any] | None = None  # how config.json names the class
+    _quiet = False
+    _before_init: Callable[[dict[str, Any]], None] | None = None  # sees what a subclass passes
 
     @own_generators()
     @naming_lack_of_memory(LESS_MEMORY)
@@ -82,6 +85,8 @@ class Trainer:
         resume: bool = False,
         **arguments: Any,
     ) -> None:
+        if self._before_init:
+            self._before_init({"rewards": rewards, "tools": tools, "environment": environment})
         check_class(objective)
         self._objective = made = objective(config, **arguments)
         out = as_path(out, "out").expanduser().absolute()
@@ -132,19 +137,19 @@ class Trainer:
         self._learner = learner.Learner(made, collector, stream, description["schedule_horizon"])
         # A task's own held-out split is scored only when that is asked for.
         scored = self._held_out and (eval_data is not None or config.eval_every)
-        basis = descriptions.evaluation_basis(description)
-        self._loop = Loop(
+        self._run = LLMRun(
             self._learner,
+            policy,
+            self.tokenizer,
             config,
             out,
             description | {"device": str(device)},
             resume=resume,
-            evaluate=self._score if scored else None,
-            models=SavedModels(
-                policy, self.tokenizer, basis, lambda run: made._keep_files(self.tokenizer, run)
-            ),
-            policy=policy,
+            evaluate=(lambda: self._score().metrics) if scored else None,
+            keep_base=lambda run: made._keep_files(self.tokenizer, run),
         )
+        self._driver: Driver | None = None
+        self._shows_progress = False
         self._running: weakref.WeakSet[Generator[dict[str, Any], None, None]] = weakref.WeakSet()
         if self._world.size > 1:  # Python would close them only once the process group has gone.
             atexit.register(_close, self._running)
@@ -157,27 +162,25 @@ class Trainer:
     @property
     def stopped_by(self) -> Signals | None:
         """The signal that ended the last `train` or `steps`, if one did."""
-        return self._loop.stopped_by
+        return self._driver.stopped_by if self._driver else None
 
     def train(self) -> dict[str, Any]:
         """Run to the end with a progress display, and return the last step's metrics."""
         metrics: dict[str, Any] = {}
-        if not self._world.leads:
-            for latest in self.steps():
-                metrics = latest
-            return metrics
-        with Progress(self.config.steps, self.step) as progress, closing(self.steps()) as steps:
-            for metrics in steps:
-                progress.update(metrics, self._loop.last_completion)
-                for name in ("reward", "loss"):
-                    if (value := metrics.get(f"eval/{name}")) is not None:
-                        progress.note(f"step {self.step}: held-out {name} {value:.3f}")
+        self._shows_progress = not self._quiet
+        try:
+            with closing(self.steps()) as steps:  # A subclass may have its own `steps`.
+                for latest in steps:
+                    metrics = latest
+        finally:
+            self._shows_progress = False
         return metrics
 
     def steps(self) -> Generator[dict[str, Any], None, None]:
         """Yield each step's metrics. Leaving the loop saves the run, and another call goes on."""
         self.close()
-        steps = self._loop.steps()
+        self._driver = Driver(self._run, quiet=not self._shows_progress)
+        steps = self._driver.steps()
         self._running.add(steps)
         return steps
 
@@ -223,7 +226,7 @@ class Trainer:
                 description |= descriptions.method_in(before)  # A command started this subclass.
             description = descriptions.resumed(before, description, type(config))
         if world.leads:
-            tracking.check(config.report_to, before.get("trackers"))
+            trackers.check(config.report_to, before.get("trackers"))
         return description, before
 
     def _load_policy(
@@ -414,6 +417,10 @@ class DPOTrainer(Trainer):
             eval_data=eval_data,
             resume=resume,
         )
+
+
+TRAINERS = {cls.objective: cls for cls in (GRPOTrainer, PPOTrainer, SFTTrainer, DPOTrainer)}
+"""The trainer of each built-in objective."""
 
 
 def _load_data(

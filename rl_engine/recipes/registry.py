@@ -82,17 +82,17 @@ METHODS = {
         "Train for a two-sided game with PPO, against past policies or in a league.",
     ),
     "grpo": Entry(
-        "llm:GRPOTrainer", "Fine-tune a language model with group relative policy optimisation."
+        "llm.objectives:GRPO", "Fine-tune a language model with group relative policy optimisation."
     ),
     "llm-ppo": Entry(
-        "llm:PPOTrainer",
+        "llm.objectives:PPO",
         "Fine-tune a language model with proximal policy optimisation and a critic.",
     ),
     "dpo": Entry(
-        "llm:DPOTrainer",
+        "llm.objectives:DPO",
         "Fine-tune a language model on pairs of a chosen and a rejected completion.",
     ),
-    "sft": Entry("llm:SFTTrainer", "Fine-tune a language model on given completions or chats."),
+    "sft": Entry("llm.objectives:SFT", "Fine-tune a language model on given completions or chats."),
 }
 
 _importing: ContextVar[str | None] = ContextVar("importing", default=None)
@@ -213,9 +213,11 @@ def _of_class(cls: Any, spec: str | None, in_script: bool = False) -> Method:
     if not _derives(cls, "rl_engine.algorithms.", "rl_engine.llm."):
         raise UserError(f"{name} must be a subclass of rl_engine.Algorithm or rl_engine.Objective")
     if cls.__module__.startswith("rl_engine."):
+        if cls.__module__.startswith("rl_engine.llm."):
+            cls = getattr(cls, "objective", cls)  # A built-in trainer stands for its objective.
         for key, entry in METHODS.items():
             package, _, own = f"rl_engine.{entry.path}".partition(":")
-            if own == name and cls.__module__.startswith(package):
+            if own == cls.__name__ and cls.__module__.startswith(package):
                 return Method(key, cls, entry.summary)
     if config := getattr(cls, "Config", None):
         check_config_class(config)

@@ -14,9 +14,9 @@ from rl_engine.runs import trust as trusting
 
 def recipe_for(method: registry.Method) -> Recipe:
     if method.for_language_models:
-        from rl_engine.recipes._llm_recipe import LLMRecipe  # Runs in envs need none of it.
+        from rl_engine.recipes.llm import LLMRecipe  # Runs in envs need none of it.
 
-        return LLMRecipe(method.name)
+        return LLMRecipe(method)
     return EnvRecipe(method)
 
 

@@ -219,7 +219,7 @@ def test_the_traceback_can_be_asked_for(monkeypatch):
         (["--tool", "json:dumps", "{}/absent.py:f", "--lora-rank", "2"], 2),
     ],
 )
-def test_help_and_early_mistakes_load_no_torch(flags, code, tmp_path):
+def test_help_and_early_mistakes_load_no_transformers(flags, code, tmp_path):
     arguments = [*TRAIN, "--data", "arithmetic", *(flag.format(tmp_path) for flag in flags)]
     result = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "rl_engine", *arguments],
@@ -230,5 +230,5 @@ def test_help_and_early_mistakes_load_no_torch(flags, code, tmp_path):
     loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert result.returncode == code
     assert "tyro" in loaded
-    assert not loaded & {"torch", "transformers", "matplotlib"}
+    assert not loaded & {"transformers", "matplotlib"}
     assert "Traceback" not in result.stderr

@@ -1,9 +1,9 @@
 """The settings that a stopped run's error asks to raise can be given to `rl-engine resume`."""
 
 import pytest
+from rl_engine.recipes._llm_recipe import LLMRecipe
 
 from rl_engine.cli import main
-from rl_engine.recipes._llm_recipe import LLMRecipe
 from rl_engine.runs import RunFolder
 
 
@@ -17,8 +17,9 @@ def make_run(path, **config):
 def test_the_limits_of_vllm_can_be_changed(tmp_path, monkeypatch):
     configs = []
     monkeypatch.setattr(
-        LLMRecipe, "_train", lambda _, __, setup, *___: configs.append(setup.config)
+        LLMRecipe, "_train", lambda _, __, setup, *___, **____: configs.append(setup.config)
     )
+    monkeypatch.setattr("rl_engine.recipes.llm._report", lambda *_: 0)
     run = make_run(tmp_path / "run", rollout="vllm-server", vllm_url=["http://127.0.0.1:1"])
     main(["resume", run, "--vllm-timeout", "7", "--vllm-retries", "0", "--max-logprob-gap", "0.5"])
     main(["resume", run, "--vllm-url", "http://127.0.0.1:2"])

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from rl_engine import cli, llm
-from rl_engine.recipes._llm_methods import METHODS
+from rl_engine.recipes import registry
 from tests.gpu import cases
 from tests.gpu.checks import stepping_on
 from tests.llm import methods, tiny
@@ -47,12 +47,13 @@ class Run:
     """A case's run, which grows by a step at a time. All that it reads is in files."""
 
     def __init__(self, case, root):
-        self.folder, self.model, self._method = root / "run", root / "model", METHODS[case.method]
+        self.folder, self.model = root / "run", root / "model"
+        self._objective = registry.find(case.method).cls
         self._data, self._steps = root / "rows.jsonl", 0
-        self._data.write_text("\n".join(map(json.dumps, ROWS[self._method.rows])))
+        self._data.write_text("\n".join(map(json.dumps, ROWS[self._objective.data])))
         self._settings = {"lr": 3e-3, "prompts_per_step": 2, "eval_prompts": 1, **case.settings}
         self._arguments = {}
-        if self._method.rows == "prompts":
+        if self._objective.data == "prompts":
             self._settings = SAMPLING | self._settings
             self._arguments["rewards"] = [f"{tiny.__file__}:spread"]
         if case.label == "reward-model":
@@ -66,10 +67,10 @@ class Run:
 
     def go_on(self, device, steps=1):
         first, self._steps = self._steps + 1, self._steps + steps
-        config = self._method.config(steps=self._steps, device=device, **self._settings)
+        config = self._objective.Config(steps=self._steps, device=device, **self._settings)
         given = {"config": config, "out": self.folder, "resume": True, **self._arguments}
         with stepping_on(device):
-            trainer = getattr(llm, self._method.trainer)(self.model, self._data, **given)
+            trainer = llm.Trainer(self._objective, self.model, self._data, **given)
             lines = list(trainer.steps())
         assert {x.device.type for x in trainer.model.parameters()} == {device}
         assert [line["step"] for line in lines] == list(range(first, self._steps + 1))

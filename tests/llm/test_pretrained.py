@@ -5,7 +5,9 @@ from tests.llm import naive, tiny
 
 
 def test_a_step_on_a_real_chat_model(tmp_path, monkeypatch):
-    monkeypatch.setattr("rl_engine.llm.loop.Loop._finish", lambda *_: None)  # 2 GB of files
+    monkeypatch.setattr(
+        "rl_engine.runs.driver.Driver._save", lambda *_, **__: None
+    )  # 2 GB of files
     config = GRPOConfig(
         steps=1,
         prompts_per_step=2,

@@ -14,6 +14,7 @@ from torch import Tensor
 from rl_engine.errors import UserError
 from rl_engine.llm.config import RolloutConfig, SupervisedConfig, TrainerConfig
 from rl_engine.runs import attributes
+from rl_engine.settings import check_config_class
 
 if TYPE_CHECKING:  # These load transformers, which reading an objective's settings does not need.
     from rl_engine.llm.model.batching import MicroBatch
@@ -64,6 +65,10 @@ class Objective:
 
     _name: ClassVar[str]  # a built-in objective's name in config.json
     _stat_names: ClassVar[tuple[str, ...]] = ()  # logged as None by a step that runs no sample
+
+    def __init_subclass__(cls) -> None:
+        if cls.data == "prompts" and cls.Config is SupervisedConfig:
+            cls.Config = RolloutConfig
 
     def __init__(self, config: Any = None) -> None:
         self.config: Any = checked_config(type(self), config)
@@ -239,12 +244,7 @@ def check_class(objective: Any) -> None:
             f"{name}.Config must derive from rl_engine.llm.{base.__name__}, since its data is "
             f"{objective.data!r}"
         )
-    for base in config.__mro__[:-1]:
-        if vars(base).get("__annotations__") and "__dataclass_fields__" not in vars(base):
-            raise UserError(
-                f"{base.__name__} must be decorated with @dataclass(frozen=True), or its fields "
-                "are not settings"
-            )
+    check_config_class(config)
 
 
 def checked_config(objective: type[Objective], config: Any) -> Any:
