@@ -1,9 +1,9 @@
 """The settings that a stopped run's error asks to raise can be given to `rl-engine resume`."""
 
 import pytest
-from rl_engine.recipes._llm_recipe import LLMRecipe
 
 from rl_engine.cli import main
+from rl_engine.recipes.llm import LLMRecipe
 from rl_engine.runs import RunFolder
 
 

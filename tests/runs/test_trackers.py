@@ -12,8 +12,7 @@ import pytest
 
 import rl_engine
 from rl_engine.errors import UserError
-from rl_engine.llm import _trackers, tracking
-from rl_engine.runs import read_config, read_metrics
+from rl_engine.runs import read_config, read_metrics, tracker_clients, trackers
 from tests.llm import tiny
 
 
@@ -159,7 +158,7 @@ def test_a_failing_tracker_costs_one_warning_and_catches_up(tmp_path, monkeypatc
 
     run = tmp_path / "run"
     with monkeypatch.context() as patch:
-        patch.setattr(_trackers.Mlflow, "send", fail)
+        patch.setattr(tracker_clients.Mlflow, "send", fail)
         assert train(run, 3, "mlflow")["step"] == 3
     assert caplog.text.count("no route") == 1
     assert "may lack" in caplog.text
@@ -170,8 +169,8 @@ def test_a_failing_tracker_costs_one_warning_and_catches_up(tmp_path, monkeypatc
 
 def test_a_tracker_that_hangs_does_not_hold_the_run(tmp_path, monkeypatch, caplog):
     released = threading.Event()
-    monkeypatch.setattr(_trackers.Mlflow, "start", lambda *_: 1 / (not released.wait()))
-    monkeypatch.setattr(tracking, "_PATIENCE", 0.01)
+    monkeypatch.setattr(tracker_clients.Mlflow, "start", lambda *_: 1 / (not released.wait()))
+    monkeypatch.setattr(trackers, "_PATIENCE", 0.01)
     try:
         assert train(tmp_path / "run", 2, "mlflow")["step"] == 2
         assert "may lack" in caplog.text

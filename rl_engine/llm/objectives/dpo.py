@@ -11,7 +11,7 @@ from torch import Tensor
 from rl_engine.llm.config import SupervisedConfig
 from rl_engine.llm.model.batching import MicroBatch
 from rl_engine.llm.objectives.objective import Metrics, Objective, Targets
-from rl_engine.llm.samples import Experience
+from rl_engine.llm.samples import Experience, TokenLayout
 
 if TYPE_CHECKING:
     from rl_engine.llm.model.policy import LanguagePolicy
@@ -66,11 +66,24 @@ class DPO(Objective):
         self, policy: LanguagePolicy, batch: MicroBatch, targets: Targets
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Return each pair's loss, and its stats."""
-        config = self.config
         logprobs, _ = policy.logprobs(batch)
+        return self._terms(batch, logprobs, targets)
+
+    def evaluate(self, experience: Experience) -> Metrics | None:
+        """Score the policy just as the reference is scored, so that equal weights tie exactly."""
+        if type(self).loss is not DPO.loss or type(self).prepare is not DPO.prepare:
+            return None
+        targets, _ = self.prepare(experience)
+        losses, stats = self._terms(experience, self.policy.score(experience.samples), targets)
+        return _means({"loss": losses, **stats})
+
+    def _terms(
+        self, batch: TokenLayout, logprobs: Tensor, targets: Targets
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        config = self.config
         log_ratios = batch.sum(logprobs - targets["ref_logprobs"]).view(-1, 2)
         totals = batch.sum(logprobs).view(-1, 2)
-        losses = pair_losses(log_ratios, batch.lengths.view(-1, 2).to(policy.device), config)
+        losses = pair_losses(log_ratios, batch.lengths.view(-1, 2).to(logprobs.device), config)
         if config.sft_coef:  # The mean over the pairs is then one over the chosen tokens.
             losses = losses - config.sft_coef * totals[:, 0] / targets["chosen_length"]
         chosen, rejected = config.beta * log_ratios.detach().T
@@ -85,7 +98,7 @@ class DPO(Objective):
     @classmethod
     def _evaluate_without_state(cls, policy: LanguagePolicy, experience: Experience) -> Metrics:
         totals = experience.sum(policy.score(experience.samples)).view(-1, 2)
-        return {name: float(x.float().mean()) for name, x in _likelihoods(totals).items()}
+        return _means(_likelihoods(totals))
 
 
 def pair_losses(log_ratios: Tensor, lengths: Tensor, config: DPOConfig) -> Tensor:
@@ -98,6 +111,10 @@ def pair_losses(log_ratios: Tensor, lengths: Tensor, config: DPOConfig) -> Tenso
         return (1 - margin).relu()
     flipped = config.label_smoothing
     return -(1 - flipped) * F.logsigmoid(margin) - flipped * F.logsigmoid(-margin)
+
+
+def _means(stats: dict[str, Tensor]) -> Metrics:
+    return {name: float(x.float().mean()) for name, x in stats.items()}
 
 
 def _likelihoods(totals: Tensor) -> dict[str, Tensor]:
