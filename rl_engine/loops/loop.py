@@ -15,7 +15,7 @@ from rl_engine import envs
 from rl_engine.collect import Bonus, Collector
 from rl_engine.errors import UserError
 from rl_engine.loops.config import RunConfig
-from rl_engine.loops.evaluation import Evaluation, evaluate, play_env_config
+from rl_engine.loops.evaluation import Duel, Evaluation, evaluate, play_env_config
 from rl_engine.loops.policy import AgentPolicy, Policy
 from rl_engine.nested import Nested, named_leaves
 from rl_engine.runs.seeds import derive_seed
@@ -197,11 +197,11 @@ class Loop(abc.ABC):
         config = play_env_config(self.settings.env, self.settings.run.eval_episodes)
         return self.stack.enter_context(closing(envs.make(self.source, config)))
 
-    def evaluate(self, policy: Policy, env: Any) -> Evaluation:
+    def evaluate(self, policy: Policy, env: Any) -> Evaluation | Duel:
         run = self.settings.run
         return evaluate(policy, env, episodes=run.eval_episodes, max_steps=run.eval_max_steps)
 
-    def note_evaluation(self, result: Evaluation) -> Mapping[str, Any]:
+    def note_evaluation(self, result: Any) -> Mapping[str, Any]:
         """Take note of an evaluation, and return any further metrics for its line."""
         return {}
 

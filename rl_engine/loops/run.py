@@ -9,7 +9,7 @@ from typing import Any
 from rl_engine.errors import UserError
 from rl_engine.loops import policy_file
 from rl_engine.loops.config import RunConfig
-from rl_engine.loops.evaluation import Evaluation
+from rl_engine.loops.evaluation import Duel, Evaluation
 from rl_engine.loops.loop import Loop, is_solved
 from rl_engine.loops.policy import Policy
 from rl_engine.runs import RunFolder, read_metrics, rng_state, set_rng_state
@@ -166,12 +166,14 @@ class EnvRun(Run):
     def _load_part(self, name: str, part: Any, state: Any) -> None:
         part.load_state_dict(state)
 
-    def _score(self, result: Evaluation, snapshot: Callable[[], Snapshot]) -> Score:
+    def _score(self, result: Evaluation | Duel, snapshot: Callable[[], Snapshot]) -> Score:
         def keep() -> None:
             self._best = {"score": result.mean, **snapshot()}
 
         metrics = {f"eval/{name}": value for name, value in result.metrics.items()}
-        summary = f"evaluation {result.mean:,.2f} +- {result.std:,.2f}"
+        summary = "evaluation {episode_return:,.2f} +- {episode_return_std:,.2f}".format_map(
+            result.metrics
+        )
         return Score({**self.loop.note_evaluation(result), **metrics}, result.mean, summary, keep)
 
     def _snapshot(self, policy: Policy) -> Snapshot:

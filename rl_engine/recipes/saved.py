@@ -231,7 +231,10 @@ def export_run(run: Path, out: Path, *, best: bool, step: int | None) -> str:
 def _blank_policy(settings: RunSettings, saved: Mapping[str, Any], module: Any) -> Policy:
     """Return a policy that the run's weights can be put into."""
     algorithm, masked = settings.algorithm_class, tuple(saved["masked"])
-    options = {} if module is None else {"module": module}
+    # A user's actor may hold a random tensor that is in no state dict, so the seed matters.
+    options = {"seed": settings.run.seed, "horizon": saved["schedule_horizon"]}
+    if module is not None:
+        options["module"] = module
     if algorithm.multi_agent:
         raw = AgentSpaces.from_json(saved.get("agents", {}))
         seen: Any = ObservationPipeline(raw.observation_space, settings.env).observation_space

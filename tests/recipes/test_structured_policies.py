@@ -260,7 +260,7 @@ def test_the_fast_path_gives_the_critic_its_own_inputs():
         if hooked:
             ppo.network.register_forward_hook(lambda *_: None)
         ppo.update(next(Collector(env, ppo.act, steps=8, seed=0)))
-        assert (ppo._descent._chain is None) == hooked
+        assert (ppo._gradient_step._fused is None) == hooked
         return ppo.network.state_dict()
 
     torch.testing.assert_close(trained(False), trained(True), atol=0, rtol=0)

@@ -15,7 +15,7 @@ from rl_engine.envs.agents.teams import describe_mismatch
 from rl_engine.envs.config import keyword_arguments
 from rl_engine.envs.transforms import Transform
 from rl_engine.errors import UserError
-from rl_engine.loops import Evaluation, OnPolicy, Policy, duel, policy_file
+from rl_engine.loops import Duel, OnPolicy, Policy, duel, policy_file
 from rl_engine.loops.loop import RunSettings
 from rl_engine.nested import Nested, named_leaves
 
@@ -44,7 +44,7 @@ class SelfPlayLoop(OnPolicy):
             self._follow_curriculum()
             yield metrics
 
-    def evaluate(self, policy: Policy, env: Any) -> Evaluation:
+    def evaluate(self, policy: Policy, env: Any) -> Duel:
         settings: Any = self.settings
         limits = {"episodes": settings["eval_episodes"], "max_steps": settings["eval_max_steps"]}
         return duel(
