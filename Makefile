@@ -12,8 +12,10 @@ PIP := $(BIN)/python -m pip install --quiet
 ISOLATED := scripts/loopback_only.sh $(BIN)/python
 CPP := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-# One thread to each of two workers. A file's tests share builds and runs, so a file stays on one
-# worker. xdist's own order would leave the files with few but slow tests for last.
+# The few tests that ask for more threads must not spin on cores that other workers need.
+ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
+# A file's tests share builds and runs, so a file stays on one worker. xdist's own order would leave
+# the files with few but slow tests for last.
 TWO_WORKERS := -q -n 2 --dist loadfile --no-loadscope-reorder
 
 export HF_HUB_DISABLE_TELEMETRY := 1
@@ -60,15 +62,15 @@ demo: build
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev-extra build
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(TWO_WORKERS) -m "not slow"
+	$(ONE_THREAD) $(BIN)/python -m pytest $(TWO_WORKERS) -m "not slow"
 
 # The tests marked `slow`: other builds of the kernels, torch.compile, learning, and many processes.
 test-slow: $(VENV)/.dev-extra build system-tools
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(TWO_WORKERS) -m slow
+	$(ONE_THREAD) $(BIN)/python -m pytest $(TWO_WORKERS) -m slow
 
 # Needs no GPU: kernels are compiled and emulated, and every method trains on a stand-in device.
 test-gpu: $(VENV)/.dev-extra $(VENV)/.triton build gpu-tools
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(TWO_WORKERS) tests/gpu
+	$(ONE_THREAD) $(BIN)/python -m pytest $(TWO_WORKERS) tests/gpu
 
 # Against a real vLLM on the CPU, which has an environment of its own.
 test-vllm: build vllm-env

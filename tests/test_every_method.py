@@ -14,9 +14,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import rl_engine
-from rl_engine import cli, recipes, runs
+from rl_engine import cli, runs
 from rl_engine.errors import UserError
 from rl_engine.loops import AgentPolicy
+from rl_engine.recipes import registry
 
 INPUTS = Path(__file__).parent / "public/format-1"  # Only read: its datasets and its tiny model.
 
@@ -64,7 +65,6 @@ FLAGS = {
     "dpo": f"{_MODEL} --data {INPUTS}/pairs.jsonl",
     "sft": f"{_MODEL} --data {INPUTS}/chats.jsonl",
 }
-METHODS = list(recipes.ALGORITHMS)
 
 
 class Outcome(NamedTuple):
@@ -100,7 +100,7 @@ def evaluate(run, capsys):
     return {name: x for name, x in report.items() if "second" not in name}
 
 
-@pytest.fixture(scope="module", params=METHODS)
+@pytest.fixture(scope="module", params=registry.METHODS)
 def method(request):
     return request.param
 
@@ -168,6 +168,12 @@ def test_export(run, tmp_path, capsys):
         # The command writes the file only if onnxruntime agrees with the policy.
         assert cli.main(["export", str(run), str(tmp_path / "policy.onnx")]) == 0
         assert (tmp_path / "policy.onnx").exists()
+
+
+def test_it_derives_directly_from_the_public_class(method):
+    found = registry.find(method)
+    base = rl_engine.Objective if found.for_language_models else rl_engine.Algorithm
+    assert found.cls.__bases__ == (base,)
 
 
 def test_help_lists_its_flags(method, capsys):

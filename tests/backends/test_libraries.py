@@ -97,6 +97,7 @@ def test_a_calls_own_log_sum_in_backward_would_be_caught(library, monkeypatch):
     assert error(attention.ATTENTION.case("naive", torch.bfloat16)) > 10
 
 
+@pytest.mark.slow
 @on("flash_attn", "sdpa-efficient")
 def test_one_trace_serves_every_tree(library, monkeypatch):
     torch.compiler.reset()

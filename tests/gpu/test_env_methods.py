@@ -11,9 +11,11 @@ import pytest
 import torch
 
 import rl_engine
-from rl_engine import cli, envs, loops, recipes
+from rl_engine import cli, envs, loops
 from rl_engine.datasets import Dataset
 from rl_engine.nested import apply
+from rl_engine.recipes import registry
+from rl_engine.recipes.training import recipe_for
 from rl_engine.runs import read_metrics
 from tests.gpu import cases
 from tests.gpu.checks import stepping_on
@@ -55,7 +57,8 @@ TINY = {
 
 
 def known_to(method, settings):
-    names = {f.name for kind in recipes.load(method).sections.values() for f in fields(kind)}
+    sections = recipe_for(registry.find(method)).sections
+    names = {f.name for kind in sections.values() for f in fields(kind)}
     return {name: value for name, value in settings.items() if name in names}
 
 
@@ -109,10 +112,11 @@ class Run:
 
 
 def test_every_method_has_a_case():
-    assert {case.method for case in cases.IN_ENVS + cases.LANGUAGE_MODELS} == {*recipes.ALGORITHMS}
-    single = [x for x in recipes.FAMILIES if x not in recipes.MULTI_AGENT]
-    exported = {method for family in single for method in recipes.FAMILIES[family]}
-    assert {case.method for case in cases.SINGLE_AGENT} == exported
+    methods = {name: registry.find(name) for name in registry.METHODS}
+    assert {case.method for case in cases.IN_ENVS + cases.LANGUAGE_MODELS} == set(methods)
+    in_envs = [x for x in methods.values() if not x.for_language_models]
+    single = {x.name for x in in_envs if not x.cls.multi_agent}
+    assert {case.method for case in cases.SINGLE_AGENT} == single
 
 
 @pytest.mark.parametrize("case", cases.IN_ENVS, ids=str)

@@ -158,6 +158,7 @@ def test_a_tangent_elsewhere_does_not_stop_a_first_order_op(target):
     assert dual(lambda theta: ops.attention(**inputs).sum().cpu() * theta[0]) == total
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 @pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
 def test_a_penalty_through_a_compiled_op_is_right_or_refused(name, compiler):
@@ -172,6 +173,7 @@ def test_a_penalty_through_a_compiled_op_is_right_or_refused(name, compiler):
                 penalty(f)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["logprob_entropy", "mlp", "policy_loss"])
 def test_forward_mode_inside_a_compiled_function(name):
     torch.compiler.reset()

@@ -179,7 +179,9 @@ MALFORMED_TREES = [
 ]
 
 
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    "compiled", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["eager", "compiled"]
+)
 def test_a_malformed_tree_is_refused(target, compiled):
     op = ops.attention
     if compiled:

@@ -140,6 +140,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", OPTIONS)
 @seeded
 @given(data=st.data())

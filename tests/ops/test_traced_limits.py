@@ -6,6 +6,8 @@ import torch
 from rl_engine import ops
 from rl_engine.ops.linear import head
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
