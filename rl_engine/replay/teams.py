@@ -57,7 +57,9 @@ class TeamReplay(Replay):
             "next_observations": {key: following(*field) for key, field in fields.items()},
             "terminated": terminated,
             "truncated": truncated,
-            **{key: batch[key] for key in ("rewards", "choices", "states")},
+            "rewards": batch["rewards"],
+            "choices": batch["choices"],
+            "states": batch["states"],
         }
         if masks := batch.get("action_masks"):
             final = batch.get("next_action_masks") or apply(torch.ones_like, masks)

@@ -68,6 +68,7 @@ _IGNORED = (
     "checkpoint_every",
     "keep_checkpoints",
     "eval_every",
+    "report_to",
     "workers",
 )
 

@@ -15,7 +15,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 
-class _Writer(dcp.HuggingFaceStorageWriter):
+class _ShardWriter(dcp.HuggingFaceStorageWriter):
     def __init__(self, folder: Path, files: dict[str, int], rank: int) -> None:
         super().__init__(str(folder), fqn_to_index_mapping=files, save_distributed=True)
         self._own_rank = rank
@@ -33,7 +33,7 @@ def write(folder: Path, files: Sequence[Mapping[str, Tensor]], rank: int) -> Non
     numbers = {name: number for number, file in enumerate(files, 1) for name in file}
     tensors = {name: tensor for file in files for name, tensor in file.items()}
     with _single_rank():
-        dcp.save(tensors, storage_writer=_Writer(folder, numbers, rank), no_dist=True)
+        dcp.save(tensors, storage_writer=_ShardWriter(folder, numbers, rank), no_dist=True)
 
 
 def fill(folder: Path, tensors: dict[str, Tensor]) -> None:

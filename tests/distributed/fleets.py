@@ -12,7 +12,7 @@ from tests.cli.processes import Command
 
 # In place of the language models' libraries, unless the fork server is running already.
 multiprocessing.set_forkserver_preload(
-    ["pymongo", "redis", "rl_engine.recipes.env", "rl_engine.recipes.sampler"]
+    ["pymongo", "redis", "rl_engine.recipes.training", "rl_engine.recipes.sampler"]
 )
 
 

@@ -67,11 +67,11 @@ def test_collectors_keep_the_rollout_protocol_when_one_is_killed(monkeypatch):
             (s.ids, s.finish_reason) for s in local
         ]
 
-        post = rollout._gang.posts[1]
-        pid = workers._ray.get(post._actor.__ray_call__.remote(lambda _: os.getpid()))
+        worker = rollout._pool.workers[1]
+        pid = workers._ray.get(worker._actor.__ray_call__.remote(lambda _: os.getpid()))
         os.kill(pid, signal.SIGKILL)
         again = rollout.generate(prompts, drawn, 5, reply)
-        assert post.restarts == 1
+        assert worker.restarts == 1
         assert [(s.ids, s.logprobs) for s in again] == [(s.ids, s.logprobs) for s in got]
     with pytest.raises(UserError, match="ended with its `with"):
         rollout.generate(prompts, drawn, 5)
