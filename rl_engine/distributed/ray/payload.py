@@ -13,13 +13,12 @@ import gymnasium
 from gymnasium.envs.registration import load_env_creator
 from ray import cloudpickle
 
-import rl_engine
+from rl_engine import user_code
 from rl_engine.distributed.env_runner import WorkerSpec
 from rl_engine.envs.source import resolve
 from rl_engine.errors import UserError
-from rl_engine.user_code import GENERATED_PREFIX, absolute_spec, describe
 
-_INSTALLED = (os.path.dirname(rl_engine.__file__) + os.sep, os.path.dirname(os.__file__) + os.sep)
+_INSTALLED = (os.path.dirname(user_code.__file__) + os.sep, os.path.dirname(os.__file__) + os.sep)
 _LARGEST_FILE = 1 << 20
 
 
@@ -37,7 +36,7 @@ def pack_spec(spec: WorkerSpec) -> WorkerPayload:
     """Pack a spec, with its env's registration in case only this process has that."""
     env, registration = spec.env, None
     if isinstance(env, str):
-        registration, env = resolve(env).spec, absolute_spec(env)
+        registration, env = resolve(env).spec, user_code.absolute_spec(env)
         if registration and str(registration.entry_point).startswith("__main__:"):
             creator: Any = load_env_creator(str(registration.entry_point))
             registration = dataclasses.replace(registration, entry_point=creator)
@@ -61,7 +60,9 @@ def unpack_spec(payload: WorkerPayload, stack: ExitStack) -> WorkerSpec:
 def pack_payload(content: Any, what: str, remedy: str) -> WorkerPayload:
     """Pack `content`. If it cannot be pickled, the error names `what` and gives the `remedy`."""
     # A worker cannot import a file that had to be loaded under a generated name.
-    unnamed = [x for name, x in list(sys.modules.items()) if name.startswith(GENERATED_PREFIX)]
+    unnamed = [
+        x for name, x in list(sys.modules.items()) if name.startswith(user_code.GENERATED_PREFIX)
+    ]
     with ExitStack() as stack:
         for module in unnamed:
             cloudpickle.register_pickle_by_value(module)
@@ -70,7 +71,7 @@ def pack_payload(content: Any, what: str, remedy: str) -> WorkerPayload:
             data = cloudpickle.dumps(content)
         except Exception as error:
             raise UserError(
-                f"{what} cannot be sent to a worker: {describe(error)}. {remedy}"
+                f"{what} cannot be sent to a worker: {user_code.describe(error)}. {remedy}"
             ) from error
     return WorkerPayload([os.path.abspath(entry) for entry in sys.path], _own_files(), data)
 
@@ -108,7 +109,7 @@ def unpack_payload(
     try:
         loaded = cloudpickle.loads(payload.content)
     except Exception as error:
-        raise UserError(f"a worker cannot load {what}: {describe(error)}") from error
+        raise UserError(f"a worker cannot load {what}: {user_code.describe(error)}") from error
     for name, (found, content) in _own_files().items():
         origin, expected = payload.files.get(name, (found, content))
         if content != expected and name not in imported_before:
