@@ -31,62 +31,66 @@ markdown_extensions:
       permalink: true
       toc_depth: 3
 nav:
-  - Home: index.md
   - Start:
+      - index.md
       - install.md
-      - quick-start.md
       - troubleshooting.md
-  - Guides:
-      - guides/first-loop.md
-      - guides/custom-env.md
-      - guides/custom-reward.md
-      - guides/recurrent.md
-      - guides/multi-agent.md
-      - guides/distributed.md
       - guides/from-trl.md
       - guides/from-sb3.md
-  - Ops:
-      - ops.md
-      - actor-critic-ops.md
-      - backends.md
+  - Write your own:
+      - guides/custom-reward.md
+      - guides/custom-env.md
+      - guides/multi-agent.md
+      - guides/custom-algorithm.md
+      - guides/custom-objective.md
+      - guides/first-loop.md
   - Language models:
       - grpo.md
       - methods.md
       - data-and-rewards.md
+      - models.md
       - chat-templates.md
       - lora.md
       - tools.md
-      - vllm.md
-      - distributed.md
-  - Environments:
+  - Training in envs:
       - algorithms.md
       - off-policy.md
       - multi-agent.md
       - self-play.md
       - offline.md
-      - gail.md
       - dreamer.md
-      - envs.md
       - policies.md
+  - Parts for envs:
+      - envs.md
+      - guides/recurrent.md
       - entities.md
       - replay.md
       - exploration.md
+  - Scaling up:
+      - Overview: guides/distributed.md
+      - distributed.md
+      - vllm.md
       - ray.md
       - stores.md
+  - Kernels:
+      - ops.md
+      - actor-critic-ops.md
+      - backends.md
   - Reference:
       - commands.md
       - runs.md
-      - limits.md
+      - benchmarks.md
   - API:
       - api/index.md
       - api/training.md
-      - api/ops.md
       - api/llm.md
       - api/algorithms.md
       - api/envs.md
       - api/nn.md
       - api/replay.md
+      - api/ops.md
       - api/distributed.md
       - api/runs.md
-  - benchmarks.md
-  - architecture.md
+  - Contributing:
+      - architecture.md
+      - testing.md

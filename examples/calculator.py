@@ -1,7 +1,7 @@
 """Teach SmolLM2-135M-Instruct to use a calculator, in a few minutes on a CPU.
 
-The model calls no tool by itself, so a short SFT run shows it two ways to answer: from memory and
-with the tool. GRPO then finds out which of them pays.
+The model does not call tools by itself, so a short SFT run shows it two ways to answer: from memory
+and with the tool. GRPO then learns which of them gets the reward.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from rl_engine.runs import printable
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
-# It names the tool, so no description is added to every prompt. The warm-up teaches the form.
+# This names the tool, so the trainer adds no description of it. SFT teaches the format of a call.
 SYSTEM = {"role": "system", "content": "You have a tool, calc."}
 
 
@@ -37,7 +37,7 @@ def calc(expression: str) -> int:
 
 
 def correct(completions: list[list[dict[str, Any]]], answer: list[str]) -> list[float]:
-    """1 if the last number in the model's last message is the answer."""
+    """Give 1 if the last number in the model's last message is the answer."""
     numbers = (re.findall(r"\d+", chat[-1]["content"].replace(",", "")) for chat in completions)
     return [float(found[-1:] == [right]) for found, right in zip(numbers, answer, strict=True)]
 
@@ -55,7 +55,8 @@ def demonstration(expression: str, with_tool: bool) -> dict[str, Any]:
         {"role": "tool", "content": row["answer"]},
     ]
     answer = {"role": "assistant", "content": row["answer"]}
-    return {"messages": [*row["prompt"], *use * with_tool, answer]}
+    completion = [*use, answer] if with_tool else [answer]
+    return {"messages": row["prompt"] + completion}
 
 
 def main() -> int:
@@ -96,7 +97,7 @@ def main() -> int:
     sft.train()
     if sft.stopped_by:
         return 128 + sft.stopped_by
-    del sft  # and with it the optimiser's memory
+    del sft  # Free the optimiser's memory.
     model = str(out / "sft/model")
     warm = score("After SFT", model)
 

@@ -16,7 +16,10 @@ Observation = dict[str, np.ndarray]
 
 
 class PickNearest(gymnasium.Env[Observation, int]):
-    """Units stand on different posts of a ring, the goal beside one of them. One step, reward 1."""
+    """Units stand at different points of a ring, and the goal is beside one of them.
+
+    An episode is one step. The reward is 1 for picking that unit.
+    """
 
     metadata: ClassVar = {"render_modes": ["rgb_array"], "render_fps": 1}
 
@@ -47,7 +50,7 @@ class PickNearest(gymnasium.Env[Observation, int]):
         return self._seen, float(action == self._nearest), True, False, {}
 
     def render(self) -> np.ndarray:
-        """The units in white, and the goal in red."""
+        """Draw the units in white, and the goal in red."""
         frame, seen = np.zeros((128, 128, 3), np.uint8), self._seen
         marks = [(unit, 5, 255) for unit in seen["units"][seen["units_mask"] != 0]]
         for place, size, color in [*marks, (seen["goal"], 3, (255, 0, 0))]:
@@ -61,5 +64,5 @@ class PickNearest(gymnasium.Env[Observation, int]):
 
 
 def crowded(render_mode: str | None = None) -> PickNearest:
-    """Twice as many units as training ever had, or more."""
+    """Make the env with at least twice as many units as in training."""
     return PickNearest(slots=12, least=10, render_mode=render_mode)

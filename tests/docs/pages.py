@@ -1,4 +1,4 @@
-"""Runs a page of the manual as a reader would, with a tiny model in place of the one it names."""
+"""Runs the code in a page of the manual, with a tiny model in place of the one that it names."""
 
 import re
 import shlex
@@ -11,14 +11,14 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.S | re.M)
 
 
-def here(program, *arguments):
+def run_in_process(program, *arguments):
     assert (program, cli.main(list(arguments))) == ("rl-engine", 0)
 
 
-def follow(page, folder, monkeypatch, run=here):
-    """A block with a title is a file to write, and `run` takes the words of each command.
+def follow(page, folder, monkeypatch, run=run_in_process):
+    """Run a page's code blocks in `folder`, and return the names that the Python blocks defined.
 
-    Returns the names that the Python blocks made.
+    A block with a title is written to that file. `run` is called with the words of each command.
     """
     monkeypatch.chdir(folder)
     monkeypatch.syspath_prepend(folder)

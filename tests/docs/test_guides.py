@@ -4,7 +4,7 @@ import pytest
 
 import rl_engine
 from rl_engine.loops import evaluate
-from rl_engine.runs import read_metrics
+from rl_engine.runs import read_config, read_metrics
 from tests.docs import pages
 
 
@@ -14,16 +14,19 @@ def follow(tmp_path, monkeypatch):
 
 
 def test_the_quick_start(follow, tmp_path):
-    names = follow("quick-start.md")
-    assert names["hidden"].grad.abs().sum() > 0
+    names = follow("index.md")
     assert len(read_metrics(tmp_path / "runs/sums")) == 12
     assert (tmp_path / "runs/sums/model/config.json").exists()
     assert read_metrics(tmp_path / "runs/pole")[-1]["episode_return"] >= 475
     assert names["action"] in (0, 1)
+    assert read_config(tmp_path / "runs/mine")["algorithm"] == "ClippedDQN"
 
 
-def test_the_first_loop_learns(follow):
-    assert follow("guides/first-loop.md")["collector"].episodes.mean_return > 120
+def test_the_training_loops(follow, tmp_path):
+    names = follow("guides/first-loop.md")
+    assert names["mean_return"] > 120
+    assert [line["step"] for line in read_metrics(tmp_path / "runs/own")] == [1, 2, 3, 4, 5]
+    assert names["head"].weight.grad.abs().sum() > 0
 
 
 def test_the_custom_env_is_solved(follow):
