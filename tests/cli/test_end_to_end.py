@@ -16,6 +16,8 @@ from rl_engine.runs import read_checkpoint, read_config, read_metrics
 from tests.cli.processes import Command
 from tests.llm import tiny
 
+pytestmark = pytest.mark.slow
+
 STEPS = 16
 REWARDS = """
 import pathlib, random, resource, time

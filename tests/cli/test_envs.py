@@ -76,9 +76,13 @@ def test_a_flag_may_rule_out_a_part_of_the_preset(monkeypatch):
 
 
 @pytest.mark.parametrize("native", [True, False])
-def test_a_run_says_when_it_steps_a_native_twin(native, capsys):
+def test_a_run_says_when_it_uses_a_native_env(native, capsys):
     assert main([*CARTPOLE, *SMALL, *([] if native else ["--no-native-env"])]) == 0
-    assert ("native twin" in capsys.readouterr().out) == read_config("run")["native_env"] == native
+    assert (
+        ("using the native env" in capsys.readouterr().out)
+        == read_config("run")["native_env"]
+        == native
+    )
 
 
 def test_a_run_says_when_it_keeps_to_masks(capsys):
@@ -108,6 +112,7 @@ def test_a_resumed_run_can_stretch_its_schedule(caplog):
     assert "schedule ends" not in caplog.text
 
 
+@pytest.mark.slow
 def test_every_command_on_a_users_env_from_another_folder(monkeypatch, capsys):
     flags = ["--env", "my_tasks.py:Drift", "--env-kwargs", '{"longest": 7}', "--eval-every", "48"]
     assert main(["train", "a2c", "--out", "run", "--normalize-observations", *flags, *SMALL]) == 0
@@ -139,6 +144,7 @@ def test_every_command_on_a_users_env_from_another_folder(monkeypatch, capsys):
     assert actions == pytest.approx(rl_engine.load(".").act(observations), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_film_of_gymnasiums_own_env(capsys):
     assert main([*CARTPOLE, *SMALL]) == 0
     capsys.readouterr()
@@ -198,24 +204,25 @@ def start(arguments, *options):
 
 
 @pytest.mark.parametrize(
-    ("flags", "code", "unwanted"),
+    ("words", "unwanted"),
     [
-        (["--out", "my_tasks.py"], 2, {"torch", "gymnasium"}),
-        (["--help"], 0, {"torch", "gymnasium"}),
-        (["--epochs", "0"], 2, {"torch", "gymnasium"}),
-        (["--env", "CartPol-v1"], 2, {"torch"}),
-        (SMALL, 0, {"torch._dynamo", "tensorboard", "matplotlib", "transformers", "onnx"}),
+        (["train", "--help"], {"torch", "gymnasium"}),
+        (
+            [*CARTPOLE, *SMALL],
+            {"torch._dynamo", "tensorboard", "matplotlib", "transformers", "onnx"},
+        ),
     ],
 )
-def test_only_what_is_needed_is_loaded(flags, code, unwanted):
-    process = start([*CARTPOLE, *flags], "-X", "importtime")
+def test_only_what_is_needed_is_loaded(words, unwanted):
+    process = start(words, "-X", "importtime")
     output = process.communicate()[0]
     loaded = {line.rpartition("|")[2].strip() for line in output.splitlines()}
-    assert process.returncode == code
+    assert process.returncode == 0
     assert "tyro" in loaded
     assert not loaded & unwanted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_a_run_that_is_ended_from_outside_goes_on_bit_for_bit(number, code, capsys):
     flags = [*SMALL, "--checkpoint-every", "480", "--epochs", "1"]

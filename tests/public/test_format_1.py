@@ -69,6 +69,7 @@ def test_it_scores_what_it_scored(run, capsys):
         assert_close(json.loads(capsys.readouterr().out), expected)
 
 
+@pytest.mark.slow
 def test_it_can_be_plotted(run, tmp_path):
     # Each panel takes a tenth of a second, so only one run of each loop draws them all.
     metric = "model_loss" if run.name == "dreamer" else "loss"

@@ -61,7 +61,7 @@ def test_no_algorithm_holds_the_callers_weights(name):
         more = {"demonstrations": print}
     shared = encoder(4 if len(arguments) == 2 else 18)
     if name == "SelfPlay":
-        actor = kind.blank_actor(*arguments, algorithms.SelfPlayConfig(), shared)
+        actor = kind.blank_actor(*arguments, algorithms.SelfPlayConfig(), module=shared)
     else:
         actor = kind(*arguments, module=shared, **more).actor
     assert any(p.equal(shared[0].weight) for p in actor.parameters())

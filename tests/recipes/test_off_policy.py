@@ -165,6 +165,7 @@ def test_no_two_sections_claim_one_flag(algorithm):
     assert len(names) == len(set(names))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "env", "flags"),
     [
@@ -185,6 +186,7 @@ def test_every_command_takes_such_a_run(algorithm, env, flags, tmp_path, capsys)
     assert "the policy at 120 steps, checked in onnxruntime" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("hindsight", "solves"), [("none", False), ("future", True)])
 def test_hindsight_solves_bit_flipping(hindsight, solves):
     settings = {"env_kwargs": {"n_bits": 9}, "hidden_sizes": (128,), "lr": 3e-3, "gamma": 0.9}
@@ -202,6 +204,7 @@ CORRIDOR = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", CORRIDOR)
 @pytest.mark.parametrize("bonus", ["none", "count", "rnd"])
 def test_a_bonus_finds_a_reward_that_chance_does_not(algorithm, bonus):

@@ -162,6 +162,7 @@ def test_an_imported_class_is_found_again_by_the_commands(name, project, tmp_pat
     assert lines("project/run")[-1]["env_steps"] == 60
 
 
+@pytest.mark.slow
 def test_a_script_is_never_run_again_to_find_its_class(project, capsys):
     script = project / "script.py"
     script.write_text(f"{SOURCE}\n{TRAIN}\nrl_engine.load('run')\n")

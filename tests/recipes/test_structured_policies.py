@@ -107,6 +107,7 @@ def batch_of(env, rows):
     return {key: np.stack([x[key] for x in samples]) for key in samples[0]}
 
 
+@pytest.mark.slow
 def test_a_pointer_picks_the_right_one_of_more_entities_than_it_was_trained_on(tmp_path, capsys):
     flags = "--entities units --pointer actions --entity-size 16 --entity-heads 1 --critic shared "
     flags += "--num-envs 64 --rollout-steps 4 --epochs 2 --lr 4e-3 --schedule linear --steps 8000"
@@ -206,6 +207,7 @@ def test_every_piece_at_once_serves_several_agents(algorithm, tmp_path):
     evaluate(rl_engine.load(tmp_path), Squads, episodes=4, deterministic=False)
 
 
+@pytest.mark.slow
 def test_onnx_takes_every_piece_and_no_privileged_input(tmp_path):
     pytest.importorskip("onnxscript")
     policy = rl_engine.train("a2c", Squad, steps=32, **SMALL, **ALL)
@@ -215,7 +217,7 @@ def test_onnx_takes_every_piece_and_no_privileged_input(tmp_path):
 
 
 def test_entities_refuse_what_would_tie_them_to_their_slots():
-    with pytest.raises(UserError, match="neither normalize_observations"):
+    with pytest.raises(UserError, match="cannot be combined with --normalize-observations"):
         rl_engine.train("ppo", Squad, entities="units", normalize_observations=True)
 
 

@@ -237,7 +237,7 @@ def test_a_compiler_that_fails_is_named(monkeypatch):
         raise OSError("no C++ compiler")
 
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=broken))
-    with pytest.raises(UserError, match=r"(?s)turn compile off.*no C\+\+ compiler"):
+    with pytest.raises(UserError, match=r"(?s)leave out --compile.*no C\+\+ compiler"):
         train("CartPole-v1", None, compile=True)
 
 
@@ -255,7 +255,7 @@ def finished(tmp_path_factory):
         ({"algorithm": "pop"}, "unknown algorithm 'pop'"),
         ({"env": "Acrobot-v1"}, "its observation_space is Box"),
         ({"gamma": 0.35}, "gamma was .* and is now 0.35"),
-        ({"steps": 3 * ROLLOUT}, "already at 192 steps"),
+        ({"steps": 3 * ROLLOUT}, "already at step 192"),
         ({"stpes": 1}, "did you mean 'steps'"),
         ({"n_steps": 1}, "it is called 'rollout_steps' here"),
         ({"out": None}, "needs out"),

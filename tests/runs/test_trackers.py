@@ -113,6 +113,7 @@ def test_mlflow_gets_each_step_once_and_changes_nothing(tmp_path):
     assert logged(run, "reward") == logged(tmp_path / "plain", "reward")
 
 
+@pytest.mark.slow
 def test_mlflows_default_store_is_found_again_from_another_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     train(tmp_path / "run", 1, "mlflow")

@@ -146,6 +146,7 @@ def check_calls(name, tokens):
     return set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", real.SOURCES)
 def test_a_template_is_read_or_listed_as_refused(name):
     # Each family meets every kind of tokenizer, and each of its variants one.
