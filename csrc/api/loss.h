@@ -1,4 +1,4 @@
-// Arguments of the kernel behind policy_loss. rl_engine/ops/losses/terms.py is its Python twin.
+// Arguments of the kernel behind policy_loss. rl_engine/ops/losses/terms.py has them in Python.
 #pragma once
 
 #include "api/types.h"

@@ -1,4 +1,4 @@
-// SplitMix64, as rl_engine/replay/_random.py draws it.
+// SplitMix64, as rl_engine/replay/samplers.py draws it.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// Gathers n-step transitions, as rl_engine/replay/transitions.py defines them.
+// Gathers n-step transitions, as rl_engine/replay/readers.py defines them.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// The ring of steps. rl_engine/replay/_index.py describes its arrays, and _writer.py defines `add`.
+// The ring of steps. rl_engine/replay/index.py describes its arrays, and ring.py defines `add`.
 #pragma once
 
 #include <cstdint>
