@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from rl_engine.errors import UserError
 from rl_engine.llm.vllm.settings import check_settings, normalise_settings
+from rl_engine.runs.trackers import TRACKERS
 from rl_engine.settings import ChangeIsReported, MayChange, Settings
 
 
@@ -112,7 +113,7 @@ class TrainerConfig(Settings):
         for name in ("lora_alpha", "lora_targets"):
             alone = getattr(self, name) and self.lora_rank is None
             self._require(name, not alone, "unset without lora_rank")
-        self._require("report_to", {*self.report_to} <= {"wandb", "mlflow"}, "wandb or mlflow")
+        self._require("report_to", {*self.report_to} <= {*TRACKERS}, " or ".join(TRACKERS))
         try:
             is_object = isinstance(self._template_variables, dict)
         except (ValueError, RecursionError):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from rl_engine.errors import UserError
 from rl_engine.llm import learner, minibatches
 from rl_engine.llm.collector import REWARD_METRICS, Collector, make_collector
-from rl_engine.llm.config import TrainerConfig
+from rl_engine.llm.config import RolloutConfig, TrainerConfig
 from rl_engine.llm.data.dataset import PromptSet, load_eval_prompts, load_prompts
 from rl_engine.llm.model import loading
 from rl_engine.llm.model.policy import LanguagePolicy
@@ -20,6 +21,7 @@ from rl_engine.llm.objectives.grpo import GRPO
 from rl_engine.llm.objectives.objective import Metrics, Objective
 from rl_engine.llm.objectives.ppo import PPO
 from rl_engine.llm.objectives.sft import SFT
+from rl_engine.llm.objectives.surrogate import SurrogateConfig
 from rl_engine.llm.rewards import TrainerState
 from rl_engine.llm.samples import Experience
 from rl_engine.runs import rng_state, seed_everything, set_rng_state
@@ -58,6 +60,10 @@ def evaluate(
     if not (rewards or tools or environment):
         kinds += [SFT, DPO]
     config = config or GRPO.Config()
+    if isinstance(config, RolloutConfig) and not isinstance(config, SurrogateConfig):
+        # Of a user's own config, only the settings of sampling and scoring matter here.
+        shared = {field.name: getattr(config, field.name) for field in fields(RolloutConfig)}
+        config = PPO.Config(**shared | {"max_staleness": 0})
     kind = next((x for x in kinds if isinstance(config, x.Config)), None)
     if kind is None:
         raise UserError(

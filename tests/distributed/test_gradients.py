@@ -8,7 +8,7 @@ from rl_engine.llm.parallel import sharding
 from rl_engine.llm.samples import Sample, Segment
 from tests.distributed import runs
 from tests.distributed.launching import rank
-from tests.llm import methods, naive, tiny
+from tests.llm import methods, naive, outside, tiny
 
 
 def only_prompt_0(completion_ids, answer):
@@ -54,6 +54,12 @@ CASES = {
     "dpo": ("dpo", UNEVEN | {"sft_coef": 0.2}),
     "dpo, empty": ("dpo", EMPTY | {"lora_rank": 2}),
     "dpo, padded": ("dpo", UNEVEN | {"packing": False, "loss": "ipo"}),
+    "own, with weights": (outside.Squared, UNEVEN | {"steps": 3}),
+    "own, pairs": (outside.Odds, UNEVEN),
+    "own, pairs, empty": (outside.Odds, EMPTY | {"packing": False}),
+    "own, pairs, long rotary": (outside.Odds, UNEVEN | {"family": "long rotary"}),
+    "own, logits": (outside.Focal, UNEVEN),
+    "own, groups": (outside.Sharpen, UNEVEN | {"updates_per_rollout": 2, "minibatches": 2}),
     "sft": ("sft", UNEVEN | {"family": "phi"}),
     "sft, recurrent": ("sft", UNEVEN | {"family": "mamba"}),
     "sft, projected": ("sft", UNEVEN | {"family": "opt"}),

@@ -20,23 +20,37 @@ PAIRS = [
     }
     for i in range(5)
 ]
-COMPLETIONS = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in PAIRS]
+COMPLETIONS = [
+    {"prompt": row["prompt"], "completion": row["chosen"], "goal": i / 2}
+    for i, row in enumerate(PAIRS)
+]
 
 
 def model(family="llama", seed=0):
     """It often stops early, so that lengths are uneven."""
-    made = tiny.model(family, seed=seed)
+    if family == "long rotary":  # Its rotation changes past 16 tokens.
+        rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 16}
+        rope |= {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "factor": 8.0}
+        made = tiny.model(seed=seed, rope_parameters=rope)
+    else:
+        made = tiny.model(family, seed=seed)
     made.generation_config.eos_token_id = list(range(tiny.EOS, tiny.EOS + 6))
     return made
 
 
 def trainer(method, out, policy=None, data=None, rewards=(tiny.spread,), **options):
-    """`method` is ppo, sft, dpo or a preset. `options` are settings or the trainer's arguments."""
+    """`method` is ppo, sft, dpo, a preset or a class. `options` are settings or arguments."""
     names = ("eval_data", "resume", "critic_model", "advantage_fn", "loss_fn")
     arguments = {n.removesuffix("_model"): options.pop(n) for n in names if n in options}
     arguments |= {"out": out, "tokenizer": options.pop("tokenizer", None) or tiny.tokenizer()}
     settings = {"steps": 2, "lr": 3e-3, "device": "cpu", "prompts_per_step": 2, **options}
     policy = model() if policy is None else policy
+    if isinstance(method, type):
+        rows = {"prompts": tiny.PROMPTS, "completions": COMPLETIONS, "preferences": PAIRS}
+        samples = method.data == "prompts"
+        config = method.Config(**(ROLLOUTS if samples else {}) | settings)
+        rewards = list(rewards) if samples and method.needs_rewards else None
+        return llm.Trainer(method, policy, data or rows[method.data], rewards, config, **arguments)
     if method == "sft":
         return llm.SFTTrainer(policy, data or COMPLETIONS, llm.SFTConfig(**settings), **arguments)
     if method == "dpo":

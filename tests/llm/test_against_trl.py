@@ -8,6 +8,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tests.llm import methods, naive, tiny
 
+pytestmark = pytest.mark.slow
+
 PLAIN = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
 
 

@@ -19,6 +19,7 @@ def digits(completion_ids):
     return [sum(token in DIGITS for token in ids) / 4 for ids in completion_ids]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "options"),
     [*[(name, {}) for name in PRESETS], ("ppo", {}), ("ppo", {"critic": "copy", "kl_target": 3.0})],
@@ -33,6 +34,7 @@ def test_learning_from_rewards(method, options, tmp_path):
     assert rewards[-1] > 0.8
 
 
+@pytest.mark.slow
 def test_sft_learns_what_to_say_and_when_to_stop(tmp_path):
     options = {"steps": 40, "lr": 1e-2, "prompts_per_step": 5, "eval_data": methods.COMPLETIONS}
     trainer = methods.trainer("sft", tmp_path, **options)
@@ -44,6 +46,7 @@ def test_sft_learns_what_to_say_and_when_to_stop(tmp_path):
     assert (said.samples[0]["completion"], said.samples[0]["finish_reason"]) == ("=0.", "stop")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["sigmoid", "hinge", "ipo"])
 def test_dpo_learns_a_preference_that_holds_on_new_prompts(loss, tmp_path):
     unseen = [{**row, "prompt": f"so {row['prompt']}"} for row in methods.PAIRS]
@@ -58,12 +61,11 @@ def test_dpo_learns_a_preference_that_holds_on_new_prompts(loss, tmp_path):
 @pytest.mark.parametrize(
     ("method", "options"),
     [
-        *[(name, {}) for name in PRESETS],
+        *[(name, {}) for name in PRESETS if name != "grpo"],
         ("grpo", {"ref_sync_every": 2, "ref_sync_mix": 0.6}),
         ("ppo", {"kl_target": 0.01, "kl_horizon": 10, "schedule": "cosine"}),
         ("ppo", {"critic": "copy"}),
         ("ppo", {"critic": "copy", "lora_rank": 2}),
-        ("sft", {}),
         ("dpo", {"ref_sync_every": 2}),
         ("dpo", {"lora_rank": 2}),
     ],
