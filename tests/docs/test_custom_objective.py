@@ -3,6 +3,7 @@
 import json
 import runpy
 
+import numpy as np
 import pytest
 import torch
 
@@ -21,13 +22,13 @@ def folder(tmp_path_factory):
     return folder
 
 
-def third_step(folder, out, **layout):
+def third_step(folder, out, order=range(4), **layout):
     """Return the rows, and the model, metrics and gradients of a step at which the KL is not 0."""
     rows = list(map(json.loads, (folder / "labelled.jsonl").read_text().splitlines()))
     kto = runpy.run_path(str(folder / "kto.py"))["KTO"]
     options = {"steps": 3, "prompts_per_step": 4, "shuffle": False, **SETTINGS, **layout}
     rows[1]["label"] = True  # Mostly desirable rows raise the likelihood of all these completions.
-    metrics, seen, _ = methods.run(kto, out, None, rows, **options)
+    metrics, seen, _ = methods.run(kto, out, None, [rows[i] for i in order], **options)
     assert metrics[2]["kl"] > 0.1
     return rows, seen[2].model(methods.model()), metrics[2], seen[2].gradients
 
@@ -62,7 +63,8 @@ def test_its_kto_is_trls(folder, tmp_path):
     pytest.importorskip("trl")
     from tests.llm.test_against_trl import theirs
 
-    rows, model, metrics, gradients = third_step(folder, tmp_path / "ours", micro_batch_tokens=30)
+    order = np.random.default_rng(42).permutation(4)  # TRL shuffles the rows before it pairs them.
+    rows, model, metrics, gradients = third_step(folder, tmp_path, order, micro_batch_tokens=30)
     arguments = {"ref_model": methods.model()}
     trainer = theirs(
         "KTO", tmp_path, model, rows, arguments, per_device_train_batch_size=4, **SETTINGS

@@ -181,14 +181,19 @@ class LanguagePolicy(ProbedModel):
     # Many samples, in micro-batches and over the ranks
 
     @torch.no_grad()
-    def score(self, samples: Sequence[Sample]) -> Tensor:
-        """Return the log-probs `[N]` of all the samples' trained tokens, with no gradient."""
+    def score(self, samples: Sequence[Sample], rows: Sequence[Row] | None = None) -> Tensor:
+        """Return the log-probs `[N]` of all the samples' trained tokens, with no gradient.
+
+        With `rows`, they are laid out and so rounded as in a loss that averages over those rows.
+        """
         if self.in_loss or isinstance(samples, MicroBatch):
             raise UserError(
                 "score() works on a whole step's samples, so call it in prepare() and return the "
                 "result as a target. In loss(), use policy.logprobs(batch)"
             )
-        return self.for_each_token(token_places(samples), lambda batch: self.logprobs(batch)[0])
+        return self.for_each_token(
+            token_places(samples), lambda batch: self.logprobs(batch)[0], rows=rows
+        )
 
     def for_each_token(
         self,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rl_engine.llm.config import TrainerConfig
+from rl_engine.llm.model.batching import Row
 from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.parallel import sharding
 from rl_engine.llm.samples import Sample
@@ -24,10 +25,10 @@ class Reference:
         self.weights = policy.snapshot()
         """Saved with the run, since a model in memory no longer has its starting weights."""
 
-    def score(self, samples: Sequence[Sample]) -> Tensor:
+    def score(self, samples: Sequence[Sample], rows: Sequence[Row] | None = None) -> Tensor:
         """Return the log-probs `[N]` of all the samples' trained tokens."""
         with self._policy.frozen_as(self.weights):
-            return self._policy.score(samples)
+            return self._policy.score(samples, rows)
 
     @torch.no_grad()
     def after_step(self, step: int) -> None:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rl_engine.llm.config import SupervisedConfig
-from rl_engine.llm.model.batching import MicroBatch
+from rl_engine.llm.model.batching import MicroBatch, Row
 from rl_engine.llm.objectives.objective import Metrics, Objective, Targets
 from rl_engine.llm.samples import Experience, TokenLayout
 
@@ -57,7 +57,7 @@ class DPO(Objective):
     def prepare(self, experience: Experience) -> tuple[Targets, Metrics]:
         """Return each token's `ref_logprobs`, and the chosen completions' mean `chosen_length`."""
         targets = {
-            "ref_logprobs": self.reference.score(experience.samples),
+            "ref_logprobs": self.reference.score(experience.samples, self._layout(experience)),
             "chosen_length": experience.lengths[::2].float().mean(),
         }
         return targets, {}
@@ -74,8 +74,16 @@ class DPO(Objective):
         if type(self).loss is not DPO.loss or type(self).prepare is not DPO.prepare:
             return None
         targets, _ = self.prepare(experience)
-        losses, stats = self._terms(experience, self.policy.score(experience.samples), targets)
+        logprobs = self.policy.score(experience.samples, self._layout(experience))
+        losses, stats = self._terms(experience, logprobs, targets)
         return _means({"loss": losses, **stats})
+
+    def _layout(self, experience: Experience) -> list[Row] | None:
+        """Pad the pairs as the update does, or rounding would decide the first step's accuracy."""
+        samples = experience.samples
+        return (
+            None if self.policy.packs else [samples[i : i + 2] for i in range(0, len(samples), 2)]
+        )
 
     def _terms(
         self, batch: TokenLayout, logprobs: Tensor, targets: Targets
