@@ -15,6 +15,7 @@ import torch
 from rl_engine import backends, envs
 from rl_engine.distributed.ray.collector import count_envs, probe_config
 from rl_engine.distributed.ray.connection import check_installed
+from rl_engine.distributed.run import RayRun, StoreRun
 from rl_engine.distributed.store.connection import DEFAULT_NAME, connect_within
 from rl_engine.envs import spaces
 from rl_engine.envs.agents.teams import describe_mismatch, list_agents
@@ -29,7 +30,6 @@ from rl_engine.nn.entities import entity_sets
 from rl_engine.recipes import init_from, offline, saved
 from rl_engine.recipes.recipe import check_backend, check_filled, report_stop
 from rl_engine.recipes.registry import METHODS, Method, find
-from rl_engine.recipes.remote import RayRun, StoreRun
 from rl_engine.recipes.settings import (
     advise,
     check_schedule,

@@ -86,9 +86,11 @@ def carry_over(
         return "its Q-network"
     if not getattr(settings.algorithm, "baseline", True):
         return "its actor"
-    obstacle = _obstacle(before, settings)
+    obstacle = _critic_obstacle(before, settings)
     if obstacle is None:
-        obstacle = _copy(_latest_state(run), source_actor, before, settings, algorithm, wrapped)
+        obstacle = _copy_critic(
+            _latest_state(run), source_actor, before, settings, algorithm, wrapped
+        )
     if obstacle:
         return f"its actor, with a new critic, since {obstacle}"
     if settings.configs["start"].init_best and not shared_value_rows(algorithm.actor):
@@ -112,7 +114,7 @@ def _kind_of_critic(settings: RunSettings) -> str | None:
     return None
 
 
-def _obstacle(before: RunSettings, settings: RunSettings) -> str | None:
+def _critic_obstacle(before: RunSettings, settings: RunSettings) -> str | None:
     """Return why the settings rule the source's critic out, if they do."""
     if not settings.configs["start"].keep_critic:
         return "keep_critic is off"
@@ -126,7 +128,7 @@ def _obstacle(before: RunSettings, settings: RunSettings) -> str | None:
     return f"{changed[0]} has changed" if changed else None
 
 
-def _copy(
+def _copy_critic(
     state: Mapping[str, Any],
     source_actor: Any,
     before: RunSettings,

@@ -2,17 +2,20 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from rl_engine import envs, secrets
+from rl_engine.algorithms.actor_critic import ActorCriticConfig
 from rl_engine.algorithms.bc import can_squash
+from rl_engine.algorithms.critics import ActorAndCriticsConfig
 from rl_engine.algorithms.dqn import DQNConfig
 from rl_engine.algorithms.sac import SoftConfig
 from rl_engine.algorithms.td_learning import TDConfig
+from rl_engine.distributed.statistics import SharedMoments
 from rl_engine.envs import space_layout, spaces
 from rl_engine.envs.transforms.normalization import can_normalize
 from rl_engine.errors import UserError
@@ -22,16 +25,10 @@ from rl_engine.loops.evaluation import check_spaces
 from rl_engine.loops.imitation import Adversarial
 from rl_engine.loops.loop import Loop, RunSettings
 from rl_engine.loops.policy_inputs import visible_space
-from rl_engine.nn import ActionHead
+from rl_engine.nn import ActionHead, Actor
 from rl_engine.nn.config import NetworkConfig
-from rl_engine.recipes.init_critic import (
-    RETURNS,
-    carry_over,
-    critic_settings,
-    return_settings,
-    shared_value_rows,
-    value_settings,
-)
+from rl_engine.nn.q_networks import QTower
+from rl_engine.nn.values import ValueConfig
 from rl_engine.recipes.registry import Method
 from rl_engine.recipes.saved import admit, load, read_env_run, saved_settings
 from rl_engine.recipes.settings import builtin_ancestor, from_flat, sections
@@ -42,6 +39,7 @@ from rl_engine.recipes.task import (
     overridden,
     task_settings,
 )
+from rl_engine.runs import read_checkpoint
 
 _FREE = ("critic", "orthogonal_init", "log_std_init")
 _GAUSSIAN = ("squash", "state_dependent_std")
@@ -50,6 +48,11 @@ _PLAIN = {**_NETWORK, "flow_layers": 0, "dueling": False, "privileged": ()}
 _SEEN = ("frame_stack", "normalize_observations", "observation_clip")
 _CRITIC_WARMUP = 1000
 _SETTLED = 2.0**62  # A normaliser that has counted this many observations no longer moves.
+_RETURNS = ("gamma", "normalize_rewards", "reward_scale", "reward_clip")
+"""The settings that say what a value stands for."""
+_DISCRIMINATOR = ("reward_form", "absorbing", "discriminator_sizes")
+_TEMPERATURE = ("alpha", "tune_alpha", "target_entropy")
+_CRITIC_PARTS = ("critic", "critics", "target_critics", "value_head")
 
 
 def with_inherited(method: Method, env: Any, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,7 +83,7 @@ def with_inherited(method: Method, env: Any, given: Mapping[str, Any]) -> dict[s
         if kind == "dqn" and source_kind != "dqn":
             raise UserError(f"dqn needs values, and the {source.name} run in {run} gives a policy")
         if kind == "dqn":
-            needed |= value_settings(source)
+            needed |= _value_settings(source)
         elif not plain:
             raise UserError(
                 f"the values in {run} are not one number for each action. Distil it first: "
@@ -109,9 +112,9 @@ def with_inherited(method: Method, env: Any, given: Mapping[str, Any]) -> dict[s
     if same_env:
         defaults |= task_settings(source)
     if same_env or kind == "dqn":  # DQN's actor is its values, in those units.
-        defaults |= return_settings(source, method)
+        defaults |= _return_settings(source, method)
     if given.get("keep_critic", True):
-        defaults |= critic_settings(source, method, given)
+        defaults |= _critic_settings(source, method, given)
     return overridden({key: x for key, x in defaults.items() if key in own} | needed, given)
 
 
@@ -187,7 +190,7 @@ def take_weights(loop: Loop) -> tuple[str, ...]:
         if name in ("target", "target_actor"):
             network.load_state_dict(algorithm.actor.tower.state_dict())
     wrapped = [env, loop.reward_transforms] if isinstance(loop, Adversarial) else [env]
-    taken = carry_over(run, before, source.actor, loop.settings, algorithm, wrapped)
+    taken = _take_critic(run, before, source.actor, loop.settings, algorithm, wrapped)
     _copy_normalizer(source, env)
     env_change = None if is_same_env(saved, loop.source) else saved["env_name"]
     return f"starting from {run}: {taken}", *_differences(before, loop, env_change)
@@ -197,7 +200,7 @@ def _differences(before: RunSettings, loop: Loop, old_env: str | None) -> list[s
     """Return a line of the task's settings that are the source's, and one of those that are not."""
     settings = loop.settings
     old, new, defaults = before.flat, settings.flat, from_flat(settings.method, {}).flat
-    task = [key for key in (*TASK_SETTINGS, *RETURNS) if key in old]
+    task = [key for key in (*TASK_SETTINGS, *_RETURNS) if key in old]
     own = dataclasses.fields(settings.algorithm) if before.name == settings.name else ()
     compared = dict.fromkeys([*task, *(field.name for field in own)])
     kept = [f"{key} {new[key]}" for key in task if old[key] == new[key] != defaults[key]]
@@ -223,7 +226,7 @@ def _copy_actor(source: Any, actor: Any, run: Path, *, keeps_std: bool) -> None:
     if not keeps_std or (log_std is not None and not source.head.log_std.requires_grad):
         log_std = None
     layers = [x for x in (source, actor) if x.tower.mlp is not None]
-    shared = min((x.tower.mlp.sizes[-1] - shared_value_rows(x) for x in layers), default=0)
+    shared = min((x.tower.mlp.sizes[-1] - _shared_value_rows(x) for x in layers), default=0)
     rows = list(range(shared))
     if not keeps_std and type(head) is ActionHead:  # Any outputs for the std stay new.
         del rows[head.layout.width() : head.width]
@@ -253,3 +256,171 @@ def _copy_normalizer(source: Policy, env: Any) -> None:
         names = [name for name, leaf in leaves if can_normalize(leaf)]
         for name, part in zip(names, source.pipeline.statistics, strict=True):
             env.moments[name].load_state_dict({**part.state_dict(), "count": _SETTLED})
+
+
+def _return_settings(source: RunSettings, method: Method) -> dict[str, Any]:
+    """Return the source's discount, and its reward transforms if `method` has its rewards."""
+    if "gamma" not in source.flat:
+        return {}
+    same_rewards = (builtin_ancestor(source.method) == "gail") == (
+        builtin_ancestor(method) == "gail"
+    )
+    return {key: source.flat[key] for key in (_RETURNS if same_rewards else ("gamma",))}
+
+
+def _value_settings(source: RunSettings) -> dict[str, Any]:
+    """Return the settings of the source's value head, without those that it leaves unused."""
+    config = source.algorithm if isinstance(source.algorithm, ValueConfig) else ValueConfig()
+    used = {
+        "atoms": config.value_head != "scalar",
+        "value_range": config.value_head == "categorical",
+        "hyperbolic_k": config.discount_heads > 1,
+    }
+    names = [field.name for field in dataclasses.fields(ValueConfig)]
+    return {name: getattr(config, name) for name in names if used.get(name, True)}
+
+
+def _critic_settings(
+    source: RunSettings, method: Method, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return the defaults with which a run of `method` has a critic like the source's."""
+    if _kind_of_critic(source) != _kind_of_critic(from_flat(method, {})):
+        return {}
+    names = ["critic", *_DISCRIMINATOR, *_TEMPERATURE]
+    names += (
+        ["critics", "baseline"]
+        if builtin_ancestor(method) == builtin_ancestor(source.method)
+        else []
+    )
+    settings = {key: source.flat[key] for key in names if key in source.flat}
+    values = _value_settings(source)
+    if any(given.get(key, values[key]) != values[key] for key in ("value_head", "discount_heads")):
+        return settings
+    return settings | values
+
+
+def _take_critic(
+    run: Path,
+    before: RunSettings,
+    source_actor: Any,
+    settings: RunSettings,
+    algorithm: Any,
+    wrapped: Sequence[envs.Env],
+) -> str:
+    """Give `algorithm` the critic of the source in `run`, and the `wrapped` envs its statistics.
+
+    Returns what was taken, in words, with the reason if the critic stays new.
+    """
+    if builtin_ancestor(settings.method) == "dqn":
+        _load_statistics(wrapped, _statistics(_latest_state(run)))
+        return "its Q-network"
+    if not getattr(settings.algorithm, "baseline", True):
+        return "its actor"
+    obstacle = _critic_obstacle(before, settings)
+    if obstacle is None:
+        obstacle = _copy_critic(
+            _latest_state(run), source_actor, before, settings, algorithm, wrapped
+        )
+    if obstacle:
+        return f"its actor, with a new critic, since {obstacle}"
+    if settings.configs["start"].init_best and not _shared_value_rows(algorithm.actor):
+        return "its best actor, and its latest critic"
+    return "its actor and its critic"
+
+
+def _shared_value_rows(actor: Any) -> int:
+    """Return how many of the last outputs of the actor's MLP belong to a critic that shares it."""
+    if type(actor) is not Actor or isinstance(actor.tower, QTower) or actor.tower.mlp is None:
+        return 0
+    return actor.tower.mlp.sizes[-1] - getattr(actor.head, "features", actor.head.width)
+
+
+def _kind_of_critic(settings: RunSettings) -> str | None:
+    config = settings.algorithm
+    if isinstance(config, ActorAndCriticsConfig):
+        return "of actions"
+    if isinstance(config, ActorCriticConfig) and getattr(config, "baseline", True):
+        return "of imitation" if builtin_ancestor(settings.method) == "gail" else "of states"
+    return None
+
+
+def _critic_obstacle(before: RunSettings, settings: RunSettings) -> str | None:
+    """Return why the settings rule the source's critic out, if they do."""
+    if not settings.configs["start"].keep_critic:
+        return "keep_critic is off"
+    if _kind_of_critic(before) != _kind_of_critic(settings):
+        return f"that {before.name} run has none that {settings.name} can use"
+    old, new = (
+        {key: x.flat.get(key) for key in (*_RETURNS, *_DISCRIMINATOR)} | _value_settings(x)
+        for x in (before, settings)
+    )
+    changed = [key for key in old if key in new and old[key] != new[key]]
+    return f"{changed[0]} has changed" if changed else None
+
+
+def _copy_critic(
+    state: Mapping[str, Any],
+    source_actor: Any,
+    before: RunSettings,
+    settings: RunSettings,
+    algorithm: Any,
+    wrapped: Sequence[envs.Env],
+) -> str | None:
+    """Copy the critic from the checkpoint's `state`, or else return why that cannot be done."""
+    saved, statistics = state.get("algorithm", {}), _statistics(state)
+    learner, learned = getattr(algorithm, "ppo", algorithm), saved.get("ppo", saved)
+    holder = "networks" if hasattr(learner, "networks") else "network"
+    networks, weights = getattr(learner, holder), learned.get(holder, {})
+    ours, theirs = _critic_in(networks.state_dict()), _critic_in(weights)
+    rows = _shared_value_rows(algorithm.actor)
+    if not state and (ours or builtin_ancestor(settings.method) == "gail"):
+        return "that run has no checkpoint to read it from"
+    if settings.env.normalize_rewards and "returns" not in statistics:
+        return "that run has not saved the statistics of its rewards"
+    shapes = [{key: x.shape for key, x in side.items()} for side in (ours, theirs)]
+    if shapes[0] != shapes[1] or rows != _shared_value_rows(source_actor):
+        return "that run's has another shape"
+
+    soft = all(isinstance(x.algorithm, SoftConfig) for x in (before, settings))
+    if (
+        soft
+        and settings.algorithm.tune_alpha
+        and settings.algorithm.alpha == before.algorithm.alpha
+    ):
+        theirs["log_alpha.0"] = weights["log_alpha.0"]  # The values count the entropy at this.
+    networks.load_state_dict(theirs, strict=False)
+    for part in ("weights", "biases") if rows else ():
+        own, given = (getattr(x.tower.mlp, part)[-1].data for x in (algorithm.actor, source_actor))
+        own[-rows:].copy_(given[-rows:])
+    if (
+        builtin_ancestor(settings.method) == "gail"
+    ):  # Its critic values the discriminator's rewards.
+        algorithm.discriminator.load_state_dict(saved["discriminator"])
+        algorithm._moments.load_state_dict(saved["moments"])
+    _load_statistics(wrapped, statistics)
+    return None
+
+
+def _critic_in(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {key: x for key, x in weights.items() if key.partition(".")[0] in _CRITIC_PARTS}
+
+
+def _latest_state(run: Path) -> Mapping[str, Any]:
+    """Return the source's newest checkpoint, or nothing if it has no whole one."""
+    try:
+        found = read_checkpoint(run)
+    except UserError:
+        return {}
+    return found[1] if found else {}
+
+
+def _statistics(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a checkpoint's normaliser statistics, including keys that only a critic sees."""
+    collector = state.get("collector", {})
+    found = collector.get("statistics") or SharedMoments.saved_in(collector.get("env", {}))
+    return found | SharedMoments.saved_in(state.get("rewards", {}))
+
+
+def _load_statistics(wrapped: Sequence[envs.Env], saved: Mapping[str, Any]) -> None:
+    for moments in map(SharedMoments, wrapped):
+        moments.load_state_dict({**moments.state_dict(), **saved})

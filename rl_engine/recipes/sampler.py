@@ -16,6 +16,7 @@ from typing import Any
 
 from rl_engine.collect.exploration import ExplorationConfig
 from rl_engine.distributed.env_runner import EnvRunner
+from rl_engine.distributed.run import sampler_spec
 from rl_engine.distributed.store import Store, connection, schema
 from rl_engine.distributed.store.connection import DEFAULT_NAME, connect_within
 from rl_engine.distributed.store.sampler import (
@@ -32,7 +33,6 @@ from rl_engine.errors import UserError
 from rl_engine.loops.loop import RunSettings
 from rl_engine.recipes.recipe import check_backend
 from rl_engine.recipes.registry import METHODS, find
-from rl_engine.recipes.remote import sampler_spec
 from rl_engine.recipes.settings import from_flat, sections
 from rl_engine.runs import checkpoints, printable
 from rl_engine.runs.disk import write_file

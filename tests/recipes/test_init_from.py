@@ -11,7 +11,7 @@ import torch
 import rl_engine
 from rl_engine.errors import UserError
 from rl_engine.loops import record
-from rl_engine.recipes import task
+from rl_engine.recipes.saved import is_same_env
 from rl_engine.runs import read_checkpoint, read_config
 from tests.loops.tasks import Drift
 
@@ -104,7 +104,7 @@ def test_another_env_has_its_own_task(lake, tmp_path, capsys):
     ],
 )
 def test_envs_are_the_same_by_name(saved, env, expected):
-    assert task.is_same_env({"env_name": saved}, env) == expected
+    assert is_same_env({"env_name": saved}, env) == expected
 
 
 def test_factories_in_memory_are_told_apart_by_what_they_hold(tmp_path):
@@ -131,7 +131,7 @@ def test_a_file_is_the_same_env_as_its_module_but_not_as_a_namesake(tmp_path, mo
     saved = read_config(tmp_path / "run")
     (tmp_path / "poles.py").write_text(code + "edited = True")
     specs = ("poles:make", "./poles.py:make", "copied.py:make", "other/poles.py:make")
-    assert [task.is_same_env(saved, x) for x in specs] == [True, True, True, False]
+    assert [is_same_env(saved, x) for x in specs] == [True, True, True, False]
 
 
 @pytest.mark.parametrize(
