@@ -107,7 +107,9 @@ def _unchecked(sections: Mapping[str, type]) -> dict[str, type]:
     seen: set[str] = set()
     for title, config in sections.items():
         own = dataclasses.fields(config)
-        repeated = [(x.name, tyro.conf.Suppress[Any], None) for x in own if x.name in seen]
+        repeated = [
+            (x.name, Annotated[Any, tyro.conf.Suppress], None) for x in own if x.name in seen
+        ]
         seen.update(x.name for x in own)
         name = title.replace("-", "_")
         while name in (*found, "inputs", "config", "trust"):  # A user's class may have any name.

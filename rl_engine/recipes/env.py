@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
 from signal import Signals
@@ -102,10 +102,10 @@ class EnvRecipe:
         self._method, self._classes = method, sections(method)
         self._from_data = "data" in self._classes
         self.Inputs: type = DataInputs if self._from_data else Inputs
-        self.sections = {
+        self.sections: Mapping[str, type] = {
             method.name if title == "algorithm" else title: x for title, x in self._classes.items()
         }
-        self.changeable = {"env", *changeable(self._classes.values())}
+        self.changeable: Collection[str] = {"env", *changeable(self._classes.values())}
 
     def configure(self, inputs: Any, given: Mapping[str, Any]) -> RunSettings:
         if self._from_data:

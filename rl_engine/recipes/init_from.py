@@ -30,15 +30,18 @@ from rl_engine.nn.config import NetworkConfig
 from rl_engine.nn.q_networks import QTower
 from rl_engine.nn.values import ValueConfig
 from rl_engine.recipes.registry import Method
-from rl_engine.recipes.saved import admit, load, read_env_run, saved_settings
-from rl_engine.recipes.settings import builtin_ancestor, from_flat, sections
-from rl_engine.recipes.task import (
+from rl_engine.recipes.saved import (
     TASK_SETTINGS,
+    admit,
     check_order,
     is_same_env,
+    load,
     overridden,
+    read_env_run,
+    saved_settings,
     task_settings,
 )
+from rl_engine.recipes.settings import builtin_ancestor, from_flat, sections
 from rl_engine.runs import read_checkpoint
 
 _FREE = ("critic", "orthogonal_init", "log_std_init")

@@ -30,9 +30,17 @@ from rl_engine.nested import Nested, apply
 from rl_engine.nn.cloning import taught_outputs
 from rl_engine.nn.squashed import SquashedGaussian
 from rl_engine.recipes.registry import Method
-from rl_engine.recipes.saved import admit, load, read_env_run, saved_settings
+from rl_engine.recipes.saved import (
+    admit,
+    check_order,
+    is_same_env,
+    load,
+    overridden,
+    read_env_run,
+    saved_settings,
+    task_settings,
+)
 from rl_engine.recipes.settings import from_flat
-from rl_engine.recipes.task import check_order, is_same_env, overridden, task_settings
 
 _ROWS = 2048  # in one pass, so that a long episode of images needs little memory
 _VALUES_TEMPERATURE = 0.01  # Values differ far less than logits do (Rusu et al., 2016).

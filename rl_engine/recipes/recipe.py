@@ -38,8 +38,11 @@ class Recipe(Protocol):
     """Dataclasses of its settings, each with a default, by the title that `--help` gives them."""
     changeable: Collection[str]
     """The inputs and settings that `resume` takes."""
-    evaluate: Callable[..., Report]
-    """Takes the run's folder and, by keyword, the flags of `rl-engine eval` that apply to it."""
+
+    @property
+    def evaluate(self) -> Callable[..., Report]:
+        """Takes the run's folder and, by keyword, the flags of `rl-engine eval` that apply."""
+        ...
 
     def configure(self, inputs: Any, given: Mapping[str, Any]) -> Any:
         """Return the checked settings, from those that the user gave."""

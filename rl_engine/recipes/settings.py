@@ -131,7 +131,7 @@ def from_flat(method: Method, given: Mapping[str, Any]) -> RunSettings:
         check_takes_store(method)
     if unknown := [_with_hint(key, hints) for key in given if key not in hints]:
         raise UserError(f"{method.name} has no setting {', '.join(unknown)}")
-    values = {
+    values: dict[str, Any] = {
         key: int(x) if hints[key] in (int, int | None) and _is_whole(x) else x  # such as 1e6
         for key, x in given.items()
     }
