@@ -3,7 +3,6 @@
 from rl_engine.loops.config import OffPolicyConfig, RunConfig
 from rl_engine.loops.evaluation import Duel, Evaluation, duel, evaluate
 from rl_engine.loops.export import export_onnx
-from rl_engine.loops.loop import Loop
 from rl_engine.loops.off_policy_loop import OffPolicy, UpdateCount, off_policy
 from rl_engine.loops.offline import Offline
 from rl_engine.loops.on_policy_loop import OnPolicy, on_policy
@@ -14,7 +13,6 @@ __all__ = [
     "AgentPolicy",
     "Duel",
     "Evaluation",
-    "Loop",
     "OffPolicy",
     "OffPolicyConfig",
     "Offline",

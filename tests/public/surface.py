@@ -14,6 +14,7 @@ from pathlib import Path
 from unittest import mock
 
 from rl_engine import cli
+from rl_engine.loops.loop import Loop
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
@@ -51,6 +52,9 @@ class _Text(str):
 
 
 def _class_lines(name, kind):
+    if issubclass(kind, Loop):  # An algorithm only names its loop, whose methods may change.
+        yield name
+        return
     bare = issubclass(kind, BaseException) or getattr(kind, "_is_protocol", False)
     yield name if bare else name + _parameters(kind)
     members = {k: v for base in kind.__mro__[::-1] if _ours(base) for k, v in vars(base).items()}
@@ -80,7 +84,7 @@ def commands(words=()):
         assert cli.main([*words, "--help"]) == 0
     text = printed.getvalue()
     if text.rstrip().endswith("lists its options."):
-        for word in re.findall(r"(?m)^  (\S+)", text):
+        for word in re.findall(r"(?m)^  ([a-z]\S*)", text):
             yield from commands((*words, word))
         return
     # An entry begins at the margin; a flag that a description mentions does not.
