@@ -14,8 +14,8 @@ from rl_engine.distributed.ray import RayConfig
 from rl_engine.distributed.store import StoreConfig
 from rl_engine.envs import AgentEnvConfig, EnvConfig
 from rl_engine.errors import UserError
-from rl_engine.loops import Loop, OffPolicy, RunConfig
-from rl_engine.loops.loop import RunSettings
+from rl_engine.loops import OffPolicy, RunConfig
+from rl_engine.loops.loop import Loop, RunSettings
 from rl_engine.recipes.presets import PRESETS
 from rl_engine.recipes.registry import METHODS, Method, find
 from rl_engine.runs.resume import check_decay
