@@ -63,7 +63,8 @@ def evaluate(
     if isinstance(config, RolloutConfig) and not isinstance(config, SurrogateConfig):
         # Of a user's own config, only the settings of sampling and scoring matter here.
         shared = {field.name: getattr(config, field.name) for field in fields(RolloutConfig)}
-        config = PPO.Config(**shared | {"max_staleness": 0})
+        shared["max_staleness"] = 0
+        config = PPO.Config(**shared)
     kind = next((x for x in kinds if isinstance(config, x.Config)), None)
     if kind is None:
         raise UserError(

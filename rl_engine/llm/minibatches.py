@@ -157,7 +157,8 @@ class _Step:
     ) -> None:
         """Run one micro-batch. One that does not count only keeps sharded ranks in step."""
         rows = [self._row_index[s] for s in batch.samples if s in self._row_index]
-        size = len({"tokens": batch.tokens, "samples": batch.samples, "rows": rows}[self._unit])
+        sizes = {"tokens": len(batch.tokens), "samples": len(batch.samples), "rows": len(rows)}
+        size = sizes[self._unit]
         batch.step_count = self._count
         with _in_loss(policy):
             result = loss_of(policy, batch, self._targets_of(batch, rows))
@@ -184,7 +185,11 @@ class _Step:
         return metrics
 
     def _targets_of(self, batch: MicroBatch, rows: list[int]) -> Targets:
-        """A target's length says what it is of. Where two lengths are equal, either index is."""
+        """Select the micro-batch's targets. A target's length says what it has values for.
+
+        Two counts are equal only if each sample has one token or each row one sample, and then
+        both select the same values.
+        """
 
         def part(x: Tensor) -> Tensor:
             if x.ndim == 0:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
 from signal import Signals
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -19,6 +19,7 @@ from rl_engine.llm.collector import make_collector
 from rl_engine.llm.config import TrainerConfig
 from rl_engine.llm.data.dataset import PromptSet, load_eval_prompts, load_prompts
 from rl_engine.llm.data.prompts import PromptStream
+from rl_engine.llm.data.rows import Kind
 from rl_engine.llm.evaluation import Evaluation, encode_held_out, load_held_out, score_held_out
 from rl_engine.llm.model import loading
 from rl_engine.llm.model.policy import LanguagePolicy
@@ -427,7 +428,7 @@ def _load_data(
     objective: Objective, data: Any, eval_data: Any
 ) -> tuple[PromptSet, PromptSet | None]:
     """Return the rows to train on, and the held-out ones, which may be a task's own split."""
-    config, kind = objective.config, objective.data
+    config, kind = objective.config, cast(Kind, objective.data)
     data = load_prompts(data, config, kind)
     if eval_data is not None:
         return data, load_held_out(eval_data, config, kind)

@@ -148,7 +148,8 @@ def starting_model(
 
 def objective_at(run: Path, step: int, config: Any) -> Any:
     """Return the objective's state at `step`, or None if no checkpoint can stand for it."""
-    exact = step in checkpoints.steps(run.expanduser()) or getattr(config, "ref_sync_every", 0)
+    moves = bool(getattr(config, "ref_sync_every", 0))
+    exact = moves or step in checkpoints.steps(run.expanduser())
     # A reference that never moves is the same in every checkpoint.
     if not (checkpoint := read_checkpoint(run, only="objective", step=step if exact else None)):
         return None
