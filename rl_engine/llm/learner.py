@@ -185,8 +185,7 @@ class Learner:
         return Minibatch(own, on_device, row_sizes)
 
     def _backward(self, batch: Minibatch) -> dict[str, Any]:
-        for optimizer in self._objective._optimizers:
-            optimizer._free_gradients()  # An update that was dropped leaves its own.
+        self._objective._free_gradients()
         several = unique_tokens(batch.samples) > self._policy.budget
         ordered = _ordered_sums() if self._policy.device.type == "cpu" else nullcontext()
         with torch.enable_grad(), ordered, self._optimizer._accumulating(several=several):

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from rl_engine.runs import RunFolder, read_checkpoint, read_config, read_metrics, serialization
 from tests.distributed import runs
 from tests.distributed.launching import rank
-from tests.llm import methods, tiny
+from tests.llm import methods, outside, tiny
 
 
 def noisy(completion_ids):
@@ -29,6 +29,7 @@ CASES = {
     # It stops between the two updates of a rollout.
     "ppo": ("ppo", SETTINGS | {"critic": "copy", "kl_target": 0.5}),
     "dpo": ("dpo", {"prompts_per_step": 3}),
+    "own": (outside.Squared, {"prompts_per_step": 3}),
 }
 
 

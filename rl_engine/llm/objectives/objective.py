@@ -121,7 +121,7 @@ class Objective:
     ) -> Optimizer:
         """Make an AdamW for the objective's own weights, with the run's schedule and clipping.
 
-        Call its `step()` in `after_step`. The learner clears its gradients before each update.
+        Make it in `build`, and call its `step()` in `after_step`.
         """
         self._optimizers.append(self._make_optimizer(named_parameters, lr))
         return self._optimizers[-1]
@@ -131,6 +131,8 @@ class Objective:
         state: dict[str, Any] = {"reference": self._reference.weights if self._reference else {}}
         if own := self._save_attributes():
             state["attributes"] = own
+        if self._optimizers:  # These are apart, as their class depends on the number of ranks.
+            state["optimizers"] = [optimizer.state_dict() for optimizer in self._optimizers]
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -145,6 +147,13 @@ class Objective:
         skipped = attributes.not_saved_by(type(self))
         if nodes := {k: x for k, x in state.get("attributes", {}).items() if k not in skipped}:
             attributes.restore_attributes(self, nodes, self.policy.device, self._saved_elsewhere())
+        if len(saved := state.get("optimizers", [])) != len(self._optimizers):
+            raise UserError(
+                f"the checkpoint has {len(saved)} optimisers from make_optimizer, but "
+                f"{type(self).__name__}.build makes {len(self._optimizers)}"
+            )
+        for optimizer, own in zip(self._optimizers, saved, strict=True):
+            optimizer.load_state_dict(own)
 
     # The trainer calls these, in this order. Only PPO's critic needs the first three.
 
@@ -174,6 +183,11 @@ class Objective:
 
     # The learner and evaluation call these.
 
+    def _free_gradients(self) -> None:
+        """Clear the gradients of the objective's own weights, which a dropped update leaves."""
+        for optimizer in self._optimizers:
+            optimizer._free_gradients()
+
     def _losses(self) -> list[tuple[LanguagePolicy, Loss]]:
         """List each model that a step runs, with its loss."""
         return [(self.policy, self.loss)]
@@ -199,7 +213,7 @@ class Objective:
             weights += [x for x in own.values() if isinstance(x, torch.nn.Parameter)]
             optimizers = [x for x in own.values() if isinstance(x, torch.optim.Optimizer)]
             shared = [x for _, x in self._saved_elsewhere()]
-            memo = {id(x): x for x in (*shared, *weights, *optimizers, *self._optimizers)}
+            memo = {id(x): x for x in (*shared, *weights, *optimizers)}
             memo[id(self)] = twin
             for name, value in own.items():
                 with suppress(TypeError, RuntimeError):  # What cannot be copied is shared.
@@ -220,6 +234,7 @@ class Objective:
         return [
             ("self.policy", self.policy),
             ("self.reference", self._reference),
+            *attributes.contents(self._optimizers, "self._optimizers"),
             *attributes.module_contents(self.policy.model, "self.policy.model"),
         ]
 

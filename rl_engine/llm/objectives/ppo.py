@@ -218,6 +218,10 @@ class PPO(Objective):
         loss = ops.value_loss(values, targets["returns"], old_values=old, clip=clip) / 2
         return self.config.value_coef * loss, {"value_loss": loss.detach()}
 
+    def _free_gradients(self) -> None:
+        super()._free_gradients()
+        self._optimizer._free_gradients()
+
     def _losses(self) -> list[tuple[LanguagePolicy, Loss]]:
         def of_critic(_: LanguagePolicy, batch: MicroBatch, targets: Targets) -> Any:
             return self._value_loss(self._critic.values(batch), targets)
@@ -253,7 +257,7 @@ class PPO(Objective):
     ) -> None:
         super()._attach(policy, reference, make_optimizer)
         lr = 10 * self.config.lr if self.config.critic_lr is None else self.config.critic_lr
-        self._optimizer = self.make_optimizer(self._critic.named_parameters(), lr)
+        self._optimizer = make_optimizer(self._critic.named_parameters(), lr)
 
     def _keep_files(self, tokenizer: Any, run: Path) -> None:
         self._critic.keep_base(tokenizer, run)
