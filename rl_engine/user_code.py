@@ -22,7 +22,8 @@ from rl_engine.errors import UserError
 GENERATED_PREFIX = "_source_"
 """Begins the name of a module whose file's own name was taken."""
 
-_NOT_THE_USERS = (str(Path(__file__).parent) + os.sep, os.path.dirname(os.__file__), "<frozen")
+_PACKAGE = Path(__file__).parent
+_NOT_THE_USERS = (str(_PACKAGE) + os.sep, os.path.dirname(os.__file__), "<frozen")
 _CALL = re.compile(r"(\w+|.+?:[\w.]+)\((.*)\)", re.S)
 
 _Sources = tuple[tuple[Path, bytes], ...]
@@ -163,6 +164,8 @@ def _imported_by(file: Path, root: Path) -> Iterator[Path]:
 def _module_files(root: Path, name: str) -> list[Path]:
     """List the files under `root` that importing the dotted `name` runs, outermost first."""
     parts = name.split(".")
+    if root / parts[0] == _PACKAGE:  # The user's file is in a checkout of this package.
+        return []
     places = [root.joinpath(*parts[: depth + 1]) for depth in range(len(parts))]
     files = [x for place in places for x in (place / "__init__.py", Path(f"{place}.py"))]
     return [file for file in files if os.path.isfile(file)]
