@@ -11,8 +11,19 @@ if TYPE_CHECKING:
     from rl_engine.loops import Policy
     from rl_engine.recipes.saved import load
     from rl_engine.recipes.training import train
+    from rl_engine.settings import ChangeIsReported, MayChange
 
-__all__ = ["Algorithm", "AlgorithmConfig", "Objective", "Policy", "__version__", "load", "train"]
+__all__ = [
+    "Algorithm",
+    "AlgorithmConfig",
+    "ChangeIsReported",
+    "MayChange",
+    "Objective",
+    "Policy",
+    "__version__",
+    "load",
+    "train",
+]
 
 __getattr__ = loader(
     __name__,
@@ -22,5 +33,6 @@ __getattr__ = loader(
         "loops": ["Policy"],
         "recipes.saved": ["load"],
         "recipes.training": ["train"],
+        "settings": ["ChangeIsReported", "MayChange"],
     },
 )

@@ -2,22 +2,24 @@
 
 import copy
 import dataclasses
+import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
 from gymnasium import Space
 
 from rl_engine import nn
-from rl_engine.algorithms.stored import Stored, stored_objects
+from rl_engine.algorithms.stored import Stored, stored_networks, stored_objects
 from rl_engine.errors import UserError
 from rl_engine.nested import Nested, named_leaves
 from rl_engine.nn.user_module import ModuleSource
-from rl_engine.runs import attributes
+from rl_engine.runs import attributes, derived
 from rl_engine.runs.seeds import derive_seed
-from rl_engine.settings import Settings
+from rl_engine.settings import OnResume, Settings, marks
 
 GPU_CHECK_EVERY = 500
 """Updates between checks for non-finite metrics on a GPU, where each check waits for the device."""
@@ -55,7 +57,7 @@ class Algorithm(Stored):
 
     The arguments become attributes, and then `build` is called. `horizon` is the length of the run
     for schedules: env steps, or updates for an algorithm that learns from recorded data. `module`
-    is a user's encoder, for an algorithm that takes one.
+    is a user's encoder, which is refused unless `build` reads `self.module`.
 
     Whatever a subclass keeps on `self` is saved with each checkpoint and restored on resuming:
     networks, optimisers, tensors, arrays, generators, numbers, and containers or plain objects of
@@ -101,27 +103,36 @@ class Algorithm(Stored):
         if not isinstance(self.config, self.Config):
             raise UserError(f"config must be a {self.Config.__name__}; got {config!r}")
         self.observation_space, self.action_space = observation_space, action_space
-        self.horizon, self.seed, self.module = horizon, seed, module
+        self.horizon, self.seed, self._unread_module = horizon, seed, module
         self.device = torch.device(device)
         self._action_space_at_build = None
         if isinstance(action_space, Space):  # So that `self.action_space.sample()` is repeatable.
             self.action_space = copy.deepcopy(action_space)
             self.action_space.seed(derive_seed(seed, "action space") % 2**32)
             self._action_space_at_build = attributes.space_states(self.action_space)
-        given = ("observation_space", "horizon", "seed", "device", "module")
+        given = ("observation_space", "horizon", "seed", "device")
         self._fixed_attributes = {name: getattr(self, name) for name in given}
-        if isinstance(module, torch.nn.Module) and not type(self)._stored:
-            del self._fixed_attributes[
-                "module"
-            ]  # Ours train a copy of it, but a user's may train it itself.
+        # Ours train a copy of a module, but a user's algorithm may train the module itself.
+        if type(self)._stored or not isinstance(module, torch.nn.Module):
+            self._fixed_attributes["module"] = module
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(seed, "weights"))
             self.build()
+        self._check_module_was_read()
         self._fixed_attributes |= {name: getattr(self, name) for name in self._from_config}
         self._config_at_build = self.config
         self._attributes_at_build = self._other_attributes()
         for network in attributes.networks_in(self._attributes_at_build.values()):
             network.to(self.device)
+        built = self._attributes_at_build
+        self._code_at_build = {name: attributes.code_digest(x) for name, x in built.items()}
+        may_differ = not type(self).__module__.startswith("rl_engine.") and self._changeable()
+        self._numbers_at_build = derived.numbers_in(self, built) if may_differ else {}
+
+    @cached_property
+    def module(self) -> ModuleSource | None:
+        """The `module` argument, as it was given."""
+        return vars(self).pop("_unread_module", None)
 
     def build(self) -> None:
         """Make `self.actor`, and any other networks, optimisers and counters.
@@ -166,8 +177,16 @@ class Algorithm(Stored):
             state["attributes"] = nodes
         if changed := self._changed_settings():
             state["changed_settings"] = changed
-        if deleted := [name for name in self._attributes_at_build if name not in vars(self)]:
+        present = attributes.attributes_of(self)
+        if deleted := [name for name in self._attributes_at_build if name not in present]:
             state["deleted"] = deleted
+        if self._numbers_at_build:
+            state["built"] = {"settings": self._changeable(), "numbers": self._numbers_at_build}
+        if "module" not in attributes.not_saved_by(type(self)):
+            networks = stored_networks(self).items()
+            layers = {path: attributes.save_layers(x, self.device) for path, x in networks}
+            if layers := {path: x for path, x in layers.items() if x}:
+                state["module"] = layers
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -176,10 +195,33 @@ class Algorithm(Stored):
         saved, skipped = state.get("attributes", {}), self._skipped_attributes()
         nodes = {name: node for name, node in saved.items() if name not in skipped}
         attributes.restore_attributes(self, nodes, self.device, stored_objects(self))
+        if layers := state.get("module"):
+            for path, network in stored_networks(self).items():
+                attributes.restore_layers(network, layers.get(path, {}), self.device)
+        if (built := state.get("built")) and built["settings"] != self._changeable():
+            names = self._attributes_at_build
+            derived.keep_changes(self, names, built["numbers"], self._numbers_at_build)
         if changed := state.get("changed_settings"):
             self.config = dataclasses.replace(self.config, **changed)
         for name in state.get("deleted", ()):
             vars(self).pop(name, None)
+
+    def _check_module_was_read(self) -> None:
+        if "_unread_module" not in vars(self):
+            return
+        module, cls = vars(self).pop("_unread_module"), type(self)
+        vars(self).setdefault("module", module)
+        takes_it = "module" in inspect.signature(cls.__init__).parameters
+        if module is not None and (cls.__init__ is Algorithm.__init__ or not takes_it):
+            raise UserError(
+                f"{cls.__name__} is given a module, which it would ignore: its build never reads "
+                "self.module"
+            )
+
+    def _changeable(self) -> dict[str, Any]:
+        """The settings that may change on resuming, as they were when it was built."""
+        config = self._config_at_build
+        return {name: getattr(config, name) for name in marks(type(config), OnResume)}
 
     def _skipped_attributes(self) -> set[str]:
         own = (
@@ -188,12 +230,14 @@ class Algorithm(Stored):
             "_attributes_at_build",
             "_config_at_build",
             "_action_space_at_build",
+            "_code_at_build",
+            "_numbers_at_build",
         )
         return {*own, *type(self)._stored.values(), *attributes.not_saved_by(type(self))}
 
     def _other_attributes(self) -> dict[str, Any]:
         """The attributes that are saved beside those of `_stored`."""
-        now, skipped = vars(self), self._skipped_attributes()
+        now, skipped = attributes.attributes_of(self), self._skipped_attributes()
         skipped |= {
             name for name, value in self._fixed_attributes.items() if now.get(name) is value
         }
@@ -208,7 +252,7 @@ class Algorithm(Stored):
         if node["kind"] == "reference":
             stored = map(attributes.attribute_of, type(self)._stored.values())
             return attributes.attribute_of(node["path"]) in stored
-        return bool(node["kind"] == "constant")
+        return bool(node["kind"] == "constant" and node["code"] == self._code_at_build[name])
 
     def _changed_settings(self) -> dict[str, Any]:
         """The settings that the algorithm has itself replaced since it was built."""

@@ -69,6 +69,17 @@ def _loaded(live: Any, saved: Any, device: torch.device, key: str) -> Any:
     return live
 
 
+def stored_networks(owner: Stored) -> dict[str, torch.nn.Module]:
+    """The outermost networks that the owner's `_stored` saves, by path."""
+    networks: dict[str, torch.nn.Module] = {}
+    inner: set[int] = set()
+    for path, value in stored_objects(owner):
+        if isinstance(value, torch.nn.Module) and id(value) not in inner:
+            networks[path] = value
+            inner.update(map(id, value.modules()))
+    return networks
+
+
 def stored_objects(owner: Stored, prefix: str = "self") -> Iterator[tuple[str, Any]]:
     """The owner, and every network, optimiser and generator that its `_stored` saves."""
     yield prefix, owner

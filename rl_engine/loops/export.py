@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from rl_engine import backends
 from rl_engine.envs import masking, space_layout
@@ -40,12 +41,10 @@ def export_onnx(policy: Policy, out: str | os.PathLike[str]) -> dict[str, list[s
     if os.path.lexists(target.expanduser()):
         raise UserError(f"{target} already exists. Name a new file, or delete that one")
     check_installed()
-    policy = fork(policy, seed=0)
-    policy.actor, policy.pipeline = copy.deepcopy((policy.actor, policy.pipeline))
-    policy.to("cpu")
+    policy = copy_policy(policy).to("cpu")
     graph = _Graph(policy).eval()
     try:
-        with _quietly(), backends.use("torch"), torch.no_grad():
+        with _quietly(), _without_validation(), backends.use("torch"), torch.no_grad():
             rows = torch.export.Dim("batch")
             program = torch.onnx.export(
                 graph,
@@ -80,7 +79,7 @@ class _Graph(nn.Module):
         super().__init__()
         self.actor, self.pipeline = policy.actor, policy.pipeline
         self._forward = policy._forward
-        self._tree = next(_example_steps(policy, _TRACED_ROWS))
+        self._tree = next(example_steps(policy, _TRACED_ROWS))
         memory = policy._initial_memory(self._tree["observations"])
         if memory:
             self._tree |= memory
@@ -127,7 +126,7 @@ def _compare(session: Any, policy: Policy, graph: _Graph, rows: int) -> Iterator
     """Yield whether each row's actions agree, while each side carries its own memory."""
     policy.reset()
     feed = {name: x.new_zeros(rows, *x.shape[1:]).numpy() for name, x in graph.inputs.items()}
-    for _, given in zip(range(_CHECKED_STEPS), _example_steps(policy, rows), strict=False):
+    for _, given in zip(range(_CHECKED_STEPS), example_steps(policy, rows), strict=False):
         wanted = policy.decide(
             given["observations"], True, given.get("masks"), given["episode_starts"]
         )
@@ -161,7 +160,28 @@ def _quietly() -> Iterator[None]:
         logging.disable(previous)
 
 
-def _example_steps(policy: Policy, rows: int) -> Iterator[dict[str, Nested]]:
+@contextmanager
+def _without_validation() -> Iterator[None]:
+    """Turn off the checks of torch's distributions, which branch on values and cannot be traced."""
+    previous = Distribution._validate_args
+    Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(previous)
+
+
+def copy_policy(policy: Policy) -> Policy:
+    """Return a policy that shares nothing with this one."""
+    # deepcopy refuses a tensor that has a history, such as the weight that weight_norm derives.
+    kept = [x for layer in policy.actor.modules() for x in vars(layer).values()]
+    memo = {id(x): x.detach().clone() for x in kept if isinstance(x, Tensor) and not x.is_leaf}
+    other = fork(policy, seed=0)
+    other.actor, other.pipeline = copy.deepcopy((policy.actor, policy.pipeline), memo)
+    return other.to(policy.device)
+
+
+def example_steps(policy: Policy, rows: int) -> Iterator[dict[str, Nested]]:
     """Yield made-up `observations`, `episode_starts` and, if the policy has any, `masks`."""
     random, starts = np.random.default_rng(rows), np.ones(rows, bool)
     while True:

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import json
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from functools import cached_property
@@ -150,14 +151,21 @@ class Loop(abc.ABC):
             spaces = [pipeline.observation_space, self.task.action_space]
         if self.module is not None:
             options["module"] = self.module
-        return settings.algorithm_class(
-            *spaces,
-            settings.algorithm,
-            horizon=self.horizon,
-            seed=settings.run.seed,
-            device=self.device,
-            **options,
-        )
+        options |= {"horizon": self.horizon, "seed": settings.run.seed, "device": self.device}
+        cls = settings.algorithm_class
+        try:
+            return cls(*spaces, settings.algorithm, **options)
+        except TypeError as error:
+            if not str(error).startswith(tuple(f"{x.__qualname__}.__init__(" for x in cls.__mro__)):
+                raise
+            raise UserError(
+                f"cannot make {cls.__name__}: {error}. Leave out __init__, and make networks and "
+                "counters in build(self)"
+            ) from None
+
+    def count(self) -> int:
+        """Return the value of `counter` now, which may be ahead of the last line of metrics."""
+        return self.collector.env_steps
 
     def make_collector(self, act: Any = None, *, reuse: bool = False) -> Collector:
         return Collector(
@@ -261,6 +269,23 @@ def check_metric_names(metrics: Mapping[str, Any]) -> None:
         raise UserError(
             f"update returned the metric {name!r}, which the loop logs itself. Rename it"
         )
+
+
+def check_metrics(metrics: Any) -> None:
+    """Raise unless an update returned numbers by name."""
+    if not isinstance(metrics, Mapping):
+        raise UserError(
+            'update must return a dict of numbers to log, such as {"loss": loss}, or None; it '
+            f"returned a {type(metrics).__name__}"
+        ) from None
+    for name, value in metrics.items():
+        shape = getattr(value, "shape", None)
+        if not (isinstance(value, int | float) if shape is None else math.prod(shape) == 1):
+            got = f"is a {type(value).__name__}" if shape is None else f"has shape {list(shape)}"
+            raise UserError(
+                f"update returned the metric {name!r}, which {got}. A metric is one number, such "
+                "as a mean"
+            ) from None
 
 
 def is_solved(metrics: Mapping[str, Any], target: float | None) -> bool:

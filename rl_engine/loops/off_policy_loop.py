@@ -15,7 +15,14 @@ from rl_engine.envs.goals import goal_rewards
 from rl_engine.envs.transforms.normalization import DeferredNormalizer
 from rl_engine.errors import UserError
 from rl_engine.loops.config import OffPolicyConfig, StartConfig
-from rl_engine.loops.loop import Loop, check_metric_names, episode_metrics, is_solved, metrics_of
+from rl_engine.loops.loop import (
+    Loop,
+    check_metric_names,
+    check_metrics,
+    episode_metrics,
+    is_solved,
+    metrics_of,
+)
 from rl_engine.loops.on_policy_loop import OnPolicyCollectionConfig
 from rl_engine.nested import Nested
 from rl_engine.replay import Replay, ReplayConfig
@@ -224,12 +231,17 @@ class _Updater:
 
     def learn(self, progress: float) -> None:
         batch, totals = self._sample(self._size, progress), self._totals
-        for name, value in (self._update(batch) or {}).items():
-            if total := totals.get(name):
-                total[0] += value
-                total[1] += 1
-            else:
-                totals[name] = [value + 0.0, 1]  # a copy, if it is a tensor
+        if (metrics := self._update(batch)) is not None:
+            try:
+                for name, value in metrics.items():
+                    if total := totals.get(name):
+                        total[0] += value
+                        total[1] += 1
+                    else:
+                        totals[name] = [value + 0.0, 1]  # a copy, if it is a tensor
+            except (AttributeError, TypeError, ValueError, RuntimeError):
+                check_metrics(metrics)
+                raise
         if "indices" in batch:
             if (errors := getattr(self.algorithm, "errors", None)) is None:
                 raise UserError(
@@ -242,6 +254,7 @@ class _Updater:
         """Return the mean of each metric over the updates that gave it, since the last call."""
         totals, self._totals = self._totals, {}
         check_metric_names(totals)
+        check_metrics({name: total for name, (total, _) in totals.items()})
         means = {name: _number(total) / count for name, (total, count) in totals.items()}
         if bad := [name for name, mean in means.items() if not math.isfinite(mean)]:
             raise UserError(

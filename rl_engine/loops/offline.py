@@ -102,6 +102,9 @@ class Offline(Loop):
         self.load_data()
         self.parts["sampler"] = self.replay.sampler
 
+    def count(self) -> int:
+        return self.updates.count
+
     def load_data(self) -> None:
         """Fill `replay` with the run's data, as its networks see it."""
         settings, task, unscored = self.settings, self.task, self.task.name == NO_ENV

@@ -8,7 +8,14 @@ from typing import Any, ClassVar
 
 from rl_engine.collect import BonusConfig
 from rl_engine.loops.config import StartConfig
-from rl_engine.loops.loop import Loop, check_metric_names, episode_metrics, is_solved, metrics_of
+from rl_engine.loops.loop import (
+    Loop,
+    check_metric_names,
+    check_metrics,
+    episode_metrics,
+    is_solved,
+    metrics_of,
+)
 from rl_engine.settings import Settings
 
 
@@ -55,9 +62,14 @@ def on_policy(
         if (steps is not None and before >= steps) or is_solved(metrics, stop_at_return):
             return
         began = time.perf_counter()
-        learned = algorithm.update(next(collector)) or {}
+        if (learned := algorithm.update(next(collector))) is None:
+            learned = {}
+        try:
+            learned = {name: x.item() if hasattr(x, "item") else x for name, x in learned.items()}
+        except (AttributeError, ValueError, RuntimeError):
+            check_metrics(learned)
+            raise
         check_metric_names(learned)
-        learned = {name: x.item() if hasattr(x, "item") else x for name, x in learned.items()}
         seconds = time.perf_counter() - began
         elapsed += seconds
         metrics = episode_metrics(collector) | metrics_of(collector) | learned

@@ -6,20 +6,34 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, contiguous_format, nn, uint8
 
 from rl_engine.errors import UserError
 from rl_engine.loops.policy import Policy
+from rl_engine.runs.attributes import restore_layers, save_layers
+from rl_engine.runs.serialization import TreeEncoder, decode_tree
 
 LATEST, BEST = "policy.safetensors", "best.safetensors"
+_ATTRIBUTES = "attributes"
+"""The tensor that holds, as JSON, what a user's layers keep beside their `state_dict`. The names
+of the tensors that it refers to begin with its own."""
 
 
 def policy_tensors(policy: Policy) -> dict[str, Tensor]:
-    """Return a copy, on the CPU, of the policy's weights and normaliser."""
-    state = _modules(policy).state_dict()
-    return {name: x.cpu().clone(memory_format=contiguous_format) for name, x in state.items()}
+    """Return a copy, on the CPU, of the policy's weights, normaliser and plain attributes."""
+    return _copied(_modules(policy).state_dict()) | attribute_tensors(policy.actor, policy.device)
+
+
+def attribute_tensors(actor: nn.Module, device: torch.device) -> dict[str, Tensor]:
+    """Return a copy of what the user's layers in `actor` keep beside their `state_dict`."""
+    if not (state := save_layers(actor, device)):
+        return {}
+    encoder = TreeEncoder()
+    text = bytearray(json.dumps(encoder.encode(state, _ATTRIBUTES)).encode())
+    return _copied({_ATTRIBUTES: torch.frombuffer(text, dtype=uint8), **encoder.tensors})
 
 
 def encode(tensors: dict[str, Tensor], when: Mapping[str, int]) -> bytes:
@@ -30,7 +44,8 @@ def encode(tensors: dict[str, Tensor], when: Mapping[str, int]) -> bytes:
 
 def fingerprint(policy: Policy) -> str:
     """Return a hash of the policy's weights and normaliser."""
-    return hashlib.sha256(save(policy_tensors(policy), {"when": "{}"})).hexdigest()
+    weights = _copied(_modules(policy).state_dict())
+    return hashlib.sha256(save(weights, {"when": "{}"})).hexdigest()
 
 
 def read(file: Path) -> tuple[dict[str, Tensor], dict[str, int]]:
@@ -51,11 +66,19 @@ def read(file: Path) -> tuple[dict[str, Tensor], dict[str, int]]:
 
 def load_into(policy: Policy, tensors: Mapping[str, Tensor]) -> None:
     """Load the result of `policy_tensors` into `policy`."""
+    weights = {name: x for name, x in tensors.items() if not name.startswith(_ATTRIBUTES)}
     try:
-        _modules(policy).load_state_dict(tensors)
+        _modules(policy).load_state_dict(weights)
     except RuntimeError as error:
         cause = " ".join(str(error).split()[6:])
         raise UserError(f"the saved weights do not fit this network: {cause:.400}") from None
+    if _ATTRIBUTES in tensors:
+        state = decode_tree(json.loads(tensors[_ATTRIBUTES].numpy().tobytes()), dict(tensors))
+        restore_layers(policy.actor, state, policy.device)
+
+
+def _copied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: x.cpu().clone(memory_format=contiguous_format) for name, x in tensors.items()}
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> int:

@@ -104,8 +104,9 @@ class EnvRun(Run):
     def check_weights(self) -> None:
         if not self._weights_are_finite():
             raise UserError(
-                f"training has diverged: the policy's weights are not finite at {self.count:,} "
-                "steps. Lower the learning rate, or normalise the rewards and observations"
+                f"training has diverged: the policy's weights are not finite at "
+                f"{self.loop.count():,} steps. Lower the learning rate, or normalise the rewards "
+                "and observations"
             )
 
     def survives(self, fault: Exception) -> bool:

@@ -1,6 +1,7 @@
 """Lets a plain torch module from observations to actions serve as a policy's actor."""
 
 import inspect
+import logging
 import math
 from typing import Any
 
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 
 from rl_engine.errors import UserError
 from rl_engine.nested import Nested, leaves
+
+_log = logging.getLogger(__name__)
 
 
 def as_actor(network: Any, action_space: Space[Any]) -> Any:
@@ -36,6 +39,7 @@ class PlainActor(nn.Module):
     def __init__(self, module: nn.Module, action_space: Space[Any]) -> None:
         super().__init__()
         self.module, self._space = module, action_space
+        self._warned = False
         self._takes_masks = "masks" in inspect.signature(module.forward).parameters
         if next(module.parameters(), None) is None:
             # A policy finds its device from a parameter, and a table of values may have none.
@@ -64,6 +68,7 @@ class PlainActor(nn.Module):
         module, space = self.module, self._space
         outputs = module(observations, masks=masks) if self._takes_masks else module(observations)
         if space.shape is None:  # a Dict or a Tuple, which the env checks
+            self._note_no_draws(deterministic)
             return outputs, None
         rows = leaves(observations)[0].shape[0]
         shape = tuple(outputs.shape) if isinstance(outputs, Tensor) else None
@@ -81,6 +86,16 @@ class PlainActor(nn.Module):
                 f"the actor must give actions of shape {[rows, *space.shape]} for {space}{scores}; "
                 f"{type(self.module).__name__} gave {got}"
             )
+        self._note_no_draws(deterministic)
         if isinstance(space, spaces.Box):
             return outputs.to(self.low.dtype).clamp(self.low, self.high), None
         return outputs.long(), None
+
+    def _note_no_draws(self, deterministic: bool) -> None:
+        if not (deterministic or self._warned):
+            self._warned = True
+            _log.warning(
+                "--stochastic and deterministic=False have no effect: the actor %s gives actions, "
+                "and no distribution to draw them from",
+                type(self.module).__name__,
+            )

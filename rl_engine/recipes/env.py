@@ -23,6 +23,7 @@ from rl_engine.envs.source import resolve
 from rl_engine.errors import UserError
 from rl_engine.fingerprint import fingerprints
 from rl_engine.loops import Policy
+from rl_engine.loops.actor_check import check_actor
 from rl_engine.loops.loop import RunSettings
 from rl_engine.loops.offline import NO_ENV
 from rl_engine.loops.run import EnvRun
@@ -33,6 +34,7 @@ from rl_engine.recipes.registry import METHODS, Method, find
 from rl_engine.recipes.settings import (
     advise,
     check_schedule,
+    how_to_allow,
     over_preset,
     resumed,
     sections,
@@ -178,7 +180,9 @@ class EnvRecipe:
             trust.check(old, run, *{"env", "module", "opponent", *trust.CONNECTIONS} - named)
             address = with_variables({k: v for k, v in before.flat.items() if k == "ray_address"})
             settings = resumed(before, old["preset"], {**address, **given})
-            compare(self._classes.values(), before.flat, settings.flat, "start a new run")
+            changed = [name for name, x in settings.flat.items() if before.get(name) != x]
+            otherwise = "start a new run" + how_to_allow(self._classes.values(), changed)
+            compare(self._classes.values(), before.flat, settings.flat, otherwise)
             if bool(before.get("store")) != bool(settings.get("store")):
                 how = "with" if before.get("store") else "without"
                 raise UserError(f"cannot resume: the run began {how} a store")
@@ -246,6 +250,7 @@ def _train(
         )
         _build(loop)
         run = _run_class(settings, resuming=bool(old))(loop, open_folder if path else None)
+        check_actor(loop.policy())
         if loop.policy().device.type == "cpu":
             stack.enter_context(reusing_memory())
         if folder:

@@ -17,6 +17,7 @@ from rl_engine.envs.space_layout import leaf_spaces
 from rl_engine.errors import UserError, as_path
 from rl_engine.fingerprint import fingerprint
 from rl_engine.loops import AgentPolicy, Policy, evaluation, export_onnx, policy_file, recording
+from rl_engine.loops.actor_check import check_actor
 from rl_engine.loops.evaluation import FIRST_SEED, PlayConfig
 from rl_engine.loops.loop import RunSettings, pick_device
 from rl_engine.loops.offline import NO_ENV
@@ -114,6 +115,7 @@ def load_with_counts(
     if player is not None:
         tensors |= player_weights(run, player)
     policy_file.load_into(policy, tensors)
+    check_actor(policy)
     policy.to(pick_device(device, "cpu"))
     return policy, counts
 
@@ -198,7 +200,7 @@ def evaluate_run(
     play: Any = evaluation.play_episodes
     evaluate: Any = evaluation.evaluate
     details, text = dict[str, Any](), ""
-    if _is_self_play(settings):  # Against itit would score 0 whatever it had learned.
+    if _is_self_play(settings):  # Against itself it would score 0 whatever it had learned.
         rules = {key: getattr(settings.algorithm, key) for key in ("side", "draw_margin")}
         rules["opponent"] = _opponent(run, opponent, device)
         play, evaluate = partial(evaluation.play_games, **rules), partial(evaluation.duel, **rules)

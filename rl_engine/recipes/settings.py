@@ -7,7 +7,7 @@ import dataclasses
 import inspect
 import logging
 import typing
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from rl_engine.distributed.ray import RayConfig
@@ -18,7 +18,7 @@ from rl_engine.loops import OffPolicy, RunConfig
 from rl_engine.loops.loop import Loop, RunSettings
 from rl_engine.recipes.presets import PRESETS
 from rl_engine.recipes.registry import METHODS, Method, find
-from rl_engine.runs.resume import check_decay
+from rl_engine.runs.resume import changeable, check_decay
 from rl_engine.settings import Needs, marks, with_suggestion
 from rl_engine.user_code import absolute_spec
 
@@ -293,3 +293,16 @@ def _with_hint(key: str, known: Collection[str]) -> str:
     ours = _FROM_SB3_WITH_REPLAY.get(key) if "buffer_size" in known else None
     ours = ours or _FROM_SB3.get(key)
     return f"{key!r} (it is called {ours!r} here)" if ours in known else with_suggestion(key, known)
+
+
+def how_to_allow(configs: Iterable[type], names: Iterable[str]) -> str:
+    """Return a sentence to follow a refusal to change `names`, if the user declared one of them."""
+    for config in configs:
+        users = [x for x in config.__mro__ if not x.__module__.startswith("rl_engine.")]
+        own = {name for x in users for name in inspect.get_annotations(x)}
+        if fixed := sorted(own.intersection(names) - changeable([config]).keys()):
+            return (
+                f". To let {fixed[0]} change, mark its type in {config.__name__} as "
+                "rl_engine.ChangeIsReported[...] or rl_engine.MayChange[...]"
+            )
+    return ""

@@ -9,6 +9,7 @@ import copyreg
 import dataclasses
 import enum
 import functools
+import hashlib
 import inspect
 import logging
 import random
@@ -43,9 +44,26 @@ _KNOWN_CLASSES = (
     types.SimpleNamespace,
 )
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
-_ABSENT = object()
+_MUTABLE = (list, dict, set, deque, Tensor, np.ndarray, torch.nn.Module, *GENERATORS)
+_LIBRARIES = ("torch.", "rl_engine.")
+_ABSENT, _EMPTY_CELL = object(), types.CellType()
 
 Shared = Iterable[tuple[str, Any]]
+
+
+def attributes_of(owner: Any, *, private: bool = True) -> dict[str, Any]:
+    """`vars(owner)`, and the lists, dicts and so on of its classes, which it can change in place.
+
+    Without `private`, those of its classes whose names start with an underscore are left out.
+    """
+    inherited = {
+        name: value
+        for cls in reversed(type(owner).__mro__)
+        if not cls.__module__.startswith(_LIBRARIES)
+        for name, value in vars(cls).items()
+        if name != "not_saved" and not name.startswith("__" if private else "_")
+    }
+    return {name: x for name, x in inherited.items() if isinstance(x, _MUTABLE)} | vars(owner)
 
 
 def save_attributes(
@@ -57,7 +75,7 @@ def save_attributes(
     saved elsewhere, which attributes then only refer to.
     """
     writer = _Writer(owner, device, shared)
-    state = {name: writer.node(vars(owner)[name], f"self.{name}") for name in names}
+    state = writer.fields(owner, names, "self")
     writer.note_what_optimizers_train()
     return state
 
@@ -69,6 +87,19 @@ def restore_attributes(
     reader = _Reader(owner, device, shared)
     reader.fill(owner, state, "self")
     reader.check_what_optimizers_train()
+
+
+def save_layers(network: torch.nn.Module, device: torch.device) -> dict[str, Any]:
+    """What the user's layers in one of our networks keep beside their `state_dict`."""
+    writer = _Writer(network, device, module_contents(network, "self"))
+    return writer.layers(network, "self", users=False)
+
+
+def restore_layers(
+    network: torch.nn.Module, state: Mapping[str, Any], device: torch.device
+) -> None:
+    """Restore what `save_layers` gave."""
+    _Reader(network, device, module_contents(network, "self")).layers(network, state, "self")
 
 
 def not_saved_by(cls: type) -> set[str]:
@@ -92,6 +123,31 @@ class _Writer:
         for paths, parameters in self._optimizers:
             paths += [self._seen[id(p)][0] if id(p) in self._seen else None for p in parameters]
 
+    def fields(self, owner: Any, names: Iterable[str], path: str) -> dict[str, Any]:
+        """The nodes of these attributes of `owner`."""
+        values = attributes_of(owner)
+        nodes = {name: self.node(values[name], f"{path}.{name}") for name in names}
+        for name in nodes.keys() - vars(owner).keys():
+            nodes[name]["of_class"] = True
+        return nodes
+
+    def layers(self, network: torch.nn.Module, path: str, *, users: bool) -> dict[str, Any]:
+        """The nodes of the plain attributes and non-persistent buffers of the user's layers."""
+        state = {}
+        for prefix, layer in _user_layers(network, "", users):
+            at, skipped = f"{path}.{prefix}".rstrip("."), not_saved_by(type(layer))
+            kept = attributes_of(layer, private=False).items()
+            names = [name for name, x in kept if name not in skipped and _is_kept(layer, name, x)]
+            unsaved = set(getattr(layer, "_non_persistent_buffers_set", ())) - skipped
+            buffers = {
+                name: self.node(x, f"{at}.{name}")
+                for name, x in layer._buffers.items()
+                if name in unsaved and _is_data(x)
+            }
+            if names or buffers:
+                state[prefix] = {"buffers": buffers, "fields": self.fields(layer, names, at)}
+        return state
+
     def node(self, value: Any, path: str) -> Any:
         if type(value) in _SCALARS:
             return value
@@ -104,7 +160,7 @@ class _Writer:
         if id(value) in self._seen:
             return {"kind": "reference", "path": self._seen[id(value)][0]}
         if (label := _constant_label(value)) is not None:
-            return {"kind": "constant", "label": label}
+            return {"kind": "constant", "label": label, "code": code_digest(value)}
         if not isinstance(value, tuple | frozenset):
             self._seen[id(value)] = path, value
         return {"class": _class_name(value), **self._content(value, path)}
@@ -142,7 +198,7 @@ class _Writer:
             maxlen, module = getattr(value, "maxlen", None), type(value).__module__
             return {"kind": "collection", "items": items, "maxlen": maxlen, "module": module}
         if _is_plain_object(value):
-            fields = {name: self.node(x, f"{path}.{name}") for name, x in vars(value).items()}
+            fields = self.fields(value, attributes_of(value, private=False), path)
             return {"kind": "object", "fields": fields}
         raise UserError(
             f"cannot save {path} of {type(self._owner).__name__}, which is a "
@@ -153,16 +209,6 @@ class _Writer:
     def _module(self, module: torch.nn.Module, path: str) -> dict[str, Any]:
         for inner, value in module_contents(module, path):
             self._seen.setdefault(id(value), (inner, value))
-        # A user's layer may keep a count or a tensor that is no buffer.
-        loose = {
-            prefix: {
-                name: self.node(x, f"{path}.{prefix}.{name}")
-                for name, x in vars(layer).items()
-                if name not in _MODULE_FIELDS and _is_data(x)
-            }
-            for prefix, layer in module.named_modules()
-            if not type(layer).__module__.startswith(("torch.", "rl_engine."))
-        }
         return {
             "kind": "module",
             "layers": repr(module),
@@ -170,7 +216,7 @@ class _Writer:
             "training": [layer.training for layer in module.modules()],
             "learns": [p.requires_grad for p in module.parameters()],
             "grads": [p.grad for p in module.parameters()],
-            "loose": loose,
+            "loose": self.layers(module, path, users=True),
         }
 
 
@@ -183,6 +229,7 @@ class _Reader:
         self._taken = {id(x) for x in self._values.values()}
         self._classes = {x.__qualname__: x for x in (*_KNOWN_CLASSES, *_own_classes(type(owner)))}
         self._optimizers: list[tuple[str, list[str | None], list[Tensor]]] = []
+        self._layer: tuple[type, str] | None = None  # the one being restored, with its path
 
     def check_what_optimizers_train(self) -> None:
         """Raise for an optimiser that would now train other weights than when it was saved."""
@@ -206,7 +253,9 @@ class _Reader:
         if kind == "reference":
             return self._values[node["path"]]
         if kind == "constant":
-            if _constant_label(live) != node["label"]:
+            codes = code_digest(live).items()
+            same_code = all(node["code"].get(python, code) == code for python, code in codes)
+            if _constant_label(live) != node["label"] or not same_code:
                 raise self._cannot_make(path, node["label"])
             return live
         if _class_name(live) != node["class"] or id(live) in self._taken:
@@ -280,9 +329,26 @@ class _Reader:
             layer.training = training
         for p, learns, grad in zip(live.parameters(), node["learns"], node["grads"], strict=True):
             _restore_gradient(p, learns, grad)
-        for prefix, fields in node["loose"].items():
-            self.fill(live.get_submodule(prefix), fields, f"{path}.{prefix}")
+        self.layers(live, node["loose"], path)
         return live
+
+    def layers(self, network: torch.nn.Module, state: Mapping[str, Any], path: str) -> None:
+        """Restore what `_Writer.layers` gave."""
+        layers, outer = dict(network.named_modules(remove_duplicate=False)), self._layer
+        for prefix, saved in state.items():
+            at = f"{path}.{prefix}".rstrip(".")
+            if (layer := layers.get(prefix)) is None:
+                raise UserError(f"the saved weights do not fit {path}, which has no layer {prefix}")
+            self._layer, skipped = (type(layer), at), not_saved_by(type(layer))
+            buffers, fields = (
+                {name: x for name, x in saved[part].items() if name not in skipped}
+                for part in ("buffers", "fields")
+            )
+            for name, node in buffers.items():
+                value = self.value(node, f"{at}.{name}", layer._buffers.get(name, _ABSENT))
+                layer.register_buffer(name, value, persistent=False)
+            self.fill(layer, fields, at)
+        self._layer = outer
 
     def _stateful(self, node: Any, path: str, live: Any) -> Any:
         if live is _ABSENT:
@@ -334,7 +400,11 @@ class _Reader:
         """Restore these attributes of `owner`."""
         fields = vars(owner)
         for name, node in nodes.items():
-            fields[name] = self.value(node, f"{path}.{name}", fields.get(name, _ABSENT))
+            of_class = isinstance(node, Mapping) and node.get("of_class")
+            live = (attributes_of(owner) if of_class else fields).get(name, _ABSENT)
+            value = self.value(node, f"{path}.{name}", live)
+            if value is not live:
+                fields[name] = value
 
     def _class(self, node: Any, path: str, live: Any) -> Any:
         if live is not _ABSENT:
@@ -343,11 +413,22 @@ class _Reader:
             ours = getattr(sys.modules.get(node["module"]), node["class"], None)
             if isinstance(ours, type) and issubclass(ours, tuple):
                 return ours
+        if node["class"] not in self._classes and self._layer:
+            self._classes = {
+                x.__qualname__: x for x in _own_classes(self._layer[0])
+            } | self._classes
         if node["class"] not in self._classes:
             raise self._cannot_make(path, node["class"])
         return self._classes[node["class"]]
 
     def _cannot_make(self, path: str, what: str) -> UserError:
+        if self._layer:
+            kind, name = self._layer[0].__name__, attribute_of(path[len(self._layer[1]) + 1 :])
+            return UserError(
+                f"cannot restore {kind}.{name} ({what}), since a new {kind} has nothing like it. "
+                f"Make it in __init__, or if a new one's will do, add `not_saved = ({name!r},)` "
+                "to that class"
+            )
         return UserError(
             f"cannot restore {path} ({what}), since a new {type(self._owner).__name__} has nothing "
             f"like it to load it into. Make it in build(), or if resuming does not need it, "
@@ -409,12 +490,84 @@ def _constant_label(value: Any) -> str | None:
     return None
 
 
-def _is_data(value: Any) -> bool:
-    kinds = (*_SCALARS, *GENERATORS, Tensor, np.number)
-    return all(
-        isinstance(x, kinds) or (isinstance(x, np.ndarray) and x.dtype.kind in "biufc")
-        for _, x in contents(value, "")
-    )
+def code_digest(value: Any) -> dict[str, str]:
+    """What tells two functions of one name apart, under the version of Python that it holds for.
+
+    That is where it is defined, the numbers bound into it and, for a lambda, its code.
+    """
+
+    def parts(x: Any, depth: int) -> Any:
+        if type(x) in _SCALARS or isinstance(x, np.number):
+            return x
+        if depth == 0:
+            return None
+        if isinstance(x, tuple):
+            inner: Any = x
+        elif isinstance(x, types.CodeType):
+            inner = x.co_code.hex(), x.co_consts, x.co_names
+        elif isinstance(x, functools.partial):
+            inner = x.func, x.args, *x.keywords.items()
+        elif isinstance(x, types.FunctionType):
+            cells = [cell.cell_contents for cell in x.__closure__ or () if cell != _EMPTY_CELL]
+            inner = x.__qualname__, x.__defaults__, *(x.__kwdefaults__ or {}).items(), *cells
+            inner += (x.__code__,) if x.__name__ == "<lambda>" else ()
+        else:
+            return x.__name__ if inspect.isbuiltin(x) else None
+        return [parts(item, depth - 1) for item in inner]
+
+    if not isinstance(value, types.FunctionType | functools.partial):
+        return {}
+    return {
+        sys.implementation.cache_tag: hashlib.sha256(repr(parts(value, 6)).encode()).hexdigest()
+    }
+
+
+def _user_layers(
+    layer: torch.nn.Module, prefix: str, users: bool
+) -> Iterator[tuple[str, torch.nn.Module]]:
+    """The layers that are the user's. One of torch's is if its parent is, which `users` says."""
+    home = type(layer).__module__
+    ours = home.startswith("rl_engine.")
+    if users := not ours and (users or not home.startswith("torch.")):
+        yield prefix, layer
+    for name, child in layer.named_children():
+        # Our wrappers hold the user's network as `module`.
+        yield from _user_layers(
+            child, f"{prefix}.{name}".lstrip("."), users or (ours and name == "module")
+        )
+
+
+def _is_kept(layer: torch.nn.Module, name: str, value: Any) -> bool:
+    """Whether a layer's plain attribute is state. Its device and what torch derives are not."""
+    derived = any(name + end in layer._parameters for end in ("_g", "_orig"))  # as by weight_norm
+    if derived or name in _MODULE_FIELDS or name.startswith("_flat_weights") or name == "device":
+        return False
+    if inspect.isroutine(value):  # Libraries patch in `forward` and private functions.
+        return name != "forward" and not name.startswith("_")
+    return _is_data(value)
+
+
+def _is_data(value: Any, depth: int = 6) -> bool:
+    """Whether it holds only numbers, tensors, generators and networks."""
+    if isinstance(value, Tensor):
+        return value.layout == torch.strided
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biufc"
+    if type(value) in _SCALARS or isinstance(value, (*GENERATORS, enum.Enum, torch.nn.Module)):
+        return True
+    if type(value) in _DICTS:
+        items: Any = [*value, *value.values()]
+    elif type(value) in _COLLECTIONS or isinstance(value, tuple):
+        items = value
+    elif type(value).__module__.startswith(_LIBRARIES) or isinstance(
+        value, type | Settings | Space
+    ):
+        return False
+    elif _is_plain_object(value):
+        items = attributes_of(value, private=False).values()
+    else:
+        return False
+    return depth > 0 and all(_is_data(x, depth - 1) for x in items)
 
 
 def _is_plain_object(value: Any) -> bool:
@@ -432,7 +585,7 @@ def _is_plain_object(value: Any) -> bool:
 def _own_classes(owner: type) -> Iterator[type]:
     """The classes that the user's files define. A checkpoint can make objects of no others."""
     for cls in owner.__mro__:
-        if cls.__module__.startswith("rl_engine."):
+        if cls.__module__.startswith(_LIBRARIES):
             continue
         for method in map(inspect.unwrap, filter(inspect.isfunction, vars(cls).values())):
             for value in (*method.__globals__.values(), *vars(cls).values()):

@@ -20,6 +20,7 @@ from rl_engine.runs import read_metrics
 from tests.gpu import cases
 from tests.gpu.checks import stepping_on
 from tests.gpu.device_envs import OnDevice
+from tests.test_every_method import FLAGS
 
 ON_DEVICE = f"{Path(__file__).with_name('device_envs.py')}:OnDevice"
 # An export runs on a copy on the CPU, so one of each kind of actor is enough here.
@@ -82,7 +83,7 @@ class Run:
 
     def __init__(self, case, folder, examples, *, env_on_device=False):
         self.method, self.folder, self.env = case.method, folder, case.env
-        self._stride = 2 if case.method in ("bc", "iql", "cql", "td3-bc") else 16
+        self._stride = 2 if registry.find(case.method).cls.loop.counter == "updates" else 16
         self.settings = known_to(case.method, TINY) | {
             name: examples(case.env)[value] if value in (cases.RUN, cases.DATA) else value
             for name, value in case.settings.items()
@@ -111,15 +112,31 @@ class Run:
         return json.loads(capsys.readouterr().out)["episode_return"]
 
 
+def plain_case(method):
+    """The case of a method that cases.py does not list, from its line in `FLAGS`."""
+    flags = FLAGS[method.name].split()
+    env = flags[flags.index("--env") + 1] if "--env" in flags else cases.DRIFT
+    data = {"data": cases.DATA} if "--data" in flags else {}
+    return cases.case(method.name, "plain", env, **data)
+
+
+METHODS = [registry.find(name) for name in FLAGS]
+UNLISTED = [
+    x
+    for x in METHODS
+    if not x.for_language_models and x.name not in {case.method for case in cases.IN_ENVS}
+]
+IN_ENVS = cases.IN_ENVS + [plain_case(x) for x in UNLISTED]
+SINGLE_AGENT = cases.SINGLE_AGENT + [plain_case(x) for x in UNLISTED if not x.cls.multi_agent]
+
+
 def test_every_method_has_a_case():
-    methods = {name: registry.find(name) for name in registry.METHODS}
-    assert {case.method for case in cases.IN_ENVS + cases.LANGUAGE_MODELS} == set(methods)
-    in_envs = [x for x in methods.values() if not x.for_language_models]
-    single = {x.name for x in in_envs if not x.cls.multi_agent}
-    assert {case.method for case in cases.SINGLE_AGENT} == single
+    assert {case.method for case in IN_ENVS + cases.LANGUAGE_MODELS} == set(registry.METHODS)
+    single = {x.name for x in METHODS if not (x.for_language_models or x.cls.multi_agent)}
+    assert {case.method for case in SINGLE_AGENT} == single
 
 
-@pytest.mark.parametrize("case", cases.IN_ENVS, ids=str)
+@pytest.mark.parametrize("case", IN_ENVS, ids=str)
 def test_with_the_env_on_the_host(case, gpu, examples, tmp_path, capsys):
     run = Run(case, tmp_path / "run", examples)
     with gpu():
@@ -134,7 +151,7 @@ def test_with_the_env_on_the_host(case, gpu, examples, tmp_path, capsys):
     assert score == pytest.approx(run.score("cpu", capsys), rel=0.01, abs=0.01)
 
 
-@pytest.mark.parametrize("case", cases.SINGLE_AGENT + cases.ENV_OPTIONS, ids=str)
+@pytest.mark.parametrize("case", SINGLE_AGENT + cases.ENV_OPTIONS, ids=str)
 def test_with_the_env_on_the_device(case, gpu, examples, tmp_path, capsys):
     run = Run(case, tmp_path / "run", examples, env_on_device=True)
     with gpu():

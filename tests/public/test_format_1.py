@@ -47,9 +47,10 @@ def assert_close(found, expected):
     assert {key: found[key] for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-6)
 
 
-def test_every_method_has_a_run():
+def test_every_released_method_has_a_run():
     stored = {runs.read_config(STORED / name)["algorithm"] for name in UNINTERRUPTED}
-    assert stored == set(registry.METHODS)
+    assert len(stored) == 24  # A method that came after format 1 has none.
+    assert stored <= set(registry.METHODS)
 
 
 def test_it_resumes_as_if_never_stopped(run):

@@ -10,7 +10,8 @@ from gymnasium import spaces
 import rl_engine
 from rl_engine import algorithms, envs
 from rl_engine.errors import UserError
-from rl_engine.recipes.registry import METHODS
+from rl_engine.recipes.registry import METHODS, find
+from tests.test_every_method import FLAGS
 
 OBSERVED, CHOICE, REAL = spaces.Box(-1, 1, (4,)), spaces.Discrete(2), spaces.Box(-1, 1, (1,))
 SHORT = {"steps": 64, "num_envs": 2, "rollout_steps": 16, "preset": False, "quiet": True}
@@ -48,22 +49,20 @@ def test_two_runs_with_one_module_are_independent(form, tmp_path):
     assert shared.training
 
 
-@pytest.mark.parametrize(
-    "name", [x.path.partition(":")[2] for x in METHODS.values() if x.path.startswith("algorithms")]
-)
+@pytest.mark.parametrize("name", [k for k, x in METHODS.items() if x.path.startswith("algorithms")])
 def test_no_algorithm_holds_the_callers_weights(name):
-    kind, arguments, more = getattr(algorithms, name), (OBSERVED, REAL), {}
-    if name in ("IPPO", "MAPPO", "MAT", "VDN", "QMIX", "SelfPlay"):
-        arguments = (envs.make("mpe2.simple_spread_v4").spaces,)
-    if name == "DQN":
-        arguments = OBSERVED, CHOICE
-    if name == "GAIL":
-        more = {"demonstrations": print}
-    shared = encoder(4 if len(arguments) == 2 else 18)
-    if name == "SelfPlay":
-        actor = kind.blank_actor(*arguments, algorithms.SelfPlayConfig(), module=shared)
-    else:
-        actor = kind(*arguments, module=shared, **more).actor
+    kind, shared = find(name).cls, encoder()
+    arguments = OBSERVED, CHOICE if "CartPole" in FLAGS[name] else REAL
+    if kind.multi_agent:
+        arguments, shared = (envs.make("mpe2.simple_spread_v4").spaces,), encoder(18)
+    if name == "self-play":
+        arguments += (kind.Config(side=("agent_0",)),)
+    try:
+        actor = kind.blank_actor(*arguments, module=shared)
+    except UserError as error:
+        if "never reads self.module" in str(error) and not hasattr(kind.Config, "module"):
+            return  # It takes none.
+        raise
     assert any(p.equal(shared[0].weight) for p in actor.parameters())
     assert not addresses(actor) & addresses(shared)
 

@@ -58,6 +58,9 @@ class SelfPlayLoop(OnPolicy):
             for name, player in self.algorithm._players().items()
             for key, x in player.state_dict().items()
         }
+        for name, player in self.algorithm._players().items():
+            for key, x in policy_file.attribute_tensors(player, self.device).items():
+                tensors[f"{name}/{key}"] = x
         return {
             PLAYERS: policy_file.encode(tensors, {"env_steps": standings["env_steps"]}),
             TABLE: json.dumps(standings, indent=1).encode(),
