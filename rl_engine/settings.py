@@ -3,19 +3,26 @@
 A field is fixed for the life of a run unless its type says otherwise: `steps: MayChange[int]`.
 """
 
+import ast
 import difflib
 import enum
+import functools
 import inspect
+import logging
 import math
 import numbers
+import textwrap
 import types
 import typing
 from collections.abc import Collection
 from dataclasses import MISSING, dataclass, fields
+from itertools import pairwise
 from typing import Annotated, Any, Literal, TypeVar
 
 from rl_engine.errors import UserError
 from rl_engine.secrets import starred
+
+_log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _UNIONS = (types.UnionType, typing.Union)
@@ -124,12 +131,81 @@ def check_config_class(config: type) -> None:
                 f"{title}.{field.name} has the type {hints[field.name]}. A setting is a bool, an "
                 "int, a float, a str, a Literal, a tuple of numbers or str, or one of those | None"
             )
+    check_overrides(config)
+
+
+def check_overrides(config: type) -> None:
+    """Refuse a user's config that turns our checks off. Warn of a field that takes over ours."""
+    if base := skipping_super(config, "__post_init__", Settings):
+        raise UserError(
+            f"{base.__name__}.__post_init__ must call super().__post_init__(), which checks the "
+            "other settings"
+        )
+    _warn_of_redeclared_fields(config)
+
+
+def skipping_super(cls: type, method: str, root: type) -> type | None:
+    """Return the user's class, among `cls` and its bases, whose `method` never calls its base's."""
+    for base in cls.__mro__[: cls.__mro__.index(root)]:
+        code = getattr(inspect.unwrap(vars(base).get(method, len)), "__code__", None)
+        if code and not _is_ours(base) and method not in code.co_names:
+            return base
+    return None
 
 
 def with_suggestion(name: str, known: Collection[str]) -> str:
     """Quote a misspelt name, followed by the one that was probably meant."""
     close = difflib.get_close_matches(name.lower(), known, n=1)
     return repr(name) + (f" (did you mean {close[0]!r}?)" if close else "")
+
+
+def _is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("rl_engine.")
+
+
+@functools.cache
+def _warn_of_redeclared_fields(config: type) -> None:
+    """A new default is an ordinary change. A new type or help suggests a new meaning."""
+    ours = [base for base in config.__mro__ if _is_ours(base)]
+    for base in (x for x in config.__mro__ if x not in ours):
+        for name in inspect.get_annotations(base):
+            owner = next((x for x in ours if name in inspect.get_annotations(x)), None)
+            if owner is None:
+                continue
+            meaning = _help_strings(owner).get(name, "")
+            kinds = {_plain_type(typing.get_type_hints(x)[name]) for x in (base, owner)}
+            if len(kinds) > 1 or _help_strings(base).get(name, meaning) != meaning:
+                _log.warning(
+                    "%s.%s is not a new setting: it sets rl_engine's own --%s (%s). If you mean "
+                    "something else, rename it. To change only the default, keep the type and "
+                    "give no help string",
+                    base.__qualname__,
+                    name,
+                    name.replace("_", "-"),
+                    meaning.rstrip(".") or f"of {owner.__name__}",
+                )
+
+
+def _help_strings(config: type) -> dict[str, str]:
+    """Return the string under each field. A class that was made in memory has no source to read."""
+    try:
+        definition: Any = ast.parse(textwrap.dedent(inspect.getsource(config))).body[0]
+    except (OSError, TypeError, SyntaxError):
+        return {}
+    found = {}
+    for pair in pairwise(definition.body):
+        match pair:
+            case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(ast.Constant(str(text))):
+                found[name] = " ".join(text.split())
+    return found
+
+
+def _plain_type(hint: Any) -> Any:
+    """Return a type without its `| None`, its choices or its length."""
+    origin, args = typing.get_origin(hint), typing.get_args(hint)
+    if origin in _UNIONS:
+        return _plain_type(args[0])
+    return type(args[0]) if origin is Literal else (origin, args[:1]) if origin else hint
 
 
 def _is_supported(hint: Any) -> bool:

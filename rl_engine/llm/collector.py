@@ -4,6 +4,7 @@ A collector is made before the model loads, and checks then what it can. Under t
 samples and scores its share of the prompts, and all of them get the whole result.
 """
 
+import logging
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +24,7 @@ from rl_engine.llm.data.prompts import Codec, Prompt, PromptStream
 from rl_engine.llm.generation import CompletionGenerator, summary
 from rl_engine.llm.model.head import PROBE_FAILURES
 from rl_engine.llm.model.policy import LanguagePolicy
+from rl_engine.llm.objectives.grpo import GRPOConfig
 from rl_engine.llm.objectives.objective import Objective
 from rl_engine.llm.parallel.ranks import partition
 from rl_engine.llm.parallel.sharding import WeightKey
@@ -34,6 +36,8 @@ from rl_engine.llm.vllm import connect
 from rl_engine.llm.workers import Workers
 from rl_engine.runs import rng_state, seed_everything, set_rng_state
 from rl_engine.runs.seeds import derive_seed
+
+_log = logging.getLogger(__name__)
 
 REWARD_METRICS = ("reward", "reward_std", "unscored")
 _IN_THE_SAMPLE = ("prompt_ids", "completion_ids", "logprobs")
@@ -113,6 +117,11 @@ class RolloutCollector:
             optional=from_environment or not needs_rewards,
         )
         self.has_rewards = from_environment or bool(self._rewards.names)
+        if not self.has_rewards and (config.eval_samples > 1 or config.eval_temperature):
+            _log.warning(
+                "--eval-samples and --eval-temperature have no effect with no rewards. The "
+                "held-out loss is measured on groups that are sampled as in training"
+            )
         self.description: dict[str, Any] = {
             "rewards": self._rewards.specs,
             "reward_names": self._rewards.names,
@@ -150,10 +159,9 @@ class RolloutCollector:
                 )
 
     def collect(self, stream: PromptStream, state: TrainerState) -> Experience:
-        wanted, resamples = (
-            self._config.prompts_per_step,
-            getattr(self._config, "resample_rounds", 0),
-        )
+        config = self._config
+        wanted = config.prompts_per_step
+        resamples = config.resample_rounds if isinstance(config, GRPOConfig) else 0
         experience = self._rollout(stream, state, 0)
         if not self.has_rewards:
             experience.metrics.update(dict.fromkeys(REWARD_METRICS))
@@ -171,7 +179,12 @@ class RolloutCollector:
         return replace(experience, metrics={**experience.metrics, "flat_groups": flat})
 
     def held_out(self, prompts: Sequence[Prompt], state: TrainerState) -> Experience:
-        return self._on_all_ranks(prompts, lambda own: self._generator.evaluate(own, state))
+        """With no rewards the score is the objective's loss, which needs groups as in training."""
+
+        def run(own: Sequence[Prompt]) -> Experience:
+            return self._generator.evaluate(own, state, as_in_training=not self.has_rewards)
+
+        return self._on_all_ranks(prompts, run)
 
     def _rollout(self, stream: PromptStream, state: TrainerState, attempt: int) -> Experience:
         prompts, world = stream.take(self._config.prompts_per_step), self._world

@@ -206,9 +206,9 @@ class RolloutConfig(TrainerConfig):
     """That penalty at max_new_tokens."""
 
     eval_samples: MayChange[int] = 1
-    """Completions for each held-out prompt."""
+    """Completions for each held-out prompt, when rewards score them."""
     eval_temperature: MayChange[float] = 0.0
-    """Temperature of evaluation; 0 is greedy."""
+    """Temperature of evaluation by rewards; 0 is greedy."""
 
     def __post_init__(self) -> None:
         normalise_settings(self)

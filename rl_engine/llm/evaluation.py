@@ -175,5 +175,5 @@ def _measure(objective: Objective, experience: Experience) -> Metrics:
         return minibatches.numbers(objective, "evaluate", own)
     whole, prepared = minibatches.prepare(objective, experience)
     metrics = prepared | minibatches.backward(objective, whole)
-    metrics.pop("logprob_gap", None)  # Held-out samples are drawn at another temperature.
+    metrics.pop("logprob_gap", None)  # It describes the sampler, and is no score.
     return metrics

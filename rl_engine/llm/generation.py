@@ -78,12 +78,15 @@ class CompletionGenerator:
             seed = derive_seed(seed, "attempt", attempt)
         return self._run(prompts, self.sampling, seed, state)
 
-    def evaluate(self, prompts: Sequence[Prompt], state: TrainerState) -> Experience:
+    def evaluate(
+        self, prompts: Sequence[Prompt], state: TrainerState, *, as_in_training: bool = False
+    ) -> Experience:
         """Make a rollout with the same draws each time, and leave the global generators alone."""
-        config = self._config
-        sampling = replace(
-            self.sampling, completions=config.eval_samples, temperature=config.eval_temperature
-        )
+        config, sampling = self._config, self.sampling
+        if not as_in_training:
+            sampling = replace(
+                sampling, completions=config.eval_samples, temperature=config.eval_temperature
+            )
         seed, outer = derive_seed(config.seed, "evaluation"), rng_state()
         try:
             seed_everything(seed)

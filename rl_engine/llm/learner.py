@@ -1,5 +1,6 @@
 """One training step of any objective, and all the state that the next step depends on."""
 
+import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -9,9 +10,9 @@ from typing import Any
 
 import torch
 
-from rl_engine.llm import minibatches, samples
+from rl_engine.llm import minibatches, objective_checks, samples
 from rl_engine.llm.collector import Collector
-from rl_engine.llm.config import TrainerConfig
+from rl_engine.llm.config import RolloutConfig, TrainerConfig
 from rl_engine.llm.data.prompts import PromptStream
 from rl_engine.llm.gap import BuiltinGapCheck, GapError
 from rl_engine.llm.minibatches import Minibatch
@@ -19,12 +20,13 @@ from rl_engine.llm.model import loading
 from rl_engine.llm.model.batching import unique_tokens
 from rl_engine.llm.model.policy import DivergedError, LanguagePolicy
 from rl_engine.llm.model.reference import Reference
-from rl_engine.llm.objectives.objective import MakeOptimizer, Objective
+from rl_engine.llm.objectives.objective import MakeOptimizer, Objective, is_users
 from rl_engine.llm.parallel import sharding
 from rl_engine.llm.parallel.optimizer import DistributedOptimizer
 from rl_engine.llm.parallel.ranks import SINGLE_PROCESS, World
 from rl_engine.llm.rewards import TrainerState
 from rl_engine.nn import Optimizer, Schedule
+from rl_engine.nn.optimizer import NonFiniteGradientError
 from rl_engine.runs import attributes, rng_state, set_rng_state
 
 _Start = tuple[int, dict[str, Any]]
@@ -84,10 +86,15 @@ class Learner:
         """False after an error that left a step half done."""
         self._objective, self._collector, self._stream = objective, collector, stream
         self._policy, self._config = policy, config = objective.policy, objective.config
-        self._updates = getattr(config, "updates_per_rollout", 1)
+        samples_own = isinstance(config, RolloutConfig)
+        self._updates = config.updates_per_rollout if samples_own else 1
+        self._minibatches = config.minibatches if samples_own else 1
+        self._stale = samples_own and config.max_staleness > 0
         self._elapsed = 0.0
         self._rollout: _Rollout | None = None
         self._gap = BuiltinGapCheck(policy, config)
+        self._split = objective_checks.SplitCheck(objective)
+        self._unstepped = objective_checks.UnsteppedCheck(objective)
         make_optimizer = optimizer_factory(config, horizon, policy.world)
         self._optimizer = make_optimizer(policy.model.named_parameters(), config.lr)
 
@@ -116,8 +123,10 @@ class Learner:
         losses = self._backward(batch)
         if start is not None:
             self._check_gap(rollout, start)
+        if math.isfinite(losses["loss"]):
+            self._split.check(batch)
         seconds["backward"] = time.perf_counter() - began - sum(seconds.values())
-        update = self._optimizer.step()
+        update = self._update(batch, losses["loss"])
         update = self._after_step() | update
         if self._policy.device.type == "cuda":
             torch.cuda.synchronize(self._policy.device)
@@ -138,9 +147,9 @@ class Learner:
             "step_seconds": step_seconds,
             **{f"{phase}_seconds": value for phase, value in seconds.items()},
         }
-        if getattr(self._config, "max_staleness", 0):  # The update saw newer weights than sampled.
+        if self._stale:  # The update saw newer weights than sampled.
             losses["stale_gap"] = losses.pop("logprob_gap")
-        # Ours win over any of the same name from a reward or an objective.
+        # Ours win over any of the same name from a reward.
         metrics = {"step": self.step, **rollout.metrics, **losses, **ours}
         return metrics, [{"step": self.step, **record} for record in records]
 
@@ -191,13 +200,23 @@ class Learner:
         with torch.enable_grad(), ordered, self._optimizer._accumulating(several=several):
             return minibatches.backward(self._objective, batch)
 
+    def _update(self, batch: Minibatch, loss: float) -> dict[str, float]:
+        try:
+            update = self._optimizer.step()
+        except NonFiniteGradientError:
+            objective_checks.check_targets(self._objective, batch, self.step + 1)
+            raise
+        objective_checks.check_loss(self._objective, batch, loss, self.step + 1)
+        return update
+
     def _after_step(self) -> dict[str, Any]:
         objective, step = self._objective, self.step + 1
         if objective._reference:
             objective._reference.after_step(step)
         if self._policy.world.size > 1:
             self._sum_gradients_for_torch_optimizers()
-        return minibatches.numbers(objective, "after_step", objective.after_step(step))
+        with self._unstepped.watching():
+            return minibatches.numbers(objective, "after_step", objective.after_step(step))
 
     def _sum_gradients_for_torch_optimizers(self) -> None:
         """Sum over the ranks for an objective's own torch optimisers. Ours do that themselves."""
@@ -215,8 +234,14 @@ class Learner:
         except GapError:
             self._policy.model.zero_grad()
             self._rewind(start)
-            self._rollout, self.intact = None, True
+            self._rollout, self.intact = None, not self._has_users_state()
             raise
+
+    def _has_users_state(self) -> bool:
+        """Return whether a dropped rollout may have left a trace that rewinding cannot undo."""
+        objective = self._objective
+        keeps = objective._own_attributes() or is_users(objective.state_dict)
+        return bool(keeps) and (is_users(objective.prepare) or is_users(objective.loss))
 
     def _rewind(self, start: _Start) -> None:
         self._stream.position, rng = start
@@ -224,13 +249,15 @@ class Learner:
 
     def _collect(self, start: _Start) -> tuple[_Rollout, dict[str, float], list[dict[str, Any]]]:
         """Collect and prepare a batch. On a fault, rewind, so that earlier steps can be saved."""
+        experience = None
         try:
             experience = self._collector.collect(self._stream, self.trainer_state)
             whole, metrics = minibatches.prepare(self._objective, experience)
-            count = getattr(self._config, "minibatches", 1)
-            parts = minibatches.split(self._objective, whole, count)
+            parts = minibatches.split(self._objective, whole, self._minibatches)
         except BaseException:
             self._rewind(start)
+            if experience is not None and self._has_users_state():
+                self.intact = False
             raise
         rollout = _Rollout(parts, experience.metrics | metrics)
         return rollout, dict(experience.seconds), experience.records

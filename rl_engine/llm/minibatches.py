@@ -4,9 +4,10 @@ Every rank holds all of a step's samples and targets, and runs its share of the 
 micro-batch's loss is weighted by its share of the whole step, so the gradients are simply added.
 """
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
@@ -19,6 +20,12 @@ from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.objectives.objective import Loss, Metrics, Objective, Targets
 from rl_engine.llm.samples import Experience, Sample
 
+_log = logging.getLogger(__name__)
+
+_OUR_METRICS = {"step", "epoch", "loss", "lr", "grad_norm", "logprob_gap", "stale_gap"}
+_OUR_METRICS |= {"elapsed", "tokens_per_second", "step_seconds", "data_seconds"}
+_OUR_METRICS |= {"rollout_seconds", "reward_seconds", "backward_seconds", "optimizer_seconds"}
+
 
 class Minibatch(NamedTuple):
     """What one optimiser step learns from."""
@@ -26,12 +33,23 @@ class Minibatch(NamedTuple):
     samples: Sequence[Sample]
     targets: Targets
     row_sizes: Sequence[int] = ()
-    """How many samples each row has, if the loss averages over rows."""
+    """How many samples each row has, if rows must stay whole."""
 
     @property
     def rows(self) -> list[Row] | None:
         bounds = pairwise([0, *accumulate(self.row_sizes)])
         return [self.samples[i:j] for i, j in bounds] or None
+
+
+class SplitLosses(NamedTuple):
+    """The mean loss of two parts of a step, computed in one micro-batch and in two."""
+
+    together: float
+    apart: float
+    first: float
+    second: float
+    rounding: float
+    """The total difference between the log-probs of the two ways."""
 
 
 def prepare(objective: Objective, experience: Experience) -> tuple[Minibatch, Metrics]:
@@ -42,7 +60,8 @@ def prepare(objective: Objective, experience: Experience) -> tuple[Minibatch, Me
             f"{_name(objective)}.prepare must return a dict of targets, got {type(given).__name__}"
         )
     samples, policy = experience.samples, objective.policy
-    row_sizes = experience.row_sizes if objective.average_over == "rows" else ()
+    keeps_rows = objective.average_over == "rows" or objective.data == "preferences"
+    row_sizes = experience.row_sizes if keeps_rows else ()
     sizes = {"tokens": sum(len(sample.logprobs) for sample in samples), "samples": len(samples)}
     if row_sizes:
         sizes["rows"] = len(row_sizes)
@@ -111,19 +130,52 @@ def backward(objective: Objective, minibatch: Minibatch) -> Metrics:
                 found[1].index_fill_(0, batch.index, 1.0)
     if not sampled:
         return step.metrics()
-    if (
-        found is not None
-    ):  # Skipped tokens keep the sampler's log-probs, and add nothing to the gap.
+    if found is not None:
+        # Skipped tokens keep the sampler's log-probs, and add nothing to the gap.
         logprobs, ran = policy.world.sum_(found)
         targets["old_logprobs"] = logprobs.where(ran > 0, targets["sampler_logprobs"])
     gap = (targets["old_logprobs"] - targets["sampler_logprobs"]).abs().sum()
     return step.metrics() | {"logprob_gap": float(gap / sum(map(len, step.places.values())))}
 
 
+def shortest_and_longest(objective: Objective, minibatch: Minibatch) -> tuple[Row, Row] | None:
+    """Return two parts of a step that may run apart, or None if it has only one."""
+    step = _Step(objective, minibatch)
+    rows = step.rows or [[sample] for sample in step.places]
+    rows = sorted(rows, key=lambda row: sum(len(sample.logprobs) for sample in row))
+    return (rows[0], rows[-1]) if len(rows) > 1 else None
+
+
+@torch.no_grad()
+def split_losses(objective: Objective, minibatch: Minibatch, pair: tuple[Row, Row]) -> SplitLosses:
+    """Measure the loss of `pair` together and apart. Every rank runs all of it."""
+    step, policy = _Step(objective, minibatch), objective.policy
+    means, sizes, logprobs = [], [], []
+    for batch in policy._apart_then_together(step.places, pair, step.rows):
+        try:
+            loss, _, size = step.call(policy, objective.loss, batch)
+        except (RuntimeError, ValueError, IndexError) as error:
+            if isinstance(error, UserError | torch.OutOfMemoryError):
+                raise
+            raise UserError(
+                f"{_name(objective)}.loss fails on a micro-batch of {len(batch.samples)} of the "
+                f"step's samples: {error}. A step may be divided anywhere between samples; to "
+                'keep each row whole, set average_over = "rows"'
+            ) from error
+        means.append(float(loss.float().mean()))
+        sizes.append(size)
+        logprobs.append(batch.logprobs)
+    first, second, together = means
+    known = [x for x in logprobs if x is not None]
+    rounding = float((torch.cat(known[:2]) - known[2]).abs().sum()) if len(known) == 3 else 0.0
+    apart = (first * sizes[0] + second * sizes[1]) / sizes[2]
+    return SplitLosses(together, apart, first, second, rounding)
+
+
 def numbers(objective: Objective, method: str, metrics: Any) -> Metrics:
     """Convert the metrics that a method of the objective returned to Python numbers."""
     try:
-        return {
+        converted = {
             name: x if x is None or type(x) in (int, float) else float(x)
             for name, x in ({} if metrics is None else metrics).items()
         }
@@ -132,6 +184,9 @@ def numbers(objective: Objective, method: str, metrics: Any) -> Metrics:
             f"the metrics of {_name(objective)}.{method} must be a dict of numbers; "
             f"got {metrics!r:.80}"
         ) from None
+    if method == "evaluate":
+        return converted
+    return {_logged_as(objective, name): x for name, x in converted.items()}
 
 
 class _Step:
@@ -156,6 +211,19 @@ class _Step:
         self, policy: LanguagePolicy, loss_of: Loss, batch: MicroBatch, *, counts: bool = True
     ) -> None:
         """Run one micro-batch. One that does not count only keeps sharded ranks in step."""
+        loss, stats, size = self.call(policy, loss_of, batch)
+        share = loss.sum() / self._count if loss.ndim else loss * (size / self._count)
+        if torch.is_grad_enabled():
+            (share if counts else share * 0).backward()
+        if counts:
+            self._loss = self._loss + share.detach().float()
+            for name, value in stats.items():
+                self._add_stat(name, value, size)
+
+    def call(
+        self, policy: LanguagePolicy, loss_of: Loss, batch: MicroBatch
+    ) -> tuple[Tensor, Mapping[str, Any], int]:
+        """Return a micro-batch's loss and stats, and its number of tokens, samples or rows."""
         rows = [self._row_index[s] for s in batch.samples if s in self._row_index]
         sizes = {"tokens": len(batch.tokens), "samples": len(batch.samples), "rows": len(rows)}
         size = sizes[self._unit]
@@ -164,13 +232,7 @@ class _Step:
             result = loss_of(policy, batch, self._targets_of(batch, rows))
         loss, stats = _with_dict(self._objective, "loss", result)
         self._check(loss, size)
-        share = loss.sum() / self._count if loss.ndim else loss * (size / self._count)
-        if torch.is_grad_enabled():
-            (share if counts else share * 0).backward()
-        if counts:
-            self._loss = self._loss + share.detach().float()
-            for name, value in stats.items():
-                self._add_stat(name, value, size)
+        return loss, stats, size
 
     def metrics(self) -> Metrics:
         """Return the loss and the mean of each stat, over all the ranks."""
@@ -181,7 +243,8 @@ class _Step:
         metrics: Metrics = {"loss": totals["loss"]}
         for name in (key[4:] for key in totals if key.startswith("sum/")):
             count = totals[f"count/{name}"]
-            metrics.setdefault(name, totals[f"sum/{name}"] / count if count else None)
+            mean = totals[f"sum/{name}"] / count if count else None
+            metrics[_logged_as(self._objective, name)] = mean
         return metrics
 
     def _targets_of(self, batch: MicroBatch, rows: list[int]) -> Targets:
@@ -260,6 +323,26 @@ def _target(objective: Objective, name: str, value: Any, sizes: Mapping[str, int
             f"{list(target.shape)}"
         )
     return target.to(objective.policy.device).contiguous()
+
+
+def _logged_as(objective: Objective, name: str) -> str:
+    """Return the name to log an objective's metric under, so that it replaces none of the run's."""
+    rewarded = name == "reward" and objective.data == "prompts" and objective.needs_rewards
+    if name not in _OUR_METRICS and not rewarded:
+        return name
+    if objective.policy.world.leads:
+        _warn_of_renaming(type(objective), name)
+    return f"objective/{name}"
+
+
+@cache
+def _warn_of_renaming(objective: type, name: str) -> None:
+    _log.warning(
+        "the run logs its own %r, so that of %s is logged as 'objective/%s'",
+        name,
+        objective.__name__,
+        name,
+    )
 
 
 def _with_dict(objective: Objective, method: str, result: Any) -> tuple[Any, Mapping[str, Any]]:

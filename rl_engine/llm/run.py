@@ -75,7 +75,7 @@ class LLMRun(driver.Run):
         self._written: dict[str, int] = {}  # the step of each model written since `opened`
         self._logged = 0  # the last step whose samples are in the folder
         self._recent: deque[Mapping[str, Any]] = deque(maxlen=_IDLE_STEPS)
-        self._warned_idle = False
+        self._warned_idle = self._warned_unranked = False
         self._paused_rng: dict[str, Any] | None = None  # set while the folder and the learner agree
         if resume:
             with self._open_folder() as folder:
@@ -133,6 +133,13 @@ class LLMRun(driver.Run):
         self._folder._note_backends(used)
         name = "reward" if metrics.get("eval/reward") is not None else "loss"
         value = metrics.get(f"eval/{name}")
+        if value is None and "eval/reward" not in metrics and not self._warned_unranked:
+            self._warned_unranked = True
+            if self.world.leads:
+                _log.warning(
+                    "no best/ is kept, since the objective's evaluate() returned no 'loss'. Return "
+                    "one, where lower is better, to rank the weights by"
+                )
         facts = {f"eval/{name}": value, "basis": self._basis}
         keep = partial(self._write_model, published.BEST, facts)
         summary = "" if value is None else f"held-out {name} {value:.3f}"

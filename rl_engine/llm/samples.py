@@ -83,7 +83,10 @@ class TokenLayout:
 
     def sum(self, values: Tensor) -> Tensor:
         """Add up `values [N]` over each sample's tokens, giving `[B]`."""
-        parts = values.split([len(sample.logprobs) for sample in self.samples])
+        lengths = [len(sample.logprobs) for sample in self.samples]
+        if not isinstance(values, Tensor) or values.shape[:1] != (sum(lengths),):
+            raise _misfit("sum() and mean() take", f"{sum(lengths)} trained tokens", values)
+        parts = values.split(lengths)
         return torch.stack([part.sum() for part in parts])
 
     def mean(self, values: Tensor) -> Tensor:
@@ -92,7 +95,16 @@ class TokenLayout:
 
     def repeat(self, values: Tensor) -> Tensor:
         """Repeat each of the B `values` for each of its sample's tokens, giving `[N]`."""
+        if not isinstance(values, Tensor) or values.numel() != len(self.samples):
+            raise _misfit("repeat() takes", f"{len(self.samples)} samples", values)
         return values.flatten().repeat_interleave(self.lengths.to(values.device))
+
+
+def _misfit(subject: str, units: str, values: Any) -> UserError:
+    got = f"shape {list(values.shape)}" if isinstance(values, Tensor) else type(values).__name__
+    if isinstance(values, tuple):
+        got += ". policy.logprobs gives a pair, so write `logprobs, _ = policy.logprobs(batch)`"
+    return UserError(f"{subject} a tensor with a value for each of the {units}; got {got}")
 
 
 @dataclass(frozen=True)
@@ -116,7 +128,10 @@ class Experience(TokenLayout):
     """How many samples each row gave."""
 
     def column(self, name: str) -> list[Any]:
-        """Return each sample's value in a column of the data. Every row must have one."""
+        """Return each sample's value in a column of the data. Every row must have one.
+
+        A pair's value comes twice, and a group's once for each completion.
+        """
         for row in self.rows:
             if row.get(name) is None:
                 present = [column for column, value in row.items() if value is not None]

@@ -107,7 +107,8 @@ def test_a_subclass_of_ours_is_trained_and_scored_on_its_own_loss(base, tmp_path
     class Exploring(base):
         def loss(self, policy, batch, targets):
             loss, stats = super().loss(policy, batch, targets)
-            return 0 * loss - policy.logprobs(batch)[1].mean(), stats
+            entropy = policy.logprobs(batch)[1]
+            return 0 * loss - (batch.mean(entropy) if base is DPO else entropy).mean(), stats
 
     rows = {DPO: methods.PAIRS, SFT: methods.COMPLETIONS}.get(base)
     flat = [lambda completions: [1.0] * len(completions)]  # GRPO itself would skip these groups.
@@ -124,6 +125,12 @@ def _terms(self, policy, batch, targets):
 
 class Undecorated(llm.SupervisedConfig):
     beta: float = 0.1
+
+
+@dataclass(frozen=True)
+class Unchecked(llm.SupervisedConfig):
+    def __post_init__(self):
+        pass
 
 
 @pytest.mark.parametrize(
@@ -144,6 +151,17 @@ class Undecorated(llm.SupervisedConfig):
         ({"loss": lambda _, policy, batch, __: policy.logprobs(batch)}, "or that and a dict"),
         ({"loss": lambda _, policy, batch, __: policy.score(batch.samples)}, "call it in prepare"),
         ({"build": lambda self: setattr(self, "x", iter(()))}, "not_saved"),
+        ({"loss": lambda _, p, batch, __: batch.sum(p.logprobs(batch))}, "logprobs gives a pair"),
+        ({"loss": lambda _, p, batch, __: batch.sum(batch.lengths)}, r"tokens; got shape \[2\]"),
+        ({"prepare": lambda _, e: e.repeat(torch.ones(3))}, "each of the 2 samples"),
+        ({"__init__": lambda self: None}, r"in build\(self\)"),
+        ({"__init__": lambda self, config: None}, r"in build\(self\)"),
+        ({"Config": Unchecked}, r"Unchecked.__post_init__ must call super"),
+        ({"loss": lambda *given: _terms(*given) + torch.nan}, "the loss of step 1 is nan"),
+        (
+            {"prepare": lambda *_: {"w": torch.nan}, "loss": lambda *x: _terms(*x) * x[3]["w"]},
+            "the target 'w' of Mine.prepare holds NaN",
+        ),
     ],
 )
 def test_mistakes_are_named(members, message, tmp_path):

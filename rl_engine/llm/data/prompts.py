@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from rl_engine.errors import UserError
-from rl_engine.llm.config import TrainerConfig
+from rl_engine.llm.config import RolloutConfig, TrainerConfig
 from rl_engine.llm.data.chat_template.replies import Reply
 from rl_engine.llm.data.chat_template.template import ChatTemplate
 from rl_engine.llm.data.dataset import PromptSet
@@ -59,7 +59,7 @@ class Codec:
         self.tokenizer = tokenizer
         self.template = ChatTemplate(tokenizer, config._template_variables, tools)
         self._calls_unchecked, self._warning_due = bool(tools), bool(self.template.renderer.source)
-        self._stop_strings = getattr(config, "stop_strings", ())
+        self._stop_strings = config.stop_strings if isinstance(config, RolloutConfig) else ()
         self._skip = config.long_prompts == "skip"
         self._reported: set[str] = set()
         self._last_id = max(tokenizer.get_vocab().values())
@@ -71,7 +71,7 @@ class Codec:
         if config.max_prompt_tokens is not None:
             limits.append((config.max_prompt_tokens, "--max-prompt-tokens"))
         if context := self.context:
-            reserved = getattr(config, "max_new_tokens", 0)
+            reserved = config.max_new_tokens if isinstance(config, RolloutConfig) else 0
             if reserved >= context:
                 raise UserError(
                     f"--max-new-tokens is {reserved}, which leaves no room for a "

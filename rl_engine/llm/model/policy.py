@@ -20,6 +20,7 @@ from rl_engine.llm.model.batching import (
     MicroBatch,
     Places,
     Row,
+    assemble,
     padded_batches,
     padded_row_batches,
     rows_within,
@@ -170,8 +171,8 @@ class LanguagePolicy(ProbedModel):
             attend = partial(ops.attention, offsets=tree.offsets, parents=tree.parents)
             return [(partial(self.logits, ids, tree.positions, attend), places)]
         threshold = self.rope_threshold
-        # Sharded ranks must all make the same number of calls.
-        sampled_here = getattr(self._config, "rollout", None) == "builtin" and not self.sharded
+        builtin = isinstance(self._config, RolloutConfig) and self._config.rollout == "builtin"
+        sampled_here = builtin and not self.sharded  # Sharded ranks must make equally many calls.
         if threshold is None or ids.shape[1] <= threshold or not sampled_here:
             return [(partial(self.logits, ids), places)]
         # This sample runs alone. Its early tokens were drawn before the rotation changed.
@@ -238,6 +239,24 @@ class LanguagePolicy(ProbedModel):
             return idle(batch)
 
         return self._shards.in_step(list(self._batches(own, own_rows, apart)), idle_pass)
+
+    def _apart_then_together(
+        self, places: Places, parts: Sequence[Row], rows: Sequence[Row] | None
+    ) -> Iterator[MicroBatch]:
+        """Yield a micro-batch for each of `parts`, and then one of them all, on every rank.
+
+        The last makes the same passes of the model as the others, so it is rounded as they are.
+        """
+        apart = self._must_run_apart(rows)
+        batches: list[MicroBatch] = []
+        for part in parts:
+            batches += self._batches({s: places[s] for s in part}, rows and [part], apart)
+        own = {s: places[s] for batch in batches for s in batch.samples}
+        whole = assemble([[]], None, [], own, self.device)
+        whole.parts = batches
+        if self._shards is None:
+            return iter([*batches, whole])
+        return self._shards.in_step([*batches, whole], self._run_one_token)
 
     def _batches(
         self, places: Places, rows: Sequence[Row] | None, apart: bool = False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +15,7 @@ from torch import Tensor
 from rl_engine.errors import UserError
 from rl_engine.llm.config import RolloutConfig, SupervisedConfig, TrainerConfig
 from rl_engine.runs import attributes
-from rl_engine.settings import check_config_class
+from rl_engine.settings import check_config_class, check_overrides, skipping_super
 
 if TYPE_CHECKING:  # These load transformers, which reading an objective's settings does not need.
     from rl_engine.llm.model.batching import MicroBatch
@@ -55,7 +56,7 @@ class Objective:
     "prompts", whose completions are sampled."""
     average_over: str
     """What the loss is the mean of: "tokens", "samples" or "rows". A row is a pair or a group,
-    and with "rows" its samples stay together in one micro-batch."""
+    and with "rows" its samples stay together in one micro-batch. A pair's always do."""
     needs_reference: bool = False
     """Whether to keep the starting model as `self.reference`."""
     needs_rewards: ClassVar[bool] = True
@@ -85,7 +86,8 @@ class Objective:
         """Return the targets of a batch of samples as a dict, or that and a dict of metrics.
 
         It runs once for the whole batch, on every rank. A target has a value for each trained
-        token, for each sample or, if the loss averages over rows, for each row; or it is a scalar.
+        token, for each sample or, if rows stay whole, for each row; or it is a scalar. Its length
+        says which, so keep any other tensor, such as a lookup table, on `self`.
         """
         return {}
 
@@ -246,6 +248,13 @@ def check_class(objective: Any) -> None:
     name, config = objective.__name__, objective.Config
     if objective.loss is Objective.loss:
         raise UserError(f"{name} must define loss(self, policy, batch, targets)")
+    parameters = inspect.signature(objective.__init__).parameters.values()
+    takes_config = len(parameters) > 1 or any(p.kind is p.VAR_POSITIONAL for p in parameters)
+    if not takes_config or skipping_super(objective, "__init__", Objective):
+        raise UserError(
+            f"{name}.__init__ must take the config and pass it to super().__init__. It is simpler "
+            "to set attributes in build(self), which runs once the model has loaded"
+        )
     if objective.data not in _DATA:
         raise UserError(f"{name}.data must be one of {', '.join(_DATA)}; got {objective.data!r}")
     unit = getattr(objective, "average_over", None)
@@ -270,7 +279,16 @@ def checked_config(objective: type[Objective], config: Any) -> Any:
         given = f"{type(config).__module__}.{type(config).__name__}"
         home = " of rl_engine.llm" if kind.__module__.startswith("rl_engine.") else ""
         raise UserError(f"config must be a {kind.__name__}{home}, got {given}")
+    if config is not None:
+        check_overrides(type(config))
     return config or kind()
+
+
+def is_users(method: Callable[..., Any]) -> bool:
+    """Return whether a method of an objective was written outside this package."""
+    own = getattr(method, "__func__", method)
+    where = getattr(own, "__globals__", {}).get("__name__", "")  # `wraps` would copy `__module__`.
+    return not where.startswith("rl_engine.")
 
 
 def _needs_unit(objective: type) -> UserError:

@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rl_engine.errors import UserError
-from rl_engine.llm.config import TrainerConfig
+from rl_engine.llm.config import RolloutConfig, TrainerConfig
 from rl_engine.llm.samples import Sample
 from rl_engine.runs.jsonl import plain
 
@@ -190,7 +190,7 @@ def join(config: TrainerConfig) -> World:
         many = os.environ.get("WORLD_SIZE", "1") != "1" and "RANK" in os.environ
     if not many:
         return SINGLE_PROCESS
-    if getattr(config, "rollout", None) == "vllm":
+    if isinstance(config, RolloutConfig) and config.rollout == "vllm":
         raise UserError(
             "--rollout vllm runs in one process only. With several ranks use --rollout "
             "vllm-server, on GPUs of its own, or --rollout builtin"
