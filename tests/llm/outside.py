@@ -21,6 +21,7 @@ class Squared(Objective):
     needs_reference = True
 
     def build(self):
+        self.width = self.policy.hidden_size  # Under FSDP the weights are sharded by now.
         self.offset = torch.nn.Linear(1, 1)
         self.optimizer = self.make_optimizer(self.offset.named_parameters(), 0.1)
         self.gain = torch.nn.Parameter(torch.ones(()))

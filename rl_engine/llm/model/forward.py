@@ -29,6 +29,8 @@ class ProbedModel:
         rope_threshold: a sequence longer than this changes the result of those batched with it.
     """
 
+    _hidden_size = 0
+
     def __init__(
         self,
         model: Any,
@@ -86,9 +88,15 @@ class ProbedModel:
         """The width of the head's input, which some models project from their own width."""
         if not self._can_select:
             raise UserError("a value head needs the input of this model's head, which it hides")
-        with self.probing():
-            forward = partial(self.logits, self.probe_ids(1, 2))
-            return head.hidden_states(self._output_layer, forward).shape[-1]
+        self._probe_hidden_size()
+        return self._hidden_size
+
+    def _probe_hidden_size(self) -> None:
+        """Measure it once. That needs whole weights, so a policy does it before it is sharded."""
+        if self._can_select and not self._hidden_size:
+            with self.probing():
+                forward = partial(self.logits, self.probe_ids(1, 2))
+                self._hidden_size = head.hidden_states(self._output_layer, forward).shape[-1]
 
     def run(self, attend: attention_patch.Attend | None = None, **inputs: Any) -> Any:
         """Call the model, with `attend` as its attention if given. Nothing else calls it."""

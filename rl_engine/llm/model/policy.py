@@ -318,6 +318,7 @@ class LanguagePolicy(ProbedModel):
     def distribute(self) -> None:
         """Shard the weights, if the run does. Probe or copy the model before calling this."""
         if self.sharded:
+            self._probe_hidden_size()
             self._shards = ShardedModel(self.model, self.world)
             self.device, self.budget = self.model.device, self._budget()
             with torch.no_grad():  # FSDP settles where the shards lie in its first pass.
