@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import rl_engine
+from rl_engine import cli
 from rl_engine.loops import evaluate
 from rl_engine.runs import read_metrics
 from tests.docs import pages
@@ -32,9 +33,9 @@ def test_the_guide(tmp_path, monkeypatch, request):
     assert actions.tolist() == policy.act(observations).tolist()
 
     train = "train optimistic.py:Optimistic --env CartPole-v1 --schedule-steps 1600"
-    pages.here("rl-engine", *train.split(), "--steps", "1600", "--out", "runs/whole")
-    pages.here("rl-engine", *train.split(), "--steps", "1300", "--out", "runs/split")
-    pages.here("rl-engine", "resume", "runs/split", "--steps", "1600")
+    assert cli.main([*train.split(), "--steps", "1600", "--out", "runs/whole"]) == 0
+    assert cli.main([*train.split(), "--steps", "1300", "--out", "runs/split"]) == 0
+    assert cli.main(["resume", "runs/split", "--steps", "1600"]) == 0
     assert_same_weights("runs/split", "runs/whole")
     split, whole = (read_metrics(tmp_path / run)[-1] for run in ("runs/split", "runs/whole"))
     assert split["optimism"] < 1
