@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+from contextlib import nullcontext
 from dataclasses import fields
 from pathlib import Path
 
@@ -96,7 +97,9 @@ class Run:
         self._steps += strides * self._stride
         settings = {"steps": self._steps, "eval_every": 1000, "device": flag or device}
         settings |= {"out": self.folder, "resume": True, "preset": False, "quiet": True}
-        with stepping_on(device):
+        # `stepping_on` sees only our optimiser, and an unlisted method may use torch's.
+        listed = all(x.name != self.method for x in UNLISTED)
+        with stepping_on(device) if listed else nullcontext():
             policy = rl_engine.train(self.method, self.env, **settings, **self.settings)
         assert {x.device.type for x in policy.actor.parameters()} == {device}
         lines = read_metrics(self.folder)
