@@ -138,8 +138,8 @@ def check_overrides(config: type) -> None:
     """Refuse a user's config that turns our checks off. Warn of a field that takes over ours."""
     if base := skipping_super(config, "__post_init__", Settings):
         raise UserError(
-            f"{base.__qualname__}.__post_init__ must call super().__post_init__(), which checks the "
-            "other settings"
+            f"{base.__qualname__}.__post_init__ must call super().__post_init__(), which checks "
+            "the other settings"
         )
     _warn_of_redeclared_fields(config)
 

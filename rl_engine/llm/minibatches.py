@@ -331,7 +331,8 @@ def _logged_as(objective: Objective, name: str) -> str:
     if name not in _OUR_METRICS and not rewarded:
         return name
     if objective.policy.world.leads:
-        _warn_of_renaming(type(objective), name)
+        kind: type = type(objective)
+        _warn_of_renaming(kind, name)
     return f"objective/{name}"
 
 

@@ -213,3 +213,24 @@ def test_the_names_of_sampling_settings_are_free_where_nothing_is_sampled(tmp_pa
     ours, *_ = methods.run(variant(Config=Config), tmp_path / "named")
     theirs, *_ = methods.run(Likelihood, tmp_path / "plain")
     assert [line["loss"] for line in ours] == [line["loss"] for line in theirs]
+
+
+def test_a_list_on_the_class_is_saved_and_evaluating_leaves_it_alone(tmp_path):
+    def prepare(self, experience):
+        self.history.append(1.0)
+        return {}, {"seen": len(self.history)}
+
+    for steps in (2, 3):  # A new class each time, as in a new process.
+        mine = variant(history=[], prepare=prepare)
+        options = {"steps": steps, "resume": True, "eval_data": methods.COMPLETIONS}
+        assert methods.trainer(mine, tmp_path, **options).train()["seen"] == steps
+
+
+def test_a_rate_that_changes_on_resuming_reaches_the_objectives_own_optimizer(tmp_path):
+    def build(self):
+        self.gain = torch.nn.Parameter(torch.ones(()))
+        self.sgd = torch.optim.SGD([self.gain], self.config.lr)
+
+    mine = variant(build=build, after_step=lambda self, _: {"rate": self.sgd.param_groups[0]["lr"]})
+    methods.trainer(mine, tmp_path, steps=1, lr=0.01).train()
+    assert methods.trainer(mine, tmp_path, lr=0.02, resume=True).train()["rate"] == 0.02

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from rl_engine.errors import UserError
 from rl_engine.llm.config import RolloutConfig, SupervisedConfig, TrainerConfig
-from rl_engine.runs import attributes
-from rl_engine.settings import check_config_class, check_overrides, skipping_super
+from rl_engine.runs import attributes, derived
+from rl_engine.settings import OnResume, check_config_class, check_overrides, marks, skipping_super
 
 if TYPE_CHECKING:  # These load transformers, which reading an objective's settings does not need.
     from rl_engine.llm.model.batching import MicroBatch
@@ -78,6 +78,7 @@ class Objective:
         self._reference: Reference | None = None
         self._optimizers: list[Optimizer] = []
         self._make_optimizer: MakeOptimizer
+        self._built: dict[str, Any] = {}  # what `build` made of the settings that may change
 
     def build(self) -> None:
         """Make the objective's own networks, optimisers and counters, once the model has loaded."""
@@ -133,6 +134,8 @@ class Objective:
         state: dict[str, Any] = {"reference": self._reference.weights if self._reference else {}}
         if own := self._save_attributes():
             state["attributes"] = own
+        if self._built:
+            state["built"] = self._built
         if self._optimizers:  # These are apart, as their class depends on the number of ranks.
             state["optimizers"] = [optimizer.state_dict() for optimizer in self._optimizers]
         return state
@@ -149,6 +152,9 @@ class Objective:
         skipped = attributes.not_saved_by(type(self))
         if nodes := {k: x for k, x in state.get("attributes", {}).items() if k not in skipped}:
             attributes.restore_attributes(self, nodes, self.policy.device, self._saved_elsewhere())
+        old, new = state.get("built"), self._built
+        if old and new and old["settings"] != new["settings"]:
+            derived.keep_changes(self, self._own_attributes(), old["numbers"], new["numbers"])
         if len(saved := state.get("optimizers", [])) != len(self._optimizers):
             raise UserError(
                 f"the checkpoint has {len(saved)} optimisers from make_optimizer, but "
@@ -179,6 +185,9 @@ class Objective:
             if network is not policy.model:
                 network.to(policy.device)
         self._save_attributes()  # What cannot be saved fails now, and not at the first checkpoint.
+        if is_users(self.build) and (numbers := derived.numbers_in(self, self._own_attributes())):
+            settings = {k: getattr(self.config, k) for k in marks(type(self.config), OnResume)}
+            self._built = {"settings": settings, "numbers": numbers}
 
     def _keep_files(self, tokenizer: Any, run: Path) -> None:
         """Copy into the run's folder any further model that the run starts from."""
@@ -224,8 +233,8 @@ class Objective:
 
     def _own_attributes(self) -> dict[str, Any]:
         ours = {"config", "policy", "_arguments", "_reference", "_optimizers", "_make_optimizer"}
-        skipped = ours | attributes.not_saved_by(type(self))
-        return {name: value for name, value in vars(self).items() if name not in skipped}
+        skipped = ours | {"_built"} | attributes.not_saved_by(type(self))
+        return {k: x for k, x in attributes.attributes_of(self).items() if k not in skipped}
 
     def _save_attributes(self) -> dict[str, Any]:
         if not (own := self._own_attributes()):
