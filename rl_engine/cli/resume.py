@@ -23,6 +23,7 @@ from rl_engine.cli.flags import (
 from rl_engine.errors import UserError
 from rl_engine.recipes import registry
 from rl_engine.recipes.recipe import Recipe
+from rl_engine.recipes.settings import how_to_allow
 from rl_engine.recipes.training import recipe_for, recipe_of_run
 from rl_engine.runs import read_config, trust
 
@@ -61,6 +62,8 @@ def main(argv: list[str]) -> int:
         # A user's class can have flags of its own, so the run is opened before they are read.
         first = Path(argv[0] if argv else "-")
         recipe = _open(first, algorithm) if (first.expanduser() / "config.json").is_file() else None
+        if recipe and (advice := how_to_allow(recipe.sections.values(), named)):
+            raise UserError(f"cannot resume with other settings{advice}")
         flags = _flags([recipe] if recipe else [])
         if not recipe or any(
             {name, name.removeprefix("no_")}.isdisjoint({"trust", *flags}) for name in named

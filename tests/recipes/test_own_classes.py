@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -17,6 +18,7 @@ from rl_engine.algorithms import PPO, PPOConfig
 from rl_engine.errors import UserError
 from rl_engine.loops import OffPolicy, OnPolicy
 from rl_engine.recipes import registry
+from rl_engine.user_code import source_files
 
 SOURCE = '''
 from dataclasses import dataclass
@@ -255,3 +257,9 @@ def test_a_class_needs_no_config_and_no_metrics(loop):
 def test_a_store_is_refused(capsys):
     assert train("run", "40", "--store", "redis://127.0.0.1:1") == 2
     assert "run only rl-engine's own algorithms" in capsys.readouterr().err
+
+
+def test_the_package_is_no_part_of_a_class_that_lies_beside_it():
+    demo = Path(rl_engine.__file__).parents[1] / "examples/demo.py"
+    assert "rl_engine" in demo.read_text()
+    assert source_files(f"{demo.parents[1]}/examples.demo:main") == [demo]
