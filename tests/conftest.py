@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import signal
 from typing import NamedTuple
@@ -19,6 +20,10 @@ class Target(NamedTuple):
 TARGETS = [Target("torch", "cpu"), Target("native", "cpu")]
 if torch.cuda.is_available():
     TARGETS += [Target(backend, "cuda") for backend in ("torch", "native", "triton")]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each full garbage collection searches all the imported libraries.
 
 
 def pytest_configure(config):

@@ -16,6 +16,8 @@ from rl_engine import backends
 from rl_engine.collect import from_tensordict, to_tensordict, to_torchrl
 from tests.algorithms.toys import build
 
+pytestmark = pytest.mark.slow
+
 T, B = 24, 3
 SETTINGS = {"gamma": 0.93, "gae_lambda": 0.85, "entropy_coef": 0.03, "value_coef": 0.7}
 SPACES = {

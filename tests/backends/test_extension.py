@@ -140,5 +140,6 @@ print(json.dumps([sorted(added - {"torch"}), compiler, torch.cuda.is_initialized
 """
 
 
+@pytest.mark.slow
 def test_importing_the_ops_needs_torch_alone():
     assert python(IMPORTS) == [["rl_engine"], False, False]

@@ -74,6 +74,7 @@ def error(case):
     return max(errors.values()) / survey.allowance(selection.forced(), case.dtype)
 
 
+@pytest.mark.slow
 @on(*DTYPES)
 def test_the_case_table(library):
     errors = {}

@@ -210,6 +210,7 @@ def test_the_traceback_can_be_asked_for(monkeypatch):
         main(["resume", "absent"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "code"),
     [

@@ -68,6 +68,7 @@ def run(capsys):
     return command
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", ["", "--lora-rank 2 --lora-targets v_proj lm_head"], ids=bool)
 @pytest.mark.parametrize("method", COMMANDS)
 def test_train_resume_eval_and_export(method, lora, run, tmp_path, monkeypatch):

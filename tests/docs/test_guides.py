@@ -7,6 +7,8 @@ from rl_engine.loops import evaluate
 from rl_engine.runs import read_config, read_metrics
 from tests.docs import pages
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def follow(tmp_path, monkeypatch):

@@ -131,6 +131,7 @@ def test_the_return_is_the_whole_games_own(game, mode):
     assert returns_of(GAMES[game] if mode is None else lambda: vector(GAMES[game], mode)) == {120}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("game", ["normalised", "atari", "own lives"])
 def test_it_is_the_same_in_other_processes(game):
     assert returns_of(GAMES[game], workers=2) == {120}

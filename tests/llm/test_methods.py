@@ -58,6 +58,7 @@ def test_dpo_learns_a_preference_that_holds_on_new_prompts(loss, tmp_path):
     assert alone["logprob_chosen"] == pytest.approx(after["eval/logprob_chosen"], abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "options"),
     [

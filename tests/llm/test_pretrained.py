@@ -3,6 +3,8 @@ import pytest
 from rl_engine.llm import GRPOConfig, GRPOTrainer
 from tests.llm import naive, tiny
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_step_on_a_real_chat_model(tmp_path, monkeypatch):
     monkeypatch.setattr(

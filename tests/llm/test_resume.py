@@ -13,6 +13,8 @@ from safetensors.torch import load_file
 from rl_engine.errors import UserError
 from tests.llm import naive, tiny
 
+pytestmark = pytest.mark.slow
+
 
 def noisy(completion_ids):
     noise = random.random() + np.random.rand() + float(torch.rand(()))

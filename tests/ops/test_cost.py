@@ -12,6 +12,8 @@ from rl_engine import backends, ops, verify
 from rl_engine.ops.linear import head
 from rl_engine.verify import Maker, attention, decoding, linear, logprobs
 
+pytestmark = pytest.mark.slow
+
 LINEAR = ["linear_logprob_entropy", "linear_policy_loss"]
 SMALL_LINEAR_CASES = [
     case

@@ -1,6 +1,7 @@
 """Every case of every op, on every back end, against the fp64 oracles."""
 
 import pytest
+import torch
 
 from rl_engine import backends, ops, verify
 
@@ -13,7 +14,9 @@ def expected_backend(case, target):
 
 
 def marked(case):
-    return pytest.param(case, marks=[pytest.mark.slow] if case.name == "two_chunks" else [])
+    """`make test` has every case in fp32, and the quick ones in every dtype."""
+    fast = case.name != "two_chunks" and (case.dtype == torch.float32 or "quick" in case.tags)
+    return pytest.param(case, marks=[] if fast else [pytest.mark.slow])
 
 
 @pytest.mark.parametrize("case", [marked(case) for case in KERNEL_CASES], ids=str)

@@ -18,6 +18,8 @@ from tests.datasets.experts import at_random, collect, swing_up
 from tests.datasets.stored import counting, store
 from tests.loops.tasks import Drift, Mixed, Pixels
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"hidden_sizes": (8,), "num_envs": 2, "preset": False, "quiet": True}
 FROM_DATA = {**SMALL, "batch_size": 8, "eval_episodes": 2, "log_every": 3}
 SEEN = {"normalize_observations": True, "frame_stack": 2}

@@ -72,6 +72,7 @@ def train(algorithm, env, out, **settings):
     return rl_engine.train(algorithm, env, out=out, **SMALL | settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "env", "settings"),
     [

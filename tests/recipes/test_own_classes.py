@@ -84,6 +84,7 @@ def lines(run):
     return [{k: x for k, x in line.items() if k not in TIMES} for line in runs.read_metrics(run)]
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly_and_is_scored_and_exported(capsys):
     assert train("whole", "80", "--width", "5") == train("run", "40", "--width", "5") == 0
     assert cli.main(["resume", "run", "--steps", "80"]) == 0

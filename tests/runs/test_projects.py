@@ -18,6 +18,8 @@ from rl_engine import cli, runs
 from rl_engine.errors import UserError
 from tests.llm import tiny
 
+pytestmark = pytest.mark.slow
+
 CODE = {
     "net.py": """import pathlib, torch
 pathlib.Path(__file__).with_name("ran").touch()

@@ -15,6 +15,8 @@ from rl_engine.llm.samples import Sample, Segment
 from rl_engine.runs import read_checkpoint
 from tests.llm import naive, tiny
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 IDS = torch.tensor([[4, 9, 30, 7, 12]])
 ON_THE_HEAD = {"lora_rank": 2, "lora_alpha": 5.0, "lora_targets": ("v_proj", "lm_head")}

@@ -62,6 +62,7 @@ def assert_same_logits(one, other):
     torch.testing.assert_close(*logits, rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", tiny.MULTIMODAL)
 def test_grpo_trains_the_language_model_and_saves_everything(family, tmp_path):
     source, run = checkpoint(tmp_path / "source", family), tmp_path / "run"
@@ -83,6 +84,7 @@ def test_grpo_trains_the_language_model_and_saves_everything(family, tmp_path):
     assert_same_logits(assert_whole(run / "model", before, type(start)), trainer.model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", tiny.MULTIMODAL)
 def test_an_adapter_leaves_the_towers_alone_and_merges_into_the_same_class(family, tmp_path):
     source, run = checkpoint(tmp_path / "source", family), tmp_path / "run"
