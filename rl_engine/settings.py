@@ -57,6 +57,12 @@ class Needs:
         self.switch, self.values = switch, values
 
 
+@functools.lru_cache(maxsize=256)
+def field_types(config: type) -> dict[str, Any]:
+    """Return each field's type, without its marks. Reading them takes most of a config's making."""
+    return typing.get_type_hints(config)
+
+
 def marks(config: type, kind: type[T]) -> dict[str, T]:
     """Return each field's mark of this kind. A field that a subclass redeclares keeps its mark."""
     return {
@@ -76,7 +82,7 @@ class Settings:
     """
 
     def __post_init__(self) -> None:
-        hints = typing.get_type_hints(type(self))
+        hints = field_types(type(self))
         for field in fields(self):
             value, hint = getattr(self, field.name), hints[field.name]
             try:
@@ -112,7 +118,7 @@ def check_config_class(config: type) -> None:
     """Raise if a user's config has a field that could not be a flag, or would be ignored."""
     if not (isinstance(config, type) and issubclass(config, Settings)):
         raise UserError(f"Config must be a subclass of one of rl_engine's configs, got {config!r}")
-    hints, title = typing.get_type_hints(config), config.__name__
+    hints, title = field_types(config), config.__name__
     names = {field.name for field in fields(config)}
     for base in config.__mro__:
         declared = inspect.get_annotations(base)

@@ -66,9 +66,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _hasten_exit() -> None:
-    """The process ends here, and would first search all of torch for garbage. Libraries that are
-    bound with nanobind, such as Triton, need that search, or they print a long list of leaks."""
-    if not any(kind.__module__ == "nanobind" for kind in type.__subclasses__(type)):
+    """Spare the process a search of all of torch for garbage as it ends.
+
+    Libraries bound with nanobind, such as Triton, need that search, or they print a list of leaks.
+    """
+    if any(kind.__module__ == "nanobind" for kind in type.__subclasses__(type)):
+        gc.unfreeze()
+    else:
         gc.freeze()
 
 

@@ -1,6 +1,9 @@
 """`rl-engine train ALGORITHM`: flags over a config file over the recipe's presets and defaults."""
 
 import dataclasses
+import gc
+import importlib
+import sys
 import typing
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,6 +24,7 @@ from rl_engine.cli.flags import (
 from rl_engine.errors import UserError
 from rl_engine.recipes import registry
 from rl_engine.runs import trust
+from rl_engine.settings import field_types
 
 _MENU = {name: entry.summary for name, entry in registry.METHODS.items()}
 _MENU["FILE.py:Class"] = "Train with your own subclass of Algorithm or Objective."
@@ -30,6 +34,8 @@ _FILE_HELP = "JSON, TOML or YAML file that holds any of these options; flags win
 def main(argv: list[str]) -> int:
     if not (argv and argv[0][:1] != "-" and (":" in argv[0] or argv[0].endswith(".py"))):
         choose("rl-engine train", "algorithm", _MENU, argv)
+    if "torch" not in sys.modules:
+        _import_recipes()
     with trust.granted("--trust" in argv):  # Reading the settings may open a teacher's run.
         inputs, config = parse(argv[0], argv[1:])
         return _recipe(argv[0]).train(inputs, config)
@@ -39,7 +45,7 @@ def parse(algorithm: str, argv: list[str]) -> tuple[Any, Any]:
     """Return the recipe's `Inputs` and its checked settings, whose fields are the flags."""
     method, recipe = registry.find(algorithm), _recipe(algorithm)
     kinds = [recipe.Inputs, *recipe.sections.values()]
-    hints = {name: hint for kind in kinds for name, hint in typing.get_type_hints(kind).items()}
+    hints = {name: hint for kind in kinds for name, hint in field_types(kind).items()}
     counts = {name for name, hint in hints.items() if hint in (int, int | None)}
     named = named_flags(argv)
     if "store" in named:
@@ -62,6 +68,16 @@ def parse(algorithm: str, argv: list[str]) -> tuple[Any, Any]:
         if str(error).split()[0] in written.keys() - flags.keys():
             raise UserError(f"{file}: {error}") from None
         raise
+
+
+def _import_recipes() -> None:
+    """Load torch and the recipes without searching them for garbage, which takes a fifth longer."""
+    gc.disable()
+    try:
+        importlib.import_module("rl_engine.recipes.training")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _recipe(algorithm: str) -> Any:

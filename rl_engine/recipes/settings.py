@@ -6,7 +6,6 @@ Flags win over a config file, which wins over the env's preset, which wins over 
 import dataclasses
 import inspect
 import logging
-import typing
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -19,7 +18,7 @@ from rl_engine.loops.loop import Loop, RunSettings
 from rl_engine.recipes.presets import PRESETS
 from rl_engine.recipes.registry import METHODS, Method, find
 from rl_engine.runs.resume import changeable, check_decay
-from rl_engine.settings import Needs, marks, with_suggestion
+from rl_engine.settings import Needs, field_types, marks, with_suggestion
 from rl_engine.user_code import absolute_spec
 
 _log = logging.getLogger(__name__)
@@ -126,7 +125,7 @@ def check_takes_store(method: Method) -> None:
 def from_flat(method: Method, given: Mapping[str, Any]) -> RunSettings:
     """Return these settings over the defaults."""
     classes = sections(method)
-    hints = {k: x for config in classes.values() for k, x in typing.get_type_hints(config).items()}
+    hints = {k: x for config in classes.values() for k, x in field_types(config).items()}
     if "store" in given:
         check_takes_store(method)
     if unknown := [_with_hint(key, hints) for key in given if key not in hints]:
