@@ -167,10 +167,7 @@ class IPPO(Algorithm):
         and `samples`, the number of actions in the loss, which are totals.
         """
         _check_batch(batch, self.spaces)
-        lr_fraction = self._make_schedule(1.0)(self._env_steps + 1)
-        self._env_steps += batch["rewards"][..., 0].numel()
-        batch = batch_on(self.device, batch)
-        return _update(self._learners, batch, self.config, lr_fraction, self._env_steps)
+        return _update(self, batch)
 
 
 class MAPPO(Algorithm):
@@ -220,10 +217,7 @@ class MAPPO(Algorithm):
         and `samples`, the number of actions in the loss, which are totals.
         """
         _check_batch(batch, self.spaces, "global_states", "next_global_states")
-        lr_fraction = self._make_schedule(1.0)(self._env_steps + 1)
-        self._env_steps += batch["rewards"][..., 0].numel()
-        batch = batch_on(self.device, batch)
-        return _update(self._learners, batch, self.config, lr_fraction, self._env_steps)
+        return _update(self, batch)
 
 
 class GroupLearner(Stored):
@@ -430,20 +424,17 @@ def _act(learners: Sequence[GroupLearner], step: Step) -> dict[str, Nested]:
     return {"actions": by_team([x.group for x in learners], actions), "decisions": decisions}
 
 
-def _update(
-    learners: Sequence[GroupLearner],
-    batch: Batch,
-    config: MultiAgentPPOConfig,
-    lr_fraction: float,
-    env_steps: int,
-) -> dict[str, float]:
+def _update(algorithm: IPPO | MAPPO, batch: Batch) -> dict[str, float]:
     """Update each group in turn, and combine their metrics."""
+    lr_fraction = algorithm._make_schedule(1.0)(algorithm._env_steps + 1)
+    algorithm._env_steps += batch["rewards"][..., 0].numel()
+    batch = batch_on(algorithm.device, batch)
     found: dict[str, list[float]] = {}
-    for learner in learners:
-        metrics = learner.update(batch, config, lr_fraction)
+    for learner in algorithm._learners:
+        metrics = learner.update(batch, algorithm.config, lr_fraction)
         if not all_finite(metrics):
             raise diverged(
-                f"for {learner.group.name!r} after {env_steps} env steps",
+                f"for {learner.group.name!r} after {algorithm._env_steps} env steps",
                 advice="Lower the learning rate, or normalise the observations and rewards",
             )
         for name, value in metrics.items():
