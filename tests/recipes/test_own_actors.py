@@ -172,7 +172,9 @@ def test_a_number_that_training_has_changed_goes_on_with_a_warning(caplog):
 
 
 @pytest.mark.slow
-def test_an_actor_may_use_torchs_distributions(tmp_path):
+def test_an_actor_may_use_torchs_distributions(tmp_path, monkeypatch):
+    # torch.compile, in an earlier test, turns the validation off for the whole process.
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
     pytest.importorskip("onnxruntime")
     algorithm = giving(lambda self, x: torch.distributions.Normal(self.layer(x), 1.0).mean)
     loops.export_onnx(train(algorithm), tmp_path / "policy.onnx")  # It checks what it writes.
