@@ -14,7 +14,7 @@ import numbers
 import textwrap
 import types
 import typing
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import MISSING, dataclass, fields
 from itertools import pairwise
 from typing import Annotated, Any, Literal, TypeVar
@@ -57,10 +57,8 @@ class Needs:
         self.switch, self.values = switch, values
 
 
-@functools.lru_cache(maxsize=256)
-def field_types(config: type) -> dict[str, Any]:
-    """Return each field's type, without its marks. Reading them takes most of a config's making."""
-    return typing.get_type_hints(config)
+field_types: Callable[[type], dict[str, Any]] = functools.lru_cache(256)(typing.get_type_hints)
+"""Returns a config's field types, without their marks. Reading them is most of making a config."""
 
 
 def marks(config: type, kind: type[T]) -> dict[str, T]:
