@@ -26,6 +26,10 @@ def pytest_collection_finish():
     gc.freeze()  # Otherwise each full garbage collection searches all the imported libraries.
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Otherwise Triton prints a list of leaks at exit.
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: left out of `make test`, and run by `make test-slow`")
 
