@@ -319,7 +319,7 @@ def _check_sources(settings: RunSettings, env: object) -> None:
 
 def _check_agents(settings: RunSettings, env: Any) -> None:
     if hasattr(env, "teams") and not settings.algorithm_class.multi_agent:
-        in_envs = [name for name, entry in METHODS.items() if entry.path.startswith("algorithms:")]
+        in_envs = [name for name, entry in METHODS.items() if entry.in_env]
         able = [name for name in in_envs if find(name).cls.multi_agent]
         raise UserError(
             f"{settings.name} trains a single agent, and {env.name} is a PettingZoo env with the "

@@ -27,6 +27,11 @@ class Entry(NamedTuple):
     """The class, under `rl_engine`."""
     summary: str
 
+    @property
+    def in_env(self) -> bool:
+        """Whether it is an algorithm for envs. Asking imports nothing."""
+        return self.path.startswith("algorithms:")
+
 
 METHODS = {
     "ppo": Entry("algorithms:PPO", "Train in an env with proximal policy optimisation."),

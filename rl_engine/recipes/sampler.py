@@ -236,7 +236,7 @@ def _stored_settings(description: Mapping[str, Any], own: Mapping[str, Any]) -> 
     if bad := [k for k, kind in _NEEDED.items() if not isinstance(description.get(k), kind)]:
         raise UserError(f"the run's description in the store lacks a valid {', '.join(bad)}")
     name = description["algorithm"]
-    in_env = name in METHODS and not METHODS[name].path.startswith("llm")
+    in_env = name in METHODS and METHODS[name].in_env
     if not (in_env and "store" in sections(find(name))):
         raise UserError(f"the store holds a run of {name!r:.100}, which takes no samplers")
     never = {"module": None, "env_kwargs": "{}", "workers": 0}

@@ -126,7 +126,7 @@ def read_env_run(run: Path) -> dict[str, Any]:
     name, outside = saved.get("algorithm"), "algorithm_class" in saved
     if not isinstance(name, str) or not (outside or name in registry.METHODS):
         raise UserError(f"{run} holds a run of {name!r}, which this rl-engine cannot load")
-    if "model" in saved if outside else registry.METHODS[name].path.startswith("llm"):
+    if "model" in saved if outside else not registry.METHODS[name].in_env:
         raise UserError(
             f"{run} holds a language model, not a policy for an env. Load {run / 'model'} with "
             "transformers"

@@ -115,7 +115,7 @@ def check_takes_store(method: Method) -> None:
     if _takes_store(method):
         return
     why = "act on weights of any age" if method.builtin else "run only rl-engine's own algorithms"
-    able = [name for name, entry in METHODS.items() if entry.path.startswith("algorithms:")]
+    able = [name for name, entry in METHODS.items() if entry.in_env]
     raise UserError(
         f"{method.name} cannot train through a store, whose samplers {why}. These can: "
         + ", ".join(name for name in able if _takes_store(find(name)))
