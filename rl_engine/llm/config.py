@@ -47,6 +47,8 @@ class TrainerConfig(Settings):
     """Steps over which the learning rate rises to its peak."""
     final_lr_fraction: ChangeIsReported[float] = 0.0
     """Share of the peak at which a decay ends."""
+    optimizer: Literal["adamw", "adamw-8bit"] = "adamw"
+    """adamw-8bit keeps AdamW's moments in one byte each, through bitsandbytes."""
     betas: tuple[float, float] = (0.9, 0.999)
     """Decay rates of AdamW's moments."""
     adam_eps: float = 1e-8
@@ -62,17 +64,23 @@ class TrainerConfig(Settings):
     """The adapter's output is scaled by lora_alpha / lora_rank; by default, by 1."""
     lora_targets: tuple[str, ...] = ()
     """Names of the modules to adapt; by default every linear layer but the head."""
+    quantize: Literal["none", "nf4"] = "none"
+    """Hold an adapter's frozen base in 4 bits, through bitsandbytes (QLoRA)."""
 
+    memory: ChangeIsReported[str | None] = None
+    """The memory that the run may use on its device, such as 24GB; by default what is free."""
     micro_batch_tokens: ChangeIsReported[int | None] = None
-    """Most tokens in one forward pass, which only bounds memory; by default it suits the device."""
+    """Most tokens in one forward pass, which only bounds memory; by default from the plan."""
     packing: ChangeIsReported[bool] = True
     """Compute each prompt once for its group, with no padding, if the model allows it."""
     gradient_checkpointing: ChangeIsReported[bool] = False
-    """Recompute each layer in the backward pass to save memory."""
+    """Recompute each layer in the backward pass, even if the memory plan does not need to."""
+    offload_activations: ChangeIsReported[bool] = False
+    """Also keep those layers' inputs on the host, even if the memory plan does not need to."""
     device: ChangeIsReported[str] = "auto"
     """A torch device such as cpu or cuda:1; auto takes a GPU if there is one."""
-    precision: ChangeIsReported[Literal["auto", "fp32", "bf16"]] = "auto"
-    """Precision of the matrix products; auto is bf16 on a GPU. Weights are always fp32."""
+    precision: ChangeIsReported[Literal["auto", "fp32", "bf16", "fp16"]] = "auto"
+    """Precision of the matrix products; auto is bf16 on a GPU, or fp16 on one that lacks it."""
     parallel: ChangeIsReported[Literal["data", "fsdp"]] = "data"
     """Under torchrun: each rank has the whole model, or a shard of it and of its optimiser."""
     rank_timeout: MayChange[float] = 1800.0
@@ -151,8 +159,10 @@ class RolloutConfig(TrainerConfig):
 
     rollout: ChangeIsReported[Literal["builtin", "vllm", "vllm-server"]] = "builtin"
     """The engine that samples completions: ours, vLLM in this process, or vLLM servers."""
-    rollout_batch_size: ChangeIsReported[int] = 64
-    """Most completions that the builtin engine decodes at once; lower it to save memory."""
+    rollout_batch_size: ChangeIsReported[int | None] = None
+    """Most completions that the builtin engine decodes at once; by default from the plan."""
+    cache_tokens: ChangeIsReported[int | None] = None
+    """Most tokens in the builtin engine's KV cache; by default what the memory leaves."""
     max_new_tokens: int = 256
     """Longest completion, with all of its turns and what tools or an environment add."""
     stop_strings: tuple[str, ...] = ()
@@ -215,7 +225,7 @@ class RolloutConfig(TrainerConfig):
         super().__post_init__()
         self._at_least(1, "group_size", "updates_per_rollout", "rollout_batch_size", "top_k")
         self._at_least(1, "max_new_tokens", "max_turns", "max_tool_output", "eval_samples")
-        self._at_least(1, "tool_concurrency", "minibatches")
+        self._at_least(1, "tool_concurrency", "minibatches", "cache_tokens")
         self._at_least(0, "eval_temperature", "overlong_tokens", "overlong_penalty")
         self._at_least(0, "reward_threads")
         self._above(0, "temperature", "reward_timeout", "tool_timeout")

@@ -33,7 +33,7 @@ def own_rollout(policy: LanguagePolicy, tokenizer: Any, config: RolloutConfig) -
     """Open the engine that `config.rollout` names."""
     if config.rollout != "builtin":
         return connect.open_rollout(policy, tokenizer, config)
-    return (PackedRollout if policy.packs else PaddedRollout)(policy, config.rollout_batch_size)
+    return (PackedRollout if policy.packs else PaddedRollout)(policy, policy.plan.rollout_rows)
 
 
 class CompletionGenerator:

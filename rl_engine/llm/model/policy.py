@@ -14,6 +14,7 @@ from torch import Tensor
 from rl_engine import ops
 from rl_engine.errors import UserError
 from rl_engine.llm.config import RolloutConfig, TrainerConfig
+from rl_engine.llm.memory.plan import MemoryPlan
 from rl_engine.llm.model import head
 from rl_engine.llm.model.activation_memory import default_budget
 from rl_engine.llm.model.batching import (
@@ -63,7 +64,7 @@ class LanguagePolicy(ProbedModel):
 
     Attributes:
         temperature: that of its log-probs: the sampler's, or 1 if the run does not sample.
-        budget: the tokens in one forward pass.
+        plan: how its work is divided to fit in memory.
         world: the ranks that share the passes.
         sharded: whether `distribute` shards the weights. Until then they are on the host.
         in_loss: whether an objective's `loss` is running, on this rank's own micro-batch.
@@ -90,7 +91,12 @@ class LanguagePolicy(ProbedModel):
             trains_head=trains_head,
             may_patch_layers=not self.sharded,
         )
-        self.budget = self._budget()
+        self.plan = self._plan()
+
+    @property
+    def budget(self) -> int:
+        """The tokens in one forward pass."""
+        return self.plan.budget
 
     # One micro-batch
 
@@ -305,12 +311,20 @@ class LanguagePolicy(ProbedModel):
         if result.requires_grad:
             result.backward(torch.zeros_like(result))
 
-    def _budget(self) -> int:
-        return self._config.micro_batch_tokens or default_budget(
+    def _plan(self) -> MemoryPlan:
+        config = self._config
+        budget = self._config.micro_batch_tokens or default_budget(
             self.model,
             recomputed=bool(self._recomputed),
             holds_logits=self.linear_head is None,
             shards=self.world.size if self.sharded else 1,
+        )
+        return MemoryPlan(
+            budget=budget,
+            checkpointing=config.gradient_checkpointing or config.offload_activations,
+            offload=config.offload_activations,
+            rollout_rows=getattr(config, "rollout_batch_size", None) or 64,
+            cache_tokens=getattr(config, "cache_tokens", None),
         )
 
     # The weights
@@ -320,7 +334,7 @@ class LanguagePolicy(ProbedModel):
         if self.sharded:
             self._probe_hidden_size()
             self._shards = ShardedModel(self.model, self.world)
-            self.device, self.budget = self.model.device, self._budget()
+            self.device, self.plan = self.model.device, self._plan()
             with torch.no_grad():  # FSDP settles where the shards lie in its first pass.
                 for _ in self._shards.in_step([None], self._run_one_token):
                     self._run_one_token()

@@ -1,0 +1,38 @@
+"""The choices that decide how much memory a run takes."""
+
+from dataclasses import dataclass, replace
+
+MLP_TOKENS = 1024
+"""The size of the pieces that a checkpointed layer's MLP works through."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryPlan:
+    """How a run divides its work so that it fits. None of this changes what is computed."""
+
+    budget: int
+    """The most tokens in one pass. A sample that is longer runs alone."""
+    checkpointing: bool = False
+    """Whether the backward pass runs each layer again, with its MLP in pieces of `mlp_tokens`."""
+    mlp_tokens: int = MLP_TOKENS
+    offload: bool = False
+    """Whether the inputs that checkpointing keeps wait on the host."""
+    rollout_rows: int = 64
+    """The most completions that the built-in engine decodes together."""
+    cache_tokens: int | None = None
+    """The most tokens that its KV cache may hold. With None, as many as those rows could fill."""
+    keeps_cache: bool = True
+    """Whether a GPU keeps the cache, and the graphs that were captured on it, during the update."""
+
+    def smaller(self, longest: int, *, on_gpu: bool) -> "MemoryPlan | None":
+        """Return the next plan to try after an update ran out of memory, or None if there is none.
+
+        `longest` is the number of tokens in the largest piece of the step that cannot be divided.
+        """
+        if self.budget > longest:
+            return replace(self, budget=max(self.budget // 2, longest), keeps_cache=False)
+        if not self.checkpointing:
+            return replace(self, checkpointing=True, keeps_cache=False)
+        if on_gpu and not self.offload:
+            return replace(self, offload=True, keeps_cache=False)
+        return None
