@@ -25,6 +25,9 @@ struct Matmul {
   Matrix<const float> a, b;
   Matrix<float> c;
   bool add;
+  // A b of 16 bits lies here in place of b.data, with b's strides.
+  const void* narrow_b = nullptr;
+  DType narrow_dtype = DType::kBFloat16;
 };
 
 }  // namespace rl

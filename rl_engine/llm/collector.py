@@ -24,13 +24,13 @@ from rl_engine.llm.data.prompts import Codec, Prompt, PromptStream
 from rl_engine.llm.generation import CompletionGenerator, summary
 from rl_engine.llm.model.head import PROBE_FAILURES
 from rl_engine.llm.model.policy import LanguagePolicy
+from rl_engine.llm.model.working_weights import matmul_weights
 from rl_engine.llm.objectives.grpo import GRPOConfig
 from rl_engine.llm.objectives.objective import Objective
 from rl_engine.llm.parallel.ranks import partition
 from rl_engine.llm.parallel.sharding import WeightKey
 from rl_engine.llm.rewards import TrainerState
 from rl_engine.llm.rewards.scoring import Rewards
-from rl_engine.llm.rollout.cast_weights import matmul_weights
 from rl_engine.llm.samples import Experience
 from rl_engine.llm.vllm import connect
 from rl_engine.llm.workers import Workers

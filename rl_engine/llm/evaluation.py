@@ -95,9 +95,10 @@ def evaluate_saved(
     rows = encode_held_out(data, encoder, config)
 
     adapted = None if state is None else config  # An adapter is added only to take its weights.
+    restores = state is not None or objective_state is not None
     with restored_after(model, copy_weights=state is not None):
         device = loading.pick_device(config.device, model)
-        model = loading.load_model(model, device, adapted, state)
+        model = loading.load_model(model, device, adapted, state, trains=restores)
         if state is not None:
             loading.load_weights(model, state)
         policy = LanguagePolicy(model, config)

@@ -49,3 +49,15 @@ def test_mismatched_operands_are_refused(change):
     matmul(**good)
     with pytest.raises(RuntimeError):
         matmul(**good | change)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("size", [(1, 1, 1), (5, 37, 13), (70, 129, 50)], ids=str)
+def test_a_16_bit_weight_gives_the_bits_of_its_fp32_copy(size, dtype):
+    (m, k, n), generator = size, torch.Generator().manual_seed(0)
+    a, b = torch.randn(m, k, generator=generator), torch.randn(n, k, generator=generator).to(dtype)
+    for weight in (b.T, b.T.contiguous()):
+        ours, expected = torch.empty(2, m, n)
+        matmul(a, weight, False, ours)
+        matmul(a, weight.float(), False, expected)
+        assert torch.equal(ours, expected)

@@ -96,12 +96,13 @@ def keep(model: Any, tokenizer: Any, run: Path, *, just_read: bool) -> None:
                 tokenizer.save_pretrained(new)
     for settings in model.peft_config.values():
         settings.base_model_name_or_path, settings.revision = str(kept), None
-        if (
-            str(getattr(settings, "init_lora_weights", ""))
-            .lower()
-            .startswith(_INITS_THAT_CHANGE_THE_BASE)
-        ):
+        if rewrites_base(getattr(settings, "init_lora_weights", None)):
             settings.init_lora_weights = True  # The kept base has been rewritten already.
+
+
+def rewrites_base(init_lora_weights: Any) -> bool:
+    """Return whether an adapter with this setting changes its base as it loads."""
+    return str(init_lora_weights).lower().startswith(_INITS_THAT_CHANGE_THE_BASE)
 
 
 def _link_files(source: Path, target: Path) -> None:

@@ -109,7 +109,7 @@ def holds(name: str, model: Any) -> bool:
             if theirs is None:
                 if uses[ours.data_ptr()] < 2:  # Tied weights are stored under one name.
                     return False
-            elif not torch.equal(theirs.to(ours.dtype), ours.cpu()):
+            elif theirs.shape != ours.shape or not (theirs == ours.cpu()).all():
                 return False
     return True
 
@@ -125,6 +125,11 @@ def write(model: Any, folder: Path) -> None:
     plain = copy.copy(model)
     plain.generation_config = transformers.GenerationConfig()
     plain.save_pretrained(folder, state_dict=weights, save_original_format=not dropped)
+    # transformers records the first weight's dtype, and would round wider ones to it on loading.
+    if (widest := max((p.dtype for p in model.parameters()), key=_bits)) != model.dtype:
+        for config in (plain.config, plain.config.get_text_config()):
+            config.dtype = widest
+        plain.config.save_pretrained(folder)
     if (defaults := vars(model).get("generation_config")) is not None:
         defaults.to_json_file(folder / "generation_config.json")
     write_processor(model, folder)
@@ -134,6 +139,10 @@ def write_processor(model: Any, folder: Path) -> None:
     """Write the processor's files that came with the model."""
     for file, content in extras_of(model).files.items():
         (folder / file).write_bytes(content)
+
+
+def _bits(dtype: torch.dtype) -> int:
+    return torch.finfo(dtype).bits if dtype.is_floating_point else 0
 
 
 def _stored_weights(name: str) -> dict[str, Tensor]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from transformers.initialization import no_init_weights
 
 from rl_engine.errors import UserError
 from rl_engine.llm.config import TrainerConfig
@@ -150,7 +151,10 @@ def _own_model(
         if not trained.isdisjoint(map(id, source.parameters())):
             raise UserError('it has weights of the policy itself; for that, set critic="shared"')
         if _has_score(source):  # It may be giving the rewards too, which must not move.
-            source = _as_causal(copy.deepcopy(source))
+            # An adapter leaves its weights as they are, so those can be shared.
+            same = source.parameters() if config.lora_rank else ()
+            shared = {id(p): torch.nn.Parameter(p.data, p.requires_grad) for p in same}
+            source = _as_causal(copy.deepcopy(source, shared))
     objective = resumed and loading.saved_adapter(resumed, config, "objective")
     saved = objective["critic"]["model"] if objective else None
     level = transformers.logging.get_verbosity()
@@ -167,7 +171,10 @@ def _own_model(
 
 def _as_causal(scorer: Any) -> Any:
     """Put a reward model's body under a language head, which is never trained or read."""
-    model = multimodal.auto_class(scorer.config).from_config(scorer.config)
+    with no_init_weights():  # The body that is made here is dropped before it takes any memory.
+        model = multimodal.auto_class(scorer.config).from_config(scorer.config, dtype=scorer.dtype)
+    for parameter in model.get_output_embeddings().parameters():
+        torch.nn.init.zeros_(parameter)
     setattr(model, model.base_model_prefix, scorer.base_model)
     model.tie_weights()
     return model

@@ -11,11 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from rl_engine.llm.model.converted_weight import ConvertedWeight, as_stored
 from rl_engine.llm.model.head import PROBE_FAILURES
+from rl_engine.llm.model.working_weights import using
 from rl_engine.ops.decoding_linear import Linear, decoding_linear
 
 Forwards = Mapping[nn.Module, Callable[..., Any]]
 """The replacement `forward` of each module."""
+
+_PLAIN_WEIGHTS = (nn.Parameter, Tensor, ConvertedWeight)
 
 
 @contextmanager
@@ -37,7 +41,8 @@ def for_decoding(model: nn.Module, device: torch.device, dtype: torch.dtype) -> 
     Adapters are not merged: that would take a second copy of the base, and bf16 would round a small
     update away.
     """
-    linear = decoding_linear(device, dtype)
+    kernel = decoding_linear(device, dtype)
+    linear = kernel and partial(_on_stored_weight, kernel)
     forwards: dict[nn.Module, Callable[..., Any]] = {}
     for module in model.modules():
         if linear and isinstance(module, nn.Linear) and _is_plain_linear(module):
@@ -110,6 +115,9 @@ def _lean_lora(layer: Any, x: Tensor) -> Tensor:
         return type(layer).forward(layer, x)
     rows = x.reshape(-1, x.shape[-1])
     low = nn.functional.linear(rows, lora.down.weight) * lora.scale
+    if type(lora.base.weight) is ConvertedWeight:
+        out = nn.functional.linear(rows, lora.base.weight, lora.base.bias)
+        return out.addmm(low, lora.up.weight.T).view(*x.shape[:-1], out.shape[-1])
     # The large product comes last, so that a recomputation can stop short of it.
     out = nn.functional.linear(low, lora.up.weight, lora.base.bias)
     return out.addmm_(rows, lora.base.weight.T).view(*x.shape[:-1], out.shape[-1])
@@ -137,8 +145,12 @@ def _lean_gated_mlp(mlp: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
     def finish(gate: Tensor, up: Tensor) -> Tensor:
         # By the time of the recomputation, `down_proj` has its own forward back.
         down = mlp.down_proj if type(mlp.down_proj) is nn.Linear else lean_down
-        return down(mlp.act_fn(gate) * up)
+        with using(weights):
+            return down(mlp.act_fn(gate) * up)
 
+    # These are the working weights of this pass, which it will have put away by then.
+    modules = mlp.down_proj.modules()
+    weights = {(m, name): p for m in modules for name, p in m._parameters.items() if p is not None}
     lean_down = partial(_lean_lora, mlp.down_proj)
     if not _is_linear_or_lora(mlp.down_proj) or _has_hooks(mlp.act_fn) or _has_hooks(mlp.down_proj):
         return type(mlp).forward(mlp, *args, **kwargs)  # A user's hook must run once.
@@ -181,7 +193,11 @@ def _is_linear_or_lora(module: nn.Module) -> bool:
 
 
 def _is_plain_linear(module: nn.Module) -> bool:
-    return type(module) is nn.Linear and type(module.weight) is nn.Parameter
+    return type(module) is nn.Linear and type(module.weight) in _PLAIN_WEIGHTS
+
+
+def _on_stored_weight(kernel: Linear, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return kernel(x, as_stored(weight), bias)
 
 
 def _apply(linear: Linear, layer: nn.Linear, input: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,10 @@ from rl_engine import backends
 from rl_engine.backends.selection import forced
 from rl_engine.errors import UserError
 from rl_engine.llm.config import TrainerConfig
+from rl_engine.llm.memory.planner import default_plan
 from rl_engine.llm.model import activation_memory, attention_patch, fast_layers, head
+from rl_engine.llm.model.head import PROBE_FAILURES
+from rl_engine.llm.model.working_weights import Substitutes, WorkingWeights, product_dtype, using
 
 _log = logging.getLogger(__name__)
 
@@ -25,6 +28,8 @@ class ProbedModel:
 
     Attributes:
         dtype: the precision of the matrix products and of attention.
+        weights: what stands in for the model's parameters in a pass of that precision.
+        plan: how its work is divided to fit in memory. It may be replaced between passes.
         key_shapes: `[Hkv, D]` for each attention call of a pass; empty unless samples are packed.
         rope_threshold: a sequence longer than this changes the result of those batched with it.
     """
@@ -42,12 +47,8 @@ class ProbedModel:
     ) -> None:
         self.model = model.eval()
         self.device: torch.device = model.device
-        bf16 = config.precision == "bf16" or (
-            config.precision == "auto"
-            and on_gpu
-            and torch.cuda.is_bf16_supported(including_emulation=False)
-        )
-        self.dtype = torch.bfloat16 if bf16 else torch.float32
+        self.dtype = product_dtype(config.precision, on_gpu=on_gpu)
+        self.weights = WorkingWeights(model)
         self._model_configs = attention_patch.configs_of(model)
         self._recomputed = activation_memory.layers_to_recompute(
             model, config.gradient_checkpointing
@@ -71,6 +72,19 @@ class ProbedModel:
                 weight = linear.layer.weight if linear else None
                 self._fast_layers = fast_layers.for_updating(model, self.device, weight)
         self.rope_threshold = attention_patch.rope_threshold(model)
+        self.plan = default_plan(
+            model, config, packs=self.packs, holds_logits=self.linear_head is None
+        )
+        if self.dtype != torch.float32 and may_patch_layers:
+            try:
+                with torch.no_grad():
+                    self.logits(self.probe_ids(1, 3))
+            except PROBE_FAILURES:  # The model multiplies by a weight with autocast turned off.
+                self.weights = WorkingWeights(model, narrows=False)
+
+    def in_precision(self) -> AbstractContextManager[Substitutes]:
+        """Install the working weights once, for a block of many passes with no gradient."""
+        return self.weights.installed(self.dtype)
 
     @property
     def linear_head(self) -> head.LinearHead | None:
@@ -100,15 +114,16 @@ class ProbedModel:
 
     def run(self, attend: attention_patch.Attend | None = None, **inputs: Any) -> Any:
         """Call the model, with `attend` as its attention if given. Nothing else calls it."""
-        context = partial(self._running, attend is not None, forced())
         layers = self._recomputed if torch.is_grad_enabled() else []
-        with (
-            context(),
-            activation_memory.recomputing(layers, context),
-            fast_layers.replacing(self._fast_layers if torch.is_grad_enabled() else {}),
-            attention_patch.attention_function(attend, self.dtype) if attend else nullcontext(),
-        ):
-            return self.model(**inputs, return_dict=True)
+        with self.in_precision() as weights:
+            context = partial(self._running, attend is not None, forced())
+            with (
+                context({}),
+                activation_memory.recomputing(layers, partial(context, weights)),
+                fast_layers.replacing(self._fast_layers if torch.is_grad_enabled() else {}),
+                attention_patch.attention_function(attend, self.dtype) if attend else nullcontext(),
+            ):
+                return self.model(**inputs, return_dict=True)
 
     def logits(
         self,
@@ -135,7 +150,7 @@ class ProbedModel:
         """Run experiments on the model: in fp32, with no gradients and none of our kernels."""
         dtype, self.dtype = self.dtype, torch.float32
         try:
-            with torch.no_grad(), backends.use("torch"):
+            with torch.no_grad(), backends.use("torch"), self.in_precision():
                 yield
         finally:
             self.dtype = dtype
@@ -144,9 +159,11 @@ class ProbedModel:
         return head.probe_ids(self.model, rows, length, self.device)
 
     @contextmanager
-    def _running(self, patched: bool, backend: str | None) -> Iterator[None]:
+    def _running(self, patched: bool, backend: str | None, weights: Substitutes) -> Iterator[None]:
         """Surround each call of the model, and each layer that the backward pass recomputes."""
         with ExitStack() as stack:
+            if weights:
+                stack.enter_context(using(weights))
             if backend is not None:
                 stack.enter_context(backends.use(backend))
             if patched:

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from rl_engine.errors import UserError
 from rl_engine.llm.config import TrainerConfig
 from rl_engine.llm.data.chat_template.template import ChatTemplate
-from rl_engine.llm.model import adapter_base, checkpoint_files, head, lora, multimodal
+from rl_engine.llm.model import adapter_base, checkpoint_files, head, lora, multimodal, storage
 from rl_engine.llm.parallel import sharding
 from rl_engine.runs import disk, published, read_checkpoint
 
@@ -103,9 +103,11 @@ def load_model(
     saved: Mapping[str, torch.Tensor] | None = None,
     *,
     needs_head: bool = True,
+    trains: bool = True,
 ) -> Any:
-    """Load a model for training, in fp32 so that small updates are not rounded away.
+    """Load a model. Its frozen weights stay as they are stored, as all do unless it `trains`.
 
+    Trained weights become fp32, so that small updates are not rounded away.
     A model that is already loaded is changed in place. An adapter is loaded onto its base. Any
     other model gets a new adapter if `config` asks for one; if `saved` holds a checkpoint's
     weights, that goes on the same layers as theirs. Image and audio encoders are frozen.
@@ -131,9 +133,12 @@ def load_model(
         model.set_attn_implementation("sdpa")  # the probes run in fp32, which flash attention lacks
     if getattr(model.config, "rescale_every", 0):
         model.config.rescale_every = 0  # Otherwise RWKV rewrites its weights in eval mode.
-    model = lora.adapted(model.float(), config, saved)
+    model = lora.adapted(model, config, saved)
     multimodal.freeze_encoders(inner)
-    return model.to(device)
+    model.to(device)
+    storage.widen(p for p in model.parameters() if (trains and p.requires_grad) or p.itemsize > 4)
+    storage.widen(model.buffers())
+    return model
 
 
 def saved_adapter(run: Path, config: TrainerConfig, part: str = "model") -> Any:
@@ -210,6 +215,7 @@ def standalone(model: Any) -> Any:
     """
     if not lora.has_adapter(model):
         return model
+    model.float()
     ids = torch.arange(8, device=model.device)[None] * 7 % model.config.get_text_config().vocab_size
     with torch.no_grad():
         expected = model.eval()(input_ids=ids, use_cache=False).logits
@@ -258,9 +264,10 @@ def _read_whole(base: _ModelSource, needs_head: bool, adapted: Collection[str] =
         kind = multimodal.auto_class(
             transformers.AutoConfig.from_pretrained(name, **options), adapted
         )
-        model, report = kind.from_pretrained(
-            name, dtype=torch.float32, output_loading_info=True, **options
-        )
+        with storage.as_stored():
+            model, report = kind.from_pretrained(
+                name, dtype=torch.float32, output_loading_info=True, **options
+            )
     needed = {key for key, _ in model.named_parameters()}
     if not needs_head and (layer := model.get_output_embeddings()) is not None:
         own = set(layer.parameters()) - set(model.get_input_embeddings().parameters())
@@ -280,6 +287,13 @@ def _read_adapter(name: str, base: _ModelSource, needs_head: bool) -> Any:
     with reading(f"the adapter {name}"):
         adapted = list(load_file(str(checkpoint_files.find(name, "adapter_model.safetensors"))))
     model = _read_whole(base, needs_head, adapted)
+    # peft would round the weights that replace some of the base's to the dtype of those.
+    replaced = {x.removeprefix("base_model.model.").replace(".base_layer.", ".") for x in adapted}
+    everything = adapter_base.rewrites_base(
+        (_adapter_settings(name) or {}).get("init_lora_weights")
+    )
+    named = model.named_parameters(remove_duplicate=False)
+    storage.widen(p for key, p in named if everything or key in replaced)
     with reading(f"the adapter {name} onto {base.name}"), warnings.catch_warnings():
         # peft would go on without those weights, as if they had never been trained.
         warnings.filterwarnings("error", ".*Found (missing|unexpected) adapter keys")

@@ -21,6 +21,8 @@ from rl_engine.llm.parallel import sharding
 BASE_CHECKSUM = "base_checksum"
 """The one entry of an adapter's state that is not a weight."""
 
+_SLAB_ELEMENTS = 1 << 22
+
 
 def check_installed() -> None:
     """Raise if peft is not installed."""
@@ -85,9 +87,7 @@ def state(model: Any) -> dict[str, Tensor]:
             plain = name.replace(f".{active[0]}.", ".default.") if len(active) == 1 else name
             weights[plain] = parameter.detach()
         elif others.isdisjoint(parts):
-            # Integer sums wrap around alike on every device, and run at the speed of memory.
-            bits = torch.atleast_1d(sharding.full_tensor(parameter)).view(torch.int32)
-            digest.update(bits.sum(-1, dtype=torch.int32).cpu().numpy().tobytes())
+            digest.update(_row_sums(sharding.full_tensor(parameter)))
     return weights | {BASE_CHECKSUM: torch.tensor(list(digest.digest()), dtype=torch.uint8)}
 
 
@@ -150,6 +150,17 @@ def merged(model: Any) -> Any:
             return model.merge_and_unload()
         except (AttributeError, NotImplementedError, ValueError) as error:
             raise UserError(f"peft cannot merge this adapter: {error}") from error
+
+
+def _row_sums(weight: Tensor) -> bytes:
+    """Sum the bits of each row as it would be in fp32, so that the dtype in memory does not matter.
+
+    Integer sums wrap around alike on every device, and run at the speed of memory.
+    """
+    rows = torch.atleast_2d(weight).flatten(0, -2)
+    slabs = rows.split(max(_SLAB_ELEMENTS // max(rows.shape[1], 1), 1))
+    sums = [slab.float().view(torch.int32).sum(-1, dtype=torch.int32) for slab in slabs]
+    return torch.cat(sums).cpu().numpy().tobytes()
 
 
 def _with_new_adapter(

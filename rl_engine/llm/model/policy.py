@@ -14,9 +14,7 @@ from torch import Tensor
 from rl_engine import ops
 from rl_engine.errors import UserError
 from rl_engine.llm.config import RolloutConfig, TrainerConfig
-from rl_engine.llm.memory.plan import MemoryPlan
 from rl_engine.llm.model import head
-from rl_engine.llm.model.activation_memory import default_budget
 from rl_engine.llm.model.batching import (
     MicroBatch,
     Places,
@@ -30,6 +28,7 @@ from rl_engine.llm.model.batching import (
 )
 from rl_engine.llm.model.forward import ProbedModel
 from rl_engine.llm.model.packing import packed_batch, packed_batches
+from rl_engine.llm.model.working_weights import WorkingWeights
 from rl_engine.llm.parallel import ranks
 from rl_engine.llm.parallel.ranks import SINGLE_PROCESS, World
 from rl_engine.llm.parallel.sharding import ShardedModel, WeightKey
@@ -64,7 +63,6 @@ class LanguagePolicy(ProbedModel):
 
     Attributes:
         temperature: that of its log-probs: the sampler's, or 1 if the run does not sample.
-        plan: how its work is divided to fit in memory.
         world: the ranks that share the passes.
         sharded: whether `distribute` shards the weights. Until then they are on the host.
         in_loss: whether an objective's `loss` is running, on this rank's own micro-batch.
@@ -91,7 +89,6 @@ class LanguagePolicy(ProbedModel):
             trains_head=trains_head,
             may_patch_layers=not self.sharded,
         )
-        self.plan = self._plan()
 
     @property
     def budget(self) -> int:
@@ -109,7 +106,7 @@ class LanguagePolicy(ProbedModel):
         else:
             result = ops.linear_logprob_entropy(
                 self.hidden_states(batch),
-                linear.layer.weight,
+                self.weights.current(linear.layer, "weight"),
                 batch.tokens,
                 temperature=self.temperature,
                 **linear.options,
@@ -130,7 +127,7 @@ class LanguagePolicy(ProbedModel):
             return loss, {**stats, "entropy": entropy.detach()}
         loss, stats = ops.linear_policy_loss(
             self.hidden_states(batch),
-            linear.layer.weight,
+            self.weights.current(linear.layer, "weight"),
             batch.tokens,
             old_logprobs,
             advantages,
@@ -311,30 +308,17 @@ class LanguagePolicy(ProbedModel):
         if result.requires_grad:
             result.backward(torch.zeros_like(result))
 
-    def _plan(self) -> MemoryPlan:
-        config = self._config
-        budget = self._config.micro_batch_tokens or default_budget(
-            self.model,
-            recomputed=bool(self._recomputed),
-            holds_logits=self.linear_head is None,
-            shards=self.world.size if self.sharded else 1,
-        )
-        return MemoryPlan(
-            budget=budget,
-            checkpointing=config.gradient_checkpointing or config.offload_activations,
-            offload=config.offload_activations,
-            rollout_rows=getattr(config, "rollout_batch_size", None) or 64,
-            cache_tokens=getattr(config, "cache_tokens", None),
-        )
-
     # The weights
 
     def distribute(self) -> None:
         """Shard the weights, if the run does. Probe or copy the model before calling this."""
         if self.sharded:
             self._probe_hidden_size()
-            self._shards = ShardedModel(self.model, self.world)
-            self.device, self.plan = self.model.device, self._plan()
+            self._shards = ShardedModel(
+                self.model, self.world, self.weights.gathered_as(self.dtype)
+            )
+            self.weights = WorkingWeights(self.model, keeps=False)
+            self.device = self.model.device
             with torch.no_grad():  # FSDP settles where the shards lie in its first pass.
                 for _ in self._shards.in_step([None], self._run_one_token):
                     self._run_one_token()
@@ -383,6 +367,7 @@ class LanguagePolicy(ProbedModel):
         finally:
             for parameter, data, _ in own:
                 parameter.data = data
+            self.weights.refresh()  # A backward pass may be yet to read the copies.
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

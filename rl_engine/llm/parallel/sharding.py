@@ -83,10 +83,13 @@ class _Root(nn.Module):
 
 
 class ShardedModel:
-    """Shards `model` in place, moving it from the host to the device one layer at a time."""
+    """Shards `model` in place, moving it from the host to the device one layer at a time.
 
-    def __init__(self, model: nn.Module, world: World) -> None:
-        from torch.distributed.fsdp import fully_shard
+    Shards stay in the dtype that they have. With `gathered_as`, a pass gathers them in that one.
+    """
+
+    def __init__(self, model: nn.Module, world: World, gathered_as: torch.dtype | None) -> None:
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         self._model, self._world = model, world
         self._root: Any = _Root(model)
@@ -96,11 +99,12 @@ class ShardedModel:
             p.data = p.data.to(world.device) if p in scalars else p.data.contiguous()
         layers = _layers(model)
         before = {(m, kind): {*getattr(m, kind)} for m in layers for kind in _HOOKS}
+        precision = MixedPrecisionPolicy(gathered_as, cast_forward_inputs=False)
         unit: Any
         for unit in (*layers, self._root):
             outermost = unit is self._root
             options = {"reshard_after_forward": not outermost, "ignored_params": scalars}
-            fully_shard(unit, mesh=world.mesh, **options)  # type: ignore[call-overload]
+            fully_shard(unit, mesh=world.mesh, mp_policy=precision, **options)  # type: ignore[call-overload]
             # Each loss is already divided by the global count.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)

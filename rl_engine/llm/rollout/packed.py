@@ -11,7 +11,6 @@ from torch import nn
 from rl_engine.backends.selection import forced
 from rl_engine.llm.model import fast_layers
 from rl_engine.llm.model.policy import LanguagePolicy
-from rl_engine.llm.rollout.cast_weights import CastWeights
 from rl_engine.llm.rollout.cuda_graphs import CudaGraphs
 from rl_engine.llm.rollout.kv_cache import KVCache
 from rl_engine.llm.rollout.model_runner import ModelRunner
@@ -30,7 +29,6 @@ class PackedRollout:
     def __init__(self, policy: LanguagePolicy, batch_size: int) -> None:
         self._policy, self._batch_size = policy, batch_size
         self._weight_version = 0
-        self._weights = CastWeights(policy)
         self._graphs = CudaGraphs(policy.device)
         self._runner: ModelRunner | None = None
         self._captured_for: list[Any] = []
@@ -58,11 +56,11 @@ class PackedRollout:
             with torch.inference_mode(False), torch.no_grad():
                 runner = self._runner_for(scheduler.allocator.slots)
                 layers = fast_layers.for_decoding(policy.model, policy.device, policy.dtype)
-                with self._weights.installed(keep=True), fast_layers.replacing(layers):
+                with policy.in_precision(), fast_layers.replacing(layers):
                     while self._step(scheduler, runner, sampler, answer):
                         pass
         finally:
-            if not self._graphs.enabled:
+            if not self._graphs.enabled or not policy.weights.keeps:
                 self._release()
         return [completion.to_sample(version) for completion in indices]
 
@@ -110,7 +108,6 @@ class PackedRollout:
 
     def _release(self) -> None:
         self._graphs.clear()
-        self._weights.release()
         self._runner = None
 
 

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from rl_engine.llm.model.head import PROBE_FAILURES, agree
 from rl_engine.llm.model.policy import LanguagePolicy
-from rl_engine.llm.rollout.cast_weights import CastWeights
 from rl_engine.llm.rollout.protocol import ReplyFunction, generate_turns
 from rl_engine.llm.rollout.sampling import Completion, SamplingParams, TokenSampler
 from rl_engine.llm.samples import Sample, Segment
@@ -42,7 +41,6 @@ class PaddedRollout:
         self._policy = policy
         self._batch_size = batch_size
         self._weight_version = 0
-        self._weights = CastWeights(policy)
         with policy.probing():
             self._mode = _fastest_exact_mode(policy)
 
@@ -60,7 +58,7 @@ class PaddedRollout:
             return generate_turns(self.generate, prompts, sampling, seed, reply)
         sampler = TokenSampler(sampling, seed, self._policy.device, self._weight_version)
         groups = [Completion.group(prompt, sampling) for prompt in prompts]
-        with torch.no_grad(), self._weights.installed(keep=False):
+        with torch.no_grad(), self._policy.in_precision():
             for rows in self._batches(groups, sampling):
                 self._complete(rows, sampler)
         return [completion.to_sample(self._weight_version) for completion in chain(*groups)]
