@@ -177,3 +177,17 @@ def test_a_graph_reads_the_addresses_that_it_captured():
     d.data = torch.zeros_like(original)
     graph.replay()
     assert doubled.tolist() == [2, 4, 6]
+
+
+@cases(
+    power=lambda x: x**2,
+    rsqrt=torch.rsqrt,
+    softmax=lambda x: torch.nn.functional.softmax(x, -1),
+    sum=lambda x: x.sum(-1),
+    layer_norm=lambda x: torch.nn.functional.layer_norm(x, (3,), x),
+)
+def test_autocast_runs_these_in_fp32(call):
+    x = pair()[0].half()
+    assert call(x).dtype == torch.float16
+    with torch.autocast("cuda", torch.float16):
+        assert (call(x).dtype, x.mean().dtype) == (torch.float32, torch.float16)

@@ -10,35 +10,58 @@ Every tensor is an ordinary CPU tensor, and a mark on its storage says that it i
   `.numpy()` and a generator of the other device.
 - `operators.py` sees each operator, in backward passes too. It marks the results, refuses mixed
   devices, and notices whatever would wait for the device.
-- `runtime.py` stands in for `torch.cuda`: generators, the sync debug mode and CUDA graphs.
+- `runtime.py` stands in for `torch.cuda`: the card, its generators and the sync debug mode.
+- `memory.py` counts the bytes of the marked storages, and runs out of them.
+- `graphs.py` captures and replays CUDA graphs.
+- `autocast.py` makes the CPU's autocast behave as CUDA's.
 
 docs/backends.md lists what this does not model.
 """
 
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from unittest import mock
 
 import torch._dynamo  # noqa: F401 (it reads torch.cuda as it loads, and must see the real one)
 
 from rl_engine.backends import support
-from rl_engine.ops.tree_attention import reference
+from rl_engine.ops.logprob import reference as logprob
+from rl_engine.ops.losses import reference as losses
+from rl_engine.ops.sampling import reference as sampling
+from rl_engine.ops.tree_attention import reference as attention
 from tests.gpu.standin import runtime
 from tests.gpu.standin.functions import Functions
 from tests.gpu.standin.operators import Operators
 from tests.gpu.standin.state import Device
 
+with suppress(ImportError):  # It too chooses its back ends as it loads, and peft loads it.
+    import bitsandbytes  # noqa: F401
+
+# The PyTorch references that run here in the place of a GPU's Triton kernels.
+_KERNELS = [
+    (attention, "forward"),
+    (attention, "backward"),
+    (logprob, "forward"),
+    (logprob, "backward"),
+    (losses, "terms"),
+    (sampling, "sample"),
+]
+
 
 @contextmanager
-def cuda():
-    """Inside this block, the calling thread has a GPU."""
-    device = Device()
+def cuda(memory=40 * 2**30, bf16=True):
+    """Inside this block, the calling thread has a GPU with `memory` bytes."""
+    device = Device(memory, bf16)
     functions, operators = Functions(device), Operators(device)
     parts = [
         *runtime.patches(device),
         functions.in_backward_passes(),
         mock.patch.object(support, "refusal", _only_pytorch_on_the_device(support.refusal)),
         # This reference reads its spans on the host. The kernels that a GPU runs for it do not.
-        mock.patch.object(reference, "decode", operators.as_one_kernel(reference.decode)),
+        mock.patch.object(attention, "decode", operators.as_one_kernel(attention.decode)),
+        *(
+            mock.patch.object(module, name, operators.without_temporaries(getattr(module, name)))
+            for module, name in _KERNELS
+        ),
         functions,
         operators,
     ]

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from tests.gpu.standin import autocast
 from tests.gpu.standin.runtime import DeviceGenerator
-from tests.gpu.standin.state import CUDA, HOST, is_marked, mark, names_cuda, tensors_in
+from tests.gpu.standin.state import CUDA, HOST, is_marked, names_cuda, tensors_in
 
 _PROPERTIES = {"device": CUDA, "is_cuda": True, "is_cpu": False}
 _MOVES = {"to", "cuda", "cpu", "type_as"}
@@ -44,9 +45,12 @@ class Functions(TorchFunctionMode):
             if name == "get_device":
                 return CUDA.index
             if name == "__deepcopy__":
-                return mark(function(*args, **kwargs))
+                return self._device.mark(function(*args, **kwargs))
             if name == "tolist":
                 self._device.wait("tolist")
+            if name == "record_stream":
+                return None
+            args, kwargs = autocast.widened(name, args, kwargs)
         return self._call(function, args, kwargs)
 
     def in_backward_passes(self):

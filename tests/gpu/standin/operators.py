@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from tests.gpu.standin.state import is_marked, mark, tensors_in
+from tests.gpu.standin.state import is_marked, tensors_in
 
 aten = torch.ops.aten
 
@@ -75,6 +75,16 @@ class Operators(TorchDispatchMode):
 
         return launch
 
+    def without_temporaries(self, function):
+        """`function` under every rule, with the memory of a kernel: only its results count."""
+
+        @functools.wraps(function)
+        def run(*args, **kwargs):
+            with self._device.memory.inside_a_kernel():
+                return function(*args, **kwargs)
+
+        return run
+
     def _run(self, operator, args, kwargs):
         device, name = self._device, _name_of(operator)
         if name == "set":  # The tensor takes another storage, and the mark comes with that.
@@ -100,7 +110,7 @@ class Operators(TorchDispatchMode):
         with device.default_generator.replacing_the_hosts() if by_default else nullcontext():
             result = kernel(*args, **kwargs)
         for tensor in tensors_in([result]):
-            mark(tensor)
+            device.mark(tensor)
         if device.graph is not None and _launches(operator, name):
             device.graph.record(kernel, args, kwargs, result)
         return result

@@ -1,4 +1,4 @@
-"""What stands in for `torch.cuda`: its generators, graphs, streams and facts about the card."""
+"""What stands in for `torch.cuda`: its generators, streams, memory and facts about the card."""
 
 import secrets
 import struct
@@ -8,22 +8,12 @@ from unittest import mock
 
 import torch
 import torch.utils.checkpoint
-from torch.utils._python_dispatch import _disable_current_modes
 
-from tests.gpu.standin.state import CUDA, is_marked, names_cuda, tensors_in
+from tests.gpu.standin import autocast
+from tests.gpu.standin.graphs import Graph
+from tests.gpu.standin.state import CUDA, is_marked, names_cuda, resize_storage
 
 _HostGenerator = torch.Generator
-_CARD = SimpleNamespace(
-    name="stand-in",
-    major=8,
-    minor=0,
-    total_memory=40 * 2**30,
-    multi_processor_count=108,
-    clock_rate=1_410_000,
-    memory_clock_rate=1_215_000,
-    memory_bus_width=5120,
-    shared_memory_per_block_optin=166_912,
-)
 _STATE = struct.Struct("<QQ")
 
 
@@ -93,43 +83,37 @@ class Generator(metaclass=_EitherGenerator):
     """In the place of `torch.Generator`."""
 
 
-class Graph:
-    """Runs the captured operators again on the captured tensors, so a stale address shows."""
-
-    def __init__(self):
-        self._launches = []
-
-    def record(self, kernel, args, kwargs, result):
-        # An alias keeps today's storage, even if the tensor is later given another.
-        def alias(x):
-            return x.detach() if type(x) in (torch.Tensor, torch.nn.Parameter) else x
-
-        self._launches.append((kernel, [*map(alias, args)], kwargs, tensors_in([result])))
-
-    def pool(self):
-        return None
-
-    def replay(self):
-        with (
-            _disable_current_modes(),
-            torch._C.DisableTorchFunction(),
-            torch._C._DisableAutocast(),
-            torch.no_grad(),
-        ):
-            for kernel, args, kwargs, outputs in self._launches:
-                results = tensors_in([kernel(*args, **kwargs)])
-                for output, result in zip(outputs, results, strict=True):
-                    output.copy_(result)
-
-
-class Stream:
+class Event:
     """Work is over as soon as it is asked for, so there is nothing to order."""
 
     def __init__(self, *args, **kwargs):
         pass
 
-    def record_event(self):
-        return SimpleNamespace(query=lambda: True)
+    def record(self, stream=None):
+        pass
+
+    def wait(self, stream=None):
+        pass
+
+    def synchronize(self):
+        pass
+
+    def query(self):
+        return True
+
+
+class Stream:
+    def __init__(self, *args, **kwargs):
+        pass
+
+    def record_event(self, event=None):
+        return event or Event()
+
+    def wait_event(self, event):
+        pass
+
+    def wait_stream(self, stream):
+        pass
 
 
 class _CurrentDevice(nullcontext):
@@ -140,8 +124,10 @@ def patches(device):
     """Context managers that make torch believe in `device`."""
     return [
         mock.patch.object(torch, "Generator", Generator),
-        mock.patch.multiple(torch.cuda, **_card(), **_execution(device), **_randomness(device)),
-        *_autocast(),
+        mock.patch.object(torch.UntypedStorage, "resize_", resize_storage),
+        mock.patch.multiple(torch.cuda, **_card(device), **_memory(device.memory)),
+        mock.patch.multiple(torch.cuda, **_execution(device), **_randomness(device)),
+        *autocast.patches(),
         # This check compares `.device`, which it reads with and without our function mode.
         mock.patch.dict(
             torch.utils.checkpoint._allowed_determinism_checks_to_fns,
@@ -154,37 +140,68 @@ def _answering(value):
     return lambda *args, **kwargs: value
 
 
-def _card():
+def _card(device):
+    """An A100, or without bf16 a card of the T4's generation."""
+    card = SimpleNamespace(
+        name="stand-in",
+        major=8 if device.has_bf16 else 7,
+        minor=0 if device.has_bf16 else 5,
+        total_memory=device.memory.total,
+        multi_processor_count=108,
+        clock_rate=1_410_000,
+        memory_clock_rate=1_215_000,
+        memory_bus_width=5120,
+        shared_memory_per_block_optin=166_912,
+    )
     answers = {
         "is_available": True,
         "is_initialized": True,
-        "is_bf16_supported": True,
         "device_count": 1,
         "current_device": 0,
-        "get_device_name": _CARD.name,
-        "get_device_properties": _CARD,
-        "get_device_capability": (_CARD.major, _CARD.minor),
-        "mem_get_info": (_CARD.total_memory, _CARD.total_memory),
-        "memory_allocated": 0,
-        "memory_reserved": 0,
+        "get_device_name": card.name,
+        "get_device_properties": card,
+        "get_device_capability": (card.major, card.minor),
         "init": None,
         "set_device": None,
         "empty_cache": None,
     }
-    return {name: _answering(value) for name, value in answers.items()}
+
+    def is_bf16_supported(including_emulation=True):
+        return device.has_bf16 or including_emulation
+
+    functions = {name: _answering(value) for name, value in answers.items()}
+    return {**functions, "is_bf16_supported": is_bf16_supported}
+
+
+def _memory(memory):
+    def set_fraction(fraction, device=None):
+        memory.fraction = fraction
+
+    return {
+        "memory_allocated": lambda device=None: memory.allocated,
+        "max_memory_allocated": lambda device=None: memory.peak,
+        "memory_reserved": lambda device=None: memory.reserved,
+        "max_memory_reserved": lambda device=None: memory.peak_reserved,
+        "reset_peak_memory_stats": lambda device=None: memory.reset_peaks(),
+        "mem_get_info": lambda device=None: (memory.total - memory.reserved, memory.total),
+        "get_per_process_memory_fraction": lambda device=None: memory.fraction,
+        "set_per_process_memory_fraction": set_fraction,
+    }
 
 
 def _execution(device):
     @contextmanager
-    def capturing(graph, *args, **kwargs):
-        device.graph = graph
+    def capturing(graph, pool=None, *args, **kwargs):
+        graph.begin_capture(pool or device.memory.new_pool())
+        device.graph, device.memory.pool = graph, graph.pool()
         try:
             yield
         finally:
-            device.graph = None
+            device.graph = device.memory.pool = None
 
     return {
         "device": _CurrentDevice,
+        "Event": Event,
         "Stream": Stream,
         "current_stream": Stream,
         "stream": nullcontext,
@@ -207,21 +224,3 @@ def _randomness(device):
         "set_rng_state": lambda state, *_: generator.set_state(state),
         "set_rng_state_all": lambda states: generator.set_state(*states),
     }
-
-
-def _autocast():
-    """The CPU's autocast serves for CUDA's."""
-
-    def on_the_host(function):
-        return lambda kind="cuda": function("cpu" if kind == "cuda" else kind)
-
-    initialize = torch.autocast.__init__
-
-    def its_initialize(self, device_type, *args, **kwargs):
-        initialize(self, "cpu" if device_type == "cuda" else device_type, *args, **kwargs)
-
-    return [
-        mock.patch.object(torch.autocast, "__init__", its_initialize),
-        mock.patch.object(torch, "is_autocast_enabled", on_the_host(torch.is_autocast_enabled)),
-        mock.patch.object(torch, "get_autocast_dtype", on_the_host(torch.get_autocast_dtype)),
-    ]

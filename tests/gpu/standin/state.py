@@ -3,23 +3,31 @@
 import torch
 from torch import Tensor
 
+from tests.gpu.standin.memory import Memory
+
 CUDA, HOST = torch.device("cuda", 0), torch.device("cpu")
 
 _MARK = "on_the_stand_in"
-_storage_of = torch._C.TensorBase.untyped_storage
+storage_of = torch._C.TensorBase.untyped_storage
 
 
 def is_marked(tensor):
     """The mark is on the storage, so views, `.data` and `.detach()` share it."""
     with torch._C.DisableTorchFunction():
-        return torch._C._has_storage(tensor) and hasattr(_storage_of(tensor), _MARK)
+        return torch._C._has_storage(tensor) and hasattr(storage_of(tensor), _MARK)
 
 
-def mark(tensor):
+def block_of(tensor):
+    """The mark itself, which is the storage's block of the device's memory."""
     with torch._C.DisableTorchFunction():
-        if torch._C._has_storage(tensor) and not tensor.is_meta:
-            setattr(_storage_of(tensor), _MARK, True)
-    return tensor
+        return getattr(storage_of(tensor), _MARK)
+
+
+def resize_storage(storage, nbytes):
+    """In the place of `UntypedStorage.resize_`, which reaches no operator."""
+    if hasattr(storage, _MARK):
+        getattr(storage, _MARK).resize(nbytes)
+    return torch._C.StorageBase.resize_(storage, nbytes)
 
 
 def tensors_in(values):
@@ -38,7 +46,8 @@ def names_cuda(device):
 
 
 class Device:
-    def __init__(self):
+    def __init__(self, memory, bf16):
+        self.memory, self.has_bf16 = Memory(memory), bf16
         # Whether the Python call under way makes its new tensors on the device.
         self.creating_here = False
         # Whether that call named a device, which then outranks the device of its inputs.
@@ -48,6 +57,17 @@ class Device:
         self.graph = None
         # What draws on the device when a call gives no generator.
         self.default_generator = None
+
+    def mark(self, tensor):
+        """Put the tensor's storage on the device. If it is there, an operator may have grown it."""
+        with torch._C.DisableTorchFunction():
+            if torch._C._has_storage(tensor) and not tensor.is_meta:
+                storage = storage_of(tensor)
+                if (block := getattr(storage, _MARK, None)) is None:
+                    setattr(storage, _MARK, self.memory.new_block(storage))
+                else:
+                    block.resize(storage.nbytes())
+        return tensor
 
     def wait(self, cause):
         """The host would wait for the device here."""
