@@ -23,7 +23,7 @@ from rl_engine.llm.samples import Experience, Sample
 _log = logging.getLogger(__name__)
 
 _OUR_METRICS = {"step", "epoch", "loss", "lr", "grad_norm", "logprob_gap", "stale_gap"}
-_OUR_METRICS |= {"elapsed", "tokens_per_second", "step_seconds", "data_seconds"}
+_OUR_METRICS |= {"loss_scale", "elapsed", "tokens_per_second", "step_seconds", "data_seconds"}
 _OUR_METRICS |= {"rollout_seconds", "reward_seconds", "backward_seconds", "optimizer_seconds"}
 
 
@@ -103,12 +103,13 @@ def split(objective: Objective, whole: Minibatch, count: int) -> list[Minibatch]
     return parts
 
 
-def backward(objective: Objective, minibatch: Minibatch) -> Metrics:
+def backward(objective: Objective, minibatch: Minibatch, loss_scale: float = 1.0) -> Metrics:
     """Add the gradient of the minibatch's loss to the weights', and return the loss and its stats.
 
-    With gradients off, this only measures them.
+    The gradient is multiplied by `loss_scale`. With gradients off, this only measures the loss.
     """
-    step, policy, targets = _Step(objective, minibatch), objective.policy, minibatch.targets
+    step = _Step(objective, minibatch, loss_scale)
+    policy, targets = objective.policy, minibatch.targets
     if not step.places:
         # With no gradient at all, AdamW would pass over its momentum, decay and step count.
         for parameter in policy.model.parameters():
@@ -192,8 +193,9 @@ def numbers(objective: Objective, method: str, metrics: Any) -> Metrics:
 class _Step:
     """Runs the micro-batches of one minibatch, and adds up their losses and stats."""
 
-    def __init__(self, objective: Objective, minibatch: Minibatch) -> None:
+    def __init__(self, objective: Objective, minibatch: Minibatch, loss_scale: float = 1.0) -> None:
         self._objective, self._targets = objective, minibatch.targets
+        self._loss_scale = loss_scale
         self._unit, self.rows = objective.average_over, minibatch.rows
         everything = token_places(minibatch.samples)
         chosen, count = objective._select(minibatch.samples, minibatch.targets)
@@ -214,7 +216,7 @@ class _Step:
         loss, stats, size = self.call(policy, loss_of, batch)
         share = loss.sum() / self._count if loss.ndim else loss * (size / self._count)
         if torch.is_grad_enabled():
-            (share if counts else share * 0).backward()
+            (share * (self._loss_scale if counts else 0)).backward()
         if counts:
             self._loss = self._loss + share.detach().float()
             for name, value in stats.items():
