@@ -59,6 +59,7 @@ def describe(
         "custom": {role: _name(value) for role, value in in_memory.items()},
         "config": json.loads(json.dumps(dataclasses.asdict(config))),
         "schedule_horizon": config.schedule_steps or config.steps,
+        "draws": "keyed",
         "backends": {},
         "versions": {"transformers": importlib.metadata.version("transformers")},
     }
@@ -92,6 +93,7 @@ def resumed(old: Mapping[str, Any], new: Mapping[str, Any], config: type) -> dic
     # Handing over the same things in memory does not make their files unknown.
     sources = {name: new[name] or old[name] for name in ("model", "tokenizer", "data")}
     kept = {name: old[name] for name in ("backends", "versions")}
+    kept["draws"] = old.get("draws", "in batch order")
     horizon = new["config"]["schedule_steps"] or old["schedule_horizon"]
     return {**new, **sources, **kept, "schedule_horizon": horizon}
 

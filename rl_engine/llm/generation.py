@@ -1,7 +1,7 @@
 """Samples completions for prompts in this process, and scores them with the rewards."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -33,7 +33,7 @@ def own_rollout(policy: LanguagePolicy, tokenizer: Any, config: RolloutConfig) -
     """Open the engine that `config.rollout` names."""
     if config.rollout != "builtin":
         return connect.open_rollout(policy, tokenizer, config)
-    return (PackedRollout if policy.packs else PaddedRollout)(policy, policy.plan.rollout_rows)
+    return (PackedRollout if policy.packs else PaddedRollout)(policy)
 
 
 class CompletionGenerator:
@@ -59,6 +59,10 @@ class CompletionGenerator:
         )
         self.episodes = EpisodeRunner(interaction, codec, config) if interaction else None
         self._prefetcher: Prefetcher | None = None
+
+    def draw_as_in(self, description: Mapping[str, Any]) -> None:
+        """Draw tokens in the way that a run's `config.json` records."""
+        self.sampling = replace(self.sampling, keyed_draws=description.get("draws") == "keyed")
 
     def collect(
         self,

@@ -133,6 +133,8 @@ class Trainer:
 
         policy = self._load_policy(model, device, out if resume else None)
         collector.attach(policy)
+        if generator := getattr(collector, "_generator", None):
+            generator.draw_as_in(description)
         learner.attach(made, policy, description["schedule_horizon"])
         self._collector = collector
         self._learner = learner.Learner(made, collector, stream, description["schedule_horizon"])

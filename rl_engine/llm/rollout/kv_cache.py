@@ -1,43 +1,122 @@
-"""The packed engine's KV cache: its memory, and which completion uses which part of it.
+"""The packed engine's paged KV cache: its memory, and which sequence holds which part of it.
 
-The cache is an array of slots, and a slot holds one token's keys and values:
+The cache is an array of slots, and a slot holds one token's keys and values. Padding rows write to
+slot 0. A prompt's slots are shared by its group, and a completion takes its own a block at a time.
 
-    | slot 0 | region | region | ... | prompt | prompt | ...
-
-Padding rows write to slot 0. Each running completion has a region of fixed size for the tokens
-that follow its prompt, and keeps it from turn to turn. Each prompt is stored once, for as long as
-one of its completions needs it.
+Attention reads a sequence as runs of neighbouring slots, and is fastest with a few long runs. So a
+block follows the one before it where it can, and a new run is placed where it has room to grow.
 """
 
-from collections.abc import Iterable, Sequence
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 
 from rl_engine.llm.model.policy import LanguagePolicy
 
+_START = attrgetter("start")
 
-class SlotAllocator:
+
+def least_slots(prompt_tokens: int, new_tokens: int) -> int:
+    """Return the size of the smallest cache in which any such completion can be sampled."""
+    # Padding takes one slot. A completion's last token is never run, so it takes none.
+    return prompt_tokens + new_tokens
+
+
+@dataclass(eq=False)
+class Allocation:
+    """The slots that one prompt or one completion holds."""
+
+    limit: int
+    """The most slots that it can ever need."""
+    runs: list[range] = field(default_factory=list)
+    """Its slots, in the order of its tokens."""
+    size: int = 0
+
+    def between(self, start: int, stop: int) -> list[range]:
+        """Return the runs that hold its tokens from `start` up to `stop`."""
+        found = []
+        for run in self.runs:
+            if part := run[max(start, 0) : max(stop, 0)]:
+                found.append(part)
+            start, stop = start - len(run), stop - len(run)
+        return found
+
+
+class BlockAllocator:
     """Hands out the slots of the cache. It holds no tensors.
 
+    A block is cut short at a sequence's limit or at the end of a gap, so every slot can be used.
+
     Attributes:
-        slots: the size of the cache.
-        free_regions: the first slot of each region that no completion is using.
+        free: the number of slots that no one holds.
     """
 
-    def __init__(self, regions: int, region_size: int, prompt_slots: int) -> None:
-        self.free_regions = [1 + i * region_size for i in reversed(range(regions))]
-        self._first_prompt_slot = 1 + regions * region_size
-        self.slots = self._first_prompt_slot + prompt_slots
+    def __init__(self, slots: int, block_size: int) -> None:
+        self.free, self._block_size = slots - 1, block_size
+        self._gaps = [range(1, slots)] if slots > 1 else []  # in order, and never adjacent
+        self._ending_at: dict[int, Allocation] = {}
 
-    def find_prompt_slots(self, length: int, in_use: Iterable[range]) -> range | None:
-        """Return the first gap of `length` slots between the prompts in use, if there is one."""
-        start = self._first_prompt_slot
-        for prompt in sorted(in_use, key=lambda slots: slots.start):
-            if start + length <= prompt.start:
-                break
-            start = prompt.stop
-        return range(start, start + length) if start + length <= self.slots else None
+    def grow(self, own: Allocation, size: int) -> None:
+        """Add blocks to `own` until it has at least `size` slots. Enough must be free."""
+        whole_blocks = min(size + -size % self._block_size, own.limit)
+        while own.size < size:
+            end = own.runs[-1].stop if own.runs else 0
+            self._ending_at.pop(end, None)
+            index = bisect_left(self._gaps, end, key=_START)
+            if index < len(self._gaps) and self._gaps[index].start == end:
+                taken = self._take(index, end, whole_blocks - own.size)
+                own.runs[-1] = range(own.runs[-1].start, taken.stop)
+            else:
+                wanted = whole_blocks - own.size
+                taken = self._take(*self._place(wanted, own.limit - own.size), wanted)
+                own.runs.append(taken)
+            own.size += len(taken)
+            self._ending_at[taken.stop] = own
+
+    def release(self, own: Allocation) -> None:
+        """Take back all the slots of `own`."""
+        gaps = self._gaps
+        for run in own.runs:
+            self._ending_at.pop(run.stop, None)
+            first = last = bisect_left(gaps, run.start, key=_START)
+            start, stop = run.start, run.stop
+            if first and gaps[first - 1].stop == start:
+                first -= 1
+                start = gaps[first].start
+            if last < len(gaps) and gaps[last].start == stop:
+                stop = gaps[last].stop
+                last += 1
+            gaps[first:last] = [range(start, stop)]
+        self.free += own.size
+        own.runs, own.size = [], 0
+
+    def _place(self, wanted: int, limit: int) -> tuple[int, int]:
+        """Return the gap and the first slot for a new run that may grow to `limit` slots."""
+        gaps = self._gaps
+        # The sequence that ends at a gap may yet grow into it.
+        before = (self._ending_at.get(gap.start) for gap in gaps)
+        spare = [len(g) - (x.limit - x.size if x else 0) for g, x in zip(gaps, before, strict=True)]
+        if enough := [i for i in range(len(gaps)) if spare[i] >= limit]:
+            index = min(enough, key=spare.__getitem__)
+            return index, gaps[index].stop - spare[index]
+        # Otherwise the two share a gap.
+        shares = [
+            max(n, len(g) // 2, min(len(g), wanted)) for g, n in zip(gaps, spare, strict=True)
+        ]
+        index = max(range(len(gaps)), key=shares.__getitem__)
+        return index, gaps[index].stop - min(shares[index], limit)
+
+    def _take(self, index: int, start: int, most: int) -> range:
+        gap = self._gaps[index]
+        taken = range(start, min(start + most, gap.stop))
+        left = range(gap.start, start), range(taken.stop, gap.stop)
+        self._gaps[index : index + 1] = filter(None, left)
+        self.free -= len(taken)
+        return taken
 
 
 class KVCache:
@@ -50,12 +129,13 @@ class KVCache:
 
     def __init__(self, policy: LanguagePolicy, slots: int) -> None:
         self.slots = slots
-        # One block, so that it is freed whole and leaves no holes in the heap.
+        # One tensor, so that it is freed whole and leaves no holes in the heap. It is not filled,
+        # so on the CPU a page takes memory only once a token is written to it.
         sizes = [2 * slots * shape.numel() for shape in policy.key_shapes]
-        block = torch.empty(sum(sizes), dtype=policy.dtype, device=policy.device)
+        whole = torch.empty(sum(sizes), dtype=policy.dtype, device=policy.device)
         self.layers = [
             part.view(2, slots, *shape).unbind()
-            for part, shape in zip(block.split(sizes), policy.key_shapes, strict=True)
+            for part, shape in zip(whole.split(sizes), policy.key_shapes, strict=True)
         ]
 
 

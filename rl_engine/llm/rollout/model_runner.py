@@ -1,9 +1,9 @@
 """The packed engine's model runner: it prefills prompts into the KV cache, and decodes from it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,19 +13,26 @@ from rl_engine.llm.model import packing
 from rl_engine.llm.model.attention_patch import Attend
 from rl_engine.llm.model.batching import integers
 from rl_engine.llm.model.policy import LanguagePolicy
+from rl_engine.llm.rollout.chunked_prefill import Chunk, chunk_attention, slots_of
 from rl_engine.llm.rollout.cuda_graphs import CudaGraphs, padded_size
-from rl_engine.llm.rollout.kv_cache import KVCache, store
+from rl_engine.llm.rollout.kv_cache import Allocation, KVCache, store
 from rl_engine.llm.rollout.scheduler import Row
 
-# The table has an entry for each token to run: the token, its position, its slot, and the (start,
-# end) of its prompt and of its region. An entry of zeros is padding, which writes to slot 0 and
-# attends to nothing. Each decoding step adds _ADVANCE to every entry.
-_TOKEN, _POSITION, _SLOT, _SPANS = 0, 1, 2, slice(3, 7)
-_ADVANCE = [0, 1, 1, 0, 0, 0, 1]
-# The tokens of a reply can attend one by one, as in decoding, or in tiles, which also compute a
-# result for every cached token. Tiles are used while there are at most this many cached tokens for
-# each new one. A GPU's tiles run on its matrix units, and its decoding kernel does not.
-_CPU_TILED, _GPU_TILED = 2, 32
+# A table has an entry for each row that decodes: its token, its position, its slot, and the (start,
+# end) of each run that it attends to. The run that is growing comes last, after any empty ones. An
+# entry of zeros is padding, which writes to slot 0 and attends to nothing.
+_TOKEN, _POSITION, _SLOT, _SPANS = range(4)
+# With graphs the number of spans is rounded up to a power of this, so that few are captured.
+_SPAN_STEP = 8
+
+
+class _Pending(NamedTuple):
+    """The tokens `ids` have yet to be run. They go to `own` from `start` on, after `prompt`."""
+
+    ids: list[int]
+    prompt: Allocation | None
+    own: Allocation
+    start: int
 
 
 class ModelRunner:
@@ -37,18 +44,21 @@ class ModelRunner:
     def __init__(
         self, policy: LanguagePolicy, cache: KVCache, batch_size: int, graphs: CudaGraphs
     ) -> None:
-        self.cache = cache
+        self.cache, self.batch_size = cache, batch_size
         self._policy, self._graphs = policy, graphs
-        self._advance = integers(_ADVANCE, policy.device)
-        self._table = self._advance.new_zeros(padded_size(batch_size), len(_ADVANCE))
-        self._rows = 0
+        self._tables: dict[int, tuple[Tensor, Tensor]] = {}
+        self._rows: Sequence[Row] = ()
+        self._spans = self._room = 0
 
-    def prefill(self, rows: Sequence[Row]) -> Tensor:
+    def prefill(self, rows: Sequence[Row], budget: int) -> Tensor:
         """Store the prompts of these R rows, and return the logits `[R, V]` that follow them."""
-        policy, device = self._policy, self._policy.device
+        policy, device, self._rows = self._policy, self._policy.device, ()
+        if sum(row.prompt.size for row in rows) > budget:
+            prompts = (_Pending(row.completion.context, None, row.prompt, 0) for row in rows)
+            return self._run_in_chunks(prompts, budget)
         ids, tree, places = packing.lay_out([[row.completion.context] for row in rows], device)
         sources = integers([place for own in places for place in own], device)
-        slots = integers([slot for row in rows for slot in row.prompt_slots], device)
+        slots = slots_of([run for row in rows for run in row.prompt.runs], device)
         layers = iter(self.cache.layers)
 
         def attend(q: Tensor, k: Tensor, v: Tensor, **scoring: Any) -> Tensor:
@@ -58,96 +68,118 @@ class ModelRunner:
         forward = partial(policy.logits, integers([ids], device), tree.positions, attend)
         return policy.logits_at(forward, integers([own[-1] for own in places], device))
 
-    def extend(self, rows: Sequence[Row]) -> Tensor:
-        """Run the replies that these R rows were given, and return the next logits `[R, V]`."""
-        return torch.cat(
-            [self._extend(part) for part in _pending_entries(rows, self._policy.budget)]
-        )
+    def extend(self, rows: Sequence[Row], budget: int) -> Tensor:
+        """Run the tokens that the cache lacks of these R rows, and return the logits `[R, V]`.
 
-    def _extend(self, entries: dict[Row, list[list[int]]]) -> Tensor:
-        policy, device = self._policy, self._policy.device
-        table = integers([*chain(*entries.values())], device)
-        prompts = dict.fromkeys(row.prompt_slots for row in entries)
-        regions = [range(row.region, own[-1][_SLOT] + 1) for row, own in entries.items()]
-        cached = sum(map(len, (*prompts, *regions))) - len(table)
-        if cached <= len(table) * (_CPU_TILED if device.type == "cpu" else _GPU_TILED):
-            parents = [-1] * len(prompts) + [[*prompts].index(row.prompt_slots) for row in entries]
-            attention = _tiled_attention(
-                [*prompts, *regions], parents, table[:, _SLOT], self.cache.slots
-            )
-        else:
-            attention = _decode_attention(table)
-        ends = [end - 1 for end in accumulate(map(len, entries.values()))]
-        return policy.logits_at(partial(self._run, table, attention), integers(ends, device))
+        Those are a reply's, or all that a row had when it was preempted.
+        """
+        self._rows = ()
+        pending = (_Pending(x.completion.since(x.cached), x.prompt, x.own, x.cached) for x in rows)
+        return self._run_in_chunks(pending, budget)
 
-    def load(self, rows: Sequence[Row]) -> None:
-        """Make these rows the decoding batch. The newest token of each has yet to be run."""
-        table = [_entry(row, row.completion.ids[-1], row.completion.length - 1) for row in rows]
-        self._rows = len(rows)
-        self._table[: self._rows] = integers(table, self._table.device)
-        self._table[self._rows :] = 0
+    def _run_in_chunks(self, pending: Iterable[_Pending], budget: int) -> Tensor:
+        policy, device, logits = self._policy, self._policy.device, []
+        for chunks, unfinished in _passes(pending, budget):
+            ids = integers([[*chain(*(chunk.ids for chunk in chunks))]], device)
+            positions = slots_of([chunk.positions for chunk in chunks], device)[None]
+            slots = slots_of([run for chunk in chunks for run in chunk.new], device)
+            forward = partial(self._run, ids, positions, slots, chunk_attention(chunks, device))
+            ends = [end - 1 for end in accumulate(len(chunk.ids) for chunk in chunks)]
+            last = policy.logits_at(forward, integers(ends, device))
+            if not unfinished:
+                logits.append(last)
+        return torch.cat(logits)
+
+    def load(self, rows: Sequence[Row]) -> int:
+        """Make these rows the decoding batch. The newest token of each has yet to be run.
+
+        Return how many steps they can take before one of them leaves its run of slots.
+        """
+        if rows == self._rows and self._room:
+            return self._room
+        entries, rooms = zip(*map(_entry, rows), strict=True)
+        needed = (max(map(len, entries)) - _SPANS) // 2
+        self._spans = _SPAN_STEP if self._graphs.enabled else needed
+        while self._spans < needed:
+            self._spans *= _SPAN_STEP
+        width, device = _SPANS + 2 * self._spans, self._policy.device
+        if self._spans not in self._tables:
+            advance = integers([0, 1, 1, *[0] * (width - _SPANS - 1), 1], device)
+            table = advance.new_zeros(padded_size(self.batch_size), width)
+            self._tables[self._spans] = table, advance
+        for entry in entries:
+            entry[-2:-2] = [0] * (width - len(entry))
+        table = self._tables[self._spans][0]
+        table[: len(rows)] = integers(entries, device)
+        table[len(rows) :] = 0
+        self._rows, self._room = rows, min(rooms)
+        return self._room
 
     def next_logits(self) -> Tensor:
         """Run one decoding step. The logits `[R, V]` are valid until the next call."""
-        return self._graphs.run(self._step, self._rows)[: self._rows]
+        rows = len(self._rows)
+        return self._graphs.run(self._step, rows, self._spans)[:rows]
 
     def append(self, tokens: Tensor) -> None:
         """Advance each row by one position, with `tokens` `[R]` as the next to run."""
-        table = self._table[: self._rows]
-        table += self._advance
+        table, advance = self._tables[self._spans]
+        table = table[: len(self._rows)]
+        table += advance
         table[:, _TOKEN] = tokens
+        self._room -= 1
 
     def _step(self, rows: int) -> Tensor:
         """Run one decoding step. It is idempotent, for CUDA graph warm-up."""
-        table = self._table[:rows]
-        return self._run(table, _decode_attention(table))[0]
+        table = self._tables[self._spans][0][:rows]
+        ids, positions, slots = table[:, :_SPANS].T.contiguous()
+        spans = table[:, _SPANS:].reshape(rows, -1, 2).contiguous()
+        attention = partial(ops.decode_attention, spans=spans)
+        return self._run(ids[None], positions[None], slots, attention)[0]
 
-    def _run(self, table: Tensor, attention: Attend) -> Tensor:
-        """Return the logits `[1, T, V]` of the table's tokens, and store their keys and values."""
-        columns = table.T.contiguous()
-        layers, slots = iter(self.cache.layers), columns[_SLOT]
+    def _run(self, ids: Tensor, positions: Tensor, slots: Tensor, attention: Attend) -> Tensor:
+        """Return the logits `[1, T, V]` of `ids` `[1, T]`, and store their keys and values."""
+        layers = iter(self.cache.layers)
 
         def attend(q: Tensor, k: Tensor, v: Tensor, **scoring: Any) -> Tensor:
             return attention(q, *store(next(layers), slots, k, v), **scoring)
 
-        return self._policy.logits(columns[None, _TOKEN], columns[None, _POSITION], attend)
+        return self._policy.logits(ids, positions, attend)
 
 
-def _entry(row: Row, token: int, place: int) -> list[int]:
-    """Return the table's entry for the token at this place in the row's region."""
-    prompt, slot = row.prompt_slots, row.region + place
-    return [token, len(prompt) + place, slot, prompt.start, prompt.stop, row.region, slot + 1]
+def _entry(row: Row) -> tuple[list[int], int]:
+    """Return the table's entry for a row's newest token, and the slots left in that token's run."""
+    place = row.cached
+    entry = [row.completion.ids[-1], row.prompt.size + place, 0]
+    for run in row.prompt.runs:
+        entry += run.start, run.stop
+    for run in row.own.runs:
+        if place < len(run):
+            break
+        entry += run.start, run.stop
+        place -= len(run)
+    entry[_SLOT] = slot = run[place]
+    entry += run.start, slot + 1
+    return entry, run.stop - slot
 
 
-def _pending_entries(rows: Sequence[Row], budget: int) -> Iterator[dict[Row, list[list[int]]]]:
-    """Yield the entries of the tokens that the rows have yet to run, about `budget` at a time."""
-    part: dict[Row, list[list[int]]] = {}
-    for row in rows:
-        given = row.completion.parent
-        # The last token of a turn was drawn, but never run.
-        tokens = given.parent.ids[-1:] + given.ids if given.parent else given.ids
-        if part and sum(map(len, part.values())) + len(tokens) > budget:
-            yield part
-            part = {}
-        places = enumerate(tokens, row.completion.earlier_tokens - len(tokens))
-        part[row] = [_entry(row, token, place) for place, token in places]
-    yield part
+def _passes(pending: Iterable[_Pending], budget: int) -> Iterator[tuple[list[Chunk], bool]]:
+    """Yield passes of at most `budget` tokens, each with whether its last sequence goes on.
 
-
-def _decode_attention(table: Tensor) -> Attend:
-    return partial(ops.decode_attention, spans=table[:, _SPANS].reshape(-1, 2, 2).contiguous())
-
-
-def _tiled_attention(runs: list[range], parents: list[int], new: Tensor, slots: int) -> Attend:
-    """Make tree attention over `runs` of cache slots, with queries only for the `new` slots."""
-    seen = integers([*chain(*runs)], new.device)
-    places = seen.new_empty(slots).index_copy_(0, seen, torch.arange(len(seen), device=new.device))
-    places = places[new]
-    offsets, above = torch.tensor([0, *accumulate(map(len, runs))]), torch.tensor(parents)
-
-    def attend(q: Tensor, k: Tensor, v: Tensor, **scoring: Any) -> Tensor:
-        q = q.new_zeros(len(seen), *q.shape[1:]).index_copy_(0, places, q)
-        k, v = k.index_select(0, seen), v.index_select(0, seen)
-        return ops.attention(q, k, v, offsets, parents=above, **scoring).index_select(0, places)
-
-    return attend
+    Only a sequence that is longer than the budget is divided. A pass that it goes on from holds
+    nothing else.
+    """
+    chunks: list[Chunk] = []
+    size = 0
+    for ids, prompt, own, start in pending:
+        if chunks and size + len(ids) > budget:
+            yield chunks, False
+            chunks, size = [], 0
+        shared = tuple(prompt.runs) if prompt else ()
+        for first in range(0, len(ids), budget):
+            part, at = ids[first : first + budget], start + first
+            chunk = Chunk(part, shared, own.between(0, at), own.between(at, at + len(part)))
+            if first + budget < len(ids):
+                yield [chunk], True
+        chunks.append(chunk)
+        size += len(part)
+    yield chunks, False

@@ -1,40 +1,62 @@
-"""The fast built-in engine: continuous batching over a KV cache that holds each prompt once."""
+"""The fast built-in engine: continuous batching over a paged KV cache."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from rl_engine.backends.selection import forced
 from rl_engine.llm.model import fast_layers
+from rl_engine.llm.model.batching import integers
 from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.rollout.cuda_graphs import CudaGraphs
-from rl_engine.llm.rollout.kv_cache import KVCache
+from rl_engine.llm.rollout.kv_cache import KVCache, least_slots
 from rl_engine.llm.rollout.model_runner import ModelRunner
-from rl_engine.llm.rollout.protocol import ReplyFunction
+from rl_engine.llm.rollout.protocol import ReplyFunction, is_out_of_memory
 from rl_engine.llm.rollout.sampling import Completion, SamplingParams, TokenSampler
-from rl_engine.llm.rollout.scheduler import Row, Scheduler
+from rl_engine.llm.rollout.scheduler import Demand, Row, Scheduler
 from rl_engine.llm.samples import Sample, Segment
+
+_log = logging.getLogger(__name__)
 
 
 class PackedRollout:
     """A `Rollout` that steps a `Scheduler`, a `ModelRunner` and a `TokenSampler`.
 
-    It shares the policy's weights, and between rollouts holds memory only for its CUDA graphs.
+    It shares the policy's weights, and takes the sizes of its batch and its cache from the policy's
+    plan. Between rollouts it holds memory only on a GPU, if the plan keeps the cache.
+
+    Args:
+        batch_size: a further limit on the rows that decode together.
     """
 
-    def __init__(self, policy: LanguagePolicy, batch_size: int) -> None:
+    def __init__(self, policy: LanguagePolicy, batch_size: int | None = None) -> None:
         self._policy, self._batch_size = policy, batch_size
         self._weight_version = 0
         self._graphs = CudaGraphs(policy.device)
         self._runner: ModelRunner | None = None
         self._captured_for: list[Any] = []
+        self._phase: Literal["allocating", "prefilling", "decoding"] = "allocating"
+        # What running out of memory has changed: a limit on a prefill's tokens, and the plan's
+        # `cache_tokens` as it was at first and as it is now.
+        self._prefill_tokens: int | None = None
+        self._lowered: tuple[int | None, int] | None = None
 
     def sync(self, weight_version: int) -> None:
         self._weight_version = weight_version
+
+    def release(self) -> None:
+        """Give back the memory of the cache and the graphs. The next rollout makes them again."""
+        held, self._runner = self._runner is not None, None
+        self._graphs.clear()
+        if held and self._policy.device.type == "cuda":
+            # Or torch would carve small tensors out of it, and have no room for the next cache.
+            torch.cuda.empty_cache()
 
     def generate(
         self,
@@ -46,69 +68,168 @@ class PackedRollout:
         if not prompts:
             return []
         policy, version = self._policy, self._weight_version
-        sampler = TokenSampler(sampling, seed, policy.device, version)
         groups = [Completion.group(prompt, sampling, reply is not None) for prompt in prompts]
         indices = {completion: i for i, completion in enumerate(chain(*groups))}
-        answer = partial(_answer, reply, indices, version)
-        scheduler = Scheduler(groups, self._batch_size, sampling.max_new_tokens)
+        sampler = TokenSampler(indices, sampling, seed, policy.device, version)
+        self._regrow(groups)
         try:
             # Tensors kept for the graphs must stay writable outside a caller's inference mode.
             with torch.inference_mode(False), torch.no_grad():
-                runner = self._runner_for(scheduler.allocator.slots)
                 layers = fast_layers.for_decoding(policy.model, policy.device, policy.dtype)
+                state = _graph_dependencies(policy.model) if self._graphs.enabled else []
+                if state != self._captured_for:
+                    self.release()
+                self._captured_for = state
                 with policy.in_precision(), fast_layers.replacing(layers):
-                    while self._step(scheduler, runner, sampler, answer):
-                        pass
+                    for paused in self._sample(groups, sampler):
+                        _answer(reply, indices, version, paused)
         finally:
-            if not self._graphs.enabled or not policy.weights.keeps:
-                self._release()
+            if not (self._graphs.enabled and policy.weights.keeps and policy.plan.keeps_cache):
+                self.release()
         return [completion.to_sample(version) for completion in indices]
 
-    def _step(
-        self,
-        scheduler: Scheduler,
-        runner: ModelRunner,
-        sampler: TokenSampler,
-        answer: Callable[[list[Row]], list[Row]],
-    ) -> bool:
-        """Prefill new groups, begin new turns, or decode. Return False when all rows are done."""
-        if groups := scheduler.admit(self._policy.budget):
-            logits = runner.prefill([group[0] for group in groups])
-            sampler.draw(logits.repeat_interleave(len(groups[0]), 0))
-            sampler.deliver([row.completion for group in groups for row in group])
-            return True
-        rows = scheduler.batch()
-        paused = [row for row in rows if row.completion.finish_reason]
-        # Tool calls that are made together overlap. So paused rows wait for the whole batch, or
-        # for half of it if other rows are queuing.
-        if paused and len(paused) * (2 if scheduler.has_backlog else 1) >= len(rows):
-            if continuing := answer(paused):
-                sampler.draw(runner.extend(continuing))
-                sampler.deliver([row.completion for row in continuing])
-        elif decoding := [row for row in rows if not row.completion.finish_reason]:
-            completions = [row.completion for row in decoding]
-            runner.load(decoding)
-            for _ in range(sampler.burst(completions)):
-                runner.append(sampler.draw(runner.next_logits()))
-            sampler.deliver(completions)
-        return bool(rows)
+    def _sample(self, groups: list[list[Completion]], sampler: TokenSampler) -> Iterator[list[Row]]:
+        """Finish the completions, and yield the rows that need a reply before they can go on.
 
-    def _runner_for(self, slots: int) -> ModelRunner:
-        """Return a runner with this many slots: the last one, with its graphs, if it still fits."""
-        if self._graphs.enabled:
-            state = _graph_dependencies(self._policy.model)
-            if state != self._captured_for or (self._runner and self._runner.cache.slots < slots):
-                self._release()
-            self._captured_for = state
-            slots += slots // 4  # so that slightly longer prompts need no new capture
+        The completions hold all progress, so after running out of memory only the cache is lost.
+        """
+        while groups := [left for group in groups if (left := [x for x in group if not x.done])]:
+            demand = Demand.of(groups, self._rows)
+            try:
+                yield from self._steps(groups, demand, sampler)
+                return
+            except RuntimeError as error:
+                if not (is_out_of_memory(error) and self._shrink(groups, demand)):
+                    raise
+            self.release()  # Only now has the error let go of the tensors in its traceback.
+
+    def _steps(
+        self, groups: list[list[Completion]], demand: Demand, sampler: TokenSampler
+    ) -> Iterator[list[Row]]:
+        """Prefill new groups, begin new turns, recompute preempted rows or decode, until done."""
+        self._phase = "allocating"
+        runner = self._runner_for(demand)
+        scheduler, budget = Scheduler(groups, demand, runner.cache.slots), self._budget
+        while True:
+            self._phase = "prefilling"
+            if admitted := scheduler.admit(budget):
+                _prefill(runner, sampler, admitted, budget)
+                continue
+            if not (rows := scheduler.batch()):
+                return
+            paused = [row for row in rows if row.completion.finish_reason]
+            active = [row for row in rows if not row.completion.finish_reason]
+            # Tool calls that are made together overlap. So paused rows wait for the whole batch, or
+            # for half of it if other rows are queuing, or until their slots are needed.
+            enough = len(paused) * (2 if scheduler.has_backlog else 1) >= len(rows)
+            if paused and (enough or scheduler.is_short(active)):
+                yield paused
+                behind = [row for row in paused if not row.completion.done]
+            else:
+                behind = [row for row in active if not row.is_ready]
+                if not behind and (decoding := scheduler.reserve(active, sampler.burst - 1)):
+                    self._phase = "decoding"
+                    _decode(runner, sampler, decoding)
+            if behind := scheduler.reserve(behind):
+                sampler.begin([row.completion for row in behind], 1)
+                sampler.draw(runner.extend(behind, budget))
+                _deliver(sampler, behind)
+
+    @property
+    def _rows(self) -> int:
+        rows = self._policy.plan.rollout_rows
+        return min(rows, self._batch_size or rows)
+
+    @property
+    def _budget(self) -> int:
+        return min(self._policy.budget, self._prefill_tokens or self._policy.budget)
+
+    def _runner_for(self, demand: Demand) -> ModelRunner:
+        """Return a runner for this rollout: the last one, with its graphs, if it still suits."""
+        plan = self._policy.plan
+        slots = demand.slots
+        if self._graphs.enabled and plan.keeps_cache:
+            slots += demand.prompt_slots // 2  # so that longer prompts seldom need a new capture
+        most = plan.cache_tokens or sys.maxsize
+        if self._runner and not (
+            self._runner.batch_size == self._rows
+            and min(demand.slots, most) <= self._runner.cache.slots <= most
+        ):
+            self.release()
         if self._runner is None:
-            cache = KVCache(self._policy, slots)
-            self._runner = ModelRunner(self._policy, cache, self._batch_size, self._graphs)
+            cache = KVCache(self._policy, min(slots, most))
+            self._runner = ModelRunner(self._policy, cache, self._rows, self._graphs)
         return self._runner
 
-    def _release(self) -> None:
-        self._graphs.clear()
-        self._runner = None
+    def _shrink(self, groups: list[list[Completion]], demand: Demand) -> bool:
+        """Make the next attempt smaller than the one that ran out of memory, if it can be."""
+        plan, rows, budget = self._policy.plan, demand.rows, self._budget
+        slots = min(demand.slots, plan.cache_tokens or demand.slots)
+        before, least = (slots, rows, budget), _least_slots(groups)
+        if self._phase == "allocating":
+            if slots <= least:  # The rows may well stop before their limit.
+                least = max(least_slots(len(x.context), x.length + 1) for x in chain(*groups))
+            slots = min(max(slots // 2, least), slots)
+        else:
+            slots = min(max(slots * 3 // 4, least), slots)
+            if self._phase == "decoding":
+                rows = max(rows // 2, 1)
+            else:
+                tokens = sum(len(x.context) + x.length for x in chain(*groups))
+                self._prefill_tokens = budget = max(min(budget, tokens) // 2, 1)
+        if (slots, rows, budget) == before:
+            return False
+        self._lowered = self._lowered[0] if self._lowered else plan.cache_tokens, slots
+        planned_rows = rows if rows < demand.rows else plan.rollout_rows
+        self._policy.plan = replace(plan, cache_tokens=slots, rollout_rows=planned_rows)
+        _log.warning(
+            "sampling ran out of memory while %s. It goes on with --cache-tokens %d "
+            "--rollout-batch-size %d, and prefills %d tokens at a time",
+            self._phase,
+            slots,
+            planned_rows,
+            budget,
+        )
+        return True
+
+    def _regrow(self, groups: list[list[Completion]]) -> None:
+        """Undo as much of `_shrink` as longer prompts need, so that none is refused untried."""
+        plan = self._policy.plan
+        if self._lowered and plan.cache_tokens == self._lowered[1]:
+            first, now = self._lowered
+            slots = min(max(_least_slots(groups), now), first or sys.maxsize)
+            self._lowered, self._policy.plan = (first, slots), replace(plan, cache_tokens=slots)
+        else:
+            self._lowered = None
+
+
+def _prefill(
+    runner: ModelRunner, sampler: TokenSampler, groups: list[list[Row]], budget: int
+) -> None:
+    """Store the groups' prompts, and draw the first token of each row that has none yet."""
+    logits = runner.prefill([group[0] for group in groups], budget)
+    new = {row: i for i, group in enumerate(groups) for row in group if not row.completion.length}
+    if new:
+        sampler.begin([row.completion for row in new], 1)
+        sampler.draw(logits.index_select(0, integers([*new.values()], logits.device)))
+        sampler.deliver()
+
+
+def _decode(runner: ModelRunner, sampler: TokenSampler, rows: list[Row]) -> None:
+    """Draw a burst of tokens for each row."""
+    for _ in range(sampler.begin([row.completion for row in rows], runner.load(rows))):
+        runner.append(sampler.draw(runner.next_logits()))
+    _deliver(sampler, rows)
+
+
+def _deliver(sampler: TokenSampler, rows: list[Row]) -> None:
+    sampler.deliver()
+    for row in rows:
+        row.cached = row.completion.length - 1  # The newest token has been drawn, but not run.
+
+
+def _least_slots(groups: list[list[Completion]]) -> int:
+    return max(least_slots(len(group[0].context), group[0].max_tokens) for group in groups)
 
 
 def _answer(
@@ -116,8 +237,8 @@ def _answer(
     indices: dict[Completion, int],
     weight_version: int,
     rows: list[Row],
-) -> list[Row]:
-    """Get the replies to these rows' turns, and return the rows that have another turn."""
+) -> None:
+    """Get the replies to these rows' turns, which end them or begin their next turns."""
     turns = {indices[row.completion]: row.completion.to_sample(weight_version) for row in rows}
     answers = reply(turns) if reply else [None] * len(rows)
     for row, turn, given in zip(rows, turns.values(), answers, strict=True):
@@ -125,7 +246,6 @@ def _answer(
             row.completion.awaits_reply = False
         else:
             row.completion.next_turn(turn.leaf, given)
-    return [row for row in rows if not row.completion.done]
 
 
 def _graph_dependencies(model: nn.Module) -> list[Any]:

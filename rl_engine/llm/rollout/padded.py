@@ -4,8 +4,8 @@ import inspect
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain, groupby
+from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rl_engine.llm.model.head import PROBE_FAILURES, agree
 from rl_engine.llm.model.policy import LanguagePolicy
-from rl_engine.llm.rollout.protocol import ReplyFunction, generate_turns
+from rl_engine.llm.rollout.protocol import ReplyFunction, generate_turns, is_out_of_memory
 from rl_engine.llm.rollout.sampling import Completion, SamplingParams, TokenSampler
 from rl_engine.llm.samples import Sample, Segment
 
@@ -34,10 +34,13 @@ class _DecodingMode:
 class PaddedRollout:
     """A `Rollout` in static batches, which prefill each prompt once and drop finished rows.
 
-    It shares the policy's weights.
+    It shares the policy's weights, and its batches keep within the policy's plan.
+
+    Args:
+        batch_size: a further limit on the rows that decode together.
     """
 
-    def __init__(self, policy: LanguagePolicy, batch_size: int) -> None:
+    def __init__(self, policy: LanguagePolicy, batch_size: int | None = None) -> None:
         self._policy = policy
         self._batch_size = batch_size
         self._weight_version = 0
@@ -46,6 +49,9 @@ class PaddedRollout:
 
     def sync(self, weight_version: int) -> None:
         self._weight_version = weight_version
+
+    def release(self) -> None:
+        """Do nothing: a cache lasts only as long as its batch."""
 
     def generate(
         self,
@@ -56,15 +62,18 @@ class PaddedRollout:
     ) -> list[Sample]:
         if reply is not None:
             return generate_turns(self.generate, prompts, sampling, seed, reply)
-        sampler = TokenSampler(sampling, seed, self._policy.device, self._weight_version)
-        groups = [Completion.group(prompt, sampling) for prompt in prompts]
-        with torch.no_grad(), self._policy.in_precision():
-            for rows in self._batches(groups, sampling):
-                self._complete(rows, sampler)
-        return [completion.to_sample(self._weight_version) for completion in chain(*groups)]
+        policy, version = self._policy, self._weight_version
+        completions = [row for prompt in prompts for row in Completion.group(prompt, sampling)]
+        sampler = TokenSampler(completions, sampling, seed, policy.device, version)
+        with torch.no_grad(), policy.in_precision():
+            while left := [row for row in completions if not row.done]:
+                for rows in self._batches(left, sampling):
+                    if not self._try_to_complete(rows, sampler):
+                        break
+        return [completion.to_sample(version) for completion in completions]
 
     def _batches(
-        self, groups: list[list[Completion]], sampling: SamplingParams
+        self, completions: list[Completion], sampling: SamplingParams
     ) -> Iterator[list[Completion]]:
         """Yield batches of similar length. A group stays whole if it fits."""
         threshold = self._policy.rope_threshold or math.inf
@@ -74,11 +83,33 @@ class PaddedRollout:
             mixes = self._mode.padding and length + row.max_tokens <= threshold
             return None if mixes else length
 
-        size = self._batch_size // sampling.completions * sampling.completions or self._batch_size
-        order = sorted(chain(*groups), key=lambda row: -len(row.context))
+        plan = self._policy.plan
+        size = min(plan.rollout_rows, self._batch_size or plan.rollout_rows)
+        if plan.cache_tokens:
+            longest = max(len(row.context) + row.max_tokens for row in completions)
+            size = min(size, max(plan.cache_tokens // longest, 1))
+        size = size // sampling.completions * sampling.completions or size
+        order = sorted(completions, key=lambda row: -len(row.context))
         for _, alike in groupby(order, kind):
             rows = list(alike)
             yield from (rows[start : start + size] for start in range(0, len(rows), size))
+
+    def _try_to_complete(self, rows: list[Completion], sampler: TokenSampler) -> bool:
+        """Sample one batch. If memory runs out, empty its rows, halve the plan's and say False."""
+        try:
+            self._complete(rows, sampler)
+        except RuntimeError as error:
+            if len(rows) == 1 or not is_out_of_memory(error):
+                raise
+            for row in rows:
+                row.ids, row.logprobs, row.finish_reason = [], [], None
+            self._policy.plan = replace(self._policy.plan, rollout_rows=len(rows) // 2)
+            _log.warning(
+                "sampling ran out of memory. It goes on with --rollout-batch-size %d",
+                len(rows) // 2,
+            )
+            return False
+        return True
 
     def _complete(self, rows: list[Completion], sampler: TokenSampler) -> None:
         """Sample one batch until all of its rows have finished."""
@@ -89,15 +120,16 @@ class PaddedRollout:
         copies = torch.tensor([distinct[row.prompt] for row in rows], device=device)
         logits = runner.next_logits()[copies]
         runner.keep(copies)
+        sampler.begin(rows, 1)
         runner.append(sampler.draw(logits))
-        sampler.deliver(rows)
+        sampler.deliver()
         while left := [i for i, row in enumerate(rows) if not row.finish_reason]:
             if len(left) < len(rows):
                 runner.keep(torch.tensor(left, device=device))
                 rows = [rows[i] for i in left]
-            for _ in range(sampler.burst(rows)):
+            for _ in range(sampler.begin(rows, sampler.burst)):
                 runner.append(sampler.draw(runner.next_logits()))
-            sampler.deliver(rows)
+            sampler.deliver()
 
 
 class _PaddedRunner:

@@ -8,9 +8,10 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 from typing import Literal, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,8 @@ from rl_engine import ops
 from rl_engine.llm.config import RolloutConfig
 from rl_engine.llm.model.policy import DivergedError
 from rl_engine.llm.samples import Sample, Segment
+from rl_engine.ops.upload import upload
+from rl_engine.runs.seeds import derive_seed
 
 # Asking a GPU which rows have finished stalls it, so they run on for a few tokens.
 _CPU_BURST, _GPU_BURST = 1, 8
@@ -68,6 +71,9 @@ class SamplingParams:
     top_k: int | None = None
     top_p: float = 1.0
     min_p: float = 0.0
+    keyed_draws: bool = True
+    """Whether a token's random number depends only on the seed, its completion and its position.
+    Otherwise the numbers come from one generator, in the order of the batches."""
 
     @classmethod
     def from_config(
@@ -126,6 +132,14 @@ class Completion:
         """The number of tokens after `context`, in all turns."""
         return self.earlier_tokens + len(self.ids)
 
+    def since(self, start: int) -> list[int]:
+        """Return the tokens after `context`, in all turns, from the one at `start` on."""
+        parts, segment, first = [self.ids], self.parent, self.earlier_tokens
+        while first > start and segment.parent is not None:
+            parts.append(segment.ids)
+            segment, first = segment.parent, first - len(segment.ids)
+        return [*chain(*reversed(parts))][start - first :]
+
     @property
     def done(self) -> bool:
         """Whether its last turn has ended."""
@@ -157,19 +171,45 @@ class Completion:
 
 
 class TokenSampler:
-    """Draws the tokens of one rollout on the device, and copies them to the host in bursts."""
+    """Draws the tokens of one rollout on the device, and copies them to the host in bursts.
+
+    Attributes:
+        burst: the most tokens that a row draws between two copies.
+    """
 
     def __init__(
-        self, sampling: SamplingParams, seed: int, device: torch.device, weight_version: int
+        self,
+        completions: Iterable[Completion],
+        sampling: SamplingParams,
+        seed: int,
+        device: torch.device,
+        weight_version: int,
     ) -> None:
-        self._sampling, self._weight_version = sampling, weight_version
-        self._generator = torch.Generator(device).manual_seed(seed)
-        self._burst = _CPU_BURST if device.type == "cpu" else _GPU_BURST
+        self._sampling, self._device, self._weight_version = sampling, device, weight_version
+        self._keys = {row: derive_seed(seed, i) for i, row in enumerate(completions)}
+        self._generator = (
+            None if sampling.keyed_draws else torch.Generator(device).manual_seed(seed)
+        )
+        self.burst = _CPU_BURST if device.type == "cpu" else _GPU_BURST
+        self._rows: Sequence[Completion] = ()
+        self._uniforms: Tensor | None = None
         self._pending: list[tuple[Tensor, Tensor]] = []
 
-    def burst(self, rows: Sequence[Completion]) -> int:
-        """Return how many tokens to draw before `deliver`, so that no row passes its limit."""
-        return min(self._burst, *(row.max_tokens - row.length for row in rows))
+    def begin(self, rows: Sequence[Completion], most: int) -> int:
+        """Begin a burst for these R rows, and return how many tokens to draw before `deliver`.
+
+        That is at most `most`, and takes no row past its limit.
+        """
+        steps = min(most, self.burst)
+        if steps > 1:
+            steps = min(steps, *(row.max_tokens - row.length for row in rows))
+        self._rows, self._pending = rows, []
+        if self._sampling.keyed_draws and self._sampling.temperature:
+            counters = np.array([self._keys[row] + row.length for row in rows], np.uint64)
+            uniforms = _uniforms(counters + np.arange(steps, dtype=np.uint64)[:, None])
+            narrow = self._device.type == "mps"  # It has no fp64.
+            self._uniforms = upload(uniforms.float() if narrow else uniforms, self._device)
+        return steps
 
     def draw(self, logits: Tensor) -> Tensor:
         """Draw a token for each row of `logits` `[R, V]`, without waiting for the device."""
@@ -182,6 +222,7 @@ class TokenSampler:
                 top_p=sampling.top_p,
                 min_p=sampling.min_p,
                 generator=self._generator,
+                uniforms=None if self._uniforms is None else self._uniforms[len(self._pending)],
             )
         except ValueError as error:
             if logits.amax(1).isfinite().all():
@@ -190,11 +231,18 @@ class TokenSampler:
         self._pending.append(drawn)
         return drawn.tokens
 
-    def deliver(self, rows: Sequence[Completion]) -> None:
-        """Append the tokens drawn since the last call to these R rows, until each one stops."""
+    def deliver(self) -> None:
+        """Append the tokens of this burst to its rows, until each one stops."""
         tokens, logprobs = (torch.stack(x, 1).tolist() for x in zip(*self._pending, strict=True))
-        self._pending.clear()
-        for row, *drawn in zip(rows, tokens, logprobs, strict=True):
+        for row, *drawn in zip(self._rows, tokens, logprobs, strict=True):
             for token, logprob in zip(*drawn, strict=True):
                 if not row.finish_reason:
                     row.append(token, logprob, self._sampling, self._weight_version)
+
+
+def _uniforms(counters: np.ndarray) -> Tensor:
+    """Return the SplitMix64 generator's output at each counter, as 53 bits in `[0, 1)`."""
+    x = counters * np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return torch.from_numpy(((x ^ (x >> np.uint64(31))) >> np.uint64(11)) * 2.0**-53)

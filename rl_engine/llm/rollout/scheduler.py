@@ -1,85 +1,195 @@
-"""The packed engine's scheduler, which decides which completions run next."""
+"""The packed engine's scheduler, which decides which completions run and which give way."""
 
 import heapq
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from rl_engine.llm.rollout.kv_cache import SlotAllocator
+from rl_engine.errors import UserError
+from rl_engine.llm.rollout.kv_cache import Allocation, BlockAllocator, least_slots
 from rl_engine.llm.rollout.sampling import Completion
 
 # A group keeps its prompt until its longest completion ends, so a full batch spans more groups
 # than it starts with.
 _PROMPTS_PER_FULL_GROUP = 3
+# Blocks are smaller in a small cache, so that little of it lies in blocks that are partly filled.
+_BLOCK_SIZE, _BLOCKS_PER_ROW = 64, 4
 
 
 @dataclass(eq=False)
 class Row:
-    """A completion whose prompt has been prefilled, and where it lies in the cache."""
+    """A completion, and where it lies in the cache."""
 
     completion: Completion
-    prompt_slots: range
-    region: int = 0
-    """The first slot of its own region, once it is running."""
+    prompt: Allocation
+    """The slots of its context, which the rows of its group share."""
+    own: Allocation
+    """The slots of the tokens that follow."""
+    cached: int = 0
+    """How many of those tokens have their keys and values in the cache."""
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it can decode: all that the cache lacks is the token that it drew last."""
+        completion = self.completion
+        return bool(completion.ids) and self.cached == completion.length - 1
+
+
+class Demand(NamedTuple):
+    """The most that a rollout can hold at one time. It does not grow with the number of groups."""
+
+    rows: int
+    prompt_slots: int
+    slots: int
+    """A cache of this size never runs out."""
+
+    @classmethod
+    def of(cls, groups: Sequence[list[Completion]], batch_size: int) -> "Demand":
+        rows = min(batch_size, sum(map(len, groups)))
+        full_groups = math.ceil(rows / max(map(len, groups)))
+        prompts = min(_PROMPTS_PER_FULL_GROUP * full_groups, rows)
+        prompt_slots = sum(heapq.nlargest(prompts, (len(group[0].context) for group in groups)))
+        own = heapq.nlargest(rows, (row.max_tokens - 1 for group in groups for row in group))
+        return cls(rows, prompt_slots, 1 + prompt_slots + sum(own))
 
 
 class Scheduler:
-    """Moves completions from the queue, through prefill, into the running batch.
+    """Moves completions from the queue, through prefill, into the running batch, and back.
 
-    The order is first come, first served, so the rows of a group stay side by side.
+    The order is first come, first served, so the rows of a group stay side by side. When slots run
+    out, the youngest rows are preempted: they keep their tokens, which are run again later. The
+    oldest row never gives way, so a rollout always ends.
 
-    Attributes:
-        allocator: the slots of the cache, whose number does not grow with the number of groups.
+    Args:
+        groups: the completions of each prompt. Some may have tokens already.
+        slots: the size of the cache.
     """
 
-    def __init__(
-        self, groups: Sequence[list[Completion]], batch_size: int, max_new_tokens: int
-    ) -> None:
-        self._queue = deque(groups)  # not yet prefilled
-        self._waiting: deque[Row] = deque()  # prefilled, but with no region yet
+    def __init__(self, groups: Sequence[list[Completion]], demand: Demand, slots: int) -> None:
+        self._demand, self._slots = demand, slots
+        self._block_size = min(max(slots // (_BLOCKS_PER_ROW * demand.rows), 1), _BLOCK_SIZE)
+        self.allocator = BlockAllocator(slots, self._block_size)
+        self._queue: deque[list[Row]] = deque()  # groups whose prompt is not in the cache
+        self._waiting: deque[Row] = deque()  # rows that have only their prompt there
         self._running: list[Row] = []
-        self._rows = min(batch_size, sum(map(len, groups)))
-        full_groups = math.ceil(self._rows / len(groups[0]))
-        prompts = min(_PROMPTS_PER_FULL_GROUP * full_groups, self._rows)
-        longest = heapq.nlargest(prompts, (len(group[0].context) for group in groups))
-        # A completion's last token is never run, so it needs no slot.
-        self.allocator = SlotAllocator(self._rows, max_new_tokens - 1, sum(longest))
+        self._finished = self._finished_tokens = 0
+        for group in groups:
+            prompt = Allocation(len(group[0].context))
+            if prompt.limit > self.allocator.free:
+                raise self._too_small(group[0])
+            self._queue.append([Row(x, prompt, Allocation(x.max_tokens - 1)) for x in group])
 
     def admit(self, budget: int) -> list[list[Row]]:
-        """Return the next groups to prefill together, with about `budget` tokens at most.
+        """Return the next groups to prefill together: one, or several within `budget` tokens.
 
-        Groups are admitted while the batch has room for rows and the cache has room for prompts.
+        Groups are admitted while the batch has room for rows and the cache has room for them.
         """
         self._retire()
         admitted: list[list[Row]] = []
-        while self._queue and len(self._running) + len(self._waiting) < self._rows:
-            length = len(self._queue[0][0].context)
+        while self._queue and len(self._running) + len(self._waiting) < self._demand.rows:
+            first, present = self._queue[0][0], [*self._running, *self._waiting]
+            length = first.prompt.limit
             budget -= length
             if admitted and budget < 0:
                 break
-            in_use = {row.prompt_slots for row in (*self._running, *self._waiting)}
-            if (slots := self.allocator.find_prompt_slots(length, in_use)) is None:
+            prompt_slots = length + sum(x.size for x in {row.prompt for row in present})
+            needed = length + self._expected_growth([*present, first])
+            if present and (
+                prompt_slots > self._demand.prompt_slots or needed > self.allocator.free
+            ):
                 break
-            admitted.append([Row(completion, slots) for completion in self._queue.popleft()])
+            self.allocator.grow(first.prompt, length)
+            admitted.append(self._queue.popleft())
             self._waiting += admitted[-1]
         return admitted
 
     def batch(self) -> list[Row]:
-        """Give the regions of finished rows to waiting ones, and return the running rows."""
+        """Start the waiting rows that are likely to fit to their end, and return all that run."""
         self._retire()
-        free = self.allocator.free_regions
-        while self._waiting and free:
-            self._running.append(row := self._waiting.popleft())
-            row.region = free.pop()
-        return self._running
+        running, waiting = self._running, self._waiting
+        if waiting and len(running) < self._demand.rows:
+            spare = self.allocator.free - self._expected_growth(running)
+            while waiting and len(running) < self._demand.rows:
+                spare -= self._expected_growth([waiting[0]])
+                if running and spare < 0:
+                    break
+                running.append(waiting.popleft())
+        return list(running)
+
+    def reserve(self, rows: Sequence[Row], ahead: int = 0) -> list[Row]:
+        """Give these running rows slots for all their tokens, and return those not preempted.
+
+        They also get slots for `ahead` more tokens, if those are free.
+        """
+        allocator, kept = self.allocator, []
+        for row in rows:
+            own, length = row.own, row.completion.length
+            if own.size < length + ahead:
+                while length - own.size > allocator.free and row in self._running:
+                    self._preempt()
+                if row not in self._running:
+                    break
+                allocator.grow(own, min(length + ahead, own.limit, own.size + allocator.free))
+            kept.append(row)
+        return kept
+
+    def is_short(self, rows: Sequence[Row]) -> bool:
+        """Return whether `reserve` would have to preempt."""
+        return sum(max(x.completion.length - x.own.size, 0) for x in rows) > self.allocator.free
 
     @property
     def has_backlog(self) -> bool:
-        """Whether any completion has yet to start running."""
+        """Whether any completion is waiting to run."""
         return bool(self._queue or self._waiting)
 
-    def _retire(self) -> None:
-        self.allocator.free_regions += [row.region for row in self._running if row.completion.done]
-        self._running = [row for row in self._running if not row.completion.done]
-        self._waiting = deque(row for row in self._waiting if not row.completion.done)
+    def _expected_growth(self, rows: Iterable[Row]) -> int:
+        """Guess how many more slots the rows will take, so that few start only to be preempted."""
+        typical, total = self._finished_tokens // max(self._finished, 1), 0
+        for row in rows:
+            expected = max(typical, row.completion.length * 3 // 2 + self._block_size)
+            total += max(min(expected, row.own.limit) - row.own.size, 0)
+        return total
+
+    def _preempt(self) -> None:
+        """Free finished rows, or the youngest prompt that no row runs on, or the youngest row."""
+        if self._retire():
+            return
+        running, waiting = self._running, self._waiting
+        if waiting and (prompt := waiting[-1].prompt) is not running[-1].prompt:
+            self._queue.appendleft([row for row in waiting if row.prompt is prompt])
+            self._waiting = deque(row for row in waiting if row.prompt is not prompt)
+            self.allocator.release(prompt)
+        elif len(running) > 1:
+            waiting.appendleft(row := running.pop())
+            self.allocator.release(row.own)
+            row.cached = 0
+        else:
+            raise self._too_small(running[0].completion)
+
+    def _retire(self) -> bool:
+        """Free the slots of the rows that are done, and return whether there were any."""
+        if done := [row for row in (*self._running, *self._waiting) if row.completion.done]:
+            self._running = [row for row in self._running if not row.completion.done]
+            self._waiting = deque(row for row in self._waiting if not row.completion.done)
+            needed = {row.prompt for row in (*self._running, *self._waiting)}
+            for row in done:
+                self._finished += 1
+                self._finished_tokens += row.completion.length
+                self.allocator.release(row.own)
+                if row.prompt not in needed:
+                    self.allocator.release(row.prompt)
+        return bool(done)
+
+    def _too_small(self, completion: Completion) -> UserError:
+        prompt, grown = len(completion.context), completion.length
+        what = f"a prompt of {prompt:,} tokens"
+        advice = "use shorter prompts"
+        if grown:
+            what += f" and its completion, which has reached {grown:,} and goes on"
+            advice = "lower --max-new-tokens"
+        return UserError(
+            f"the KV cache of {self._slots:,} tokens is too small for {what}. Raise "
+            f"--cache-tokens to {least_slots(prompt, completion.max_tokens):,} or more, or {advice}"
+        )

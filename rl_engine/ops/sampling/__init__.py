@@ -29,12 +29,16 @@ def sample(
     top_p: float = 1.0,
     min_p: float = 0.0,
     generator: torch.Generator | None = None,
+    uniforms: Tensor | None = None,
 ) -> Sampled:
     """Draws one token per row of `logits` `[..., V]`; temperature 0 takes the first maximum.
 
     Filters apply in the order top-k, top-p, min-p, and each keeps every token tied with the last
     one it keeps. The log-probs are those of `logprob_entropy` at this temperature (1 when
     greedy), before filtering, so an unchanged policy has ratio 1.
+
+    A row's token is where its cumulative probability passes one random number in `[0, 1)`. Those
+    come from `generator`, unless they are given as `uniforms` `[...]`.
     """
     check.logits(logits)
     temperature = check.number("temperature", temperature, 0.0)
@@ -48,6 +52,8 @@ def sample(
     )
     if generator is not None:
         _check_generator(generator, logits.device)
+    if uniforms is not None:
+        _check_uniforms(uniforms, logits, generator)
     backend = select("sample", BACKENDS, logits.device, logits.dtype, too_deep(logits))
 
     # 53 random bits a row: with 24, tokens rarer than 6e-8 could never be drawn.
@@ -55,6 +61,8 @@ def sample(
     count = logits.shape[:-1].numel()
     if filters.greedy:
         uniforms = torch.zeros(count, dtype=dtype, device=logits.device)
+    elif uniforms is not None:
+        uniforms = uniforms.detach().to(dtype).flatten().contiguous()
     elif generator is None:
         uniforms = torch.rand(count, dtype=dtype, device=logits.device)
     else:
@@ -71,6 +79,16 @@ def _check_generator(generator: object, device: torch.device) -> None:
         raise TypeError(f"generator must be a torch.Generator; got {type(generator).__name__}")
     if generator.device.type != device.type:
         raise ValueError(f"generator must be on {device}, like logits; got {generator.device}")
+
+
+def _check_uniforms(uniforms: Tensor, logits: Tensor, generator: object) -> None:
+    if generator is not None:
+        raise ValueError("uniforms must be None if a generator is given")
+    check.floating("uniforms", uniforms, logits.shape[:-1], logits.device)
+    if check.readable(uniforms) and uniforms.numel():
+        low, high = map(float, uniforms.detach().aminmax())
+        if not 0 <= low <= high < 1:
+            raise ValueError(f"uniforms must be in [0, 1); got values from {low} to {high}")
 
 
 def _allocate(logits: Tensor, uniforms: Tensor, *_: Any) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """The packed engine's schedule, cache and graphs."""
 
 import random
+from dataclasses import replace
 from itertools import groupby
 from types import SimpleNamespace
 
@@ -42,7 +43,7 @@ def runners(monkeypatch):
 
         def load(self, rows):
             self.batches.append([row.completion.prompt for row in rows])
-            super().load(rows)
+            return super().load(rows)
 
     monkeypatch.setattr("rl_engine.llm.rollout.packed.ModelRunner", Watched)
     return made
@@ -117,7 +118,7 @@ def test_graphs_serve_later_steps_and_follow_the_weights(family, precision, runn
     rollout, captures = with_graphs(tiny.policy(model, precision=precision), 11, monkeypatch)
 
     def check(asked):
-        samples = rollout.generate(asked, SAMPLING, 0)
+        samples = rollout.generate(asked, replace(SAMPLING, stop_ids=frozenset()), 0)
         naive.assert_sampler_matches(model, samples, 0.2 if precision == "bf16" else 2e-5)
         return len(runners), len(captures)
 

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from rl_engine.llm.rollout import model_runner
+from rl_engine.llm.rollout import chunked_prefill
 from rl_engine.llm.rollout.packed import PackedRollout
 from rl_engine.llm.rollout.padded import PaddedRollout
 from rl_engine.llm.rollout.sampling import SamplingParams
@@ -49,7 +49,7 @@ def assert_sampler_matches(model, samples):
 @pytest.mark.parametrize("family", ["gemma2", "gpt2"])
 @pytest.mark.parametrize("tiled", [0, 1000])
 def test_the_cache_is_kept_so_that_every_token_runs_once(family, tiled, monkeypatch):
-    monkeypatch.setattr(model_runner, "_CPU_TILED", tiled)
+    monkeypatch.setattr(chunked_prefill, "_CPU_TILED", tiled)
     model, asked = tiny.model(family), prompts(5)
     rollout = PackedRollout(tiny.policy(model, micro_batch_tokens=14), 7)
     shapes = tiny.watch_shapes(model)
