@@ -122,13 +122,16 @@ def backward(objective: Objective, minibatch: Minibatch, loss_scale: float = 1.0
     found = None
     if sampled and "old_logprobs" not in targets:
         found = targets["sampler_logprobs"].new_zeros(2, len(targets["sampler_logprobs"]))
+
+    def run(model: LanguagePolicy, loss: Loss, batch: MicroBatch) -> None:
+        step.run(model, loss, batch)
+        if found is not None and model is policy and batch.logprobs is not None:
+            found[0, batch.index] = batch.logprobs
+            found[1].index_fill_(0, batch.index, 1.0)
+
     for model, loss in objective._losses():
         idle = partial(step.run, model, loss, counts=False)
-        for batch in model.micro_batches(step.places, step.rows, idle):
-            step.run(model, loss, batch)
-            if found is not None and model is policy and batch.logprobs is not None:
-                found[0, batch.index] = batch.logprobs
-                found[1].index_fill_(0, batch.index, 1.0)
+        model.for_each_batch(step.places, partial(run, model, loss), step.rows, idle)
     if not sampled:
         return step.metrics()
     if found is not None:

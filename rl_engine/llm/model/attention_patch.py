@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -34,6 +35,13 @@ Attend = Callable[..., Tensor]
 _POSITION_INPUTS = ("position_ids", "cache_position")
 _SINKS = ("s_aux", "sinks")
 _current: ContextVar[tuple[Attend, torch.dtype]] = ContextVar("attend")
+
+
+class LayerAttend(partial[Tensor]):
+    """An `Attend` that also takes the module that calls it, as `layer`.
+
+    The order of the calls would not identify a layer, since checkpointing repeats them in reverse.
+    """
 
 
 class UnpackableError(RuntimeError):
@@ -134,9 +142,9 @@ def _attention(
         raise UnpackableError("its attention does not have one key for each token")
     # Under autocast, a rotation or a norm leaves some of the three in fp32.
     q, k, v = (x.squeeze(0).transpose(0, 1).to(attention_mask.dtype) for x in (query, key, value))
-    out = attention_mask.attend(
-        q, k, v, scale=scaling, window=attention_mask.window, softcap=softcap
-    )
+    attend = attention_mask.attend
+    extra = {"layer": module} if isinstance(attend, LayerAttend) else {}
+    out = attend(q, k, v, scale=scaling, window=attention_mask.window, softcap=softcap, **extra)
     return out.unsqueeze(0), None
 
 

@@ -10,6 +10,9 @@ import torch
 from rl_engine.llm.model.batching import MicroBatch, Tree, assemble, integers
 from rl_engine.llm.samples import Sample, Segment, by_prompt
 
+# The fixed cost of a pass, as a number of tokens that would take as long.
+_CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 64, 512
+
 
 class _Pack:
     """The samples of one micro-batch."""
@@ -33,6 +36,14 @@ class _Pack:
             self.lengths[segment] = max(length, self.lengths.get(segment, 0))
 
 
+class Run(NamedTuple):
+    """Consecutive micro-batches."""
+
+    batches: Iterator[MicroBatch]
+    shared: int = 0
+    """How many tokens all of them begin with, which are worth a pass of their own."""
+
+
 def packed_batches(
     places: dict[Sample, range], budget: int, device: torch.device
 ) -> Iterator[MicroBatch]:
@@ -41,6 +52,29 @@ def packed_batches(
     A group stays whole if it fits, and a sample over the budget runs alone.
     """
     parts = [part for group in by_prompt(places) for part in _split(group, budget)]
+    return _batches(_merged(parts, budget), places, device)
+
+
+def packed_runs(places: dict[Sample, range], budget: int, device: torch.device) -> list[Run]:
+    """Divide `places` as `packed_batches` does, but give a run to each group that is split.
+
+    A group whose prompt is cheaper to repeat goes in the last run, with those that fit.
+    """
+    # Where the budget is small, tokens are dear.
+    least = min(_CPU_PASS_TOKENS if device.type == "cpu" else _GPU_PASS_TOKENS, budget // 8)
+    runs, others = [], []
+    for group in by_prompt(places):
+        parts = _split(group, budget)
+        shared = _shared_prompt(group) if len(parts) > 1 else 0
+        if shared * (len(parts) - 1) > least:
+            runs.append(Run(_batches(parts, places, device), shared))
+        else:
+            others += parts
+    return [*runs, Run(_batches(_merged(others, budget), places, device))]
+
+
+def _merged(parts: list[_Pack], budget: int) -> list[_Pack]:
+    """Put each part, largest first, in the first pack that has room for it."""
     packs: list[_Pack] = []
     for part in sorted(parts, key=lambda part: -part.size):
         if pack := next((pack for pack in packs if pack.size + part.size <= budget), None):
@@ -48,8 +82,27 @@ def packed_batches(
                 pack.add(sample)
         else:
             packs.append(part)
+    return packs
+
+
+def _batches(
+    packs: list[_Pack], places: dict[Sample, range], device: torch.device
+) -> Iterator[MicroBatch]:
     for pack in packs:
         yield packed_batch({sample: places[sample] for sample in pack.samples}, device)
+
+
+def _shared_prompt(group: list[Sample]) -> int:
+    """Count the tokens that all the samples begin with, short of the first that predicts one.
+
+    Every part of the group lays these out first, and has at least one more token to run.
+    """
+    length = 0
+    for first, *others in zip(*(sample.segments for sample in group), strict=False):
+        if first.logprobs is not None or any(other is not first for other in others):
+            break
+        length += len(first.ids)
+    return max(min(length - 1, *(len(sample.ids) - 2 for sample in group)), 0)
 
 
 def packed_batch(places: dict[Sample, range], device: torch.device) -> MicroBatch:

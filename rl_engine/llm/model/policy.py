@@ -27,7 +27,8 @@ from rl_engine.llm.model.batching import (
     unique_tokens,
 )
 from rl_engine.llm.model.forward import ProbedModel
-from rl_engine.llm.model.packing import packed_batch, packed_batches
+from rl_engine.llm.model.packing import packed_batch, packed_batches, packed_runs
+from rl_engine.llm.model.shared_prompt import SharedPrompt
 from rl_engine.llm.model.working_weights import WorkingWeights
 from rl_engine.llm.parallel import ranks
 from rl_engine.llm.parallel.ranks import SINGLE_PROCESS, World
@@ -81,6 +82,8 @@ class LanguagePolicy(ProbedModel):
         self.in_loss = False
         self._config, self._trains_head = config, trains_head
         self._shards: ShardedModel | None = None
+        self._prompt: SharedPrompt | None = None
+        self._watched: tuple[MicroBatch, list[Tensor]] | None = None
         ranks.broadcast_weights(world, model)
         super().__init__(
             model,
@@ -157,18 +160,38 @@ class LanguagePolicy(ProbedModel):
     def watching_head(self, batch: MicroBatch) -> Iterator[list[Tensor]]:
         """Yield a list, to which a pass over `batch` in the block adds `hidden_states` in parts."""
         seen: list[Tensor] = []
-        places = (own for _, own in self._passes(batch))
-
-        def keep(_: Any, args: tuple[Tensor, ...]) -> None:
-            seen.append(args[0].flatten(0, 1).index_select(0, next(places)))
-
-        with self._output_layer.register_forward_pre_hook(keep):
+        before, self._watched = self._watched, (batch, seen)
+        try:
             yield seen
+        finally:
+            self._watched = before
 
     def _passes(self, batch: MicroBatch) -> list[tuple[head.Forward, Tensor]]:
         """List the calls of the model for a batch, each with the places that are read from it."""
+        # A loss turns gradients off to run other weights, which it may swap in by any means.
+        prompt = None if self.in_loss and not torch.is_grad_enabled() else self._prompt
+        rest = prompt.rest_of(batch) if prompt else None
+        passes = [rest] if rest else self._whole_passes(batch)
+        seen = self._watched[1] if self._watched and self._watched[0] is batch else None
+        guarded = prompt if rest else None
+        if self._output_layer is None or (seen is None and guarded is None):
+            return passes
+
+        def watched(forward: head.Forward, places: Tensor) -> Tensor:
+            def look(_: Any, args: tuple[Tensor, ...]) -> None:
+                if guarded is not None:
+                    guarded.guard(args[0])
+                if seen is not None:
+                    seen.append(args[0].flatten(0, 1).index_select(0, places))
+
+            with self._output_layer.register_forward_pre_hook(look, prepend=True):
+                return forward()
+
+        return [(partial(watched, *one), one[1]) for one in passes]
+
+    def _whole_passes(self, batch: MicroBatch) -> list[tuple[head.Forward, Tensor]]:
         if batch.parts:
-            return [one for part in batch.parts for one in self._passes(part)]
+            return [one for part in batch.parts for one in self._whole_passes(part)]
         ids, places = batch.input_ids, batch.predictors
         if (tree := batch.tree) is not None:
             attend = partial(ops.attention, offsets=tree.offsets, parents=tree.parents)
@@ -209,9 +232,60 @@ class LanguagePolicy(ProbedModel):
         """Return `[total]`: what `compute` gives for the tokens in `places`, and 0 for others."""
         total = sum(map(len, places.values())) if total is None else total
         result = torch.zeros(total, device=self.device, dtype=torch.float32)
-        for batch in self.micro_batches(places, rows):
+
+        def fill(batch: MicroBatch) -> None:
             result[batch.index] = compute(batch)
+
+        if torch.is_grad_enabled():  # The graphs outlive this call, so each needs its own prompt.
+            for batch in self.micro_batches(places, rows):
+                fill(batch)
+        else:
+            self.for_each_batch(places, fill, rows)
         return self.world.sum_(result)
+
+    def for_each_batch(
+        self,
+        places: Places,
+        work: Callable[[MicroBatch], None],
+        rows: Sequence[Row] | None = None,
+        idle: Callable[[MicroBatch], None] | None = None,
+    ) -> None:
+        """Call `work` on each micro-batch, and run the prompt of a group that is split only once.
+
+        `work` must make its own backward pass, if there is to be one. The weights' gradients are
+        complete when this returns. The other arguments are those of `micro_batches`.
+        """
+        # Under FSDP, ranks with different groups would meet in different kinds of pass.
+        if rows is not None or self.sharded or not self.packs:
+            for batch in self.micro_batches(places, rows, idle):
+                work(batch)
+            return
+        own, _ = self._own_share(places, None)
+        for batches, shared in packed_runs(own, self._packed_budget(own), self.device):
+            if shared:
+                self._after_one_prompt(batches, shared, work)
+            else:
+                for batch in batches:
+                    work(batch)
+
+    def _after_one_prompt(
+        self, batches: Iterator[MicroBatch], length: int, work: Callable[[MicroBatch], None]
+    ) -> None:
+        def short_of_head(forward: head.Forward) -> Tensor:
+            return (
+                head.hidden_states(self._output_layer, forward) if self._can_select else forward()
+            )
+
+        prompt = SharedPrompt(self, length, short_of_head)
+        before, self._prompt = self._prompt, prompt
+        try:
+            for batch in batches:
+                with prompt.serving(batch):
+                    work(batch)
+            prompt.backward()
+        finally:
+            self._prompt = before
+            prompt.release()
 
     def micro_batches(
         self,
@@ -224,12 +298,11 @@ class LanguagePolicy(ProbedModel):
         `rows` are groups of those samples that must each stay in one micro-batch, in their order.
         Under FSDP every pass is a collective, so a rank with fewer micro-batches than another
         makes up for them. It calls `idle` on a small one, or by default runs one token.
+
+        Each micro-batch stands alone, so the parts of a group each run its prompt. `for_each_batch`
+        saves that work.
         """
-        own, own_rows = places, rows
-        if self.world.size > 1:
-            groups = by_prompt(places) if rows is None else rows
-            own = {s: places[s] for s in ranks.own_samples(self.world, groups, packed=self.packs)}
-            own_rows = rows and [row for row in rows if row[0] in own]
+        own, own_rows = self._own_share(places, rows)
         apart = self._must_run_apart(rows)
         if self._shards is None:
             return self._batches(own, own_rows, apart)
@@ -242,6 +315,15 @@ class LanguagePolicy(ProbedModel):
             return idle(batch)
 
         return self._shards.in_step(list(self._batches(own, own_rows, apart)), idle_pass)
+
+    def _own_share(
+        self, places: Places, rows: Sequence[Row] | None
+    ) -> tuple[Places, Sequence[Row] | None]:
+        if self.world.size == 1:
+            return places, rows
+        groups = by_prompt(places) if rows is None else rows
+        own = {s: places[s] for s in ranks.own_samples(self.world, groups, packed=self.packs)}
+        return own, rows and [row for row in rows if row[0] in own]
 
     def _apart_then_together(
         self, places: Places, parts: Sequence[Row], rows: Sequence[Row] | None
@@ -279,10 +361,12 @@ class LanguagePolicy(ProbedModel):
             return padded_row_batches(places, rows, budget, device, is_split, self.rope_threshold)
         if not self.packs:
             return padded_batches(places, budget, device, self.rope_threshold)
-        if self._config.micro_batch_tokens is None and device.type == "cpu":
-            # Or the parts of a group with a long prompt would be little but copies of it.
-            budget = max([budget, *(2 * len(sample.prompt_ids) for sample in places)])
-        return packed_batches(places, budget, device)
+        return packed_batches(places, self._packed_budget(places), device)
+
+    def _packed_budget(self, places: Places) -> int:
+        if self._config.micro_batch_tokens is None and self.device.type == "cpu":
+            return max([self.budget, *(2 * len(sample.prompt_ids) for sample in places)])
+        return self.budget
 
     def _changes_rope(self, row: Row) -> bool:
         threshold = self.rope_threshold

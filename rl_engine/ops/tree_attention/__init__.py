@@ -12,7 +12,7 @@ from rl_engine.ops import checks as check
 from rl_engine.ops.derivatives import guard, refuse_second_order, refuse_transforms, transformed
 from rl_engine.ops.dispatch import load, opaque
 from rl_engine.ops.tree_attention import limits, reference
-from rl_engine.ops.tree_attention.tree import Heads, Scoring, tree_of
+from rl_engine.ops.tree_attention.tree import Heads, Scoring, SegmentTree, tree_of
 
 # Best first. On the CPU, all but the last two refuse the call.
 BACKENDS = ("flash_attn", "sdpa", "triton", "native", "torch")
@@ -54,9 +54,7 @@ def attention(
             )
     # A traced call is checked when it runs.
     tree = None if torch.compiler.is_compiling() else tree_of(offsets, parents, q.shape[0])
-    refusals = limits.of_libraries(q, offsets, parents, tree, scoring) + limits.of_heads(q)
-    order = HOPPER_BACKENDS if q.is_cuda and is_hopper(q.device) else BACKENDS
-    backend = select("attention", order, q.device, q.dtype, refusals)
+    backend = _backend(q, offsets, parents, tree, scoring)
     if torch.compiler.is_compiling() and (k is q or v is q or v is k):
         k, v = k.view_as(k), v.view_as(v)  # A trace refuses one tensor in two places.
     out = _Attention.apply(q, k, v, offsets, parents, bool(causal), scoring, backend)
@@ -112,6 +110,14 @@ def _check(
         0 if window is None else min(check.integer("window", window, 1), 2**31 - 1),
         0.0 if softcap is None else check.number("softcap", softcap, 0.0, 1e30, above=True),
     )
+
+
+def _backend(
+    q: Tensor, offsets: Tensor, parents: Tensor | None, tree: SegmentTree | None, scoring: Scoring
+) -> str:
+    refusals = limits.of_libraries(q, offsets, parents, tree, scoring) + limits.of_heads(q)
+    order = HOPPER_BACKENDS if q.is_cuda and is_hopper(q.device) else BACKENDS
+    return select("attention", order, q.device, q.dtype, refusals)
 
 
 def _kernels(backend: str) -> ModuleType:

@@ -1,0 +1,182 @@
+"""Run the prompt of a group once, when the group takes several micro-batches.
+
+The prompt makes a pass of its own, which keeps its graph and each layer's keys and values. Each
+micro-batch then runs only its other tokens, and attends to detached copies of those. Their
+gradients add up in fp32, and after the last micro-batch one backward pass takes the sums through
+the prompt.
+
+A micro-batch still holds its prompt's tokens, so any pass that cannot use the kept keys simply runs
+the whole of it.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rl_engine import ops
+from rl_engine.errors import UserError
+from rl_engine.llm.model.attention_patch import LayerAttend
+from rl_engine.llm.model.batching import MicroBatch, Tree
+from rl_engine.llm.model.forward import ProbedModel
+from rl_engine.llm.model.head import Forward
+from rl_engine.ops.tree_attention.prefix import Prefix, attention_after
+
+# What switches a layer between passes: torch's mode and hooks, and the state of peft's adapters.
+_FLAGS = ("training", "forward", "_disable_adapters")
+_COLLECTIONS = ("_forward_hooks", "_forward_pre_hooks", "_active_adapter", "merged_adapters")
+
+_Sums = dict[tuple[nn.Module, int], Tensor]
+"""The gradient so far of each layer's keys (0) and values (1)."""
+
+
+class SharedPrompt:
+    """The first `length` tokens of some packed micro-batches, none of which predicts anything.
+
+    Args:
+        run: calls a `Forward` as cheaply as it can, and returns something from the end of the pass.
+    """
+
+    def __init__(self, policy: ProbedModel, length: int, run: Callable[[Forward], Tensor]) -> None:
+        self._policy, self._length, self._run = policy, length, run
+        self._differentiates = torch.is_grad_enabled()
+        self._batch: MicroBatch | None = None
+        self._prefixes: dict[nn.Module, Prefix] = {}
+        self._sums: _Sums = {}
+        self._end: Tensor | None = None
+        self._state: list[Any] | None = None
+
+    @contextmanager
+    def serving(self, batch: MicroBatch) -> Iterator[None]:
+        """Offer the prompt to passes over `batch`. Their backward passes belong in the block."""
+        self._batch = batch
+        try:
+            yield
+        finally:
+            self._batch = None
+
+    def rest_of(self, batch: MicroBatch) -> tuple[Forward, Tensor] | None:
+        """Return a pass over the tokens after the prompt, and the places that are read from it.
+
+        Return None if the kept keys are not those that a pass over the whole batch would compute.
+        """
+        if batch is not self._batch or torch.is_grad_enabled() != self._differentiates:
+            return None
+        assert batch.tree is not None
+        length, ids, tree = self._length, batch.input_ids, batch.tree
+        if self._state is None:
+            self._run_prompt(ids[:, :length], tree.positions[:, :length])
+        elif self._state != _state_of(self._policy.model):
+            return None
+        if not self._prefixes:
+            return None
+        rest = Tree(tree.positions[:, length:], (tree.offsets - length).clamp(min=0), tree.parents)
+        attend = LayerAttend(_attend_after, self._prefixes, rest)
+        forward = partial(self._policy.logits, ids[:, length:], rest.positions, attend)
+        return forward, batch.predictors - length
+
+    def guard(self, hidden: Tensor) -> None:
+        """Refuse a backward pass from the result of `rest_of` that would miss the prompt."""
+        batch = self._batch
+
+        def check(_: Tensor) -> None:
+            # The second is false under `autograd.grad` and under `backward(inputs=...)`.
+            if self._batch is None or not torch.autograd._is_checkpoint_valid():
+                raise UserError(
+                    f"a group is split over micro-batches that share one pass over its prompt of "
+                    f"{self._length + 1} tokens, so a loss cannot call torch.autograd.grad on the "
+                    "model's weights, or keep a graph for later. Raise --micro-batch-tokens until "
+                    'a group fits, or set average_over = "rows"'
+                )
+
+        if hidden.requires_grad and batch is not None:
+            hidden.register_hook(check)
+
+    def backward(self) -> None:
+        """Add the prompt's share to the weights' gradients."""
+        self._prefixes.clear()
+        if self._sums and self._end is not None and self._end.requires_grad:
+            # The sums enter through hooks, so that this works however the layers are checkpointed.
+            self._end.backward(torch.zeros_like(self._end))
+
+    def release(self) -> None:
+        """Free the prompt's graph, keys, values and gradients."""
+        self._prefixes.clear()
+        self._sums.clear()
+        self._end = None
+
+    def _run_prompt(self, ids: Tensor, positions: Tensor) -> None:
+        # The graph holds `attend`, which so must not hold `self`.
+        sums, differentiates, offsets = (
+            self._sums,
+            self._differentiates,
+            torch.tensor([0, len(ids[0])]),
+        )
+        found: list[tuple[nn.Module, Prefix]] | None = []
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, *, layer: nn.Module, **scoring: Any) -> Tensor:
+            k, v = k.contiguous(), v.contiguous()  # A view would keep a fused projection alive.
+            for i, x in enumerate((k, v)):
+                if x.requires_grad:
+                    x.register_hook(partial(_add_sum, sums, (layer, i)))
+            if found is not None:  # Otherwise the backward pass is running the layer again.
+                keys, values = (
+                    _leaf(x, sums, (layer, i)) if differentiates else x
+                    for i, x in enumerate((k, v))
+                )
+                found.append((layer, (keys, values)))
+            return ops.attention(q, k, v, offsets, **scoring)
+
+        try:
+            end = self._run(partial(self._policy.logits, ids, positions, LayerAttend(attend)))
+            assert found is not None
+            # A layer that attends twice could not tell which keys a recomputation asks for.
+            if len(dict(found)) == len(found):
+                self._prefixes, self._end = dict(found), end[..., :1, :1].clone()
+        finally:
+            found = None
+        self._state = _state_of(self._policy.model)
+
+
+def _attend_after(
+    prefixes: dict[nn.Module, Prefix], tree: Tree, *heads: Tensor, layer: nn.Module, **scoring: Any
+) -> Tensor:
+    q, k, v = heads
+    return attention_after(prefixes[layer], q, k, v, tree.offsets, tree.parents, **scoring)
+
+
+def _leaf(x: Tensor, sums: _Sums, place: tuple[nn.Module, int]) -> Tensor:
+    """Detach `x`, and have its gradients added to `sums[place]`."""
+
+    def move(leaf: Tensor) -> None:
+        gradient, leaf.grad = leaf.grad, None
+        assert gradient is not None
+        sums[place] = sums[place].add_(gradient) if place in sums else gradient.float()
+
+    leaf = x.detach()
+    # Some ways to checkpoint run a layer with no graph first, which leaves its need unknown.
+    if x.requires_grad or not torch.is_grad_enabled():
+        leaf.requires_grad_().register_post_accumulate_grad_hook(move)
+    return leaf
+
+
+def _add_sum(sums: _Sums, place: tuple[nn.Module, int], gradient: Tensor) -> Tensor:
+    return sums.pop(place).add_(gradient).to(gradient.dtype) if place in sums else gradient
+
+
+def _state_of(model: nn.Module) -> list[Any]:
+    """List what a loss might change between two passes, such as by turning an adapter off."""
+    state: list[Any] = []
+    for module in model.modules():
+        own = vars(module)
+        state += map(own.get, _FLAGS)
+        state += (tuple(own.get(name) or ()) for name in _COLLECTIONS)
+        if isinstance(scaling := own.get("scaling"), dict):
+            state += scaling.values()
+        for p in module._parameters.values():
+            if p is not None:
+                state += p.data_ptr(), p._version, p.requires_grad
+    return state

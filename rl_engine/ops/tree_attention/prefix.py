@@ -1,0 +1,172 @@
+"""Tree attention after a prefix that has keys and values but no queries.
+
+The kernels take one query for each key, and there are two ways to give them that. T queries after
+a prefix of P keys need T * P scores against it.
+
+`_Padded` makes the prefix the tree's root, with queries of zeros, which wastes P * P / 2 scores.
+`_Blocks` cuts the prefix into segments that are not causal, and deals all the real queries out over
+the rows and heads of each. That wastes about a quarter of T * P at most. The segments' results are
+then merged with the tree's own, as in `merging`.
+
+Either way, nothing of the prefix's length is kept for the backward pass but the prefix itself.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from rl_engine.ops.derivatives import refuse_second_order
+from rl_engine.ops.tree_attention import _backend, _backward, _check, _forward
+from rl_engine.ops.tree_attention.tree import Heads, Scoring, tree_of
+
+_MIN_BLOCK = 128  # keys; a smaller segment would not fill a kernel's tiles
+_MIN_HEADS = 4  # query heads to a key head in a segment, of which the last is partly padding
+
+Prefix = tuple[Tensor, Tensor]
+"""Keys and values, each `[P, Hkv, D]`."""
+
+
+def attention_after(
+    prefix: Prefix,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: Tensor,
+    parents: Tensor,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+) -> Tensor:
+    """Causal `ops.attention`, in which every root of the tree follows `prefix`."""
+    scoring, length = _check(q, k, v, scale, window, softcap), len(prefix[0])
+    tree = tree_of(offsets, parents, len(q))
+    longest = length + max(s.position + s.end - s.start for s in tree.segments)
+    if scoring.window >= longest:
+        scoring = scoring._replace(window=0)
+
+    way: _Blocks | _Padded | None = None
+    if length > max(len(q), _MIN_BLOCK) and not scoring.window:
+        backend = _backend(q, offsets, parents, tree, scoring)
+        if backend != "torch":  # Its backward pass ignores a merged output.
+            way = _Blocks(backend, offsets, parents, scoring)
+    if way is None:
+        seen = min(length, scoring.window or length)
+        offsets, parents = pad(offsets + seen, (1, 0)), pad(parents + 1, (1, 0), value=-1)
+        backend = _backend(q, offsets, parents, tree_of(offsets, parents, seen + len(q)), scoring)
+        way = _Padded(backend, offsets, parents, scoring, seen)
+    return _AttentionAfter.apply(way, q, k, v, *prefix)
+
+
+class _AttentionAfter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, way: "_Blocks | _Padded", *inputs: Tensor) -> Tensor:
+        q, k, v, keys, values = inputs
+        out, log_sum = way.forward(Heads(q, k, v), (keys, values))
+        ctx.save_for_backward(*inputs, out, log_sum)
+        ctx.way = way
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order("attention", d_out)
+        q, k, v, keys, values, out, log_sum = ctx.saved_tensors
+        return None, *ctx.way.backward(Heads(q, k, v), (keys, values), out, log_sum, d_out)
+
+
+class _Padded(NamedTuple):
+    """One call, on a tree whose root is the last `seen` keys of the prefix."""
+
+    backend: str
+    offsets: Tensor
+    parents: Tensor
+    scoring: Scoring
+    seen: int
+
+    def forward(self, heads: Heads, prefix: Prefix) -> tuple[Tensor, Tensor]:
+        out, log_sum = _forward(*self._arguments(heads, prefix))
+        return out[self.seen :].clone(), log_sum[self.seen :].clone()
+
+    def backward(self, heads: Heads, prefix: Prefix, *per_query: Tensor) -> tuple[Tensor, ...]:
+        padded = (_after_zeros(self.seen, x) for x in per_query)
+        gradients = _backward(*self._arguments(heads, prefix), *padded)
+        unseen = len(prefix[0]) - self.seen
+        of_prefix = (_after_zeros(unseen, x[: self.seen]) for x in gradients[1:])
+        return *(x[self.seen :] for x in gradients), *of_prefix
+
+    def _arguments(self, heads: Heads, prefix: Prefix) -> tuple[Any, ...]:
+        k, v = (torch.cat([a[-self.seen :], b]) for a, b in zip(prefix, heads[1:], strict=True))
+        joined = Heads(_after_zeros(self.seen, heads.q), k, v)
+        return self.backend, joined, self.offsets, self.parents, True, self.scoring
+
+
+def _after_zeros(rows: int, x: Tensor) -> Tensor:
+    return pad(x, (0, 0) * (x.ndim - 1) + (rows, 0))
+
+
+class _Blocks(NamedTuple):
+    """One call on the tree alone, and one on the segments of the prefix."""
+
+    backend: str
+    offsets: Tensor
+    parents: Tensor
+    scoring: Scoring
+
+    def forward(self, heads: Heads, prefix: Prefix) -> tuple[Tensor, Tensor]:
+        deal = _Deal(heads.q, prefix[0])
+        own, own_log = _forward(*self._on_tree(heads))
+        parts, logs = map(deal.collect, _forward(*self._on_prefix(deal, heads.q, prefix)))
+        log_sum = torch.logaddexp(own_log, logs.logsumexp(0))
+        out = (parts * (logs - log_sum).exp()[..., None]).sum(0)
+        return out.addcmul_(own, (own_log - log_sum).exp()[..., None]).to(own.dtype), log_sum
+
+    def backward(self, heads: Heads, prefix: Prefix, *per_query: Tensor) -> tuple[Tensor, ...]:
+        deal = _Deal(heads.q, prefix[0])
+        d_q, d_k, d_v = _backward(*self._on_tree(heads), *per_query)
+        dealt = map(deal.spread, per_query)
+        parts, *of_prefix = _backward(*self._on_prefix(deal, heads.q, prefix), *dealt)
+        total = deal.collect(parts).sum(0, dtype=per_query[1].dtype).add_(d_q)
+        return total.to(d_q.dtype), d_k, d_v, *of_prefix
+
+    def _on_tree(self, heads: Heads) -> tuple[Any, ...]:
+        return self.backend, heads, self.offsets, self.parents, True, self.scoring
+
+    def _on_prefix(self, deal: "_Deal", q: Tensor, prefix: Prefix) -> tuple[Any, ...]:
+        return self.backend, Heads(deal.spread(q), *prefix), deal.offsets, None, False, self.scoring
+
+
+class _Deal:
+    """Places all the queries of each key head in the rows and heads of every segment of a prefix.
+
+    The first `longer` segments have one row more than `rows`. Places that are left over hold zeros,
+    and so add nothing to any gradient.
+    """
+
+    def __init__(self, q: Tensor, keys: Tensor) -> None:
+        length, self._key_heads, _ = keys.shape
+        self._tokens, self._queries = len(q), len(q) * q.shape[1] // self._key_heads
+        self._count = max(min(-(-_MIN_HEADS * length // self._queries), length // _MIN_BLOCK), 1)
+        self._rows, self._longer = divmod(length, self._count)
+        self._heads = -(-self._queries // self._rows)
+        starts = [i * self._rows + min(i, self._longer) for i in range(self._count + 1)]
+        self.offsets = torch.tensor(starts, device="cpu")
+
+    def spread(self, x: Tensor) -> Tensor:
+        """`[T, Hq, ...]` as `[P, Hkv * heads, ...]`."""
+        rest, places = x.shape[2:], (self._rows + 1) * self._heads
+        by_key_head = x.reshape(self._tokens, self._key_heads, -1, rest.numel()).transpose(0, 1)
+        filled = pad(by_key_head.flatten(1, 2), (0, 0, 0, places - self._queries))
+        block = filled.unflatten(1, (-1, self._heads)).transpose(0, 1)
+        block = block.reshape(self._rows + 1, -1, *rest)
+        return torch.cat([block] * self._longer + [block[:-1]] * (self._count - self._longer))
+
+    def collect(self, x: Tensor) -> Tensor:
+        """`[P, Hkv * heads, ...]` as `[segments, T, Hq, ...]`."""
+        rest, edge = x.shape[2:], self._longer * (self._rows + 1)
+        longer = x[:edge].unflatten(0, (self._longer, self._rows + 1))[:, :-1]
+        blocks = torch.cat([longer, x[edge:].unflatten(0, (-1, self._rows))])
+        by_key_head = blocks.unflatten(2, (self._key_heads, -1)).transpose(1, 2).flatten(2, 3)
+        asked = by_key_head[:, :, : self._queries].unflatten(2, (self._tokens, -1))
+        return asked.transpose(1, 2).reshape(self._count, self._tokens, -1, *rest)

@@ -1,0 +1,81 @@
+"""Attention after a prefix, against a dense mask in float64."""
+
+import random
+
+import pytest
+import torch
+
+from rl_engine.ops.tree_attention import prefix
+from rl_engine.ops.tree_attention.prefix import attention_after
+
+
+def dense(q, k, v, keys, values, lengths, parents, window=None, softcap=None):
+    paths = {-1: list(range(len(keys)))}
+    visible, row = torch.zeros(len(q), len(keys) + len(q), dtype=torch.bool), 0
+    for i, (length, parent) in enumerate(zip(lengths, parents, strict=True)):
+        paths[i] = list(paths[parent])
+        for _ in range(length):
+            paths[i].append(len(keys) + row)
+            visible[row, paths[i][-(window or 0) :]] = True
+            row += 1
+    group = q.shape[1] // k.shape[1]
+    k, v = (torch.cat(x).repeat_interleave(group, 1) for x in ((keys, k), (values, v)))
+    scores = torch.einsum("qhd,khd->hqk", q, k) * q.shape[2] ** -0.5
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(2), v)
+
+
+def assert_matches(seed, length, device="cpu", dtype=torch.float32, **options):
+    """A random forest after `length` keys: the output, and the gradients of all five inputs."""
+    draw, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    lengths = [draw.randrange(12) for _ in range(4)] + [1]
+    parents = [draw.randrange(-1, i) for i in range(5)]
+    tokens, key_heads = sum(lengths), draw.randint(1, 2)
+    heads = key_heads * draw.randint(1, 3)
+    shapes = [(tokens, heads)] * 2 + [(tokens, key_heads)] * 2 + [(length, key_heads)] * 2
+    upstream, *inputs = (torch.randn(*x, 16, generator=generator).to(dtype) for x in shapes)
+
+    exact = [x.double().requires_grad_() for x in inputs]
+    want = dense(*exact, lengths, parents, **options)
+    ours = q, k, v, keys, values = [x.to(device).requires_grad_() for x in inputs]
+    tree = torch.tensor([0, *lengths]).cumsum(0), torch.tensor(parents)
+    got = attention_after((keys, values), q, k, v, *tree, **options)
+    assert got.dtype == dtype
+    tolerance = 2e-5 if dtype == torch.float32 else 4e-2
+    torch.testing.assert_close(
+        [x.cpu().double() for x in (got, *torch.autograd.grad(got, ours, upstream.to(device)))],
+        [want, *torch.autograd.grad(want, exact, upstream.double())],
+        rtol=tolerance,
+        atol=tolerance,
+    )
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"softcap": 1.5}, {"window": 1}, {"window": 140}, {"window": 999}], ids=str
+)
+def test_any_forest_after_any_prefix(target, options):
+    for seed, length in enumerate([1, 9, 129, 256, 397]):
+        assert_matches(seed, length, target.device, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_in_16_bits(target, dtype):
+    for seed, length in enumerate([9, 397]):
+        assert_matches(seed, length, target.device, dtype)
+
+
+@pytest.mark.parametrize(("length", "tokens"), [(1024, 64), (2000, 300), (1500, 1400), (64, 900)])
+def test_the_prefix_does_not_attend_to_itself_again(length, tokens, monkeypatch):
+    scores, forward = [], prefix._forward
+
+    def counting(backend, heads, offsets, parents, causal, scoring):
+        squares = offsets.diff().square().sum() / (2 if causal else 1)
+        inherited = 0 if parents is None or len(parents) == 1 else length * tokens
+        scores.append((squares + inherited) * heads.q.shape[1])
+        return forward(backend, heads, offsets, parents, causal, scoring)
+
+    monkeypatch.setattr(prefix, "_forward", counting)
+    q, k, keys = torch.ones(tokens, 4, 8), torch.ones(tokens, 2, 8), torch.ones(length, 2, 8)
+    attention_after((keys, keys), q, k, k, torch.tensor([0, tokens]), torch.tensor([-1]))
+    needed = 4 * tokens * (length + tokens / 2)
+    assert needed <= sum(scores) < 1.3 * needed
