@@ -1,6 +1,7 @@
 import gc
 import multiprocessing
 import signal
+import sys
 from typing import NamedTuple
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rl_engine import backends
-from rl_engine.backends import selection, support, verdicts
+from rl_engine.backends import bnb, selection, support, verdicts
 
 
 class Target(NamedTuple):
@@ -23,6 +24,8 @@ if torch.cuda.is_available():
 
 
 def pytest_collection_finish():
+    if "transformers" in sys.modules:  # Tests call peft and transformers themselves too.
+        bnb.preload()
     gc.freeze()  # Otherwise each full garbage collection searches all the imported libraries.
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_engine.errors import UserError
-from rl_engine.llm.model import checkpoint_files, lora
+from rl_engine.llm.model import checkpoint_files, lora, quantized
 from rl_engine.runs import disk, read_checkpoint, read_config
 from rl_engine.runs.published import KEPT_BASE, LATEST
 
@@ -26,6 +26,8 @@ class BaseRecord:
     relative_path: str | None = None
     trained_weights: list[str] = field(default_factory=list)
     """The base's weights that were trained. The adapter holds them, and the checksum skips them."""
+    quantize: str = "none"
+    """How the base was quantised as it loaded. The adapter was trained on those weights."""
 
 
 def write_record(model: Any, folder: Path) -> None:
@@ -35,9 +37,8 @@ def write_record(model: Any, folder: Path) -> None:
     if base and Path(base).is_dir():
         with suppress(ValueError):  # on another drive
             relative = Path(os.path.relpath(base, folder.resolve())).as_posix()
-    record = BaseRecord(
-        lora.checksum(lora.state(model)), relative, [*lora.trained_base_weights(model)]
-    )
+    checksum, trained = lora.checksum(lora.state(model)), [*lora.trained_base_weights(model)]
+    record = BaseRecord(checksum, relative, trained, quantized.applied_to(model))
     (folder / _RECORD).write_text(json.dumps(asdict(record), indent=2) + "\n")
 
 
@@ -93,6 +94,7 @@ def keep(model: Any, tokenizer: Any, run: Path, *, just_read: bool) -> None:
                 for file in new.iterdir():
                     file.unlink()
                 checkpoint_files.write(base, new)
+                quantized.write_source_sums(base, new)
                 tokenizer.save_pretrained(new)
     for settings in model.peft_config.values():
         settings.base_model_name_or_path, settings.revision = str(kept), None

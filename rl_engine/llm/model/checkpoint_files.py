@@ -18,7 +18,7 @@ from transformers import core_model_loading as conversion
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from rl_engine.llm.model import multimodal
+from rl_engine.llm.model import multimodal, storage
 
 _TEMPLATE_FILES = ("chat_template.json", "processor_config.json")
 _PROCESSOR_FILES = (
@@ -97,16 +97,24 @@ def read_extras(model: Any, *, download: bool) -> None:
 
 
 def holds(name: str, model: Any) -> bool:
-    """Return whether the checkpoint `name` has exactly the frozen weights of `model`."""
+    """Return whether the checkpoint `name` has exactly the frozen weights of `model`.
+
+    Of a layer that we quantised, it may instead have the weight that the layer was made from.
+    """
     if not (stored := _stored_weights(name) if name else {}):
         return False
     state = {k: x for k, x in model.state_dict(keep_vars=True).items() if not x.requires_grad}
+    if not any(".quant_state." in key for key in stored):
+        for prefix, module in model.named_modules():
+            if getattr(module, "source_sums", None) is not None:
+                if not _holds_source(stored, model, prefix):
+                    return False
+                state = {k: x for k, x in state.items() if not k.startswith(f"{prefix}.weight")}
     uses = Counter(tensor.data_ptr() for tensor in state.values())
     # Undoing a conversion copies the weights, so it is done for one layer at a time.
     for _, layer in groupby(state.items(), lambda item: re.findall(r"\.\d+\.", item[0])[:1]):
         for key, ours in conversion.revert_weight_conversion(model, dict(layer)).items():
-            theirs = stored.get(key, stored.get(key.removeprefix(f"{model.base_model_prefix}.")))
-            if theirs is None:
+            if (theirs := _stored_as(stored, model, key)) is None:
                 if uses[ours.data_ptr()] < 2:  # Tied weights are stored under one name.
                     return False
             elif theirs.shape != ours.shape or not (theirs == ours.cpu()).all():
@@ -139,6 +147,24 @@ def write_processor(model: Any, folder: Path) -> None:
     """Write the processor's files that came with the model."""
     for file, content in extras_of(model).files.items():
         (folder / file).write_bytes(content)
+
+
+def _stored_as(stored: Mapping[str, Tensor], model: Any, key: str) -> Tensor | None:
+    return stored.get(key, stored.get(key.removeprefix(f"{model.base_model_prefix}.")))
+
+
+def _holds_source(stored: Mapping[str, Tensor], model: Any, name: str) -> bool:
+    """Return whether one stored tensor is the weight that the layer `name` was quantised from."""
+    layer = model.get_submodule(name)
+    shape = [layer.out_features, layer.in_features][:: -1 if layer.transposed else 1]
+    blank = {f"{name}.weight": torch.empty(shape, device="meta")}
+    try:
+        (key,) = conversion.revert_weight_conversion(model, blank)
+    except (ValueError, RuntimeError, KeyError):  # It is stored in parts, or joined to others.
+        return False
+    if (theirs := _stored_as(stored, model, key)) is None or list(theirs.shape) != shape:
+        return False
+    return torch.equal(storage.row_sums(theirs), layer.source_sums.cpu())
 
 
 def _bits(dtype: torch.dtype) -> int:

@@ -12,11 +12,20 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from safetensors.torch import load_file
+from torch import nn
 
 from rl_engine.errors import UserError
 from rl_engine.llm.config import TrainerConfig
 from rl_engine.llm.data.chat_template.template import ChatTemplate
-from rl_engine.llm.model import adapter_base, checkpoint_files, head, lora, multimodal, storage
+from rl_engine.llm.model import (
+    adapter_base,
+    checkpoint_files,
+    head,
+    lora,
+    multimodal,
+    quantized,
+    storage,
+)
 from rl_engine.llm.parallel import sharding
 from rl_engine.runs import disk, published, read_checkpoint
 
@@ -31,6 +40,13 @@ class _ModelSource(NamedTuple):
     name: str
     options: dict[str, Any]
     what: str
+
+
+class _Reading(NamedTuple):
+    """Whether a model's files must hold its head, and the device that it is read for."""
+
+    needs_head: bool
+    device: torch.device
 
 
 class _Origin(NamedTuple):
@@ -55,20 +71,20 @@ def location(source: Any) -> str | None:
 
 
 def load_config(model: Any) -> Any:
-    """Load the model's config, without reading its weights."""
+    """Load the model's config, without reading its weights. That of an adapter's base says so."""
     if (name := location(model)) is None:
         if not isinstance(model, torch.nn.Module) or not hasattr(model, "save_pretrained"):
             raise UserError(
                 f"model must be a name, a folder or a loaded model, got {type(model).__name__}"
             )
-        config = model.config
-    elif Path(name, "metrics.jsonl").is_file() and Path(name, "model").is_dir():
+        adapted = getattr(model, "peft_config", None)
+        return quantized.under_adapter(model.config, "none") if adapted else model.config
+    if Path(name, "metrics.jsonl").is_file() and Path(name, "model").is_dir():
         raise UserError(f"{model} is a run's folder; its model is {Path(model, 'model')}")
-    else:
-        base, options, what = _sources(name, _adapter_settings(name))[0]
-        with reading(what):
-            config = transformers.AutoConfig.from_pretrained(base, **options)
-    return config
+    base, options, what = _sources(name, adapter := _adapter_settings(name))[0]
+    with reading(what):
+        config = transformers.AutoConfig.from_pretrained(base, **options)
+    return config if adapter is None else quantized.under_adapter(config, _recorded_quantize(name))
 
 
 def load_tokenizer(tokenizer: Any, model: Any) -> Any:
@@ -104,6 +120,7 @@ def load_model(
     *,
     needs_head: bool = True,
     trains: bool = True,
+    quantize: str = "none",
 ) -> Any:
     """Load a model. Its frozen weights stay as they are stored, as all do unless it `trains`.
 
@@ -111,13 +128,19 @@ def load_model(
     A model that is already loaded is changed in place. An adapter is loaded onto its base. Any
     other model gets a new adapter if `config` asks for one; if `saved` holds a checkpoint's
     weights, that goes on the same layers as theirs. Image and audio encoders are frozen.
+
+    The base is quantised if `config`, `quantize` or the adapter's folder says so.
     """
+    model_config, name = load_config(model), location(model)
+    if config is not None:
+        quantized.check(model_config, config)
+    asked = quantize, config.quantize if config else "none", _recorded_quantize(name)
+    quantize = next((x for x in asked if x != "none"), "none")
+    quantized.check_readable(model_config, quantize)
     if config is not None and config.lora_rank is not None:
         lora.check_installed()
-    if (name := location(model)) is not None:
-        model = _read_model(name, config, needs_head)
-    if getattr(model, "is_quantized", False):
-        raise UserError("a quantised model cannot be trained; load its unquantised weights")
+    if name is not None:
+        model = _read_model(name, config, _Reading(needs_head, device))
     inner = model.get_base_model() if lora.has_adapter(model) else model
     if type(inner).forward is torch.nn.Module.forward:
         raise UserError(
@@ -133,11 +156,20 @@ def load_model(
         model.set_attn_implementation("sdpa")  # the probes run in fp32, which flash attention lacks
     if getattr(model.config, "rescale_every", 0):
         model.config.rescale_every = 0  # Otherwise RWKV rewrites its weights in eval mode.
+    quantized.adopt(inner)
     model = lora.adapted(model, config, saved)
     multimodal.freeze_encoders(inner)
-    model.to(device)
+    if quantize != "none" and quantized.method_of(inner.config) is None:
+        quantized.quantize_base(inner, device)
+    method = quantized.method_of(inner.config)
+    nn.Module.to(model, device)  # transformers' own refuses to move some quantised models.
+    if method == quantized.BITSANDBYTES:
+        quantized.report_experts(inner)
+    if method and config is not None and trains:
+        quantized.check_gradients(inner)
     storage.widen(p for p in model.parameters() if (trains and p.requires_grad) or p.itemsize > 4)
-    storage.widen(model.buffers())
+    if method in (None, quantized.BITSANDBYTES):  # Others' kernels need their scales as they are.
+        storage.widen(model.buffers())
     return model
 
 
@@ -245,31 +277,33 @@ def pick_device(name: str, model: Any) -> torch.device:
         ) from error
 
 
-def _read_model(name: str, config: TrainerConfig | None, needs_head: bool) -> Any:
+def _read_model(name: str, config: TrainerConfig | None, how: _Reading) -> Any:
     """Read a whole model, or an adapter on the first possible base that matches its checksum."""
     if (adapter := _adapter_settings(name)) is None:
-        return _read_whole(_sources(name, None)[0], needs_head)
+        return _read_whole(_sources(name, None)[0], how)
     if config is not None:
         lora.check_same(adapter, config)
     *others, last = _sources(name, adapter)
     for base in others:
         with suppress(UserError):
-            return _read_adapter(name, base, needs_head)
-    return _read_adapter(name, last, needs_head)
+            return _read_adapter(name, base, how)
+    return _read_adapter(name, last, how)
 
 
-def _read_whole(base: _ModelSource, needs_head: bool, adapted: Collection[str] = ()) -> Any:
+def _read_whole(base: _ModelSource, how: _Reading, adapted: Collection[str] = ()) -> Any:
     name, options, what = base
     with reading(what):
-        kind = multimodal.auto_class(
-            transformers.AutoConfig.from_pretrained(name, **options), adapted
-        )
-        with storage.as_stored():
-            model, report = kind.from_pretrained(
-                name, dtype=torch.float32, output_loading_info=True, **options
-            )
+        config = transformers.AutoConfig.from_pretrained(name, **options)
+        options = options | {"dtype": torch.float32, "output_loading_info": True}
+        if method := quantized.method_of(config):  # Otherwise it would go to the current GPU.
+            options["device_map"] = "cpu"
+            if method != quantized.BITSANDBYTES:  # Its kernels may need their device and dtype.
+                options |= {"device_map": how.device, "dtype": "auto"}
+        with storage.as_stored(how.device):
+            model, report = multimodal.auto_class(config, adapted).from_pretrained(name, **options)
+        quantized.adopt(model, name)
     needed = {key for key, _ in model.named_parameters()}
-    if not needs_head and (layer := model.get_output_embeddings()) is not None:
+    if not how.needs_head and (layer := model.get_output_embeddings()) is not None:
         own = set(layer.parameters()) - set(model.get_input_embeddings().parameters())
         needed = {key for key, parameter in model.named_parameters() if parameter not in own}
     if missing := sorted(needed.intersection(report["missing_keys"])):
@@ -281,12 +315,12 @@ def _read_whole(base: _ModelSource, needs_head: bool, adapted: Collection[str] =
     return model
 
 
-def _read_adapter(name: str, base: _ModelSource, needs_head: bool) -> Any:
+def _read_adapter(name: str, base: _ModelSource, how: _Reading) -> Any:
     import peft
 
     with reading(f"the adapter {name}"):
         adapted = list(load_file(str(checkpoint_files.find(name, "adapter_model.safetensors"))))
-    model = _read_whole(base, needs_head, adapted)
+    model = _read_whole(base, how, adapted)
     # peft would round the weights that replace some of the base's to the dtype of those.
     replaced = {x.removeprefix("base_model.model.").replace(".base_layer.", ".") for x in adapted}
     everything = adapter_base.rewrites_base(
@@ -307,6 +341,17 @@ def _read_adapter(name: str, base: _ModelSource, needs_head: bool) -> Any:
         )
     model.active_peft_config.base_model_name_or_path = base.name
     return model
+
+
+def _recorded_quantize(name: str | None) -> str:
+    """Return how the base was quantised under the adapter `name`, if it is an adapter of ours."""
+    if name is None or _adapter_settings(name) is None:
+        return "none"
+    with reading(f"what the adapter {name} records of its base"):
+        record = adapter_base.read_record(name)
+        if record is not None and record.quantize not in ("none", "nf4"):
+            raise ValueError(f"its quantize is {record.quantize!r}")
+    return "none" if record is None else record.quantize
 
 
 def _with_processor_template(tokenizer: Any, name: str) -> Any:

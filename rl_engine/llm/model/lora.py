@@ -13,20 +13,20 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from rl_engine.backends import bnb
 from rl_engine.errors import UserError, require
 from rl_engine.llm.config import TrainerConfig
-from rl_engine.llm.model import lora_targets, multimodal
+from rl_engine.llm.model import lora_targets, multimodal, storage
 from rl_engine.llm.parallel import sharding
 
 BASE_CHECKSUM = "base_checksum"
 """The one entry of an adapter's state that is not a weight."""
 
-_SLAB_ELEMENTS = 1 << 22
-
 
 def check_installed() -> None:
-    """Raise if peft is not installed."""
+    """Raise if peft is not installed. Call this before importing it."""
     require("peft", "llm", "LoRA needs peft")
+    bnb.preload()
 
 
 def has_adapter(model: Any) -> bool:
@@ -80,6 +80,7 @@ def state(model: Any) -> dict[str, Tensor]:
     active = model.active_adapters
     others = model.peft_config.keys() - {*active}
     weights, digest = {}, hashlib.sha256()
+    quantized = {id(x.weight): x for x in model.modules() if storage.is_quantized(x)}
     for name, parameter in model.named_parameters():
         parts = name.split(".")
         if parameter.requires_grad or not {*active}.isdisjoint(parts):
@@ -87,7 +88,14 @@ def state(model: Any) -> dict[str, Tensor]:
             plain = name.replace(f".{active[0]}.", ".default.") if len(active) == 1 else name
             weights[plain] = parameter.detach()
         elif others.isdisjoint(parts):
-            digest.update(_row_sums(sharding.full_tensor(parameter)))
+            layer = quantized.get(id(parameter))
+            digest.update(_sums(parameter) if layer is None else layer.fingerprint())
+    if getattr(model, "is_quantized", False):  # Some methods keep their weights in buffers.
+        for name, tensor in model.named_buffers():
+            module, _, own = name.rpartition(".")
+            saved = own not in model.get_submodule(module)._non_persistent_buffers_set
+            if saved and module.endswith(".base_layer"):
+                digest.update(_sums(tensor))
     return weights | {BASE_CHECKSUM: torch.tensor(list(digest.digest()), dtype=torch.uint8)}
 
 
@@ -152,15 +160,8 @@ def merged(model: Any) -> Any:
             raise UserError(f"peft cannot merge this adapter: {error}") from error
 
 
-def _row_sums(weight: Tensor) -> bytes:
-    """Sum the bits of each row as it would be in fp32, so that the dtype in memory does not matter.
-
-    Integer sums wrap around alike on every device, and run at the speed of memory.
-    """
-    rows = torch.atleast_2d(weight).flatten(0, -2)
-    slabs = rows.split(max(_SLAB_ELEMENTS // max(rows.shape[1], 1), 1))
-    sums = [slab.float().view(torch.int32).sum(-1, dtype=torch.int32) for slab in slabs]
-    return torch.cat(sums).cpu().numpy().tobytes()
+def _sums(weight: Tensor) -> bytes:
+    return storage.row_sums(sharding.full_tensor(weight)).cpu().numpy().tobytes()
 
 
 def _with_new_adapter(

@@ -68,7 +68,7 @@ def choose(model: Any, names: Sequence[str]) -> LoraTargets:
             found = _named(name, layers, experts)
             chosen |= found - routers or found
     else:
-        chosen = {name for name in layers.keys() - routers if _is_adapted_by_default(model, name)}
+        chosen = {name for name in layers if is_inner_layer(model, name)}
         chosen.update(experts)
 
     # Most routers return their choice of experts, which peft's layer could not add to.
@@ -122,9 +122,12 @@ def _is_router(model: Any, name: str) -> bool:
     return False
 
 
-def _is_adapted_by_default(model: Any, name: str) -> bool:
+def is_inner_layer(model: Any, name: str) -> bool:
+    """Return whether this is a linear layer that the model calls, and no head or router."""
     layer, parent = model.get_submodule(name), model.get_submodule(name.rpartition(".")[0])
     if not isinstance(layer, nn.Linear | Conv1D) or layer is model.get_output_embeddings():
+        return False
+    if _is_router(model, name):
         return False
     # Mamba's kernels read these two weights without calling their layers.
     is_mamba = hasattr(parent, "A_log") and hasattr(parent, "D")

@@ -10,26 +10,27 @@ from torch import Tensor, nn
 
 @contextmanager
 def restored_after(model: Any, *, copy_weights: bool = False) -> Iterator[None]:
-    """Undo any cast, move, wrapping or change of config that the block makes to the model.
+    """Undo any cast, move, wrapping, quantisation or change of config that the block makes.
 
     In the block the model has new parameters on the same memory, so writing to them needs
     `copy_weights`. Anything but a module, such as a model's name, is left alone.
     """
     modules = list(model.modules()) if isinstance(model, nn.Module) else []
-    before = [(owner, dict(vars(owner))) for owner in (*modules, *_configs(modules))]
+    before = [(owner, type(owner), dict(vars(owner))) for owner in (*modules, *_configs(modules))]
     substitutes: dict[int, Tensor] = {}  # so that tied weights stay tied
 
     def substitute(tensor: Tensor) -> Tensor:
         if id(tensor) not in substitutes:
-            new = tensor.detach().clone() if copy_weights else tensor.detach()
-            is_parameter = isinstance(tensor, nn.Parameter)
-            substitutes[id(tensor)] = (
-                nn.Parameter(new, tensor.requires_grad) if is_parameter else new
-            )
+            from rl_engine.llm.model import storage  # It needs transformers, which is optional.
+
+            new = storage.alias(tensor) if isinstance(tensor, nn.Parameter) else tensor.detach()
+            if copy_weights:
+                new.data = new.data.clone()
+            substitutes[id(tensor)] = new
         return substitutes[id(tensor)]
 
     try:
-        for owner, own in before:
+        for owner, _, own in before:
             containers = {k: v for k, v in own.items() if isinstance(v, dict | list | set)}
             vars(owner).update({key: copy.copy(value) for key, value in containers.items()})
         for module in modules:
@@ -39,7 +40,8 @@ def restored_after(model: Any, *, copy_weights: bool = False) -> Iterator[None]:
         substitutes.clear()
         yield
     finally:
-        for owner, own in before:
+        for owner, kind, own in before:
+            owner.__class__ = kind
             vars(owner).clear()
             vars(owner).update(own)
 

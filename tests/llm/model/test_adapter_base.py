@@ -109,7 +109,8 @@ def test_a_base_that_no_files_hold_is_written_from_memory(how, train, start, tmp
     assert (tmp_path / "b/base").exists() == (how != "unchanged")
     plain = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "b/model", dtype=torch.float32)
     assert_same(loading.load_model(tmp_path / "b/model", CPU).float(), plain)
-    torch.testing.assert_close(plain.state_dict(), trainer.model.state_dict(), rtol=0, atol=0)
+    held = trainer.model.state_dict()  # A bf16 base stays in bf16.
+    torch.testing.assert_close(plain.state_dict(), held, rtol=0, atol=0, check_dtype=False)
 
 
 def test_a_base_that_starting_the_adapter_has_rewritten_is_not_rewritten_again(
