@@ -4,5 +4,7 @@
 - `lora` and `lora_targets` add adapters.
 - `head` finds out whether the fused ops can replace the output layer.
 - `packing` lays samples out as a tree, and `attention_patch` lets the model attend over it.
-- `fast_layers` and `activation_memory` save time and memory in a pass.
+- `fast_layers` saves time and memory in a pass.
+- `activation_memory` checkpoints layers, and `offload` moves what they keep to the host.
+- `tokenwise` finds MLPs and norms, and `pieces` runs them on a few tokens at a time.
 """

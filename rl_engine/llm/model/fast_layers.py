@@ -1,8 +1,8 @@
-"""Faster or leaner `forward` methods for some layers of a user's model, mostly on the CPU."""
+"""Faster or leaner `forward` methods for some layers of a user's model."""
 
-import sys
+import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from inspect import signature
 from typing import Any, NamedTuple, TypeGuard
@@ -20,6 +20,11 @@ Forwards = Mapping[nn.Module, Callable[..., Any]]
 """The replacement `forward` of each module."""
 
 _PLAIN_WEIGHTS = (nn.Parameter, Tensor, ConvertedWeight)
+_LORA_LAYERS = {
+    ("peft.tuners.lora.layer", "Linear"),
+    ("peft.tuners.lora.bnb", "Linear4bit"),
+    ("peft.tuners.lora.bnb", "Linear8bitLt"),
+}
 
 
 @contextmanager
@@ -35,6 +40,31 @@ def replacing(forwards: Forwards) -> Iterator[None]:
             del vars(module)["forward"]
 
 
+def as_now(module: nn.Module) -> Callable[[], AbstractContextManager[None]]:
+    """Return a context that gives a module the weights and the `forward` methods that it has now.
+
+    Those belong to the current pass, which will have put them away before any recomputation.
+    """
+    modules = list(module.modules())
+    weights = {(m, name): p for m in modules for name, p in m._parameters.items() if p is not None}
+    forwards = {m: vars(m)["forward"] for m in modules[1:] if "forward" in vars(m)}
+
+    @contextmanager
+    def restored() -> Iterator[None]:
+        with using(weights), replacing(forwards):
+            yield
+
+    return restored
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Return whether a call of the module runs any hook, in either direction."""
+    registry = nn.modules.module
+    everywhere = registry._global_forward_hooks or registry._global_forward_pre_hooks
+    backward = module._backward_hooks or module._backward_pre_hooks
+    return bool(module._forward_hooks or module._forward_pre_hooks or backward or everywhere)
+
+
 def for_decoding(model: nn.Module, device: torch.device, dtype: torch.dtype) -> Forwards:
     """Return the replacements for one rollout, which needs no gradients.
 
@@ -48,79 +78,99 @@ def for_decoding(model: nn.Module, device: torch.device, dtype: torch.dtype) -> 
         if linear and isinstance(module, nn.Linear) and _is_plain_linear(module):
             forwards[module] = partial(_apply, linear, module)
         elif lora := _plain_lora(module):
-            forwards[module] = partial(_decoding_lora, linear or nn.functional.linear, lora)
+            product = (linear or nn.functional.linear) if lora.has_bare_base else None
+            forwards[module] = partial(_decoding_lora, product, lora)
     return forwards
 
 
+def for_adapters(model: nn.Module) -> Forwards:
+    """Return the replacements for LoRA layers, which suit passes with and without gradients."""
+    return {m: partial(_lean_lora, m) for m in model.modules() if _plain_lora(m)}
+
+
 def for_updating(model: nn.Module, device: torch.device, head: Tensor | None = None) -> Forwards:
-    """Return the replacements for passes with gradients.
+    """Return the replacements for passes with gradients and no checkpointing.
 
     `head` is the weight that gets a dense gradient in every backward pass, if there is one.
     """
-    if device.type != "cpu":
+    adapted, on_cpu = for_adapters(model), device.type == "cpu"
+    if not (on_cpu or adapted):
         return {}
-    adapted = {m: partial(_lean_lora, m) for m in model.modules() if _plain_lora(m)}
     forwards: dict[nn.Module, Callable[..., Any]] = {**adapted}
     with replacing(adapted):
         for module in model.modules():
-            if _is_gated_mlp(module):
+            if _is_gated_mlp(module, device):
                 forwards[module] = partial(_lean_gated_mlp, module)
-            elif _is_plain_lookup(module) and module.weight is head:
+            elif on_cpu and _is_plain_lookup(module) and module.weight is head:
                 forwards[module] = partial(_tied_embedding, module)
     return forwards
 
 
 class _Lora(NamedTuple):
-    """A layer that computes `base(x) + scale * up(down(x))`."""
+    """A layer that computes `base(x) + scale * up(down(x))`. Its base may be quantized."""
 
-    base: nn.Linear
+    base: Any
     down: nn.Linear
     up: nn.Linear
     scale: float
 
+    @property
+    def has_bare_base(self) -> bool:
+        """Whether calling the base does nothing but multiply by its weight and add its bias."""
+        base = self.base
+        return _is_plain_linear(base) and "forward" not in vars(base) and not has_hooks(base)
+
 
 def _plain_lora(layer: Any) -> _Lora | None:
-    """Return the parts of a peft layer, if it is currently plain LoRA with no hooks."""
-    peft = sys.modules.get("peft.tuners.lora.layer")
-    if peft is None or type(layer) is not peft.Linear or "forward" in vars(layer.base_layer):
+    """Return the parts of a peft layer, if it is currently plain LoRA with no hooks on those."""
+    if (type(layer).__module__, type(layer).__name__) not in _LORA_LAYERS:
         return None
     names = [name for name in layer.active_adapters if name in layer.lora_A]
     if len(names) != 1 or layer.disable_adapters or layer.merged or layer.training:
         return None
     (name,) = names
-    parts = layer.base_layer, layer.lora_A[name], layer.lora_B[name]
+    down, up = layer.lora_A[name], layer.lora_B[name]
     if name in layer.lora_variant or not all(
-        _is_plain_linear(m) and not _has_hooks(m) for m in parts
+        _is_plain_linear(m) and m.bias is None and not has_hooks(m) for m in (down, up)
     ):
         return None
-    return _Lora(*parts, layer.scaling[name]) if parts[2].bias is None else None
+    return _Lora(layer.base_layer, down, up, layer.scaling[name])
 
 
-def _decoding_lora(linear: Linear, lora: _Lora, x: Tensor) -> Tensor:
+def _decoding_lora(linear: Linear | None, lora: _Lora, x: Tensor) -> Tensor:
     """Apply LoRA in three operations, where peft takes five.
 
-    On a few rows, each operation costs about the same.
+    On a few rows, each operation costs about the same. With no `linear`, the base is called.
     """
     rows = x.reshape(-1, x.shape[-1])
-    out = linear(rows, lora.base.weight, lora.base.bias)
+    out = linear(rows, lora.base.weight, lora.base.bias) if linear else lora.base(x)
+    out = out.reshape(-1, out.shape[-1])
     low = nn.functional.linear(rows, lora.down.weight)
-    out.addmm_(low, lora.up.weight.to(out.dtype).T, alpha=lora.scale)
+    out.addmm_(low.to(out.dtype), lora.up.weight.to(out.dtype).T, alpha=lora.scale)
     return out.view(*x.shape[:-1], out.shape[-1])
 
 
-def _lean_lora(layer: Any, x: Tensor) -> Tensor:
-    """Apply LoRA with three fewer passes over the wide output than peft, in each direction."""
-    # In bf16, this order of rounding would make the pass differ from the reference's.
-    if torch.is_autocast_enabled("cpu") or not (lora := _plain_lora(layer)):
+def _lean_lora(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Apply LoRA with fewer wide temporaries than peft, and fewer passes over them.
+
+    In 16 bits it rounds exactly as peft does. The base's product comes last, so that a
+    recomputation can stop short of it.
+    """
+    if args or kwargs or not (lora := _plain_lora(layer)):
+        return type(layer).forward(layer, x, *args, **kwargs)
+    autocast = torch.is_autocast_enabled(x.device.type)
+    if not (autocast or x.dtype == lora.down.weight.dtype == torch.float32):
         return type(layer).forward(layer, x)
-    rows = x.reshape(-1, x.shape[-1])
-    low = nn.functional.linear(rows, lora.down.weight) * lora.scale
-    if type(lora.base.weight) is ConvertedWeight:
-        out = nn.functional.linear(rows, lora.base.weight, lora.base.bias)
-        return out.addmm(low, lora.up.weight.T).view(*x.shape[:-1], out.shape[-1])
-    # The large product comes last, so that a recomputation can stop short of it.
-    out = nn.functional.linear(low, lora.up.weight, lora.base.bias)
-    return out.addmm_(rows, lora.base.weight.T).view(*x.shape[:-1], out.shape[-1])
+    low = nn.functional.linear(x, lora.down.weight)
+    if not autocast and lora.has_bare_base and type(lora.base.weight) is not ConvertedWeight:
+        out = nn.functional.linear(low.flatten(0, -2) * lora.scale, lora.up.weight, lora.base.bias)
+        return out.addmm_(x.flatten(0, -2), lora.base.weight.T).unflatten(0, x.shape[:-1])
+    if not autocast or math.frexp(lora.scale)[0] == 0.5:  # A power of two changes no rounding.
+        out = nn.functional.linear(low * lora.scale, lora.up.weight)
+    else:
+        out = nn.functional.linear(low, lora.up.weight).mul_(lora.scale)
+    base = lora.base(x)
+    return out.add_(base) if base.dtype == out.dtype else (base + out).to(base.dtype)
 
 
 def _tied_embedding(layer: nn.Embedding, input: Tensor) -> Tensor:
@@ -143,16 +193,11 @@ def _lean_gated_mlp(mlp: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
     """
 
     def finish(gate: Tensor, up: Tensor) -> Tensor:
-        # By the time of the recomputation, `down_proj` has its own forward back.
-        down = mlp.down_proj if type(mlp.down_proj) is nn.Linear else lean_down
-        with using(weights):
-            return down(mlp.act_fn(gate) * up)
+        with restored():
+            return mlp.down_proj(mlp.act_fn(gate) * up)
 
-    # These are the working weights of this pass, which it will have put away by then.
-    modules = mlp.down_proj.modules()
-    weights = {(m, name): p for m in modules for name, p in m._parameters.items() if p is not None}
-    lean_down = partial(_lean_lora, mlp.down_proj)
-    if not _is_linear_or_lora(mlp.down_proj) or _has_hooks(mlp.act_fn) or _has_hooks(mlp.down_proj):
+    restored = as_now(mlp)
+    if not _can_finish_twice(mlp):
         return type(mlp).forward(mlp, *args, **kwargs)  # A user's hook must run once.
     (x,) = (*args, *kwargs.values())
     # Recomputation stops once the product's operands are back, so the product is not repeated.
@@ -160,13 +205,13 @@ def _lean_gated_mlp(mlp: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
     return checkpoint(finish, gate, up, use_reentrant=False, preserve_rng_state=False)
 
 
-def _has_hooks(module: nn.Module) -> bool:
-    registry = nn.modules.module
-    everywhere = registry._global_forward_hooks or registry._global_forward_pre_hooks
-    return bool(module._forward_hooks or module._forward_pre_hooks or everywhere)
+def _can_finish_twice(mlp: Any) -> bool:
+    down = mlp.down_proj
+    is_product = isinstance(down, nn.Linear) or _plain_lora(down) is not None
+    return is_product and not any(map(has_hooks, (mlp.act_fn, *down.modules())))
 
 
-def _is_gated_mlp(module: Any) -> bool:
+def _is_gated_mlp(module: Any, device: torch.device) -> bool:
     """Return whether `_lean_gated_mlp` can replace this module.
 
     It must have the usual parts, and give equal results for inputs large enough to meet any clamp.
@@ -174,22 +219,15 @@ def _is_gated_mlp(module: Any) -> bool:
     parts = {name for name, _ in module.named_children()}
     if parts != {"gate_proj", "up_proj", "down_proj", "act_fn"} or [*module.parameters(False)]:
         return False
-    if not _is_linear_or_lora(module.down_proj) or len(signature(module.forward).parameters) != 1:
-        return False
-    if _has_hooks(module.act_fn) or _has_hooks(
-        module.down_proj
-    ):  # The comparison would prove nothing.
+    if not _can_finish_twice(module) or len(signature(module.forward).parameters) != 1:
         return False
     width, generator = module.down_proj.out_features, torch.Generator().manual_seed(0)
     x = torch.randn(1, 5, width, generator=generator) * torch.logspace(-1, 3, 5)[:, None]
     try:
+        x = x.to(device)
         return torch.equal(module(x), _lean_gated_mlp(module, x))
     except PROBE_FAILURES:
         return False
-
-
-def _is_linear_or_lora(module: nn.Module) -> bool:
-    return _is_plain_linear(module) or _plain_lora(module) is not None
 
 
 def _is_plain_linear(module: nn.Module) -> bool:

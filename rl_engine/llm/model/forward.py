@@ -2,20 +2,29 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rl_engine import backends
 from rl_engine.backends.selection import forced
 from rl_engine.errors import UserError
 from rl_engine.llm.config import TrainerConfig
+from rl_engine.llm.memory.plan import MemoryPlan
 from rl_engine.llm.memory.planner import default_plan
-from rl_engine.llm.model import activation_memory, attention_patch, fast_layers, head
+from rl_engine.llm.model import (
+    activation_memory,
+    attention_patch,
+    fast_layers,
+    head,
+    pieces,
+    tokenwise,
+)
 from rl_engine.llm.model.head import PROBE_FAILURES
+from rl_engine.llm.model.offload import HostMemory
 from rl_engine.llm.model.working_weights import Substitutes, WorkingWeights, product_dtype, using
 
 _log = logging.getLogger(__name__)
@@ -50,15 +59,20 @@ class ProbedModel:
         self.dtype = product_dtype(config.precision, on_gpu=on_gpu)
         self.weights = WorkingWeights(model)
         self._model_configs = attention_patch.configs_of(model)
-        self._recomputed = activation_memory.layers_to_recompute(
-            model, config.gradient_checkpointing
-        )
+        self.plan = MemoryPlan(budget=0)
+        self._layers = activation_memory.checkpointable_layers(model, config)
+        self._always_recomputed = [x for x in self._layers if x.gradient_checkpointing]
+        self._adapters: fast_layers.Forwards = {}
         self._fast_layers: fast_layers.Forwards = {}
+        self._tokenwise: dict[nn.Module, tokenwise.Tokenwise] = {}
+        self._host_memory: HostMemory | None = None
+        self._in_rollout = False
         self._output_layer = model.get_output_embeddings()
         with self.probing():
             ids = self.probe_ids(2, 5)
             forward = partial(self.logits, ids)
-            logits = forward()
+            with tokenwise.watching(model) as calls:
+                logits = forward()
             _check_logits(logits, ids)
             self._linear_head = head.find_linear_head(self._output_layer, forward, logits)
             self._can_select = self.linear_head is not None or head.can_select(
@@ -67,10 +81,12 @@ class ProbedModel:
             self.key_shapes = self._probe_packing() if config.packing else []
             if not self.packs:  # Tree attention is causal by itself.
                 self._check_causal(ids, logits)
-            if may_patch_layers and not self._recomputed:
+            self._tokenwise = tokenwise.find(model, calls, ids.shape)
+            if may_patch_layers:
                 linear = self.linear_head if trains_head else None
                 weight = linear.layer.weight if linear else None
                 self._fast_layers = fast_layers.for_updating(model, self.device, weight)
+                self._adapters = fast_layers.for_adapters(model)
         self.rope_threshold = attention_patch.rope_threshold(model)
         self.plan = default_plan(
             model, config, packs=self.packs, holds_logits=self.linear_head is None
@@ -82,9 +98,20 @@ class ProbedModel:
             except PROBE_FAILURES:  # The model multiplies by a weight with autocast turned off.
                 self.weights = WorkingWeights(model, narrows=False)
 
-    def in_precision(self) -> AbstractContextManager[Substitutes]:
-        """Install the working weights once, for a block of many passes with no gradient."""
-        return self.weights.installed(self.dtype)
+    @contextmanager
+    def in_precision(self) -> Iterator[Substitutes]:
+        """Install the working weights once, for a rollout's many passes with no gradient."""
+        before, self._in_rollout = self._in_rollout, True
+        try:
+            with self.weights.installed(self.dtype) as weights:
+                yield weights
+        finally:
+            self._in_rollout = before
+
+    @property
+    def can_checkpoint(self) -> bool:
+        """Whether a plan's `checkpointing` has any effect on this model."""
+        return bool(self._layers)
 
     @property
     def linear_head(self) -> head.LinearHead | None:
@@ -114,13 +141,16 @@ class ProbedModel:
 
     def run(self, attend: attention_patch.Attend | None = None, **inputs: Any) -> Any:
         """Call the model, with `attend` as its attention if given. Nothing else calls it."""
-        layers = self._recomputed if torch.is_grad_enabled() else []
-        with self.in_precision() as weights:
-            context = partial(self._running, attend is not None, forced())
+        plan = self.plan
+        recomputed = self._layers if plan.checkpointing else self._always_recomputed
+        forwards = self._forwards(recomputed, inputs["input_ids"].numel())
+        layers = recomputed if torch.is_grad_enabled() else []
+        host = self._host() if layers and plan.offload else None
+        with self.weights.installed(self.dtype) as weights:
+            context = partial(self._running, attend is not None, forced(), forwards)
             with (
                 context({}),
-                activation_memory.recomputing(layers, partial(context, weights)),
-                fast_layers.replacing(self._fast_layers if torch.is_grad_enabled() else {}),
+                activation_memory.recomputing(layers, partial(context, weights), host),
                 attention_patch.attention_function(attend, self.dtype) if attend else nullcontext(),
             ):
                 return self.model(**inputs, return_dict=True)
@@ -150,7 +180,7 @@ class ProbedModel:
         """Run experiments on the model: in fp32, with no gradients and none of our kernels."""
         dtype, self.dtype = self.dtype, torch.float32
         try:
-            with torch.no_grad(), backends.use("torch"), self.in_precision():
+            with torch.no_grad(), backends.use("torch"), self.weights.installed(self.dtype):
                 yield
         finally:
             self.dtype = dtype
@@ -158,12 +188,40 @@ class ProbedModel:
     def probe_ids(self, rows: int, length: int) -> Tensor:
         return head.probe_ids(self.model, rows, length, self.device)
 
+    def _forwards(self, recomputed: list[nn.Module], tokens: int) -> fast_layers.Forwards:
+        """Choose the replacement `forward` methods for a pass over `tokens`."""
+        modules = self._tokenwise
+        if torch.is_grad_enabled():
+            if not recomputed:
+                return self._fast_layers
+            layers = {None, *recomputed}
+            modules = {module: own for module, own in modules.items() if own.layer in layers}
+        elif not (recomputed or self._in_rollout or tokens > self.plan.budget):
+            # An update runs this pass whole, and a reference must be rounded as it is there.
+            return self._adapters
+        divided = pieces.forwards(modules, self.weights, tokens, self.plan.mlp_tokens)
+        return {**self._adapters, **divided} if divided else self._adapters
+
+    def _host(self) -> HostMemory | None:
+        """Return where offloaded activations wait. Those of the CPU are on the host already."""
+        if self._host_memory is None and self.device.type == "cuda":
+            self._host_memory = HostMemory(self.device)
+        return self._host_memory
+
     @contextmanager
-    def _running(self, patched: bool, backend: str | None, weights: Substitutes) -> Iterator[None]:
+    def _running(
+        self,
+        patched: bool,
+        backend: str | None,
+        forwards: fast_layers.Forwards,
+        weights: Substitutes,
+    ) -> Iterator[None]:
         """Surround each call of the model, and each layer that the backward pass recomputes."""
         with ExitStack() as stack:
             if weights:
                 stack.enter_context(using(weights))
+            if forwards:
+                stack.enter_context(fast_layers.replacing(forwards))
             if backend is not None:
                 stack.enter_context(backends.use(backend))
             if patched:

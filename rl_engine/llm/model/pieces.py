@@ -1,0 +1,110 @@
+"""Run MLPs and norms on a few tokens at a time, so that their temporaries stay small.
+
+With gradients, each piece is checkpointed by itself. A module then keeps only its input, and the
+backward pass holds the wide activations of one piece at a time.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils.checkpoint import checkpoint
+
+from rl_engine.llm.model import fast_layers, tokenwise
+from rl_engine.llm.model.tokenwise import Call, Tokenwise
+from rl_engine.llm.model.working_weights import WorkingWeights, using
+
+WHOLE_UP_TO = 2
+"""A pass runs whole unless it has more tokens than this many of the MLP's pieces."""
+NORM_PIECES = 8
+"""The most pieces for a norm. It does so little work that more would be bound by their launches."""
+
+
+def forwards(
+    modules: Mapping[nn.Module, Tokenwise], weights: WorkingWeights, tokens: int, mlp_tokens: int
+) -> fast_layers.Forwards:
+    """Return the replacements that run `modules` in pieces, in a pass over `tokens`."""
+    if tokens <= WHOLE_UP_TO * mlp_tokens:
+        return {}
+    norm_tokens = max(WHOLE_UP_TO * mlp_tokens, -(-tokens // NORM_PIECES))
+    return {
+        module: partial(
+            _in_pieces, module, weights, own.axis, mlp_tokens if own.is_mlp else norm_tokens, tokens
+        )
+        for module, own in modules.items()
+        if not tokenwise.is_observed(module)
+    }
+
+
+def _in_pieces(
+    module: nn.Module,
+    weights: WorkingWeights,
+    axis: int,
+    piece_tokens: int,
+    pass_tokens: int,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    size = max(tokenwise.length((args, kwargs), axis) * piece_tokens // pass_tokens, 2)
+    calls = tokenwise.split((args, kwargs), axis, size)
+    forward = partial(type(module).forward, module)
+    if not torch.is_grad_enabled():
+        return tokenwise.join([forward(*a, **k) for a, k in calls], calls[0], axis)
+
+    # A checkpointed layer's recomputation stops at the last tensor that the layer saved. All the
+    # inputs are saved before any piece runs, so it stops short of an MLP that ends the layer.
+    inputs = [_SavedCall(call) for call in calls]
+    as_now = fast_layers.as_now(module)
+    trained = [
+        (inner, name)
+        for inner in module.modules()
+        for name, p in inner._parameters.items()
+        if p is not None and p.requires_grad and not p.is_leaf
+    ]
+
+    def run(saved: _SavedCall) -> Any:
+        again = saved.was_taken
+        own_args, own_kwargs = saved.take()
+        # With a link of its own to the masters, a piece's gradient is added to theirs in fp32.
+        with as_now() if again else using({at: weights.current(*at) for at in trained}):
+            return forward(*own_args, **own_kwargs)
+
+    piece: Callable[..., Any] = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+    return tokenwise.join([piece(partial(run, saved)) for saved in inputs], calls[0], axis)
+
+
+class _SavedCall:
+    """Arguments that autograd saves, so that a checkpoint around them drops and recomputes them."""
+
+    def __init__(self, call: Call) -> None:
+        leaves, self._structure = tree_flatten(call)
+        self._others = [_Saving if isinstance(x, Tensor) else x for x in leaves]
+        tensors = [x for x in leaves if isinstance(x, Tensor)]
+        self._node = _Saving.apply(torch.empty(0, requires_grad=True), *tensors).grad_fn
+        self._first: Call | None = call
+
+    @property
+    def was_taken(self) -> bool:
+        return self._first is None
+
+    def take(self) -> Call:
+        """Return the arguments themselves the first time, and after that the saved ones."""
+        call, self._first = self._first, None
+        if call is not None:
+            return call
+        tensors = iter(self._node.saved_tensors)
+        leaves = [next(tensors) if x is _Saving else x for x in self._others]
+        return tree_unflatten(leaves, self._structure)
+
+
+class _Saving(torch.autograd.Function):
+    """A node that only saves tensors. No gradient reaches it. `anchor` makes autograd create it."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, *tensors: Tensor) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        return torch.empty(0)
