@@ -15,10 +15,10 @@ import time
 from statistics import median
 from typing import Any
 
-import tokenizers
 import torch
 import transformers
 
+from benchmarks.random_models import number_tokenizer
 from rl_engine.llm import GRPOConfig, GRPOTrainer
 from rl_engine.runs import read_config
 
@@ -41,15 +41,6 @@ def random_model() -> Any:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
 
 
-def number_tokenizer() -> Any:
-    """Token i is the word str(i). There is no stop token, so every completion has full length."""
-    words = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({str(i): i for i in range(VOCAB)}, "0")
-    )
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words)
-
-
 def rank_in_group(completions: list[str], **_: Any) -> list[float]:
     return [i % GROUP / GROUP for i in range(len(completions))]
 
@@ -64,9 +55,10 @@ def ours(prompts: torch.Tensor) -> list[float]:
         lr=LR,
         shuffle=False,
     )
+    tokenizer = number_tokenizer(VOCAB)
     with tempfile.TemporaryDirectory() as out:
         trainer = GRPOTrainer(
-            random_model(), rows, [rank_in_group], config, out=out, tokenizer=number_tokenizer()
+            random_model(), rows, [rank_in_group], config, out=out, tokenizer=tokenizer
         )
         steps = list(trainer.steps())
         used = read_config(out)["backends"]

@@ -15,17 +15,16 @@ import random
 import sys
 import tempfile
 import time
-from contextlib import AbstractContextManager, nullcontext, redirect_stderr
+from contextlib import nullcontext, redirect_stderr
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 import transformers
 
 from benchmarks.measure import machine
-from benchmarks.peak_memory import Phases, in_fresh_process
-from benchmarks.random_models import place_in_batch, random_text, write_checkpoint
+from benchmarks.peak_memory import Phases, a_gpu, gpu_name, in_fresh_process
+from benchmarks.random_models import number_tokenizer, place_in_batch, random_text, write_checkpoint
 from rl_engine import llm
 from rl_engine.errors import UserError
 from rl_engine.recipes import registry
@@ -141,14 +140,6 @@ def samples_own(case: Case) -> bool:
     return case.method in ("grpo", "llm-ppo")
 
 
-def gpu_for(case: Case) -> AbstractContextManager[None]:
-    if torch.cuda.is_available():
-        return nullcontext()
-    from tests.gpu import standin
-
-    return standin.cuda(memory=case.card, bf16=case.bf16)
-
-
 def train(case: Case, on_gpu: bool, folder: Path) -> Measured:
     logging.disable(logging.WARNING)
     objective, rewards = registry.find(case.method).cls, None
@@ -158,11 +149,12 @@ def train(case: Case, on_gpu: bool, folder: Path) -> Measured:
         settings |= {"group_size": case.group, "max_new_tokens": case.new_tokens}
         settings |= {"updates_per_rollout": 1}
     config = objective.Config(device="cuda" if on_gpu else "cpu", **settings | case.settings)
+    tokenizer = number_tokenizer(case.model["vocab_size"], stops=not samples_own(case))
     phases = Phases(on_gpu)
-    device = gpu_for(case) if on_gpu else nullcontext()
+    device = a_gpu(memory=case.card, bf16=case.bf16) if on_gpu else nullcontext()
     with device, phases.watching(), redirect_stderr(io.StringIO()):
         given = str(folder / "model"), rows_of(case), rewards, config
-        trainer = llm.Trainer(objective, *given, out=folder / "run")
+        trainer = llm.Trainer(objective, *given, out=folder / "run", tokenizer=tokenizer)
         steps = list(trainer.steps())
     for step in steps:
         assert step["grad_norm"] > 0, step
@@ -214,8 +206,7 @@ def main() -> int:
     for pattern in options.cases:
         if not any(fnmatch(name, pattern) for name in CASES):
             parser.error(f"no case is named {pattern}; there are {', '.join(CASES)}")
-    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "the stand-in device"
-    print(f"{machine()}; gpu cases on {gpu}")
+    print(f"{machine()}; gpu cases on {gpu_name()}")
     print(f"{'case':<22}{'family':<13}{'method':<9} planned MB measured MB   error  seconds")
     verdicts = [
         report(name, case._replace(settings=case.settings | options.settings), options.phases)

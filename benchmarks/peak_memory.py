@@ -4,7 +4,7 @@ import multiprocessing
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -29,6 +29,19 @@ def in_fresh_process(function: Callable[..., T], *args: Any) -> T:
     """Call `function` in a new interpreter, whose memory holds nothing of this one's."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *args).result()
+
+
+def a_gpu(**card: Any) -> AbstractContextManager[None]:
+    """A block with a `cuda` device: this machine's own, or else the tests' stand-in for `card`."""
+    if torch.cuda.is_available():
+        return nullcontext()
+    from tests.gpu import standin
+
+    return standin.cuda(**card)
+
+
+def gpu_name() -> str:
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else "the stand-in device"
 
 
 class Phases:

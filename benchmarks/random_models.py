@@ -21,7 +21,10 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 def number_tokenizer(vocab: int, *, stops: bool = False) -> Any:
-    """Token i is the word str(i). Unless token 1 `stops` them, completions have full length."""
+    """Token i is the word str(i). Unless token 1 `stops` them, completions have full length.
+
+    Give a trainer this object: from a Qwen2's folder, transformers would rebuild it as a BPE.
+    """
     words = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({str(i): i for i in range(vocab)}, "0")
     )
