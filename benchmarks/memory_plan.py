@@ -123,6 +123,7 @@ class Measured(NamedTuple):
     planned: int | None
     peaks: dict[str, int]
     plan: str
+    cpu_seconds: float
 
 
 def rows_of(case: Case) -> list[dict[str, str]]:
@@ -160,7 +161,7 @@ def train(case: Case, on_gpu: bool, folder: Path) -> Measured:
         assert step["grad_norm"] > 0, step
         assert not samples_own(case) or step["completion_length"] == case.new_tokens, step
     plan = getattr(trainer, "plan", None)
-    return Measured(plan and plan.peak, phases.peaks, repr(plan))
+    return Measured(plan and plan.peak, phases.peaks, repr(plan), time.process_time())
 
 
 def measure(case: Case, on_gpu: bool) -> Measured:
@@ -173,10 +174,9 @@ def measure(case: Case, on_gpu: bool) -> Measured:
 
 def report(name: str, case: Case, with_phases: bool) -> bool:
     """Measure a case, print its row, and return whether the plan was right."""
-    began = time.perf_counter()
     print(f"{name:<22}{case.model['model_type']:<13}{case.method:<9}", end="", flush=True)
     try:
-        planned, peaks, plan = measure(case, on_gpu=name.startswith("gpu"))
+        planned, peaks, plan, seconds = measure(case, on_gpu=name.startswith("gpu"))
     except UserError as error:
         print(f"FAILED: {error}")
         return False
@@ -188,7 +188,7 @@ def report(name: str, case: Case, with_phases: bool) -> bool:
         if planned
         else f"{peak / 1e6:>23,.1f}{'':8}"
     )
-    print(f"{figures}{time.perf_counter() - began:>9.0f}{'' if met else '  MISSED'}")
+    print(f"{figures}{seconds:>9.0f}{'' if met else '  MISSED'}")
     if with_phases:
         print("    " + ", ".join(f"{phase} {size / 1e6:,.1f}" for phase, size in peaks.items()))
         print(f"    {plan}")
@@ -207,7 +207,7 @@ def main() -> int:
         if not any(fnmatch(name, pattern) for name in CASES):
             parser.error(f"no case is named {pattern}; there are {', '.join(CASES)}")
     print(f"{machine()}; gpu cases on {gpu_name()}")
-    print(f"{'case':<22}{'family':<13}{'method':<9} planned MB measured MB   error  seconds")
+    print(f"{'case':<22}{'family':<13}{'method':<9} planned MB measured MB   error    CPU s")
     verdicts = [
         report(name, case._replace(settings=case.settings | options.settings), options.phases)
         for name, case in CASES.items()

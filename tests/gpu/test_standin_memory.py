@@ -1,10 +1,12 @@
 """The stand-in device's count of bytes, against cases that are worked out by hand."""
 
 import copy
+import itertools
 import random
 
 import pytest
 import torch
+import transformers
 from torch.utils.checkpoint import checkpoint
 
 from rl_engine import ops
@@ -83,6 +85,42 @@ def test_what_autograd_saves_counts_until_the_backward_pass(card):
     assert torch.cuda.memory_allocated() == 2 * 8 * KB + 512  # x and its gradient.
     loss = checkpoint(chain, x, use_reentrant=False)
     assert torch.cuda.memory_allocated() == 2 * 8 * KB + 512
+
+
+def test_gradients_are_summed_in_place_unless_they_are_held(card):
+    x, upstream = kilobytes(8, requires_grad=True), [kilobytes(8)] * 3
+    products, views = [x * 2, x * 3, x * 4], [x * 2, x.view(-1)]
+    # The sum so far, and the next term.
+    assert peak_of(lambda: torch.autograd.backward(products, upstream)) == 2 * 8 * KB
+    # The view's gradient is `upstream` itself, so the other term and the sum are both new.
+    assert peak_of(lambda: torch.autograd.grad(views, x, upstream[:2])) == 2 * 8 * KB
+    assert torch.cuda.memory_allocated() == (3 + 3 + 1) * 8 * KB  # with x.grad and the products
+
+
+def peak_on_the_host(call):
+    """The same as `peak_of`, from what the CPU's allocator tells torch's profiler."""
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        call()
+    events = [x for x in profile.kineto_results.events() if x.name() == "[memory]"]
+    return max(itertools.accumulate(x.nbytes() for x in sorted(events, key=lambda x: x.start_ns())))
+
+
+@pytest.mark.parametrize(("vocab", "tokens"), [(16_000, 8), (64, 256)], ids=["weights", "tokens"])
+def test_a_models_peak_is_that_of_the_cpus_allocator(vocab, tokens):
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(
+        **sizes, vocab_size=vocab, num_hidden_layers=2, tie_word_embeddings=True, use_cache=False
+    )
+    model, ids = transformers.LlamaForCausalLM(config), torch.arange(tokens)[None] % vocab
+
+    def step():
+        model(ids, labels=ids).loss.backward()
+        model.zero_grad()
+
+    expected = peak_on_the_host(step)
+    with standin.cuda():
+        model, ids = model.cuda(), ids.cuda()
+        assert peak_of(step) == pytest.approx(expected, rel=0.01)
 
 
 def test_attention_takes_only_its_results(card):

@@ -59,7 +59,9 @@ class Functions(TorchFunctionMode):
 
         def run_under_this_mode(*args, **kwargs):
             with self:
-                return run(*args, **kwargs)
+                gradients = run(*args, **kwargs)
+            self._device.memory.settle()
+            return gradients
 
         return mock.patch.object(torch.autograd, "_engine_run_backward", run_under_this_mode)
 

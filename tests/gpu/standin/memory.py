@@ -40,7 +40,7 @@ class Memory:
         # The pool of the graph that is being captured.
         self.pool = None
         self._pools = weakref.WeakSet()
-        self._temporaries = None
+        self._temporaries = self._sum = None
 
     @property
     def reserved(self):
@@ -86,6 +86,30 @@ class Memory:
             if (block := reference()) is not None:
                 block.is_temporary = False
                 block.resize(nbytes)
+
+    @contextmanager
+    def summing_gradients(self, so_far):
+        """Count the sum that autograd makes in this block only at the next `settle`.
+
+        Autograd adds in place to a gradient that nothing else holds, but not under a dispatch mode.
+        Whether it would have shows once it has let go of `so_far`, the block of that gradient.
+        """
+        self._temporaries = made = []
+        try:
+            yield
+        finally:
+            self._temporaries = None
+        self._sum = weakref.ref(so_far), *made[0], self.allocated
+
+    def settle(self):
+        if self._sum is None:
+            return
+        (so_far, total, nbytes, before), self._sum = self._sum, None
+        if (block := total()) is not None:
+            block.is_temporary = False
+            block.resize(nbytes)
+            if so_far() is not None:
+                self.peak = max(self.peak, before + block.size)
 
     def _reserve(self, size):
         reserved = self.reserved

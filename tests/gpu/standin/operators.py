@@ -1,12 +1,13 @@
 """CUDA's rules for torch's operators: which may mix devices, and which wait for the device."""
 
 import functools
+import sys
 from contextlib import nullcontext
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from tests.gpu.standin.state import is_marked, tensors_in
+from tests.gpu.standin.state import block_of, is_marked, tensors_in
 
 aten = torch.ops.aten
 
@@ -55,7 +56,12 @@ class Operators(TorchDispatchMode):
         return False  # Nothing is compiled here, and torch's wrapper for that is slow.
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        memory = self._device.memory
+        memory.settle()
         with torch._C.DisableTorchFunction():
+            if operator is aten.add.Tensor and _sums_gradients(sys._getframe(1), *args):
+                with memory.summing_gradients(block_of(args[0])):
+                    return self._run(operator, args, kwargs or {})
             return self._run(operator, args, kwargs or {})
 
     def as_one_kernel(self, function):
@@ -149,6 +155,14 @@ def _name_of(operator):
 def _draws(operator):
     # Attention has the tag too, for a dropout that is nearly always off.
     return torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in str(operator)
+
+
+def _sums_gradients(caller, so_far, term):
+    """Whether autograd's engine itself is adding to a gradient that it might overwrite."""
+    by_engine = caller.f_code.co_name == "_engine_run_backward" and not torch.is_grad_enabled()
+    if not (by_engine and isinstance(term, torch.Tensor) and is_marked(so_far)):
+        return False
+    return so_far.shape == term.shape and not so_far._is_view()  # A view's base holds it too.
 
 
 def _launches(operator, name):
