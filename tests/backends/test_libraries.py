@@ -13,6 +13,7 @@ from rl_engine.ops.tree_attention import decomposition, sdpa
 from rl_engine.ops.tree_attention.tree import Heads, Scoring, tree_of
 from rl_engine.verify import Maker, attention, survey
 from tests.backends import libraries
+from tests.ops.test_attention_prefix import assert_matches as assert_matches_after_prefix
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu has the real kernels")
 
@@ -158,3 +159,9 @@ def test_the_stand_in_has_the_causal_masks_of_flash_attns_documentation():
         q, k, v = torch.zeros(m, 1, n), torch.zeros(n, 1, n), torch.eye(n)[:, None]
         out, _ = libraries.attend(q, k, v, (1.0, True, -1, -1, 0.0))
         assert ["".join(str(int(x > 0)) for x in row) for row in out[:, 0]] == rows
+
+
+@on(*DTYPES)
+def test_attention_after_a_prefix(library):
+    for seed, length in enumerate([9, 129, 397]):
+        assert_matches_after_prefix(seed, length, dtype=DTYPES[library][0])

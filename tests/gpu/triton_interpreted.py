@@ -25,6 +25,7 @@ from rl_engine.ops.sampling.triton import sample
 from rl_engine.ops.tree_attention import triton_plan
 from rl_engine.verify import Maker, scans
 from tests.conftest import Target
+from tests.ops.test_attention_prefix import assert_matches as assert_matches_after_prefix
 from tests.ops.test_pitfalls import *  # noqa: F403
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on inf and NaN
@@ -223,3 +224,7 @@ def test_the_batch_does_not_change_a_rows_bits(op, options):
         part = {name: x.narrow(axis, *rows).contiguous() for name, x in tensors.items()}
         for got, want in zip(getattr(ops, op)(**inputs | part), whole, strict=True):
             assert torch.equal(got, want.narrow(axis, *rows))
+
+
+def test_attention_after_a_prefix():
+    assert_matches_after_prefix(1, 259)
