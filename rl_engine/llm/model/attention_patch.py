@@ -218,6 +218,15 @@ def rope_threshold(model: Any) -> int | None:
     return min(thresholds, default=None)
 
 
+def may_pack(model: Any) -> bool:
+    """Return whether the model's structure allows packing. This reads none of its weights."""
+    try:
+        _check_structure(model)
+    except UnpackableError:
+        return False
+    return True
+
+
 def _check_structure(model: Any) -> None:
     """Raise `UnpackableError` for features that a short forward pass would not reveal."""
     config = model.config.get_text_config()

@@ -261,7 +261,7 @@ class LanguagePolicy(ProbedModel):
                 work(batch)
             return
         own, _ = self._own_share(places, None)
-        for batches, shared in packed_runs(own, self._packed_budget(own), self.device):
+        for batches, shared in packed_runs(own, self.budget, self.device):
             if shared:
                 self._after_one_prompt(batches, shared, work)
             else:
@@ -361,12 +361,7 @@ class LanguagePolicy(ProbedModel):
             return padded_row_batches(places, rows, budget, device, is_split, self.rope_threshold)
         if not self.packs:
             return padded_batches(places, budget, device, self.rope_threshold)
-        return packed_batches(places, self._packed_budget(places), device)
-
-    def _packed_budget(self, places: Places) -> int:
-        if self._config.micro_batch_tokens is None and self.device.type == "cpu":
-            return max([self.budget, *(2 * len(sample.prompt_ids) for sample in places)])
-        return self.budget
+        return packed_batches(places, budget, device)
 
     def _changes_rope(self, row: Row) -> bool:
         threshold = self.rope_threshold

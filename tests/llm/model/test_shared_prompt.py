@@ -111,6 +111,7 @@ def test_random_trees_and_budgets(family):
     for seed, memory in enumerate(MEMORY, len(family)):
         budget = random.Random(seed).choice([1, 14, 19])
         policy = tiny.policy(tiny.model(family), micro_batch_tokens=budget, **memory)
+        policy.plan = dataclasses.replace(policy.plan, mlp_tokens=2 if seed % 2 else 1024)
         assert_matches(policy, forest(seed))
 
 
