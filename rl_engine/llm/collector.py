@@ -68,6 +68,9 @@ class ExampleCollector:
     def attach(self, policy: LanguagePolicy) -> None:
         """Do nothing: these samples need no model."""
 
+    def release(self) -> None:
+        """Do nothing: these samples take no memory on the device."""
+
     def collect(self, stream: PromptStream, state: TrainerState) -> Experience:
         began = time.perf_counter()
         experience = self.held_out(stream.take(self._config.prompts_per_step), state)
@@ -157,6 +160,11 @@ class RolloutCollector:
                 self._generator = CompletionGenerator(
                     policy, self._codec, self._rewards, config, self._interaction, self._workers
                 )
+
+    def release(self) -> None:
+        """Free the engine's cache. The next rollout makes it again."""
+        if self._generator and hasattr(rollout := self._generator.rollout, "release"):
+            rollout.release()
 
     def collect(self, stream: PromptStream, state: TrainerState) -> Experience:
         config = self._config

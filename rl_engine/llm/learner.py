@@ -2,35 +2,40 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
+from rl_engine.errors import UserError
 from rl_engine.llm import minibatches, objective_checks, samples
 from rl_engine.llm.collector import Collector
 from rl_engine.llm.config import RolloutConfig, TrainerConfig
 from rl_engine.llm.data.prompts import PromptStream
 from rl_engine.llm.gap import BuiltinGapCheck, GapError
+from rl_engine.llm.loss_scaling import Fp16OverflowError, LossScaler
 from rl_engine.llm.minibatches import Minibatch
 from rl_engine.llm.model import loading
 from rl_engine.llm.model.batching import unique_tokens
 from rl_engine.llm.model.policy import DivergedError, LanguagePolicy
 from rl_engine.llm.model.reference import Reference
-from rl_engine.llm.objectives.objective import MakeOptimizer, Objective, is_users
+from rl_engine.llm.objectives.objective import MakeOptimizer, Metrics, Objective, is_users
+from rl_engine.llm.out_of_memory import OutOfMemoryError, with_smaller_passes
 from rl_engine.llm.parallel import sharding
 from rl_engine.llm.parallel.optimizer import DistributedOptimizer
-from rl_engine.llm.parallel.ranks import SINGLE_PROCESS, World
+from rl_engine.llm.parallel.ranks import SINGLE_PROCESS, World, shards_weights
 from rl_engine.llm.rewards import TrainerState
-from rl_engine.nn import Optimizer, Schedule
+from rl_engine.llm.rollback import Rollback
+from rl_engine.llm.samples import Experience
+from rl_engine.nn import Optimizer, Schedule, adam_8bit
 from rl_engine.nn.optimizer import NonFiniteGradientError
-from rl_engine.runs import attributes, rng_state, set_rng_state
+from rl_engine.runs import attributes, resume, rng_state, set_rng_state
 
-_Start = tuple[int, dict[str, Any]]
-"""The position in the data and the state of the generators, before a rollout."""
+_Start = tuple[int, Rollback]
+"""The position in the data and the objective's state, before a rollout."""
 
 
 def attach(objective: Objective, policy: LanguagePolicy, horizon: int) -> None:
@@ -40,10 +45,24 @@ def attach(objective: Objective, policy: LanguagePolicy, horizon: int) -> None:
     objective._attach(policy, reference, optimizer_factory(config, horizon, policy.world))
 
 
+def check_optimizer(config: TrainerConfig, world: World = SINGLE_PROCESS) -> None:
+    """Refuse an optimiser that this run cannot use. It needs no model."""
+    if config.optimizer != "adamw-8bit":
+        return
+    if shards_weights(world, config):
+        raise UserError(
+            "--optimizer adamw-8bit cannot be combined with --parallel fsdp, which divides a "
+            "weight by rows and would cut through the blocks of its moments. Use --parallel data, "
+            "or --optimizer adamw, whose moments FSDP divides among the ranks"
+        )
+    adam_8bit.check_installed()
+
+
 def optimizer_factory(
     config: TrainerConfig, horizon: int, world: World = SINGLE_PROCESS
 ) -> MakeOptimizer:
     """Return a function that makes an optimiser from named parameters and a peak rate."""
+    check_optimizer(config, world)
     kind = Optimizer if world.size == 1 else partial(DistributedOptimizer, world)
 
     def make(parameters: Iterable[tuple[str, torch.nn.Parameter]], lr: float) -> Optimizer:
@@ -61,6 +80,7 @@ def optimizer_factory(
             eps=config.adam_eps,
             weight_decay=config.weight_decay,
             max_grad_norm=config.max_grad_norm,
+            moment_bits=8 if config.optimizer == "adamw-8bit" else 32,
         )
 
     return make
@@ -95,6 +115,7 @@ class Learner:
         self._gap = BuiltinGapCheck(policy, config)
         self._split = objective_checks.SplitCheck(objective)
         self._unstepped = objective_checks.UnsteppedCheck(objective)
+        self._scaler = LossScaler(objective) if policy.dtype == torch.float16 else None
         make_optimizer = optimizer_factory(config, horizon, policy.world)
         self._optimizer = make_optimizer(policy.model.named_parameters(), config.lr)
 
@@ -114,20 +135,19 @@ class Learner:
         records: list[dict[str, Any]] = []
         start = None
         if self._rollout is None:
-            start = self._stream.position, rng_state()
+            start = self._stream.position, Rollback(self._objective)
             self._rollout, seconds, records = self._collect(start)
         rollout = self._rollout
         batch = rollout.minibatches[self.step % self._updates % len(rollout.minibatches)]
 
         self.intact = False
-        losses = self._backward(batch)
-        if start is not None:
-            self._check_gap(rollout, start)
-        if math.isfinite(losses["loss"]):
-            self._split.check(batch)
+        losses = self._gradients(rollout, batch, start)
         seconds["backward"] = time.perf_counter() - began - sum(seconds.values())
         update = self._update(batch, losses["loss"])
         update = self._after_step() | update
+        if self._scaler:
+            update["loss_scale"] = self._scaler.scale
+            self._scaler.count_step()
         if self._policy.device.type == "cuda":
             torch.cuda.synchronize(self._policy.device)
         seconds["optimizer"] = time.perf_counter() - began - sum(seconds.values())
@@ -167,6 +187,8 @@ class Learner:
             "data_position": self._stream.position,
             "rng": rng_state(),
         }
+        if self._scaler:
+            state["loss_scale"] = self._scaler.state_dict()
         if rollout := self._rollout:  # The run ended with updates on these samples still to come.
             saved = [(samples.to_state(own), targets) for own, targets, _ in rollout.minibatches]
             state["rollout"] = saved, rollout.metrics
@@ -177,6 +199,7 @@ class Learner:
         loading.load_weights(self._policy.model, state["model"])
         self._optimizer.load_state_dict(state["optimizer"])
         self._objective.load_state_dict(state["objective"])
+        self._load_scale(state.get("loss_scale"))
         self.step, self._elapsed = state["step"], state["elapsed"]
         self._stream.position = state["data_position"]
         set_rng_state(state["rng"])
@@ -186,6 +209,15 @@ class Learner:
             self._rollout = _Rollout([self._restored(*part) for part in saved], metrics)
         self.intact = True
 
+    def _load_scale(self, saved: Mapping[str, Any] | None) -> None:
+        if self._scaler:
+            self._scaler.load_state_dict(saved)
+        # The settings may be as they were, since what `auto` means depends on the device.
+        changed = bool(saved) != bool(self._scaler)
+        if changed and self._config.precision == "auto" and self._policy.world.leads:
+            was, now = ("fp16", "fp32 or bf16") if saved else ("fp32 or bf16", "fp16")
+            resume.note(f"the run was trained in {was}, and precision auto means {now} here")
+
     def _restored(self, saved: Mapping[str, Any], targets: Mapping[str, Any]) -> Minibatch:
         own, row_sizes = samples.from_state(saved), []
         if self._objective.average_over == "rows":
@@ -193,12 +225,78 @@ class Learner:
         on_device = {name: x.to(self._policy.device) for name, x in targets.items()}
         return Minibatch(own, on_device, row_sizes)
 
-    def _backward(self, batch: Minibatch) -> dict[str, Any]:
-        self._objective._free_gradients()
-        several = unique_tokens(batch.samples) > self._policy.budget
-        ordered = _ordered_sums() if self._policy.device.type == "cpu" else nullcontext()
-        with torch.enable_grad(), ordered, self._optimizer._accumulating(several=several):
-            return minibatches.backward(self._objective, batch)
+    def _gradients(self, rollout: _Rollout, batch: Minibatch, start: _Start | None) -> Metrics:
+        """Compute and check a step's gradients, and return its losses.
+
+        After a fault that a change of settings can mend, go back to the end of the last step, so
+        that the run can be saved. `start` is given if this step made the rollout.
+        """
+        self._free_gradients()
+        before, targets = Rollback(self._objective), dict(batch.targets)
+        scale = self._scaler.state_dict() if self._scaler else None
+
+        def undo() -> bool:
+            self._free_gradients()
+            batch.targets.clear()  # Backward adds the log-probs that it finds.
+            batch.targets.update(targets)
+            return before.restore()
+
+        pieces = self._objective, self._collector, batch.samples, batch.row_sizes
+        what = f"the update of step {self.step + 1}"
+        try:
+            losses = with_smaller_passes(partial(self._backward, batch), what, *pieces, undo)
+            while self._scaler and self._scaler.overflowed():
+                self._lower_scale(self._scaler, batch, losses["loss"], undo)
+                losses = with_smaller_passes(partial(self._backward, batch), what, *pieces, undo)
+            if start is not None:
+                self._check_gap(rollout, start)
+            if math.isfinite(losses["loss"]) and self._split.pending:
+                with_smaller_passes(partial(self._split.check, batch), what, *pieces)
+        except (OutOfMemoryError, Fp16OverflowError):
+            self.intact = undo()
+            if self._scaler:
+                self._scaler.load_state_dict(scale)
+            if start is not None:
+                self._rollout, self.intact = None, self._rewind(start) and self.intact
+            raise
+        return losses
+
+    def _backward(self, batch: Minibatch) -> Metrics:
+        with torch.enable_grad(), ExitStack() as stack:
+            if self._policy.device.type == "cpu":
+                stack.enter_context(_ordered_sums())
+            for optimizer in (self._optimizer, *self._objective._own_optimizers()):
+                stack.enter_context(optimizer._reserving())
+            several = unique_tokens(batch.samples) > self._policy.budget
+            stack.enter_context(self._optimizer._accumulating(several=several))
+            if not self._scaler:
+                return minibatches.backward(self._objective, batch)
+            with self._scaler.unscaling():
+                return minibatches.backward(self._objective, batch, self._scaler.scale)
+
+    def _lower_scale(
+        self, scaler: LossScaler, batch: Minibatch, loss: float, undo: Callable[[], bool]
+    ) -> None:
+        """Prepare to run backward again after an overflow, or raise if no scale can help."""
+        step = self.step + 1
+        if not math.isfinite(loss):
+            objective_checks.check_targets(self._objective, batch, step)
+            raise Fp16OverflowError(
+                f"the loss of step {step} is {loss}: its forward pass overflows"
+            )
+        if scaler.scale <= 1:
+            objective_checks.check_targets(self._objective, batch, step)
+            raise Fp16OverflowError(f"the gradient of step {step} is not finite, even unscaled,")
+        if not all(self._policy.world.gather("whether the attempt is undone", undo())):
+            raise Fp16OverflowError(
+                f"step {step} cannot run again, since {type(self._objective).__name__}.loss has "
+                "changed large weights, and its gradient overflows"
+            )
+        scaler.lower()
+
+    def _free_gradients(self) -> None:
+        for optimizer in (self._optimizer, *self._objective._own_optimizers()):
+            optimizer._free_gradients()
 
     def _update(self, batch: Minibatch, loss: float) -> dict[str, float]:
         try:
@@ -232,35 +330,53 @@ class Learner:
         try:
             self._gap.check([part[:2] for part in rollout.minibatches], self.step)
         except GapError:
-            self._policy.model.zero_grad()
-            self._rewind(start)
-            self._rollout, self.intact = None, not self._has_users_state()
+            self._free_gradients()
+            self._rollout, self.intact = None, self._rewind(start) and not self._has_users_state()
             raise
 
     def _has_users_state(self) -> bool:
-        """Return whether a dropped rollout may have left a trace that rewinding cannot undo."""
+        """Return whether a user's code may have left state that a fault makes unfit to save."""
         objective = self._objective
         keeps = objective._own_attributes() or is_users(objective.state_dict)
         return bool(keeps) and (is_users(objective.prepare) or is_users(objective.loss))
 
-    def _rewind(self, start: _Start) -> None:
-        self._stream.position, rng = start
-        set_rng_state(rng)
+    def _rewind(self, start: _Start) -> bool:
+        """Go back to before the rollout, and return whether that left no trace of it."""
+        self._stream.position, before = start
+        return before.restore()
 
     def _collect(self, start: _Start) -> tuple[_Rollout, dict[str, float], list[dict[str, Any]]]:
         """Collect and prepare a batch. On a fault, rewind, so that earlier steps can be saved."""
         experience = None
         try:
-            experience = self._collector.collect(self._stream, self.trainer_state)
-            whole, metrics = minibatches.prepare(self._objective, experience)
-            parts = minibatches.split(self._objective, whole, self._minibatches)
-        except BaseException:
-            self._rewind(start)
-            if experience is not None and self._has_users_state():
-                self.intact = False
+            experience = self._experience()
+            rollout = self._prepared(experience)
+        except BaseException as fault:
+            trusted = experience is None or isinstance(fault, OutOfMemoryError)
+            self.intact = self._rewind(start) and (trusted or not self._has_users_state())
             raise
-        rollout = _Rollout(parts, experience.metrics | metrics)
         return rollout, dict(experience.seconds), experience.records
+
+    def _experience(self) -> Experience:
+        try:
+            return self._collector.collect(self._stream, self.trainer_state)
+        except DivergedError as error:
+            if not self._scaler:
+                raise
+            what = f"the model's logits after step {self.step} are not finite"
+            raise Fp16OverflowError(what) from error
+
+    def _prepared(self, experience: Experience) -> _Rollout:
+        objective, before = self._objective, Rollback(self._objective, experience)
+
+        def attempt() -> _Rollout:
+            whole, metrics = minibatches.prepare(objective, experience)
+            parts = minibatches.split(objective, whole, self._minibatches)
+            return _Rollout(parts, experience.metrics | metrics)
+
+        pieces = objective, self._collector, experience.samples, experience.row_sizes
+        what = f"the targets of step {self.step + 1}"
+        return with_smaller_passes(attempt, what, *pieces, before.restore)
 
 
 @contextmanager

@@ -31,10 +31,13 @@ class SplitCheck:
         self._objective = objective
         self._tries_left = _TRIES if is_users(objective.loss) else 0
 
+    @property
+    def pending(self) -> bool:
+        """Whether the loss has yet to be judged."""
+        return self._tries_left > 0
+
     def check(self, minibatch: Minibatch) -> None:
         """Every rank must call this. It changes no state of the objective, and no generator."""
-        if not self._tries_left:
-            return
         pair = minibatches.shortest_and_longest(self._objective, minibatch)
         if pair is None:
             return

@@ -34,8 +34,10 @@ from rl_engine.runs.resume import check_decay
 _log = logging.getLogger(__name__)
 
 LESS_MEMORY = (
-    "Lower --micro-batch-tokens or --rollout-batch-size, or give --gradient-checkpointing; "
-    "`rl-engine resume` takes those too. A new run can also use --lora-rank or a smaller model"
+    "Lower --micro-batch-tokens, --rollout-batch-size or --cache-tokens, or give --memory with "
+    "what is really free, --gradient-checkpointing or --optimizer adamw-8bit; `rl-engine resume` "
+    "takes those too. A new run can also use a lower --max-new-tokens, --lora-rank with "
+    "--quantize nf4, or a smaller model"
 )
 _IDLE_STEPS = 3  # After this many steps in a row that learn nothing, the run says so.
 

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from rl_engine.errors import UserError
+from rl_engine.nn import adam_8bit
+from rl_engine.nn.adam_8bit import QuantizedState
 from rl_engine.nn.fast_paths import fast_paths_skip
 from rl_engine.ops import checks as check
 from rl_engine.ops.adam import check_rates, prepared_adam, reference
@@ -62,7 +64,11 @@ def clip_gradients(parameters: Iterable[Tensor], max_norm: float) -> Tensor:
 
 @fast_paths_skip("minimize", "_descend", "_apply")
 class Optimizer:
-    """AdamW over the trainable ones of `named_parameters`. Only matrices get weight decay."""
+    """AdamW over the trainable ones of `named_parameters`. Only matrices get weight decay.
+
+    With `moment_bits=8`, all but small tensors keep their moments in one byte each. That needs
+    bitsandbytes, and each step then waits for a GPU.
+    """
 
     def __init__(
         self,
@@ -73,14 +79,20 @@ class Optimizer:
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         max_grad_norm: float | None = None,
+        moment_bits: Literal[32, 8] = 32,
     ) -> None:
+        if moment_bits not in (32, 8):
+            raise ValueError(f"moment_bits must be 32 or 8; got {moment_bits!r}")
+        self._quantizes = moment_bits == 8
+        if self._quantizes:
+            adam_8bit.check_installed()
         self._parameters = {name: p for name, p in named_parameters if p.requires_grad}
         if not self._parameters:
             raise UserError("there is nothing to train: no parameter has requires_grad=True")
         self._schedule = schedule
         self._rates = check_rates(schedule.peak, betas, eps, weight_decay, max_grad_norm)
         self._steps = 0
-        self._states: dict[str, AdamState] = {}
+        self._states: dict[str, AdamState | QuantizedState] = {}
         self._prepared: tuple[list[str], _Step] | None = None
         self._buffered: _Step | None = None
         self._free_gradients()
@@ -97,11 +109,9 @@ class Optimizer:
         by one among the activations, they would fragment the heap and raise its peak.
         """
         self._free_gradients()
-        on_host = {name: p for name, p in self._parameters.items() if p.is_cpu}
-        # Made any later, the moments would fill the memory that the first backward pass has just
-        # freed, and the second would have to fault in as much again.
-        fresh = self._reserve(on_host) if self._steps == 0 else []
-        blank = [(p, torch.zeros_like(p)) for p in on_host.values() if several]
+        blank = [
+            (p, torch.zeros_like(p)) for p in self._parameters.values() if p.is_cpu and several
+        ]
         versions = [zeros._version for _, zeros in blank]
         for parameter, zeros in blank:
             parameter.grad = zeros
@@ -111,9 +121,25 @@ class Optimizer:
             for (parameter, zeros), version in zip(blank, versions, strict=True):
                 if parameter.grad is zeros and zeros._version == version:
                     parameter.grad = None  # It got no gradient, so AdamW must skip it.
+
+    @contextmanager
+    def _reserving(self) -> Iterator[None]:
+        """Allocate the moments before the first step's backward passes, which the block runs.
+
+        That step then needs as much memory as any other, and `step` itself allocates little. On the
+        CPU, later moments would also fill the memory that backward has just freed, and the next
+        backward pass would have to fault in as much again.
+        """
+        fresh = self._reserve(self._parameters) if self._steps == 0 else []
+        try:
+            yield
+        finally:
             for name in fresh:
-                if on_host[name].grad is None:
-                    del self._states[name]
+                if not (self._has_gradient(name) or self._steps):
+                    self._states.pop(name, None)
+
+    def _has_gradient(self, name: str) -> bool:
+        return self._parameters[name].grad is not None
 
     def step(self) -> dict[str, float]:
         """Apply the gradients and free them. Returns `lr`, and `grad_norm` before clipping."""
@@ -168,8 +194,18 @@ class Optimizer:
         self._steps, self._states = state["steps"], {}
         self._prepared = self._buffered = None
         for name, moments in state["moments"].items():
-            p = self._parameters[name]
-            self._states[name] = AdamState(**{k: _laid_out_like(p, x) for k, x in moments.items()})
+            self._states[name] = self._restored(self._parameters[name], moments)
+
+    def _restored(self, p: Tensor, moments: Mapping[str, Tensor]) -> AdamState | QuantizedState:
+        """Return saved moments on the parameter's device, in as many bits as it now has."""
+        state = AdamState(**moments) if "exp_avg" in moments else QuantizedState(**moments)
+        if self._quantizes and adam_8bit.suits(p):
+            return (QuantizedState.of(state) if isinstance(state, AdamState) else state).to(
+                p.device
+            )
+        if isinstance(state, QuantizedState):
+            state = state.widened(p.shape)
+        return AdamState(*(_laid_out_like(p, x) for x in state))
 
     def _apply(self, names: list[str], gradients: list[Tensor], lr: float) -> Tensor:
         if not names:
@@ -180,13 +216,19 @@ class Optimizer:
 
     def _prepare(self, names: list[str], *, buffered: bool = False) -> _Step:
         self._reserve(names)
-        parameters, states = [self._parameters[n] for n in names], [self._states[n] for n in names]
+        parameters = [self._parameters[name] for name in names]
+        states: list[Any] = [self._states[name] for name in names]
+        if self._quantizes:
+            return adam_8bit.prepared(parameters, states)
         return prepared_adam(parameters, states, buffered=buffered)
 
     def _reserve(self, names: Iterable[str]) -> list[str]:
         fresh = [name for name in names if name not in self._states]
-        self._states.update({name: AdamState.zeros(self._parameters[name]) for name in fresh})
+        self._states.update({name: self._zeros(self._parameters[name]) for name in fresh})
         return fresh
+
+    def _zeros(self, p: Tensor) -> AdamState | QuantizedState:
+        return (QuantizedState if self._quantizes and adam_8bit.suits(p) else AdamState).zeros(p)
 
     def _free_gradients(self) -> None:
         for parameter in self._parameters.values():

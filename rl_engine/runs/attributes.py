@@ -142,7 +142,7 @@ class _Writer:
             buffers = {
                 name: self.node(x, f"{at}.{name}")
                 for name, x in layer._buffers.items()
-                if name in unsaved and _is_data(x)
+                if name in unsaved and is_data(x)
             }
             if names or buffers:
                 state[prefix] = {"buffers": buffers, "fields": self.fields(layer, names, at)}
@@ -460,6 +460,14 @@ def has_state_dict(value: Any) -> bool:
     return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
 
 
+def may_have_state(value: Any) -> bool:
+    """Whether an object's attributes are state. Ours are constant unless it has a `state_dict`."""
+    if isinstance(value, type) or not hasattr(value, "__dict__"):
+        return False
+    ours = type(value).__module__.startswith("rl_engine.")
+    return has_state_dict(value) or (not ours and _is_plain_object(value))
+
+
 def _trained_by(value: Any) -> list[Tensor]:
     """The parameters of torch's optimiser or of ours. Nothing for any other value."""
     if isinstance(value, torch.optim.Optimizer):
@@ -544,10 +552,10 @@ def _is_kept(layer: torch.nn.Module, name: str, value: Any) -> bool:
         return False
     if inspect.isroutine(value):  # Libraries patch in `forward` and private functions.
         return name != "forward" and not name.startswith("_")
-    return _is_data(value)
+    return is_data(value)
 
 
-def _is_data(value: Any, depth: int = 6) -> bool:
+def is_data(value: Any, depth: int = 6) -> bool:
     """Whether it holds only numbers, tensors, generators and networks."""
     if isinstance(value, Tensor):
         return value.layout == torch.strided
@@ -567,7 +575,7 @@ def _is_data(value: Any, depth: int = 6) -> bool:
         items = attributes_of(value, private=False).values()
     else:
         return False
-    return depth > 0 and all(_is_data(x, depth - 1) for x in items)
+    return depth > 0 and all(is_data(x, depth - 1) for x in items)
 
 
 def _is_plain_object(value: Any) -> bool:

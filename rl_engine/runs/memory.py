@@ -15,8 +15,19 @@ from rl_engine.user_code import describe
 _TOO_LARGE = re.compile(
     "can't allocate memory|Cannot allocate memory|out of memory|bad_alloc|calculation overflowed"
     "|multiplication overflow|Overflow when unpacking|array is too big|Maximum allowed dimension"
+    "|_STATUS_ALLOC_FAILED"  # from cuBLAS and cuDNN
 )
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's parameters
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether an allocation has failed, on a GPU or on the host."""
+    if isinstance(error, UserError):
+        return False
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    untyped = isinstance(error, RuntimeError | ValueError | TypeError)
+    return untyped and bool(_TOO_LARGE.search(str(error)))
 
 
 @contextmanager
@@ -24,11 +35,8 @@ def naming_lack_of_memory(advice: str) -> Iterator[None]:
     """Turn an out-of-memory error in the block into a UserError that gives `advice`."""
     try:
         yield
-    except UserError:
-        raise
-    except (MemoryError, RuntimeError, ValueError, TypeError) as error:
-        typed = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
-        if not typed and not _TOO_LARGE.search(str(error)):
+    except Exception as error:
+        if not is_out_of_memory(error):
             raise
         raise UserError(f"out of memory. {advice}. {describe(error)}") from error
 

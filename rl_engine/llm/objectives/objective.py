@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -194,10 +194,17 @@ class Objective:
 
     # The learner and evaluation call these.
 
-    def _free_gradients(self) -> None:
-        """Clear the gradients of the objective's own weights, which a dropped update leaves."""
-        for optimizer in self._optimizers:
-            optimizer._free_gradients()
+    def _own_optimizers(self) -> list[Optimizer]:
+        """List the optimisers that have the run's settings, other than the policy's."""
+        return self._optimizers
+
+    def _own_weights(self) -> list[Tensor]:
+        """List the trained tensors that the objective holds, or that its optimisers do."""
+        # An object that is not saved may be anything, such as a client with threads of its own.
+        others = [*self._own_attributes(unsaved=True).values(), *self._own_optimizers()]
+        found = [*_tensors_in(self._own_attributes().values(), attributes.may_have_state)]
+        found += _tensors_in(others, attributes.has_state_dict)
+        return [x for x in dict.fromkeys(found) if x.requires_grad]
 
     def _losses(self) -> list[tuple[LanguagePolicy, Loss]]:
         """List each model that a step runs, with its loss."""
@@ -231,9 +238,9 @@ class Objective:
                     vars(twin)[name] = copy.deepcopy(value, memo)
         return twin
 
-    def _own_attributes(self) -> dict[str, Any]:
+    def _own_attributes(self, *, unsaved: bool = False) -> dict[str, Any]:
         ours = {"config", "policy", "_arguments", "_reference", "_optimizers", "_make_optimizer"}
-        skipped = ours | {"_built"} | attributes.not_saved_by(type(self))
+        skipped = ours | {"_built"} | (set() if unsaved else attributes.not_saved_by(type(self)))
         return {k: x for k, x in attributes.attributes_of(self).items() if k not in skipped}
 
     def _save_attributes(self) -> dict[str, Any]:
@@ -298,6 +305,23 @@ def is_users(method: Callable[..., Any]) -> bool:
     own = getattr(method, "__func__", method)
     where = getattr(own, "__globals__", {}).get("__name__", "")  # `wraps` would copy `__module__`.
     return not where.startswith("rl_engine.")
+
+
+def _tensors_in(values: Iterable[Any], opens: Callable[[Any], bool]) -> Iterator[Tensor]:
+    """Yield the leaf tensors in containers and networks, and in the objects that `opens` picks."""
+    pending, seen = list(values), set()
+    while pending:
+        if isinstance(x := pending.pop(), int | float | str | None) or id(x) in seen:
+            continue
+        seen.add(id(x))
+        if isinstance(x, Tensor):
+            yield from [x] if x.is_leaf else []
+        elif isinstance(x, torch.nn.Module):
+            pending += x.parameters()
+        elif isinstance(x, dict | list | tuple):
+            pending += x.values() if isinstance(x, dict) else x
+        elif opens(x):
+            pending += getattr(x, "__dict__", {}).values()
 
 
 def _needs_unit(objective: type) -> UserError:

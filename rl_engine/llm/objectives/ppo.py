@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from rl_engine.llm.model.critic import Critic
     from rl_engine.llm.model.policy import LanguagePolicy
     from rl_engine.llm.model.reference import Reference
+    from rl_engine.nn import Optimizer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -218,9 +219,8 @@ class PPO(Objective):
         loss = ops.value_loss(values, targets["returns"], old_values=old, clip=clip) / 2
         return self.config.value_coef * loss, {"value_loss": loss.detach()}
 
-    def _free_gradients(self) -> None:
-        super()._free_gradients()
-        self._optimizer._free_gradients()
+    def _own_optimizers(self) -> list[Optimizer]:
+        return [*self._optimizers, self._optimizer]
 
     def _losses(self) -> list[tuple[LanguagePolicy, Loss]]:
         def of_critic(_: LanguagePolicy, batch: MicroBatch, targets: Targets) -> Any:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from rl_engine.llm.parallel import sharding
 from rl_engine.llm.parallel.ranks import World
 from rl_engine.nn import Optimizer, Schedule
+from rl_engine.nn.adam_8bit import QuantizedState
 from rl_engine.ops.adam import reference
 
 _BUCKET_BYTES = 32 << 20
@@ -45,6 +46,9 @@ class DistributedOptimizer(Optimizer):
         self._free_gradients()
         return nullcontext()
 
+    def _has_gradient(self, name: str) -> bool:
+        return self._sharded.get(name, self._parameters[name]).grad is not None
+
     def step(self) -> dict[str, float]:
         for name, p in self._sharded.items():
             self._parameters[name].grad = None if p.grad is None else sharding.local(p.grad)
@@ -72,8 +76,12 @@ class DistributedOptimizer(Optimizer):
                 return sharding.local(sharding.sharded_like(self._sharded[name], x))
             return x.clone() if self._sharded else x  # It may be memory-mapped from its file.
 
-        saved = state["moments"].items()
-        moments = {name: {k: own(name, x) for k, x in parts.items()} for name, parts in saved}
+        def of(name: str, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            if name in self._sharded and "exp_avg" not in parts:  # Blocks are not divided by rows.
+                parts = QuantizedState(**parts).widened(self._sharded[name].shape)._asdict()
+            return {key: own(name, x) for key, x in parts.items()}
+
+        moments = {name: of(name, parts) for name, parts in state["moments"].items()}
         super().load_state_dict({**state, "moments": moments})
 
     def _apply(self, names: list[str], gradients: list[Tensor], lr: float) -> Tensor:

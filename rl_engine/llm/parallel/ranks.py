@@ -24,8 +24,10 @@ from rl_engine.errors import UserError
 from rl_engine.llm.config import RolloutConfig, TrainerConfig
 from rl_engine.llm.samples import Sample
 from rl_engine.runs.jsonl import plain
+from rl_engine.runs.memory import is_out_of_memory
 
 _SHARED = "_known_to_all_ranks"
+_ERRORS = {"user": UserError, "memory": MemoryError, "other": RuntimeError}
 
 
 class RankLostError(UserError):
@@ -67,10 +69,8 @@ class World:
         if self.size == 1:
             return [value]
         messages = self._exchange({"topic": topic, "value": value})
-        for rank, message in enumerate(messages):
-            if "error" in message:
-                kind = UserError if message["by_user"] else RuntimeError
-                raise _mark_as_shared(kind(f"on rank {rank}: {message['error']}"))
+        if error := _first_error(messages):
+            raise error
         if any(message["topic"] != topic for message in messages):
             places = ", ".join(f"rank {i} at {m['topic']!r}" for i, m in enumerate(messages))
             cause = f"the ranks are out of step ({places}). "
@@ -116,9 +116,12 @@ class World:
             yield
         except Exception as error:
             if self.connected and not _is_shared(error):
-                by_user = isinstance(error, UserError)
-                text = str(error) if by_user else f"{type(error).__name__}: {error}"
-                self._exchange({"error": text, "by_user": by_user})
+                kind = "memory" if is_out_of_memory(error) else "other"
+                kind = "user" if isinstance(error, UserError) else kind
+                text = str(error) if kind == "user" else f"{type(error).__name__}: {error}"
+                first = _first_error(self._exchange({"error": text, "kind": kind}))
+                if kind == "memory" and first and not isinstance(first, MemoryError):
+                    raise first from error
                 _mark_as_shared(error)
             raise
         self.gather("the end of a phase")
@@ -158,6 +161,15 @@ class World:
 
 
 SINGLE_PROCESS = World()
+
+
+def _first_error(messages: Sequence[Mapping[str, Any]]) -> Exception | None:
+    """Return the error that all ranks raise. A lack of memory comes last, as they may try again."""
+    failed = [(m["kind"] == "memory", rank) for rank, m in enumerate(messages) if "error" in m]
+    if not failed:
+        return None
+    message = messages[rank := min(failed)[1]]
+    return _mark_as_shared(_ERRORS[message["kind"]](f"on rank {rank}: {message['error']}"))
 
 
 def _mark_as_shared(error: Exception) -> Exception:
