@@ -10,7 +10,6 @@ python -m benchmarks.memory_plan [CASE ...] [--phases]
 import argparse
 import io
 import json
-import logging
 import random
 import sys
 import tempfile
@@ -142,7 +141,6 @@ def samples_own(case: Case) -> bool:
 
 
 def train(case: Case, on_gpu: bool, folder: Path) -> Measured:
-    logging.disable(logging.WARNING)
     objective, rewards = registry.find(case.method).cls, None
     settings = {"steps": STEPS, "prompts_per_step": case.prompts}
     if samples_own(case):

@@ -1,23 +1,27 @@
 #!/usr/bin/env bash
 # Checks and times everything on this machine's GPU, offline.
 #
-#   scripts/gpu_check.sh [verify] [sanitize] [test] [bench] [step] [train]    all of them by default
+#   scripts/gpu_check.sh [verify] [sanitize] [test] [bench] [step] [train] [large]    all by default
 #
-# With 16 cores the first five stages together end within 9 minutes, and so does `train` alone.
+# With 16 cores the first five stages together end within 9 minutes. So does `train` alone, and so
+# does `large` alone.
 # It needs torch, Triton, transformers, pybind11, ninja, pytest and the GPU's toolkit, and installs
 # nothing. Logs go to $LOGS (build/gpu-check). A failed stage does not stop the others.
 #
-# `train` takes every method through the runs of tests/gpu/cases.py. It also needs the packages in
-# $train_needs below, with their own dependencies. This installs them all:
-#   pip install -e '.[llm,multi-agent,offline,onnx]' pytest pytest-xdist
+# `train` takes every method through the runs of tests/gpu/cases.py. `large` takes GRPO steps with
+# LoRA on a random model of 7B weights: on the whole GPU, and then within 24 GB, in bf16 and in 4
+# bits. It needs a GPU of at least that size, and leaves 3 GB of files in build/. These two also need
+# the packages in $train_needs and $large_needs below, with their dependencies. This installs them:
+#   pip install -e '.[quantize,multi-agent,offline,onnx]' pytest pytest-xdist
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
 python=${PYTHON:-python3}
 logs=${LOGS:-build/gpu-check}
-stages="verify sanitize test bench step train"
+stages="verify sanitize test bench step train large"
 wanted=" ${*:-$stages} "
-train_needs="gymnasium tyro pettingzoo minari h5py peft onnx onnxruntime onnxscript pytest-xdist"
+large_needs="peft bitsandbytes"
+train_needs="$large_needs gymnasium tyro pettingzoo minari h5py onnx onnxruntime onnxscript pytest-xdist"
 jobs=$(($(nproc) > 4 ? $(nproc) - 4 : 1))
 
 for name in $wanted; do
@@ -26,17 +30,19 @@ done
 mkdir -p "$logs"
 failed=0
 
-if [[ $wanted == *" train "* ]]; then
+for name in train large; do
+  [[ $wanted == *" $name "* ]] || continue
+  needs=${name}_needs
   missing=$("$python" -c '
 import importlib.util, sys
 print(*(x for x in sys.argv[1:] if not importlib.util.find_spec(x.removeprefix("pytest-"))))
-' $train_needs) || exit
+' ${!needs}) || exit
   if [[ $missing ]]; then
-    echo "The train stage cannot run. Install these packages: $missing" >&2
-    failed=1 wanted=${wanted// train / }
-    [[ ${wanted// /} ]] || exit 1
+    echo "The $name stage cannot run. Install these packages: $missing" >&2
+    failed=1 wanted=${wanted// $name / }
   fi
-fi
+done
+[[ ${wanted// /} ]] || exit 1
 
 # stage NAME SECONDS COMMAND...: shows the end of the log, and returns the command's status.
 stage() {
@@ -84,6 +90,11 @@ stage bench 120 "$python" -m benchmarks.gpu_kernels || failed=1
 stage step 90 "$python" -m benchmarks.gpu_step || failed=1
 OMP_NUM_THREADS=1 stage train 470 "$python" -m pytest -q --tb=short -n $((jobs < 8 ? jobs : 8)) \
   tests/gpu/test_{cuda_rules,updates,env_methods,llm_methods}.py || failed=1
+large='
+"$0" -m benchmarks.large_model --device cuda --quantize none
+status=$?
+"$0" -m benchmarks.large_model --device cuda --memory 24GB && exit $status'
+LINES_SHOWN=90 stage large 470 bash -c "$large" "$python" || failed=1
 
 echo -e "\nFinished in $SECONDS s$( ((failed)) && echo ', with failures')."
 exit $failed

@@ -144,6 +144,15 @@ def test_a_widening_product_copies_no_operand(card):
     assert peak_of(lambda: torch.mm(x, x.T, out_dtype=torch.float32)) == 16 * 16 * 4
 
 
+def test_a_4_bit_product_of_many_rows_dequantises_its_weight(card):
+    bnb = pytest.importorskip("bitsandbytes")
+    x = torch.ones(8, 256, dtype=torch.bfloat16, device="cuda")
+    weight = bnb.functional.quantize_4bit(x.new_ones(128, 256), quant_type="nf4")
+    assert peak_of(lambda: bnb.matmul_4bit(x[:4], *weight)) == KB
+    # The result, the weight, and two copies of its 512 scales.
+    assert peak_of(lambda: bnb.matmul_4bit(x, *weight)) == (2 + 64 + 2 * 2) * KB
+
+
 def test_adam_takes_nothing_as_large_as_a_weight(card):
     weight, gradient = kilobytes(64), kilobytes(64)
     state = ops.AdamState.zeros(weight)

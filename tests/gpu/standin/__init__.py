@@ -18,12 +18,12 @@ Every tensor is an ordinary CPU tensor, and a mark on its storage says that it i
 docs/backends.md lists what this does not model.
 """
 
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import torch._dynamo  # noqa: F401 (it reads torch.cuda as it loads, and must see the real one)
 
-from rl_engine.backends import support
+from rl_engine.backends import bnb, support
 from rl_engine.ops.logprob import reference as logprob
 from rl_engine.ops.losses import reference as losses
 from rl_engine.ops.sampling import reference as sampling
@@ -33,8 +33,7 @@ from tests.gpu.standin.functions import Functions
 from tests.gpu.standin.operators import Operators
 from tests.gpu.standin.state import Device
 
-with suppress(ImportError):  # It too chooses its back ends as it loads, and peft loads it.
-    import bitsandbytes  # noqa: F401
+bnb.preload()  # bitsandbytes too chooses its back ends as it loads, and peft loads it.
 
 # The PyTorch references that run here in the place of a GPU's Triton kernels.
 _KERNELS = [

@@ -62,6 +62,10 @@ class Memory:
         block.resize(storage.nbytes())
         return block
 
+    def borrow(self, nbytes):
+        """Allocate a workspace, and release it."""
+        Block(self, self.pool).resize(nbytes)
+
     def grow(self, size, pool):
         if size > 0:
             self._reserve(size if pool is None else max(pool.allocated + size - pool.peak, 0))

@@ -117,6 +117,8 @@ class Operators(TorchDispatchMode):
             result = kernel(*args, **kwargs)
         for tensor in tensors_in([result]):
             device.mark(tensor)
+        if name == "gemm_4bit":
+            device.memory.borrow(_workspace_in_4_bits(*args))
         if device.graph is not None and _launches(operator, name):
             device.graph.record(kernel, args, kwargs, result)
         return result
@@ -194,6 +196,15 @@ def _widening(product):
         return product(*(x.to(out_dtype) for x in tensors_in(args)), **kwargs)
 
     return multiply
+
+
+def _workspace_in_4_bits(x, packed, shape, scales, block, *_):
+    """bitsandbytes dequantises the whole weight, and its scales twice, unless the rows are few.
+
+    How few depends on the card, from 4 to 1,536. This is the worst case.
+    """
+    weights = shape[0] * shape[1]
+    return weights * x.itemsize + 2 * 4 * weights // block if x.shape[:-1].numel() > 4 else 0
 
 
 def _histogram(x, *args, **kwargs):
