@@ -14,6 +14,7 @@ import tempfile
 import time
 from argparse import Namespace
 from collections.abc import Iterator
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -198,7 +199,7 @@ def report(folder: Path, quantize: str, options: Namespace) -> bool:
     print(f"\n--quantize {quantize}", flush=True)
     try:
         outcome = in_fresh_process(train, folder, quantize, options)
-    except UserError as error:
+    except (UserError, BrokenProcessPool) as error:  # The system kills what does not fit.
         print(f"  FAILED: {error}")
         return False
     figures = [*memory_figures(outcome, quantize, options), *step_figures(outcome, options)]

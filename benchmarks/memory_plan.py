@@ -14,6 +14,7 @@ import random
 import sys
 import tempfile
 import time
+import traceback
 from contextlib import nullcontext, redirect_stderr
 from fnmatch import fnmatch
 from pathlib import Path
@@ -25,7 +26,6 @@ from benchmarks.measure import machine
 from benchmarks.peak_memory import Phases, a_gpu, gpu_name, in_fresh_process
 from benchmarks.random_models import number_tokenizer, place_in_batch, random_text, write_checkpoint
 from rl_engine import llm
-from rl_engine.errors import UserError
 from rl_engine.recipes import registry
 
 STEPS, TOLERANCE = 2, 0.1
@@ -175,8 +175,9 @@ def report(name: str, case: Case, with_phases: bool) -> bool:
     print(f"{name:<22}{case.model['model_type']:<13}{case.method:<9}", end="", flush=True)
     try:
         planned, peaks, plan, seconds = measure(case, on_gpu=name.startswith("gpu"))
-    except UserError as error:
-        print(f"FAILED: {error}")
+    except Exception:
+        print("FAILED", flush=True)
+        traceback.print_exc()
         return False
     peak = max(peaks.values())
     error = planned / peak - 1 if planned else 0.0

@@ -98,6 +98,7 @@ class Functions(TorchFunctionMode):
         return self._move("to", made, wanted)
 
     def _move(self, name, tensor, *args, copy=False, **kwargs):
+        """It calls `Tensor.to` itself, since a subclass's own `to` is what has led here."""
         here = is_marked(tensor)
         if name in ("cuda", "cpu"):
             args, kwargs = (name,), {"non_blocking": kwargs.get("non_blocking", False)}
@@ -110,16 +111,16 @@ class Functions(TorchFunctionMode):
         there = here if target is None else target.type == "cuda"
         if there == here:
             with self._creating(here, named=False):
-                return tensor.to(None if here else target, copy=copy, **options)
+                return Tensor.to(tensor, None if here else target, copy=copy, **options)
         if target.type == "meta":
-            return tensor.to(target, **options)
+            return Tensor.to(tensor, target, **options)
         if not non_blocking:
             self._device.wait("a copy between the host and the device")
         return _Crossing.apply(tensor, self, there, options)
 
     def copy_across(self, tensor, to_device, options):
         with self._creating(to_device, named=True):
-            return tensor.to(HOST, copy=True, **options)
+            return Tensor.to(tensor, HOST, copy=True, **options)
 
     @contextmanager
     def _creating(self, here, *, named):
