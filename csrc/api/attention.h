@@ -68,7 +68,8 @@ struct Decode {
   // The part of a span that lies within the cache and the window.
   RL_HOST_DEVICE Span visible(int64_t query, int64_t index) const {
     int64_t room = in.window ? in.window : INT64_MAX;
-    for (int64_t i = spans_per_query - 1;; --i) {
+    // Only a window makes it depend on the newer spans.
+    for (int64_t i = in.window ? spans_per_query - 1 : index;; --i) {
       Span s = spans[query * spans_per_query + i];
       s.end = s.end < 0 ? 0 : s.end < in.keys ? s.end : in.keys;
       s.start = s.start < 0 ? 0 : s.start < s.end ? s.start : s.end;

@@ -1,5 +1,5 @@
-"""Worked answers for `sample`. It draws one fp64 uniform a row with `torch.rand` and inverts the
-CDF in token order, so injected draws reach what chance would take billions of rows to."""
+"""Worked answers for `sample`. It takes one fp64 uniform a row and inverts the CDF in token
+order, so given draws reach what chance would take billions of rows to."""
 
 import math
 from functools import partial
@@ -16,17 +16,36 @@ FILTERS = [{}, {"top_k": 2}, {"top_p": 0.9}, {"min_p": 0.01}, {"temperature": 0.
 
 
 @pytest.fixture
-def draw(target, monkeypatch):
+def draw(target):
     """The tokens that one row of logits gives for each of the uniforms."""
 
     def draw(logits, uniforms, **options):
         uniforms = torch.as_tensor(uniforms, dtype=torch.float64, device=target.device)
         logits = torch.as_tensor(logits, device=target.device).expand(len(uniforms), -1)
-        with monkeypatch.context() as patch:
-            patch.setattr(torch, "rand", lambda *_, **__: uniforms.clone())
-            return ops.sample(logits, **options).tokens.tolist()
+        return ops.sample(logits, uniforms=uniforms, **options).tokens.tolist()
 
     return draw
+
+
+def test_uniforms_have_the_shape_of_the_rows_in_any_layout_and_dtype(target):
+    uniforms = torch.tensor([[0.1, 0.3, 0.6], [0.9, 0.0, 0.7]], device=target.device).T
+    tokens, _ = ops.sample(torch.zeros(3, 2, 4, device=target.device), uniforms=uniforms)
+    assert tokens.tolist() == [[0, 3], [1, 0], [2, 2]]
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"uniforms": torch.zeros(3)},
+        {"uniforms": torch.tensor([0.5, 1.0])},
+        {"uniforms": torch.tensor([-0.1, 0.5])},
+        {"uniforms": torch.tensor([0.5, math.nan])},
+        {"uniforms": torch.zeros(2), "generator": torch.Generator()},
+    ],
+)
+def test_bad_uniforms_are_refused(given):
+    with pytest.raises(ValueError, match="uniforms must"):
+        ops.sample(torch.zeros(2, 4), **given)
 
 
 def test_temperature_is_applied_once(target):

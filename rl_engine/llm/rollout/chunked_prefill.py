@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate, chain
+from itertools import accumulate, chain, groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +10,16 @@ from torch import Tensor
 
 from rl_engine import ops
 from rl_engine.llm.model.attention_patch import Attend
+from rl_engine.llm.rollout.kv_cache import slots_of
+from rl_engine.ops.tree_attention.prefix import attention_after
 from rl_engine.ops.upload import upload
 
 # New tokens can attend one by one, as in decoding, or in tiles, which also compute a result for
 # every cached token. Tiles are used while there are at most this many cached tokens for each new
 # one. A GPU's tiles run on its matrix units, and its decoding kernel does not.
 _CPU_TILED, _GPU_TILED = 2, 32
+# A chunk of this many tokens is worth calls of its own, which waste neither.
+_LONG = 128
 
 
 class Chunk(NamedTuple):
@@ -35,19 +39,53 @@ class Chunk(NamedTuple):
         return range(start, start + len(self.ids))
 
 
-def slots_of(runs: Sequence[range], device: torch.device) -> Tensor:
-    """Return all the numbers in `runs`, on `device`."""
-    return upload(torch.cat([torch.arange(run.start, run.stop) for run in runs]), device)
+def chunk_attention(chunks: Sequence[Chunk], budget: int, device: torch.device) -> Attend:
+    """Make the attention of the chunks' queries over a layer's cache, which has their keys.
 
-
-def chunk_attention(chunks: Sequence[Chunk], device: torch.device) -> Attend:
-    """Make the attention of the chunks' queries over a layer's cache, which has their keys."""
+    It takes the memory of a few passes of `budget` tokens, however many are cached.
+    """
     prompts = {chunk.prompt for chunk in chunks}
     cached = sum(map(_size, prompts)) + sum(_size(chunk.earlier) for chunk in chunks)
     new = sum(len(chunk.ids) for chunk in chunks)
-    if cached <= new * (_CPU_TILED if device.type == "cpu" else _GPU_TILED):
+    if len(chunks) == 1 and cached > new >= _LONG:
+        return _after_prefix(chunks[0], budget, device)
+    if cached <= min(new * (_CPU_TILED if device.type == "cpu" else _GPU_TILED), 2 * budget):
         return _in_tiles(chunks, device)
-    return _one_by_one(chunks, device)
+    if len(chunks) == 1 or all(len(chunk.ids) < _LONG for chunk in chunks):
+        return _one_by_one(chunks, device)
+
+    parts: list[list[Chunk]] = []
+    for is_long, alike in groupby(chunks, lambda chunk: len(chunk.ids) >= _LONG):
+        neighbours = list(alike)
+        parts += [[chunk] for chunk in neighbours] if is_long else [neighbours]
+    sizes = [sum(len(chunk.ids) for chunk in part) for part in parts]
+    each = [chunk_attention(part, budget, device) for part in parts]
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, **scoring: Any) -> Tensor:
+        pairs = zip(each, q.split(sizes), strict=True)
+        return torch.cat([attention(own, k, v, **scoring) for attention, own in pairs])
+
+    return attend
+
+
+def _after_prefix(chunk: Chunk, budget: int, device: torch.device) -> Attend:
+    """Attend with no queries for the cached tokens. With many, take a few key heads at a time."""
+    cached, new = slots_of([*chunk.prompt, *chunk.earlier], device), slots_of(chunk.new, device)
+    offsets, parents = torch.tensor([0, len(new)]), torch.tensor([-1])
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, **scoring: Any) -> Tensor:
+        seen = cached[-(scoring["window"] or len(cached)) :]
+        heads, results = max(k.shape[1] * 2 * budget // len(seen), 1), []
+        queries = q.split(heads * q.shape[1] // k.shape[1], 1)
+        for own, *layer in zip(queries, k.split(heads, 1), v.split(heads, 1), strict=True):
+            keys, values = (x.index_select(0, seen) for x in layer)
+            latest = [x.index_select(0, new) for x in layer]
+            results.append(
+                attention_after((keys, values), own, *latest, offsets, parents, **scoring)
+            )
+        return torch.cat(results, 1)
+
+    return attend
 
 
 def _in_tiles(chunks: Sequence[Chunk], device: torch.device) -> Attend:

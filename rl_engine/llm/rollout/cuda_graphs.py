@@ -19,7 +19,7 @@ def padded_size(rows: int) -> int:
 
 
 class CudaGraphs:
-    """One graph for each padded size and kind of step, captured when it is first needed.
+    """One graph for each padded size, captured when it is first needed.
 
     A graph holds addresses, so its owner must `clear` it before a tensor of the step moves.
     """
@@ -27,19 +27,16 @@ class CudaGraphs:
     def __init__(self, device: torch.device) -> None:
         self.enabled = device.type == "cuda"
         self._device = device
-        self._captured: dict[tuple[int, int], tuple[Any, Tensor]] = {}
+        self._captured: dict[int, tuple[Any, Tensor]] = {}
         self._stream: Any = None
 
-    def run(self, step: Callable[[int], Tensor], rows: int, kind: int) -> Tensor:
-        """Return `step(n)` for some `n >= rows`. The next call may overwrite the result.
-
-        Steps of one `kind` must read the same tensors.
-        """
+    def run(self, step: Callable[[int], Tensor], rows: int) -> Tensor:
+        """Return `step(n)` for some `n >= rows`. The next call may overwrite the result."""
         size = padded_size(rows)
-        if self.enabled and (size, kind) not in self._captured:
+        if self.enabled and size not in self._captured:
             step(size)  # Warm up outside the `try`, since an error here is not the graph's.
             try:
-                self._captured[size, kind] = self._capture(partial(step, size))
+                self._captured[size] = self._capture(partial(step, size))
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
@@ -49,7 +46,7 @@ class CudaGraphs:
                 _log.warning("decoding cannot use a CUDA graph, so it is slower: %s", reason)
         if not self.enabled:
             return step(rows)
-        graph, result = self._captured[size, kind]
+        graph, result = self._captured[size]
         graph.replay()
         return result
 

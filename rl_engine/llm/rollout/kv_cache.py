@@ -5,25 +5,38 @@ slot 0. A prompt's slots are shared by its group, and a completion takes its own
 
 Attention reads a sequence as runs of neighbouring slots, and is fastest with a few long runs. So a
 block follows the one before it where it can, and a new run is placed where it has room to grow.
+A sequence that would still have more than `MAX_RUNS` causes the cache to be compacted.
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from operator import attrgetter
 
 import torch
 from torch import Tensor
 
 from rl_engine.llm.model.policy import LanguagePolicy
+from rl_engine.ops.upload import upload
 
+MAX_RUNS = 4
+_MOVED_BYTES = 32 << 20  # at a time, unless one head of one layer is more
 _START = attrgetter("start")
+
+Move = Callable[[Sequence[range], Sequence[range]], None]
+"""Copies what some runs of slots hold to others, which may overlap them."""
 
 
 def least_slots(prompt_tokens: int, new_tokens: int) -> int:
     """Return the size of the smallest cache in which any such completion can be sampled."""
     # Padding takes one slot. A completion's last token is never run, so it takes none.
     return prompt_tokens + new_tokens
+
+
+def slots_of(runs: Sequence[range], device: torch.device) -> Tensor:
+    """Return all the numbers in `runs`, on `device`."""
+    return upload(torch.cat([torch.arange(run.start, run.stop) for run in runs]), device)
 
 
 @dataclass(eq=False)
@@ -55,8 +68,9 @@ class BlockAllocator:
         free: the number of slots that no one holds.
     """
 
-    def __init__(self, slots: int, block_size: int) -> None:
-        self.free, self._block_size = slots - 1, block_size
+    def __init__(self, slots: int, block_size: int, move: Move) -> None:
+        self.free = slots - 1
+        self._slots, self._block_size, self._move = slots, block_size, move
         self._gaps = [range(1, slots)] if slots > 1 else []  # in order, and never adjacent
         self._ending_at: dict[int, Allocation] = {}
 
@@ -65,16 +79,19 @@ class BlockAllocator:
         whole_blocks = min(size + -size % self._block_size, own.limit)
         while own.size < size:
             end = own.runs[-1].stop if own.runs else 0
-            self._ending_at.pop(end, None)
             index = bisect_left(self._gaps, end, key=_START)
             if index < len(self._gaps) and self._gaps[index].start == end:
                 taken = self._take(index, end, whole_blocks - own.size)
                 own.runs[-1] = range(own.runs[-1].start, taken.stop)
+            elif len(own.runs) == MAX_RUNS:
+                self._compact(own, min(whole_blocks - own.size, self.free))
+                continue
             else:
                 wanted = whole_blocks - own.size
                 taken = self._take(*self._place(wanted, own.limit - own.size), wanted)
                 own.runs.append(taken)
             own.size += len(taken)
+            self._ending_at.pop(end, None)
             self._ending_at[taken.stop] = own
 
     def release(self, own: Allocation) -> None:
@@ -110,6 +127,25 @@ class BlockAllocator:
         index = max(range(len(gaps)), key=shares.__getitem__)
         return index, gaps[index].stop - min(shares[index], limit)
 
+    def _compact(self, growing: Allocation, wanted: int) -> None:
+        """Give every sequence one run and room after it, of `wanted` more slots for `growing`."""
+        held = sorted(self._ending_at.values(), key=lambda own: own.runs[0].start)
+        share = (self.free - wanted) // sum(own.size < own.limit for own in held)
+        share -= share % self._block_size
+        sources, targets, start = [], [], 1
+        self._gaps, self._ending_at = [], {}
+        for own in held:
+            run = range(start, start + own.size)
+            if own.runs != [run]:
+                sources += own.runs
+                targets.append(run)
+            own.runs, self._ending_at[run.stop] = [run], own
+            room = min(share + (wanted if own is growing else 0), own.limit - own.size)
+            start = self._slots if own is held[-1] else run.stop + room
+            if start > run.stop:
+                self._gaps.append(range(run.stop, start))
+        self._move(sources, targets)
+
     def _take(self, index: int, start: int, most: int) -> range:
         gap = self._gaps[index]
         taken = range(start, min(start + most, gap.stop))
@@ -137,6 +173,14 @@ class KVCache:
             part.view(2, slots, *shape).unbind()
             for part, shape in zip(whole.split(sizes), policy.key_shapes, strict=True)
         ]
+
+    def move(self, sources: Sequence[range], targets: Sequence[range]) -> None:
+        """Copy the keys and values in `sources` to `targets`, which may overlap them."""
+        old, new = (slots_of(runs, self.layers[0][0].device) for runs in (sources, targets))
+        for x in chain(*self.layers):
+            heads = max(_MOVED_BYTES // (len(old) * x.shape[2] * x.element_size()), 1)
+            for part in x.split(heads, 1):
+                part.index_copy_(0, new, part.index_select(0, old))
 
 
 def store(layer: Sequence[Tensor], slots: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,17 +13,16 @@ from rl_engine.llm.model import packing
 from rl_engine.llm.model.attention_patch import Attend
 from rl_engine.llm.model.batching import integers
 from rl_engine.llm.model.policy import LanguagePolicy
-from rl_engine.llm.rollout.chunked_prefill import Chunk, chunk_attention, slots_of
+from rl_engine.llm.rollout.chunked_prefill import Chunk, chunk_attention
 from rl_engine.llm.rollout.cuda_graphs import CudaGraphs, padded_size
-from rl_engine.llm.rollout.kv_cache import Allocation, KVCache, store
+from rl_engine.llm.rollout.kv_cache import MAX_RUNS, Allocation, KVCache, slots_of, store
 from rl_engine.llm.rollout.scheduler import Row
 
-# A table has an entry for each row that decodes: its token, its position, its slot, and the (start,
-# end) of each run that it attends to. The run that is growing comes last, after any empty ones. An
-# entry of zeros is padding, which writes to slot 0 and attends to nothing.
+# The table has an entry for each row that decodes: its token, its position, its slot, and the
+# (start, end) of each run that it attends to. The run that is growing comes last, after any empty
+# ones. An entry of zeros is padding, which writes to slot 0 and attends to nothing.
 _TOKEN, _POSITION, _SLOT, _SPANS = range(4)
-# With graphs the number of spans is rounded up to a power of this, so that few are captured.
-_SPAN_STEP = 8
+_WIDTH = _SPANS + 2 * 2 * MAX_RUNS
 
 
 class _Pending(NamedTuple):
@@ -46,9 +45,14 @@ class ModelRunner:
     ) -> None:
         self.cache, self.batch_size = cache, batch_size
         self._policy, self._graphs = policy, graphs
-        self._tables: dict[int, tuple[Tensor, Tensor]] = {}
+        # What a step adds to each entry, for each number of columns in use.
+        self._advance = {
+            width: integers([0, 1, 1, *[0] * (width - _SPANS - 1), 1], policy.device)
+            for width in range(_SPANS + 2, _WIDTH + 1, 2)
+        }
+        self._table = self._advance[_WIDTH].new_zeros(padded_size(batch_size), _WIDTH)
         self._rows: Sequence[Row] = ()
-        self._spans = self._room = 0
+        self._width = self._room = 0
 
     def prefill(self, rows: Sequence[Row], budget: int) -> Tensor:
         """Store the prompts of these R rows, and return the logits `[R, V]` that follow them."""
@@ -83,7 +87,8 @@ class ModelRunner:
             ids = integers([[*chain(*(chunk.ids for chunk in chunks))]], device)
             positions = slots_of([chunk.positions for chunk in chunks], device)[None]
             slots = slots_of([run for chunk in chunks for run in chunk.new], device)
-            forward = partial(self._run, ids, positions, slots, chunk_attention(chunks, device))
+            attention = chunk_attention(chunks, budget, device)
+            forward = partial(self._run, ids, positions, slots, attention)
             ends = [end - 1 for end in accumulate(len(chunk.ids) for chunk in chunks)]
             last = policy.logits_at(forward, integers(ends, device))
             if not unfinished:
@@ -98,39 +103,34 @@ class ModelRunner:
         if rows == self._rows and self._room:
             return self._room
         entries, rooms = zip(*map(_entry, rows), strict=True)
-        needed = (max(map(len, entries)) - _SPANS) // 2
-        self._spans = _SPAN_STEP if self._graphs.enabled else needed
-        while self._spans < needed:
-            self._spans *= _SPAN_STEP
-        width, device = _SPANS + 2 * self._spans, self._policy.device
-        if self._spans not in self._tables:
-            advance = integers([0, 1, 1, *[0] * (width - _SPANS - 1), 1], device)
-            table = advance.new_zeros(padded_size(self.batch_size), width)
-            self._tables[self._spans] = table, advance
+        # A graph reads all the columns. Otherwise those that no row uses are left out.
+        self._width = _WIDTH if self._graphs.enabled else max(map(len, entries))
         for entry in entries:
-            entry[-2:-2] = [0] * (width - len(entry))
-        table = self._tables[self._spans][0]
-        table[: len(rows)] = integers(entries, device)
-        table[len(rows) :] = 0
+            entry[-2:-2] = [0] * (self._width - len(entry))
+        self._table[: len(rows), : self._width] = integers(entries, self._table.device)
+        self._table[len(rows) :] = 0
         self._rows, self._room = rows, min(rooms)
         return self._room
 
     def next_logits(self) -> Tensor:
         """Run one decoding step. The logits `[R, V]` are valid until the next call."""
-        rows = len(self._rows)
-        return self._graphs.run(self._step, rows, self._spans)[:rows]
+        return self._graphs.run(self._step, len(self._rows))[: len(self._rows)]
 
     def append(self, tokens: Tensor) -> None:
         """Advance each row by one position, with `tokens` `[R]` as the next to run."""
-        table, advance = self._tables[self._spans]
-        table = table[: len(self._rows)]
-        table += advance
+        table = self._table[: len(self._rows), : self._width]
+        table += self._advance[self._width]
         table[:, _TOKEN] = tokens
         self._room -= 1
 
+    def move(self, sources: Sequence[range], targets: Sequence[range]) -> None:
+        """Move keys and values within the cache, between steps."""
+        self.cache.move(sources, targets)
+        self._rows = ()
+
     def _step(self, rows: int) -> Tensor:
         """Run one decoding step. It is idempotent, for CUDA graph warm-up."""
-        table = self._tables[self._spans][0][:rows]
+        table = self._table[:rows, : self._width]
         ids, positions, slots = table[:, :_SPANS].T.contiguous()
         spans = table[:, _SPANS:].reshape(rows, -1, 2).contiguous()
         attention = partial(ops.decode_attention, spans=spans)

@@ -109,7 +109,7 @@ class PackedRollout:
         """Prefill new groups, begin new turns, recompute preempted rows or decode, until done."""
         self._phase = "allocating"
         runner = self._runner_for(demand)
-        scheduler, budget = Scheduler(groups, demand, runner.cache.slots), self._budget
+        scheduler, budget = Scheduler(groups, demand, runner.cache.slots, runner.move), self._budget
         while True:
             self._phase = "prefilling"
             if admitted := scheduler.admit(budget):

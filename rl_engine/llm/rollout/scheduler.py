@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rl_engine.errors import UserError
-from rl_engine.llm.rollout.kv_cache import Allocation, BlockAllocator, least_slots
+from rl_engine.llm.rollout.kv_cache import Allocation, BlockAllocator, Move, least_slots
 from rl_engine.llm.rollout.sampling import Completion
 
 # A group keeps its prompt until its longest completion ends, so a full batch spans more groups
@@ -65,12 +65,15 @@ class Scheduler:
     Args:
         groups: the completions of each prompt. Some may have tokens already.
         slots: the size of the cache.
+        move: moves its contents when it is compacted.
     """
 
-    def __init__(self, groups: Sequence[list[Completion]], demand: Demand, slots: int) -> None:
+    def __init__(
+        self, groups: Sequence[list[Completion]], demand: Demand, slots: int, move: Move
+    ) -> None:
         self._demand, self._slots = demand, slots
         self._block_size = min(max(slots // (_BLOCKS_PER_ROW * demand.rows), 1), _BLOCK_SIZE)
-        self.allocator = BlockAllocator(slots, self._block_size)
+        self.allocator = BlockAllocator(slots, self._block_size, move)
         self._queue: deque[list[Row]] = deque()  # groups whose prompt is not in the cache
         self._waiting: deque[Row] = deque()  # rows that have only their prompt there
         self._running: list[Row] = []
@@ -146,9 +149,10 @@ class Scheduler:
 
     def _expected_growth(self, rows: Iterable[Row]) -> int:
         """Guess how many more slots the rows will take, so that few start only to be preempted."""
-        typical, total = self._finished_tokens // max(self._finished, 1), 0
+        # Less than the mean length, since rows do not all reach theirs at the same time.
+        typical, total = self._finished_tokens * 3 // (4 * max(self._finished, 1)), 0
         for row in rows:
-            expected = max(typical, row.completion.length * 3 // 2 + self._block_size)
+            expected = max(typical, row.completion.length * 5 // 4 + self._block_size)
             total += max(min(expected, row.own.limit) - row.own.size, 0)
         return total
 

@@ -104,7 +104,8 @@ def decode(
         length = tl.minimum(end - tl.minimum(tl.maximum(tl.load(span), 0), end), room)
         room -= length
         share = tl.cdiv(length.to(tl.int32), splits * BLOCK) * BLOCK
-        begin = (end - length).to(tl.int32) + split * share
+        # The shares rotate, or the first split would get all of every short span.
+        begin = (end - length).to(tl.int32) + (split + age) % splits * share
         stop = tl.minimum(begin + share, end.to(tl.int32))
         for first in range(begin, stop, BLOCK):
             rows = first + tl.arange(0, BLOCK)
