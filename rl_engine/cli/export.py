@@ -1,6 +1,7 @@
 """`rl-engine export DIR OUT`."""
 
 from pathlib import Path
+from typing import Literal
 
 import tyro
 
@@ -15,7 +16,13 @@ def main(argv: list[str]) -> int:
 
 
 def _export(
-    run: Path, out: Path, /, best: bool = False, step: int | None = None, trust: bool = False
+    run: Path,
+    out: Path,
+    /,
+    best: bool = False,
+    step: int | None = None,
+    dtype: Literal["fp32", "bf16", "fp16"] | None = None,
+    trust: bool = False,
 ) -> int:
     """Write an env's policy as ONNX, or a language model with any adapter merged in.
 
@@ -24,8 +31,9 @@ def _export(
         out: For an env, a file such as policy.onnx; for a language model, a new folder.
         best: Take the weights that scored best in the run's evaluations, not the latest.
         step: For a language model: take the weights that the run keeps of this step.
+        dtype: For a language model: round the merged weights to this; by default fp32.
         trust: Let a run folder that came from elsewhere run the code that it names.
     """
     with trusting.granted(trust):
-        print(printable(recipe_of_run(run).export(run, out, best=best, step=step)))
+        print(printable(recipe_of_run(run).export(run, out, best=best, step=step, dtype=dtype)))
     return 0

@@ -178,8 +178,10 @@ class LLMRecipe:
         shown = [{name: sample[name] for name in fields} for sample in result.samples]
         return Report(step, label, result.metrics, shown)
 
-    def export(self, run: Path, out: Path, *, best: bool, step: int | None) -> str:
-        return llm_saved.export(run, out, self._Config, best=best, step=step)
+    def export(
+        self, run: Path, out: Path, *, best: bool, step: int | None, dtype: str | None = None
+    ) -> str:
+        return llm_saved.export(run, out, self._Config, best=best, step=step, dtype=dtype)
 
     def _setup(self, given: Mapping[str, Any], preset: str | None) -> _Setup:
         own, ray = self._split_settings(given)

@@ -163,8 +163,10 @@ def objective_at(run: Path, step: int, config: Any) -> Any:
     return state
 
 
-@naming_lack_of_memory("Exporting needs room for the whole model in fp32")
-def export(run: Path, out: Path, kind: Any, *, best: bool, step: int | None) -> str:
+@naming_lack_of_memory("Exporting needs room for a layer in fp32, and for a base that is quantised")
+def export(
+    run: Path, out: Path, kind: Any, *, best: bool, step: int | None, dtype: str | None = None
+) -> str:
     """Write a run's weights as a plain transformers model. `kind` is the class of its config."""
     saved = read_description(run)
     config = settings(saved, kind)
@@ -172,16 +174,20 @@ def export(run: Path, out: Path, kind: Any, *, best: bool, step: int | None) -> 
     check_installed(config)
     source, tokenizer, step, state = weights(run, saved, best=best, step=step)
 
-    from rl_engine.llm.model import loading, lora
+    from rl_engine.llm.model import export as exporting
+    from rl_engine.llm.model import loading, lora, quantized
 
+    quantized.check_dequantizable(loading.load_config(source), "export")
     tokenizer = loading.load_tokenizer(tokenizer, source)
-    model = loading.load_model(source, torch.device("cpu"), config, state)
+    model = loading.load_model(source, torch.device("cpu"), config, state, trains=False)
     if state is not None:
-        loading.load_weights(model, state)
-    how = ", with its adapter merged in" if lora.has_adapter(model) else ""
-    model = loading.standalone(model)
+        loading.load_weights(model, state, share=True)
+    how = f" in {dtype}" if dtype else ""
+    if lora.has_adapter(model):
+        base = "to the dequantised base" if quantized.method_of(model.config) else ""
+        how += f", with its adapter merged in{base}"
     with disk.replace_folder(target) as folder:
-        loading.save_model(model, tokenizer, folder)
+        exporting.write(model, tokenizer, folder, dtype or "fp32")
         _free_folder(out)  # Check again, since whatever is there by now would be deleted.
     return f"wrote {out}: the model at step {step}{how}, for transformers' from_pretrained"
 
@@ -191,6 +197,8 @@ def check_installed(config: Any) -> None:
     require("transformers", "llm")
     if config.lora_rank is not None:
         require("peft", "llm")
+    if config.quantize != "none":
+        require("bitsandbytes", "quantize", f"--quantize {config.quantize} needs bitsandbytes")
 
 
 def _free_folder(out: Path) -> Path:

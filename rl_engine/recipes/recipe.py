@@ -60,7 +60,9 @@ class Recipe(Protocol):
         """Continue a run. `given` holds the inputs and settings that the user names anew."""
         ...
 
-    def export(self, run: Path, out: Path, *, best: bool, step: int | None) -> str:
+    def export(
+        self, run: Path, out: Path, *, best: bool, step: int | None, dtype: str | None = None
+    ) -> str:
         """Write the weights to `out`, and return what to tell the user."""
         ...
 

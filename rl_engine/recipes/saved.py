@@ -217,10 +217,16 @@ def evaluate_run(
     return Report(counts["step"], label, metrics, [], details, text)
 
 
-def export_run(run: Path, out: Path, *, best: bool, step: int | None) -> str:
+def export_run(
+    run: Path, out: Path, *, best: bool, step: int | None, dtype: str | None = None
+) -> str:
     """Write a run's policy as ONNX, and return what to tell the user."""
     if step is not None:
         raise UserError("--step applies only to a language model; give --best, or neither")
+    if dtype is not None:
+        raise UserError(
+            "--dtype applies only to a language model; an env's policy is written in fp32"
+        )
     if "agents" in (saved := read_env_run(run)):
         raise UserError(
             f"export writes a single agent's policy, and this is a run of {saved['algorithm']}. "

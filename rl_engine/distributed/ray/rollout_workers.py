@@ -19,7 +19,7 @@ from rl_engine.llm import samples
 from rl_engine.llm.config import RolloutConfig
 from rl_engine.llm.data.prompts import Codec
 from rl_engine.llm.generation import own_rollout
-from rl_engine.llm.model import loading, lora
+from rl_engine.llm.model import loading, lora, merging, quantized, storage
 from rl_engine.llm.model.policy import DivergedError, LanguagePolicy
 from rl_engine.llm.parallel.ranks import partition
 from rl_engine.llm.rollout.protocol import ReplyFunction, Rollout, generate_turns
@@ -35,11 +35,12 @@ def pack_policy(
 ) -> WorkerPayload:
     """Pack the model's architecture without its weights, so that a worker needs no model files."""
     model, adapters = policy.model, None
+    quantized.check_dequantizable(model.config, "--collectors")
     if lora.has_adapter(model):
         model, adapters = model.get_base_model(), (model.peft_config, model.active_adapters)
-    precision: Any = "bf16" if policy.dtype == torch.bfloat16 else "fp32"
+    precision: Any = next(name for name, dtype in storage.DTYPES.items() if dtype == policy.dtype)
     config = dataclasses.replace(config, precision=precision, gradient_checkpointing=False)
-    content = type(model), model.config, adapters, tokenizer, config, threads
+    content = type(model), merging.plain_config(model), adapters, tokenizer, config, threads
     return pack_payload(content, "the model's class or its tokenizer", "Train with no collectors")
 
 
@@ -52,31 +53,45 @@ class RolloutWorker(RayWorker):
         content, _ = unpack_payload(payload, self._stack, "the model")
         kind, model_config, adapters, tokenizer, self._config, threads = content
         torch.set_num_threads(threads)
-        with no_init_weights():
+        with no_init_weights():  # These weights are never touched, and so take no memory.
             model = kind._from_config(model_config, dtype=torch.float32)
         model.tie_weights()
         model = _with_adapters(model, *adapters) if adapters else model
-        self._model = loading.load_model(model, loading.pick_device("auto", model))
+        self._device = loading.pick_device("auto", model)
+        self._model = loading.load_model(model, torch.device("cpu"), trains=False)
         self._codec = Codec(tokenizer, model_config, self._config)
         self._not_loaded = {name for name, _ in self._model.named_parameters()}
 
     def _load(self, chunk: bytes) -> None:
+        (weights, constants, layers), _ = decode(chunk)
+        for name, tensors in layers.items():
+            self._load_quantized(name, tensors)
         own = dict(chain(self._model.named_parameters(), self._model.named_buffers()))
-        (weights, constants), _ = decode(chunk)
         weights |= {n: x for n, x in constants.items() if n in own and own[n].shape == x.shape}
         with torch.no_grad():
             for name, tensor in weights.items():
                 if name not in own or own[name].shape != tensor.shape:
                     raise UserError(_mismatch_message(name))
-                own[name].copy_(tensor)
+                if name in self._not_loaded:  # It takes the dtype that the trainer holds it in.
+                    own[name].data = tensor.to(self._device, copy=True)
+                else:
+                    own[name].copy_(tensor)
                 self._not_loaded.discard(name)
+
+    def _load_quantized(self, name: str, tensors: dict[str, Tensor]) -> None:
+        from rl_engine.llm.model import quantized_layers
+
+        if (layer := dict(self._model.named_modules()).get(name)) is None:
+            raise UserError(_mismatch_message(name))
+        quantized_layers.unpack(layer, tensors, self._device)
+        self._not_loaded.discard(f"{name}.weight")
 
     def _generate(self, request: bytes) -> bytes | None:
         """Sample the requested completions. Returns None if the logits are not finite."""
         if self._not_loaded:
             raise UserError(_mismatch_message(min(self._not_loaded)))
         if self._engine is None:  # A policy probes its model, which needs the real weights.
-            policy = LanguagePolicy(self._model, self._config)
+            policy = LanguagePolicy(self._model.to(self._device), self._config)
             self._engine = own_rollout(policy, self._codec.tokenizer, self._config)
         (prompts, settings, seed), _ = decode(request)
         strings = StopStrings(settings["stop_strings"], partial(self._codec.decode, special=True))
@@ -97,8 +112,12 @@ class RayRollout:
         self._state: object = None
         self._saved = set(self._model.state_dict())
         # The config implies these, such as rotary frequencies, but a cast may have rounded them.
-        buffers = self._model.named_buffers()
-        self._constants = {n: x.to("cpu", copy=True) for n, x in buffers if n not in self._saved}
+        self._quantized = {n: x for n, x in self._model.named_modules() if storage.is_quantized(x)}
+        self._constants = {
+            name: x.to("cpu", copy=True)
+            for name, x in self._model.named_buffers()
+            if name not in self._saved and name.rpartition(".")[0] not in self._quantized
+        }
 
     def sync(self, weight_version: int) -> None:
         # Loading a checkpoint can change the weights and not the step; torch counts such writes.
@@ -160,14 +179,19 @@ class RayRollout:
         buffers = ((name, x) for name, x in model.named_buffers() if name in self._saved)
         chunk: dict[str, Tensor] = {}
         for name, tensor in chain(weights, buffers):
+            owner, _, leaf = name.rpartition(".")
+            if leaf == "weight" and owner in self._quantized:
+                yield encode(({}, {}, {owner: self._quantized[owner].packed()}))
+                continue
             chunk[name] = tensor.detach()
             if sum(x.nbytes for x in chunk.values()) >= _CHUNK_BYTES:
-                yield encode((chunk, {}))
+                yield encode((chunk, {}, {}))
                 chunk = {}
-        yield encode((chunk, self._constants if whole else {}))
+        yield encode((chunk, self._constants if whole else {}, {}))
 
 
 def _with_adapters(model: Any, configs: dict[str, Any], active: list[str]) -> Any:
+    lora.check_installed()
     import peft
 
     for name, config in configs.items():

@@ -4,7 +4,7 @@ import copy
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
@@ -12,13 +12,16 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import core_model_loading as conversion
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from rl_engine.llm.model import multimodal, storage
+
+SHARD_BYTES = 1 << 30
+"""The size of the files that `write_shards` makes, and so the host memory that it takes."""
 
 _TEMPLATE_FILES = ("chat_template.json", "processor_config.json")
 _PROCESSOR_FILES = (
@@ -138,6 +141,43 @@ def write(model: Any, folder: Path) -> None:
         for config in (plain.config, plain.config.get_text_config()):
             config.dtype = widest
         plain.config.save_pretrained(folder)
+    write_settings(model, folder)
+
+
+def write_shards(weights: Iterable[tuple[str, Tensor]], folder: Path) -> dict[Path, dict[str, int]]:
+    """Write the weights as they come, and return the bytes of each, by its file and its name."""
+    written: dict[Path, dict[str, int]] = {}
+    shard: dict[str, Tensor] = {}
+
+    def flush() -> None:
+        save(shard, file := folder / f"model-{len(written)}.safetensors")
+        written[file] = {name: x.nbytes for name, x in shard.items()}
+        shard.clear()
+
+    size = 0
+    for name, tensor in weights:
+        if shard and size + tensor.nbytes > SHARD_BYTES:
+            flush()
+            size = 0
+        shard[name], size = tensor.cpu(), size + tensor.nbytes
+    flush()
+    return written
+
+
+def save(tensors: Mapping[str, Tensor], file: Path) -> None:
+    """Write one safetensors file, which whoever can read its folder can read."""
+    seen, own = set(), {}
+    for name, tensor in tensors.items():
+        tensor = tensor.contiguous().cpu()
+        memory = tensor.untyped_storage().data_ptr()
+        own[name] = tensor.clone() if memory in seen else tensor  # safetensors refuses aliases
+        seen.add(memory)
+    save_file(own, file, metadata={"format": "pt"})
+    file.chmod(file.parent.stat().st_mode & 0o644)  # safetensors makes it private
+
+
+def write_settings(model: Any, folder: Path) -> None:
+    """Write the model's generation defaults and its processor's files."""
     if (defaults := vars(model).get("generation_config")) is not None:
         defaults.to_json_file(folder / "generation_config.json")
     write_processor(model, folder)

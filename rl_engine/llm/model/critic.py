@@ -14,7 +14,7 @@ from transformers.initialization import no_init_weights
 from rl_engine.errors import UserError
 from rl_engine.llm.config import TrainerConfig
 from rl_engine.llm.data.prompts import context_of
-from rl_engine.llm.model import loading, lora, multimodal
+from rl_engine.llm.model import loading, lora, multimodal, quantized, storage
 from rl_engine.llm.model.batching import MicroBatch
 from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.samples import Sample
@@ -142,9 +142,13 @@ def _own_model(
 ) -> Any:
     if source == "copy":
         # Frozen weights, such as an adapter's base, are not copied but shared.
-        frozen = {id(p): p for p in policy.model.parameters() if not p.requires_grad}
+        frozen: dict[int, Any] = {
+            id(p): p for p in policy.model.parameters() if not p.requires_grad
+        }
         if policy.sharded:  # or sharding one model would leave the other's weights whole
             frozen = {key: torch.nn.Parameter(p.data, False) for key, p in frozen.items()}
+        for layer in filter(storage.is_quantized, policy.model.modules()):
+            frozen |= {id(scales): scales for scales in layer.buffers()}
         return copy.deepcopy(policy.model, frozen)
     if isinstance(source, torch.nn.Module):
         trained = {id(p) for p in policy.model.parameters() if p.requires_grad}
@@ -153,7 +157,7 @@ def _own_model(
         if _has_score(source):  # It may be giving the rewards too, which must not move.
             # An adapter leaves its weights as they are, so those can be shared.
             same = source.parameters() if config.lora_rank else ()
-            shared = {id(p): torch.nn.Parameter(p.data, p.requires_grad) for p in same}
+            shared = {id(p): storage.alias(p) for p in same}
             source = _as_causal(copy.deepcopy(source, shared))
     objective = resumed and loading.saved_adapter(resumed, config, "objective")
     saved = objective["critic"]["model"] if objective else None
@@ -191,7 +195,8 @@ def _score_head(source: Any) -> Tensor | None:
         scores = any(x.endswith("ForSequenceClassification") for x in config.architectures or ())
         if config.num_labels != 1 or not scores:
             return None
+        place = {"device_map": "cpu"} if quantized.method_of(config) else {}
         source = transformers.AutoModelForSequenceClassification.from_pretrained(
-            name, trust_remote_code=False
+            name, trust_remote_code=False, **place
         )
     return source.score.weight.detach() if _has_score(source) else None

@@ -20,7 +20,6 @@ from rl_engine.llm.data.chat_template.template import ChatTemplate
 from rl_engine.llm.model import (
     adapter_base,
     checkpoint_files,
-    head,
     lora,
     multimodal,
     quantized,
@@ -199,8 +198,11 @@ def trained_state(model: Any) -> dict[str, torch.Tensor]:
     return lora.state(model) if lora.has_adapter(model) else model.state_dict()
 
 
-def load_weights(model: Any, state: Mapping[str, torch.Tensor]) -> None:
-    """Copy a checkpoint's weights into the model, or raise if the two do not match."""
+def load_weights(model: Any, state: Mapping[str, torch.Tensor], *, share: bool = False) -> None:
+    """Copy a checkpoint's weights into the model, or raise if the two do not match.
+
+    With `share`, a model that will only be read takes the tensors themselves, which may be mapped.
+    """
     own = trained_state(model)
     if (lora.BASE_CHECKSUM in state) != (lora.BASE_CHECKSUM in own):
         kinds = ["a whole model", "a LoRA adapter"]
@@ -215,16 +217,21 @@ def load_weights(model: Any, state: Mapping[str, torch.Tensor]) -> None:
                 f"there and {ours.get(name, 'absent')} here"
             )
     state = {name: sharding.sharded_like(own[name], tensor) for name, tensor in state.items()}
-    if not lora.has_adapter(model):
-        model.load_state_dict(state)
-        return
-    if not torch.equal(own.pop(lora.BASE_CHECKSUM), state[lora.BASE_CHECKSUM].cpu()):
+    checksum = own.pop(lora.BASE_CHECKSUM, None)
+    if checksum is not None and not torch.equal(checksum, state[lora.BASE_CHECKSUM].cpu()):
         raise UserError(
             "the checkpoint's adapter was trained on another base: the weights of "
             f"{model.config.name_or_path or 'this model'} are not those that the run began with"
         )
-    for name, weight in own.items():
-        weight.copy_(state[name])
+    if checksum is not None:
+        storage.widen(p for p in model.parameters() if p.requires_grad)
+        for name, weight in lora.weights(model).items():
+            weight.copy_(state[name])
+    elif share:
+        for name, weight in model.state_dict(keep_vars=True).items():
+            weight.data = state[name]
+    else:
+        model.load_state_dict(state)
 
 
 def save_model(model: Any, tokenizer: Any, folder: Path) -> None:
@@ -238,23 +245,6 @@ def save_model(model: Any, tokenizer: Any, folder: Path) -> None:
             checkpoint_files.write(model, folder)
     tokenizer.save_pretrained(folder)
     ChatTemplate(tokenizer).save_generation_config(model, folder)
-
-
-def standalone(model: Any) -> Any:
-    """Merge any adapter into its base, and check that the logits stay the same.
-
-    `model` cannot be used afterwards.
-    """
-    if not lora.has_adapter(model):
-        return model
-    model.float()
-    ids = torch.arange(8, device=model.device)[None] * 7 % model.config.get_text_config().vocab_size
-    with torch.no_grad():
-        expected = model.eval()(input_ids=ids, use_cache=False).logits
-        model = lora.merged(model)
-        if not head.agree(model(input_ids=ids, use_cache=False).logits, expected):
-            raise UserError("merging this adapter changes the model's logits, so use it with peft")
-    return model
 
 
 def pick_device(name: str, model: Any) -> torch.device:
@@ -299,7 +289,7 @@ def _read_whole(base: _ModelSource, how: _Reading, adapted: Collection[str] = ()
             options["device_map"] = "cpu"
             if method != quantized.BITSANDBYTES:  # Its kernels may need their device and dtype.
                 options |= {"device_map": how.device, "dtype": "auto"}
-        with storage.as_stored(how.device):
+        with storage.as_stored(), storage.stacking_on(how.device):
             model, report = multimodal.auto_class(config, adapted).from_pretrained(name, **options)
         quantized.adopt(model, name)
     needed = {key for key, _ in model.named_parameters()}

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from rl_engine.backends import bnb
 from rl_engine.errors import UserError, require
@@ -75,19 +75,23 @@ def check_same(adapter: dict[str, Any], config: TrainerConfig) -> None:
         raise _other_adapter("lora_targets", list(config.lora_targets), theirs)
 
 
-def state(model: Any) -> dict[str, Tensor]:
-    """Return the adapter's weights, not copied, and a checksum of the base's weights."""
-    active = model.active_adapters
-    others = model.peft_config.keys() - {*active}
-    weights, digest = {}, hashlib.sha256()
-    quantized = {id(x.weight): x for x in model.modules() if storage.is_quantized(x)}
+def weights(model: Any) -> dict[str, Tensor]:
+    """Return the active adapter's weights and those that are trained with it, not copied."""
+    active, found = model.active_adapters, {}
     for name, parameter in model.named_parameters():
-        parts = name.split(".")
-        if parameter.requires_grad or not {*active}.isdisjoint(parts):
+        if parameter.requires_grad or not {*active}.isdisjoint(name.split(".")):
             # A lone adapter is saved without its name, and so comes back as "default".
             plain = name.replace(f".{active[0]}.", ".default.") if len(active) == 1 else name
-            weights[plain] = parameter.detach()
-        elif others.isdisjoint(parts):
+            found[plain] = parameter.detach()
+    return found
+
+
+def state(model: Any) -> dict[str, Tensor]:
+    """Return the adapter's `weights`, and a checksum of the base's."""
+    digest = hashlib.sha256()
+    quantized = {id(x.weight): x for x in model.modules() if storage.is_quantized(x)}
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad and _is_of_base(model, name):
             layer = quantized.get(id(parameter))
             digest.update(_sums(parameter) if layer is None else layer.fingerprint())
     if getattr(model, "is_quantized", False):  # Some methods keep their weights in buffers.
@@ -96,7 +100,7 @@ def state(model: Any) -> dict[str, Tensor]:
             saved = own not in model.get_submodule(module)._non_persistent_buffers_set
             if saved and module.endswith(".base_layer"):
                 digest.update(_sums(tensor))
-    return weights | {BASE_CHECKSUM: torch.tensor(list(digest.digest()), dtype=torch.uint8)}
+    return weights(model) | {BASE_CHECKSUM: torch.tensor(list(digest.digest()), dtype=torch.uint8)}
 
 
 def checksum(state: Mapping[str, Tensor]) -> str:
@@ -135,29 +139,10 @@ def save(model: Any, folder: Path) -> None:
     # peft leaves these out, but loads them from its file like any others.
     if trained := trained_base_weights(model):
         for file in list(folder.rglob("adapter_model.safetensors")):
-            weights = load_file(file) | trained
-            own = {name: x.to("cpu", copy=True).contiguous() for name, x in weights.items()}
-            del weights  # They are memory-mapped from the file.
+            mapped = load_file(file) | trained
+            own = {name: x.to("cpu", copy=True).contiguous() for name, x in mapped.items()}
+            del mapped  # They are memory-mapped from the file.
             save_file(own, file, metadata={"format": "pt"})
-
-
-def merged(model: Any) -> Any:
-    """Return the base with the adapter merged into it. `model` cannot be used afterwards."""
-    inner = model.get_base_model()
-    ends = inner.get_input_embeddings(), inner.get_output_embeddings()
-    if any(hasattr(layer, "base_layer") for layer in ends):
-        # Untie the two first, or merging into one would change the other too.
-        lookup, product = (getattr(layer, "base_layer", layer) for layer in ends)
-        if product is not None and product.weight is lookup.weight:
-            product.weight = nn.Parameter(product.weight.detach().clone(), requires_grad=False)
-            inner.config.tie_word_embeddings = False
-            inner.config.get_text_config().tie_word_embeddings = False
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Model with `tie_word_embeddings|Input and output embed")
-        try:
-            return model.merge_and_unload()
-        except (AttributeError, NotImplementedError, ValueError) as error:
-            raise UserError(f"peft cannot merge this adapter: {error}") from error
 
 
 def _sums(weight: Tensor) -> bytes:

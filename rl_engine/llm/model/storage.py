@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import core_model_loading
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 HALF = (torch.bfloat16, torch.float16)
 NF4_BLOCK, SCALE_BLOCK = 64, 256
 """How many 4-bit weights share a scale, and how many of those 8-bit scales share an fp32 one."""
@@ -18,15 +19,13 @@ _SLAB_ELEMENTS = 1 << 22
 
 
 @contextmanager
-def as_stored(device: torch.device) -> Iterator[None]:
+def as_stored() -> Iterator[None]:
     """Make `from_pretrained` leave each 16-bit tensor as it is, and so mapped from its file.
 
     transformers has only one dtype for a whole model. It would round a checkpoint's few fp32
     tensors to it, and also the constants that a model computes as it is built.
-
-    Stacked experts are put together on the heap, so each stack goes to `device` once it is made.
     """
-    read, put = core_model_loading._materialize_copy, core_model_loading.set_param_for_module
+    read = core_model_loading._materialize_copy
 
     def read_as_stored(tensor: Any, device: Any = None, dtype: Any = None) -> Tensor:
         whole = read(tensor)
@@ -34,13 +33,23 @@ def as_stored(device: torch.device) -> Iterator[None]:
             whole, device, None if whole.dtype in HALF and dtype == torch.float32 else dtype
         )
 
+    with mock.patch.object(core_model_loading, "_materialize_copy", read_as_stored):
+        yield
+
+
+@contextmanager
+def stacking_on(device: torch.device) -> Iterator[None]:
+    """Make `from_pretrained` move each stack of experts to `device` as soon as it is made.
+
+    Unlike other weights, the stacks are not mapped from the files, so they would fill the heap.
+    """
+    put = core_model_loading.set_param_for_module
+
     def put_on_device(model: Any, name: str, value: Tensor, *args: Any, **kwargs: Any) -> Any:
         stacked = ".experts." in name and value.ndim == 3
         return put(model, name, value.to(device) if stacked else value, *args, **kwargs)
 
-    with mock.patch.multiple(
-        core_model_loading, _materialize_copy=read_as_stored, set_param_for_module=put_on_device
-    ):
+    with mock.patch.object(core_model_loading, "set_param_for_module", put_on_device):
         yield
 
 

@@ -20,19 +20,18 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rl_engine.llm.model.converted_weight import ConvertedWeight
-from rl_engine.llm.model.storage import HALF
+from rl_engine.llm.model.storage import DTYPES, HALF
 from rl_engine.llm.parallel.sharding import WeightKey, is_sharded
 
 Substitutes = Mapping[WeightKey, Tensor]
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _LARGE = 1 << 20
 
 
 def product_dtype(precision: str, *, on_gpu: bool) -> torch.dtype:
     """Return the dtype of matrix products for a value of the setting `precision`."""
     if precision != "auto":
-        return _DTYPES[precision]
+        return DTYPES[precision]
     if not on_gpu:
         return torch.float32
     has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)

@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 
 import torch
 
+from rl_engine.backends import bnb
 from rl_engine.errors import UserError, require
 from rl_engine.llm.data.chat_template.rendering import REASONING_KEYS
 from rl_engine.llm.data.chat_template.template import ChatTemplate
@@ -76,7 +77,7 @@ class Classifier:
         if self._named:
             place = loading.pick_device(self._device or str(device), self._model)
             with torch.random.fork_rng([]):
-                self._model = _read(str(loading.location(self._model))).to(place)
+                self._model = _read(str(loading.location(self._model)), config, place)
         elif not is_classifier(self._model):
             raise UserError(f"a {type(self._model).__name__} is no sequence-classification model")
         elif self._device:
@@ -156,21 +157,27 @@ def is_classifier(model: Any) -> bool:
     return any("ForSequenceClassification" in kind.__name__ for kind in kinds)
 
 
-def _read(name: str) -> Any:
+def _read(name: str, config: Any, device: torch.device) -> Any:
+    """Read the model in the dtype that it is stored in, from its mapped files to `device`."""
     import transformers
 
-    from rl_engine.llm.model import loading
+    from rl_engine.llm.model import loading, quantized, storage
 
-    with loading.reading(f"the reward model {name}"):
+    options = {}
+    if quantized.method_of(config):
+        bnb.preload()
+        options["device_map"] = device
+    with loading.reading(f"the reward model {name}"), storage.stacking_on(device):
         model, report = transformers.AutoModelForSequenceClassification.from_pretrained(
-            name, trust_remote_code=False, output_loading_info=True
+            name, trust_remote_code=False, output_loading_info=True, **options
         )
+        quantized.adopt(model)
     if missing := sorted(report["missing_keys"]):
         raise UserError(
             f"{name} is not a trained sequence-classification model: it has no {missing[0]}, so "
             "its scores would be random"
         )
-    return model
+    return model if options else model.to(device)
 
 
 def _label_index(label: str | int | None, config: Any) -> int:

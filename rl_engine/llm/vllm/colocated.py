@@ -1,6 +1,5 @@
 """vLLM in the trainer's process. It holds the device's memory only while it samples."""
 
-import copy
 import gc
 import hashlib
 import json
@@ -21,7 +20,7 @@ import torch
 from rl_engine.errors import UserError
 from rl_engine.llm.config import RolloutConfig
 from rl_engine.llm.gap import SampleSource
-from rl_engine.llm.model import lora
+from rl_engine.llm.model import lora, merging
 from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.vllm import isolation, launch, weights, worker
 from rl_engine.llm.vllm.engine import Generation, Request
@@ -206,14 +205,14 @@ def _share_of_gpu(policy: LanguagePolicy, config: RolloutConfig) -> float:
     return room
 
 
-def _write_config_folder(model: Any, tokenizer: Any, cache: Path) -> Path:
+def _write_config_folder(model: Any, tokenizer: Any, cache: Path, dtype: str) -> Path:
     """Write a model's config and tokenizer to a folder under `cache`, named by its content.
 
     The folder's path is part of the key under which vLLM caches what it compiles.
     """
     inner = model.get_base_model() if lora.has_adapter(model) else model
-    config = copy.deepcopy(inner.config)
-    config.architectures, config.dtype = [type(inner).__name__], inner.dtype  # as saving sets them
+    config = merging.plain_config(model)
+    config.dtype = config.get_text_config().dtype = dtype
     # A multimodal config has two of these flags, and transformers and vLLM may read different ones.
     head = getattr(inner.get_output_embeddings(), "weight", None)
     tied = head is inner.get_input_embeddings().weight
@@ -258,9 +257,8 @@ def _start(model: Any, tokenizer: Any, options: dict[str, Any], on_gpu: bool) ->
             import vllm
 
             launch.check_version(vllm.__version__, "the installed vLLM")
-            folder = str(
-                _write_config_folder(model, tokenizer, Path(vllm.envs.VLLM_CACHE_ROOT, "rl-engine"))
-            )
+            cache = Path(vllm.envs.VLLM_CACHE_ROOT, "rl-engine")
+            folder = str(_write_config_folder(model, tokenizer, cache, options["dtype"]))
             if options.get("enable_lora") and not _has_lora(folder, options):
                 options = options | {"enable_lora": False}
             # From 0.34, that kind of cache caps what torch may allocate in the whole process.

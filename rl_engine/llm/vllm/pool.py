@@ -17,6 +17,7 @@ import torch
 from rl_engine.errors import UserError
 from rl_engine.llm.concurrency import in_thread
 from rl_engine.llm.config import RolloutConfig
+from rl_engine.llm.model import quantized
 from rl_engine.llm.vllm import weights
 from rl_engine.llm.vllm.client import ServerError
 from rl_engine.llm.vllm.engine import Generation, Request
@@ -168,7 +169,9 @@ class ServerPool:
             return
         if server.lora_rank < self._rank:
             raise ServerError(f"it was not started with --lora-rank {self._rank}")
-        has_base = server.has_base(label, self._model.name_or_path)
+        # A server's own files hold the weights from before they were quantised.
+        files = None if quantized.method_of(self._model.config) else self._model.name_or_path
+        has_base = server.has_base(label, files)
         send = None if has_base else partial(server.reload, self._base(at_sync))
         server.load(self._version, send, self._adapter)
 

@@ -66,12 +66,15 @@ class Server:
             self._read_settings()
         return label
 
-    def has_base(self, label: str, name: str) -> bool:
+    def has_base(self, label: str, name: str | None) -> bool:
         """Return whether it has the base from the folder or hub name `name`, or was sent ours.
 
         A base with no name was made in memory, and is taken to be what the server started with.
+        With None, it is known to be in no files.
         """
         if label == _UNTOUCHED:
+            if name is None:
+                return False
             return not name or os.path.realpath(name) == os.path.realpath(self._model)
         return label.startswith(self._run) and not self._unsent
 

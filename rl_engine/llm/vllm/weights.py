@@ -1,6 +1,5 @@
 """Export the policy's weights for vLLM, under a checkpoint's names or as a peft adapter."""
 
-import copy
 import json
 import re
 import shutil
@@ -9,41 +8,31 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import count, groupby
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers.core_model_loading import revert_weight_conversion
 
 from rl_engine.errors import UserError
-from rl_engine.llm.model import checkpoint_files, lora
+from rl_engine.llm.model import checkpoint_files, lora, merging, quantized
 from rl_engine.llm.vllm.launch import lora_slot
 
-Weights = Iterator[tuple[str, Tensor]]
-
-_SHARD_BYTES = 2 << 30  # bounds the host memory that a sync takes
 _LORA_FACTOR = re.compile(r"(.+\.lora_[AB])\.[^.]+\.weight")
 
 
-def named_weights(model: Any, dtype: torch.dtype, *, merged: bool = True) -> Weights:
+def named_weights(model: Any, dtype: torch.dtype, *, merged: bool = True) -> merging.Weights:
     """Yield each tensor under its name in a checkpoint, one layer at a time, matrices in `dtype`.
 
-    A tied head is listed too, or vLLM would keep its old copy. An adapter is `merged` into copies
-    of the layers, or else left out; the model itself is never written to. A sharded model must
-    be inside `LanguagePolicy.whole`.
+    A tied head is listed too, or vLLM would keep its old copy. A quantised base is dequantised,
+    and an adapter is `merged` in fp32, or else left out. A sharded model must be inside
+    `LanguagePolicy.whole`.
     """
-    if lora.has_adapter(model):
-        model = model.get_base_model()
-    plain = checkpoint_files.without_adapters(model)
-    for _, layer in groupby(_own_weights(model, "", merged), lambda item: _layer_of(item[0])):
-        # transformers renames some weights as it loads them, and stacks those of experts.
-        for name, tensor in revert_weight_conversion(plain, dict(layer)).items():
-            matrix = tensor.ndim > 1 and tensor.is_floating_point()
-            yield name, tensor.to(dtype) if matrix else tensor
+    for name, tensor in merging.named_weights(model, merged=merged):
+        matrix = tensor.ndim > 1 and tensor.is_floating_point()
+        yield name, tensor.to(dtype) if matrix else tensor
 
 
 def adapter_rank(model: Any) -> int | None:
@@ -64,7 +53,8 @@ def adapter_rank(model: Any) -> int | None:
 
 
 def check_servable(model: Any) -> None:
-    """Raise if the adapter unties the head from the embedding, which vLLM cannot follow."""
+    """Raise if the base cannot be dequantised, or the adapter unties the head and the embedding."""
+    quantized.check_dequantizable(model.config, "vLLM")
     if not lora.has_adapter(model):
         return
     inner = model.get_base_model()
@@ -95,14 +85,7 @@ class WeightExporter:
     def model(self, weights: Iterable[tuple[str, Tensor]]) -> Path:
         """Write these weights as safetensors shards, and return their folder."""
         with self._folder("model") as folder:
-            shard: dict[str, Tensor] = {}
-            size, numbers = 0, count()
-            for name, tensor in weights:
-                if size >= _SHARD_BYTES:
-                    _save(shard, folder / f"model-{next(numbers)}.safetensors")
-                    shard, size = {}, 0
-                shard[name], size = tensor, size + tensor.nbytes
-            _save(shard, folder / f"model-{next(numbers)}.safetensors")
+            checkpoint_files.write_shards(weights, folder)
         return folder
 
     def adapter(self, model: Any) -> Path:
@@ -117,7 +100,7 @@ class WeightExporter:
         described["peft_type"] = "LORA"
         described["target_modules"] = sorted({name.split(".")[-3] for name in factors})
         with self._folder("adapter") as folder:
-            _save(factors, folder / "adapter_model.safetensors")
+            checkpoint_files.save(factors, folder / "adapter_model.safetensors")
             (folder / "adapter_config.json").write_text(json.dumps(described))
         return folder
 
@@ -130,42 +113,6 @@ class WeightExporter:
             folder = self._root / f"{kind}-{next(self._numbers)}"
             folder.mkdir()
             yield folder
-
-
-def _own_weights(module: Any, prefix: str, merged: bool) -> Weights:
-    if hasattr(module, "base_layer"):
-        if merged:
-            # Merging in place and undoing it would round the base a little further each time.
-            with torch.no_grad():
-                module = copy.deepcopy(module)
-                module.merge()
-        yield from _own_weights(module.base_layer, prefix, merged)
-    elif hasattr(module, "original_module"):  # peft trains a whole copy of this one
-        (active,) = module.active_adapters
-        yield from _own_weights(module.modules_to_save[active], prefix, merged)
-    else:
-        for name, tensor in (module._parameters | module._buffers).items():
-            if tensor is not None and name not in module._non_persistent_buffers_set:
-                yield prefix + name, tensor.detach()
-        for name, child in module._modules.items():
-            if child is not None:
-                yield from _own_weights(child, f"{prefix}{name}.", merged)
-
-
-def _layer_of(name: str) -> str:
-    numbered = re.match(r".*?\.\d+\.", name)
-    return numbered[0] if numbered else name.rpartition(".")[0]
-
-
-def _save(tensors: dict[str, Tensor], file: Path) -> None:
-    seen, own = set(), {}
-    for name, tensor in tensors.items():
-        tensor = tensor.contiguous().cpu()
-        memory = tensor.untyped_storage().data_ptr()
-        own[name] = tensor.clone() if memory in seen else tensor  # safetensors refuses aliases
-        seen.add(memory)
-    save_file(own, file, metadata={"format": "pt"})
-    file.chmod(file.parent.stat().st_mode & 0o644)  # safetensors makes it private
 
 
 @contextmanager
