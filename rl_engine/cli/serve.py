@@ -16,6 +16,7 @@ from rl_engine.settings import Settings
 _ENTRY = "vllm.entrypoints.launchers.api_server.entry"
 # From 0.34, vLLM would take all of the GPU, and leave none for the weights that arrive.
 _GPU_SHARE = 0.9
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 # What the check of the address, or a trainer's log-probs, depend on.
 _OURS = ("host", "port", "model", "api-key", "grpc", "logprobs-mode", "generation-config")
 
@@ -30,8 +31,8 @@ class Serve(Settings):
     """The address to listen on. Any but loopback needs VLLM_API_KEY or --accept-risk."""
     port: int = 8000
     """The port to listen on."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """auto is bf16 on a GPU that has it, and otherwise fp32, as in training."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """auto is bf16 on a GPU that has it, fp16 on another and fp32 on a CPU, as in training."""
     lora_rank: int | None = None
     """Take adapters up to this rank, so that a LoRA run sends its adapter alone."""
     nccl: bool = False
@@ -83,6 +84,19 @@ def check(serve: Serve, extra: list[str]) -> None:
         raise UserError(f"there is no model folder {serve.model}")
     if os.path.exists(os.path.join(folder, "adapter_config.json")):
         raise UserError(f"{serve.model} is an adapter. Serve its base; the trainer sends the rest")
+    if _is_quantized(folder):
+        raise UserError(
+            f"{serve.model} is quantised, and a server must take the trainer's weights in 16 or 32 "
+            "bits. Serve the unquantised checkpoint; the trainer sends its own base, dequantised"
+        )
+
+
+def _is_quantized(folder: str) -> bool:
+    try:
+        with open(os.path.join(folder, "config.json"), "rb") as file:
+            return bool(json.load(file).get("quantization_config"))
+    except (OSError, ValueError, AttributeError):  # a name on the hub, or for vLLM to report
+        return False
 
 
 def _check_free(host: str, port: int) -> None:
@@ -107,10 +121,11 @@ def command(
         raise UserError("--nccl needs a GPU, and torch finds none")
     if serve.precision == "bf16" and on_gpu and not has_bf16:
         raise UserError("--precision bf16 needs a GPU that has bf16, and this one does not")
-    half = serve.precision == "bf16" or (serve.precision == "auto" and on_gpu and has_bf16)
-    if serve.lora_rank and on_gpu and not half:
-        raise UserError("--lora-rank needs bf16 on a GPU; without it, adapters are sent merged")
-    options = launch.engine_options(on_gpu, "bfloat16" if half else "float32", serve.lora_rank)
+    auto = ("bf16" if has_bf16 else "fp16") if on_gpu else "fp32"
+    precision = auto if serve.precision == "auto" else serve.precision
+    if serve.lora_rank and on_gpu and precision == "fp32":
+        raise UserError("--lora-rank needs 16 bits on a GPU; without it, adapters are sent merged")
+    options = launch.engine_options(on_gpu, _DTYPES[precision], serve.lora_rank)
     options["max_model_len"] = "auto"  # the model's context, or as much of it as the cache holds
     # vLLM would prefer Mistral's own files, where the weights have other names than the trainer's.
     options |= dict.fromkeys(("config_format", "load_format", "tokenizer_mode"), "hf")

@@ -67,12 +67,15 @@ def test_a_wider_address_needs_a_key_or_consent(started, host, capsys, monkeypat
         ("m --lora-rank 513", "up to rank 512"),
         ("./absent", "no model folder"),
         ("adapter", "is an adapter"),
+        ("quantised", "Serve the unquantised checkpoint"),
     ],
 )
 def test_mistakes(started, arguments, cause, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "adapter").mkdir()
     (tmp_path / "adapter" / "adapter_config.json").touch()
+    (tmp_path / "quantised").mkdir()
+    (tmp_path / "quantised/config.json").write_text('{"quantization_config": {"bits": 4}}')
     assert main(["serve", *arguments.split()]) == 2
     assert cause in capsys.readouterr().err
     assert not started
@@ -91,7 +94,7 @@ def test_a_port_is_refused_while_it_is_in_use_and_no_longer(started, capsys, mon
     assert len(started) == 1
 
 
-def test_a_gpu_without_bf16_gets_fp32(started, monkeypatch, capsys):
+def test_a_gpu_without_bf16_gets_fp16(started, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     # As on a T4, where torch can emulate it and vLLM refuses it.
     monkeypatch.setattr(
@@ -100,7 +103,7 @@ def test_a_gpu_without_bf16_gets_fp32(started, monkeypatch, capsys):
     main(["serve", "org/model"])
     assert main(["serve", "org/model", "--precision", "bf16"]) == 2
     assert "needs a GPU that has bf16" in capsys.readouterr().err
-    assert [last(arguments, "--dtype") for arguments, _ in started] == ["float32"]
+    assert [last(arguments, "--dtype") for arguments, _ in started] == ["float16"]
 
 
 def test_a_gpu_gets_bf16_graphs_and_nccl():

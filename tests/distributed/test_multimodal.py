@@ -15,7 +15,8 @@ def train(out, **options):
 @pytest.mark.parametrize("options", [{}, {"lora_rank": 2}], ids=["whole", "lora"])
 def test_only_the_language_model_changes(options, two, tmp_path):
     assert max(two.run(train, tmp_path, weight_decay=0.5, **options)) < 1e-4
-    saved = loading.standalone(loading.load_model(tmp_path / "model", torch.device("cpu")))
+    saved = loading.load_model(tmp_path / "model", torch.device("cpu"))
+    saved = saved.merge_and_unload() if options else saved
     before, after = tiny.model("gemma3").state_dict(), saved.state_dict()
     changed = [name for name in before if not before[name].equal(after[name])]
     assert changed

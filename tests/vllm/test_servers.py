@@ -12,6 +12,7 @@ import torch
 
 from rl_engine.cli import main
 from rl_engine.errors import UserError
+from rl_engine.llm.model import checkpoint_files
 from rl_engine.llm.vllm import connect, nccl, weights
 from rl_engine.llm.vllm.client import Client
 from rl_engine.llm.vllm.pool import ServerPool
@@ -137,8 +138,8 @@ def test_an_adapter_that_it_would_not_apply_is_merged(
         names = (ours, theirs) if "adapter" in file.name else ("", "")
         save({name.replace(*names): tensor for name, tensor in tensors.items()}, file)
 
-    save = weights._save
-    monkeypatch.setattr(weights, "_save", renaming)
+    save = checkpoint_files.save
+    monkeypatch.setattr(checkpoint_files, "save", renaming)
     runs.train_and_judge(runs.trainer(tmp_path, runs.on(server), lora_rank=4, steps=3), tmp_path)
     assert cause in caplog.text
 

@@ -95,7 +95,7 @@ def read_extras(model: Any, *, download: bool) -> None:
     paths = {file: find(name, file, download=download) for file in wanted}
     files = {file: path.read_bytes() for file, path in paths.items() if path}
     model._rl_engine_extras = Extras(
-        _dropped_weights(without_adapters(model), _stored_weights(name)), files
+        _dropped_weights(without_adapters(model), stored_weights(name)), files
     )
 
 
@@ -104,7 +104,7 @@ def holds(name: str, model: Any) -> bool:
 
     Of a layer that we quantised, it may instead have the weight that the layer was made from.
     """
-    if not (stored := _stored_weights(name) if name else {}):
+    if not (stored := stored_weights(name) if name else {}):
         return False
     state = {k: x for k, x in model.state_dict(keep_vars=True).items() if not x.requires_grad}
     if not any(".quant_state." in key for key in stored):
@@ -211,7 +211,7 @@ def _bits(dtype: torch.dtype) -> int:
     return torch.finfo(dtype).bits if dtype.is_floating_point else 0
 
 
-def _stored_weights(name: str) -> dict[str, Tensor]:
+def stored_weights(name: str) -> dict[str, Tensor]:
     """Memory-map the tensors of a checkpoint whose safetensors files are on this machine."""
     files = [find(name, "model.safetensors", download=False)]
     if not files[0] and (index := find(name, "model.safetensors.index.json", download=False)):

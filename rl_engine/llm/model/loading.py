@@ -28,6 +28,7 @@ from rl_engine.llm.model import (
 from rl_engine.llm.parallel import sharding
 from rl_engine.runs import disk, published, read_checkpoint
 
+_TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "tekken.json")
 _HOW_TO_NAME_THE_BASE = (
     "Set base_model_name_or_path in its adapter_config.json, or pass a loaded PeftModel"
 )
@@ -84,6 +85,17 @@ def load_config(model: Any) -> Any:
     with reading(what):
         config = transformers.AutoConfig.from_pretrained(base, **options)
     return config if adapter is None else quantized.under_adapter(config, _recorded_quantize(name))
+
+
+def has_tokenizer(model: Any) -> bool:
+    """Return False for a folder with no tokenizer files, unless it is an adapter whose base has."""
+    if (name := location(model)) is None:
+        return True
+    places = [name, *(source.name for source in _sources(name, _adapter_settings(name)))]
+    return any(
+        not Path(place).is_dir() or any(any(Path(place).glob(x)) for x in _TOKENIZER_FILES)
+        for place in places
+    )
 
 
 def load_tokenizer(tokenizer: Any, model: Any) -> Any:

@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 BITSANDBYTES = "bitsandbytes"
 _SOURCE_SUMS = "source_row_sums.safetensors"
 _ADAPTER_NOTE = "_rl_engine_adapter_quantize"
-_INSTEAD = "Use the unquantised checkpoint, with --quantize nf4 if it does not fit"
+_INSTEAD = "Use an unquantised or dequantised checkpoint, with --quantize nf4 if it does not fit"
 
 
 def under_adapter(model_config: Any, quantize: str) -> Any:
@@ -108,7 +108,11 @@ def stored_bytes(skeleton: Any, config: TrainerConfig) -> dict[str, float]:
 
     `skeleton` is built on the meta device from what `loading.load_config` gives, with no adapter.
     Stacked experts are never among these. For other methods than bitsandbytes it is an estimate.
+    It may also be a loaded model, whose quantised layers are then measured.
     """
+    check_readable(skeleton.config, _asked(skeleton.config, config))
+    if held := {n: x for n, x in skeleton.named_modules() if _is_bitsandbytes_layer(x)}:
+        return {f"{name}.weight": _bytes_held(layer) for name, layer in held.items()}
     if (settings := _settings(skeleton.config)) is None:
         if _asked(skeleton.config, config) == "none":
             return {}
@@ -133,7 +137,8 @@ def stored_bytes(skeleton: Any, config: TrainerConfig) -> dict[str, float]:
     else:
         return {}
     weights = {f"{name}.weight": skeleton.get_submodule(name).weight for name in names}
-    return {name: each * x.numel() + 4 * len(x) for name, x in weights.items()}
+    for_each_row = 4 if method_of(skeleton.config) is None or settings.get("load_in_8bit") else 0
+    return {name: each * x.numel() + for_each_row * len(x) for name, x in weights.items()}
 
 
 def quantize_base(model: Any, device: torch.device) -> None:
@@ -292,6 +297,16 @@ def _settings(model_config: Any) -> dict[str, Any] | None:
         if settings := getattr(owner, "quantization_config", None):
             return settings if isinstance(settings, dict) else settings.to_dict()
     return None
+
+
+def _is_bitsandbytes_layer(layer: nn.Module) -> bool:
+    return type(getattr(layer, "weight", None)).__name__ in ("Params4bit", "Int8Params")
+
+
+def _bytes_held(layer: Any) -> float:
+    state = getattr(layer.weight, "quant_state", None)
+    scales = 0 if state is None else state.absmax.nbytes
+    return layer.weight.nbytes + scales + 4 * layer.out_features
 
 
 def _four_bit_type(settings: dict[str, Any]) -> str | None:

@@ -77,6 +77,17 @@ class _Dequantizing(nn.Linear):
             out.addmm_(gradient[:, place], slab, beta=1 if place.start else 0)
         return out
 
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """Move or cast the layer. The scales follow the weight, and are never cast."""
+        self.weight.data = fn(self.weight.data)
+        self._move_scales()
+        if self.bias is not None:
+            self.bias.data = fn(self.bias.data)
+        return self
+
+    def _move_scales(self) -> None:
+        raise NotImplementedError
+
     def _rows_at_once(self, x: Tensor) -> int:
         return max(_CPU_SLAB_ELEMENTS // self.in_features, 1) if x.is_cpu else self.out_features
 
@@ -133,7 +144,7 @@ class Linear4bit(_Dequantizing, bnb.nn.Linear4bit):
 
         Devices may round a few of its elements differently, and a run must resume on any of them.
         """
-        if (sums := self._buffers.get(_ROWS_OF_SOURCE)) is not None:
+        if (sums := self.source_sums) is not None:
             return sums.cpu().numpy().tobytes()
         state = self.weight.quant_state
         scales = [state.absmax, state.state2.absmax] if state.nested else [state.absmax]
@@ -151,22 +162,13 @@ class Linear4bit(_Dequantizing, bnb.nn.Linear4bit):
         """Return the tensors that `unpack` takes."""
         return {"weight": self.weight.data, **self.weight.quant_state.as_dict(packed=True)}
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        for name in self._scales():  # The weight moves these itself, and they must not be cast.
-            self._buffers.pop(name, None)
-        try:
-            return super()._apply(fn, recurse)
-        finally:
-            self._register_scales()
-
-    def _scales(self) -> dict[str, Tensor]:
-        state = self.weight.quant_state
+    def _move_scales(self) -> None:
+        (state := self.weight.quant_state).to(self.weight.device)
         nested = {"offset": state.offset, "absmax2": state.state2.absmax} if state.nested else {}
-        return {"absmax": state.absmax, **nested}
-
-    def _register_scales(self) -> None:
-        for name, tensor in self._scales().items():
+        for name, tensor in {"absmax": state.absmax, **nested}.items():
             self.register_buffer(name, tensor, persistent=False)
+        if self.source_sums is not None:
+            self.set_source_sums(self.source_sums)
 
 
 class Linear8bit(_Dequantizing, bnb.nn.Linear8bitLt):
@@ -187,11 +189,8 @@ class Linear8bit(_Dequantizing, bnb.nn.Linear8bitLt):
         """Return the tensors that `unpack` takes."""
         return {"weight": self.weight.data, "SCB": self.weight.SCB}
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        scales = self.weight.SCB
-        super()._apply(fn, recurse)
-        self.weight.CB, self.weight.SCB = self.weight.data, scales.to(self.weight.device)
-        return self
+    def _move_scales(self) -> None:
+        self.weight.CB, self.weight.SCB = self.weight.data, self.weight.SCB.to(self.weight.device)
 
 
 def quantize(layer: Any, device: torch.device) -> None:
@@ -258,7 +257,7 @@ def _become_4bit(layer: Any, packed: Tensor, state: Any) -> None:
         bnb_quantized=True,
     )
     layer.compute_dtype, layer.quant_state, layer.quant_storage = None, None, torch.uint8
-    layer._register_scales()
+    layer._move_scales()
 
 
 def _become_8bit(layer: Any, codes: Tensor, scales: Tensor) -> None:

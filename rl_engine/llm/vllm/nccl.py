@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from rl_engine.llm.concurrency import in_thread
+from rl_engine.llm.model import merging
 from rl_engine.llm.vllm import launch, weights
 from rl_engine.llm.vllm.client import Client, ServerError
 
@@ -75,7 +76,7 @@ class _Source:
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
         self._model, self._dtype = model, dtype
 
-    def named_parameters(self) -> weights.Weights:
+    def named_parameters(self) -> merging.Weights:
         return weights.named_weights(self._model, self._dtype)
 
 

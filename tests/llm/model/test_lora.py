@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from rl_engine import cli, llm
 from rl_engine.errors import UserError
-from rl_engine.llm.model import fast_layers, loading
+from rl_engine.llm.model import export, fast_layers, loading
 from rl_engine.llm.samples import Sample, Segment
 from rl_engine.runs import read_checkpoint
 from tests.llm import naive, tiny
@@ -135,7 +135,9 @@ def test_experts_are_adapted_and_routers_only_by_name(
             torch.nn.init.normal_(parameter, std=0.1)
     trained = logits(model)
     loading.save_model(model, tiny.tokenizer(), tmp_path / "adapter")
-    merged = loading.standalone(loading.load_model(tmp_path / "adapter", CPU, config))
+    (out := tmp_path / "merged").mkdir()
+    export.write(loading.load_model(tmp_path / "adapter", CPU, config), tiny.tokenizer(), out)
+    merged = loading.load_model(out, CPU)
     torch.testing.assert_close(logits(merged), trained, rtol=0, atol=1e-4)
     changed = [name for name, x in merged.state_dict().items() if not x.equal(before[name])]
     ends = {".".join(name.split(".")[-2:]) for name in changed}
@@ -225,7 +227,7 @@ def test_merging_keeps_the_logits_of_a_model_with_tied_embeddings(family, settin
     model = with_trained_adapter(tiny.model(family), **settings)
     expected = logits(model)
     assert (expected - logits(tiny.model(family))).abs().max() > 0.01
-    loading.save_model(loading.standalone(model), tiny.tokenizer(), tmp_path)
+    export.write(model, tiny.tokenizer(), tmp_path)
 
     eager = {"attn_implementation": model.config._attn_implementation}
     merged = AutoModelForCausalLM.from_pretrained(tmp_path, **eager)

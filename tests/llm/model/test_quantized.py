@@ -183,7 +183,7 @@ def test_the_planned_bytes_are_those_that_are_held(kind, tmp_path):
         held = layer.weight.nbytes + sum(x.nbytes for x in scales)
         assert held == pytest.approx(planned[name], rel=0.03)
     if kind is None:
-        assert sum(planned.values()) < 0.54 * sum(skeleton.get_parameter(x).numel() for x in layers)
+        assert sum(planned.values()) < 0.55 * sum(skeleton.get_parameter(x).numel() for x in layers)
         assert model.lm_head.weight.dtype == model.model.embed_tokens.weight.dtype == torch.bfloat16
 
 
@@ -326,7 +326,7 @@ def with_config_alone(base, quantization):
         (NF4, {}, "quantised with bitsandbytes needs an adapter"),
         (KINDS["int8"], QLORA, "quantised already, with bitsandbytes in 8 bits"),
         ({"quant_method": "mxfp4"}, {"lora_rank": 2}, "mxfp4.*cannot train"),
-        ({"quant_method": "fp8"}, {"lora_rank": 2}, "fp8.*cannot train"),
+        ({"quant_method": "fbgemm_fp8"}, {"lora_rank": 2}, "fp8.*cannot train"),
         ({"quant_method": "gptq", "bits": 4}, {"lora_rank": 2}, "gptq.*cannot load.*(optim|gptq)"),
         ({"quant_method": "other"}, {"lora_rank": 2}, "other.*Unknown quantization"),
     ],

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from rl_engine.errors import UserError
-from rl_engine.llm.model import multimodal
+from rl_engine.llm.model import checkpoint_files, multimodal
 from rl_engine.llm.vllm import weights
 from tests.llm import tiny
 
@@ -37,7 +37,7 @@ def test_the_files_are_a_checkpoint_with_a_tied_head_written_out(family, tmp_pat
     model = tiny.model(family)
     model.save_pretrained(tmp_path / "theirs")
     expected = {"lm_head.weight": model.lm_head.weight} | read(tmp_path / "theirs")
-    monkeypatch.setattr(weights, "_SHARD_BYTES", 20_000)
+    monkeypatch.setattr(checkpoint_files, "SHARD_BYTES", 20_000)
     exports = weights.WeightExporter(str(tmp_path))
     folder = exports.model(weights.named_weights(model, torch.float32))
     assert len(list(folder.iterdir())) > 1
@@ -93,6 +93,15 @@ def test_a_plain_adapter_is_a_folder_that_peft_reads(tmp_path):
     base.load_state_dict(dict(weights.named_weights(model, torch.float32, merged=False)))
     again = peft.PeftModel.from_pretrained(base, exports.adapter(model))
     torch.testing.assert_close(again(IDS).logits, model(IDS).logits)
+
+
+def test_an_adapter_on_a_bf16_base_is_merged_in_fp32():
+    settings = peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(tiny.model().bfloat16(), settings)
+    wide = copy.deepcopy(model).float().merge_and_unload().state_dict()
+    for dtype in (torch.float32, torch.bfloat16):
+        for name, sent in weights.named_weights(model, dtype):
+            assert torch.equal(sent, wide[name].to(sent.dtype)), name
 
 
 @pytest.mark.slow
