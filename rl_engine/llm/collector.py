@@ -7,7 +7,8 @@ samples and scores its share of the prompts, and all of them get the whole resul
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -22,8 +23,9 @@ from rl_engine.llm.data.dataset import PromptSet
 from rl_engine.llm.data.demonstrations import Demonstrations
 from rl_engine.llm.data.prompts import Codec, Prompt, PromptStream
 from rl_engine.llm.generation import CompletionGenerator, summary
+from rl_engine.llm.loss_scaling import Fp16OverflowError
 from rl_engine.llm.model.head import PROBE_FAILURES
-from rl_engine.llm.model.policy import LanguagePolicy
+from rl_engine.llm.model.policy import DivergedError, LanguagePolicy
 from rl_engine.llm.model.working_weights import matmul_weights
 from rl_engine.llm.objectives.grpo import GRPOConfig
 from rl_engine.llm.objectives.objective import Objective
@@ -47,6 +49,7 @@ class ExampleCollector:
     """Takes the completions that the data holds."""
 
     has_rewards = False
+    reward_models = ()
 
     def __init__(self, config: TrainerConfig, kind: str) -> None:
         self._config, self._pairs = config, kind == "preferences"
@@ -136,6 +139,11 @@ class RolloutCollector:
         if workers:
             self._rewards.caller = workers.rewards(self._rewards, config)
 
+    @property
+    def reward_models(self) -> Sequence[Any]:
+        """The rewards that are models, and so take memory."""
+        return self._rewards.models
+
     def check(self, data: PromptSet) -> None:
         """Refuse data that lacks a column that a reward needs."""
         own = self._interaction.reward_columns if self._interaction else []
@@ -190,7 +198,8 @@ class RolloutCollector:
         """With no rewards the score is the objective's loss, which needs groups as in training."""
 
         def run(own: Sequence[Prompt]) -> Experience:
-            return self._generator.evaluate(own, state, as_in_training=not self.has_rewards)
+            with self._naming_overflow(state):
+                return self._generator.evaluate(own, state, as_in_training=not self.has_rewards)
 
         return self._on_all_ranks(prompts, run)
 
@@ -199,7 +208,8 @@ class RolloutCollector:
         attempt = attempt * world.size + world.rank
 
         def run(own: Sequence[Prompt]) -> Experience:
-            return self._generator.collect(own, state, attempt, stream)
+            with self._naming_overflow(state):
+                return self._generator.collect(own, state, attempt, stream)
 
         if world.size == 1:
             return self._on_all_ranks(prompts, run)
@@ -211,6 +221,17 @@ class RolloutCollector:
             return self._on_all_ranks(prompts, run)
         finally:
             set_rng_state(outer)
+
+    @contextmanager
+    def _naming_overflow(self, state: TrainerState) -> Iterator[None]:
+        """In fp16, logits that are not finite seldom mean that the weights are ruined."""
+        try:
+            yield
+        except DivergedError as error:
+            if self._policy.dtype != torch.float16:
+                raise
+            what = f"the model's logits after step {state.global_step} are not finite"
+            raise Fp16OverflowError(what) from error
 
     def _on_all_ranks(
         self, prompts: Sequence[Prompt], run: Callable[[Sequence[Prompt]], Experience]

@@ -349,22 +349,13 @@ class Learner:
         """Collect and prepare a batch. On a fault, rewind, so that earlier steps can be saved."""
         experience = None
         try:
-            experience = self._experience()
+            experience = self._collector.collect(self._stream, self.trainer_state)
             rollout = self._prepared(experience)
         except BaseException as fault:
             trusted = experience is None or isinstance(fault, OutOfMemoryError)
             self.intact = self._rewind(start) and (trusted or not self._has_users_state())
             raise
         return rollout, dict(experience.seconds), experience.records
-
-    def _experience(self) -> Experience:
-        try:
-            return self._collector.collect(self._stream, self.trainer_state)
-        except DivergedError as error:
-            if not self._scaler:
-                raise
-            what = f"the model's logits after step {self.step} are not finite"
-            raise Fp16OverflowError(what) from error
 
     def _prepared(self, experience: Experience) -> _Rollout:
         objective, before = self._objective, Rollback(self._objective, experience)

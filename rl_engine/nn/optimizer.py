@@ -133,6 +133,7 @@ class Optimizer:
         fresh = self._reserve(self._parameters) if self._steps == 0 else []
         try:
             yield
+            self._reserve(filter(self._has_gradient, self._parameters))  # A first one may be late.
         finally:
             for name in fresh:
                 if not (self._has_gradient(name) or self._steps):

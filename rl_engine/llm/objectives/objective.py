@@ -41,7 +41,8 @@ class Objective:
 
     Write both as for one process and one batch. The learner divides each step into micro-batches
     and among the ranks, and gets the same gradient however it does so. Whatever a subclass keeps
-    on `self` is saved with the run.
+    on `self` is saved with the run. It is also put back if `prepare` or `loss` must run again,
+    after running out of memory or an overflow in fp16, so keep no state elsewhere.
 
     Attributes:
         config: the run's settings, an instance of `Config`.
@@ -122,7 +123,7 @@ class Objective:
     def make_optimizer(
         self, named_parameters: Iterable[tuple[str, torch.nn.Parameter]], lr: float
     ) -> Optimizer:
-        """Make an AdamW for the objective's own weights, with the run's schedule and clipping.
+        """Make an AdamW for the objective's own weights, with the run's settings and schedule.
 
         Make it in `build`, and call its `step()` in `after_step`.
         """
