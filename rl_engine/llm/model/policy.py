@@ -280,8 +280,7 @@ class LanguagePolicy(ProbedModel):
         before, self._prompt = self._prompt, prompt
         try:
             for batch in batches:
-                with prompt.serving(batch):
-                    work(batch)
+                prompt.serve(batch, work)
             prompt.backward()
         finally:
             self._prompt = before

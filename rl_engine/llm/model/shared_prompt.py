@@ -9,8 +9,7 @@ A micro-batch still holds its prompt's tokens, so any pass that cannot use the k
 the whole of it.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -33,6 +32,15 @@ _Sums = dict[tuple[nn.Module, int], Tensor]
 """The gradient so far of each layer's keys (0) and values (1)."""
 
 
+class _IncompleteGradientError(UserError):
+    def __init__(self) -> None:
+        super().__init__(
+            "a group is split over micro-batches that share one pass over its prompt, so a loss "
+            "cannot keep a graph for later, or call torch.autograd.grad after a backward pass of "
+            'its own. Raise --micro-batch-tokens until a group fits, or set average_over = "rows"'
+        )
+
+
 class SharedPrompt:
     """The first `length` tokens of some packed micro-batches, none of which predicts anything.
 
@@ -44,19 +52,28 @@ class SharedPrompt:
         self._policy, self._length, self._run = policy, length, run
         self._differentiates = torch.is_grad_enabled()
         self._batch: MicroBatch | None = None
+        self._has_added = self._needs_whole = False
         self._prefixes: dict[nn.Module, Prefix] = {}
         self._sums: _Sums = {}
         self._end: Tensor | None = None
         self._state: list[Any] | None = None
 
-    @contextmanager
-    def serving(self, batch: MicroBatch) -> Iterator[None]:
-        """Offer the prompt to passes over `batch`. Their backward passes belong in the block."""
-        self._batch = batch
-        try:
-            yield
-        finally:
-            self._batch = None
+    def serve(self, batch: MicroBatch, work: Callable[[MicroBatch], None]) -> None:
+        """Call `work`, and offer the prompt to its passes over `batch`.
+
+        If it asks `autograd.grad` for a gradient through one of them, it is called again without.
+        """
+        if not self._needs_whole:
+            self._batch, self._has_added = batch, False
+            try:
+                return work(batch)
+            except _IncompleteGradientError:
+                if self._has_added:
+                    raise
+                self._needs_whole = True
+            finally:
+                self._batch = None
+        return work(batch)
 
     def rest_of(self, batch: MicroBatch) -> tuple[Forward, Tensor] | None:
         """Return a pass over the tokens after the prompt, and the places that are read from it.
@@ -79,20 +96,15 @@ class SharedPrompt:
         return forward, batch.predictors - length
 
     def guard(self, hidden: Tensor) -> None:
-        """Refuse a backward pass from the result of `rest_of` that would miss the prompt."""
-        batch = self._batch
+        """Stop a backward pass from the result of `rest_of` that would miss the prompt."""
 
         def check(_: Tensor) -> None:
-            # The second is false under `autograd.grad` and under `backward(inputs=...)`.
+            # The second is false under `autograd.grad`, which would pass over the detached keys.
             if self._batch is None or not torch.autograd._is_checkpoint_valid():
-                raise UserError(
-                    f"a group is split over micro-batches that share one pass over its prompt of "
-                    f"{self._length + 1} tokens, so a loss cannot call torch.autograd.grad on the "
-                    "model's weights, or keep a graph for later. Raise --micro-batch-tokens until "
-                    'a group fits, or set average_over = "rows"'
-                )
+                raise _IncompleteGradientError
+            self._has_added = True
 
-        if hidden.requires_grad and batch is not None:
+        if hidden.requires_grad:
             hidden.register_hook(check)
 
     def backward(self) -> None:
@@ -109,12 +121,9 @@ class SharedPrompt:
         self._end = None
 
     def _run_prompt(self, ids: Tensor, positions: Tensor) -> None:
-        # The graph holds `attend`, which so must not hold `self`.
-        sums, differentiates, offsets = (
-            self._sums,
-            self._differentiates,
-            torch.tensor([0, len(ids[0])]),
-        )
+        # The graph holds `attend`, so that must not hold `self`.
+        sums, differentiates = self._sums, self._differentiates
+        offsets = torch.tensor([0, self._length])
         found: list[tuple[nn.Module, Prefix]] | None = []
 
         def attend(q: Tensor, k: Tensor, v: Tensor, *, layer: nn.Module, **scoring: Any) -> Tensor:
@@ -157,7 +166,7 @@ def _leaf(x: Tensor, sums: _Sums, place: tuple[nn.Module, int]) -> Tensor:
         sums[place] = sums[place].add_(gradient) if place in sums else gradient.float()
 
     leaf = x.detach()
-    # Some ways to checkpoint run a layer with no graph first, which leaves its need unknown.
+    # Reentrant checkpointing first runs a layer with no graph, so `x` cannot tell what it needs.
     if x.requires_grad or not torch.is_grad_enabled():
         leaf.requires_grad_().register_post_accumulate_grad_hook(move)
     return leaf

@@ -208,16 +208,51 @@ def test_a_batch_that_is_kept_stands_alone():
     naive.assert_same_gradients(naive.gradients(policy.model), expected)
 
 
+def test_a_loss_may_ask_for_the_gradient_of_its_own_micro_batch():
+    policy, samples = tiny.policy(tiny.model(), micro_batch_tokens=1), group(12, 3, 4)
+    expected, found = expected_gradients(policy.model, samples), []
+    name, weight = next(policy.model.named_parameters())
+
+    def loss(batch):
+        total = weighted(policy.logprobs(batch)[0], batch.index)
+        found.extend(torch.autograd.grad(total, weight, retain_graph=True))
+        return total
+
+    naive.assert_same_gradients(update(policy, samples, loss), expected)
+    naive.assert_same_gradients({name: sum(found)}, {name: expected[name]})
+
+
 def test_a_gradient_that_would_miss_the_prompt_is_refused():
     policy, places = tiny.policy(tiny.model(), micro_batch_tokens=1), token_places(group(12, 3, 4))
-    weights, kept = list(policy.model.parameters()), []
+    kept = []
+
+    def both(batch):
+        policy.logprobs(batch)[0].sum().backward()
+        torch.autograd.grad(policy.logprobs(batch)[0].sum(), list(policy.model.parameters()))
+
     with pytest.raises(UserError, match="--micro-batch-tokens"):
-        policy.for_each_batch(
-            places, lambda batch: torch.autograd.grad(policy.logprobs(batch)[0].sum(), weights)
-        )
+        policy.for_each_batch(places, both)
     policy.for_each_batch(places, lambda batch: kept.append(policy.logprobs(batch)[0].sum()))
     with pytest.raises(UserError, match="keep a graph"):
         kept[0].backward()
+
+
+def test_scoring_in_a_loss_sees_weights_that_were_changed_in_place():
+    policy, samples = tiny.policy(tiny.model(), micro_batch_tokens=1), group(12, 3, 4)
+    weight = policy.model.model.layers[0].self_attn.v_proj.weight.data
+    expected = []
+    for _ in range(2):
+        weight.neg_()
+        expected.append(alone(policy.model, samples))
+
+    def work(batch):
+        for logprobs in expected:
+            weight.neg_()
+            torch.testing.assert_close(policy.logprobs(batch)[0], logprobs[batch.index])
+
+    policy.in_loss = True
+    with torch.no_grad():
+        policy.for_each_batch(token_places(samples), work)
 
 
 def test_a_layer_that_attends_twice_repeats_the_prompt():
