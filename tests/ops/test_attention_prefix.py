@@ -41,6 +41,7 @@ def assert_matches(seed, length, device="cpu", dtype=torch.float32, **options):
     tree = torch.tensor([0, *lengths]).cumsum(0), torch.tensor(parents)
     got = attention_after((keys, values), q, k, v, *tree, **options)
     assert got.dtype == dtype
+    assert got.is_contiguous()
     tolerance = 2e-5 if dtype == torch.float32 else 4e-2
     torch.testing.assert_close(
         [x.cpu().double() for x in (got, *torch.autograd.grad(got, ours, upstream.to(device)))],

@@ -120,7 +120,8 @@ class _Blocks(NamedTuple):
         parts, logs = map(deal.collect, _forward(*self._on_prefix(deal, heads.q, prefix)))
         log_sum = torch.logaddexp(own_log, logs.logsumexp(0))
         out = (parts * (logs - log_sum).exp()[..., None]).sum(0)
-        return out.addcmul_(own, (own_log - log_sum).exp()[..., None]).to(own.dtype), log_sum
+        out.addcmul_(own, (own_log - log_sum).exp()[..., None])
+        return own.copy_(out), own_log.copy_(log_sum)  # These have the kernels' dtypes and layout.
 
     def backward(self, heads: Heads, prefix: Prefix, *per_query: Tensor) -> tuple[Tensor, ...]:
         deal = _Deal(heads.q, prefix[0])

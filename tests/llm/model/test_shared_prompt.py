@@ -139,8 +139,9 @@ def test_the_prompt_runs_once_at_any_budget(budget):
         assert tokens_in(shapes[:1]) + max(n for _, n in [(0, 0), *shapes[1:]]) <= max(budget, 1279)
 
 
-def test_a_long_prompt():
-    policy = tiny.policy(tiny.model(max_position_embeddings=512), micro_batch_tokens=320)
+@pytest.mark.parametrize("family", ["gemma2", "gpt2"])
+def test_a_long_prompt(family):
+    policy = tiny.policy(tiny.model(family, max_position_embeddings=512), micro_batch_tokens=320)
     assert_matches(policy, group(300, 5, 9))
 
 
