@@ -1,7 +1,7 @@
 """Faster or leaner `forward` methods for some layers of a user's model."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from inspect import signature
@@ -20,6 +20,7 @@ Forwards = Mapping[nn.Module, Callable[..., Any]]
 """The replacement `forward` of each module."""
 
 _PLAIN_WEIGHTS = (nn.Parameter, Tensor, ConvertedWeight)
+_LAYER_NUMBERS = ("layer_idx", "layer_id", "layer_number")
 _LORA_LAYERS = {
     ("peft.tuners.lora.layer", "Linear"),
     ("peft.tuners.lora.bnb", "Linear4bit"),
@@ -47,7 +48,7 @@ def as_now(module: nn.Module) -> Callable[[], AbstractContextManager[None]]:
     """
     modules = list(module.modules())
     weights = {(m, name): p for m in modules for name, p in m._parameters.items() if p is not None}
-    forwards = {m: vars(m)["forward"] for m in modules[1:] if "forward" in vars(m)}
+    forwards = {m: vars(m)["forward"] for m in modules if "forward" in vars(m)}
 
     @contextmanager
     def restored() -> Iterator[None]:
@@ -63,6 +64,23 @@ def has_hooks(module: nn.Module) -> bool:
     everywhere = registry._global_forward_hooks or registry._global_forward_pre_hooks
     backward = module._backward_hooks or module._backward_pre_hooks
     return bool(module._forward_hooks or module._forward_pre_hooks or backward or everywhere)
+
+
+def kind_of(module: nn.Module) -> Hashable:
+    """Describe how a module is built, so that one experiment can stand for all that are alike."""
+    return tuple(
+        (
+            type(inner),
+            "forward" in vars(inner),
+            *(p.shape for p in inner.parameters(recurse=False)),
+            *(
+                (name, value)
+                for name, value in vars(inner).items()
+                if isinstance(value, int | float | str | None) and name not in _LAYER_NUMBERS
+            ),
+        )
+        for inner in module.modules()
+    )
 
 
 def for_decoding(model: nn.Module, device: torch.device, dtype: torch.dtype) -> Forwards:
@@ -97,10 +115,14 @@ def for_updating(model: nn.Module, device: torch.device, head: Tensor | None = N
     if not (on_cpu or adapted):
         return {}
     forwards: dict[nn.Module, Callable[..., Any]] = {**adapted}
+    verdicts: dict[Hashable, bool] = {}
     with replacing(adapted):
         for module in model.modules():
-            if _is_gated_mlp(module, device):
-                forwards[module] = partial(_lean_gated_mlp, module)
+            if _has_gated_parts(module):
+                if (kind := kind_of(module)) not in verdicts:
+                    verdicts[kind] = _is_same_when_lean(module, device)
+                if verdicts[kind]:
+                    forwards[module] = partial(_lean_gated_mlp, module)
             elif on_cpu and _is_plain_lookup(module) and module.weight is head:
                 forwards[module] = partial(_tied_embedding, module)
     return forwards
@@ -163,8 +185,9 @@ def _lean_lora(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return type(layer).forward(layer, x)
     low = nn.functional.linear(x, lora.down.weight)
     if not autocast and lora.has_bare_base and type(lora.base.weight) is not ConvertedWeight:
-        out = nn.functional.linear(low.flatten(0, -2) * lora.scale, lora.up.weight, lora.base.bias)
-        return out.addmm_(x.flatten(0, -2), lora.base.weight.T).unflatten(0, x.shape[:-1])
+        rows, low = x.reshape(-1, x.shape[-1]), low.reshape(-1, low.shape[-1])
+        out = nn.functional.linear(low * lora.scale, lora.up.weight, lora.base.bias)
+        return out.addmm_(rows, lora.base.weight.T).view(*x.shape[:-1], out.shape[-1])
     if not autocast or math.frexp(lora.scale)[0] == 0.5:  # A power of two changes no rounding.
         out = nn.functional.linear(low * lora.scale, lora.up.weight)
     else:
@@ -211,16 +234,15 @@ def _can_finish_twice(mlp: Any) -> bool:
     return is_product and not any(map(has_hooks, (mlp.act_fn, *down.modules())))
 
 
-def _is_gated_mlp(module: Any, device: torch.device) -> bool:
-    """Return whether `_lean_gated_mlp` can replace this module.
-
-    It must have the usual parts, and give equal results for inputs large enough to meet any clamp.
-    """
+def _has_gated_parts(module: Any) -> bool:
     parts = {name for name, _ in module.named_children()}
     if parts != {"gate_proj", "up_proj", "down_proj", "act_fn"} or [*module.parameters(False)]:
         return False
-    if not _can_finish_twice(module) or len(signature(module.forward).parameters) != 1:
-        return False
+    return _can_finish_twice(module) and len(signature(module.forward).parameters) == 1
+
+
+def _is_same_when_lean(module: Any, device: torch.device) -> bool:
+    """Compare `_lean_gated_mlp` with the module, on inputs large enough to meet any clamp."""
     width, generator = module.down_proj.out_features, torch.Generator().manual_seed(0)
     x = torch.randn(1, 5, width, generator=generator) * torch.logspace(-1, 3, 5)[:, None]
     try:

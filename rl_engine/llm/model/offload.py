@@ -55,12 +55,12 @@ class HostMemory:
             x.dtype,
         )  # The hooks outlive `x`, so they must not hold it.
 
+        offloaded = _Offloaded(self, x.detach(), self._last)
+        self._last = weakref.ref(offloaded)
+
         def pack(saved: Tensor) -> Any:
-            if (saved.data_ptr(), saved.shape, saved.dtype) != identity:
-                return saved.detach()
-            offloaded = _Offloaded(self, saved.detach(), self._last)
-            self._last = weakref.ref(offloaded)
-            return offloaded
+            is_x = (saved.data_ptr(), saved.shape, saved.dtype) == identity
+            return offloaded if is_x else saved.detach()
 
         def unpack(packed: Any) -> Tensor:
             return packed if isinstance(packed, Tensor) else packed.fetch()
@@ -81,7 +81,7 @@ class _Offloaded:
         self._host, self._previous = host, previous
         self._shape, self._dtype = x.shape, x.dtype
         self._arriving: Tensor | None = None
-        self._blocks: list[Tensor] = []
+        self._blocks: list[Tensor] = []  # for `__del__`, if the host is out of memory
         self._blocks = host.take(x.nbytes)
         with host.copying():
             for on_device, on_host in self._pairs(x):

@@ -49,9 +49,11 @@ def _in_pieces(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    size = max(tokenwise.length((args, kwargs), axis) * piece_tokens // pass_tokens, 2)
-    calls = tokenwise.split((args, kwargs), axis, size)
-    forward = partial(type(module).forward, module)
+    forward, whole = partial(type(module).forward, module), (args, kwargs)
+    if not tokenwise.can_split(whole, axis):
+        return forward(*args, **kwargs)
+    size = max(tokenwise.length(whole, axis) * piece_tokens // pass_tokens, 2)
+    calls = tokenwise.split(whole, axis, size)
     if not torch.is_grad_enabled():
         return tokenwise.join([forward(*a, **k) for a, k in calls], calls[0], axis)
 
@@ -59,6 +61,7 @@ def _in_pieces(
     # inputs are saved before any piece runs, so it stops short of an MLP that ends the layer.
     inputs = [_SavedCall(call) for call in calls]
     as_now = fast_layers.as_now(module)
+    autocast = _autocast_as_now(tokenwise.device(whole).type)
     trained = [
         (inner, name)
         for inner in module.modules()
@@ -67,14 +70,22 @@ def _in_pieces(
     ]
 
     def run(saved: _SavedCall) -> Any:
-        again = saved.was_taken
-        own_args, own_kwargs = saved.take()
-        # With a link of its own to the masters, a piece's gradient is added to theirs in fp32.
-        with as_now() if again else using({at: weights.current(*at) for at in trained}):
-            return forward(*own_args, **own_kwargs)
+        if (call := saved.take_first()) is not None:
+            # With a link of its own to the masters, a piece's gradient is added to theirs in fp32.
+            with using({place: weights.current(*place) for place in trained}):
+                return forward(*call[0], **call[1])
+        call = saved.unpack()
+        with as_now(), autocast():
+            return forward(*call[0], **call[1])
 
     piece: Callable[..., Any] = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
     return tokenwise.join([piece(partial(run, saved)) for saved in inputs], calls[0], axis)
+
+
+def _autocast_as_now(kind: str) -> Callable[[], torch.autocast]:
+    """`checkpoint` finds the device from its arguments, and a piece has none."""
+    dtype, enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+    return partial(torch.autocast, kind, dtype, enabled, cache_enabled=False)
 
 
 class _SavedCall:
@@ -87,15 +98,12 @@ class _SavedCall:
         self._node = _Saving.apply(torch.empty(0, requires_grad=True), *tensors).grad_fn
         self._first: Call | None = call
 
-    @property
-    def was_taken(self) -> bool:
-        return self._first is None
-
-    def take(self) -> Call:
-        """Return the arguments themselves the first time, and after that the saved ones."""
+    def take_first(self) -> Call | None:
+        """Return the arguments themselves and let go of them. After that, return None."""
         call, self._first = self._first, None
-        if call is not None:
-            return call
+        return call
+
+    def unpack(self) -> Call:
         tensors = iter(self._node.saved_tensors)
         leaves = [next(tensors) if x is _Saving else x for x in self._others]
         return tree_unflatten(leaves, self._structure)

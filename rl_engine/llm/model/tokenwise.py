@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rl_engine.llm.model.fast_layers import has_hooks
+from rl_engine.llm.model.fast_layers import has_hooks, kind_of
 from rl_engine.llm.model.head import PROBE_FAILURES, agree
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -38,10 +38,8 @@ def watching(model: nn.Module) -> Iterator[dict[nn.Module, list[Call]]]:
     calls: dict[nn.Module, list[Call]] = {}
 
     def record(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if all(map(_is_plain_argument, (*args, *kwargs.values()))):
-            leaves, structure = tree_flatten((args, kwargs))
-            copies = [x.clone() if isinstance(x, Tensor) else x for x in leaves]
-            calls.setdefault(module, []).append(tree_unflatten(copies, structure))
+        if _is_plain((args, kwargs)):
+            calls.setdefault(module, []).append(tree_map_only(Tensor, torch.clone, (args, kwargs)))
 
     with ExitStack() as stack:
         for module in model.modules():
@@ -67,7 +65,7 @@ def find(
         axis = axes.pop() if len(axes) == 1 else None
         if axis is not None and (layer is not None or not is_mlp):
             call = calls[module][0]
-            kind = _kind(module), axis, tuple(x.shape for x in _tensors(call))
+            kind = kind_of(module), axis, tuple(x.shape for x in _tensors(call))
             if kind not in verdicts and not is_observed(module):
                 verdicts[kind] = _is_same_in_pieces(module, call, axis)
             if verdicts.get(kind):
@@ -85,6 +83,13 @@ def is_observed(module: nn.Module) -> bool:
     return any(has_hooks(inner) for inner in module.modules() if inner is not module)
 
 
+def can_split(call: Call, axis: int) -> bool:
+    """Return whether a call is plain, with tensors that are alike up to `axis`."""
+    tensors = _tensors(call)
+    alike = len({x.shape[: axis + 1] for x in tensors}) == 1
+    return _is_plain(call) and alike and tensors[0].ndim > axis + 1
+
+
 def split(call: Call, axis: int, size: int) -> list[Call]:
     """Divide a call into calls on at most `size` places along `axis`."""
     leaves, structure = tree_flatten(call)
@@ -92,11 +97,10 @@ def split(call: Call, axis: int, size: int) -> list[Call]:
     if count <= 1:
         return [call]
     columns = [x.split(size, axis) if isinstance(x, Tensor) else [x] * count for x in leaves]
-    # A mixture of experts views its input as rows.
-    return [
-        tree_unflatten([x.contiguous() if isinstance(x, Tensor) else x for x in piece], structure)
-        for piece in zip(*columns, strict=True)
-    ]
+    pieces = (tree_unflatten(piece, structure) for piece in zip(*columns, strict=True))
+    # Without the strides of a new tensor, experts could not view it as rows, and a frozen linear
+    # layer would take a batched product.
+    return [tree_map_only(Tensor, lambda x: x.flatten().view(x.shape), x) for x in pieces]
 
 
 def join(results: Sequence[Any], first: Call, axis: int) -> Any:
@@ -123,12 +127,17 @@ def length(call: Call, axis: int) -> int:
     return _tensors(call)[0].shape[axis]
 
 
+def device(call: Call) -> torch.device:
+    return _tensors(call)[0].device
+
+
 def _tensors(tree: Any) -> list[Tensor]:
     return [x for x in tree_flatten(tree)[0] if isinstance(x, Tensor)]
 
 
-def _is_plain_argument(value: Any) -> bool:
-    return value is None or isinstance(value, Tensor | bool | int | float)
+def _is_plain(call: Call) -> bool:
+    """Return whether a call has no argument that could carry state, as a cache does."""
+    return all(isinstance(x, Tensor | int | float | None) for x in (*call[0], *call[1].values()))
 
 
 def _is_norm(module: nn.Module) -> bool:
@@ -152,34 +161,18 @@ def _is_like_mlp(module: nn.Module) -> bool:
 
 def _token_axis(call: Call, shape: torch.Size) -> int | None:
     """Return the axis that has a place for each token of a row, in all the call's tensors."""
-    tensors, (rows, width) = _tensors(call), shape
+    rows, width = shape
     for axis, leading in ((1, (rows, width)), (0, (rows * width,))):
-        if tensors and all(x.shape[: axis + 1] == leading for x in tensors):
-            return axis if tensors[0].ndim > axis + 1 else None
-    heads_first = len(tensors) == 1 and tensors[0].ndim == 4 and tensors[0].shape[2] == width
-    return 2 if heads_first else None
-
-
-def _kind(module: nn.Module) -> tuple[Any, ...]:
-    """Describe how a module is built. Integers are left out, as one is the number of its layer."""
-    return tuple(
-        (
-            type(inner),
-            id(vars(inner)["forward"]) if inner is module and "forward" in vars(inner) else None,
-            *(p.shape for p in inner.parameters(recurse=False)),
-            *(x for x in vars(inner).items() if isinstance(x[1], bool | float | str | None)),
-        )
-        for inner in module.modules()
-    )
+        if can_split(call, axis) and _tensors(call)[0].shape[: axis + 1] == leading:
+            return axis
+    return 2 if can_split(call, 2) and length(call, 2) == width else None  # heads come first
 
 
 def _is_same_in_pieces(module: nn.Module, call: Call, axis: int) -> bool:
     def run(own: Call) -> Any:
-        leaves, structure = tree_flatten(own)
-        copies = [x.clone() if isinstance(x, Tensor) else x for x in leaves]
-        args, kwargs = tree_unflatten(copies, structure)
+        args, kwargs = copy = tree_map_only(Tensor, torch.clone, own)
         result = module.forward(*args, **kwargs)
-        if not all(map(torch.equal, _tensors(copies), _tensors(leaves))):
+        if not all(map(torch.equal, _tensors(copy), _tensors(own))):
             raise ValueError("it changes its input in place")
         return result
 
@@ -189,5 +182,5 @@ def _is_same_in_pieces(module: nn.Module, call: Call, axis: int) -> bool:
         joined = _tensors(join([run(x) for x in pieces], pieces[0], axis))
         pairs = zip(joined, whole, strict=True)
         return bool(whole[0].any()) and all(agree(a.float(), b.float()) for a, b in pairs)
-    except PROBE_FAILURES:
+    except (*PROBE_FAILURES, KeyError, AssertionError):
         return False

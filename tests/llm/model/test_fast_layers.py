@@ -1,3 +1,4 @@
+import peft
 import pytest
 import torch
 from torch import nn
@@ -62,3 +63,36 @@ def test_a_hook_inside_an_mlp_runs_once_a_pass(tmp_path):
     )
     trainer.train()
     assert sum(calls) == 1
+
+
+@pytest.mark.parametrize("alpha", [3, 6, 5])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_lean_lora_rounds_exactly_as_peft_does_in_16_bits(alpha, dtype):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=3, lora_alpha=alpha, target_modules=["0"], init_lora_weights=False)
+    model = peft.get_peft_model(nn.Sequential(nn.Linear(19, 45)), config).eval()
+    x, results = torch.randn(2, 7, 19, requires_grad=True), []
+    trained = [p for p in model.parameters() if p.requires_grad]
+    lean = fast_layers.for_adapters(model)
+    for forwards in ({}, lean):
+        with fast_layers.replacing(forwards), torch.autocast("cpu", dtype):
+            y = model(x)
+        results.append([y, *torch.autograd.grad(y.float().square().sum(), (x, *trained))])
+    assert len(lean) == 1
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_an_adapter_calls_a_base_that_has_a_hook():
+    config = peft.LoraConfig(r=3, target_modules=["0"], init_lora_weights=False)
+    model = peft.get_peft_model(nn.Sequential(nn.Linear(19, 45)), config).eval()
+    model.get_base_model()[0].base_layer.register_forward_hook(lambda *call: 2 * call[-1])
+    x = torch.randn(2, 7, 19)
+    expected = model(x)
+    decoding = fast_layers.for_decoding(model, CPU, torch.float32)
+    for forwards in (fast_layers.for_adapters(model), decoding):
+        with torch.no_grad(), fast_layers.replacing(forwards):
+            torch.testing.assert_close(model(x), expected)
+
+
+def test_full_fine_tuning_on_a_gpu_has_no_replacement():
+    assert fast_layers.for_updating(tiny.model(), torch.device("cuda")) == {}
