@@ -118,6 +118,9 @@ LANGUAGE_MODELS = [
     case("llm-ppo", "own-critic", "llama", critic="copy", kl_target=0.1),
     case("dpo", "plain", "llama"),
     case("sft", "plain", "llama"),
+    case("grpo", "nf4", "llama", lora_rank=2, quantize="nf4", kl_coef=0.1),
+    case("sft", "8-bit-adam", "llama", optimizer="adamw-8bit"),
+    case("dpo", "card-without-bf16", "llama"),
 ]
 
 # These add nothing to a checkpoint, so they are only trained.
@@ -129,4 +132,9 @@ LANGUAGE_MODEL_OPTIONS = [
     case("grpo", "reward-model", "llama"),
     case("dpo", "lora-padded", "llama", lora_rank=2, packing=False, sft_coef=0.1),
     case("sft", "recomputed", "mistral3", gradient_checkpointing=True, micro_batch_tokens=32),
+    case("llm-ppo", "bf16-base", "llama", lora_rank=2, critic="copy"),
+    case("grpo", "fp16", "llama", precision="fp16", lora_rank=2, quantize="nf4"),
+    case("grpo", "offloaded", "llama", lora_rank=2, offload_activations=True),
+    case("grpo", "small-cache", "llama", group_size=4, max_new_tokens=24, cache_tokens=64),
+    case("grpo", "split-groups", "llama", group_size=4, micro_batch_tokens=16),
 ]

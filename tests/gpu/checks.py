@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from rl_engine.nn import optimizer
+from rl_engine.nn import Optimizer
 
 
 @contextmanager
@@ -20,13 +20,15 @@ def refusing_to_wait():
 @contextmanager
 def stepping_on(device):
     """Asserts that some optimiser steps, and that all have their weights and moments there."""
-    found, prepare = set(), optimizer.prepared_adam
+    found, prepare = set(), Optimizer._prepare
 
-    def noting(parameters, states, **options):
-        moments = [x for state in states for x in state if x.ndim]
-        found.update(x.device.type for x in (*parameters, *moments))
-        return prepare(parameters, states, **options)
+    def noting(optimizer, names, **options):
+        step = prepare(optimizer, names, **options)
+        for name in names:
+            moments = [x for x in optimizer._states[name] if x.ndim]
+            found.update(x.device.type for x in (optimizer._parameters[name], *moments))
+        return step
 
-    with mock.patch.object(optimizer, "prepared_adam", noting):
+    with mock.patch.object(Optimizer, "_prepare", noting):
         yield
     assert found == {device}

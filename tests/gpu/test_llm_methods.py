@@ -63,7 +63,12 @@ class Run:
             self._arguments["tools"] = [f"{__file__}:peek"]
         else:
             depth = {"num_hidden_layers": 1} if case.env == "llama" else {}
-            tiny.save(self.model, case.env, **depth)
+            # Small tensors keep their moments in fp32.
+            width = {"intermediate_size": 256} if case.label == "8-bit-adam" else {}
+            tiny.save(self.model, case.env, **depth, **width)
+        if case.label == "bf16-base":
+            load = transformers.AutoModelForCausalLM.from_pretrained
+            load(self.model).bfloat16().save_pretrained(self.model)
 
     def go_on(self, device, steps=1):
         first, self._steps = self._steps + 1, self._steps + steps
@@ -91,12 +96,13 @@ def test_an_option(case, gpu, tmp_path):
 
 @pytest.mark.parametrize("case", cases.LANGUAGE_MODELS, ids=str)
 def test_a_method(case, gpu, tmp_path, capsys, caplog):
-    run = Run(case, tmp_path)
-    with gpu():
+    run, has_bf16 = Run(case, tmp_path), case.label != "card-without-bf16"
+    with gpu(bf16=has_bf16):
         _, lines = run.go_on("cuda", steps=2)
+        assert ("loss_scale" in lines[-1]) == (torch.cuda.get_device_capability() < (8, 0))
     assert any(line["grad_norm"] > 0 for line in lines)
     run.go_on("cpu")
-    with gpu():
+    with gpu(bf16=has_bf16):
         model, _ = run.go_on("cuda")
         capsys.readouterr()
         assert not cli.main(["eval", str(run.folder), "--device", "cuda", "--json"])
