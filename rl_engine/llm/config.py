@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from rl_engine.errors import UserError
+from rl_engine.llm.memory.sizes import parse_size
 from rl_engine.llm.vllm.settings import check_settings, normalise_settings
 from rl_engine.runs.trackers import TRACKERS
 from rl_engine.settings import ChangeIsReported, MayChange, Settings
@@ -117,6 +118,8 @@ class TrainerConfig(Settings):
         self._above(0, "adam_eps", "max_grad_norm", "lora_alpha", "rank_timeout")
         self._require("seed", self.seed < 2**63, "below 2**63")
         self._fraction("final_lr_fraction")
+        if self.memory is not None:
+            parse_size(self.memory)
         self._require("betas", all(0 <= b < 1 for b in self.betas), "at least 0 and below 1")
         for name in ("lora_alpha", "lora_targets"):
             alone = getattr(self, name) and self.lora_rank is None

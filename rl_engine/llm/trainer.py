@@ -3,6 +3,7 @@
 import atexit
 import dataclasses
 import os
+import sys
 import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
@@ -21,6 +22,8 @@ from rl_engine.llm.data.dataset import PromptSet, load_eval_prompts, load_prompt
 from rl_engine.llm.data.prompts import PromptStream
 from rl_engine.llm.data.rows import Kind
 from rl_engine.llm.evaluation import Evaluation, encode_held_out, load_held_out, score_held_out
+from rl_engine.llm.memory.plan import MemoryPlan
+from rl_engine.llm.memory.run_plan import RunPlan
 from rl_engine.llm.model import loading
 from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.objectives.custom import AdvantageFn
@@ -57,7 +60,7 @@ class Trainer:
         resume: go on with the run in `out`, if there is one.
 
     Attributes:
-        model: the model being trained, in fp32 on the training device; under FSDP, its shard.
+        model: the model being trained, on the training device; under FSDP, its shard.
         tokenizer: its tokenizer.
         config: the run's settings.
     """
@@ -131,7 +134,23 @@ class Trainer:
         stream = PromptStream(data, encoder, config)
         self._held_out = encode_held_out(held_out, encoder, config) if held_out else None
 
-        policy = self._load_policy(model, device, out if resume else None)
+        resumed = out if resume else None
+        with self._world.together():
+            memory = RunPlan(
+                made,
+                model,
+                device,
+                rows=stream.first_rows,
+                held_out=self._held_out or (),
+                rewards=collector.reward_models,
+                ranks=self._world.size,
+                resumed=resumed,
+            )
+        self._show(shown := str(memory))
+        self._policy = policy = self._load_policy(model, device, resumed)
+        memory.apply(made, policy)
+        if str(memory) != shown:
+            self._show(str(memory))
         collector.attach(policy)
         if generator := getattr(collector, "_generator", None):
             generator.draw_as_in(description)
@@ -161,6 +180,11 @@ class Trainer:
     def step(self) -> int:
         """Optimiser steps taken so far."""
         return self._learner.step
+
+    @property
+    def plan(self) -> MemoryPlan:
+        """How the run divides its work to fit in memory. Its `peak` is the bytes expected."""
+        return self._policy.plan
 
     @property
     def stopped_by(self) -> Signals | None:
@@ -198,6 +222,10 @@ class Trainer:
     def close(self) -> None:
         """Save and unlock the run, if an unfinished `steps()` is still being held."""
         _close(self._running)
+
+    def _show(self, text: str) -> None:
+        if self._world.leads and not self._quiet:
+            print(text, file=sys.stderr)
 
     def _score(self) -> Evaluation:
         assert self._held_out is not None

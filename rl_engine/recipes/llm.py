@@ -19,7 +19,7 @@ import torch
 from rl_engine.distributed import ray as on_ray
 from rl_engine.distributed.ray import WorkerConfig
 from rl_engine.distributed.ray.connection import check_installed as check_ray
-from rl_engine.errors import UserError
+from rl_engine.errors import UserError, require
 from rl_engine.llm import turns
 from rl_engine.llm.data.dataset import PromptSet, load_eval_prompts, load_prompts
 from rl_engine.llm.data.tasks import TASKS
@@ -46,12 +46,16 @@ _WORKER_SETTINGS = frozenset(field.name for field in dataclasses.fields(WorkerCo
 class LLMInputs:
     model: str
     """A Hugging Face causal language model or a LoRA adapter: its name on the hub, or a folder."""
-    data: str
-    """A JSON Lines, JSON, CSV, TSV or Parquet file, a dataset's name, or a built-in task."""
-    out: str
-    """Folder for the run."""
+    data: str | None = None
+    """A JSON Lines, JSON, CSV, TSV or Parquet file, a dataset's name, or a built-in task. Only a
+    dry run can do without."""
+    out: str | None = None
+    """Folder for the run. Only a dry run can do without."""
     eval_data: str | None = None
     """Held-out rows, in the same form as the data."""
+    dry_run: bool = False
+    """Print the memory plan and stop, with no weight loaded. With --memory, plan for a GPU of that
+    size."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,8 +113,14 @@ class LLMRecipe:
         return self._setup(given, getattr(inputs, "preset", None))
 
     def train(self, inputs: Any, config: _Setup) -> int:
-        recipe.check_filled(inputs, "model", "data", "out")
         arguments = _arguments(vars(inputs))
+        if inputs.dry_run:
+            recipe.check_filled(inputs, "model")
+            self._dry_run(config.config, arguments, quiet=False)
+            return 0
+        if missing := [f"--{name}" for name in ("data", "out") if getattr(inputs, name) is None]:
+            raise UserError(f"{' and '.join(missing)} must be given, unless this is a --dry-run")
+        recipe.check_filled(inputs, "model", "data", "out")
         required = self._samples and self._objective.needs_rewards and not self._own_trainer
         if required and not inputs.reward and inputs.environment is None:
             raise UserError("--reward is required, unless an --environment gives the reward")
@@ -127,9 +137,12 @@ class LLMRecipe:
     def train_from_python(
         self, out: Path | None, given: Mapping[str, Any], *, resume: bool, preset: Any, quiet: bool
     ) -> tuple[Any, Signals | None]:
+        settings, arguments = self._sort_keywords({k: x for k, x in given.items() if k != "dry_run"})
+        if given.get("dry_run"):
+            setup = self._setup(settings, preset if isinstance(preset, str) else None)
+            return self._dry_run(setup.config, arguments, quiet=quiet), None
         if out is None:
             raise UserError("training a language model needs out, the folder for the run")
-        settings, arguments = self._sort_keywords(given)
         if resume and (out.expanduser() / "config.json").exists():
             trainer = self._resume(out, settings, arguments, quiet=quiet)
         elif missing := [name for name in ("model", "data") if name not in arguments]:
@@ -182,6 +195,18 @@ class LLMRecipe:
         self, run: Path, out: Path, *, best: bool, step: int | None, dtype: str | None = None
     ) -> str:
         return llm_saved.export(run, out, self._Config, best=best, step=step, dtype=dtype)
+
+    def _dry_run(self, config: Any, arguments: Mapping[str, Any], *, quiet: bool) -> Any:
+        """Print the memory plan, and return it."""
+        if "model" not in arguments:
+            raise UserError("a dry run needs model")
+        require("transformers", "llm")
+        from rl_engine.llm.memory.dry_run import plan_only
+
+        planned = plan_only(self._objective, config, **arguments)
+        if not quiet and recipe.leads():
+            print(planned)
+        return planned.plan
 
     def _setup(self, given: Mapping[str, Any], preset: str | None) -> _Setup:
         own, ray = self._split_settings(given)

@@ -177,15 +177,20 @@ class Codec:
 
 
 class PromptStream:
-    """An endless stream of the data's rows. Its whole state is `position`, the rows taken."""
+    """An endless stream of the data's rows. Its whole state is `position`, the rows taken.
+
+    Attributes:
+        first_rows: those that have been encoded ahead, as a check and to plan memory for.
+    """
 
     def __init__(self, data: PromptSet, codec: Codec, config: TrainerConfig) -> None:
         self.position = 0
         self._data, self._codec, self._config = data, codec, config
         self._order: tuple[int, list[int]] | None = None
         ahead = range(min(len(data), _CHECKED_AHEAD))
-        if not codec.encode_all(data, map(self._row, ahead)):
-            self.take(1)
+        self.first_rows = codec.encode_all(data, map(self._row, ahead))
+        if not self.first_rows:
+            self.first_rows = self.take(1)
             self.position = 0
 
     @property

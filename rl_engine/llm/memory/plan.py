@@ -23,6 +23,8 @@ class MemoryPlan:
     """The most tokens that its KV cache may hold. With None, as many as those rows could fill."""
     keeps_cache: bool = True
     """Whether a GPU keeps the cache, and the graphs that were captured on it, during the update."""
+    peak: int = 0
+    """The bytes that the planner expects: of tensors on a GPU, and of the process on the CPU."""
 
     def smaller(self, longest: int, *, on_gpu: bool) -> "MemoryPlan | None":
         """Return the next plan to try after an update ran out of memory, or None if there is none.

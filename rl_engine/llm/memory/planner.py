@@ -1,60 +1,135 @@
-"""Chooses a memory plan."""
+"""Chooses the fastest plan that fits a job."""
 
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
-import torch
-
 from rl_engine.llm.config import TrainerConfig
+from rl_engine.llm.memory.device import device_of
+from rl_engine.llm.memory.estimate import Estimate
+from rl_engine.llm.memory.job import Job, Lengths
 from rl_engine.llm.memory.plan import MemoryPlan
+from rl_engine.llm.memory.skeleton import skeleton_of
 
-# The bytes that the backward pass keeps for each token, layer and unit of the model's width.
-_LAYER_BYTES, _RECOMPUTED_LAYER_BYTES = 80, 4
-_LOGIT_BYTES = 12
 # A CPU's products are at full speed by a few hundred rows, so more memory would buy nothing.
-_CPU_BYTES, _CPU_MAX_TOKENS = 1 << 30, 2048
-_MIN_TOKENS, _GPU_MAX_TOKENS = 512, 32768
+_CPU_ACTIVATION_BYTES, _CPU_TOKENS = 6.5e8, (512, 2048)
+_GPU_TOKENS = 20480
+# Passes smaller than this cost more time than recomputing the layers does.
+_CPU_EFFICIENT, _GPU_EFFICIENT = 256, 2048
+_CPU_ROWS, _GPU_ROWS = 64, 256
+# Rows are decoded together as long as each could reach this length. Few reach max_new_tokens.
+_USUAL_COMPLETION = 512
 
 
-def default_budget(model: Any, *, recomputed: bool, holds_logits: bool, shards: int = 1) -> int:
-    """Return the default number of tokens in a micro-batch.
-
-    Their activations take 1 GiB on a CPU, and on a GPU half of what the weights and Adam leave.
-    """
-    config = model.config.get_text_config()
-    width = model.get_input_embeddings().weight.shape[-1]
-    layers = getattr(config, "num_hidden_layers", 32)
-    per_width = layers * _LAYER_BYTES
-    if recomputed:
-        per_width = layers * _RECOMPUTED_LAYER_BYTES + 2 * _LAYER_BYTES
-    per_token = width * per_width
-    if holds_logits:
-        per_token += config.vocab_size * _LOGIT_BYTES
-
-    memory, most = _CPU_BYTES, _CPU_MAX_TOKENS
-    if model.device.type == "cuda":
-        # 8 bytes hold a weight and its bf16 copies for the rollout and the update. 16 more hold a
-        # trained weight's gradient, two moments and reference. The GPU's total memory is used, and
-        # not what is free, so that runs repeat.
-        fixed = sum(p.numel() * (24 if p.requires_grad else 8) for p in model.parameters())
-        if shards > 1:  # a rollout still has a whole copy in bf16
-            fixed = fixed // shards + 2 * sum(p.numel() for p in model.parameters())
-        memory = (torch.cuda.get_device_properties(model.device).total_memory - fixed) // 2
-        most = _GPU_MAX_TOKENS
-    return min(max(memory // per_token, _MIN_TOKENS), most)
+def choose(estimate: Estimate) -> MemoryPlan:
+    """Return the best plan. If none fits, return the smallest, whose `peak` is over the limit."""
+    device = estimate.job.device
+    for room in dict.fromkeys([device.preferred, device.limit]):
+        plan = _with_rollout(estimate, _for_update(estimate, room), room)
+        if (peak := estimate.peak(plan)) <= room:
+            break
+    return replace(plan, peak=math.ceil(peak))
 
 
-def default_plan(
-    model: Any, config: TrainerConfig, *, packs: bool, holds_logits: bool
+def default_plan(model: Any, config: TrainerConfig, *, packs: bool, holds_logits: bool) -> MemoryPlan:
+    """Plan for a loaded model that only samples and scores, on rows that are not known."""
+    skeleton = skeleton_of(model)
+    job = Job(
+        config=config,
+        device=device_of(config, model.device, skeleton.bytes_on(model.device)),
+        lengths=Lengths.of([], config),
+        policy=skeleton,
+        held_out=_GPU_ROWS,
+        trains=False,
+        packs=packs,
+        holds_logits=holds_logits,
+    )
+    return choose(Estimate(job))
+
+
+def _for_update(estimate: Estimate, room: float) -> MemoryPlan:
+    """Choose checkpointing, offloading and the budget."""
+    job = estimate.job
+
+    def fits(plan: MemoryPlan) -> bool:
+        return estimate.held + estimate.update(plan) <= room
+
+    modes = list(_modes(estimate))
+    for mode in modes:
+        if job.config.micro_batch_tokens:
+            if fits(mode):
+                return mode
+            continue
+        plan = _largest(mode, "budget", min(job.least_tokens, mode.budget), mode.budget, fits)
+        efficient = min(_GPU_EFFICIENT if job.device.on_gpu else _CPU_EFFICIENT, job.step_tokens)
+        last = mode is modes[-1] or mode.checkpointing
+        if fits(plan) and (last or plan.budget >= efficient):
+            if plan.budget < mode.budget or job.device.on_gpu:  # Leave no room for half a group.
+                whole = plan.budget - plan.budget % job.group_tokens
+                plan = replace(plan, budget=whole) if whole and job.new_tokens else plan
+            return plan
+    return replace(modes[-1], budget=job.config.micro_batch_tokens or job.least_tokens)
+
+
+def _modes(estimate: Estimate) -> Iterator[MemoryPlan]:
+    """Yield the ways to run the update, fastest first, each with the most tokens worth running."""
+    job, config = estimate.job, estimate.job.config
+    asked = config.offload_activations + (config.gradient_checkpointing or config.offload_activations)
+    possible = (1 + job.device.on_gpu) * (estimate.model.can_recompute and job.trains)
+    for level in range(asked, max(possible, asked) + 1):
+        if job.device.on_gpu:
+            most = max(_GPU_TOKENS, job.group_tokens)
+        else:
+            tokens = int(_CPU_ACTIVATION_BYTES / estimate.kept_per_token(level > 0))
+            most = min(max(tokens, _CPU_TOKENS[0]), _CPU_TOKENS[1])
+        yield MemoryPlan(
+            budget=config.micro_batch_tokens or most,
+            checkpointing=level > 0,
+            offload=level > 1 and job.device.on_gpu,
+            keeps_cache=False,
+        )
+
+
+def _with_rollout(estimate: Estimate, plan: MemoryPlan, room: float) -> MemoryPlan:
+    """Choose how many rows decode together, the size of the cache, and whether it is kept."""
+    job, config = estimate.job, estimate.job.config
+    if job.rollout != "builtin":
+        return plan
+
+    def fits(plan: MemoryPlan) -> bool:
+        return estimate.held + estimate.rollout(plan) <= room
+
+    def with_rows(rows: int) -> MemoryPlan:
+        """Give these rows the least cache that they run well with."""
+        if not job.packs or given_cache:
+            return replace(plan, rollout_rows=rows, cache_tokens=given_cache)
+        usual = rows * (job.lengths.mean / job.group_size + min(job.new_tokens, _USUAL_COMPLETION))
+        least = estimate.least_slots if given_rows else max(int(usual), estimate.least_slots)
+        return replace(plan, rollout_rows=rows, cache_tokens=least)
+
+    given_rows, given_cache = (getattr(config, x) for x in ("rollout_batch_size", "cache_tokens"))
+    most = given_rows or (_GPU_ROWS if job.device.on_gpu else _CPU_ROWS)
+    rows = given_rows or _most(1, min(most, job.rollout_rows), lambda n: fits(with_rows(n)))
+    plan = with_rows(rows)
+    if job.packs and not given_cache:
+        least, spare = plan.cache_tokens or 1, room - estimate.held - estimate.rollout(plan)
+        plan = replace(plan, cache_tokens=least + max(int(spare / estimate.model.keys), 0))
+    kept = replace(plan, keeps_cache=True)
+    return kept if job.device.on_gpu and estimate.peak(kept) <= room else plan
+
+
+def _largest(
+    plan: MemoryPlan, name: str, least: int, most: int, fits: Callable[[MemoryPlan], bool]
 ) -> MemoryPlan:
-    """Plan for a model that is loaded, and whose samples are not known."""
-    checkpointing = config.gradient_checkpointing or config.offload_activations
-    budget = config.micro_batch_tokens or default_budget(
-        model, recomputed=checkpointing, holds_logits=holds_logits
-    )
-    return MemoryPlan(
-        budget=budget,
-        checkpointing=checkpointing,
-        offload=config.offload_activations,
-        rollout_rows=getattr(config, "rollout_batch_size", None) or 64,
-        cache_tokens=getattr(config, "cache_tokens", None),
-    )
+    def with_value(value: int) -> MemoryPlan:
+        return replace(plan, **{name: value})  # type: ignore[arg-type]
+
+    return with_value(_most(least, most, lambda value: fits(with_value(value))))
+
+
+def _most(least: int, most: int, fits: Callable[[int], bool]) -> int:
+    """Return the largest number from `least` to `most` that fits, or `least` if none does."""
+    fitting = bisect_left(range(least, most + 1), True, key=lambda value: not fits(value))
+    return least + max(fitting - 1, 0)

@@ -106,6 +106,11 @@ class Rewards:
         if self._device is not None and self.caller is None:
             self.load_models()
 
+    @property
+    def models(self) -> list[Any]:
+        """The reward models that run in this process, each by its name or as it was loaded."""
+        return [] if self.caller else [classifier._model for classifier in self._models]
+
     def load_models(self) -> None:
         """Load the reward models, if they are not loaded yet."""
         for model in self._models:

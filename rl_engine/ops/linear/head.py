@@ -73,11 +73,7 @@ class Products:
         """Yields each chunk's logits in one reused buffer, with at least `spare` columns of
         -inf."""
         hidden, vocab = self.head.hidden, self.vocab
-        if hidden.is_cpu:
-            size = max(_CPU_MIN_ROWS, _CPU_CHUNK_BYTES // (4 * vocab))
-        else:
-            budget = min(_GPU_CHUNK_BYTES, _memory_of(hidden.device) // _GPU_SHARE)
-            size = max(_GPU_MIN_ROWS, budget // (4 * vocab))
+        size = chunk_rows(vocab, None if hidden.is_cpu else _memory_of(hidden.device))
         buffer = None
         for rows in chunks(hidden.shape[0], size, mask, hidden.device):
             x = hidden[rows].to(self.operand)
@@ -152,6 +148,13 @@ class Products:
         for start in range(0, vocab, size):
             part = slice(start, min(start + size, vocab))
             yield part, weight[part].to(self.operand)
+
+
+def chunk_rows(vocab: int, gpu_memory: float | None) -> int:
+    """Return the most tokens in a chunk, on a GPU of this size or else on the CPU."""
+    if gpu_memory is None:
+        return max(_CPU_MIN_ROWS, _CPU_CHUNK_BYTES // (4 * vocab))
+    return max(_GPU_MIN_ROWS, min(_GPU_CHUNK_BYTES, int(gpu_memory) // _GPU_SHARE) // (4 * vocab))
 
 
 def _pitch(vocab: int, like: Tensor) -> int:

@@ -1,0 +1,201 @@
+"""Counts the bytes that a job takes under a plan. docs/memory.md has the sums in words.
+
+Weights and the optimiser's state stay for the whole run. Beside them, the rollout and the update
+take turns, so the peak is that of the larger.
+"""
+
+import math
+from typing import Any
+
+from rl_engine.llm.config import TrainerConfig
+from rl_engine.llm.memory.footprint import Footprint
+from rl_engine.llm.memory.job import Job
+from rl_engine.llm.memory.plan import MemoryPlan
+from rl_engine.llm.rollout.kv_cache import least_slots
+from rl_engine.ops.linear.head import chunk_rows
+
+_LOGIT_BYTES = 12  # for each logit of a head that the fused ops cannot replace
+_PLAIN = TrainerConfig()  # A run's settings do not apply to its reward models.
+_REWARD_TOKENS = 8192
+_VLLM_BYTES = 2e9  # its own activations and graphs, or on a CPU its cache and libraries
+_LIBRARY_BYTES = 1e8  # what a process has yet to import and allocate for itself
+
+
+class Estimate:
+    """The parts of one job's memory.
+
+    Attributes:
+        fixed: what stays for the whole run, by its name in the report.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self.job, config, device = job, job.config, job.device
+        options: dict[str, Any] = {"dtype": device.dtype, "on_gpu": device.on_gpu}
+        self.model = policy = job.policy.footprint(config, trains=job.trains, **options)
+        self._models = models = [policy]
+        if job.critic is not None:
+            models.append(job.critic.footprint(config, **options))
+        self._judges = [x.footprint(_PLAIN, x.model.dtype, on_gpu=device.on_gpu, trains=False) for x in job.rewards]
+
+        shards = job.ranks if job.sharded else 1
+        self._trained = trained = sum(model.trained_count for model in models) / shards
+        frozen = policy.frozen if job.critic is job.policy else sum(x.frozen for x in models)
+        moments = 2 if config.optimizer == "adamw-8bit" else 8
+        copies = 0 if job.sharded else sum(model.copies for model in models)
+        self.fixed = {
+            "weights": frozen / shards + 4 * trained + copies,
+            "optimiser": moments * trained * job.trains,
+            "reference": 4 * policy.trained_count / shards * job.has_reference,
+            "reward models": sum(judge.frozen for judge in self._judges),
+            "vLLM": self.vllm_needs if job.rollout == "vllm" and not device.on_gpu else 0,
+            "in use": device.in_use + (0 if device.on_gpu else _LIBRARY_BYTES),
+        }
+
+    @property
+    def held(self) -> float:
+        return sum(self.fixed.values())
+
+    def peak(self, plan: MemoryPlan) -> float:
+        return self.held + max(self.rollout(plan), self.update(plan))
+
+    # The update
+
+    def update(self, plan: MemoryPlan) -> float:
+        """Return the gradients and the activations at their most, and a cache that is kept."""
+        job = self.job
+        kept_cache = self.cache(plan) if plan.keeps_cache and job.device.on_gpu else 0
+        tokens, trained = job.tokens_in_a_pass(plan.budget)
+        if not job.trains:
+            return kept_cache + self._forward(self.model, tokens, plan) + self._head(trained)
+        gradients, peaks = 4 * self._trained, []
+        # The gradients of a step's first pass appear only as its activations go.
+        earlier = tokens < job.step_tokens or len(self._models) > 1
+        for model in self._models:
+            head = self._head(trained) if model is self.model else 0
+            before, during = self._activations(model, tokens, plan)
+            last = 4 * model.largest_trained * (1 + (model.copies > 0) / 2)
+            if earlier:
+                peaks += [gradients + before + head, gradients + during, gradients + last]
+            else:
+                head_gradient = 4 * model.vocab * model.width * model.trains_head
+                first_layer = during - before + before / max(len(model.layers), 1)
+                peaks += [before + head, during + head_gradient, gradients + max(first_layer, last)]
+        return kept_cache + max(peaks) + self._gathered_for_update() + self._shared_keys(tokens)
+
+    def offloaded(self, plan: MemoryPlan) -> float:
+        """Return the bytes that wait on the host."""
+        model, (tokens, _) = self.model, self.job.tokens_in_a_pass(plan.budget)
+        return plan.offload * tokens * len(model.layers) * model.width * model.residual
+
+    def kept_per_token(self, checkpointing: bool) -> float:
+        """Return what one more token in a pass costs."""
+        plan = MemoryPlan(budget=1, checkpointing=checkpointing, mlp_tokens=0)
+        one, two = (max(self._activations(self.model, n, plan)) for n in (1, 2))
+        return two - one + self.job.holds_logits * self.model.vocab * _LOGIT_BYTES
+
+    def _activations(self, model: Footprint, tokens: int, plan: MemoryPlan) -> tuple[float, float]:
+        """Return what the forward pass leaves, and the most that the backward pass holds."""
+        layers, stream = model.layers, model.width * model.residual
+        ends = tokens * (4 * model.width + 2 * stream)  # the last norm, and the head's input
+        mlp_tokens = min(tokens, plan.mlp_tokens) if plan.checkpointing else tokens
+        if not plan.checkpointing:
+            kept = sum(tokens * (layer.mixing + layer.mlp) + layer.merged for layer in layers)
+            working = max(tokens * layer.mlp_scratch + layer.merged for layer in layers)
+            return kept + ends, kept + working + tokens * stream + model.converting
+        kept = tokens * stream * (1 if plan.offload else len(layers))
+        working = max(
+            tokens * (layer.mixing + 3 * stream + 8 * model.width)
+            + mlp_tokens * (layer.mlp + layer.mlp_scratch)
+            + 2 * layer.merged
+            for layer in layers
+        )
+        return kept + ends, kept + working + model.converting
+
+    def _head(self, tokens: int) -> float:
+        job, model = self.job, self.model
+        if job.holds_logits:
+            return tokens * model.vocab * _LOGIT_BYTES
+        device, weights = job.device, model.vocab * model.width
+        pieces = math.ceil(tokens / chunk_rows(model.vocab, device.total if device.on_gpu else None))
+        narrow = device.on_gpu and device.dtype.itemsize == 2
+        logits = math.ceil(tokens / pieces) * model.vocab * (4 + 2 * narrow * job.trains)
+        hidden = tokens * model.width * (4 + device.dtype.itemsize)
+        return logits + hidden + weights * (4 * model.trains_head + 2 * model.casts_head * narrow)
+
+    def _shared_keys(self, tokens: int) -> float:
+        """The gradients of a prompt's keys and values, while the parts of its group run."""
+        job = self.job
+        is_split = job.packs and tokens < job.group_tokens and job.new_tokens > 0
+        return is_split * job.lengths.longest * self.model.keys / job.device.dtype.itemsize * 4
+
+    def _gathered_for_update(self) -> float:
+        """FSDP holds the two ends and two layers whole, with their gradients."""
+        if not self.job.sharded:
+            return 0
+        model = self.model
+        whole = 2 * model.vocab * model.width + 2 * model.count / len(model.layers)
+        return whole * (model.frozen + 10 * model.trained_count) / model.count
+
+    # The rollout
+
+    def rollout(self, plan: MemoryPlan) -> float:
+        """Return the most that sampling and scoring hold."""
+        job, model = self.job, self.model
+        if job.rollout is None:
+            return 0
+        tokens = min(_REWARD_TOKENS, job.rollout_rows * job.sample_tokens)
+        whole = MemoryPlan(budget=1, mlp_tokens=tokens)
+        scoring = max((self._forward(x, tokens, whole) for x in self._judges), default=0)
+        gathered = job.sharded * (model.frozen + model.trained_count * job.device.dtype.itemsize)
+        if job.rollout != "builtin":
+            return gathered + max(self.vllm_share, scoring)
+        rows = min(plan.rollout_rows, job.rollout_rows)
+        prompts = min(math.ceil(rows / job.group_size), job.prompts)
+        prefill = min(prompts * job.lengths.mean, plan.budget if job.packs else math.inf)
+        prefill = math.ceil(max(prefill, job.lengths.longest))
+        logits = rows * model.vocab * 3 * job.device.dtype.itemsize
+        working = max(self._forward(model, prefill, plan), scoring * plan.keeps_cache) + logits
+        return gathered + max(self.cache(plan) + working, scoring)
+
+    def cache(self, plan: MemoryPlan) -> float:
+        if self.job.rollout != "builtin":
+            return 0
+        return self.model.keys * min(self.slots_for(plan.rollout_rows), plan.cache_tokens or math.inf)
+
+    def slots_for(self, rows: int) -> int:
+        """Return the tokens of cache that this many rows could fill."""
+        job, rows = self.job, min(rows, self.job.rollout_rows)
+        if not job.packs:  # Each row has its own copy of the prompt, and a layer's is made anew.
+            return math.ceil(rows * job.sample_tokens * (1 + 1 / len(self.model.layers)))
+        prompts = min(3 * math.ceil(rows / job.group_size), job.rollout_prompts, rows)
+        own = least_slots(1, job.new_tokens)
+        return max(math.ceil(prompts * job.lengths.mean) + rows * own, self.least_slots)
+
+    @property
+    def least_slots(self) -> int:
+        job = self.job
+        return least_slots(job.lengths.longest, job.new_tokens) if job.packs else self.slots_for(1)
+
+    @property
+    def vllm_needs(self) -> float:
+        """vLLM's own weights, and a cache for one sample."""
+        job, model = self.job, self.model
+        own = min(_VLLM_BYTES, 0.1 * job.device.capacity)
+        return model.count * job.device.dtype.itemsize + job.sample_tokens * model.keys + own
+
+    @property
+    def vllm_share(self) -> float:
+        """What vLLM holds of a GPU while it is awake. It takes less than its share if it must."""
+        job, device = self.job, self.job.device
+        if job.rollout != "vllm" or not device.on_gpu:
+            return 0
+        asked = getattr(job.config, "vllm_memory", 0) * device.total
+        return max(min(asked, device.limit - self.held), self.vllm_needs)
+
+    def _forward(self, model: Footprint, tokens: int, plan: MemoryPlan) -> float:
+        """Return the most that a pass with no gradient holds."""
+        stream, mlp_tokens = model.width * model.residual, min(tokens, 4 * plan.mlp_tokens)
+        return model.converting + max(
+            tokens * 3 * stream + max(tokens * x.mixing, mlp_tokens * x.mlp_scratch) + x.merged
+            for x in model.layers
+        )

@@ -1,0 +1,179 @@
+"""Tells the user a plan in a few lines, or why there is none and which flags would fit."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from rl_engine.errors import UserError
+from rl_engine.llm.memory.estimate import Estimate
+from rl_engine.llm.memory.job import Job
+from rl_engine.llm.memory.plan import MemoryPlan
+from rl_engine.llm.memory.planner import choose
+from rl_engine.llm.memory.sizes import format_size
+
+_SUGGESTED_RANK, _SHORTEST = 16, 32
+_PRECISIONS = {"torch.float32": "fp32", "torch.bfloat16": "bf16", "torch.float16": "fp16"}
+
+Flags = dict[str, Any]
+
+
+def fits(estimate: Estimate, plan: MemoryPlan) -> bool:
+    job = estimate.job
+    if job.rollout == "vllm" and job.device.on_gpu:
+        share = getattr(job.config, "vllm_memory", 0) * job.device.total
+        if share < estimate.vllm_needs:
+            return False
+    return plan.peak <= job.device.limit
+
+
+def describe(estimate: Estimate, plan: MemoryPlan) -> str:
+    """Return the plan as the run prints it."""
+    job, device, model = estimate.job, estimate.job.device, estimate.model
+    each = " for each rank" if job.ranks > 1 else ""
+    rough = ", roughly" if model.is_rough else ""
+    held = ", ".join(f"{name} {format_size(x)}" for name, x in estimate.fixed.items() if x >= 5e3)
+    lines = [
+        f"memory plan{each}{rough}: a peak of {format_size(plan.peak)}, of "
+        f"{format_size(device.capacity)} on {device.name} in {_PRECISIONS[str(device.dtype)]}",
+        f"  held     {held}",
+        f"  update   {format_size(estimate.update(plan))} more: {_update(estimate, plan)}",
+    ]
+    if job.rollout is not None:
+        lines.append(
+            f"  rollout  {format_size(estimate.rollout(plan))} more: {_rollout(estimate, plan)}"
+        )
+    if job.lengths.assumed:
+        what, flag = ("prompts", "max-prompt-tokens") if job.rollout else ("rows", "max-tokens")
+        lines.append(f"  for {what} of {job.lengths.longest:,} tokens; give --{flag} or --data")
+    return "\n".join(lines)
+
+
+def refusal(estimate: Estimate, plan: MemoryPlan) -> UserError:
+    """Return the error for a job that does not fit even with `plan`, its smallest."""
+    job, device = estimate.job, estimate.job.device
+    parts = {**estimate.fixed, "the update": estimate.update(plan)}
+    if (rollout := estimate.rollout(plan)) > parts["the update"]:
+        parts = {**estimate.fixed, "vLLM" if estimate.vllm_share else "the rollout": rollout}
+    listed = ", ".join(f"{name} {format_size(x)}" for name, x in parts.items() if x >= 5e3)
+    problem = (
+        f"this run needs at least {format_size(plan.peak)} ({listed}), and {device.name} with "
+        f"{format_size(device.capacity)} has room for {format_size(device.limit)}"
+    )
+    if plan.peak <= device.limit:
+        problem = (
+            f"vLLM needs {format_size(estimate.vllm_needs)} for its weights and one sample, which "
+            f"is more than --vllm-memory gives it of {format_size(device.total)}"
+        )
+    ways = [_as_text(flags) for flags in _ways_to_fit(job)]
+    advice = f"It would fit with {', or with '.join(ways)}" if ways else "Use a smaller model"
+    return UserError(f"{problem}. {advice}")
+
+
+def _update(estimate: Estimate, plan: MemoryPlan) -> str:
+    job = estimate.job
+    tokens, _ = job.tokens_in_a_pass(plan.budget)
+    parts = [f"up to {max(plan.budget, job.least_tokens):,} tokens in a pass"]
+    if job.group_size > 1 and job.packs:
+        split = "groups are split" + ("" if job.sharded else " and run their prompt once")
+        parts.append("groups stay whole" if tokens >= job.group_tokens else split)
+    parts.append(f"checkpointing {'on' if plan.checkpointing else 'off'}")
+    if plan.offload:
+        parts.append(f"{format_size(estimate.offloaded(plan))} of activations on the host")
+    return ", ".join(parts)
+
+
+def _rollout(estimate: Estimate, plan: MemoryPlan) -> str:
+    job = estimate.job
+    if job.rollout != "builtin":
+        return "vLLM samples" + (" on its servers" if job.rollout == "vllm-server" else "")
+    cache = estimate.cache(plan)
+    kept = "kept during the update" if plan.keeps_cache else "freed for the update"
+    return (
+        f"{min(plan.rollout_rows, job.rollout_rows):,} rows at once, a cache of "
+        f"{round(cache / max(estimate.model.keys, 1)):,} tokens ({format_size(cache)}) that is {kept}"
+    )
+
+
+def _ways_to_fit(job: Job) -> Iterator[Flags]:
+    """Yield each change that is enough by itself, or else the first few that are together."""
+    changes, found = list(_changes(job)), []
+    for flags in changes:
+        if not any(earlier.items() <= flags.items() for earlier in found) and _fits_with(job, flags):
+            found.append(flags)
+    yield from found
+    yield from _shorter(job, {})
+    if found:
+        return
+    together: Flags = {}
+    for flags in changes:
+        together |= flags
+        if _fits_with(job, together):
+            needed = (name for name in list(together) if not _fits_with(job, _less(together, name)))
+            least = {name: together[name] for name in needed}
+            yield least if _fits_with(job, least) else together
+            return
+    if together:
+        yield from _shorter(job, together)
+
+
+def _changes(job: Job) -> Iterator[Flags]:
+    """Yield the changes that save memory, those that matter least to the result first."""
+    config = job.config
+    for name in ("micro_batch_tokens", "rollout_batch_size", "cache_tokens"):
+        if getattr(config, name, None):
+            yield {name: None}
+    if not config.packing:
+        yield {"packing": True}
+    if job.rollout == "vllm":
+        share = min(Estimate(job).vllm_needs / job.device.total + 0.05, 0.95)
+        yield {"vllm_memory": round(share, 2)}
+        yield {"rollout": "builtin", "vllm_options": "{}"}
+    if job.device.on_gpu and config.precision == "fp32":
+        yield {"precision": "bf16"}
+    if job.ranks > 1 and not job.sharded:
+        yield {"parallel": "fsdp"}
+    if config.optimizer == "adamw":
+        yield {"optimizer": "adamw-8bit"}
+    if job.critic is not None:
+        yield {"critic": "shared"}
+    adapter = {} if config.lora_rank or job.policy.adapter else {"lora_rank": _SUGGESTED_RANK}
+    if adapter:
+        yield adapter
+    if config.quantize == "none":
+        yield adapter | {"quantize": "nf4"}
+
+
+def _shorter(job: Job, flags: Flags) -> Iterator[Flags]:
+    """Yield `flags` with the first halving of the samples' length that fits, if one does."""
+    prompt, new = job.lengths.longest, job.new_tokens
+    while max(prompt, new) >= 2 * _SHORTEST:
+        if new >= prompt:
+            new //= 2
+            flags = flags | {"max_new_tokens": new}
+        else:
+            prompt //= 2
+            limit = "max_prompt_tokens" if job.rollout else "max_tokens"
+            flags = flags | {limit: prompt, "long_prompts": "skip"}
+        if _fits_with(job, flags):
+            yield flags
+            return
+
+
+def _fits_with(job: Job, flags: Flags) -> bool:
+    try:
+        estimate = Estimate(job.with_settings(flags))
+    except UserError:  # These settings do not go together.
+        return False
+    return fits(estimate, choose(estimate))
+
+
+def _less(flags: Flags, name: str) -> Flags:
+    return {key: value for key, value in flags.items() if key != name}
+
+
+def _as_text(flags: Flags) -> str:
+    named = {f"--{name.replace('_', '-')}": value for name, value in flags.items()}
+    named.pop("--vllm-options", None)
+    given = [flag if x is True else f"{flag} {x}" for flag, x in named.items() if x is not None]
+    left_out = [f"no {flag}" for flag, value in named.items() if value is None]
+    return " and ".join(filter(None, [" ".join(given), *left_out]))

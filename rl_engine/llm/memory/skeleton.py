@@ -1,0 +1,104 @@
+"""A model's layers and what would be trained in them, found without loading a weight."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from rl_engine.llm.config import TrainerConfig
+from rl_engine.llm.memory.footprint import Footprint, Trained, footprint_of
+from rl_engine.llm.model import checkpoint_files, loading, lora, lora_targets, multimodal
+from rl_engine.llm.model import quantized as quantizing
+
+_ADAPTER_WEIGHT = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.base_layer)*\.lora_.*")
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    """A model with no adapter: on the meta device, or else a view of one that is loaded."""
+
+    model: Any
+    adapter: Trained | None
+    """What the adapter that it came with trains."""
+
+    def footprint(
+        self, config: TrainerConfig, dtype: torch.dtype, *, on_gpu: bool, trains: bool = True
+    ) -> Footprint:
+        trained = self._trained(config) if trains else self.adapter or Trained()
+        quantized = quantizing.stored_bytes(self.model, config)
+        return footprint_of(self.model, trained, dtype, on_gpu=on_gpu, quantized=quantized)
+
+    def bytes_on(self, device: torch.device) -> int:
+        return sum(p.nbytes for p in self.model.parameters() if p.device == device)
+
+    def _trained(self, config: TrainerConfig) -> Trained:
+        model = self.model
+        if self.adapter is not None:
+            return self.adapter
+        if (rank := config.lora_rank) is None:
+            named = model.named_parameters()
+            frozen = multimodal.encoder_weights(model)
+            return Trained([name for name, p in named if p.requires_grad and name not in frozen])
+        targets = lora_targets.choose(model, config.lora_targets)
+        added = 0
+        for module in map(model.get_submodule, targets.modules):
+            plain = hasattr(module, "in_features")
+            added += module.in_features + module.out_features if plain else sum(module.weight.shape)
+        for name in targets.parameters:
+            shape = model.get_parameter(name).shape
+            added += shape[:-2].numel() * sum(shape[-2:]) * (1 + name.endswith(".gate_up_proj"))
+        return Trained((), targets.wrapped_modules, rank * added)
+
+
+def skeleton_of(source: Any, kind: Any = None) -> Skeleton:
+    """Build the skeleton of a name, a folder or a loaded model. `kind` is a transformers class."""
+    if (name := loading.location(source)) is None:
+        inner = source.get_base_model() if lora.has_adapter(source) else source
+        if not getattr(source, "peft_config", None):
+            return Skeleton(source, None)
+        plain, (active, *_) = checkpoint_files.without_adapters(inner), source.peft_config
+        named = source.named_parameters()
+        sizes = {key: p.numel() for key, p in named if p.requires_grad or active in key.split(".")}
+        return Skeleton(plain, _trained_by(sizes, plain))
+    config = loading.load_config(name)
+    with loading.reading(f"model {name}"):
+        with torch.device("meta"):
+            kind = kind or multimodal.auto_class(config)
+            model = kind.from_config(config, dtype=_stored_dtype(config), trust_remote_code=False)
+        if not (file := _adapter_file(name)):
+            return Skeleton(model, None)
+        return Skeleton(model, _trained_by({k: x.numel() for k, x in load_file(file).items()}, model))
+
+
+def reward_skeleton(source: Any) -> Skeleton:
+    return skeleton_of(source, transformers.AutoModelForSequenceClassification)
+
+
+def _adapter_file(name: str) -> Path | None:
+    """Reading the config has fetched an adapter's files from the hub, so this need not."""
+    if not checkpoint_files.find(name, "adapter_config.json", download=False):
+        return None
+    return checkpoint_files.find(name, "adapter_model.safetensors", download=False)
+
+
+def _trained_by(sizes: dict[str, int], model: Any) -> Trained:
+    """Describe an adapter from the names and sizes of its weights."""
+    adapted = {found[1] for name in sizes if (found := _ADAPTER_WEIGHT.fullmatch(name))}
+    replaced = {re.sub(r"^base_model\.model\.|\.modules_to_save\.[^.]+", "", x) for x in sizes}
+    own = {name: p.numel() for name, p in model.named_parameters() if name in replaced}
+    return Trained(list(own), adapted, sum(sizes.values()) - sum(own.values()))
+
+
+def _stored_dtype(config: Any) -> torch.dtype:
+    """Return the dtype of most of the weights: from their files if these are at hand."""
+    sizes: Counter[torch.dtype] = Counter()
+    for tensor in checkpoint_files.stored_weights(config.name_or_path).values():
+        if tensor.is_floating_point() and tensor.itemsize > 1:
+            sizes[tensor.dtype] += tensor.numel()
+    declared = config.dtype or config.get_text_config().dtype or torch.float32
+    return sizes.most_common(1)[0][0] if sizes else declared
