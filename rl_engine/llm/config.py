@@ -48,7 +48,7 @@ class TrainerConfig(Settings):
     """Steps over which the learning rate rises to its peak."""
     final_lr_fraction: ChangeIsReported[float] = 0.0
     """Share of the peak at which a decay ends."""
-    optimizer: Literal["adamw", "adamw-8bit"] = "adamw"
+    optimizer: ChangeIsReported[Literal["adamw", "adamw-8bit"]] = "adamw"
     """adamw-8bit keeps AdamW's moments in one byte each, through bitsandbytes."""
     betas: tuple[float, float] = (0.9, 0.999)
     """Decay rates of AdamW's moments."""

@@ -22,6 +22,7 @@ from rl_engine.llm.objectives.objective import Metrics, Objective
 from rl_engine.llm.objectives.ppo import PPO
 from rl_engine.llm.objectives.sft import SFT
 from rl_engine.llm.objectives.surrogate import SurrogateConfig
+from rl_engine.llm.out_of_memory import with_smaller_passes
 from rl_engine.llm.rewards import TrainerState
 from rl_engine.llm.samples import Experience
 from rl_engine.runs import rng_state, seed_everything, set_rng_state
@@ -107,7 +108,7 @@ def evaluate_saved(
         if collector.has_rewards:
             return Evaluation(experience.metrics, experience.records)
         if _restore(objective, policy, objective_state):
-            return _with_loss(objective, experience)
+            return _fitted_loss(objective, collector, experience)
         if (metrics := objective._evaluate_without_state(policy, experience)) is None:
             raise UserError(
                 f"the loss of {type(objective).__name__} depends on its reference model or other "
@@ -124,7 +125,17 @@ def score_held_out(
     experience = collector.held_out(rows, state)
     if collector.has_rewards:
         return Evaluation(experience.metrics, experience.records)
-    return _with_loss(objective._disposable_copy(), experience)
+    return _fitted_loss(objective, collector, experience)
+
+
+def _fitted_loss(objective: Objective, collector: Collector, experience: Experience) -> Evaluation:
+    """Measure the loss, in smaller passes if memory runs out."""
+
+    def attempt() -> Evaluation:
+        return _with_loss(objective._disposable_copy(), experience)
+
+    pieces = objective, collector, experience.samples, experience.row_sizes
+    return with_smaller_passes(attempt, "the held-out evaluation", *pieces)
 
 
 def load_held_out(data: Any, config: TrainerConfig, kind: Any) -> PromptSet:

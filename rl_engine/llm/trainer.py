@@ -122,6 +122,7 @@ class Trainer:
         )
         description, before = self._join_ranks(description, out if resume else None)
 
+        learner.check_optimizer(config, self._world)
         if name := loading.location(model):
             published.verify(Path(name))
         model_config = loading.load_config(model)

@@ -101,7 +101,9 @@ def test_the_failed_attempt_is_freed_before_the_next(tmp_path):
     assert held
 
 
-@pytest.mark.parametrize(("phase", "step"), [("targets of step 1", 0), ("targets of step 2", 1)])
+@pytest.mark.parametrize(
+    ("phase", "step"), [("targets of step 1", 0), ("targets of step 2", 1), ("held-out", 2)]
+)
 def test_passes_with_no_gradient_run_again(phase, step, tmp_path, caplog):
     options = {"eval_data": methods.COMPLETIONS, **SMOOTH}
     expected = finish(methods.trainer(outside.Squared, tmp_path / "a", **options))

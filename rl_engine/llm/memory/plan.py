@@ -37,4 +37,6 @@ class MemoryPlan:
             return replace(self, checkpointing=True, keeps_cache=False)
         if on_gpu and not self.offload:
             return replace(self, offload=True, keeps_cache=False)
+        if on_gpu and self.keeps_cache:
+            return replace(self, keeps_cache=False)
         return None
