@@ -137,7 +137,9 @@ class LLMRecipe:
     def train_from_python(
         self, out: Path | None, given: Mapping[str, Any], *, resume: bool, preset: Any, quiet: bool
     ) -> tuple[Any, Signals | None]:
-        settings, arguments = self._sort_keywords({k: x for k, x in given.items() if k != "dry_run"})
+        settings, arguments = self._sort_keywords(
+            {k: x for k, x in given.items() if k != "dry_run"}
+        )
         if given.get("dry_run"):
             setup = self._setup(settings, preset if isinstance(preset, str) else None)
             return self._dry_run(setup.config, arguments, quiet=quiet), None

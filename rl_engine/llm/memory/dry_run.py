@@ -3,9 +3,10 @@
 import logging
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, cast
 
-from rl_engine.llm import turns
+from rl_engine.llm import learner, turns
 from rl_engine.llm.config import RolloutConfig, TrainerConfig
 from rl_engine.llm.data.dataset import load_eval_prompts, load_prompts
 from rl_engine.llm.data.demonstrations import Demonstrations
@@ -16,6 +17,7 @@ from rl_engine.llm.memory.job import Lengths
 from rl_engine.llm.memory.run_plan import RunPlan
 from rl_engine.llm.model import loading
 from rl_engine.llm.objectives.objective import Objective
+from rl_engine.llm.parallel.ranks import SINGLE_PROCESS
 from rl_engine.llm.rewards.scoring import Rewards
 
 _log = logging.getLogger(__name__)
@@ -38,13 +40,16 @@ def plan_only(
     """Plan as `Trainer` would with these arguments. It reads no weights and writes nothing."""
     made, kind = objective(config, **arguments), cast(Kind, objective.data)
     made._locate_files(None)
+    learner.check_optimizer(config, SINGLE_PROCESS)
     model_config = loading.load_config(model)
     rows: Sequence[Any] = ()
     held_out: Sequence[Any] = ()
-    if data is not None and (tokenizer is not None or loading.has_tokenizer(model)):
+    if data is not None and (tokenizer is not None or not _is_config_alone(model)):
         interaction = turns.load(tools, environment)
         schemas = interaction.schemas if interaction else None
-        encoder: Any = Codec(loading.load_tokenizer(tokenizer, model), model_config, config, schemas)
+        encoder: Any = Codec(
+            loading.load_tokenizer(tokenizer, model), model_config, config, schemas
+        )
         if kind != "prompts":
             encoder = Demonstrations(encoder, config, pairs=kind == "preferences")
         data = load_prompts(data, config, kind)
@@ -72,3 +77,11 @@ def plan_only(
         rewards=Rewards(rewards, optional=True).models,
         ranks=int(os.environ.get("WORLD_SIZE", 1)),
     )
+
+
+def _is_config_alone(model: Any) -> bool:
+    """Return whether `model` is a folder with no tokenizer, so that the data cannot be measured."""
+    if (name := loading.location(model)) is None or not Path(name).is_dir():
+        return False
+    patterns = ("tokenizer*", "vocab*", "adapter_config.json")
+    return not any(file for pattern in patterns for file in Path(name).glob(pattern))

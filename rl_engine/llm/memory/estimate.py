@@ -11,7 +11,7 @@ from rl_engine.llm.config import TrainerConfig
 from rl_engine.llm.memory.footprint import Footprint
 from rl_engine.llm.memory.job import Job
 from rl_engine.llm.memory.plan import MemoryPlan
-from rl_engine.llm.rollout.kv_cache import least_slots
+from rl_engine.llm.model import pieces
 from rl_engine.ops.linear.head import chunk_rows
 
 _LOGIT_BYTES = 12  # for each logit of a head that the fused ops cannot replace
@@ -35,12 +35,15 @@ class Estimate:
         self._models = models = [policy]
         if job.critic is not None:
             models.append(job.critic.footprint(config, **options))
-        self._judges = [x.footprint(_PLAIN, x.model.dtype, on_gpu=device.on_gpu, trains=False) for x in job.rewards]
+        self._judges = [
+            x.footprint(_PLAIN, x.model.dtype, on_gpu=device.on_gpu, trains=False)
+            for x in job.rewards
+        ]
 
         shards = job.ranks if job.sharded else 1
         self._trained = trained = sum(model.trained_count for model in models) / shards
         frozen = policy.frozen if job.critic is job.policy else sum(x.frozen for x in models)
-        moments = 2 if config.optimizer == "adamw-8bit" else 8
+        moments = 2.03 if config.optimizer == "adamw-8bit" else 8
         copies = 0 if job.sharded else sum(model.copies for model in models)
         self.fixed = {
             "weights": frozen / shards + 4 * trained + copies,
@@ -80,7 +83,7 @@ class Estimate:
                 head_gradient = 4 * model.vocab * model.width * model.trains_head
                 first_layer = during - before + before / max(len(model.layers), 1)
                 peaks += [before + head, during + head_gradient, gradients + max(first_layer, last)]
-        return kept_cache + max(peaks) + self._gathered_for_update() + self._shared_keys(tokens)
+        return kept_cache + max(peaks) + self._gathered_for_update() + self._shared_keys(plan)
 
     def offloaded(self, plan: MemoryPlan) -> float:
         """Return the bytes that wait on the host."""
@@ -97,36 +100,41 @@ class Estimate:
         """Return what the forward pass leaves, and the most that the backward pass holds."""
         layers, stream = model.layers, model.width * model.residual
         ends = tokens * (4 * model.width + 2 * stream)  # the last norm, and the head's input
-        mlp_tokens = min(tokens, plan.mlp_tokens) if plan.checkpointing else tokens
+        whole = max(tokens * (layer.mlp_scratch + stream) + layer.merged for layer in layers)
+        each = [tokens * (layer.mixing + layer.mlp) + layer.merged for layer in layers]
         if not plan.checkpointing:
-            kept = sum(tokens * (layer.mixing + layer.mlp) + layer.merged for layer in layers)
-            working = max(tokens * layer.mlp_scratch + layer.merged for layer in layers)
-            return kept + ends, kept + working + tokens * stream + model.converting
-        kept = tokens * stream * (1 if plan.offload else len(layers))
+            return sum(each) + ends, sum(each) + whole + model.converting
+        kept = tokens * stream * (2 if plan.offload else len(layers))
+        if tokens <= pieces.WHOLE_UP_TO * plan.mlp_tokens:
+            return kept + ends, kept + max(each) + whole + model.converting
         working = max(
-            tokens * (layer.mixing + 3 * stream + 8 * model.width)
-            + mlp_tokens * (layer.mlp + layer.mlp_scratch)
-            + 2 * layer.merged
-            for layer in layers
+            tokens * x.recomputed
+            + max(2 * plan.mlp_tokens * x.mlp_scratch - tokens * stream, 0)
+            + (x.mlp_gradient + 2 * x.merged)
+            for x in layers
         )
-        return kept + ends, kept + working + model.converting
+        return kept + 2 * tokens * stream, kept + working + model.converting
 
     def _head(self, tokens: int) -> float:
         job, model = self.job, self.model
         if job.holds_logits:
             return tokens * model.vocab * _LOGIT_BYTES
         device, weights = job.device, model.vocab * model.width
-        pieces = math.ceil(tokens / chunk_rows(model.vocab, device.total if device.on_gpu else None))
+        chunks = math.ceil(
+            tokens / chunk_rows(model.vocab, device.total if device.on_gpu else None)
+        )
         narrow = device.on_gpu and device.dtype.itemsize == 2
-        logits = math.ceil(tokens / pieces) * model.vocab * (4 + 2 * narrow * job.trains)
+        logits = math.ceil(tokens / chunks) * model.vocab * (4 + 2 * narrow * job.trains)
         hidden = tokens * model.width * (4 + device.dtype.itemsize)
         return logits + hidden + weights * (4 * model.trains_head + 2 * model.casts_head * narrow)
 
-    def _shared_keys(self, tokens: int) -> float:
-        """The gradients of a prompt's keys and values, while the parts of its group run."""
+    def _shared_keys(self, plan: MemoryPlan) -> float:
+        """A split group's prompt keeps its keys and values, and their fp32 gradients."""
         job = self.job
-        is_split = job.packs and tokens < job.group_tokens and job.new_tokens > 0
-        return is_split * job.lengths.longest * self.model.keys / job.device.dtype.itemsize * 4
+        if not job.shares_prompts or job.tokens_in_a_pass(plan.budget)[0] >= job.group_tokens:
+            return 0
+        copies = 4 / job.device.dtype.itemsize + plan.checkpointing
+        return copies * job.lengths.longest * self.model.keys
 
     def _gathered_for_update(self) -> float:
         """FSDP holds the two ends and two layers whole, with their gradients."""
@@ -152,7 +160,7 @@ class Estimate:
         rows = min(plan.rollout_rows, job.rollout_rows)
         prompts = min(math.ceil(rows / job.group_size), job.prompts)
         prefill = min(prompts * job.lengths.mean, plan.budget if job.packs else math.inf)
-        prefill = math.ceil(max(prefill, job.lengths.longest))
+        prefill = math.ceil(prefill)
         logits = rows * model.vocab * 3 * job.device.dtype.itemsize
         working = max(self._forward(model, prefill, plan), scoring * plan.keeps_cache) + logits
         return gathered + max(self.cache(plan) + working, scoring)
@@ -160,7 +168,9 @@ class Estimate:
     def cache(self, plan: MemoryPlan) -> float:
         if self.job.rollout != "builtin":
             return 0
-        return self.model.keys * min(self.slots_for(plan.rollout_rows), plan.cache_tokens or math.inf)
+        return self.model.keys * min(
+            self.slots_for(plan.rollout_rows), plan.cache_tokens or math.inf
+        )
 
     def slots_for(self, rows: int) -> int:
         """Return the tokens of cache that this many rows could fill."""
@@ -168,13 +178,13 @@ class Estimate:
         if not job.packs:  # Each row has its own copy of the prompt, and a layer's is made anew.
             return math.ceil(rows * job.sample_tokens * (1 + 1 / len(self.model.layers)))
         prompts = min(3 * math.ceil(rows / job.group_size), job.rollout_prompts, rows)
-        own = least_slots(1, job.new_tokens)
-        return max(math.ceil(prompts * job.lengths.mean) + rows * own, self.least_slots)
+        return max(math.ceil(prompts * job.lengths.mean) + rows * job.new_tokens, self.least_slots)
 
     @property
     def least_slots(self) -> int:
+        """The smallest cache that holds any one sample. Padding takes a slot."""
         job = self.job
-        return least_slots(job.lengths.longest, job.new_tokens) if job.packs else self.slots_for(1)
+        return job.sample_tokens + 1 if job.packs else self.slots_for(1)
 
     @property
     def vllm_needs(self) -> float:
@@ -194,8 +204,9 @@ class Estimate:
 
     def _forward(self, model: Footprint, tokens: int, plan: MemoryPlan) -> float:
         """Return the most that a pass with no gradient holds."""
-        stream, mlp_tokens = model.width * model.residual, min(tokens, 4 * plan.mlp_tokens)
+        mlp_tokens = plan.mlp_tokens if tokens > pieces.WHOLE_UP_TO * plan.mlp_tokens else tokens
+        stream = tokens * model.width * model.residual
         return model.converting + max(
-            tokens * 3 * stream + max(tokens * x.mixing, mlp_tokens * x.mlp_scratch) + x.merged
+            max(tokens * x.forward, 4 * stream + mlp_tokens * x.mlp_scratch) + x.merged
             for x in model.layers
         )

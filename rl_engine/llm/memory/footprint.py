@@ -42,10 +42,16 @@ class Layer(NamedTuple):
     """What the MLP keeps."""
     mlp_scratch: float
     """The most that the MLP holds for a moment, with or without gradients."""
+    recomputed: float
+    """The most that it holds as it is recomputed, beside a piece of its MLP."""
+    forward: float
+    """The same in a pass with no gradient."""
     keys: float
     """Its keys and values in a cache."""
+    mlp_gradient: float
+    """Not for each token but for a pass: the gradient of the MLP's own weights."""
     merged: float
-    """Not for each token but for a pass: experts with their adapter added to them."""
+    """For a pass too: experts with their adapter added to them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,22 +164,50 @@ class _LayerCounter:
         self._item, self._residual, self._on_gpu = item, max(residual, item), on_gpu
 
     def count(self, layer: nn.Module) -> Layer:
-        mixing = mlp = scratch = keys = merged = 0.0
+        mixing = mlp = scratch = merged = recurrent = 0.0
+        queries = keys = 0
+        normed = False
         loose: list[nn.Module] = []
         for part in layer.children():
             if _is_norm(part):
                 mixing += self._norm(part, self._width)
             elif "Attention" in type(part).__name__ and not hasattr(part, "A_log"):
-                kept, own_keys = self._attention(part)
-                mixing, keys = mixing + kept, keys + own_keys
+                kept, queries, keys = self._attention(part)
+                mixing, normed = mixing + kept, any(map(_is_norm, part.children()))
             elif any(isinstance(m, nn.Conv1d) or hasattr(m, "A_log") for m in part.modules()):
-                mixing += _MIXER_BYTES * sum(_shape(m)[1] for m in _linears([part]))
+                recurrent += _MIXER_BYTES * sum(_shape(m)[1] for m in _linears([part]))
                 self.guessed = True
             else:
                 loose.append(part)
         if loose:
             mlp, scratch, merged = self._mlp(loose)
-        return Layer(mixing, mlp, scratch, keys, merged)
+        recomputed, forward = self._working(queries, keys, normed)
+        own = (p for part in loose for p in part.parameters() if id(p) in self._own)
+        return Layer(
+            mixing + recurrent,
+            mlp,
+            scratch,
+            recomputed + recurrent,
+            forward + recurrent / 2,
+            2 * keys * self._item,
+            4 * sum(p.numel() for p in own),
+            merged,
+        )
+
+    def _working(self, q: int, k: int, normed: bool) -> tuple[float, float]:
+        """Return `Layer.recomputed` and `Layer.forward`, for these widths of queries and keys.
+
+        The factors are counts of live tensors, measured on layers of Llama and Qwen3. A layer's
+        peak is either in its MLP's norm or in the backward pass of its attention.
+        """
+        h, n = self._width, int(normed)
+        if self._residual != self._item:
+            in_attention = 4 * h + (14 + 8 * n) * q + (4 + 6 * n) * k
+            recomputed = max(24 * h + (4 + 2 * n) * (q + k), in_attention)
+            return recomputed, 12 * h + (14 + 2 * n) * q + (4 + 2 * n) * k
+        in_attention = 4 * h + (10 + 2 * n) * q + (6 + 2 * n) * k
+        recomputed = max(13 * h + (4 + 2 * n) * (q + k), in_attention)
+        return recomputed * self._item / 2, (6 * h + 8 * q + 4 * k) * self._item / 2
 
     def _learns(self, module: nn.Module) -> bool:
         own = module.parameters(recurse=False)
@@ -190,10 +224,11 @@ class _LayerCounter:
         learning = sum(map(self._learns, linears))
         return self._item * self._width * min(learning, 1 if self._residual == self._item else 9)
 
-    def _attention(self, attention: nn.Module) -> tuple[float, float]:
+    def _attention(self, attention: nn.Module) -> tuple[float, int, int]:
+        """Return what it keeps, and the widths of its queries and its keys."""
         config, linears = self._config, _linears([attention])
         if not linears:
-            return 0, 0
+            return 0, 0, 0
         heads = getattr(config, "num_attention_heads", 1)
         size = getattr(attention, "head_dim", None) or self._width // heads
         queries = heads * size
@@ -204,7 +239,7 @@ class _LayerCounter:
         for name, part in attention.named_children():
             if _is_norm(part):
                 kept += self._norm(part, queries if name.startswith("q") else keys, self._item)
-        return kept, 2 * keys * self._item
+        return kept, queries, keys
 
     def _mlp(self, parts: list[nn.Module]) -> tuple[float, float, float]:
         item, width, linears = self._item, self._width, _linears(parts)
@@ -214,8 +249,8 @@ class _LayerCounter:
         inner = sum(_shape(m)[0] for m in downs)
         wide = sum(_shape(m)[1] for m in ups)
         gated = wide >= 2 * inner
-        # On the CPU, the product that a gated MLP gives to its last layer is computed again.
-        lean = gated and not self._on_gpu
+        # `fast_layers` computes again the product that a gated MLP gives to its last layer.
+        lean = len(ups) > 1 and (not self._on_gpu or bool(self._adapted))
         kept = wide + (0 if lean else inner * (gated + any(map(self._learns, downs))))
         kept, scratch, merged = item * kept + self._inputs(ups), item * (wide + inner), 0
         chosen = getattr(self._config, "num_experts_per_tok", None) or 2

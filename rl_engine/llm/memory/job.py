@@ -82,6 +82,11 @@ class Job:
         return self.ranks > 1 and self.config.parallel == "fsdp"
 
     @property
+    def shares_prompts(self) -> bool:
+        """Whether a group that is split into several passes still runs its prompt once."""
+        return self.packs and self.group_size > 1 and not self.sharded
+
+    @property
     def rollout(self) -> str | None:
         """The engine that samples, if the run does."""
         return getattr(self.config, "rollout", None)

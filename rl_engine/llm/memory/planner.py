@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from rl_engine.llm.config import TrainerConfig
@@ -18,6 +19,7 @@ _CPU_ACTIVATION_BYTES, _CPU_TOKENS = 6.5e8, (512, 2048)
 _GPU_TOKENS = 20480
 # Passes smaller than this cost more time than recomputing the layers does.
 _CPU_EFFICIENT, _GPU_EFFICIENT = 256, 2048
+_LARGER_MLP_PIECES = 8192, 4096, 2048
 _CPU_ROWS, _GPU_ROWS = 64, 256
 # Rows are decoded together as long as each could reach this length. Few reach max_new_tokens.
 _USUAL_COMPLETION = 512
@@ -28,12 +30,17 @@ def choose(estimate: Estimate) -> MemoryPlan:
     device = estimate.job.device
     for room in dict.fromkeys([device.preferred, device.limit]):
         plan = _with_rollout(estimate, _for_update(estimate, room), room)
+        if device.on_gpu:  # Each piece of an MLP costs launches.
+            larger = (replace(plan, mlp_tokens=size) for size in _LARGER_MLP_PIECES)
+            plan = next((x for x in larger if estimate.peak(x) <= room), plan)
         if (peak := estimate.peak(plan)) <= room:
             break
     return replace(plan, peak=math.ceil(peak))
 
 
-def default_plan(model: Any, config: TrainerConfig, *, packs: bool, holds_logits: bool) -> MemoryPlan:
+def default_plan(
+    model: Any, config: TrainerConfig, *, packs: bool, holds_logits: bool
+) -> MemoryPlan:
     """Plan for a loaded model that only samples and scores, on rows that are not known."""
     skeleton = skeleton_of(model)
     job = Job(
@@ -53,30 +60,33 @@ def _for_update(estimate: Estimate, room: float) -> MemoryPlan:
     """Choose checkpointing, offloading and the budget."""
     job = estimate.job
 
-    def fits(plan: MemoryPlan) -> bool:
-        return estimate.held + estimate.update(plan) <= room
+    def fits(mode: MemoryPlan, budget: int) -> bool:
+        return estimate.held + estimate.update(replace(mode, budget=budget)) <= room
 
     modes = list(_modes(estimate))
     for mode in modes:
         if job.config.micro_batch_tokens:
-            if fits(mode):
+            if fits(mode, mode.budget):
                 return mode
             continue
-        plan = _largest(mode, "budget", min(job.least_tokens, mode.budget), mode.budget, fits)
+        least = min(job.least_tokens, mode.budget)
+        budget = _most(least, mode.budget, partial(fits, mode))
+        counted, _ = job.tokens_in_a_pass(budget)
+        if counted < job.step_tokens and (budget < mode.budget or job.device.on_gpu):
+            budget = min(budget, counted)  # Or shorter samples would fill what was not counted.
         efficient = min(_GPU_EFFICIENT if job.device.on_gpu else _CPU_EFFICIENT, job.step_tokens)
-        last = mode is modes[-1] or mode.checkpointing
-        if fits(plan) and (last or plan.budget >= efficient):
-            if plan.budget < mode.budget or job.device.on_gpu:  # Leave no room for half a group.
-                whole = plan.budget - plan.budget % job.group_tokens
-                plan = replace(plan, budget=whole) if whole and job.new_tokens else plan
-            return plan
+        worth_it = max(budget, job.least_tokens) >= efficient
+        if fits(mode, budget) and (worth_it or mode.checkpointing or mode is modes[-1]):
+            return replace(mode, budget=budget)
     return replace(modes[-1], budget=job.config.micro_batch_tokens or job.least_tokens)
 
 
 def _modes(estimate: Estimate) -> Iterator[MemoryPlan]:
     """Yield the ways to run the update, fastest first, each with the most tokens worth running."""
     job, config = estimate.job, estimate.job.config
-    asked = config.offload_activations + (config.gradient_checkpointing or config.offload_activations)
+    asked = config.offload_activations + (
+        config.gradient_checkpointing or config.offload_activations
+    )
     possible = (1 + job.device.on_gpu) * (estimate.model.can_recompute and job.trains)
     for level in range(asked, max(possible, asked) + 1):
         if job.device.on_gpu:
@@ -84,6 +94,8 @@ def _modes(estimate: Estimate) -> Iterator[MemoryPlan]:
         else:
             tokens = int(_CPU_ACTIVATION_BYTES / estimate.kept_per_token(level > 0))
             most = min(max(tokens, _CPU_TOKENS[0]), _CPU_TOKENS[1])
+            if job.shares_prompts:  # Or a long prompt would leave its group's parts tiny.
+                most = max(most, 2 * job.lengths.longest)
         yield MemoryPlan(
             budget=config.micro_batch_tokens or most,
             checkpointing=level > 0,
@@ -118,15 +130,6 @@ def _with_rollout(estimate: Estimate, plan: MemoryPlan, room: float) -> MemoryPl
         plan = replace(plan, cache_tokens=least + max(int(spare / estimate.model.keys), 0))
     kept = replace(plan, keeps_cache=True)
     return kept if job.device.on_gpu and estimate.peak(kept) <= room else plan
-
-
-def _largest(
-    plan: MemoryPlan, name: str, least: int, most: int, fits: Callable[[MemoryPlan], bool]
-) -> MemoryPlan:
-    def with_value(value: int) -> MemoryPlan:
-        return replace(plan, **{name: value})  # type: ignore[arg-type]
-
-    return with_value(_most(least, most, lambda value: fits(with_value(value))))
 
 
 def _most(least: int, most: int, fits: Callable[[int], bool]) -> int:

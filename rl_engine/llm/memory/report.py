@@ -1,7 +1,6 @@
 """Tells the user a plan in a few lines, or why there is none and which flags would fit."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from rl_engine.errors import UserError
@@ -74,7 +73,7 @@ def _update(estimate: Estimate, plan: MemoryPlan) -> str:
     tokens, _ = job.tokens_in_a_pass(plan.budget)
     parts = [f"up to {max(plan.budget, job.least_tokens):,} tokens in a pass"]
     if job.group_size > 1 and job.packs:
-        split = "groups are split" + ("" if job.sharded else " and run their prompt once")
+        split = "groups are split" + (" and run their prompt once" if job.shares_prompts else "")
         parts.append("groups stay whole" if tokens >= job.group_tokens else split)
     parts.append(f"checkpointing {'on' if plan.checkpointing else 'off'}")
     if plan.offload:
@@ -88,17 +87,18 @@ def _rollout(estimate: Estimate, plan: MemoryPlan) -> str:
         return "vLLM samples" + (" on its servers" if job.rollout == "vllm-server" else "")
     cache = estimate.cache(plan)
     kept = "kept during the update" if plan.keeps_cache else "freed for the update"
-    return (
-        f"{min(plan.rollout_rows, job.rollout_rows):,} rows at once, a cache of "
-        f"{round(cache / max(estimate.model.keys, 1)):,} tokens ({format_size(cache)}) that is {kept}"
-    )
+    rows, tokens = min(plan.rollout_rows, job.rollout_rows), cache / max(estimate.model.keys, 1)
+    size = f"{round(tokens):,} tokens ({format_size(cache)})"
+    return f"{rows:,} rows at once, a cache of {size} that is {kept}"
 
 
 def _ways_to_fit(job: Job) -> Iterator[Flags]:
     """Yield each change that is enough by itself, or else the first few that are together."""
     changes, found = list(_changes(job)), []
     for flags in changes:
-        if not any(earlier.items() <= flags.items() for earlier in found) and _fits_with(job, flags):
+        if not any(earlier.items() <= flags.items() for earlier in found) and _fits_with(
+            job, flags
+        ):
             found.append(flags)
     yield from found
     yield from _shorter(job, {})

@@ -104,7 +104,7 @@ def test_the_bytes_of_a_trained_weight(optimizer, each, configs):
         "--memory 24GB",
         "--memory 16GB --lora-rank 16",
         "--memory 24GB --lora-rank 16 --max-new-tokens 100000",
-        "--memory 24GB --lora-rank 16 --micro-batch-tokens 60000 --max-new-tokens 2000",
+        "--memory 24GB --lora-rank 16 --micro-batch-tokens 200000 --max-new-tokens 9000",
         "--memory 80GB --lora-rank 16 --rollout vllm --vllm-memory 0.1",
     ],
 )
@@ -179,7 +179,9 @@ def test_more_memory_never_gives_a_slower_plan_and_every_plan_fits(configs):
                 assert not plans
                 continue
             assert plans[-1].peak < memory * 1e9
-            assert plans[-1].cache_tokens >= settings["max_prompt_tokens"] + settings["max_new_tokens"]
+            assert (
+                plans[-1].cache_tokens >= settings["max_prompt_tokens"] + settings["max_new_tokens"]
+            )
         assert plans
         levels = [plan.checkpointing + plan.offload for plan in plans]
         assert levels == sorted(levels, reverse=True), json.dumps(settings)
