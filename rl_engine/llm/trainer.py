@@ -143,7 +143,7 @@ class Trainer:
                 device,
                 rows=stream.first_rows,
                 held_out=self._held_out or (),
-                rewards=getattr(collector, "reward_models", ()),
+                rewards=collector.reward_models,
                 ranks=self._world.size,
                 resumed=resumed,
             )

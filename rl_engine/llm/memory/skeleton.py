@@ -99,7 +99,7 @@ def _trained_by(sizes: dict[str, int], model: Any) -> Trained:
 def _stored_dtype(config: Any) -> torch.dtype:
     """Return the dtype of most of the weights: from their files if these are at hand."""
     sizes: Counter[torch.dtype] = Counter()
-    for tensor in checkpoint_files._stored_weights(config.name_or_path).values():
+    for tensor in checkpoint_files.stored_weights(config.name_or_path).values():
         if tensor.is_floating_point() and tensor.itemsize > 1:
             sizes[tensor.dtype] += tensor.numel()
     declared = config.dtype or config.get_text_config().dtype or torch.float32

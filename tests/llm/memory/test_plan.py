@@ -33,6 +33,7 @@ def shape(family, width, mlp, layers, heads, keys, vocab, **others):
 
 
 SHAPES = {
+    "135M": shape("llama", 576, 1536, 30, 9, 3, 49_152, tie_word_embeddings=True),
     "0.5B": shape("qwen2", 896, 4864, 24, 14, 2, 151_936, tie_word_embeddings=True),
     "7B": shape("qwen2", 3584, 18944, 28, 28, 4, 152_064),
     "8B": shape("qwen3", 4096, 12288, 36, 32, 8, 151_936),
@@ -71,6 +72,16 @@ def test_groups_of_a_7b_model_stay_whole_on_80_gb(configs):
     plan = plan_of(configs / "7B", "80GB", lora_rank=16, **H100_STEP)
     assert plan.budget % (1024 + 8 * 255) == 0
     assert not plan.checkpointing
+
+
+def test_a_cpu_takes_small_passes_that_are_worth_their_prompt(configs):
+    def budget(prompt=64, **settings):
+        settings |= {"device": "cpu", "max_prompt_tokens": prompt}
+        return plan_of(configs / "135M", "100GB", **settings).budget
+
+    assert 700 < budget() < 800
+    assert budget(prompt=1000) == 2000
+    assert budget(gradient_checkpointing=True) == 2048
 
 
 def test_the_cache_takes_what_is_free_and_no_more(configs):

@@ -81,15 +81,6 @@ def test_a_group_over_the_budget_is_split_evenly_and_a_sample_over_it_runs_alone
     assert sizes(pack(samples, 1)) == [15] * 8
 
 
-def test_the_default_budget_suits_the_model():
-    model = tiny.model()
-    assert tiny.policy(model).budget == 2048
-    model.config.num_hidden_layers = 30 * 576 // 32  # as much to keep as in a 135M model
-    policy = tiny.policy(model)
-    assert 700 < policy.budget < 800
-    assert tiny.policy(model, gradient_checkpointing=True).budget == 2048
-
-
 @pytest.mark.parametrize("budget", [1, 14, 1000])
 @pytest.mark.parametrize("seed", range(2))
 def test_trees_of_any_depth(seed, budget):
