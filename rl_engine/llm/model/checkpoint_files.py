@@ -107,6 +107,7 @@ def holds(name: str, model: Any) -> bool:
     if not (stored := stored_weights(name) if name else {}):
         return False
     state = {k: x for k, x in model.state_dict(keep_vars=True).items() if not x.requires_grad}
+    state = {k: x for k, x in state.items() if ".quant_state." not in k}  # settings, as JSON
     if not any(".quant_state." in key for key in stored):
         for prefix, module in model.named_modules():
             if getattr(module, "source_sums", None) is not None:

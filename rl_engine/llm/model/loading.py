@@ -174,9 +174,8 @@ def load_model(
         quantized.quantize_base(inner, device)
     method = quantized.method_of(inner.config)
     nn.Module.to(model, device)  # transformers' own refuses to move some quantised models.
-    if method == quantized.BITSANDBYTES:
-        quantized.report_experts(inner)
     if method and config is not None and trains:
+        quantized.report_experts(inner)
         quantized.check_gradients(inner)
     storage.widen(p for p in model.parameters() if (trains and p.requires_grad) or p.itemsize > 4)
     if method in (None, quantized.BITSANDBYTES):  # Others' kernels need their scales as they are.

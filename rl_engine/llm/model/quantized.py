@@ -8,8 +8,7 @@ import logging
 import math
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -90,17 +89,26 @@ def check_readable(model_config: Any, quantize: str) -> None:
         what = "this quantised model" if method else f"--quantize {quantize}"
         require("bitsandbytes", "quantize", f"{what} needs bitsandbytes")
         bnb.preload()
-    elif cause := _why_untrainable(settings):
-        raise UserError(f"this model is quantised with {method}, and {cause}. {_INSTEAD}")
+        return
+    try:
+        _quantizer(settings)
+    except UserError as cause:
+        raise UserError(f"this model is quantised with {method}, and {cause}. {_INSTEAD}") from None
 
 
 def check_dequantizable(model_config: Any, need: str) -> None:
     """Raise if `need` takes the dequantised weights of a method other than bitsandbytes."""
-    if (method := method_of(model_config)) not in (None, BITSANDBYTES):
-        raise UserError(
-            f"{need} needs the base's weights, and of quantised ones only bitsandbytes' can be "
-            f"read. This model is quantised with {method}"
-        )
+    if (method := method_of(model_config)) in (None, BITSANDBYTES):
+        return
+    # transformers dequantises some as it loads them, such as FP8 where there is no GPU.
+    with suppress(UserError):
+        settings = _quantizer(_settings(model_config) or {}).quantization_config
+        if getattr(settings, "dequantize", False):
+            return
+    raise UserError(
+        f"{need} needs the base's weights, and this model is quantised with {method}. Only "
+        "bitsandbytes' weights can be dequantised here"
+    )
 
 
 def stored_bytes(skeleton: Any, config: TrainerConfig) -> dict[str, float]:
@@ -189,6 +197,9 @@ def adopt(model: Any, read_from: str | None = None) -> None:
 
     for layer in model.modules():
         quantized_layers.adopt(layer)
+    if rules := getattr(model, "_weight_conversions", None):
+        # Saving undoes each rule of loading, and those that unpack bitsandbytes' tensors cannot be.
+        model._weight_conversions = [rule for rule in rules if not _unpacks(rule)]
     if read_from and (file := Path(read_from, _SOURCE_SUMS)).is_file():
         for name, sums in load_file(file).items():
             model.get_submodule(name).set_source_sums(sums.clone())
@@ -209,15 +220,16 @@ def applied_to(model: Any) -> str:
 
 def report_experts(model: Any) -> None:
     """Warn of stacked experts, which hold most of a mixture's weights and are not quantised."""
+    floats = storage.DTYPES.values()
     stacked = [
         parameter
         for module in model.modules()
         for parameter in module.parameters(recurse=False)
-        if parameter.ndim == 3 and parameter.is_floating_point() and hasattr(module, "num_experts")
+        if parameter.ndim == 3 and parameter.dtype in floats and hasattr(module, "num_experts")
     ]
     if stacked and not (torch.distributed.is_initialized() and torch.distributed.get_rank()):
         _log.warning(
-            "bitsandbytes quantises only linear layers, so this model's stacked experts stay as "
+            "only linear layers are quantised, so this model's stacked experts stay as "
             "they are stored: %s weights in %.2f GB",
             f"{sum(x.numel() for x in stacked):,}",
             sum(x.nbytes for x in stacked) / 1e9,
@@ -264,27 +276,22 @@ def _why_no_gradient(layer: nn.Module, width: int, model: Any) -> str | None:
     return None if math.isclose(found, expected, rel_tol=0.1) else "gives a wrong gradient"
 
 
-def _why_untrainable(settings: dict[str, Any]) -> str | None:
-    try:
-        with _quiet():
-            quantizer = AutoHfQuantizer.from_config(dict(settings), pre_quantized=True)
-            if not quantizer.is_trainable:
-                return "transformers cannot train over that, as its layers have no backward pass"
-            quantizer.validate_environment(device_map=None, weights_only=True)
-    except Exception as error:  # Each method has its own, for a missing package or device.
-        cause = re.sub(r" - supported types.*", "", " ".join(str(error).split())).rstrip(".")
-        return f"transformers cannot load that here: {cause:.300}"
-    return None
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
+def _quantizer(settings: dict[str, Any]) -> Any:
+    """Return transformers' quantiser for a checkpoint, or raise why it cannot be trained over."""
     level = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
-        yield
+        quantizer = AutoHfQuantizer.from_config(dict(settings), pre_quantized=True)
+        if trainable := quantizer.is_trainable:
+            quantizer.validate_environment(device_map=None, weights_only=True)
+    except Exception as error:  # Each method has its own, for a missing package or device.
+        cause = re.sub(r" - supported types.*", "", " ".join(str(error).split())).rstrip(".")
+        raise UserError(f"transformers cannot load that here: {cause:.300}") from error
     finally:
         transformers.logging.set_verbosity(level)
+    if not trainable:
+        raise UserError("transformers cannot train over that, as its layers have no backward pass")
+    return quantizer
 
 
 def _asked(model_config: Any, config: TrainerConfig) -> str:
@@ -301,6 +308,11 @@ def _settings(model_config: Any) -> dict[str, Any] | None:
 
 def _is_bitsandbytes_layer(layer: nn.Module) -> bool:
     return type(getattr(layer, "weight", None)).__name__ in ("Params4bit", "Int8Params")
+
+
+def _unpacks(rule: Any) -> bool:
+    operations = getattr(rule, "operations", None) or ()
+    return any(type(x).__module__.endswith(".bitsandbytes") for x in operations)
 
 
 def _bytes_held(layer: Any) -> float:

@@ -248,6 +248,7 @@ def unpack(layer: Any, tensors: Mapping[str, Tensor], device: torch.device) -> N
 
 def _become_4bit(layer: Any, packed: Tensor, state: Any) -> None:
     _become(layer, Linear4bit, state.shape)
+    state.dtype = torch.float32  # So peft, as for DoRA's norms, dequantises to what we multiply by.
     layer.weight = bnb.nn.Params4bit(
         packed.reshape(-1, 1).view(torch.uint8).view(-1, 1),  # Files for FSDP call them bf16.
         quant_state=state,

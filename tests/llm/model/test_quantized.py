@@ -11,6 +11,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from rl_engine import cli, llm
@@ -174,7 +175,7 @@ def test_the_planned_bytes_are_those_that_are_held(kind, tmp_path):
         skeleton = AutoModelForCausalLM.from_config(loading.load_config(source))
     planned = quantized.stored_bytes(skeleton, config)
 
-    model = loading.load_model(source, CPU, quantize=config.quantize)
+    model = loading.load_model(source, CPU, trains=False, quantize=config.quantize)
     layers = {f"{n}.weight": x for n, x in model.named_modules() if storage.is_quantized(x)}
     assert planned.keys() == layers.keys()
     assert len(layers) == 14
@@ -193,6 +194,7 @@ def test_a_run_resumes_exactly_and_exports_what_it_trained(how, base, tmp_path):
     kind = "int8" if how == "int8" else "nf4"
     source = checkpoint(base, kind) if how == "int8" else base
     settings = {"lora_rank": 2, "quantize": "none" if how == "int8" else "nf4", "kl_coef": 0.1}
+    settings["tokenizer"] = tiny.tokenizer()
 
     def start():
         if how == "by transformers":
@@ -256,7 +258,44 @@ def test_plain_use_of_the_model_leaves_it_trainable(base, tmp_path):
     with pytest.warns(UserWarning, match="rounding errors"):
         merged = model.merge_and_unload()
     merged.save_pretrained(tmp_path / "merged")
-    torch.testing.assert_close(logits(loading.load_model(tmp_path / "merged", CPU)), logits(merged))
+    again = loading.load_model(tmp_path / "merged", CPU, trains=False)
+    torch.testing.assert_close(logits(again), logits(merged))
+
+
+@slow
+@pytest.mark.parametrize("options", [{"use_dora": True}, {"modules_to_save": ["o_proj"]}], ids=str)
+def test_a_loaded_adapter_of_another_kind_is_exported_as_it_ran(options, base, tmp_path):
+    settings = peft.LoraConfig(r=2, target_modules=["up_proj"], **options)
+    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), settings)
+    methods.trainer("sft", tmp_path / "run", model, quantize="nf4", lr=0.05).train()
+    assert cli.main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
+    expected = with_adapter(dequantized(base), tmp_path / "run")
+    for actual in (
+        torch.nn.Module.float(model),
+        AutoModelForCausalLM.from_pretrained(tmp_path / "out"),
+    ):
+        torch.testing.assert_close(logits(actual), logits(expected), rtol=0, atol=1e-4)
+
+
+@slow
+def test_fp8_trains_and_exports_where_transformers_dequantises_it(tmp_path):
+    if torch.cuda.is_available():
+        pytest.skip("a GPU may keep it in FP8")
+    base = Path(
+        save(tmp_path / "base", "llama", hidden_size=128, intermediate_size=128, head_dim=64)
+    )
+    stored = {name: x.clone() for name, x in load_file(base / "model.safetensors").items()}
+    for name in [name for name in stored if "proj" in name]:
+        stored[name] = (stored[name] * 64).to(torch.float8_e4m3fn)
+        stored[f"{name}_scale_inv"] = torch.full([x // 128 for x in stored[name].shape], 1 / 64)
+    with_config_alone(base, {"quantization_config": {"quant_method": "fp8"}})
+    save_file(stored, base / "model.safetensors")
+    methods.trainer(
+        "sft", tmp_path / "run", str(base), lora_rank=2, lora_targets=("v_proj",)
+    ).train()
+    assert cli.main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
+    name = "model.layers.0.mlp.up_proj.weight"
+    assert load_file(tmp_path / "out/model.safetensors")[name].equal(stored[name].float() / 64)
 
 
 @slow
