@@ -99,7 +99,9 @@ def evaluate_saved(
     restores = state is not None or objective_state is not None
     with restored_after(model, copy_weights=state is not None):
         device = loading.pick_device(config.device, model)
-        model = loading.load_model(model, device, adapted, state, trains=restores)
+        model = loading.load_model(
+            model, device, adapted, state, trains=restores, quantize=config.quantize
+        )
         if state is not None:
             loading.load_weights(model, state)
         policy = LanguagePolicy(model, config)

@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, cast
 
 from rl_engine.llm import learner, turns
@@ -44,7 +43,7 @@ def plan_only(
     model_config = loading.load_config(model)
     rows: Sequence[Any] = ()
     held_out: Sequence[Any] = ()
-    if data is not None and (tokenizer is not None or not _is_config_alone(model)):
+    if data is not None and (tokenizer is not None or loading.has_tokenizer(model)):
         interaction = turns.load(tools, environment)
         schemas = interaction.schemas if interaction else None
         encoder: Any = Codec(
@@ -77,11 +76,3 @@ def plan_only(
         rewards=Rewards(rewards, optional=True).models,
         ranks=int(os.environ.get("WORLD_SIZE", 1)),
     )
-
-
-def _is_config_alone(model: Any) -> bool:
-    """Return whether `model` is a folder with no tokenizer, so that the data cannot be measured."""
-    if (name := loading.location(model)) is None or not Path(name).is_dir():
-        return False
-    patterns = ("tokenizer*", "vocab*", "adapter_config.json")
-    return not any(file for pattern in patterns for file in Path(name).glob(pattern))

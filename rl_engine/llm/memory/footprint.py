@@ -106,7 +106,7 @@ def footprint_of(
     wide = [key for key, p in multiplied.items() if key in own or p.dtype == torch.float32]
     copied = sum(counts[key] for key in wide if key not in sizes) + trained.added
     converted = [
-        counts[key] if key in sizes or p.ndim > 2 else min(counts[key], _slab(on_gpu))
+        counts[key] if (key in sizes and on_gpu) or p.ndim > 2 else min(counts[key], _slab(on_gpu))
         for key, p in multiplied.items()
         if key in sizes or (key not in own and p.dtype in HALF and p.dtype != dtype)
     ]

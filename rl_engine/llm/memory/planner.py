@@ -15,7 +15,7 @@ from rl_engine.llm.memory.plan import MemoryPlan
 from rl_engine.llm.memory.skeleton import skeleton_of
 
 # A CPU's products are at full speed by a few hundred rows, so more memory would buy nothing.
-_CPU_ACTIVATION_BYTES, _CPU_TOKENS = 6.5e8, (512, 2048)
+_CPU_ACTIVATION_BYTES, _CPU_TOKENS = 7.7e8, (512, 2048)
 _GPU_TOKENS = 20480
 # Passes smaller than this cost more time than recomputing the layers does.
 _CPU_EFFICIENT, _GPU_EFFICIENT = 256, 2048

@@ -9,6 +9,7 @@ from rl_engine.llm.memory.job import Job
 from rl_engine.llm.memory.plan import MemoryPlan
 from rl_engine.llm.memory.planner import choose
 from rl_engine.llm.memory.sizes import format_size
+from rl_engine.llm.model import quantized
 
 _SUGGESTED_RANK, _SHORTEST = 16, 32
 _PRECISIONS = {"torch.float32": "fp32", "torch.bfloat16": "bf16", "torch.float16": "fp16"}
@@ -161,7 +162,9 @@ def _shorter(job: Job, flags: Flags) -> Iterator[Flags]:
 
 def _fits_with(job: Job, flags: Flags) -> bool:
     try:
-        estimate = Estimate(job.with_settings(flags))
+        changed = job.with_settings(flags)
+        quantized.check(changed.policy.config, changed.config)
+        estimate = Estimate(changed)
     except UserError:  # These settings do not go together.
         return False
     return fits(estimate, choose(estimate))

@@ -13,7 +13,7 @@ from rl_engine.llm.memory.estimate import Estimate
 from rl_engine.llm.memory.job import Job, Lengths
 from rl_engine.llm.memory.planner import choose
 from rl_engine.llm.memory.skeleton import Skeleton, reward_skeleton, skeleton_of
-from rl_engine.llm.model import attention_patch, critic
+from rl_engine.llm.model import attention_patch, critic, loading, quantized
 from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.objectives.objective import Objective
 from rl_engine.llm.objectives.ppo import PPO
@@ -42,7 +42,9 @@ class RunPlan:
         ranks: int = 1,
         resumed: Path | None = None,
     ) -> None:
-        config, policy = objective.config, skeleton_of(model)
+        config = objective.config
+        quantized.check(loading.load_config(model), config)
+        policy = skeleton_of(model)
         own_critic, judges = _critic(objective, policy, resumed), [*map(reward_skeleton, rewards)]
         if device is None:
             memory = imagined_gpu(config)

@@ -33,6 +33,12 @@ class Skeleton:
         quantized = quantizing.stored_bytes(self.model, config)
         return footprint_of(self.model, trained, dtype, on_gpu=on_gpu, quantized=quantized)
 
+    @property
+    def config(self) -> Any:
+        """The model's config, as `loading.load_config` gives it."""
+        noted = self.adapter is not None and self.model.device.type != "meta"
+        return quantizing.under_adapter(self.model.config, "none") if noted else self.model.config
+
     def bytes_on(self, device: torch.device) -> int:
         return sum(p.nbytes for p in self.model.parameters() if p.device == device)
 
