@@ -27,6 +27,7 @@ from benchmarks.peak_memory import Phases, a_gpu, gpu_name, in_fresh_process, sa
 from benchmarks.random_models import number_tokenizer, place_in_batch, random_text, write_checkpoint
 from rl_engine.errors import UserError
 from rl_engine.llm import GRPOConfig, GRPOTrainer
+from rl_engine.llm.memory.sizes import parse_size
 
 SHAPE = {
     "hidden_size": 3584,
@@ -52,7 +53,7 @@ class Outcome(NamedTuple):
     peaks: dict[str, int]
     heap: dict[str, int]
     reserved: int
-    planned: int | None
+    planned: int
     passes: list[int]
     """The tokens of each pass of the last update."""
     unchanged: list[str]
@@ -88,8 +89,6 @@ def prepare_folder(options: Namespace) -> Path:
 
 def limit_gpu(memory: str) -> None:
     """Make torch's allocator fail where a card of that size would."""
-    from rl_engine.llm.memory.sizes import parse_size
-
     total = torch.cuda.get_device_properties(0).total_memory
     torch.cuda.set_per_process_memory_fraction(min(parse_size(memory) / total, 1.0))
 
@@ -138,8 +137,7 @@ def train(folder: Path, quantize: str, options: Namespace) -> Outcome:
         before = adapter_sums(trainer.model)
         steps = list(trainer.steps())
         unchanged = [name for name, x in adapter_sums(trainer.model).items() if x == before[name]]
-    plan = getattr(trainer, "plan", None)
-    memory = phases.peaks, heap, phases.reserved, plan and plan.peak
+    memory = phases.peaks, heap, phases.reserved, trainer.plan.peak
     return Outcome(steps, loading_seconds, *memory, passes, unchanged)
 
 
@@ -164,10 +162,9 @@ def memory_figures(outcome: Outcome, quantize: str, options: Namespace) -> Itera
         yield peak_figure("peak resident", outcome.peaks, resident)
         heap = MOST_HEAP_IN_4_BITS if whole and quantize == "nf4" else None
         yield peak_figure("peak heap", outcome.heap, heap)
-    if outcome.planned:
-        error = outcome.planned / max(outcome.peaks.values()) - 1
-        text, target = f"{gigabytes(outcome.planned)}, {error:+.1%}", f"within {PLAN_TOLERANCE:.0%}"
-        yield Figure("planned", text, target, abs(error) <= PLAN_TOLERANCE)
+    error = outcome.planned / max(outcome.peaks.values()) - 1
+    text, target = f"{gigabytes(outcome.planned)}, {error:+.1%}", f"within {PLAN_TOLERANCE:.0%}"
+    yield Figure("planned", text, target, abs(error) <= PLAN_TOLERANCE)
 
 
 def step_figures(outcome: Outcome, options: Namespace) -> Iterator[Figure]:
@@ -229,6 +226,8 @@ def main() -> int:
         if getattr(options, name) is None:
             setattr(options, name, size)
     try:
+        if options.memory:
+            parse_size(options.memory)
         folder = prepare_folder(options)
     except UserError as error:
         parser.error(str(error))

@@ -97,8 +97,8 @@ CASES = {
     "cpu-frozen-weights": Case("grpo", WIDE_QWEN2, 1, 32, 4, 8, LORA),
     "cpu-nf4": Case("grpo", WIDE_QWEN2, 1, 32, 4, 8, NF4),
     "cpu-trained-weights": Case("grpo", LLAMA, 2, 64, 4, 16, {"kl_coef": 0.1}),
-    "cpu-activations": Case("sft", QWEN3, 2, 512, 1, 1536, LORA),
-    "cpu-checkpointing": Case("sft", DEEP_QWEN3, 1, 1024, 1, 3072, RECOMPUTED),
+    "cpu-activations": Case("sft", QWEN3, 2, 256, 1, 768, LORA),
+    "cpu-checkpointing": Case("sft", DEEP_QWEN3, 1, 1024, 1, 2048, RECOMPUTED),
     "cpu-head": Case("dpo", GEMMA3, 2, 64, 2, 192, {}),
     "cpu-critic": Case("llm-ppo", QWEN2, 8, 96, 1, 32, {"critic": "copy"}),
     "cpu-experts": Case("grpo", EXPERTS, 2, 128, 4, 32, LORA),
@@ -107,9 +107,9 @@ CASES = {
     "gpu-trained-weights": Case("grpo", LLAMA, 2, 64, 4, 16, {"kl_coef": 0.1}),
     "gpu-8-bit-adam": Case("sft", LLAMA, 2, 64, 1, 64, EIGHT_BIT),
     "gpu-activations": Case("grpo", QWEN3, 4, 512, 8, 32, LORA),
-    "gpu-small-card": Case("grpo", QWEN2, 2, 768, 8, 48, LORA, card=250 * 10**6),
+    "gpu-small-card": Case("grpo", QWEN2, 1, 768, 8, 48, LORA, card=150 * 10**6),
     "gpu-checkpointing": Case("sft", DEEP_QWEN3, 4, 256, 1, 768, {**LORA, **RECOMPUTED}),
-    "gpu-offload": Case("sft", DEEP_QWEN3, 1, 512, 1, 2560, {**LORA, "offload_activations": True}),
+    "gpu-offload": Case("sft", DEEP_QWEN3, 1, 512, 1, 1536, {**LORA, "offload_activations": True}),
     "gpu-cache": Case("grpo", MANY_KEYS, 16, 256, 2, 64, {"micro_batch_tokens": 512}),
     "gpu-head": Case("dpo", GEMMA3, 2, 64, 2, 192, LORA),
     "gpu-critic": Case("llm-ppo", GEMMA2, 8, 96, 1, 32, {"critic": "copy"}),
@@ -119,7 +119,7 @@ CASES = {
 
 
 class Measured(NamedTuple):
-    planned: int | None
+    planned: int
     peaks: dict[str, int]
     plan: str
     cpu_seconds: float
@@ -158,8 +158,7 @@ def train(case: Case, on_gpu: bool, folder: Path) -> Measured:
     for step in steps:
         assert step["grad_norm"] > 0, step
         assert not samples_own(case) or step["completion_length"] == case.new_tokens, step
-    plan = getattr(trainer, "plan", None)
-    return Measured(plan and plan.peak, phases.peaks, repr(plan), time.process_time())
+    return Measured(trainer.plan.peak, phases.peaks, repr(trainer.plan), time.process_time())
 
 
 def measure(case: Case, on_gpu: bool) -> Measured:
@@ -180,13 +179,9 @@ def report(name: str, case: Case, with_phases: bool) -> bool:
         traceback.print_exc()
         return False
     peak = max(peaks.values())
-    error = planned / peak - 1 if planned else 0.0
+    error = planned / peak - 1
     met = abs(error) <= TOLERANCE
-    figures = (
-        f"{planned / 1e6:>11,.1f}{peak / 1e6:>12,.1f}{error:>+8.1%}"
-        if planned
-        else f"{peak / 1e6:>23,.1f}{'':8}"
-    )
+    figures = f"{planned / 1e6:>11,.1f}{peak / 1e6:>12,.1f}{error:>+8.1%}"
     print(f"{figures}{seconds:>9.0f}{'' if met else '  MISSED'}")
     if with_phases:
         print("    " + ", ".join(f"{phase} {size / 1e6:,.1f}" for phase, size in peaks.items()))

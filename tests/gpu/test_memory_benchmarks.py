@@ -57,7 +57,7 @@ def run_large(in_this_process, monkeypatch, capsys, tmp_path):
 
 @pytest.mark.parametrize(("device", "quantize"), [("cpu", "none"), ("cuda", "nf4")])
 def test_the_large_models_step_is_real(device, quantize, run_large):
-    figures = run_large("--device", device, "--quantize", quantize)
+    figures = run_large("--device", device, "--quantize", quantize, "--memory=8GB")
     assert figures["tokens updated"].startswith(f"{9 + 3 * 3} in 1 pass")
     for name in ("completions", "grad_norm", "adapter", "logprob_gap"):
         assert figures[name].endswith("met)")
