@@ -17,10 +17,11 @@ from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.rollout.cuda_graphs import CudaGraphs
 from rl_engine.llm.rollout.kv_cache import KVCache, least_slots
 from rl_engine.llm.rollout.model_runner import ModelRunner
-from rl_engine.llm.rollout.protocol import ReplyFunction, is_out_of_memory
+from rl_engine.llm.rollout.protocol import ReplyFunction
 from rl_engine.llm.rollout.sampling import Completion, SamplingParams, TokenSampler
 from rl_engine.llm.rollout.scheduler import Demand, Row, Scheduler
 from rl_engine.llm.samples import Sample, Segment
+from rl_engine.runs.memory import is_out_of_memory
 
 _log = logging.getLogger(__name__)
 
@@ -98,7 +99,7 @@ class PackedRollout:
             try:
                 yield from self._steps(groups, demand, sampler)
                 return
-            except RuntimeError as error:
+            except (RuntimeError, MemoryError) as error:
                 if not (is_out_of_memory(error) and self._shrink(groups, demand)):
                     raise
             self.release()  # Only now has the error let go of the tensors in its traceback.

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from rl_engine.llm.model.head import PROBE_FAILURES, agree
 from rl_engine.llm.model.policy import LanguagePolicy
-from rl_engine.llm.rollout.protocol import ReplyFunction, generate_turns, is_out_of_memory
+from rl_engine.llm.rollout.protocol import ReplyFunction, generate_turns
 from rl_engine.llm.rollout.sampling import Completion, SamplingParams, TokenSampler
 from rl_engine.llm.samples import Sample, Segment
+from rl_engine.runs.memory import is_out_of_memory
 
 _log = logging.getLogger(__name__)
 # The keyword of the cache depends on the model and on the version of transformers.
@@ -98,7 +99,7 @@ class PaddedRollout:
         """Sample one batch. If memory runs out, empty its rows, halve the plan's and say False."""
         try:
             self._complete(rows, sampler)
-        except RuntimeError as error:
+        except (RuntimeError, MemoryError) as error:
             if len(rows) == 1 or not is_out_of_memory(error):
                 raise
             for row in rows:

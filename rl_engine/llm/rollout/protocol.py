@@ -5,8 +5,6 @@ from dataclasses import replace
 from itertools import count
 from typing import Protocol
 
-import torch
-
 from rl_engine.llm.rollout.sampling import SamplingParams
 from rl_engine.llm.samples import Sample, Segment
 from rl_engine.runs.seeds import derive_seed
@@ -42,11 +40,6 @@ class Rollout(Protocol):
         once, and a sample goes on until it is ended there.
         `generate_turns` adds that to any engine.
         """
-
-
-def is_out_of_memory(error: RuntimeError) -> bool:
-    """Return whether torch failed to allocate memory. On the CPU that error has no class."""
-    return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
 
 def generate_turns(
