@@ -78,11 +78,9 @@ def _after_prefix(chunk: Chunk, budget: int, device: torch.device) -> Attend:
         heads, results = max(k.shape[1] * 2 * budget // len(seen), 1), []
         queries = q.split(heads * q.shape[1] // k.shape[1], 1)
         for own, *layer in zip(queries, k.split(heads, 1), v.split(heads, 1), strict=True):
-            keys, values = (x.index_select(0, seen) for x in layer)
-            latest = [x.index_select(0, new) for x in layer]
-            results.append(
-                attention_after((keys, values), own, *latest, offsets, parents, **scoring)
-            )
+            prefix = layer[0].index_select(0, seen), layer[1].index_select(0, seen)
+            keys, values = (x.index_select(0, new) for x in layer)
+            results.append(attention_after(prefix, own, keys, values, offsets, parents, **scoring))
         return torch.cat(results, 1)
 
     return attend

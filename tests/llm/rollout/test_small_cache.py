@@ -232,6 +232,16 @@ def test_a_cache_that_cannot_be_allocated_is_made_smaller(monkeypatch, caplog):
         rollout.generate([Segment([5] * 40)], SAMPLING, 0)
 
 
+def test_a_gpu_that_cannot_hold_the_planned_cache_gives_the_same_samples(caplog):
+    sampling = dataclasses.replace(SAMPLING, max_new_tokens=4000, stop_ids=range(12))
+    expected = PackedRollout(tiny.policy(tiny.model())).generate(PROMPTS[:2], sampling, 0)
+    with standin.cuda(memory=3 << 20):  # The rows could fill 8 MB.
+        policy = on_the_gpu()
+        samples = PackedRollout(policy).generate(PROMPTS[:2], sampling, 0)
+    assert tokens(samples) == tokens(expected)
+    assert f"--cache-tokens {policy.plan.cache_tokens} " in caplog.messages[-1]
+
+
 @pytest.mark.parametrize("engine", [PackedRollout, PaddedRollout])
 def test_passes_that_run_out_of_memory_go_on_with_the_same_samples(engine, caplog, monkeypatch):
     monkeypatch.setattr("rl_engine.llm.rollout.sampling._CPU_BURST", 4)
