@@ -36,7 +36,7 @@ def test_the_run_folder(tmp_path, monkeypatch, capsys):
     (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, chat)))
     (tmp_path / "mine.py").write_text("def one(completions): return [1] * len(completions)")
     rewards, settings = [tiny.spread, "mine.py:one"], {"reward_weights": (0.5, 2), "group_size": 16}
-    trainer = tiny.trainer("run", "start", "data.jsonl", rewards, **settings)
+    trainer = tiny.trainer("run", "start", "data.jsonl", rewards, seed=1, **settings)
     trainer.train()
     assert "step 2/2" in capsys.readouterr().out
 

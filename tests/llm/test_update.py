@@ -123,7 +123,7 @@ def flat_second_group(completion_ids):
             [0, 1, 2, 3],
             {"objective": "gspo", "reduction": "sequence_mean", "kl_coef": 0.3},
         ),
-        ([0, 2, 4, 6], [0, 1, 2, 0], {"reduction": "constant", "packing": False}),
+        ([0, 2, 4, 6], [0, 1, 2, 0], {"reduction": "constant", "packing": False, "seed": 1}),
         ([0, 3, 6], [0, 1], {"correction": "token_truncate", "correction_bounds": (0.0, 0.6)}),
         ([0, 4, 9], [0, 1], {"prompts_per_step": 3, "rewards": [flat_second_group]}),
     ],

@@ -104,6 +104,7 @@ def capture_on_the_cpu(step):
 
 def with_graphs(policy, batch_size, monkeypatch):
     monkeypatch.setattr("rl_engine.llm.rollout.sampling._CPU_BURST", 4)
+    policy.plan = replace(policy.plan, keeps_cache=True)
     rollout, captures = PackedRollout(policy, batch_size), []
     rollout._graphs.enabled = True
     rollout._graphs._capture = lambda step: captures.append(step) or capture_on_the_cpu(step)

@@ -236,7 +236,7 @@ def test_a_gpu_that_cannot_hold_the_planned_cache_gives_the_same_samples(caplog)
     sampling = dataclasses.replace(SAMPLING, max_new_tokens=4000, stop_ids=range(12))
     expected = PackedRollout(tiny.policy(tiny.model())).generate(PROMPTS[:2], sampling, 0)
     with standin.cuda(memory=3 << 20):  # The rows could fill 8 MB.
-        policy = on_the_gpu()
+        policy = planned(on_the_gpu(), cache_tokens=None, rollout_rows=8)
         samples = PackedRollout(policy).generate(PROMPTS[:2], sampling, 0)
     assert tokens(samples) == tokens(expected)
     assert f"--cache-tokens {policy.plan.cache_tokens} " in caplog.messages[-1]
