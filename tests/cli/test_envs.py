@@ -190,6 +190,7 @@ def test_a_mistake_is_named_and_leaves_nothing_behind(flags, cause, capsys):
         (["eval", "run", "--env", "CartPole-v1"], "observation space"),
         (["export", "run", "run/config.json"], "end in .onnx"),
         (["export", "run", "a.onnx", "--best"], "--eval-every"),
+        (["export", "run", "a.onnx", "--dtype", "bf16"], "only to a language model"),
     ],
 )
 def test_mistakes_with_a_finished_run(arguments, cause, capsys):

@@ -77,6 +77,20 @@ def test_collectors_keep_the_rollout_protocol_when_one_is_killed(monkeypatch):
         rollout.generate(prompts, drawn, 5)
 
 
+@pytest.mark.parametrize("quantize", ["none", "nf4"])
+def test_a_collector_holds_a_frozen_base_as_the_trainer_does(quantize, tmp_path):
+    def held(model):
+        return {name: (p.dtype, tuple(p.shape)) for name, p in model.named_parameters()}
+
+    with RayWorkers(WorkerConfig(collectors=1)) as workers:
+        settings = {"lora_rank": 2, "quantize": quantize, "lr": 0.03, "workers": workers}
+        trainer = tiny.trainer(tmp_path, tiny.model("gpt2").bfloat16(), **settings)
+        assert max(metrics["logprob_gap"] for metrics in trainer.steps()) < 1e-4
+        (worker,) = trainer._collector._generator.rollout._pool.workers
+        theirs = workers._ray.get(worker._actor.__ray_call__.remote(lambda own: held(own._model)))
+    assert theirs == held(trainer.model)
+
+
 def test_reward_workers_give_what_the_trainer_would(tmp_path):
     crash = tmp_path / "crash"
 

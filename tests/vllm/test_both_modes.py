@@ -27,6 +27,11 @@ def test_samples_are_of_the_current_weights_also_after_a_resume(tmp_path, engine
     assert all(s["weight_version"] == s["step"] - 1 for s in runs.samples(tmp_path))
 
 
+def test_a_quantised_base_is_sent_dequantised(tmp_path, engine):
+    pytest.importorskip("bitsandbytes")
+    runs.train_and_judge(runs.trainer(tmp_path, engine, lora_rank=4, quantize="nf4"), tmp_path)
+
+
 def test_a_withheld_sync_stops_the_run_before_it_trains_on_the_samples(
     tmp_path, engine, monkeypatch
 ):

@@ -134,6 +134,12 @@ class ServerPool:
                 "weights have other names. Serve the checkpoint that is trained, and train a "
                 "multimodal one whole, not its language model alone"
             )
+        if server.quantization and quantized.method_of(self._model.config):
+            raise UserError(
+                f"{server.name} has a model that is quantised with {server.quantization}, and so "
+                "cannot take the trainer's base, which is sent dequantised. Serve the unquantised "
+                "checkpoint"
+            )
         return label
 
     def _reason_to_merge(self, rank: int) -> str | None:

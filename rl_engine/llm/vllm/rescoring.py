@@ -27,13 +27,16 @@ def rescore(
     """Return the trainer's log-prob of each sampled token, and the log of the kept mass there."""
     places, temperature = token_places(samples), sampling.temperature or 1.0
     result = torch.zeros(sum(map(len, places.values())), 2, device=policy.device)
+
+    def fill(batch: MicroBatch) -> None:
+        for rows, logits in _logits(policy, batch):
+            index, tokens = batch.index[rows], batch.tokens[rows]
+            result[index, 0] = ops.logprob_entropy(logits, tokens, temperature=temperature)[0]
+            if filters(sampling):
+                result[index, 1] = kept_mass(logits, sampling).log()
+
     with torch.no_grad():
-        for batch in policy.micro_batches(places):
-            for rows, logits in _logits(policy, batch):
-                index, tokens = batch.index[rows], batch.tokens[rows]
-                result[index, 0] = ops.logprob_entropy(logits, tokens, temperature=temperature)[0]
-                if filters(sampling):
-                    result[index, 1] = kept_mass(logits, sampling).log()
+        policy.for_each_batch(places, fill)
     pairs = [(logprob, mass) for logprob, mass in result.tolist()]
     return {sample: pairs[own.start : own.stop] for sample, own in places.items()}
 

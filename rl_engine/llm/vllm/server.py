@@ -38,6 +38,7 @@ class Server:
         self.failure: str | None = None
         self.dtype, self.lora_rank, self.takes_nccl = torch.float32, 0, False
         self.model_type: str | None = None
+        self.quantization: str | None = None
         self._model = ""
         self._known = self._unsent = False
         self._adapter: str | None = None
@@ -154,7 +155,7 @@ class Server:
             config, model = info["vllm_config"], info["vllm_config"]["model_config"]
             mode = model["logprobs_mode"]
             self.dtype = getattr(torch, model["dtype"].removeprefix("torch."))
-            self._model = model.get("model", "")
+            self._model, self.quantization = model.get("model", ""), model.get("quantization")
             updatable = info["vllm_env"].get("VLLM_ALLOW_RUNTIME_LORA_UPDATING")
             # Without our extension there is no knowing whether it applies an adapter.
             extension = config.get("parallel_config", {}).get("worker_extension_cls")
