@@ -1,7 +1,5 @@
 """What a step keeps on the GPU, and what it does when the GPU is too small or has no bf16."""
 
-import gc
-
 import pytest
 import torch
 
@@ -54,15 +52,17 @@ def test_a_step_that_does_not_fit_is_divided_until_it_does(tmp_path, caplog):
     rows = [{"prompt": f"{i} is", "completion": "abc " * 12} for i in range(16)]
     options = {"prompts_per_step": 16, "micro_batch_tokens": 4096, "precision": "fp32", **SMOOTH}
 
-    def train(name, **card):
-        with standin.cuda(**card):
+    def train(name, room=None):
+        with standin.cuda():
             trainer = methods.trainer("sft", tmp_path / name, data=rows, device="cuda", **options)
+            if room:  # The plan has been made, and counts on far more.
+                total = torch.cuda.get_device_properties(0).total_memory
+                torch.cuda.set_per_process_memory_fraction(room / total)
             trainer.train()
             return trainer.model.cpu().state_dict(), torch.cuda.max_memory_allocated()
 
     expected, peak = train("a")
-    gc.collect()
-    torch.testing.assert_close(train("b", memory=peak // 3)[0], expected, rtol=0, atol=2e-6)
+    torch.testing.assert_close(train("b", peak // 3)[0], expected, rtol=0, atol=2e-6)
     assert "out of memory in the update of step 1" in caplog.text
     assert "step 2" not in caplog.text
 
