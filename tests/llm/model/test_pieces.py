@@ -150,7 +150,7 @@ def test_the_gradients_of_many_pieces_add_up_in_fp32():
     policy = in_pieces(tiny.model(num_hidden_layers=1), 2, precision="bf16")
     name = "model.layers.0.mlp.down_proj.weight"
     pieces, whole = (gradients(replan(policy, mlp_tokens=n), samples)[name] for n in (2, 128))
-    assert distance({name: pieces}, {name: whole}) < 4e-3  # A sum in bf16 is off by 1e-2.
+    assert distance({name: pieces}, {name: whole}) < 4e-3  # A sum in bf16 is further off.
 
 
 @pytest.mark.slow
