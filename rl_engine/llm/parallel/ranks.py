@@ -10,6 +10,7 @@ import heapq
 import json
 import os
 import socket
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -228,10 +229,16 @@ def broadcast_weights(world: World, model: torch.nn.Module) -> None:
         return
     tensors = {name: x.detach() for name, x in (*model.named_parameters(), *model.named_buffers())}
     check_same(world, {f"the shape of {name}": x.shape for name, x in tensors.items()})
-    sums = world.gather("weights", [float(x.sum(dtype=torch.float64)) for x in tensors.values()])
+    sums = world.gather("weights", [*map(_checksum, tensors.values())])
     world.broadcast_(
         [x for x, *own in zip(tensors.values(), *sums, strict=True) if len(set(own)) > 1]
     )
+
+
+def _checksum(tensor: Tensor) -> float:
+    if tensor.is_floating_point():
+        return float(tensor.sum(dtype=torch.float64))
+    return zlib.crc32(tensor.cpu().numpy().tobytes())  # Quantised weights' sums often coincide.
 
 
 def _own_device(name: str) -> torch.device:
