@@ -76,13 +76,16 @@ class Estimate:
         for model in self._models:
             head = self._head(trained) if model is self.model else 0
             before, during = self._activations(model, tokens, plan)
-            last = 4 * model.largest_trained * (1 + (model.copies > 0) / 2)
+            of_head = 4 * model.vocab * model.width * model.trains_head
+            # A tied weight's gradient waits for the embedding's, which a GPU makes as a whole table.
+            waiting = of_head * model.ties_head
+            last = waiting * job.device.on_gpu
             if earlier:
-                peaks += [gradients + before + head, gradients + during, gradients + last]
+                last += 4 * model.largest_trained
+                peaks += [gradients + x for x in (before + head, during + waiting, last)]
             else:
-                head_gradient = 4 * model.vocab * model.width * model.trains_head
-                first_layer = during - before + before / max(len(model.layers), 1)
-                peaks += [before + head, during + head_gradient, gradients + max(first_layer, last)]
+                first_layer = during - before + before / len(model.layers)
+                peaks += [before + head, during + of_head, gradients + max(first_layer, last)]
         return kept_cache + max(peaks) + self._gathered_for_update() + self._shared_keys(plan)
 
     def offloaded(self, plan: MemoryPlan) -> float:
@@ -100,7 +103,7 @@ class Estimate:
         """Return what the forward pass leaves, and the most that the backward pass holds."""
         layers, stream = model.layers, model.width * model.residual
         ends = tokens * (4 * model.width + 2 * stream)  # the last norm, and the head's input
-        whole = max(tokens * (layer.mlp_scratch + stream) + layer.merged for layer in layers)
+        whole = max(tokens * (layer.mlp_backward - stream) + layer.merged for layer in layers)
         each = [tokens * (layer.mixing + layer.mlp) + layer.merged for layer in layers]
         if not plan.checkpointing:
             return sum(each) + ends, sum(each) + whole + model.converting

@@ -41,7 +41,9 @@ class Layer(NamedTuple):
     mlp: float
     """What the MLP keeps."""
     mlp_scratch: float
-    """The most that the MLP holds for a moment, with or without gradients."""
+    """The most that the MLP holds with no gradient. A piece's backward pass holds twice that."""
+    mlp_backward: float
+    """What its backward pass holds beyond what it has kept."""
     recomputed: float
     """The most that it holds as it is recomputed, beside a piece of its MLP."""
     forward: float
@@ -74,6 +76,7 @@ class Footprint:
     """The size of an element of what passes from layer to layer."""
     vocab: int
     trains_head: bool
+    ties_head: bool
     casts_head: bool
     """Whether the head is frozen in another 16-bit dtype than that of the products."""
     can_recompute: bool
@@ -125,6 +128,7 @@ def footprint_of(
         residual=dtype.itemsize if native else 4,
         vocab=len(head),
         trains_head=id(head) in own,
+        ties_head=head is embedding,
         casts_head=id(head) not in own and head.dtype in HALF and head.dtype != dtype,
         can_recompute=any(isinstance(layer, GradientCheckpointingLayer) for layer in layers),
         is_rough=counter.guessed,
@@ -164,7 +168,7 @@ class _LayerCounter:
         self._item, self._residual, self._on_gpu = item, max(residual, item), on_gpu
 
     def count(self, layer: nn.Module) -> Layer:
-        mixing = mlp = scratch = merged = recurrent = 0.0
+        mixing = mlp = scratch = backward = merged = recurrent = 0.0
         queries = keys = 0
         normed = False
         loose: list[nn.Module] = []
@@ -180,13 +184,14 @@ class _LayerCounter:
             else:
                 loose.append(part)
         if loose:
-            mlp, scratch, merged = self._mlp(loose)
+            mlp, scratch, backward, merged = self._mlp(loose)
         recomputed, forward = self._working(queries, keys, normed)
         own = (p for part in loose for p in part.parameters() if id(p) in self._own)
         return Layer(
             mixing + recurrent,
             mlp,
             scratch,
+            backward,
             recomputed + recurrent,
             forward + recurrent / 2,
             2 * keys * self._item,
@@ -207,7 +212,7 @@ class _LayerCounter:
             return recomputed, 12 * h + (14 + 2 * n) * q + (4 + 2 * n) * k
         in_attention = 4 * h + (10 + 2 * n) * q + (6 + 2 * n) * k
         recomputed = max(13 * h + (4 + 2 * n) * (q + k), in_attention)
-        return recomputed * self._item / 2, (6 * h + 8 * q + 4 * k) * self._item / 2
+        return recomputed * (1 if self._item == 2 else 1.75), (6 * h + 8 * q + 4 * k) * self._item / 2
 
     def _learns(self, module: nn.Module) -> bool:
         own = module.parameters(recurse=False)
@@ -241,7 +246,7 @@ class _LayerCounter:
                 kept += self._norm(part, queries if name.startswith("q") else keys, self._item)
         return kept, queries, keys
 
-    def _mlp(self, parts: list[nn.Module]) -> tuple[float, float, float]:
+    def _mlp(self, parts: list[nn.Module]) -> tuple[float, float, float, float]:
         item, width, linears = self._item, self._width, _linears(parts)
         ups = [m for m in linears if _shape(m)[0] == width]
         downs = [m for m in linears if _shape(m)[0] != width] or ups[-1:]
@@ -261,7 +266,7 @@ class _LayerCounter:
             kept += bool(stacks) * chosen * item * (own * (1 + learns / 3) + width * (1 + learns))
             scratch += bool(stacks) * chosen * (item * own + (2 * item + 4) * width)
             merged += item * sum(p.numel() for p in stacks) * (experts in self._adapted)
-        return kept, scratch, merged
+        return kept, scratch, scratch * (4 / 3 if lean else 2 / 3), merged
 
 
 _OUTPUT_NAMES = ("o_proj", "out_proj", "c_proj", "dense")
