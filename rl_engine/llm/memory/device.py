@@ -1,5 +1,6 @@
 """How much memory a run has on its device."""
 
+import math
 import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -38,6 +39,8 @@ class Device:
     """What a plan stays within if it can."""
     in_use: float
     """What this process holds there already, apart from the run's models."""
+    host: float = math.inf
+    """What a GPU may offload to the host."""
 
 
 def device_of(config: TrainerConfig, device: torch.device, models: float = 0) -> Device:
@@ -50,8 +53,9 @@ def device_of(config: TrainerConfig, device: torch.device, models: float = 0) ->
         # Rounded, so that a few megabytes more or less do not change the plan of a repeated run.
         free = float(f"{free:.3g}")
         gpu = _gpu(torch.cuda.get_device_name(device), dtype, min(stated or free, free))
-        return replace(gpu, total=torch.cuda.mem_get_info(device)[1], in_use=in_use)
-    capacity = stated or _host_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        total, host = torch.cuda.mem_get_info(device)[1], _FAIR_SHARE * _host_memory()
+        return replace(gpu, total=total, in_use=in_use, host=host)
+    capacity = stated or _host_memory()
     return Device(
         name="the CPU" if device.type == "cpu" else str(device),
         on_gpu=False,
@@ -87,8 +91,9 @@ def _gpu(name: str, dtype: torch.dtype, capacity: float) -> Device:
 
 
 def _host_memory() -> float:
+    """Return this rank's share of the machine, or of its container."""
     memory = psutil.virtual_memory().total
     for file in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):  # There is no such file, or it says "max".
             memory = min(memory, int(Path(file).read_text()))
-    return memory
+    return memory / int(os.environ.get("LOCAL_WORLD_SIZE", 1))

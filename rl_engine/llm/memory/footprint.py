@@ -186,6 +186,8 @@ class _LayerCounter:
         if loose:
             mlp, scratch, backward, merged = self._mlp(loose)
         recomputed, forward = self._working(queries, keys, normed)
+        if sum(bool(_linears([part])) for part in loose) > 1:  # No one module can run in pieces.
+            recomputed, forward = recomputed + mlp + backward, forward + scratch
         own = (p for part in loose for p in part.parameters() if id(p) in self._own)
         return Layer(
             mixing + recurrent,
@@ -212,7 +214,9 @@ class _LayerCounter:
             return recomputed, 12 * h + (14 + 2 * n) * q + (4 + 2 * n) * k
         in_attention = 4 * h + (10 + 2 * n) * q + (6 + 2 * n) * k
         recomputed = max(13 * h + (4 + 2 * n) * (q + k), in_attention)
-        return recomputed * (1 if self._item == 2 else 1.75), (6 * h + 8 * q + 4 * k) * self._item / 2
+        return recomputed * (1 if self._item == 2 else 1.75), (
+            6 * h + 8 * q + 4 * k
+        ) * self._item / 2
 
     def _learns(self, module: nn.Module) -> bool:
         own = module.parameters(recurse=False)

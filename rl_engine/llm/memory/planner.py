@@ -61,7 +61,9 @@ def _for_update(estimate: Estimate, room: float) -> MemoryPlan:
     job = estimate.job
 
     def fits(mode: MemoryPlan, budget: int) -> bool:
-        return estimate.held + estimate.update(replace(mode, budget=budget)) <= room
+        plan = replace(mode, budget=budget)
+        on_host = estimate.offloaded(plan) <= job.device.host
+        return on_host and estimate.held + estimate.update(plan) <= room
 
     modes = list(_modes(estimate))
     for mode in modes:

@@ -23,7 +23,7 @@ def fits(estimate: Estimate, plan: MemoryPlan) -> bool:
         share = getattr(job.config, "vllm_memory", 0) * job.device.total
         if share < estimate.vllm_needs:
             return False
-    return plan.peak <= job.device.limit
+    return plan.peak <= job.device.limit and estimate.offloaded(plan) <= job.device.host
 
 
 def describe(estimate: Estimate, plan: MemoryPlan) -> str:
@@ -59,7 +59,12 @@ def refusal(estimate: Estimate, plan: MemoryPlan) -> UserError:
         f"this run needs at least {format_size(plan.peak)} ({listed}), and {device.name} with "
         f"{format_size(device.capacity)} has room for {format_size(device.limit)}"
     )
-    if plan.peak <= device.limit:
+    if plan.peak <= device.limit and (offloaded := estimate.offloaded(plan)) > device.host:
+        problem = (
+            f"this run fits on {device.name} only with {format_size(offloaded)} of activations on "
+            f"the host, which has room for {format_size(device.host)}"
+        )
+    elif plan.peak <= device.limit:
         problem = (
             f"vLLM needs {format_size(estimate.vllm_needs)} for its weights and one sample, which "
             f"is more than --vllm-memory gives it of {format_size(device.total)}"
