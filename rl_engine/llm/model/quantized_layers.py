@@ -226,12 +226,13 @@ def quantize(layer: Any, device: torch.device) -> None:
 
 def adopt(layer: Any) -> None:
     """Give one of bitsandbytes' own layers our forward pass. Leave any other layer alone."""
-    if type(layer) is bnb.nn.Linear8bitLt:
+    kind = type(layer)
+    if kind is bnb.nn.Linear8bitLt:
         scales = layer.state.SCB if layer.weight.SCB is None else layer.weight.SCB
         if layer.weight.dtype != torch.int8:
             raise UserError("its 8-bit layers keep 16-bit weights (llm_int8_has_fp16_weight)")
         _become_8bit(layer, layer.weight.data, scales)
-    elif isinstance(layer, bnb.nn.Linear4bit) and not isinstance(layer, Linear4bit):
+    elif issubclass(kind, bnb.nn.Linear4bit) and kind is not Linear4bit:
         layer.state_dict()  # This undoes the CPU's repacking, if the layer has run in eval mode.
         _become_4bit(layer, layer.weight.data, layer.weight.quant_state)
 
@@ -270,7 +271,7 @@ def _become_8bit(layer: Any, codes: Tensor, scales: Tensor) -> None:
 
 def _become(layer: Any, kind: type, shape: torch.Size) -> None:
     """Change the layer's class in place, so that its hooks and all references to it remain."""
-    if isinstance(layer, Conv1D):
-        layer.source_cls = Conv1D  # as transformers records it
+    if type(layer) is Conv1D:
+        vars(layer)["source_cls"] = Conv1D  # as transformers records it
     layer.__class__ = kind
     layer.out_features, layer.in_features = shape

@@ -349,6 +349,16 @@ def test_on_the_stand_in_gpu_and_back(kind, base, tmp_path):
     assert tiny.trainer(tmp_path / "run", source, steps=3, resume=True, **settings).train()
 
 
+@slow
+def test_the_stand_in_gpu_never_holds_the_16_bit_model(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_hidden_layers": 8}
+    base = save(tmp_path, "llama", **sizes)
+    with standin.cuda():
+        loading.load_model(base, torch.device("cuda", 0), llm.SFTConfig(**QLORA))
+        peak = torch.cuda.max_memory_allocated()
+    assert 0.25 < peak / Path(base, "model.safetensors").stat().st_size < 0.5
+
+
 def with_config_alone(base, quantization):
     """A folder with no weights, so a refusal can only have come from its config."""
     Path(base, "model.safetensors").unlink()
