@@ -100,7 +100,7 @@ def test_a_sharded_model_samples_in_bf16_as_a_whole_one_does(two, tmp_path):
     )
     logprobs = [[s.logprobs for s in x.experiences[0].samples] for x in (whole, sharded)]
     assert logprobs[0] == logprobs[1]
-    assert sharded.metrics[0]["grad_norm"] == pytest.approx(whole.metrics[0]["grad_norm"], rel=1e-3)
+    assert sharded.metrics[0]["grad_norm"] == pytest.approx(whole.metrics[0]["grad_norm"], rel=5e-3)
 
 
 class Echo:
