@@ -28,7 +28,7 @@ from rl_engine.runs import (
     set_rng_state,
 )
 from rl_engine.runs.folder import stamped
-from rl_engine.runs.memory import naming_lack_of_memory, reusing_memory
+from rl_engine.runs.memory import naming_lack_of_memory, returning_memory, reusing_memory
 from rl_engine.runs.resume import check_decay
 
 _log = logging.getLogger(__name__)
@@ -96,7 +96,8 @@ class LLMRun(driver.Run):
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        heap = reusing_memory() if self._description["device"] == "cpu" else nullcontext()
+        on_cpu = returning_memory if self._policy.plan.checkpointing else reusing_memory
+        heap = on_cpu() if self._description["device"] == "cpu" else nullcontext()
         with (
             naming_lack_of_memory(LESS_MEMORY),
             self.world.together(),

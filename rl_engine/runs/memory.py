@@ -1,11 +1,13 @@
 """A run's use of memory: errors that name the settings to lower, and reuse of freed blocks."""
 
 import ctypes
+import mmap
 import os
 import platform
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from rl_engine.errors import UserError
@@ -18,6 +20,7 @@ _TOO_LARGE = re.compile(
     "|_STATUS_ALLOC_FAILED"  # from cuBLAS and cuDNN
 )
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's parameters
+_MADV_PAGEOUT = 21
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -61,21 +64,38 @@ def check_samples_fit(config: Any) -> None:
         check_fits("prompts_per_step", config.prompts_per_step, 2000)
 
 
-@contextmanager
-def reusing_memory() -> Iterator[None]:
+def reusing_memory() -> AbstractContextManager[None]:
     """Keep freed memory in the process during the block, for training on the CPU.
 
     glibc hands large blocks back to the system when they are freed, so every step would fault its
-    activations and gradients in again, which takes a tenth of its time. A user's own allocator
-    settings are left alone.
+    activations and gradients in again, which takes a tenth of its time.
     """
+    return _allocator({_MMAP_MAX: 0, _TRIM_THRESHOLD: -1})
+
+
+def returning_memory() -> AbstractContextManager[None]:
+    """Give each freed tensor back to the system during the block, so that the heap has no holes."""
+    return _allocator({_MMAP_THRESHOLD: 1 << 18})
+
+
+def page_out(address: int, size: int) -> None:
+    """Let Linux reclaim these pages now. Their content is kept, as with any reclaimed page."""
+    if sys.platform == "linux":
+        start = address + -address % mmap.PAGESIZE
+        length = max(address + size - start, 0) // mmap.PAGESIZE * mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_PAGEOUT)
+
+
+@contextmanager
+def _allocator(options: Mapping[int, int]) -> Iterator[None]:
+    """Set options of glibc's allocator during the block, unless the user has set their own."""
     tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if tuned or platform.libc_ver()[0] != "glibc":
         yield
         return
     libc = ctypes.CDLL(None)
-    libc.mallopt(_MMAP_MAX, 0)
-    libc.mallopt(_TRIM_THRESHOLD, -1)
+    for option, value in options.items():
+        libc.mallopt(option, value)
     try:
         yield
     finally:

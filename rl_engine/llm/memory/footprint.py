@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from rl_engine.llm.model import multimodal
-from rl_engine.llm.model.storage import HALF
+from rl_engine.llm.model.storage import HALF, count
 from rl_engine.llm.model.working_weights import matmul_weights
 from rl_engine.ops.frozen_linear import CPU_SLAB_ELEMENTS, GPU_SLAB_ELEMENTS
 
@@ -101,7 +101,7 @@ def footprint_of(
     weights = dict(model.named_parameters())
     own = {id(weights[name]) for name in trained.own}
     sizes = {id(weights[name]): size for name, size in quantized.items()}
-    counts = {id(p): _count(p) for p in weights.values()}
+    counts = {id(p): count(p) for p in weights.values()}
     embedding = model.get_input_embeddings().weight
     head = getattr(model.get_output_embeddings(), "weight", embedding)
     native = id(embedding) not in own and embedding.dtype == dtype
@@ -133,11 +133,6 @@ def footprint_of(
         can_recompute=any(isinstance(layer, GradientCheckpointingLayer) for layer in layers),
         is_rough=counter.guessed,
     )
-
-
-def _count(weight: Any) -> int:
-    """bitsandbytes packs a weight, and keeps its shape beside it."""
-    return getattr(getattr(weight, "quant_state", None), "shape", weight.shape).numel()
 
 
 def _slab(on_gpu: bool) -> int:

@@ -23,6 +23,8 @@ class MemoryPlan:
     """The most tokens that its KV cache may hold. With None, as many as those rows could fill."""
     keeps_cache: bool = True
     """Whether a GPU keeps the cache, and the graphs that were captured on it, during the update."""
+    vllm_memory: float | None = None
+    """The share of the GPU for vLLM in this process, if the plan has settled it."""
     peak: int = 0
     """The bytes that the planner expects: of tensors on a GPU, and of the process on the CPU."""
 

@@ -35,7 +35,8 @@ def choose(estimate: Estimate) -> MemoryPlan:
             plan = next((x for x in larger if estimate.peak(x) <= room), plan)
         if (peak := estimate.peak(plan)) <= room:
             break
-    return replace(plan, peak=math.ceil(peak))
+    share = round(estimate.vllm_share / device.total, 3) or None
+    return replace(plan, vllm_memory=share, peak=math.ceil(peak))
 
 
 def default_plan(

@@ -300,7 +300,7 @@ def _read_whole(base: _ModelSource, how: _Reading, adapted: Collection[str] = ()
             options["device_map"] = "cpu"
             if method != quantized.BITSANDBYTES:  # Its kernels may need their device and dtype.
                 options |= {"device_map": how.device, "dtype": "auto"}
-        with storage.as_stored(), storage.stacking_on(how.device):
+        with storage.as_stored(how.device), storage.stacking_on(how.device):
             model, report = multimodal.auto_class(config, adapted).from_pretrained(name, **options)
         quantized.adopt(model, name)
     needed = {key for key, _ in model.named_parameters()}

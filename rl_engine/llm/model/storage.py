@@ -1,6 +1,7 @@
 """The dtypes that a model's weights are held in: as stored if frozen, and fp32 if trained."""
 
 import copy
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,25 +11,36 @@ import torch
 from torch import Tensor, nn
 from transformers import core_model_loading
 
+from rl_engine.runs.memory import page_out
+
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 HALF = (torch.bfloat16, torch.float16)
 NF4_BLOCK, SCALE_BLOCK = 64, 256
 """How many 4-bit weights share a scale, and how many of those 8-bit scales share an fp32 one."""
 
 _SLAB_ELEMENTS = 1 << 22
+_PAGED_OUT_BYTES = 1 << 18
 
 
 @contextmanager
-def as_stored() -> Iterator[None]:
+def as_stored(target: torch.device) -> Iterator[None]:
     """Make `from_pretrained` leave each 16-bit tensor as it is, and so mapped from its file.
 
     transformers has only one dtype for a whole model. It would round a checkpoint's few fp32
     tensors to it, and also the constants that a model computes as it is built.
+
+    A file stays mapped while any of its tensors is in use. So for a model that is to stay on the
+    CPU, the pages of a tensor that has been widened, stacked or quantised are given back.
     """
     read = core_model_loading._materialize_copy
 
     def read_as_stored(tensor: Any, device: Any = None, dtype: Any = None) -> Tensor:
         whole = read(tensor)
+        if target.type == "cpu" and whole.nbytes >= _PAGED_OUT_BYTES:
+            finalizer = weakref.finalize(
+                whole.untyped_storage(), page_out, whole.data_ptr(), whole.nbytes
+            )
+            finalizer.atexit = False
         return read(
             whole, device, None if whole.dtype in HALF and dtype == torch.float32 else dtype
         )
@@ -63,6 +75,11 @@ def widen(tensors: Iterable[Tensor]) -> None:
 def is_quantized(layer: Any) -> bool:
     """Return whether this is one of the layers in `quantized_layers`, without importing those."""
     return hasattr(type(layer), "dequantized")
+
+
+def count(weight: Any) -> int:
+    """Return a parameter's number of weights, which bitsandbytes may have packed two to a byte."""
+    return (getattr(weight, "quant_state", None) or weight).shape.numel()
 
 
 def alias(parameter: nn.Parameter) -> nn.Parameter:

@@ -20,7 +20,7 @@ import torch
 from rl_engine.errors import UserError
 from rl_engine.llm.config import RolloutConfig
 from rl_engine.llm.gap import SampleSource
-from rl_engine.llm.model import lora, merging
+from rl_engine.llm.model import lora, merging, storage
 from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.vllm import isolation, launch, weights, worker
 from rl_engine.llm.vllm.engine import Generation, Request
@@ -181,7 +181,7 @@ def _gpu_memory() -> tuple[int, int]:
 
 
 def _share_of_gpu(policy: LanguagePolicy, config: RolloutConfig) -> float:
-    """Return `vllm_memory`, or less if vLLM could not wake beside the trainer's later state.
+    """Return the plan's share, or less if vLLM could not wake beside the trainer's later state.
 
     vLLM sizes its cache once, before Adam's moments and the reference exist.
     """
@@ -189,12 +189,14 @@ def _share_of_gpu(policy: LanguagePolicy, config: RolloutConfig) -> float:
     # A critic's own model is already loaded, and its moments are taken to match the policy's.
     optimizers = 1 if getattr(config, "critic", "shared") == "shared" else 2
     references = 1 if getattr(config, "kl_coef", 0) else 0
-    later = trained * (2 * optimizers + references)
+    moments = 0.51 if config.optimizer == "adamw-8bit" else 2
+    later = trained * (moments * optimizers + references)
+    asked = policy.plan.vllm_memory or config.vllm_memory
     free, total = _gpu_memory()
     room = math.floor(100 * ((free - later) / total - _SPARE_SHARE)) / 100
-    if room >= config.vllm_memory:
-        return config.vllm_memory
-    needed = sum(p.numel() for p in policy.model.parameters()) * policy.dtype.itemsize
+    if room >= asked:
+        return asked
+    needed = sum(map(storage.count, policy.model.parameters())) * policy.dtype.itemsize
     if room * total <= needed:
         raise UserError(
             f"vLLM's copy of the weights needs {needed / 2**30:.1f} GiB of the GPU, and the "
