@@ -84,6 +84,7 @@ def evaluate_saved(
     state: Mapping[str, Tensor] | None,
     step: int,
     objective_state: Mapping[str, Any] | None = None,
+    description: Mapping[str, Any] | None = None,
     **scorers: Any,
 ) -> Evaluation:
     """Do what `evaluate` does, for any objective. `objective_state` comes from a checkpoint."""
@@ -106,6 +107,8 @@ def evaluate_saved(
             loading.load_weights(model, state)
         policy = LanguagePolicy(model, config)
         collector.attach(policy)
+        if description and (generator := getattr(collector, "_generator", None)):
+            generator.draw_as_in(description)
         experience = collector.held_out(rows, TrainerState(step, config.steps))
         if collector.has_rewards:
             return Evaluation(experience.metrics, experience.records)

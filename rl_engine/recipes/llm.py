@@ -187,7 +187,7 @@ class LLMRecipe:
 
         with naming_lack_of_memory("Give --device cpu, or a device with more memory"):
             result = evaluate_saved(
-                objective, model, rows, tokenizer, state, step, objective_state, **scorers
+                objective, model, rows, tokenizer, state, step, objective_state, saved, **scorers
             )
         fields = ("prompt", "completion", "reward")[: 3 if "reward" in result.metrics else 2]
         shown = [{name: sample[name] for name in fields} for sample in result.samples]
