@@ -68,7 +68,7 @@ class ExampleCollector:
         codec = Codec(tokenizer, model_config, self._config)
         return Demonstrations(codec, self._config, pairs=self._pairs)
 
-    def attach(self, policy: LanguagePolicy) -> None:
+    def attach(self, policy: LanguagePolicy, description: Mapping[str, Any] | None) -> None:
         """Do nothing: these samples need no model."""
 
     def release(self) -> None:
@@ -155,8 +155,11 @@ class RolloutCollector:
         self._codec = Codec(tokenizer, model_config, self._config, schemas)
         return self._codec
 
-    def attach(self, policy: LanguagePolicy) -> None:
-        """Open the sampling engine. Only the first rank talks to vLLM's servers."""
+    def attach(self, policy: LanguagePolicy, description: Mapping[str, Any] | None) -> None:
+        """Open the sampling engine. Only the first rank talks to vLLM's servers.
+
+        `description` is the `config.json` of the run, if there is one.
+        """
         config, world = self._config, policy.world
         self._policy, self._world = policy, world
         self._samplers = world.size if config.rollout == "builtin" else 1
@@ -168,6 +171,8 @@ class RolloutCollector:
                 self._generator = CompletionGenerator(
                     policy, self._codec, self._rewards, config, self._interaction, self._workers
                 )
+                if description is not None:
+                    self._generator.draw_as_in(description)
 
     def release(self) -> None:
         """Free the engine's cache. The next rollout makes it again."""

@@ -106,9 +106,7 @@ def evaluate_saved(
         if state is not None:
             loading.load_weights(model, state)
         policy = LanguagePolicy(model, config)
-        collector.attach(policy)
-        if description and (generator := getattr(collector, "_generator", None)):
-            generator.draw_as_in(description)
+        collector.attach(policy, description)
         experience = collector.held_out(rows, TrainerState(step, config.steps))
         if collector.has_rewards:
             return Evaluation(experience.metrics, experience.records)

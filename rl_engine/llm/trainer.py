@@ -152,9 +152,7 @@ class Trainer:
         memory.apply(made, policy)
         if str(memory) != shown:
             self._show(str(memory))
-        collector.attach(policy)
-        if generator := getattr(collector, "_generator", None):
-            generator.draw_as_in(description)
+        collector.attach(policy, description)
         learner.attach(made, policy, description["schedule_horizon"])
         self._collector = collector
         self._learner = learner.Learner(made, collector, stream, description["schedule_horizon"])

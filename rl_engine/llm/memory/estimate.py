@@ -40,8 +40,8 @@ class Estimate:
             for x in job.rewards
         ]
 
-        shards = job.ranks if job.sharded else 1
-        self._trained = trained = sum(model.trained_count for model in models) / shards
+        self._shards = shards = job.ranks if job.sharded else 1
+        trained = sum(model.trained_count for model in models) / shards
         frozen = policy.frozen if job.critic is job.policy else sum(x.frozen for x in models)
         moments = 2.03 if config.optimizer == "adamw-8bit" else 8
         copies = 0 if job.sharded else sum(model.copies for model in models)
@@ -70,28 +70,27 @@ class Estimate:
         tokens, trained = job.tokens_in_a_pass(plan.budget)
         if not job.trains:
             return kept_cache + self._forward(self.model, tokens, plan) + self._head(trained)
-        gradients, peaks = 4 * self._trained, []
-        # The gradients of a step's first pass appear only as its activations go.
-        earlier = tokens < job.step_tokens or len(self._models) > 1
+        peak = finished = 0.0  # A critic's passes follow the policy's, whose gradients stay.
         for model in self._models:
+            own = 4 * model.trained_count / self._shards
             head = self._head(trained) if model is self.model else 0
             before, during = self._activations(model, tokens, plan)
-            of_head = 4 * model.vocab * model.width * model.trains_head
-            # A tied weight's gradient waits for the embedding's, which a GPU makes as a whole table.
+            of_head = 4 * model.vocab * model.width * model.trains_head * (model is self.model)
+            # A tied head's gradient waits for the embedding's, which a GPU makes as a whole table.
             waiting = of_head * model.ties_head
             last = waiting * job.device.on_gpu
-            if earlier:
-                last += 4 * model.largest_trained
-                peaks += [gradients + x for x in (before + head, during + waiting, last)]
-            else:
-                first_layer = during - before + before / len(model.layers)
-                peaks += [before + head, during + of_head, gradients + max(first_layer, last)]
-        return kept_cache + max(peaks) + self._gathered_for_update() + self._shared_keys(plan)
+            if tokens < job.step_tokens:
+                most = own + max(before + head, during + waiting, last + 4 * model.largest_trained)
+            else:  # In a step's only pass, the gradients appear as the activations go.
+                first_layer = during - before + before / model.layers.total()
+                most = max(before + head, during + of_head, own + max(first_layer, last))
+            peak, finished = max(peak, finished + most), finished + own
+        return kept_cache + peak + self._gathered_for_update() + self._shared_keys(plan)
 
     def offloaded(self, plan: MemoryPlan) -> float:
         """Return the bytes that wait on the host."""
         model, (tokens, _) = self.model, self.job.tokens_in_a_pass(plan.budget)
-        return plan.offload * tokens * len(model.layers) * model.width * model.residual
+        return plan.offload * tokens * model.layers.total() * model.width * model.residual
 
     def kept_per_token(self, checkpointing: bool) -> float:
         """Return what one more token in a pass costs."""
@@ -104,12 +103,13 @@ class Estimate:
         layers, stream = model.layers, model.width * model.residual
         ends = tokens * (4 * model.width + 2 * stream)  # the last norm, and the head's input
         whole = max(tokens * (layer.mlp_backward - stream) + layer.merged for layer in layers)
-        each = [tokens * (layer.mixing + layer.mlp) + layer.merged for layer in layers]
+        each = {x: tokens * (x.mixing + x.mlp) + x.merged for x in layers}
         if not plan.checkpointing:
-            return sum(each) + ends, sum(each) + whole + model.converting
-        kept = tokens * stream * (2 if plan.offload else len(layers))
+            kept = sum(each[x] * n for x, n in layers.items())
+            return kept + ends, kept + whole + model.converting
+        kept = tokens * stream * (2 if plan.offload else layers.total())
         if tokens <= pieces.WHOLE_UP_TO * plan.mlp_tokens:
-            return kept + ends, kept + max(each) + whole + model.converting
+            return kept + ends, kept + max(each.values()) + whole + model.converting
         working = max(
             tokens * x.recomputed
             + max(2 * plan.mlp_tokens * x.mlp_scratch - tokens * stream, 0)
@@ -144,7 +144,7 @@ class Estimate:
         if not self.job.sharded:
             return 0
         model = self.model
-        whole = 2 * model.vocab * model.width + 2 * model.count / len(model.layers)
+        whole = 2 * model.vocab * model.width + 2 * model.count / model.layers.total()
         return whole * (model.frozen + 10 * model.trained_count) / model.count
 
     # The rollout
@@ -163,6 +163,8 @@ class Estimate:
         rows = min(plan.rollout_rows, job.rollout_rows)
         prompts = min(math.ceil(rows / job.group_size), job.prompts)
         prefill = min(prompts * job.lengths.mean, plan.budget if job.packs else math.inf)
+        if job.packs and (plan.cache_tokens or math.inf) < self.slots_for(rows):
+            prefill = max(prefill, min(plan.budget, plan.cache_tokens or 0))  # recomputed rows
         prefill = math.ceil(prefill)
         logits = rows * model.vocab * 3 * job.device.dtype.itemsize
         working = max(self._forward(model, prefill, plan), scoring * plan.keeps_cache) + logits
@@ -172,16 +174,19 @@ class Estimate:
         if self.job.rollout != "builtin":
             return 0
         return self.model.keys * min(
-            self.slots_for(plan.rollout_rows), plan.cache_tokens or math.inf
+            self.slots_for(plan.rollout_rows, kept=plan.keeps_cache), plan.cache_tokens or math.inf
         )
 
-    def slots_for(self, rows: int) -> int:
-        """Return the tokens of cache that this many rows could fill."""
+    def slots_for(self, rows: int, *, kept: bool = False) -> int:
+        """Return the tokens that this many rows could fill. A `kept` cache has some to spare."""
         job, rows = self.job, min(rows, self.job.rollout_rows)
         if not job.packs:  # Each row has its own copy of the prompt, and a layer's is made anew.
-            return math.ceil(rows * job.sample_tokens * (1 + 1 / len(self.model.layers)))
+            return math.ceil(rows * job.sample_tokens * (1 + 1 / self.model.layers.total()))
         prompts = min(3 * math.ceil(rows / job.group_size), job.rollout_prompts, rows)
-        return max(math.ceil(prompts * job.lengths.mean) + rows * job.new_tokens, self.least_slots)
+        return max(
+            math.ceil(prompts * job.lengths.mean * (1 + kept / 2)) + rows * job.new_tokens,
+            self.least_slots,
+        )
 
     @property
     def least_slots(self) -> int:

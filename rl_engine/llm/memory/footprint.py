@@ -4,8 +4,9 @@ The model may be on the meta device. The counts for a token follow what autograd
 of Llama and its kin. Other layers, such as recurrent ones, get a rough count from their widths.
 """
 
+from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -70,7 +71,8 @@ class Footprint:
     """The 16-bit copies of fp32 weights."""
     converting: float
     """What a product over a quantised or converted weight holds for a moment."""
-    layers: list[Layer] = field(repr=False)
+    layers: Counter[Layer]
+    """Each kind of layer, with how many there are."""
     width: int
     residual: int
     """The size of an element of what passes from layer to layer."""
@@ -86,7 +88,7 @@ class Footprint:
     @property
     def keys(self) -> float:
         """The bytes of one token in the KV cache."""
-        return sum(layer.keys for layer in self.layers)
+        return sum(layer.keys * n for layer, n in self.layers.items())
 
 
 def footprint_of(
@@ -123,7 +125,7 @@ def footprint_of(
         largest_trained=max((counts[key] for key in own), default=0),
         copies=0 if dtype == torch.float32 else 2 * copied,
         converting=max(converted, default=0) * dtype.itemsize,
-        layers=[counter.count(layer) for layer in layers],
+        layers=Counter(map(counter.count, layers)),
         width=embedding.shape[-1],
         residual=dtype.itemsize if native else 4,
         vocab=len(head),

@@ -130,7 +130,10 @@ def _with_rollout(estimate: Estimate, plan: MemoryPlan, room: float) -> MemoryPl
     plan = with_rows(rows)
     if job.packs and not given_cache:
         least, spare = plan.cache_tokens or 1, room - estimate.held - estimate.rollout(plan)
-        plan = replace(plan, cache_tokens=least + max(int(spare / estimate.model.keys), 0))
+        slots, least_plan = least + max(int(spare / estimate.model.keys), 0), plan
+        if not fits(replace(plan, cache_tokens=slots)):  # A larger cache recomputes more at once.
+            slots = _most(least, slots, lambda n: fits(replace(least_plan, cache_tokens=n)))
+        plan = replace(plan, cache_tokens=slots)
     kept = replace(plan, keeps_cache=True)
     return kept if job.device.on_gpu and estimate.peak(kept) <= room else plan
 

@@ -1,5 +1,6 @@
 """Plans the memory of a run before its model loads, and applies that plan once it has."""
 
+import importlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from rl_engine.llm.memory.estimate import Estimate
 from rl_engine.llm.memory.job import Job, Lengths
 from rl_engine.llm.memory.planner import choose
 from rl_engine.llm.memory.skeleton import Skeleton, reward_skeleton, skeleton_of
-from rl_engine.llm.model import attention_patch, critic, loading, quantized
+from rl_engine.llm.model import attention_patch, critic, loading, lora, quantized
 from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.objectives.objective import Objective
 from rl_engine.llm.objectives.ppo import PPO
@@ -44,6 +45,9 @@ class RunPlan:
     ) -> None:
         config = objective.config
         quantized.check(loading.load_config(model), config)
+        if config.lora_rank is not None:
+            lora.check_installed()
+            importlib.import_module("peft")  # so that the memory in use includes it
         policy = skeleton_of(model)
         own_critic, judges = _critic(objective, policy, resumed), [*map(reward_skeleton, rewards)]
         if device is None:

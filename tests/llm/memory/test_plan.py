@@ -198,6 +198,13 @@ def test_more_memory_never_gives_a_slower_plan_and_every_plan_fits(configs):
         assert levels == sorted(levels, reverse=True), json.dumps(settings)
 
 
+@pytest.mark.parametrize("memory", ["16GB", "80GB"])
+def test_whatever_is_shorter_than_a_run_that_fits_fits_too(memory, configs):
+    for power in range(17, 7, -2):
+        plan = plan_of(configs / "0.5B", memory, lora_rank=16, max_new_tokens=1 << power)
+        assert plan.peak < parse_size(memory)
+
+
 @pytest.mark.parametrize(
     ("text", "size"), [("24GB", 24e9), ("24 gb", 24e9), ("22.5GiB", 22.5 * 2**30), ("800M", 8e8)]
 )
