@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +25,20 @@ class Skeleton:
     model: Any
     adapter: Trained | None
     """What the adapter that it came with trains."""
+    _footprints: dict[Any, Footprint] = field(default_factory=dict, compare=False)
 
     def footprint(
         self, config: TrainerConfig, dtype: torch.dtype, *, on_gpu: bool, trains: bool = True
     ) -> Footprint:
-        trained = self._trained(config) if trains else self.adapter or Trained()
-        quantized = quantizing.stored_bytes(self.model, config)
-        return footprint_of(self.model, trained, dtype, on_gpu=on_gpu, quantized=quantized)
+        """Measure it once for each set of weights. Loading changes a caller's model in place."""
+        key = config.lora_rank, config.lora_targets, config.quantize, dtype, on_gpu, trains
+        if key not in self._footprints:
+            trained = self._trained(config) if trains else self.adapter or Trained()
+            sizes = quantizing.stored_bytes(self.model, config)
+            self._footprints[key] = footprint_of(
+                self.model, trained, dtype, on_gpu=on_gpu, quantized=sizes
+            )
+        return self._footprints[key]
 
     @property
     def config(self) -> Any:
