@@ -26,6 +26,7 @@ from rl_engine.llm.memory.plan import MemoryPlan
 from rl_engine.llm.memory.run_plan import RunPlan
 from rl_engine.llm.model import loading
 from rl_engine.llm.model.policy import LanguagePolicy
+from rl_engine.llm.model.working_weights import keep_callable
 from rl_engine.llm.objectives.custom import AdvantageFn
 from rl_engine.llm.objectives.dpo import DPO, DPOConfig
 from rl_engine.llm.objectives.grpo import GRPO, GRPOConfig
@@ -271,6 +272,8 @@ class Trainer:
         policy = LanguagePolicy(self.model, config, world=world)
         self._objective._before_sharding(policy)
         policy.distribute()
+        if not policy.sharded:
+            keep_callable(self.model)
         return policy
 
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-CPU_SLAB_ELEMENTS, GPU_SLAB_ELEMENTS = 1 << 22, 1 << 25
+# On a CPU a slab stays in the cache between its conversion and its product.
+CPU_SLAB_ELEMENTS, GPU_SLAB_ELEMENTS = 1 << 20, 1 << 25
 
 
 def frozen_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -34,10 +35,18 @@ class _FrozenProduct(torch.autograd.Function):
 
 
 def _product(rows: Tensor, weight: Tensor) -> Tensor:
-    outputs, inputs = weight.shape
-    size = max((CPU_SLAB_ELEMENTS if rows.is_cpu else GPU_SLAB_ELEMENTS) // inputs, 1)
-    out = rows.new_empty(len(rows), outputs)
-    for start in range(0, outputs, size):
-        slab = weight[start : start + size].to(rows.dtype)
-        torch.mm(rows, slab.T, out=out[:, start : start + size])
+    # A transposed weight is read in the order that it lies in, and its slabs' products are added
+    # up. In 16 bits that would round once for each slab.
+    adds = weight.stride(0) == 1 < weight.stride(1) and rows.dtype == torch.float32
+    stored = weight.T if adds else weight
+    size = max((CPU_SLAB_ELEMENTS if rows.is_cpu else GPU_SLAB_ELEMENTS) // stored.shape[1], 1)
+    out = rows.new_empty(len(rows), len(weight))
+    buffer = torch.empty_like(stored[:size], dtype=rows.dtype)
+    for start in range(0, len(stored), size):
+        part = slice(start, start + size)
+        slab = buffer[: len(stored[part])].copy_(stored[part])
+        if adds:
+            out.addmm_(rows[:, part], slab, beta=1 if start else 0)
+        else:
+            torch.mm(rows, slab.T, out=out[:, part])
     return out

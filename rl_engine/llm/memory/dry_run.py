@@ -43,6 +43,8 @@ def plan_only(
     model_config = loading.load_config(model)
     rows: Sequence[Any] = ()
     held_out: Sequence[Any] = ()
+    if data is not None:
+        data = load_prompts(data, config, kind)
     if data is not None and (tokenizer is not None or loading.has_tokenizer(model)):
         interaction = turns.load(tools, environment)
         schemas = interaction.schemas if interaction else None
@@ -51,20 +53,21 @@ def plan_only(
         )
         if kind != "prompts":
             encoder = Demonstrations(encoder, config, pairs=kind == "preferences")
-        data = load_prompts(data, config, kind)
         rows = PromptStream(data, encoder, config).first_rows
         if eval_data is not None:
             held_out = encode_held_out(load_held_out(eval_data, config, kind), encoder, config)
         elif split := load_eval_prompts(data, config, kind):
             held_out = encode_held_out(split, encoder, config)
     else:
+        if data is not None:
+            _log.warning("%s has no tokenizer, so the data's lengths are not known", model)
         new = config.max_new_tokens if isinstance(config, RolloutConfig) else 0
         context = context_of(model_config.get_text_config())
         if context and new >= context:
             _log.warning(
                 "this model's context is %d tokens, so a run would refuse samples of %d",
                 context,
-                Lengths.of([], config).longest + new,
+                Lengths.of([], config).sample + new,
             )
     imagined = config.memory is not None and config.device.partition(":")[0] in ("auto", "cuda")
     return RunPlan(

@@ -16,6 +16,8 @@ from rl_engine.ops.linear.head import chunk_rows
 
 _LOGIT_BYTES = 12  # for each logit of a head that the fused ops cannot replace
 _PLAIN = TrainerConfig()  # A run's settings do not apply to its reward models.
+# With no checkpointing the CPU's heap is never trimmed, and has holes between the activations.
+_HEAP_HOLES = 1.6
 _REWARD_TOKENS = 8192
 _VLLM_BYTES = 2e9  # its own activations and graphs, or on a CPU its cache and libraries
 _LIBRARY_BYTES = 1e8  # what a process has yet to import and allocate for itself
@@ -75,6 +77,8 @@ class Estimate:
             own = 4 * model.trained_count / self._shards
             head = self._head(trained) if model is self.model else 0
             before, during = self._activations(model, tokens, plan)
+            if not (job.device.on_gpu or plan.checkpointing):
+                before, during = before * _HEAP_HOLES, during + before * (_HEAP_HOLES - 1)
             of_head = 4 * model.vocab * model.width * model.trains_head * (model is self.model)
             # A tied head's gradient waits for the embedding's, which a GPU makes as a whole table.
             waiting = of_head * model.ties_head
@@ -134,7 +138,8 @@ class Estimate:
     def _shared_keys(self, plan: MemoryPlan) -> float:
         """A split group's prompt keeps its keys and values, and their fp32 gradients."""
         job = self.job
-        if not job.shares_prompts or job.tokens_in_a_pass(plan.budget)[0] >= job.group_tokens:
+        is_split = job.tokens_in_a_pass(plan.budget)[0] < job.group_tokens
+        if not (is_split and plan.shares_prompts and job.can_share_prompts):
             return 0
         copies = 4 / job.device.dtype.itemsize + plan.checkpointing
         return copies * job.lengths.longest * self.model.keys

@@ -82,6 +82,8 @@ class Footprint:
     casts_head: bool
     """Whether the head is frozen in another 16-bit dtype than that of the products."""
     can_recompute: bool
+    recomputes: bool
+    """Whether its owner has turned checkpointing on."""
     is_rough: bool
     """Whether some layer is of a kind whose activations are only guessed."""
 
@@ -133,6 +135,7 @@ def footprint_of(
         ties_head=head is embedding,
         casts_head=id(head) not in own and head.dtype in HALF and head.dtype != dtype,
         can_recompute=any(isinstance(layer, GradientCheckpointingLayer) for layer in layers),
+        recomputes=all(getattr(layer, "gradient_checkpointing", False) for layer in layers),
         is_rough=counter.guessed,
     )
 

@@ -22,26 +22,38 @@ class Lengths(NamedTuple):
     longest: int
     mean: float
     """The mean of as many of the longest as a step takes."""
+    sample: int
+    """The longest prompt or sample in them, which is what the config's limits apply to."""
+    sides: int = 1
+    """2 for pairs."""
     trained_share: float = 1.0
     """The share of such rows' tokens that are trained on."""
     assumed: bool = False
 
     @classmethod
-    def of(cls, rows: Sequence[Any], config: TrainerConfig) -> "Lengths":
+    def of(cls, rows: Sequence[Any], config: TrainerConfig, *, pairs: bool = False) -> "Lengths":
         """Measure encoded rows. With none, take the config's limit or else a usual length."""
-        samples = isinstance(config, RolloutConfig)
+        samples, sides = isinstance(config, RolloutConfig), 1 + pairs
         if not rows:
             limit = config.max_prompt_tokens if samples else getattr(config, "max_tokens", None)
             length = limit or (_ASSUMED_PROMPT if samples else _ASSUMED_ROW)
-            return cls(length, length, assumed=True)
+            return cls(sides * length, sides * length, length, sides, assumed=True)
         size: Any = (lambda row: len(row.segment.ids)) if samples else unique_tokens
         longest = heapq.nlargest(config.prompts_per_step, rows, key=size)
-        total = sum(map(size, longest))
-        trained = total if samples else sum(len(s.logprobs) for row in longest for s in row)
-        return cls(size(longest[0]), total / len(longest), trained / total)
+        total, most = sum(map(size, longest)), size(longest[0])
+        if samples:
+            return cls(most, total / len(longest), most)
+        trained = sum(len(sample.logprobs) for row in longest for sample in row)
+        one = max(len(sample.ids) for row in longest for sample in row)
+        return cls(most, total / len(longest), one, sides, trained / total)
 
     def at_most(self, limit: int) -> "Lengths":
-        return self._replace(longest=min(self.longest, limit), mean=min(self.mean, limit))
+        most = self.sides * limit
+        return self._replace(
+            longest=min(self.longest, most),
+            mean=min(self.mean, most),
+            sample=min(self.sample, limit),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,8 +94,8 @@ class Job:
         return self.ranks > 1 and self.config.parallel == "fsdp"
 
     @property
-    def shares_prompts(self) -> bool:
-        """Whether a group that is split into several passes still runs its prompt once."""
+    def can_share_prompts(self) -> bool:
+        """Whether a group that is split into several passes can still run its prompt once."""
         return self.packs and self.group_size > 1 and not self.sharded
 
     @property

@@ -17,6 +17,8 @@ class MemoryPlan:
     mlp_tokens: int = MLP_TOKENS
     offload: bool = False
     """Whether the inputs that checkpointing keeps wait on the host."""
+    shares_prompts: bool = True
+    """Whether a split group keeps its prompt's keys and values. Otherwise each part repeats it."""
     rollout_rows: int = 64
     """The most completions that the built-in engine decodes together."""
     cache_tokens: int | None = None
@@ -39,6 +41,6 @@ class MemoryPlan:
             return replace(self, checkpointing=True, keeps_cache=False)
         if on_gpu and not self.offload:
             return replace(self, offload=True, keeps_cache=False)
-        if on_gpu and self.keeps_cache:
-            return replace(self, keeps_cache=False)
+        if self.shares_prompts or (on_gpu and self.keeps_cache):
+            return replace(self, shares_prompts=False, keeps_cache=False)
         return None

@@ -79,7 +79,7 @@ def _for_update(estimate: Estimate, room: float) -> MemoryPlan:
             budget = min(budget, counted)  # Or shorter samples would fill what was not counted.
         efficient = min(_GPU_EFFICIENT if job.device.on_gpu else _CPU_EFFICIENT, job.step_tokens)
         worth_it = max(budget, job.least_tokens) >= efficient
-        if fits(mode, budget) and (worth_it or mode.checkpointing or mode is modes[-1]):
+        if fits(mode, budget) and (worth_it or mode.checkpointing or not modes[-1].checkpointing):
             return replace(mode, budget=budget)
     return replace(modes[-1], budget=job.config.micro_batch_tokens or job.least_tokens)
 
@@ -87,22 +87,26 @@ def _for_update(estimate: Estimate, room: float) -> MemoryPlan:
 def _modes(estimate: Estimate) -> Iterator[MemoryPlan]:
     """Yield the ways to run the update, fastest first, each with the most tokens worth running."""
     job, config = estimate.job, estimate.job.config
-    asked = config.offload_activations + (
-        config.gradient_checkpointing or config.offload_activations
-    )
+    recomputes = config.gradient_checkpointing or estimate.model.recomputes
+    asked = 2 if config.offload_activations else int(recomputes)
     possible = (1 + job.device.on_gpu) * (estimate.model.can_recompute and job.trains)
-    for level in range(asked, max(possible, asked) + 1):
-        if job.device.on_gpu:
-            most = max(_GPU_TOKENS, job.group_tokens)
+    levels = range(asked, max(possible, asked) + 1)
+    modes = [(level, True) for level in levels]
+    if job.can_share_prompts:  # A long prompt's keys and their gradients may be what does not fit.
+        modes += [(level, False) for level in levels if level or len(levels) == 1]
+    for level, shares_prompts in modes:
+        if job.device.on_gpu:  # Whole groups are not worth the host's memory.
+            most = max(_GPU_TOKENS, job.group_tokens if level < 2 else job.least_tokens)
         else:
             tokens = int(_CPU_ACTIVATION_BYTES / estimate.kept_per_token(level > 0))
             most = min(max(tokens, _CPU_TOKENS[0]), _CPU_TOKENS[1])
-            if job.shares_prompts:  # Or a long prompt would leave its group's parts tiny.
+            if job.packs and job.group_size > 1:  # Or a long prompt would leave tiny parts.
                 most = max(most, 2 * job.lengths.longest)
         yield MemoryPlan(
             budget=config.micro_batch_tokens or most,
             checkpointing=level > 0,
             offload=level > 1 and job.device.on_gpu,
+            shares_prompts=shares_prompts,
             keeps_cache=False,
         )
 

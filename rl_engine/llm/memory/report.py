@@ -1,5 +1,6 @@
 """Tells the user a plan in a few lines, or why there is none and which flags would fit."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,9 @@ from rl_engine.llm.memory.job import Job
 from rl_engine.llm.memory.plan import MemoryPlan
 from rl_engine.llm.memory.planner import choose
 from rl_engine.llm.memory.sizes import format_size
-from rl_engine.llm.model import quantized
+from rl_engine.llm.model import lora_targets, quantized
+
+_log = logging.getLogger(__name__)
 
 _SUGGESTED_RANK, _SHORTEST = 16, 32
 _PRECISIONS = {"torch.float32": "fp32", "torch.bfloat16": "bf16", "torch.float16": "fp16"}
@@ -26,12 +29,29 @@ def fits(estimate: Estimate, plan: MemoryPlan) -> bool:
     return plan.peak <= job.device.limit and estimate.offloaded(plan) <= job.device.host
 
 
+def check_cache(job: Job) -> None:
+    """Refuse a `cache_tokens` that no prompt leaves room in, and warn of one that may run out."""
+    given, prompt = getattr(job.config, "cache_tokens", None), job.lengths.longest
+    if not (given and job.packs and job.rollout == "builtin") or given > job.sample_tokens:
+        return
+    needed = f"Raise it to {job.sample_tokens + 1:,} or more"
+    if given <= prompt and not job.lengths.assumed:
+        raise UserError(
+            f"--cache-tokens is {given:,}, and a prompt has {prompt:,} tokens. {needed}"
+        )
+    _log.warning(
+        "--cache-tokens is %d, so the run stops if a prompt and its completion grow past that. %s",
+        given,
+        needed,
+    )
+
+
 def describe(estimate: Estimate, plan: MemoryPlan) -> str:
     """Return the plan as the run prints it."""
     job, device, model = estimate.job, estimate.job.device, estimate.model
     each = " for each rank" if job.ranks > 1 else ""
     rough = ", roughly" if model.is_rough else ""
-    held = ", ".join(f"{name} {format_size(x)}" for name, x in estimate.fixed.items() if x >= 5e3)
+    held = ", ".join(f"{name} {format_size(x)}" for name, x in estimate.fixed.items() if x >= 5e4)
     lines = [
         f"memory plan{each}{rough}: a peak of {format_size(plan.peak)}, of "
         f"{format_size(device.capacity)} on {device.name} in {_PRECISIONS[str(device.dtype)]}",
@@ -43,8 +63,10 @@ def describe(estimate: Estimate, plan: MemoryPlan) -> str:
             f"  rollout  {format_size(estimate.rollout(plan))} more: {_rollout(estimate, plan)}"
         )
     if job.lengths.assumed:
-        what, flag = ("prompts", "max-prompt-tokens") if job.rollout else ("rows", "max-tokens")
-        lines.append(f"  for {what} of {job.lengths.longest:,} tokens; give --{flag} or --data")
+        what, flag = ("prompts", "max-prompt-tokens") if job.rollout else ("samples", "max-tokens")
+        lines.append(
+            f"  for {what} of {job.lengths.sample:,} tokens (--{flag}), as no data was read"
+        )
     return "\n".join(lines)
 
 
@@ -54,7 +76,7 @@ def refusal(estimate: Estimate, plan: MemoryPlan) -> UserError:
     parts = {**estimate.fixed, "the update": estimate.update(plan)}
     if (rollout := estimate.rollout(plan)) > parts["the update"]:
         parts = {**estimate.fixed, "vLLM" if estimate.vllm_share else "the rollout": rollout}
-    listed = ", ".join(f"{name} {format_size(x)}" for name, x in parts.items() if x >= 5e3)
+    listed = ", ".join(f"{name} {format_size(x)}" for name, x in parts.items() if x >= 5e4)
     problem = (
         f"this run needs at least {format_size(plan.peak)} ({listed}), and {device.name} with "
         f"{format_size(device.capacity)} has room for {format_size(device.limit)}"
@@ -79,7 +101,8 @@ def _update(estimate: Estimate, plan: MemoryPlan) -> str:
     tokens, _ = job.tokens_in_a_pass(plan.budget)
     parts = [f"up to {max(plan.budget, job.least_tokens):,} tokens in a pass"]
     if job.group_size > 1 and job.packs:
-        split = "groups are split" + (" and run their prompt once" if job.shares_prompts else "")
+        once = plan.shares_prompts and job.can_share_prompts
+        split = f"groups are split and {'run their prompt once' if once else 'repeat their prompt'}"
         parts.append("groups stay whole" if tokens >= job.group_tokens else split)
     parts.append(f"checkpointing {'on' if plan.checkpointing else 'off'}")
     if plan.offload:
@@ -95,7 +118,7 @@ def _rollout(estimate: Estimate, plan: MemoryPlan) -> str:
     kept = "kept during the update" if plan.keeps_cache else "freed for the update"
     rows, tokens = min(plan.rollout_rows, job.rollout_rows), cache / max(estimate.model.keys, 1)
     size = f"{round(tokens):,} tokens ({format_size(cache)})"
-    return f"{rows:,} rows at once, a cache of {size} that is {kept}"
+    return f"{rows:,} {'row' if rows == 1 else 'rows'} at once, a cache of {size} that is {kept}"
 
 
 def _ways_to_fit(job: Job) -> Iterator[Flags]:
@@ -142,16 +165,26 @@ def _changes(job: Job) -> Iterator[Flags]:
         yield {"optimizer": "adamw-8bit"}
     if job.critic is not None:
         yield {"critic": "shared"}
-    adapter = {} if config.lora_rank or job.policy.adapter else {"lora_rank": _SUGGESTED_RANK}
+    adapter: Flags = (
+        {} if config.lora_rank or job.policy.adapter else {"lora_rank": _SUGGESTED_RANK}
+    )
     if adapter:
-        yield adapter
+        yield dict(adapter)
+    if job.policy.adapter is None and not config.lora_targets:
+        targets = lora_targets.choose(job.policy.model, ())
+        if targets.parameters:  # peft adds an adapter into a copy of each stack of experts.
+            names = {lora_targets.leaf(name) for name in targets.modules}
+            adapter |= {
+                "lora_targets": tuple(sorted(names - {*lora_targets.FUSED_NAMES, "down_proj"}))
+            }
+            yield adapter
     if config.quantize == "none":
         yield adapter | {"quantize": "nf4"}
 
 
 def _shorter(job: Job, flags: Flags) -> Iterator[Flags]:
     """Yield `flags` with the first halving of the samples' length that fits, if one does."""
-    prompt, new = job.lengths.longest, job.new_tokens
+    prompt, new = job.lengths.sample, job.new_tokens
     while max(prompt, new) >= 2 * _SHORTEST:
         if new >= prompt:
             new //= 2
@@ -182,6 +215,7 @@ def _less(flags: Flags, name: str) -> Flags:
 def _as_text(flags: Flags) -> str:
     named = {f"--{name.replace('_', '-')}": value for name, value in flags.items()}
     named.pop("--vllm-options", None)
+    named |= {flag: " ".join(x) for flag, x in named.items() if isinstance(x, tuple)}
     given = [flag if x is True else f"{flag} {x}" for flag, x in named.items() if x is not None]
     left_out = [f"no {flag}" for flag, value in named.items() if value is None]
     return " and ".join(filter(None, [" ".join(given), *left_out]))

@@ -55,18 +55,18 @@ class RunPlan:
         else:
             models = {id(x): x for x in (policy, own_critic, *judges) if x is not None}
             memory = device_of(config, device, sum(x.bytes_on(device) for x in models.values()))
-        whole_rows = getattr(objective, "average_over", None) == "rows"
+        pairs = objective.data == "preferences"
         self._choose(
             Job(
                 config=config,
                 device=memory,
-                lengths=Lengths.of([*rows, *held_out], config),
+                lengths=Lengths.of([*rows, *held_out], config, pairs=pairs),
                 policy=policy,
                 critic=own_critic,
                 rewards=judges,
                 held_out=len(held_out),
                 has_reference=getattr(objective, "needs_reference", False),
-                whole_rows=whole_rows or objective.data == "preferences",
+                whole_rows=pairs or getattr(objective, "average_over", None) == "rows",
                 packs=config.packing and attention_patch.may_pack(policy.model),
                 ranks=ranks,
             )
@@ -86,6 +86,7 @@ class RunPlan:
             objective._critic.body.plan = self.plan
 
     def _choose(self, job: Job) -> None:
+        report.check_cache(job)
         self._estimate = Estimate(job)
         self.plan = choose(self._estimate)
         if not report.fits(self._estimate, self.plan):

@@ -16,4 +16,6 @@ def parse_size(text: str) -> float:
 
 
 def format_size(size: float) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 0.95e9 else f"{size / 1e6:.3g} MB"
+    if size >= 0.95e9:
+        return f"{size / 1e9:,.1f} GB"
+    return f"{size / 1e6:.0f} MB" if size >= 1e7 else f"{size / 1e6:.1f} MB"

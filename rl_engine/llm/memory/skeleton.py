@@ -1,5 +1,6 @@
 """A model's layers and what would be trained in them, found without loading a weight."""
 
+import logging
 import re
 from collections import Counter
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from rl_engine.llm.config import TrainerConfig
 from rl_engine.llm.memory.footprint import Footprint, Trained, footprint_of
 from rl_engine.llm.model import checkpoint_files, loading, lora, lora_targets, multimodal
 from rl_engine.llm.model import quantized as quantizing
+
+_log = logging.getLogger(__name__)
 
 _ADAPTER_WEIGHT = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.base_layer)*\.lora_.*")
 
@@ -115,5 +118,8 @@ def _stored_dtype(config: Any) -> torch.dtype:
     for tensor in checkpoint_files.stored_weights(config.name_or_path).values():
         if tensor.is_floating_point() and tensor.itemsize > 1:
             sizes[tensor.dtype] += tensor.numel()
-    declared = config.dtype or config.get_text_config().dtype or torch.float32
-    return sizes.most_common(1)[0][0] if sizes else declared
+    if sizes:
+        return sizes.most_common(1)[0][0]
+    if (declared := config.dtype or config.get_text_config().dtype) is None:
+        _log.warning("the config of %s has no dtype, so the plan takes fp32", config.name_or_path)
+    return declared or torch.float32

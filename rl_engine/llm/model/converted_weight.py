@@ -15,7 +15,7 @@ from rl_engine.ops.frozen_linear import frozen_linear
 _SELECTING = {"T", "mT", "data", "detach", "t", "transpose", "permute", "view", "reshape"}
 _SELECTING |= {"__getitem__", "select", "index_select", "narrow", "unbind", "split", "chunk"}
 _DESCRIBING = {"size", "dim", "numel", "stride", "data_ptr", "is_contiguous", "is_floating_point"}
-_DESCRIBING |= {"__len__", "__set__", "requires_grad_", "set_", "untyped_storage", "get_device"}
+_DESCRIBING |= {"__len__", "__set__", "set_", "untyped_storage", "get_device"}
 
 
 class ConvertedWeight(Tensor):
@@ -48,6 +48,8 @@ class ConvertedWeight(Tensor):
         if args and isinstance(weight := args[0], cls):
             if name == "dtype":
                 return weight.seen_as
+            if name == "requires_grad_":  # as `nn.Parameter(weight)` calls; it stays frozen
+                return weight
             if name in _SELECTING:
                 parts = function(weight.stored, *args[1:], **kwargs)
                 return tree_map_only(Tensor, lambda x: cls.of(x, weight.seen_as), parts)

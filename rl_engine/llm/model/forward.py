@@ -238,7 +238,8 @@ class ProbedModel:
     def _check_causal(self, ids: Tensor, logits: Tensor) -> None:
         """Refuse a model that reads later tokens. transformers loads even BERT as a causal one."""
         other = torch.cat([ids[:, :-2], ids[:, -2:] + 1], 1)
-        if not head.agree(self.logits(other)[:, :-2], logits[:, :-2]):
+        changed, shorter = self.logits(other)[:, :-2], self.logits(ids[:, :-2])
+        if not (head.agree(changed, logits[:, :-2]) and head.agree(shorter, logits[:, :-2])):
             raise UserError(
                 "this model's logits depend on later tokens, as those of an encoder such as BERT "
                 "do. It must be a causal language model"

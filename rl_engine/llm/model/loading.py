@@ -320,10 +320,10 @@ def _read_adapter(name: str, base: _ModelSource, how: _Reading) -> Any:
     import peft
 
     with reading(f"the adapter {name}"):
-        adapted = list(load_file(str(checkpoint_files.find(name, "adapter_model.safetensors"))))
-    model = _read_whole(base, how, adapted)
+        weights = load_file(str(checkpoint_files.find(name, "adapter_model.safetensors")))
+    model = _read_whole(base, how, weights.keys())
     # peft would round the weights that replace some of the base's to the dtype of those.
-    replaced = {x.removeprefix("base_model.model.").replace(".base_layer.", ".") for x in adapted}
+    replaced = {x.removeprefix("base_model.model.").replace(".base_layer.", ".") for x in weights}
     everything = adapter_base.rewrites_base(
         (_adapter_settings(name) or {}).get("init_lora_weights")
     )
@@ -334,6 +334,12 @@ def _read_adapter(name: str, base: _ModelSource, how: _Reading) -> Any:
         warnings.filterwarnings("error", ".*Found (missing|unexpected) adapter keys")
         warnings.filterwarnings("ignore", "Model has `tie_word_embeddings")
         model = peft.PeftModel.from_pretrained(model, name, is_trainable=True, torch_device="cpu")
+        # Other kinds of adapter may make their weights in the base's dtype, and round to it.
+        if rounded := [
+            p for p in model.parameters() if p.requires_grad and p.dtype in storage.HALF
+        ]:
+            storage.widen(rounded)
+            peft.set_peft_model_state_dict(model, weights)
         record = adapter_base.read_record(name)
     if record is not None and not adapter_base.fits(lora.adapted(model, None), record):
         raise UserError(

@@ -25,6 +25,7 @@ from rl_engine.llm.model import checkpoint_files, head, lora, storage
 from rl_engine.llm.model.converted_weight import as_stored
 from rl_engine.llm.model.restore import eval_mode
 from rl_engine.llm.model.working_weights import WorkingWeights
+from rl_engine.runs.memory import is_out_of_memory
 
 Weights = Iterator[tuple[str, Tensor]]
 
@@ -142,7 +143,12 @@ def _unwrapped(module: Any) -> Any:
             module.__class__ = sys.modules["peft.tuners.lora.layer"].Linear
         if hasattr(module, "fan_in_fan_out") and isinstance(module.base_layer, Conv1D):
             module.fan_in_fan_out = True
-        module.merge()
+        try:
+            module.merge()
+        except RuntimeError as error:  # as for a bias of LoRA's over a layer that has none
+            if is_out_of_memory(error):
+                raise
+            raise UserError(f"peft cannot merge this adapter: {error}") from error
         module = module.get_base_layer()
     for name, child in module.named_children():
         setattr(module, name, _unwrapped(child))

@@ -256,7 +256,7 @@ class LanguagePolicy(ProbedModel):
         complete when this returns. The other arguments are those of `micro_batches`.
         """
         # Under FSDP, ranks with different groups would meet in different kinds of pass.
-        if rows is not None or self.sharded or not self.packs:
+        if rows is not None or self.sharded or not (self.packs and self.plan.shares_prompts):
             for batch in self.micro_batches(places, rows, idle):
                 work(batch)
             return

@@ -9,10 +9,12 @@ During a pass, substitutes take the places of those that do not suit its precisi
     16 bits, small, such as a norm's    an fp32 copy          itself, or an fp32 copy
 
 Outside a pass the model has its own parameters, so it remains a plain transformers or peft model.
+One that mixes dtypes could not run that way, and `keep_callable` mends that.
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -26,6 +28,8 @@ from rl_engine.llm.parallel.sharding import WeightKey, is_sharded
 Substitutes = Mapping[WeightKey, Tensor]
 
 _LARGE = 1 << 20
+_in_pass = ContextVar("in_pass", default=False)
+_calls: ContextVar[tuple[ExitStack, ...]] = ContextVar("calls", default=())
 
 
 def product_dtype(precision: str, *, on_gpu: bool) -> torch.dtype:
@@ -74,6 +78,7 @@ class WorkingWeights:
     def __init__(self, model: Any, *, narrows: bool = True, keeps: bool = True) -> None:
         self.keeps = keeps
         self._model, self._narrows = model, narrows
+        self._is_mixed = _is_mixed(model)
         self._multiplied = {place for place, _ in matmul_weights(model)}
         self._places = [
             (module, name)
@@ -91,10 +96,12 @@ class WorkingWeights:
             yield self._installed
             return
         self._installed = substitutes = self._substitutes(dtype)
+        outer = _in_pass.set(True)
         try:
             with using(substitutes):
                 yield substitutes
         finally:
+            _in_pass.reset(outer)
             self._installed = None
             if not self.keeps:
                 self._copies, self._copied = {}, {}
@@ -115,25 +122,20 @@ class WorkingWeights:
     def gathered_as(self, dtype: torch.dtype) -> torch.dtype | None:
         """Return the dtype that FSDP must gather shards in, or None if each suits as it is."""
         held = {p.dtype for p in self._model.parameters() if p.dtype in HALF}
-        return torch.float32 if held and not (held == {dtype} and self._is_native(dtype)) else None
-
-    def _is_native(self, dtype: torch.dtype) -> bool:
-        """Return whether the embedding, and so what passes from layer to layer, is in `dtype`."""
-        return self._model.get_input_embeddings().weight.dtype == dtype
+        return torch.float32 if held and not (held == {dtype} and not self._is_mixed) else None
 
     def _substitutes(self, dtype: torch.dtype) -> Substitutes:
         substitutes: dict[WeightKey, Tensor] = {}
-        native, self._copied = self._is_native(dtype), {}
+        self._copied = {}
         for place in self._places:
             weight = place[0]._parameters.get(place[1])
             if weight is None or weight.dtype == dtype == torch.float32 or is_sharded(weight):
                 continue
-            multiplied = place in self._multiplied
+            multiplied, looked_up = place in self._multiplied, isinstance(place[0], nn.Embedding)
             if weight.dtype in HALF:
-                if weight.dtype == dtype and (multiplied or native):
+                if weight.dtype == dtype and (multiplied or looked_up or not self._is_mixed):
                     continue
                 wanted = dtype if multiplied else torch.float32
-                looked_up = isinstance(place[0], nn.Embedding)
                 if weight.ndim > 1 and (multiplied or looked_up or weight.numel() >= _LARGE):
                     substitutes[place] = ConvertedWeight.of(weight, wanted)
                     continue
@@ -152,6 +154,36 @@ class WorkingWeights:
                 copy = nn.Parameter(torch.empty_like(weight, dtype=dtype), requires_grad=False)
             self._copies[place, dtype] = copy
         return copy
+
+
+def keep_callable(model: Any) -> None:
+    """If a model mixes dtypes, make its owner's own calls of it compute in fp32."""
+    if _is_mixed(model):
+        for module in {model, getattr(model, "get_base_model", lambda: model)()}:
+            if _begin_call not in module._forward_pre_hooks.values():
+                module.register_forward_pre_hook(_begin_call)
+                module.register_forward_hook(_end_call, always_call=True)
+
+
+def _begin_call(model: Any, _: Any) -> None:
+    _calls.set((*_calls.get(), stack := ExitStack()))
+    if not _in_pass.get():
+        stack.enter_context(WorkingWeights(model).installed(torch.float32))
+
+
+def _end_call(*_: Any) -> None:
+    *outer, stack = _calls.get()
+    _calls.set(tuple(outer))
+    stack.close()
+
+
+def _is_mixed(model: Any) -> bool:
+    """Return whether 16-bit weights meet fp32 ones, other than LoRA's, which peft casts for."""
+    named = list(model.named_parameters())
+    wide = [p for name, p in named if p.requires_grad and "lora_" not in name]
+    wide += [buffer for buffer in model.buffers() if buffer.ndim > 1]
+    has_wide = any(x.dtype == torch.float32 for x in wide)
+    return has_wide and any(p.dtype in HALF for _, p in named)
 
 
 def _standing_for(master: Tensor, copy: Tensor) -> Tensor:

@@ -37,6 +37,7 @@ SHAPES = {
     "0.5B": shape("qwen2", 896, 4864, 24, 14, 2, 151_936, tie_word_embeddings=True),
     "7B": shape("qwen2", 3584, 18944, 28, 28, 4, 152_064),
     "8B": shape("qwen3", 4096, 12288, 36, 32, 8, 151_936),
+    "30B-A3B": shape("qwen3_moe", 2048, 6144, 48, 32, 4, 151_936, head_dim=128),
     "32B": shape("qwen3", 5120, 25600, 64, 64, 8, 151_936),
 }
 H100_STEP = {"max_prompt_tokens": 1024, "max_new_tokens": 256}
@@ -109,18 +110,39 @@ def test_the_bytes_of_a_trained_weight(optimizer, each, configs):
     assert plan.peak / 32.76e9 == pytest.approx(each, rel=0.02)
 
 
+def test_a_prompt_whose_keys_do_not_fit_is_repeated(configs):
+    assert plan_of(configs / "8B", "24GB", lora_rank=16, max_prompt_tokens=4000).shares_prompts
+    assert not plan_of(
+        configs / "8B", "24GB", lora_rank=16, max_prompt_tokens=20_000
+    ).shares_prompts
+
+
+def test_a_pair_counts_both_of_its_sides(configs):
+    settings = {"lora_rank": 16, "prompts_per_step": 1, "gradient_checkpointing": True}
+    pair = plan_of(configs / "0.5B", "80GB", "dpo", max_tokens=10_000, **settings)
+    row = plan_of(configs / "0.5B", "80GB", "sft", max_tokens=20_000, **settings)
+    assert pair.peak == pytest.approx(row.peak, rel=0.02)
+
+
+def test_a_cache_that_cannot_hold_a_prompt_is_refused_by_the_plan(configs):
+    data = {"data": [{"prompt": "x" * 40}], "tokenizer": tiny.tokenizer()}
+    with pytest.raises(UserError, match=r"a prompt has 40 tokens\. Raise it to 296"):
+        plan_of(configs / "135M", "24GB", cache_tokens=30, **data)
+
+
 @pytest.mark.parametrize(
-    "flags",
+    ("size", "flags"),
     [
-        "--memory 24GB",
-        "--memory 16GB --lora-rank 16",
-        "--memory 24GB --lora-rank 16 --max-new-tokens 100000",
-        "--memory 24GB --lora-rank 16 --micro-batch-tokens 200000 --max-new-tokens 9000",
-        "--memory 80GB --lora-rank 16 --rollout vllm --vllm-memory 0.1",
+        ("8B", "--memory 24GB"),
+        ("8B", "--memory 16GB --lora-rank 16"),
+        ("8B", "--memory 24GB --lora-rank 16 --max-new-tokens 100000"),
+        ("8B", "--memory 24GB --lora-rank 16 --micro-batch-tokens 200000 --max-new-tokens 9000"),
+        ("8B", "--memory 80GB --lora-rank 16 --rollout vllm --vllm-memory 0.1"),
+        ("30B-A3B", "--memory 72GB --lora-rank 16"),
     ],
 )
-def test_a_refusal_has_the_numbers_and_flags_that_do_fit(flags, configs, capsys):
-    code, out, error = dry_run(capsys, configs / "8B", flags)
+def test_a_refusal_has_the_numbers_and_flags_that_do_fit(size, flags, configs, capsys):
+    code, out, error = dry_run(capsys, configs / size, flags)
     assert (code, out) == (2, "")
     assert re.search(r"needs (at least )?\d+\.\d GB", error)
     for way in error.split("It would fit with ")[1].strip().split(", or with "):
@@ -128,7 +150,7 @@ def test_a_refusal_has_the_numbers_and_flags_that_do_fit(flags, configs, capsys)
         for flag in re.findall(r"no (--\S+)", way):
             kept = re.sub(rf"{flag} \S+", "", kept)
         added = re.sub(r"(and )?no --\S+", "", way)
-        assert dry_run(capsys, configs / "8B", f"{kept} {added}")[0] == 0, way
+        assert dry_run(capsys, configs / size, f"{kept} {added}")[0] == 0, way
 
 
 def test_a_dry_run_prints_a_few_lines_and_writes_nothing(configs, capsys, tmp_path):

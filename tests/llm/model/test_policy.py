@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import peft
 import pytest
 import torch
+import transformers
 
 from rl_engine import backends
 from rl_engine.errors import UserError
@@ -186,3 +187,12 @@ def test_a_model_that_sees_later_tokens_is_refused(packing):
     tiny.policy(tiny.model("bert", is_decoder=True), packing=packing)
     with pytest.raises(UserError, match="depend on later tokens"):
         tiny.policy(tiny.model("bert"), packing=packing)
+
+
+def test_a_model_whose_logits_depend_on_the_length_of_its_row_is_refused():
+    sizes = {"hidden_size": 16, "decoder_ffn_dim": 16, "num_decoder_attention_heads": 2}
+    config = transformers.ProphetNetConfig(
+        vocab_size=50, num_decoder_layers=1, init_std=0.3, is_decoder=True, **sizes
+    )
+    with pytest.raises(UserError, match="depend on later tokens"):
+        tiny.policy(transformers.ProphetNetForCausalLM(config))

@@ -16,7 +16,7 @@ from rl_engine.llm.rollout.padded import PaddedRollout
 from rl_engine.llm.rollout.sampling import SamplingParams
 from rl_engine.llm.samples import Segment
 from rl_engine.ops import frozen_linear
-from tests.llm import naive, tiny
+from tests.llm import methods, naive, tiny
 
 CPU = torch.device("cpu")
 SAMPLING = SamplingParams(completions=2, max_new_tokens=5, stop_ids=frozenset(), temperature=0.7)
@@ -184,3 +184,43 @@ def test_slabs_of_any_size_give_the_product_and_its_gradient(slab, monkeypatch):
     torch.testing.assert_close(
         *(torch.autograd.grad(y, (x, bias), upstream) for y in (ours, plain))
     )
+
+
+def _freezing_a_layer(model):
+    model.model.layers[0].requires_grad_(False)
+    return model
+
+
+def _with(settings):
+    return lambda model: peft.get_peft_model(model, copy.deepcopy(settings))
+
+
+MIXED = {
+    "frozen layer": ("llama", _freezing_a_layer),
+    "biases": ("gpt2", _with(peft.LoraConfig(r=2, bias="all", fan_in_fan_out=True))),
+    "own embedding": (
+        "gpt2",
+        _with(peft.LoraConfig(r=2, modules_to_save=["wpe"], fan_in_fan_out=True)),
+    ),
+    "norms": ("llama", _with(peft.LNTuningConfig(target_modules=["input_layernorm"]))),
+    "dora": ("llama", _with(peft.LoraConfig(use_dora=True, target_modules=["embed_tokens"]))),
+}
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("kind", MIXED)
+def test_a_model_of_mixed_dtypes_trains_reloads_and_can_be_called(kind, precision, tmp_path):
+    family, prepare = MIXED[kind]
+    model = prepare(type(tiny.model(family)).from_pretrained(stored(tmp_path, family)))
+    config = llm.SFTConfig(steps=2, lr=1e-4, prompts_per_step=2, precision=precision)
+    trainer = llm.SFTTrainer(model, methods.COMPLETIONS, config, out=tmp_path / "run")
+    list(trainer.steps())
+
+    ids = torch.tensor([[1, 5, 9, 4]])
+    expected = copy.deepcopy(trainer.model).float()(ids).logits
+    again = loading.load_model(tmp_path / "run" / "model", CPU).float().eval()
+    torch.testing.assert_close(again(ids).logits, expected, rtol=0, atol=1e-5)
+    if kind != "dora":  # peft casts for that itself, and computes in bf16.
+        torch.testing.assert_close(trainer.model(ids).logits, expected, rtol=0, atol=1e-5)
+    assert trainer.model.generate(input_ids=ids, max_new_tokens=2).shape[1] > 4
+    assert {type(p) for p in trainer.model.parameters()} == {torch.nn.Parameter}
