@@ -62,7 +62,7 @@ class QuantizedState(NamedTuple):
         return AdamState(mean, square, self.step)
 
     def to(self, device: torch.device) -> "QuantizedState":
-        return self._make([*(x.to(device) for x in self[:-1]), self.step.cpu()])
+        return QuantizedState._make([*(x.to(device) for x in self[:-1]), self.step.cpu()])
 
     def _moments(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         return zip(self[:2], self[2:4], _tables(self.exp_avg_codes.device), strict=True)

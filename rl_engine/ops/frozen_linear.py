@@ -30,7 +30,7 @@ class _FrozenProduct(torch.autograd.Function):
         return _product(rows, weight)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return frozen_linear(gradient, ctx.weight.T), None
 
 

@@ -51,7 +51,7 @@ def device_of(config: TrainerConfig, device: torch.device, models: float = 0) ->
         free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
         in_use = max(torch.cuda.memory_allocated(device) - models, 0)
         # Rounded, so that a few megabytes more or less do not change the plan of a repeated run.
-        free = float(f"{free:.3g}")
+        free = int(float(f"{free:.3g}"))
         gpu = _gpu(torch.cuda.get_device_name(device), dtype, min(stated or free, free))
         total, host = torch.cuda.mem_get_info(device)[1], _FAIR_SHARE * _host_memory()
         return replace(gpu, total=total, in_use=in_use, host=host)

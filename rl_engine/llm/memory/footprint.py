@@ -65,6 +65,7 @@ class Footprint:
     count: int
     """The weights of the model, without an adapter."""
     frozen: float
+    is_quantized: bool
     trained_count: int
     largest_trained: int
     copies: float
@@ -123,6 +124,7 @@ def footprint_of(
         name=type(model).__name__,
         count=sum(counts.values()),
         frozen=sum(sizes.get(id(p), p.nbytes) for p in weights.values() if id(p) not in own),
+        is_quantized=bool(quantized),
         trained_count=sum(counts[key] for key in own) + trained.added,
         largest_trained=max((counts[key] for key in own), default=0),
         copies=0 if dtype == torch.float32 else 2 * copied,
@@ -261,7 +263,7 @@ class _LayerCounter:
         # `fast_layers` computes again the product that a gated MLP gives to its last layer.
         lean = len(ups) > 1 and (not self._on_gpu or bool(self._adapted))
         kept = wide + (0 if lean else inner * (gated + any(map(self._learns, downs))))
-        kept, scratch, merged = item * kept + self._inputs(ups), item * (wide + inner), 0
+        kept, scratch, merged = item * kept + self._inputs(ups), float(item * (wide + inner)), 0
         chosen = getattr(self._config, "num_experts_per_tok", None) or 2
         for experts in (m for part in parts for m in part.modules() if hasattr(m, "num_experts")):
             stacks = [p for p in experts.parameters(recurse=False) if p.ndim == 3]

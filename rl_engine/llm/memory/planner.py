@@ -16,6 +16,8 @@ from rl_engine.llm.memory.skeleton import skeleton_of
 
 # A CPU's products are at full speed by a few hundred rows, so more memory would buy nothing.
 _CPU_ACTIVATION_BYTES, _CPU_TOKENS = 7.7e8, (512, 2048)
+# Quantising only slows a CPU, so whoever asks for it there wants a small run.
+_BESIDE_QUANTIZED_BYTES = 3e9
 _GPU_TOKENS = 20480
 # Passes smaller than this cost more time than recomputing the layers does.
 _CPU_EFFICIENT, _GPU_EFFICIENT = 256, 2048
@@ -28,7 +30,10 @@ _USUAL_COMPLETION = 512
 def choose(estimate: Estimate) -> MemoryPlan:
     """Return the best plan. If none fits, return the smallest, whose `peak` is over the limit."""
     device = estimate.job.device
-    for room in dict.fromkeys([device.preferred, device.limit]):
+    rooms = [device.preferred, device.limit]
+    if estimate.model.is_quantized and not device.on_gpu:
+        rooms.insert(0, min(device.preferred, estimate.held + _BESIDE_QUANTIZED_BYTES))
+    for room in dict.fromkeys(rooms):
         plan = _with_rollout(estimate, _for_update(estimate, room), room)
         if device.on_gpu:  # Each piece of an MLP costs launches.
             larger = (replace(plan, mlp_tokens=size) for size in _LARGER_MLP_PIECES)

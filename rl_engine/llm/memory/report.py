@@ -123,7 +123,8 @@ def _rollout(estimate: Estimate, plan: MemoryPlan) -> str:
 
 def _ways_to_fit(job: Job) -> Iterator[Flags]:
     """Yield each change that is enough by itself, or else the first few that are together."""
-    changes, found = list(_changes(job)), []
+    changes = list(_changes(job))
+    found: list[Flags] = []
     for flags in changes:
         if not any(earlier.items() <= flags.items() for earlier in found) and _fits_with(
             job, flags

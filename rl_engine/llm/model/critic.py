@@ -195,7 +195,7 @@ def _score_head(source: Any) -> Tensor | None:
         scores = any(x.endswith("ForSequenceClassification") for x in config.architectures or ())
         if config.num_labels != 1 or not scores:
             return None
-        place = {"device_map": "cpu"} if quantized.method_of(config) else {}
+        place: dict[str, Any] = {"device_map": "cpu"} if quantized.method_of(config) else {}
         source = transformers.AutoModelForSequenceClassification.from_pretrained(
             name, trust_remote_code=False, **place
         )

@@ -83,7 +83,7 @@ def _write_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     if len(shards) == 1:
         next(iter(shards)).rename(folder / "model.safetensors")
         return
-    places = {}
+    places: dict[str, str] = {}
     for number, (file, sizes) in enumerate(shards.items(), 1):
         file = file.rename(folder / f"model-{number:05d}-of-{len(shards):05d}.safetensors")
         places |= dict.fromkeys(sizes, file.name)

@@ -198,5 +198,5 @@ class _Copy(torch.autograd.Function):
         return copy.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None  # Autograd converts it to the master's dtype.

@@ -163,7 +163,7 @@ def _read(name: str, config: Any, device: torch.device) -> Any:
 
     from rl_engine.llm.model import loading, quantized, storage
 
-    options = {}
+    options: dict[str, Any] = {}
     if quantized.method_of(config):
         bnb.preload()
         options["device_map"] = device

@@ -85,6 +85,12 @@ def test_a_cpu_takes_small_passes_that_are_worth_their_prompt(configs):
     assert budget(gradient_checkpointing=True) == 2048
 
 
+def test_a_cpu_keeps_a_quantised_run_small(configs):
+    settings = {"device": "cpu", "lora_rank": 16, **H100_STEP}
+    assert not plan_of(configs / "7B", "100GB", **settings).checkpointing
+    assert plan_of(configs / "7B", "100GB", quantize="nf4", **settings).checkpointing
+
+
 def test_the_cache_takes_what_is_free_and_no_more(configs):
     plan = plan_of(configs / "8B", "24GB", lora_rank=16, max_new_tokens=8192)
     cache = plan.cache_tokens * 36 * 2 * 8 * 128 * 2
