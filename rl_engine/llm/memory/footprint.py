@@ -262,8 +262,9 @@ class _LayerCounter:
         gated = wide >= 2 * inner
         # `fast_layers` computes again the product that a gated MLP gives to its last layer.
         lean = len(ups) > 1 and (not self._on_gpu or bool(self._adapted))
-        kept = wide + (0 if lean else inner * (gated + any(map(self._learns, downs))))
-        kept, scratch, merged = item * kept + self._inputs(ups), float(item * (wide + inner)), 0
+        elements = wide + (0 if lean else inner * (gated + any(map(self._learns, downs))))
+        kept = item * elements + self._inputs(ups)
+        scratch, merged = float(item * (wide + inner)), 0
         chosen = getattr(self._config, "num_experts_per_tok", None) or 2
         for experts in (m for part in parts for m in part.modules() if hasattr(m, "num_experts")):
             stacks = [p for p in experts.parameters(recurse=False) if p.ndim == 3]
