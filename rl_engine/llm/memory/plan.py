@@ -35,12 +35,13 @@ class MemoryPlan:
 
         `longest` is the number of tokens in the largest piece of the step that cannot be divided.
         """
+        lean = replace(self, keeps_cache=False, mlp_tokens=min(self.mlp_tokens, MLP_TOKENS))
         if self.budget > longest:
-            return replace(self, budget=max(self.budget // 2, longest), keeps_cache=False)
+            return replace(lean, budget=max(self.budget // 2, longest))
         if not self.checkpointing:
-            return replace(self, checkpointing=True, keeps_cache=False)
+            return replace(lean, checkpointing=True)
         if on_gpu and not self.offload:
-            return replace(self, offload=True, keeps_cache=False)
-        if self.shares_prompts or (on_gpu and self.keeps_cache):
-            return replace(self, shares_prompts=False, keeps_cache=False)
+            return replace(lean, offload=True)
+        if self.shares_prompts or (on_gpu and lean != self):
+            return replace(lean, shares_prompts=False)
         return None

@@ -91,6 +91,16 @@ def test_a_cpu_keeps_a_quantised_run_small(configs):
     assert plan_of(configs / "7B", "100GB", quantize="nf4", **settings).checkpointing
 
 
+def test_retries_end_with_everything_at_its_smallest(configs):
+    plan = plan_of(configs / "7B", "80GB", lora_rank=16, **H100_STEP)
+    assert plan.keeps_cache
+    assert plan.mlp_tokens > 1024
+    while smaller := plan.smaller(1279, on_gpu=True):
+        plan = smaller
+    assert (plan.budget, plan.mlp_tokens) == (1279, 1024)
+    assert (plan.offload, plan.shares_prompts, plan.keeps_cache) == (True, False, False)
+
+
 def test_the_cache_takes_what_is_free_and_no_more(configs):
     plan = plan_of(configs / "8B", "24GB", lora_rank=16, max_new_tokens=8192)
     cache = plan.cache_tokens * 36 * 2 * 8 * 128 * 2
