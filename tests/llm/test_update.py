@@ -80,6 +80,7 @@ def naive_loss(model, old_model, reference, rows, config, part=slice(None)):
 )
 def test_every_update_matches_a_naive_implementation(family, settings, updates, tmp_path):
     if family == "lora":  # an adapter that is already trained, so the reference must include it
+        torch.manual_seed(0)
         lora = peft.LoraConfig(r=2, target_modules=["v_proj", "lm_head"], init_lora_weights=False)
         model = peft.get_peft_model(tiny.model(**STOPS), lora)
     else:
