@@ -470,7 +470,7 @@ def test_the_share_of_flat_groups_is_that_of_the_samples(run):
     ("line", "cause"),
     [
         (f"{GRPO} --reward judge.py:spread --group-size 1e9", "group_size is 2,000,000,000"),
-        (f"{GRPO} --reward judge.py:spread --lora-rank 1e15", "out of memory"),
+        (f"{GRPO} --reward judge.py:spread --lora-rank 1e15", "GB of memory (weights"),
         (f"{PPO} --env CartPole-v1 --num-envs 1e19", "num_envs must be below"),
         (f"{PPO} --env game.py:make --num-envs 1e12", "num_envs is 1,000,000,000,000"),
         (f"{PPO} --env CartPole-v1 --rollout-steps 1e15", "rollout_steps is"),

@@ -78,8 +78,9 @@ def refusal(estimate: Estimate, plan: MemoryPlan) -> UserError:
         parts = {**estimate.fixed, "vLLM" if estimate.vllm_share else "the rollout": rollout}
     listed = ", ".join(f"{name} {format_size(x)}" for name, x in parts.items() if x >= 5e4)
     problem = (
-        f"this run needs at least {format_size(plan.peak)} ({listed}), and {device.name} with "
-        f"{format_size(device.capacity)} has room for {format_size(device.limit)}"
+        f"this run needs at least {format_size(plan.peak)} of memory ({listed}), and "
+        f"{device.name} with {format_size(device.capacity)} has room for "
+        f"{format_size(device.limit)}"
     )
     if plan.peak <= device.limit and (offloaded := estimate.offloaded(plan)) > device.host:
         problem = (
