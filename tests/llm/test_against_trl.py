@@ -54,7 +54,7 @@ def assert_agree(loss, model, metrics, seen):
         ("grpo", {"kl_importance": True}, {"loss_type": "grpo", "beta": 0.04}),
         ("dr-grpo", {}, {"loss_type": "dr_grpo"}),
         ("dapo", {"overlong_tokens": 0}, {"loss_type": "dapo", "epsilon_high": 0.28}),
-        ("dapo", {"overlong_tokens": 0, "mask_truncated": True, "seed": 1}, {"epsilon_high": 0.28}),
+        ("dapo", {"overlong_tokens": 0, "mask_truncated": True, "seed": 2}, {"epsilon_high": 0.28}),
         (
             "gspo",
             {"clip_low": 0.3, "clip_high": 0.4},
