@@ -38,7 +38,7 @@ def pack_policy(
     quantized.check_dequantizable(model.config, "--collectors")
     if lora.has_adapter(model):
         model, adapters = model.get_base_model(), (model.peft_config, model.active_adapters)
-    precision: Any = next(name for name, dtype in storage.DTYPES.items() if dtype == policy.dtype)
+    precision: Any = storage.PRECISIONS[policy.dtype]
     config = dataclasses.replace(config, precision=precision, gradient_checkpointing=False)
     content = type(model), merging.plain_config(model), adapters, tokenizer, config, threads
     return pack_payload(content, "the model's class or its tokenizer", "Train with no collectors")

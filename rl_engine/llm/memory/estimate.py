@@ -12,13 +12,13 @@ from rl_engine.llm.memory.footprint import Footprint
 from rl_engine.llm.memory.job import Job
 from rl_engine.llm.memory.plan import MemoryPlan
 from rl_engine.llm.model import pieces
+from rl_engine.llm.rewards import classifier
 from rl_engine.ops.linear.head import chunk_rows
 
 _LOGIT_BYTES = 12  # for each logit of a head that the fused ops cannot replace
 _PLAIN = TrainerConfig()  # A run's settings do not apply to its reward models.
 # With no checkpointing the CPU's heap is never trimmed, and has holes between the activations.
 _HEAP_HOLES = 1.6
-_REWARD_TOKENS = 8192
 _VLLM_BYTES = 2e9  # its own activations and graphs, or on a CPU its cache and libraries
 _LIBRARY_BYTES = 1e8  # what a process has yet to import and allocate for itself
 
@@ -159,7 +159,7 @@ class Estimate:
         job, model = self.job, self.model
         if job.rollout is None:
             return 0
-        tokens = min(_REWARD_TOKENS, job.rollout_rows * job.sample_tokens)
+        tokens = min(classifier.BATCH_TOKENS, job.rollout_rows * job.sample_tokens)
         whole = MemoryPlan(budget=1, mlp_tokens=tokens)
         scoring = max((self._forward(x, tokens, whole) for x in self._judges), default=0)
         gathered = job.sharded * (model.frozen + model.trained_count * job.device.dtype.itemsize)

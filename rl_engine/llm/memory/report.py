@@ -10,12 +10,11 @@ from rl_engine.llm.memory.job import Job
 from rl_engine.llm.memory.plan import MemoryPlan
 from rl_engine.llm.memory.planner import choose
 from rl_engine.llm.memory.sizes import format_size
-from rl_engine.llm.model import lora_targets, quantized
+from rl_engine.llm.model import lora_targets, quantized, storage
 
 _log = logging.getLogger(__name__)
 
 _SUGGESTED_RANK, _SHORTEST = 16, 32
-_PRECISIONS = {"torch.float32": "fp32", "torch.bfloat16": "bf16", "torch.float16": "fp16"}
 
 Flags = dict[str, Any]
 
@@ -54,7 +53,7 @@ def describe(estimate: Estimate, plan: MemoryPlan) -> str:
     held = ", ".join(f"{name} {format_size(x)}" for name, x in estimate.fixed.items() if x >= 5e4)
     lines = [
         f"memory plan{each}{rough}: a peak of {format_size(plan.peak)}, of "
-        f"{format_size(device.capacity)} on {device.name} in {_PRECISIONS[str(device.dtype)]}",
+        f"{format_size(device.capacity)} on {device.name} in {storage.PRECISIONS[device.dtype]}",
         f"  held     {held}",
         f"  update   {format_size(estimate.update(plan))} more: {_update(estimate, plan)}",
     ]

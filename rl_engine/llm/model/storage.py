@@ -14,6 +14,7 @@ from transformers import core_model_loading
 from rl_engine.runs.memory import page_out
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
 HALF = (torch.bfloat16, torch.float16)
 NF4_BLOCK, SCALE_BLOCK = 64, 256
 """How many 4-bit weights share a scale, and how many of those 8-bit scales share an fp32 one."""

@@ -15,7 +15,7 @@ from rl_engine.llm.rewards.answers import own_messages, reply
 
 _Output = Literal["logit", "probability", "log_probability"]
 _Text = Literal["conversation", "completion"]
-_BATCH_TOKENS = 8192
+BATCH_TOKENS = 8192
 
 
 class Classifier:
@@ -102,7 +102,7 @@ class Classifier:
         pad = getattr(self._model.config.get_text_config(), "pad_token_id", None)
         left = sorted((i for i in range(len(ids)) if ids[i]), key=lambda i: -len(ids[i]))
         while left:
-            count = 1 if pad is None else max(_BATCH_TOKENS // len(ids[left[0]]), 1)
+            count = 1 if pad is None else max(BATCH_TOKENS // len(ids[left[0]]), 1)
             batch, left = left[:count], left[count:]
             for i, score in zip(batch, self._score([ids[i] for i in batch], pad), strict=True):
                 scores[i] = score
