@@ -15,6 +15,19 @@ from benchmarks import measure
 
 GROUP = 8
 LR = 1e-8  # Too small to change what the model says, so the lengths stay comparable.
+TRL_FEATURES: dict[str, dict[str, Any]] = {
+    "continuous-batching": {
+        "use_transformers_continuous_batching": True,
+        # By default it fills half of the machine's memory. These pages hold every sample, and are
+        # small enough for a group to share those of its prompt.
+        "transformers_continuous_batching_config": {
+            "page_size": 32,
+            "num_blocks": 512,
+            "max_batch_tokens": 512,
+        },
+    },
+    "compile": {"torch_compile": True},
+}
 
 
 @dataclass(frozen=True)
@@ -25,6 +38,8 @@ class Job:
     prompts: int
     max_new_tokens: int
     trl_micro_batch: int
+    trl_features: tuple[str, ...]
+    """Any of `TRL_FEATURES`."""
     threads: int
 
     @property
@@ -152,6 +167,7 @@ def trl(job: Job, folder: Path) -> Measurement:
         logging_strategy="no",
         report_to="none",
         disable_tqdm=True,
+        **{key: x for name in job.trl_features for key, x in TRL_FEATURES[name].items()},
     )
     data = Dataset.from_list(job.rows)
     trainer: Any = GRPOTrainer(job.model, reward, config, train_dataset=data, callbacks=[Clock()])

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from benchmarks import grpo_sides, measure
-from benchmarks.grpo_sides import GROUP, SIDES, Job, Measurement, Step
+from benchmarks.grpo_sides import GROUP, SIDES, TRL_FEATURES, Job, Measurement, Step
 from benchmarks.results import Result, keep
 
 
@@ -27,13 +27,14 @@ from benchmarks.results import Result, keep
 class Workload:
     max_new_tokens: int
     trl_micro_batch: int
+    trl_features: tuple[str, ...]
     speed_up: float
     """Target: TRL's time over ours."""
     memory: float | None = None
     """Target: our peak memory over TRL's."""
 
 
-WORKLOADS = {"math": Workload(64, 8, 3, memory=0.5), "short": Workload(12, 32, 5)}
+WORKLOADS = {"math": Workload(64, 8, (), 4.8, memory=0.5), "short": Workload(12, 32, (), 6.5)}
 
 
 def questions(workload: str, gsm8k: Path, count: int) -> list[str]:
@@ -130,6 +131,7 @@ def parse() -> argparse.Namespace:
     add("--prompts", type=int, default=4, help="in a step; the targets are for 4")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--trl-micro-batch", type=int, choices=(1, 2, 4, 8, 16, 32), help="to tune the peer")
+    add("--trl-features", nargs="*", choices=TRL_FEATURES, help="in place of its fastest")
     add("--save", type=Path, help="write every figure to this JSON file")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
@@ -160,11 +162,13 @@ def main() -> int:
             options.prompts,
             workload.max_new_tokens,
             options.trl_micro_batch or workload.trl_micro_batch,
+            workload.trl_features if options.trl_features is None else (*options.trl_features,),
             torch.get_num_threads(),
         )
         print(
             f"\n{name}: {options.prompts} prompts x {GROUP} completions of up to "
-            f"{job.max_new_tokens} tokens; TRL in micro-batches of {job.trl_micro_batch}",
+            f"{job.max_new_tokens} tokens; TRL in micro-batches of {job.trl_micro_batch}, "
+            f"with {' and '.join(job.trl_features) or 'no further feature'}",
             flush=True,
         )
         sides, saved[name] = {}, {"trl_micro_batch": job.trl_micro_batch}

@@ -44,6 +44,27 @@ class LayerAttend(partial[Tensor]):
     """
 
 
+@dataclass(frozen=True)
+class CachedAttend:
+    """An `Attend` for one pass, which stores each layer's keys and values and attends to its cache.
+
+    A fused layer uses the parts itself, since it stores the keys as it rotates them.
+    """
+
+    layers: Iterator[Sequence[Tensor]]
+    """The cache's keys and values, each `[S, Hkv, D]`, for each of the calls to come."""
+    slots: Tensor
+    """Where in those the pass's tokens go, `[T]`."""
+    attention: Attend
+    """Takes the whole of a layer's keys and values."""
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, **scoring: Any) -> Tensor:
+        keys, values = next(self.layers)
+        keys.index_copy_(0, self.slots, k)
+        values.index_copy_(0, self.slots, v)
+        return self.attention(q, keys, values, **scoring)
+
+
 class UnpackableError(RuntimeError):
     """The model needs something that tree attention does not support."""
 

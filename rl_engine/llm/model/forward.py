@@ -102,8 +102,9 @@ class ProbedModel:
     def in_precision(self) -> Iterator[Substitutes]:
         """Install the working weights once, for a rollout's many passes with no gradient."""
         before, self._in_rollout = self._in_rollout, True
+        layers = fast_layers.for_decoding(self.model, self.device, self.dtype) if self.packs else {}
         try:
-            with self.weights.installed(self.dtype) as weights:
+            with self.weights.installed(self.dtype) as weights, fast_layers.replacing(layers):
                 yield weights
         finally:
             self._in_rollout = before

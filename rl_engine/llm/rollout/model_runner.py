@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rl_engine import ops
 from rl_engine.llm.model import packing
-from rl_engine.llm.model.attention_patch import Attend
+from rl_engine.llm.model.attention_patch import Attend, CachedAttend
 from rl_engine.llm.model.batching import integers
 from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.rollout.chunked_prefill import Chunk, chunk_attention
@@ -138,11 +138,7 @@ class ModelRunner:
 
     def _run(self, ids: Tensor, positions: Tensor, slots: Tensor, attention: Attend) -> Tensor:
         """Return the logits `[1, T, V]` of `ids` `[1, T]`, and store their keys and values."""
-        layers = iter(self.cache.layers)
-
-        def attend(q: Tensor, k: Tensor, v: Tensor, **scoring: Any) -> Tensor:
-            return attention(q, *store(next(layers), slots, k, v), **scoring)
-
+        attend = CachedAttend(iter(self.cache.layers), slots, attention)
         return self._policy.logits(ids, positions, attend)
 
 

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from rl_engine.backends.selection import forced
-from rl_engine.llm.model import fast_layers
 from rl_engine.llm.model.batching import integers
 from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.rollout.cuda_graphs import CudaGraphs
@@ -76,12 +75,11 @@ class PackedRollout:
         try:
             # Tensors kept for the graphs must stay writable outside a caller's inference mode.
             with torch.inference_mode(False), torch.no_grad():
-                layers = fast_layers.for_decoding(policy.model, policy.device, policy.dtype)
                 state = _graph_dependencies(policy.model) if self._graphs.enabled else []
                 if state != self._captured_for:
                     self.release()
                 self._captured_for = state
-                with policy.in_precision(), fast_layers.replacing(layers):
+                with policy.in_precision():
                     for paused in self._sample(groups, sampler):
                         _answer(reply, indices, version, paused)
         finally:
