@@ -1,6 +1,6 @@
 """A linear layer for the few rows of a decoding step, where a BLAS runs at half speed or less."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from rl_engine.ops.native import kernels
 
 _MOST_ROWS = 192  # Beyond this, packing the weight as a BLAS does has paid for itself.
 
-Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+Linear = Callable[[Tensor, Sequence[Tensor], Sequence[Tensor | None]], Tensor]
 
 
 def decoding_linear(device: torch.device, dtype: torch.dtype) -> Linear | None:
@@ -25,7 +25,13 @@ def decoding_linear(device: torch.device, dtype: torch.dtype) -> Linear | None:
     return _linear if backend == "native" else None
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Tensor:
+    if isinstance(weights, Tensor):
+        return _one(x, weights, biases)
+    return torch.cat([_one(x, *layer) for layer in zip(weights, biases, strict=True)], -1)
+
+
+def _one(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     outputs, inputs = weight.shape
     plain = x.dtype == torch.float32 and weight.dtype.itemsize <= 4 and weight.stride(1) == 1
     if not plain or x.shape[-1] != inputs or not 0 < x.numel() <= _MOST_ROWS * inputs:
