@@ -7,10 +7,13 @@ from rl_engine.ops.actor_critic import actor_critic_loss, value_loss
 from rl_engine.ops.adam import adam_step
 from rl_engine.ops.adam.reference import AdamState
 from rl_engine.ops.advantages import group_advantages
+from rl_engine.ops.gated import gated_activation
 from rl_engine.ops.linear import linear_logprob_entropy, linear_policy_loss
 from rl_engine.ops.logprob import LogprobEntropy, logprob_entropy
 from rl_engine.ops.losses import PolicyLoss, policy_loss
+from rl_engine.ops.norm import NormedSum, add_rms_norm, rms_norm
 from rl_engine.ops.perceptron import mlp
+from rl_engine.ops.rotary import QueriesKeys, rotary_embedding, rotary_embedding_to_cache
 from rl_engine.ops.sampling import Sampled, sample
 from rl_engine.ops.scans import AdvantagesReturns, gae, vtrace
 from rl_engine.ops.tree_attention import attention, decode_attention
@@ -20,21 +23,28 @@ __all__ = [
     "AdamState",
     "AdvantagesReturns",
     "LogprobEntropy",
+    "NormedSum",
     "PolicyLoss",
+    "QueriesKeys",
     "Sampled",
     "SampledActions",
     "action_logprob_entropy",
     "actor_critic_loss",
     "adam_step",
+    "add_rms_norm",
     "attention",
     "decode_attention",
     "gae",
+    "gated_activation",
     "group_advantages",
     "linear_logprob_entropy",
     "linear_policy_loss",
     "logprob_entropy",
     "mlp",
     "policy_loss",
+    "rms_norm",
+    "rotary_embedding",
+    "rotary_embedding_to_cache",
     "sample",
     "sample_actions",
     "value_loss",

@@ -28,6 +28,11 @@ def result_dtype(*tensors: Tensor | None) -> torch.dtype:
     return torch.float32
 
 
+def kernel_dtype(x: Tensor, *others: Tensor | None) -> torch.dtype:
+    """The dtype that selects a back end: that of `x`, or float64 if any of the tensors has it."""
+    return torch.float64 if result_dtype(*others) == torch.float64 else x.dtype
+
+
 def tensor(
     name: str, x: object, shape: Sequence[int] | None = None, device: torch.device | None = None
 ) -> None:
@@ -47,6 +52,11 @@ def floating(
     tensor(name, x, shape, device)
     if x.dtype not in FLOATS:
         raise TypeError(f"{name} must be float32, bfloat16, float16 or float64; got {x.dtype}")
+
+
+def like(name: str, x: Tensor, other: str, dtype: torch.dtype) -> None:
+    if x.dtype != dtype:
+        raise TypeError(f"{name} must have the dtype of {other}, {dtype}; got {x.dtype}")
 
 
 def logits(x: Tensor) -> None:

@@ -18,6 +18,17 @@ def transformed() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
+def wants_gradient(*tensors: Tensor | None) -> bool:
+    """Whether autograd would record an op on these tensors."""
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def allow_missing_gradients(ctx: Any) -> None:
+    """Makes an unused result's gradient None, which saves filling and reading a tensor of zeros."""
+    if not torch.compiler.is_compiling():  # Dynamo cannot trace this.
+        ctx.set_materialize_grads(False)
+
+
 def has_tangent(*tensors: Tensor | None) -> bool:
     """Whether one of them carries a tangent. A trace cannot see tangents, and assumes so."""
     return forward_ad._current_level >= 0 and (

@@ -47,6 +47,12 @@ def load(package: str, backend: str) -> ModuleType:
     return importlib.import_module(f"{package}.{backend}")
 
 
+def spread(wanted: Sequence[bool], found: Sequence[Tensor]) -> list[Tensor | None]:
+    """`found` in the places that are `wanted`, and None elsewhere. A custom op returns no None."""
+    rest = iter(found)
+    return [next(rest) if want else None for want in wanted]
+
+
 def opaque(
     name: str, allocate: Callable[..., tuple[Tensor, ...]], *, reads_values: bool = False
 ) -> Callable[[F], F]:
