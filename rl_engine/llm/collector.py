@@ -156,14 +156,15 @@ class RolloutCollector:
         return self._codec
 
     def attach(self, policy: LanguagePolicy, description: Mapping[str, Any] | None) -> None:
-        """Open the sampling engine. Only the first rank talks to vLLM's servers.
+        """Open each rank's sampling engine. Only the first rank talks to vLLM's servers.
 
         `description` is the `config.json` of the run, if there is one.
         """
         config, world = self._config, policy.world
         self._policy, self._world = policy, world
-        self._samplers = world.size if config.rollout == "builtin" else 1
-        self._dtypes = _narrow_dtypes(policy) if config.rollout == "builtin" else {}
+        on_servers = config.rollout == "vllm-server"
+        self._samplers = 1 if on_servers else world.size
+        self._dtypes = {} if on_servers else _narrow_dtypes(policy)
         self._generator: Any = None
         device = policy.device if world.rank < self._samplers else None
         with world.together(), policy.whole(device, self._dtypes):
@@ -201,10 +202,13 @@ class RolloutCollector:
 
     def held_out(self, prompts: Sequence[Prompt], state: TrainerState) -> Experience:
         """With no rewards the score is the objective's loss, which needs groups as in training."""
+        rank = self._world.rank
 
         def run(own: Sequence[Prompt]) -> Experience:
             with self._naming_overflow(state):
-                return self._generator.evaluate(own, state, as_in_training=not self.has_rewards)
+                return self._generator.evaluate(
+                    own, state, rank, as_in_training=not self.has_rewards
+                )
 
         return self._on_all_ranks(prompts, run)
 

@@ -83,7 +83,12 @@ class CompletionGenerator:
         return self._run(prompts, self.sampling, seed, state)
 
     def evaluate(
-        self, prompts: Sequence[Prompt], state: TrainerState, *, as_in_training: bool = False
+        self,
+        prompts: Sequence[Prompt],
+        state: TrainerState,
+        rank: int = 0,
+        *,
+        as_in_training: bool = False,
     ) -> Experience:
         """Make a rollout with the same draws each time, and leave the global generators alone."""
         config, sampling = self._config, self.sampling
@@ -92,6 +97,8 @@ class CompletionGenerator:
                 sampling, completions=config.eval_samples, temperature=config.eval_temperature
             )
         seed, outer = derive_seed(config.seed, "evaluation"), rng_state()
+        if rank:  # Draws and environments are seeded by a prompt's place in its rank's share.
+            seed = derive_seed(seed, "rank", rank)
         try:
             seed_everything(seed)
             return self._run(prompts, sampling, seed, state)
