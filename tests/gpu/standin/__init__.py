@@ -12,6 +12,7 @@ Every tensor is an ordinary CPU tensor, and a mark on its storage says that it i
   devices, and notices whatever would wait for the device.
 - `runtime.py` stands in for `torch.cuda`: the card, its generators and the sync debug mode.
 - `memory.py` counts the bytes of the marked storages, and runs out of them.
+- `kernels.py` lists our own kernels, and `launches.py` counts those and torch's.
 - `graphs.py` captures and replays CUDA graphs.
 - `autocast.py` makes the CPU's autocast behave as CUDA's.
 
@@ -24,43 +25,28 @@ from unittest import mock
 import torch._dynamo  # noqa: F401 (it reads torch.cuda as it loads, and must see the real one)
 
 from rl_engine.backends import bnb, support
-from rl_engine.ops.logprob import reference as logprob
-from rl_engine.ops.losses import reference as losses
-from rl_engine.ops.sampling import reference as sampling
-from rl_engine.ops.tree_attention import reference as attention
 from tests.gpu.standin import runtime
 from tests.gpu.standin.functions import Functions
+from tests.gpu.standin.kernels import KERNELS
+from tests.gpu.standin.launches import Launches
 from tests.gpu.standin.operators import Operators
 from tests.gpu.standin.state import Device
 
 bnb.preload()  # bitsandbytes too chooses its back ends as it loads, and peft loads it.
 
-# The PyTorch references that run here in the place of a GPU's Triton kernels.
-_KERNELS = [
-    (attention, "forward"),
-    (attention, "backward"),
-    (logprob, "forward"),
-    (logprob, "backward"),
-    (losses, "terms"),
-    (sampling, "sample"),
-]
+_launches = Launches()
 
 
 @contextmanager
 def cuda(memory=40 * 2**30, bf16=True):
     """Inside this block, the calling thread has a GPU with `memory` bytes."""
-    device = Device(memory, bf16)
+    device = Device(memory, bf16, _launches)
     functions, operators = Functions(device), Operators(device)
     parts = [
         *runtime.patches(device),
         functions.in_backward_passes(),
         mock.patch.object(support, "refusal", _only_pytorch_on_the_device(support.refusal)),
-        # This reference reads its spans on the host. The kernels that a GPU runs for it do not.
-        mock.patch.object(attention, "decode", operators.as_one_kernel(attention.decode)),
-        *(
-            mock.patch.object(module, name, operators.without_temporaries(getattr(module, name)))
-            for module, name in _KERNELS
-        ),
+        *map(operators.standing_in_for, KERNELS),
         functions,
         operators,
     ]
@@ -68,6 +54,16 @@ def cuda(memory=40 * 2**30, bf16=True):
         for part in parts:
             stack.enter_context(part)
         yield
+
+
+def launches():
+    """`with launches() as names:` lists the kernels that are launched in the block, in order.
+
+    One of torch's goes by its operator's name, as in "mm", and one of ours by its folder and
+    function, as in "logprob.forward". A graph's kernels count at each replay, and not at its
+    capture. Views, allocations and copies between the host and the device are not kernels.
+    """
+    return _launches.listing()
 
 
 def _only_pytorch_on_the_device(refusal):

@@ -1,6 +1,8 @@
 """CUDA graphs: the captured operators run again at the captured addresses."""
 
 import weakref
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,11 +15,14 @@ class Graph:
     """Like a real graph it keeps no tensor alive, so a stale or freed address shows."""
 
     def __init__(self):
-        self._launches, self._pool = [], None
+        self._launches, self._pool, self._count = [], None, None
         self._allocations = weakref.WeakKeyDictionary()
 
-    def begin_capture(self, pool):
-        self._pool = pool
+    @contextmanager
+    def capturing(self, pool, launches):
+        with launches.diverted() as names:
+            self._pool, self._count = pool, partial(launches.add, names)
+            yield
 
     def pool(self):
         return self._pool
@@ -28,6 +33,7 @@ class Graph:
             self._launches.append((kernel, _mapped(self._address_of, Tensor, launch)))
 
     def replay(self):
+        self._count()
         with (
             _disable_current_modes(),
             torch._C.DisableTorchFunction(),

@@ -3,10 +3,12 @@
 import functools
 import sys
 from contextlib import nullcontext
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from tests.gpu.standin.launches import does_work, of_operator
 from tests.gpu.standin.state import block_of, is_marked, tensors_in
 
 aten = torch.ops.aten
@@ -43,6 +45,7 @@ _TAKING_NUMBERS = {
     "_foreach_add",
     "_foreach_mul",
 }
+_COPIES = {"copy", "_to_copy"}
 _PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "dot"}
 
 
@@ -64,32 +67,29 @@ class Operators(TorchDispatchMode):
                     return self._run(operator, args, kwargs or {})
             return self._run(operator, args, kwargs or {})
 
-    def as_one_kernel(self, function):
-        """`function`, which writes to its arguments, as one launch that no rule looks into."""
-
-        def launch(*args):
-            places = set(map(is_marked, tensors_in(args)))
-            if places == {False}:
-                return function(*args)
-            if places != {True}:
-                raise _mixed_devices(function.__name__)
-            with _disable_current_modes(), torch._C.DisableTorchFunction():
-                function(*args)
-            if self._device.graph is not None:
-                self._device.graph.record(function, args, {}, None)
-            return None
-
-        return launch
-
-    def without_temporaries(self, function):
-        """`function` under every rule, with the memory of a kernel: only its results count."""
+    def standing_in_for(self, kernel):
+        """A patch that gives the kernel's reference the launches and the memory of a kernel."""
+        device, module = self._device, kernel.module("reference")
+        function = getattr(module, kernel.function)
 
         @functools.wraps(function)
-        def run(*args, **kwargs):
-            with self._device.memory.inside_a_kernel():
-                return function(*args, **kwargs)
+        def launch(*args):
+            places = set(map(is_marked, tensors_in(args)))
+            if True not in places:
+                return function(*args)
+            device.launches.add(kernel.names(*args))
+            if not kernel.opaque:
+                with device.launches.diverted(), device.memory.inside_a_kernel():
+                    return function(*args)
+            if False in places:
+                raise _mixed_devices(kernel)
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
+                function(*args)
+            if device.graph is not None:
+                device.graph.record(function, args, {}, None)
+            return None
 
-        return run
+        return mock.patch.object(module, kernel.function, launch)
 
     def _run(self, operator, args, kwargs):
         device, name = self._device, _name_of(operator)
@@ -119,7 +119,9 @@ class Operators(TorchDispatchMode):
             device.mark(tensor)
         if name == "gemm_4bit":
             device.memory.borrow(_workspace_in_4_bits(*args))
-        if device.graph is not None and _launches(operator, name):
+        if not (on_host and name in _COPIES):
+            device.launches.add(of_operator(operator, args, kwargs, result))
+        if device.graph is not None and does_work(operator):
             device.graph.record(kernel, args, kwargs, result)
         return result
 
@@ -165,12 +167,6 @@ def _sums_gradients(caller, so_far, term):
     if not (by_engine and isinstance(term, torch.Tensor) and is_marked(so_far)):
         return False
     return so_far.shape == term.shape and not so_far._is_view()  # A view's base holds it too.
-
-
-def _launches(operator, name):
-    """False for those that only allocate memory, or describe it anew."""
-    describes = operator.is_view or torch.Tag.inplace_view in operator.tags
-    return not (describes or name == "_unsafe_view" or "empty" in name)
 
 
 def _waits(operator, name, args, kwargs):

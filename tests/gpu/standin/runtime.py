@@ -192,12 +192,12 @@ def _memory(memory):
 def _execution(device):
     @contextmanager
     def capturing(graph, pool=None, *args, **kwargs):
-        graph.begin_capture(pool or device.memory.new_pool())
-        device.graph, device.memory.pool = graph, graph.pool()
-        try:
-            yield
-        finally:
-            device.graph = device.memory.pool = None
+        with graph.capturing(pool or device.memory.new_pool(), device.launches):
+            device.graph, device.memory.pool = graph, graph.pool()
+            try:
+                yield
+            finally:
+                device.graph = device.memory.pool = None
 
     return {
         "device": _CurrentDevice,

@@ -46,8 +46,8 @@ def names_cuda(device):
 
 
 class Device:
-    def __init__(self, memory, bf16):
-        self.memory, self.has_bf16 = Memory(memory), bf16
+    def __init__(self, memory, bf16, launches):
+        self.memory, self.has_bf16, self.launches = Memory(memory), bf16, launches
         # Whether the Python call under way makes its new tensors on the device.
         self.creating_here = False
         # Whether that call named a device, which then outranks the device of its inputs.

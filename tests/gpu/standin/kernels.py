@@ -1,0 +1,39 @@
+"""Our own kernels: the PyTorch reference that runs in the place of each, and what a GPU launches.
+
+The launches are the most that the Triton back end makes on an H100, with any of torch's operators
+that it calls. tests/gpu/triton_interpreted.py holds this table to that. Where the native back end
+is the default, the emulator's suite checks that it launches no more.
+"""
+
+import importlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Kernel(NamedTuple):
+    folder: str  # in rl_engine/ops
+    function: str  # of each back end's module there
+    launches: int | Callable[..., int]  # a function gets the call's arguments
+    opaque: bool = False  # No rule looks into the reference, as it reads values on the host.
+
+    def module(self, backend):
+        return importlib.import_module(f"rl_engine.ops.{self.folder}.{backend}")
+
+    def names(self, *args):
+        count = self.launches(*args) if callable(self.launches) else self.launches
+        return [str(self)] * count
+
+    def __str__(self):
+        return f"{self.folder}.{self.function}"
+
+
+KERNELS = [
+    Kernel("tree_attention", "forward", 1),
+    Kernel("tree_attention", "backward", 5),
+    Kernel("tree_attention", "decode", 2, opaque=True),
+    Kernel("logprob", "forward", 1),
+    Kernel("logprob", "backward", 1),
+    Kernel("losses", "terms", 2),
+    Kernel("sampling", "sample", 2),
+    Kernel("scans", "scan", 1),
+]
