@@ -260,7 +260,7 @@ class _LayerCounter:
         inner = sum(_shape(m)[0] for m in downs)
         wide = sum(_shape(m)[1] for m in ups)
         gated = wide >= 2 * inner
-        # `fast_layers` computes again the product that a gated MLP gives to its last layer.
+        # `fused` computes again the product that a gated MLP gives to its last layer.
         lean = len(ups) > 1 and (not self._on_gpu or bool(self._adapted))
         elements = wide + (0 if lean else inner * (gated + any(map(self._learns, downs))))
         kept = item * elements + self._inputs(ups)

@@ -2,7 +2,7 @@
 
 No code here is specific to one model. A model asks transformers for a mask, passes it down to its
 layers, and gives it to the attention function that its config names. Our mask function makes no
-tensor. It returns a `_Mask` that holds the layer's window and the function to call, so both travel
+tensor. It returns a `Mask` that holds the layer's window and the function to call, so both travel
 with the layer's arguments and are still there when a checkpointed layer runs again.
 
 A model can be packed if its tokens interact only through attention that `ops.attention` supports,
@@ -70,7 +70,7 @@ class UnpackableError(RuntimeError):
 
 
 @dataclass(frozen=True)
-class _Mask:
+class Mask:
     """Passed to a model's layers in place of an attention mask."""
 
     attend: Attend
@@ -79,7 +79,12 @@ class _Mask:
     plain: bool
     """Whether it is causal, with at most a window. A model may make masks that no layer uses."""
 
-    def __getitem__(self, index: tuple[Any, ...]) -> "_Mask":
+    def apply(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, **scoring: Any) -> Tensor:
+        """Call `attend` on behalf of the attention module `layer`."""
+        extra = {"layer": layer} if isinstance(self.attend, LayerAttend) else {}
+        return self.attend(q, k, v, **scoring, **extra)
+
+    def __getitem__(self, index: tuple[Any, ...]) -> "Mask":
         """Allow slices that keep everything. Gemma 4 slices its masks to the queries it needs."""
         if all(isinstance(part, slice) and part in (slice(None), slice(0, None)) for part in index):
             return self
@@ -116,13 +121,13 @@ def attention_function(attend: Attend, dtype: torch.dtype) -> Iterator[None]:
         _current.reset(token)
 
 
-def _mask(*, mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> _Mask:
-    """Make the `_Mask` of a layer.
+def _mask(*, mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> Mask:
+    """Make the `Mask` of a layer.
 
     The window is read from here and not from the config, since eager attention obeys only the mask.
     """
     plain = sliding_window_causal_mask_function(local_size) if local_size else causal_mask_function
-    return _Mask(
+    return Mask(
         *_current.get(), window=local_size or None, plain=_same_closure(mask_function, plain)
     )
 
@@ -149,7 +154,7 @@ def _attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """The attention function for transformers: `[1, heads, N, D]` in, `[1, N, heads, D]` out."""
-    if not isinstance(attention_mask, _Mask):
+    if not isinstance(attention_mask, Mask):
         raise UnpackableError("it builds its own attention mask or bias")
     if not attention_mask.plain:
         raise UnpackableError("its attention is chunked, or masked in some other way of its own")
@@ -163,10 +168,8 @@ def _attention(
         raise UnpackableError("its attention does not have one key for each token")
     # Under autocast, a rotation or a norm leaves some of the three in fp32.
     q, k, v = (x.squeeze(0).transpose(0, 1).to(attention_mask.dtype) for x in (query, key, value))
-    attend = attention_mask.attend
-    extra = {"layer": module} if isinstance(attend, LayerAttend) else {}
-    out = attend(q, k, v, scale=scaling, window=attention_mask.window, softcap=softcap, **extra)
-    return out.unsqueeze(0), None
+    scoring = {"scale": scaling, "window": attention_mask.window, "softcap": softcap}
+    return attention_mask.apply(module, q, k, v, **scoring).unsqueeze(0), None
 
 
 AttentionInterface.register(NAME, _attention)

@@ -1,7 +1,7 @@
 """Calls a transformers model, and finds out by experiment which fast paths it allows."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -9,20 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rl_engine import backends
+from rl_engine import backends, ops
 from rl_engine.backends.selection import forced
 from rl_engine.errors import UserError
-from rl_engine.llm.config import TrainerConfig
+from rl_engine.llm.config import RolloutConfig, TrainerConfig
 from rl_engine.llm.memory.plan import MemoryPlan
 from rl_engine.llm.memory.planner import default_plan
 from rl_engine.llm.model import (
     activation_memory,
     attention_patch,
-    fast_layers,
     head,
+    patching,
     pieces,
     tokenwise,
 )
+from rl_engine.llm.model.fused import FusedModel, discovery
 from rl_engine.llm.model.head import PROBE_FAILURES
 from rl_engine.llm.model.offload import HostMemory
 from rl_engine.llm.model.working_weights import Substitutes, WorkingWeights, product_dtype, using
@@ -39,6 +40,7 @@ class ProbedModel:
         dtype: the precision of the matrix products and of attention.
         weights: what stands in for the model's parameters in a pass of that precision.
         plan: how its work is divided to fit in memory. It may be replaced between passes.
+        fused: which of its modules run on the fused ops.
         key_shapes: `[Hkv, D]` for each attention call of a pass; empty unless samples are packed.
         rope_threshold: a sequence longer than this changes the result of those batched with it.
     """
@@ -52,7 +54,7 @@ class ProbedModel:
         *,
         on_gpu: bool,
         trains_head: bool,
-        may_patch_layers: bool,
+        sharded: bool,
     ) -> None:
         self.model = model.eval()
         self.device: torch.device = model.device
@@ -62,11 +64,12 @@ class ProbedModel:
         self.plan = MemoryPlan(budget=0)
         self._layers = activation_memory.checkpointable_layers(model, config)
         self._always_recomputed = [x for x in self._layers if x.gradient_checkpointing]
-        self._adapters: fast_layers.Forwards = {}
-        self._fast_layers: fast_layers.Forwards = {}
+        self.sharded = sharded
+        self.fused: FusedModel | None = None
+        self._lookups: patching.Forwards = {}
+        self._decoding: patching.Forwards | None = None
         self._tokenwise: dict[nn.Module, tokenwise.Tokenwise] = {}
         self._host_memory: HostMemory | None = None
-        self._in_rollout = False
         self._output_layer = model.get_output_embeddings()
         with self.probing():
             ids = self.probe_ids(2, 5)
@@ -78,36 +81,38 @@ class ProbedModel:
             self._can_select = self.linear_head is not None or head.can_select(
                 self._output_layer, forward, logits
             )
-            self.key_shapes = self._probe_packing() if config.packing else []
+            with discovery.watching(model) as packed_calls:
+                self.key_shapes = self._probe_packing() if config.packing else []
             if not self.packs:  # Tree attention is causal by itself.
                 self._check_causal(ids, logits)
             self._tokenwise = tokenwise.find(model, calls, ids.shape)
-            if may_patch_layers:
-                linear = self.linear_head if trains_head else None
-                weight = linear.layer.weight if linear else None
-                self._fast_layers = fast_layers.for_updating(model, self.device, weight)
-                self._adapters = fast_layers.for_adapters(model)
+            self._fuse(packed_calls if self.packs else {})
+        if self.linear_head and trains_head and self.device.type == "cpu" and not sharded:
+            self._lookups = patching.sparse_lookups(model, self.linear_head.layer.weight)
         self.rope_threshold = attention_patch.rope_threshold(model)
         self.plan = default_plan(
             model, config, packs=self.packs, holds_logits=self.linear_head is None
         )
-        if self.dtype != torch.float32 and may_patch_layers:
+        if self.dtype != torch.float32 and not sharded:
             try:
                 with torch.no_grad():
                     self.logits(self.probe_ids(1, 3))
             except PROBE_FAILURES:  # The model multiplies by a weight with autocast turned off.
                 self.weights = WorkingWeights(model, narrows=False)
+        if self.device.type == "cuda" and isinstance(config, RolloutConfig):
+            with torch.no_grad(), self.in_precision():
+                pass  # This moves weights next to each other, before a graph holds their addresses.
 
     @contextmanager
     def in_precision(self) -> Iterator[Substitutes]:
-        """Install the working weights once, for a rollout's many passes with no gradient."""
-        before, self._in_rollout = self._in_rollout, True
-        layers = fast_layers.for_decoding(self.model, self.device, self.dtype) if self.packs else {}
+        """Prepare the weights and the fused layers once, for a rollout's many passes."""
+        before = self._decoding
         try:
-            with self.weights.installed(self.dtype) as weights, fast_layers.replacing(layers):
+            with self.weights.installed(self.dtype) as weights:
+                self._decoding = self.fused.for_decoding(self.dtype) if self.fused else {}
                 yield weights
         finally:
-            self._in_rollout = before
+            self._decoding = before
 
     @property
     def can_checkpoint(self) -> bool:
@@ -144,10 +149,10 @@ class ProbedModel:
         """Call the model, with `attend` as its attention if given. Nothing else calls it."""
         plan = self.plan
         recomputed = self._layers if plan.checkpointing else self._always_recomputed
-        forwards = self._forwards(recomputed, inputs["input_ids"].numel())
         layers = recomputed if torch.is_grad_enabled() else []
         host = self._host() if layers and plan.offload else None
         with self.weights.installed(self.dtype) as weights:
+            forwards = self._forwards(recomputed, inputs["input_ids"].numel())
             context = partial(self._running, attend is not None, forced(), forwards)
             with (
                 context({}),
@@ -189,19 +194,24 @@ class ProbedModel:
     def probe_ids(self, rows: int, length: int) -> Tensor:
         return head.probe_ids(self.model, rows, length, self.device)
 
-    def _forwards(self, recomputed: list[nn.Module], tokens: int) -> fast_layers.Forwards:
+    def _forwards(self, recomputed: list[nn.Module], tokens: int) -> patching.Forwards:
         """Choose the replacement `forward` methods for a pass over `tokens`."""
-        modules = self._tokenwise
-        if torch.is_grad_enabled():
+        modules, wanted = self._tokenwise, torch.is_grad_enabled()
+        fused = None if wanted else self._decoding
+        if fused is None:
+            chained = not (recomputed or self.sharded)
+            options = {"chained": chained, "sharded": self.sharded}
+            fused = self.fused.for_pass(self.dtype, **options) if self.fused else {}
+        if wanted:
             if not recomputed:
-                return self._fast_layers
+                return {**fused, **self._lookups}
             layers = {None, *recomputed}
             modules = {module: own for module, own in modules.items() if own.layer in layers}
-        elif not (recomputed or self._in_rollout or tokens > self.plan.budget):
+        elif not (recomputed or self._decoding is not None or tokens > self.plan.budget):
             # An update runs this pass whole, and a reference must be rounded as it is there.
-            return self._adapters
-        divided = pieces.forwards(modules, self.weights, tokens, self.plan.mlp_tokens)
-        return {**self._adapters, **divided} if divided else self._adapters
+            return fused
+        divided = pieces.forwards(modules, fused, self.weights, tokens, self.plan.mlp_tokens)
+        return {**fused, **divided} if divided else fused
 
     def _host(self) -> HostMemory | None:
         """Return where offloaded activations wait. Those of the CPU are on the host already."""
@@ -214,7 +224,7 @@ class ProbedModel:
         self,
         patched: bool,
         backend: str | None,
-        forwards: fast_layers.Forwards,
+        forwards: patching.Forwards,
         weights: Substitutes,
     ) -> Iterator[None]:
         """Surround each call of the model, and each layer that the backward pass recomputes."""
@@ -222,7 +232,7 @@ class ProbedModel:
             if weights:
                 stack.enter_context(using(weights))
             if forwards:
-                stack.enter_context(fast_layers.replacing(forwards))
+                stack.enter_context(patching.replacing(forwards))
             if backend is not None:
                 stack.enter_context(backends.use(backend))
             if patched:
@@ -245,6 +255,27 @@ class ProbedModel:
                 "this model's logits depend on later tokens, as those of an encoder such as BERT "
                 "do. It must be a causal language model"
             )
+
+    def _fuse(self, calls: Mapping[nn.Module, discovery.Call]) -> None:
+        """Find what can run fused, and check the whole model with it, in both of its forms."""
+        with attention_patch.use_implementation(self._model_configs, attention_patch.NAME):
+            fused = FusedModel(self.model, calls)
+        if not fused.layers:
+            self.fused = fused
+            return
+        ids = self.probe_ids(1, 6)
+        places = torch.arange(ids.shape[1], device=self.device)
+        attend = partial(ops.attention, offsets=torch.tensor([0, len(places)]))
+        forward = partial(self.logits, ids, places[None])
+        expected, self.fused = forward(attend), fused
+        caches = (expected.new_empty(2, len(places), *x).unbind() for x in self.key_shapes)
+        same = head.agree(forward(attend), expected)
+        with self.in_precision():
+            cached = forward(attention_patch.CachedAttend(caches, places, attend))
+        fused.release()
+        if not (same and head.agree(cached, expected)):
+            _log.warning("fused layers change this model's logits, so it runs its own, and slower")
+            self.fused = None
 
     def _probe_packing(self) -> list[torch.Size]:
         tokens = self.probe_ids(1, attention_patch.PROBE_TOKENS)[0]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
-from rl_engine.llm.model import fast_layers, tokenwise
+from rl_engine.llm.model import patching, tokenwise
 from rl_engine.llm.model.tokenwise import Call, Tokenwise
 from rl_engine.llm.model.working_weights import WorkingWeights, using
 
@@ -24,23 +24,37 @@ NORM_PIECES = 8
 
 
 def forwards(
-    modules: Mapping[nn.Module, Tokenwise], weights: WorkingWeights, tokens: int, mlp_tokens: int
-) -> fast_layers.Forwards:
-    """Return the replacements that run `modules` in pieces, in a pass over `tokens`."""
+    modules: Mapping[nn.Module, Tokenwise],
+    fused: patching.Forwards,
+    weights: WorkingWeights,
+    tokens: int,
+    mlp_tokens: int,
+) -> patching.Forwards:
+    """Return the replacements that run `modules` in pieces, in a pass over `tokens`.
+
+    An MLP's pieces run its replacement in `fused`, if it has one. A fused norm needs no pieces.
+    """
     if tokens <= WHOLE_UP_TO * mlp_tokens:
         return {}
     norm_tokens = max(WHOLE_UP_TO * mlp_tokens, -(-tokens // NORM_PIECES))
     return {
         module: partial(
-            _in_pieces, module, weights, own.axis, mlp_tokens if own.is_mlp else norm_tokens, tokens
+            _in_pieces,
+            module,
+            fused.get(module) or partial(type(module).forward, module),
+            weights,
+            own.axis,
+            mlp_tokens if own.is_mlp else norm_tokens,
+            tokens,
         )
         for module, own in modules.items()
-        if not tokenwise.is_observed(module)
+        if (own.is_mlp or module not in fused) and not tokenwise.is_observed(module)
     }
 
 
 def _in_pieces(
     module: nn.Module,
+    forward: Callable[..., Any],
     weights: WorkingWeights,
     axis: int,
     piece_tokens: int,
@@ -49,7 +63,7 @@ def _in_pieces(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    forward, whole = partial(type(module).forward, module), (args, kwargs)
+    whole = args, kwargs
     if not tokenwise.can_split(whole, axis):
         return forward(*args, **kwargs)
     size = max(tokenwise.length(whole, axis) * piece_tokens // pass_tokens, 2)
@@ -60,7 +74,7 @@ def _in_pieces(
     # A checkpointed layer's recomputation stops at the last tensor that the layer saved. All the
     # inputs are saved before any piece runs, so it stops short of an MLP that ends the layer.
     inputs = [_SavedCall(call) for call in calls]
-    as_now = fast_layers.as_now(module)
+    as_now = patching.as_now(module)
     autocast = _autocast_as_now(tokenwise.device(whole).type)
     trained = [
         (inner, name)

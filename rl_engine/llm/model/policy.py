@@ -78,7 +78,7 @@ class LanguagePolicy(ProbedModel):
         world: World = SINGLE_PROCESS,
     ) -> None:
         self.temperature = config.temperature if isinstance(config, RolloutConfig) else 1.0
-        self.world, self.sharded = world, ranks.shards_weights(world, config)
+        self.world = world
         self.in_loss = False
         self._config, self._trains_head = config, trains_head
         self._shards: ShardedModel | None = None
@@ -90,7 +90,7 @@ class LanguagePolicy(ProbedModel):
             config,
             on_gpu=(world.device or model.device).type == "cuda",
             trains_head=trains_head,
-            may_patch_layers=not self.sharded,
+            sharded=ranks.shards_weights(world, config),
         )
 
     @property

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rl_engine.llm.model.fast_layers import has_hooks, kind_of
 from rl_engine.llm.model.head import PROBE_FAILURES, agree
+from rl_engine.llm.model.patching import has_hooks, kind_of
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 """The positional and the keyword arguments of one call of a module."""

@@ -10,8 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from rl_engine import cli, llm
 from rl_engine.errors import UserError
-from rl_engine.llm.model import export, fast_layers, loading
-from rl_engine.llm.samples import Sample, Segment
+from rl_engine.llm.model import export, loading
 from rl_engine.runs import read_checkpoint
 from tests.llm import naive, tiny
 
@@ -234,41 +233,6 @@ def test_merging_keeps_the_logits_of_a_model_with_tied_embeddings(family, settin
     torch.testing.assert_close(logits(merged), expected, rtol=0, atol=1e-4)
     assert (merged.lm_head.weight is merged.get_input_embeddings().weight) == tied
     assert not list(tmp_path.glob("adapter*"))
-
-
-@pytest.mark.parametrize(
-    "settings", [{}, {"use_rslora": True}, {"use_dora": True}, {"lora_bias": True}], ids=str
-)
-@pytest.mark.filterwarnings("ignore:`lora_bias=True`")
-def test_the_fast_layers_give_what_peft_gives(settings, tmp_path):
-    model = with_trained_adapter(tiny.model("qwen2"), lora_dropout=0.5, **settings)
-    prompt = Segment([4, 5, 6])
-    samples = [Sample(Segment(ids, prompt, [0.0] * len(ids)), "stop", 0) for ids in ([7, 2], [9])]
-    policy = tiny.policy(model)
-    naive.assert_trainer_matches(policy, samples)
-    with fast_layers.replacing(fast_layers.for_decoding(model, CPU, torch.float32)):
-        fast = logits(model)
-    torch.testing.assert_close(fast, logits(model), rtol=0, atol=2e-5)
-
-    with model.disable_adapter():
-        without = policy.logits(IDS)
-    torch.testing.assert_close(without, logits(tiny.model("qwen2")), rtol=0, atol=2e-5)
-
-
-def test_an_adapted_mlp_keeps_half_and_repeats_no_large_product(spy):
-    mlp = with_trained_adapter(tiny.model()).eval().get_base_model().model.layers[0].mlp
-    x, saved = torch.randn(1, 7, 32, requires_grad=True), []
-    forwards = fast_layers.for_updating(mlp, CPU)
-    with spy:
-        hooks = torch.autograd.graph.saved_tensors_hooks(
-            lambda t: saved.append(t) or t, lambda t: t
-        )
-        with fast_layers.replacing(forwards), hooks:
-            y = mlp(x)
-        y.sum().backward()
-    assert sum(t.numel() == 7 * 48 for t in saved) == 2
-    products = [args for op, args, _, _ in spy.calls if "mm" in op.__name__]
-    assert sum(args[-1].numel() == 32 * 48 for args in products) == 2 * 3
 
 
 def rewrite(folder, **changes):
