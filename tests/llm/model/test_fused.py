@@ -71,7 +71,7 @@ def with_random_vectors(model):
     return model
 
 
-def adapted(model, targets=r".*\.\w+_proj|.*\.(c_attn|fc1)", **options):
+def adapted(model, targets=r"(?!.*vision).*\.(\w+_proj|c_attn|fc1)", **options):
     torch.manual_seed(0)
     options = {"r": 2, "lora_alpha": 5, "target_modules": targets, **options}
     return peft.get_peft_model(model, peft.LoraConfig(**options))
