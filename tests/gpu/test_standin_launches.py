@@ -75,3 +75,15 @@ def test_a_graph_counts_at_each_replay_and_not_at_its_capture():
         assert launched(graph.replay) == ["mul", "logprob.forward"]
         graph.replay()
     assert outer == ["mul", "logprob.forward"] * 2
+
+
+def test_a_layers_op_is_one_kernel_with_no_temporaries_in_a_graph_too():
+    x, weight = torch.ones(4, 128, device="cuda"), torch.ones(128, device="cuda")
+    before, graph = torch.cuda.memory_allocated(), torch.cuda.CUDAGraph()
+    torch.cuda.reset_peak_memory_stats()
+    with torch.cuda.graph(graph):
+        y = ops.rms_norm(x, weight, eps=0.0)
+    assert torch.cuda.max_memory_allocated() - before == y.nbytes
+    x.fill_(-3)
+    assert launched(graph.replay) == ["norm.forward"]
+    assert y.eq(-1).all()

@@ -14,7 +14,9 @@ class Kernel(NamedTuple):
     folder: str  # in rl_engine/ops
     function: str  # of each back end's module there
     launches: int | Callable[..., int]  # a function gets the call's arguments
-    opaque: bool = False  # No rule looks into the reference, as it reads values on the host.
+    # Whether the reference runs as one step that no rule looks into. It may then read values on
+    # the host, and all of its tensors must be on the device.
+    opaque: bool = False
 
     def module(self, backend):
         return importlib.import_module(f"rl_engine.ops.{self.folder}.{backend}")
@@ -27,6 +29,15 @@ class Kernel(NamedTuple):
         return f"{self.folder}.{self.function}"
 
 
+def _of_norm_backward(*args):
+    d_weight = args[-1]
+    return 1 + (d_weight is not None)
+
+
+def _of_rotary_backward(rotation, q, k):
+    return 1 + (q.d_weight is not None or k.d_weight is not None)
+
+
 KERNELS = [
     Kernel("tree_attention", "forward", 1),
     Kernel("tree_attention", "backward", 5),
@@ -36,4 +47,11 @@ KERNELS = [
     Kernel("losses", "terms", 2),
     Kernel("sampling", "sample", 2),
     Kernel("scans", "scan", 1),
+    Kernel("norm", "forward", 1, opaque=True),
+    Kernel("norm", "backward", _of_norm_backward, opaque=True),
+    Kernel("rotary", "forward", 1, opaque=True),
+    Kernel("rotary", "to_cache", 1, opaque=True),
+    Kernel("rotary", "backward", _of_rotary_backward, opaque=True),
+    Kernel("gated", "forward", 1, opaque=True),
+    Kernel("gated", "backward", 1, opaque=True),
 ]
