@@ -2,24 +2,30 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 _log = logging.getLogger(__name__)
+# Training and evaluation each have their settings, and neither should evict the other's graphs.
+_SETTINGS_KEPT = 4
 
 
 def padded_size(rows: int) -> int:
-    """Round a batch size up to one of the few that get a graph."""
-    return max(8, 1 << (rows - 1).bit_length())
+    """Round a batch size up to one of the few that get a graph.
+
+    Up to 64 rows a step is bound by reading the weights, so padding costs less than a capture. Past
+    that the products take over, and there are up to four sizes to a doubling.
+    """
+    power = max(8, 1 << (rows - 1).bit_length())
+    return power if power <= 64 else rows + -rows % max(power // 8, 32)
 
 
 class CudaGraphs:
-    """One graph for each padded size, captured when it is first needed.
+    """One graph for each padded size and each set of settings, captured when it is first needed.
 
     A graph holds addresses, so its owner must `clear` it before a tensor of the step moves.
     """
@@ -27,16 +33,29 @@ class CudaGraphs:
     def __init__(self, device: torch.device) -> None:
         self.enabled = device.type == "cuda"
         self._device = device
-        self._captured: dict[int, tuple[Any, Tensor]] = {}
+        self._captured: dict[Hashable, dict[int, Any]] = {}  # with the latest settings last
         self._stream: Any = None
 
-    def run(self, step: Callable[[int], Tensor], rows: int) -> Tensor:
-        """Return `step(n)` for some `n >= rows`. The next call may overwrite the result."""
-        size = padded_size(rows)
-        if self.enabled and size not in self._captured:
-            step(size)  # Warm up outside the `try`, since an error here is not the graph's.
+    def prepared(
+        self, step: Callable[[], None], state: Tensor, size: int, settings: Hashable
+    ) -> Callable[[], None]:
+        """Return a function that does what `step` does: its graph's replay, if it can have one.
+
+        Args:
+            state: what `step` changes, other than by writes that it is harmless to repeat. It is
+                put back after each of the runs that come before a replay.
+            settings: the Python values that the step's launches depend on, other than its size.
+        """
+        if not self.enabled:
+            return step
+        graphs = self._captured[settings] = self._captured.pop(settings, {})
+        if len(self._captured) > _SETTINGS_KEPT:
+            del self._captured[next(iter(self._captured))]
+        if size not in graphs:
+            saved = state.clone()
+            step()  # Warm up outside the `try`, since an error here is not the graph's.
             try:
-                self._captured[size] = self._capture(partial(step, size))
+                graphs[size] = self._capture(step, lambda: state.copy_(saved))
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
@@ -44,21 +63,20 @@ class CudaGraphs:
                 self.clear()
                 reason = str(error).strip().partition("\n")[0]
                 _log.warning("decoding cannot use a CUDA graph, so it is slower: %s", reason)
-        if not self.enabled:
-            return step(rows)
-        graph, result = self._captured[size]
-        graph.replay()
-        return result
+            state.copy_(saved)
+        return graphs[size].replay if self.enabled else step
 
     def clear(self) -> None:
         """Drop all captured graphs."""
         self._captured.clear()
 
-    def _capture(self, step: Callable[[], Tensor]) -> tuple[Any, Tensor]:
+    def _capture(self, step: Callable[[], None], rewind: Callable[[], Any]) -> Any:
         self._stream = stream = self._stream or torch.cuda.Stream(self._device)
-        # They can share memory, since each result is used up before another graph runs.
-        pool = next((graph.pool() for graph, _ in self._captured.values()), None)
+        # They can share memory, since no result outlives its replay.
+        others = (graph for graphs in self._captured.values() for graph in graphs.values())
+        pool = next((graph.pool() for graph in others), None)
         graph = torch.cuda.CUDAGraph()
+        rewind()
         torch.cuda.synchronize(self._device)
         try:
             with torch.cuda.device(self._device), torch.cuda.stream(stream):
@@ -66,11 +84,12 @@ class CudaGraphs:
                 # device into a plain error, before that can break a capture.
                 with _raising_on_sync():
                     step()
+                rewind()
                 with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                    result = step()
+                    step()
         finally:
             torch.cuda.synchronize(self._device)
-        return graph, result
+        return graph
 
 
 @contextmanager

@@ -15,14 +15,10 @@ from rl_engine.llm.model.batching import integers
 from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.rollout.chunked_prefill import Chunk, chunk_attention
 from rl_engine.llm.rollout.cuda_graphs import CudaGraphs, padded_size
-from rl_engine.llm.rollout.kv_cache import MAX_RUNS, Allocation, KVCache, slots_of, store
+from rl_engine.llm.rollout.decoding_batch import MAX_SPANS, DecodingBatch, Drawn, Place
+from rl_engine.llm.rollout.kv_cache import Allocation, KVCache, slots_of, store
+from rl_engine.llm.rollout.sampling import SamplingParams, burst_length
 from rl_engine.llm.rollout.scheduler import Row
-
-# The table has an entry for each row that decodes: its token, its position, its slot, and the
-# (start, end) of each run that it attends to. The run that is growing comes last, after any empty
-# ones. An entry of zeros is padding, which writes to slot 0 and attends to nothing.
-_TOKEN, _POSITION, _SLOT, _SPANS = range(4)
-_WIDTH = _SPANS + 2 * 2 * MAX_RUNS
 
 
 class _Pending(NamedTuple):
@@ -35,9 +31,10 @@ class _Pending(NamedTuple):
 
 
 class ModelRunner:
-    """Computes the logits of the scheduler's rows.
+    """Runs the model on the scheduler's rows.
 
-    The inputs of a decoding step stay at fixed addresses, so that a CUDA graph can replay it.
+    A decoding step also draws its tokens and prepares the next step, all at fixed addresses. So a
+    burst of tokens is as many replays of one CUDA graph.
     """
 
     def __init__(
@@ -45,28 +42,29 @@ class ModelRunner:
     ) -> None:
         self.cache, self.batch_size = cache, batch_size
         self._policy, self._graphs = policy, graphs
-        # What a step adds to each entry, for each number of columns in use.
-        self._advance = {
-            width: integers([0, 1, 1, *[0] * (width - _SPANS - 1), 1], policy.device)
-            for width in range(_SPANS + 2, _WIDTH + 1, 2)
-        }
-        self._table = self._advance[_WIDTH].new_zeros(padded_size(batch_size), _WIDTH)
+        self._batches: dict[tuple[int, int], DecodingBatch] = {}  # by their rows and their spans
+        self._batch: DecodingBatch
         self._rows: Sequence[Row] = ()
-        self._width = self._room = 0
+        self._room = 0  # the steps that `_batch` can take before it must be loaded again
 
     def prefill(self, rows: Sequence[Row], budget: int) -> Tensor:
         """Store the prompts of these R rows, and return the logits `[R, V]` that follow them."""
-        policy, device, self._rows = self._policy, self._policy.device, ()
+        policy, device, self._room = self._policy, self._policy.device, 0
         if sum(row.prompt.size for row in rows) > budget:
             prompts = (_Pending(row.completion.context, None, row.prompt, 0) for row in rows)
             return self._run_in_chunks(prompts, budget)
         ids, tree, places = packing.lay_out([[row.completion.context] for row in rows], device)
-        sources = integers([place for own in places for place in own], device)
-        slots = slots_of([run for row in rows for run in row.prompt.runs], device)
+        # Tokens that several prompts share are copied for each. If there are none, the keys and
+        # values are stored as they lie.
+        shares = sum(map(len, places)) > len(ids)
+        laid_out = sorted(zip(places, rows, strict=True), key=lambda pair: pair[0][0])
+        sources = integers([*chain(*(own for own, _ in laid_out))], device) if shares else None
+        slots = slots_of([run for _, row in laid_out for run in row.prompt.runs], device)
         layers = iter(self.cache.layers)
 
         def attend(q: Tensor, k: Tensor, v: Tensor, **scoring: Any) -> Tensor:
-            store(next(layers), slots, k.index_select(0, sources), v.index_select(0, sources))
+            own = (x if sources is None else x.index_select(0, sources) for x in (k, v))
+            store(next(layers), slots, *own)
             return ops.attention(q, k, v, tree.offsets, parents=tree.parents, **scoring)
 
         forward = partial(policy.logits, integers([ids], device), tree.positions, attend)
@@ -77,7 +75,7 @@ class ModelRunner:
 
         Those are a reply's, or all that a row had when it was preempted.
         """
-        self._rows = ()
+        self._room = 0
         pending = (_Pending(x.completion.since(x.cached), x.prompt, x.own, x.cached) for x in rows)
         return self._run_in_chunks(pending, budget)
 
@@ -98,64 +96,56 @@ class ModelRunner:
     def load(self, rows: Sequence[Row]) -> int:
         """Make these rows the decoding batch. The newest token of each has yet to be run.
 
+        If that token has not reached the host, they must be among the rows of the last batch.
         Return how many steps they can take before one of them leaves its run of slots.
         """
-        if rows == self._rows and self._room:
+        if self._room and rows == self._rows:
             return self._room
-        entries, rooms = zip(*map(_entry, rows), strict=True)
-        # A graph reads all the columns. Otherwise those that no row uses are left out.
-        self._width = _WIDTH if self._graphs.enabled else max(map(len, entries))
-        for entry in entries:
-            entry[-2:-2] = [0] * (self._width - len(entry))
-        self._table[: len(rows), : self._width] = integers(entries, self._table.device)
-        self._table[len(rows) :] = 0
-        self._rows, self._room = rows, min(rooms)
+        tokens: list[int] | Tensor
+        if rows[0].is_ready:
+            tokens = [row.completion.ids[-1] for row in rows]
+        else:
+            before = {row: i for i, row in enumerate(self._rows)}
+            tokens = self._batch.newest([before[row] for row in rows])
+        places = [*map(Place.of, rows)]
+        shape = padded_size(len(rows)), MAX_SPANS
+        if not self._graphs.enabled:
+            shape = len(rows), max(len(place.bounds) for place in places) // 2
+            self._batches.clear()
+        if shape not in self._batches:
+            device = self._policy.device
+            self._batches[shape] = DecodingBatch(*shape, burst_length(device), device)
+        self._batch = self._batches[shape]
+        self._batch.load(places, tokens)
+        self._rows, self._room = rows, min(place.room for place in places)
         return self._room
 
-    def next_logits(self) -> Tensor:
-        """Run one decoding step. The logits `[R, V]` are valid until the next call."""
-        return self._graphs.run(self._step, len(self._rows))[: len(self._rows)]
-
-    def append(self, tokens: Tensor) -> None:
-        """Advance each row by one position, with `tokens` `[R]` as the next to run."""
-        table = self._table[: len(self._rows), : self._width]
-        table += self._advance[self._width]
-        table[:, _TOKEN] = tokens
-        self._room -= 1
+    def decode(self, steps: int, sampling: SamplingParams, uniforms: Tensor | None) -> Drawn:
+        """Launch a burst of the loaded rows, with the random numbers `[steps, R]`."""
+        batch, settings = self._batch, tuple(sampling.filters.values())
+        batch.begin(uniforms)
+        eager = partial(self._step, batch, sampling)
+        step = self._graphs.prepared(eager, batch.state, batch.size, settings)
+        for _ in range(steps):
+            step()
+        self._room -= steps
+        for row in self._rows:
+            row.cached += steps
+        return batch.drawn(steps)
 
     def move(self, sources: Sequence[range], targets: Sequence[range]) -> None:
         """Move keys and values within the cache, between steps."""
         self.cache.move(sources, targets)
-        self._rows = ()
+        self._room = 0
 
-    def _step(self, rows: int) -> Tensor:
-        """Run one decoding step. It is idempotent, for CUDA graph warm-up."""
-        table = self._table[:rows, : self._width]
-        ids, positions, slots = table[:, :_SPANS].T.contiguous()
-        spans = table[:, _SPANS:].reshape(rows, -1, 2).contiguous()
-        attention = partial(ops.decode_attention, spans=spans)
-        return self._run(ids[None], positions[None], slots, attention)[0]
+    def _step(self, batch: DecodingBatch, sampling: SamplingParams) -> None:
+        attention = partial(ops.decode_attention, spans=batch.spans)
+        batch.advance(self._run(batch.ids, batch.positions, batch.slots, attention)[0], sampling)
 
     def _run(self, ids: Tensor, positions: Tensor, slots: Tensor, attention: Attend) -> Tensor:
         """Return the logits `[1, T, V]` of `ids` `[1, T]`, and store their keys and values."""
         attend = CachedAttend(iter(self.cache.layers), slots, attention)
         return self._policy.logits(ids, positions, attend)
-
-
-def _entry(row: Row) -> tuple[list[int], int]:
-    """Return the table's entry for a row's newest token, and the slots left in that token's run."""
-    place = row.cached
-    entry = [row.completion.ids[-1], row.prompt.size + place, 0]
-    for run in row.prompt.runs:
-        entry += run.start, run.stop
-    for run in row.own.runs:
-        if place < len(run):
-            break
-        entry += run.start, run.stop
-        place -= len(run)
-    entry[_SLOT] = slot = run[place]
-    entry += run.start, slot + 1
-    return entry, run.stop - slot
 
 
 def _passes(pending: Iterable[_Pending], budget: int) -> Iterator[tuple[list[Chunk], bool]]:

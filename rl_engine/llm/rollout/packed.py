@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
@@ -14,9 +14,10 @@ from rl_engine.backends.selection import forced
 from rl_engine.llm.model.batching import integers
 from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.rollout.cuda_graphs import CudaGraphs
+from rl_engine.llm.rollout.decoding_batch import Drawn
 from rl_engine.llm.rollout.kv_cache import KVCache, least_slots
 from rl_engine.llm.rollout.model_runner import ModelRunner
-from rl_engine.llm.rollout.protocol import ReplyFunction
+from rl_engine.llm.rollout.protocol import Progress, ReplyFunction, SteppedRollout
 from rl_engine.llm.rollout.sampling import Completion, SamplingParams, TokenSampler
 from rl_engine.llm.rollout.scheduler import Demand, Row, Scheduler
 from rl_engine.llm.samples import Sample, Segment
@@ -25,7 +26,7 @@ from rl_engine.runs.memory import is_out_of_memory
 _log = logging.getLogger(__name__)
 
 
-class PackedRollout:
+class PackedRollout(SteppedRollout):
     """A `Rollout` that steps a `Scheduler`, a `ModelRunner` and a `TokenSampler`.
 
     It shares the policy's weights, and takes the sizes of its batch and its cache from the policy's
@@ -64,6 +65,9 @@ class PackedRollout:
         sampling: SamplingParams,
         seed: int,
         reply: ReplyFunction | None = None,
+        *,
+        expected: Sequence[float] | None = None,
+        progress: Progress | None = None,
     ) -> list[Sample]:
         if not prompts:
             return []
@@ -71,6 +75,9 @@ class PackedRollout:
         groups = [Completion.group(prompt, sampling, reply is not None) for prompt in prompts]
         indices = {completion: i for i, completion in enumerate(chain(*groups))}
         sampler = TokenSampler(indices, sampling, seed, policy.device, version)
+        if expected is not None and sampling.keyed_draws:
+            by_length = sorted(zip(expected, groups, strict=True), key=lambda pair: -pair[0])
+            groups = [group for _, group in by_length]
         self._regrow(groups)
         try:
             # Tensors kept for the graphs must stay writable outside a caller's inference mode.
@@ -81,7 +88,11 @@ class PackedRollout:
                 self._captured_for = state
                 with policy.in_precision():
                     for paused in self._sample(groups, sampler):
-                        _answer(reply, indices, version, paused)
+                        if paused:
+                            _answer(reply, indices, version, paused)
+                        elif progress:
+                            done = sampler.take_done()
+                            progress({indices[x]: x.to_sample(version) for x in done})
         finally:
             if not (self._graphs.enabled and policy.weights.keeps and policy.plan.keeps_cache):
                 self.release()
@@ -90,6 +101,7 @@ class PackedRollout:
     def _sample(self, groups: list[list[Completion]], sampler: TokenSampler) -> Iterator[list[Row]]:
         """Finish the completions, and yield the rows that need a reply before they can go on.
 
+        Once a burst has been launched, yield no rows, so that the caller can work meanwhile.
         The completions hold all progress, so after running out of memory only the cache is lost.
         """
         while groups := [left for group in groups if (left := [x for x in group if not x.done])]:
@@ -128,11 +140,12 @@ class PackedRollout:
                 behind = [row for row in active if not row.is_ready]
                 if not behind and (decoding := scheduler.reserve(active, sampler.burst - 1)):
                     self._phase = "decoding"
-                    _decode(runner, sampler, decoding)
-            if behind := scheduler.reserve(behind):
+                    yield from _decode(runner, sampler, scheduler, decoding, self._graphs.enabled)
+            if behind and (behind := scheduler.reserve(behind)):
                 sampler.begin([row.completion for row in behind], 1)
                 sampler.draw(runner.extend(behind, budget))
-                _deliver(sampler, behind)
+                sampler.deliver()
+                _note_delivery(behind)
 
     @property
     def _rows(self) -> int:
@@ -214,15 +227,47 @@ def _prefill(
         sampler.deliver()
 
 
-def _decode(runner: ModelRunner, sampler: TokenSampler, rows: list[Row]) -> None:
-    """Draw a burst of tokens for each row."""
-    for _ in range(sampler.begin([row.completion for row in rows], runner.load(rows))):
-        runner.append(sampler.draw(runner.next_logits()))
-    _deliver(sampler, rows)
+class _Burst(NamedTuple):
+    """Decoding steps that have been launched."""
+
+    rows: list[Row]
+    steps: int
+    drawn: Drawn
 
 
-def _deliver(sampler: TokenSampler, rows: list[Row]) -> None:
-    sampler.deliver()
+def _decode(
+    runner: ModelRunner, sampler: TokenSampler, scheduler: Scheduler, rows: list[Row], graphs: bool
+) -> Iterator[list[Row]]:
+    """Draw a burst of tokens for each row, and more bursts while no other row could join them.
+
+    Each of those is launched before the host reads the one before, so the GPU never waits. They
+    are half as long, so a row still runs at most `sampler.burst` tokens past its end.
+    """
+    chained = graphs and sampler.sampling.keyed_draws and not scheduler.has_backlog
+    most = max(sampler.burst // 2, 1) if chained else sampler.burst
+    burst: _Burst | None = _launch(runner, sampler, rows, most)
+    while burst:
+        following = None
+        if chained:
+            rows = [x for x in rows if x.cached < x.own.limit and not x.completion.finish_reason]
+            if rows and scheduler.reserve_ahead(rows, most):
+                following = _launch(runner, sampler, rows, most, unseen=burst.steps)
+        yield []
+        sampler.append([row.completion for row in burst.rows], *burst.drawn.lists())
+        _note_delivery([row for row in burst.rows if row.completion.finish_reason])
+        burst = following
+
+
+def _launch(
+    runner: ModelRunner, sampler: TokenSampler, rows: list[Row], most: int, unseen: int = 0
+) -> _Burst:
+    # A row has no slot past its limit, so the room in its run also keeps it within that.
+    steps = min(most, runner.load(rows))
+    uniforms = sampler.uniforms([row.completion for row in rows], steps, unseen)
+    return _Burst(rows, steps, runner.decode(steps, sampler.sampling, uniforms))
+
+
+def _note_delivery(rows: list[Row]) -> None:
     for row in rows:
         row.cached = row.completion.length - 1  # The newest token has been drawn, but not run.
 

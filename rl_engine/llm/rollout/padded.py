@@ -3,7 +3,7 @@
 import inspect
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rl_engine.llm.model.head import PROBE_FAILURES, agree
 from rl_engine.llm.model.policy import LanguagePolicy
-from rl_engine.llm.rollout.protocol import ReplyFunction, generate_turns
+from rl_engine.llm.rollout.protocol import Progress, ReplyFunction, SteppedRollout, generate_turns
 from rl_engine.llm.rollout.sampling import Completion, SamplingParams, TokenSampler
 from rl_engine.llm.samples import Sample, Segment
 from rl_engine.runs.memory import is_out_of_memory
@@ -32,7 +32,7 @@ class _DecodingMode:
     padding: bool
 
 
-class PaddedRollout:
+class PaddedRollout(SteppedRollout):
     """A `Rollout` in static batches, which prefill each prompt once and drop finished rows.
 
     It shares the policy's weights, and its batches keep within the policy's plan.
@@ -60,18 +60,28 @@ class PaddedRollout:
         sampling: SamplingParams,
         seed: int,
         reply: ReplyFunction | None = None,
+        *,
+        expected: Sequence[float] | None = None,
+        progress: Progress | None = None,
     ) -> list[Sample]:
         if reply is not None:
             return generate_turns(self.generate, prompts, sampling, seed, reply)
         policy, version = self._policy, self._weight_version
         completions = [row for prompt in prompts for row in Completion.group(prompt, sampling)]
         sampler = TokenSampler(completions, sampling, seed, policy.device, version)
+        indices = {completion: i for i, completion in enumerate(completions)}
         with torch.no_grad(), policy.in_precision():
-            while left := [row for row in completions if not row.done]:
-                for rows in self._batches(left, sampling):
-                    if not self._try_to_complete(rows, sampler):
-                        break
+            for _ in self._sample(completions, sampler):
+                if progress:
+                    progress({indices[x]: x.to_sample(version) for x in sampler.take_done()})
         return [completion.to_sample(version) for completion in completions]
+
+    def _sample(self, completions: list[Completion], sampler: TokenSampler) -> Iterator[None]:
+        """Finish the completions, and yield whenever a burst has been launched."""
+        while left := [row for row in completions if not row.done]:
+            for rows in self._batches(left, sampler.sampling):
+                if not (yield from self._try_to_complete(rows, sampler)):
+                    break
 
     def _batches(
         self, completions: list[Completion], sampling: SamplingParams
@@ -95,15 +105,21 @@ class PaddedRollout:
             rows = list(alike)
             yield from (rows[start : start + size] for start in range(0, len(rows), size))
 
-    def _try_to_complete(self, rows: list[Completion], sampler: TokenSampler) -> bool:
-        """Sample one batch. If memory runs out, empty its rows, halve the plan's and say False."""
+    def _try_to_complete(
+        self, rows: list[Completion], sampler: TokenSampler
+    ) -> Generator[None, None, bool]:
+        """Sample one batch. If memory runs out, halve the plan's rows and return False.
+
+        The rows that have not finished then begin again.
+        """
         try:
-            self._complete(rows, sampler)
+            yield from self._complete(rows, sampler)
         except (RuntimeError, MemoryError) as error:
             if len(rows) == 1 or not is_out_of_memory(error):
                 raise
             for row in rows:
-                row.ids, row.logprobs, row.finish_reason = [], [], None
+                if not row.done:
+                    row.ids, row.logprobs = [], []
             self._policy.plan = replace(self._policy.plan, rollout_rows=len(rows) // 2)
             _log.warning(
                 "sampling ran out of memory. It goes on with --rollout-batch-size %d",
@@ -112,7 +128,7 @@ class PaddedRollout:
             return False
         return True
 
-    def _complete(self, rows: list[Completion], sampler: TokenSampler) -> None:
+    def _complete(self, rows: list[Completion], sampler: TokenSampler) -> Iterator[None]:
         """Sample one batch until all of its rows have finished."""
         device = self._policy.device
         contexts = {row.prompt: row.context for row in rows}
@@ -130,6 +146,7 @@ class PaddedRollout:
                 rows = [rows[i] for i in left]
             for _ in range(sampler.begin(rows, sampler.burst)):
                 runner.append(sampler.draw(runner.next_logits()))
+            yield
             sampler.deliver()
 
 

@@ -1,5 +1,6 @@
 """The interface of a rollout engine: prompts' ids go in, and samples with log-probs come out."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
@@ -14,6 +15,14 @@ ReplyFunction = Callable[[Mapping[int, Sample]], list[list[int] | None]]
 
 For each, it returns the tokens that precede the next turn, or None to end the sample. Those tokens
 leave room for at least one more under `max_new_tokens`.
+"""
+
+
+Progress = Callable[[Mapping[int, Sample]], None]
+"""Takes the samples that have ended since its last call, by their indices in the rollout's result.
+
+It is called between tokens, often with none, and if possible while the device has work to do. The
+last samples to end may be left out.
 """
 
 
@@ -40,6 +49,43 @@ class Rollout(Protocol):
         once, and a sample goes on until it is ended there.
         `generate_turns` adds that to any engine.
         """
+
+
+class SteppedRollout(ABC):
+    """A `Rollout` that takes each step on the caller's thread, so that the caller can take part."""
+
+    @abstractmethod
+    def generate(
+        self,
+        prompts: Sequence[Segment],
+        sampling: SamplingParams,
+        seed: int,
+        reply: ReplyFunction | None = None,
+        *,
+        expected: Sequence[float] | None = None,
+        progress: Progress | None = None,
+    ) -> list[Sample]:
+        """Do what `Rollout.generate` does. The further arguments change no token's random number.
+
+        `expected` is how long each prompt's completions are likely to run. An engine that refills
+        its batch starts the longest first, so that it does not end on a few long rows.
+        """
+
+
+def generate_guided(
+    rollout: Rollout,
+    prompts: Sequence[Segment],
+    sampling: SamplingParams,
+    seed: int,
+    reply: ReplyFunction | None = None,
+    *,
+    expected: Sequence[float] | None = None,
+    progress: Progress | None = None,
+) -> list[Sample]:
+    """Call any engine, with `expected` and `progress` if it is a `SteppedRollout`."""
+    if not isinstance(rollout, SteppedRollout):
+        return rollout.generate(prompts, sampling, seed, reply)
+    return rollout.generate(prompts, sampling, seed, reply, expected=expected, progress=progress)
 
 
 def generate_turns(

@@ -1,15 +1,15 @@
 """The sampling parameters, the stopping rules, and the call of the sampling kernel.
 
 A setting such as `temperature` goes from the run's config into `SamplingParams.from_config`, and
-from there `TokenSampler.draw` passes it to `ops.sample`.
+from there `SamplingParams.filters` passes it to `ops.sample`.
 """
 
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from itertools import chain, islice
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -19,12 +19,18 @@ from rl_engine import ops
 from rl_engine.llm.config import RolloutConfig
 from rl_engine.llm.model.policy import DivergedError
 from rl_engine.llm.samples import Sample, Segment
+from rl_engine.ops.sampling import uniform_dtype
 from rl_engine.ops.upload import upload
 from rl_engine.runs.seeds import derive_seed
 
 # Asking a GPU which rows have finished stalls it, so they run on for a few tokens.
 _CPU_BURST, _GPU_BURST = 1, 8
 _PART_OF_A_CHARACTER = "\ufffd"
+
+
+def burst_length(device: torch.device) -> int:
+    """Return the most tokens that a row draws before the host has seen any of them."""
+    return _CPU_BURST if device.type == "cpu" else _GPU_BURST
 
 
 class StopStrings:
@@ -90,6 +96,16 @@ class SamplingParams:
             top_p=config.top_p,
             min_p=config.min_p,
         )
+
+    @property
+    def filters(self) -> dict[str, Any]:
+        """The settings that `ops.sample` takes."""
+        return {
+            "temperature": self.temperature,
+            "top_k": self.top_k,
+            "top_p": self.top_p,
+            "min_p": self.min_p,
+        }
 
 
 @dataclass(eq=False)
@@ -171,10 +187,13 @@ class Completion:
 
 
 class TokenSampler:
-    """Draws the tokens of one rollout on the device, and copies them to the host in bursts.
+    """Makes the random numbers of one rollout, and gives the tokens drawn to their completions.
+
+    `begin`, `draw` and `deliver` draw a burst from given logits. The packed engine's decoding step
+    draws for itself, between `uniforms` and `append`.
 
     Attributes:
-        burst: the most tokens that a row draws between two copies.
+        burst: the most tokens that a row draws before the host has seen any of them.
     """
 
     def __init__(
@@ -185,15 +204,50 @@ class TokenSampler:
         device: torch.device,
         weight_version: int,
     ) -> None:
-        self._sampling, self._device, self._weight_version = sampling, device, weight_version
+        self.sampling, self._device, self._weight_version = sampling, device, weight_version
         self._keys = {row: derive_seed(seed, i) for i, row in enumerate(completions)}
         self._generator = (
             None if sampling.keyed_draws else torch.Generator(device).manual_seed(seed)
         )
-        self.burst = _CPU_BURST if device.type == "cpu" else _GPU_BURST
+        self.burst = burst_length(device)
         self._rows: Sequence[Completion] = ()
         self._uniforms: Tensor | None = None
         self._pending: list[tuple[Tensor, Tensor]] = []
+        self._ended: list[Completion] = []
+
+    def uniforms(self, rows: Sequence[Completion], steps: int, unseen: int = 0) -> Tensor | None:
+        """Return the random numbers `[steps, R]` of the rows' next tokens, or None if greedy.
+
+        Each row has drawn `unseen` tokens that it has not been given yet.
+        """
+        if not self.sampling.temperature:
+            return None
+        device, dtype = self._device, uniform_dtype(self._device)
+        if generator := self._generator:
+            draw = partial(torch.rand, len(rows), dtype=dtype, device=device, generator=generator)
+            return torch.stack([draw() for _ in range(steps)])
+        counters = np.array([self._keys[row] + row.length for row in rows], np.uint64)
+        ahead = np.arange(unseen, unseen + steps, dtype=np.uint64)
+        return upload(_uniforms(counters + ahead[:, None]).to(dtype), device)
+
+    def append(
+        self, rows: Sequence[Completion], tokens: list[list[int]], logprobs: list[list[float]]
+    ) -> None:
+        """Give each row its tokens of a burst, until it stops."""
+        sampling, version = self.sampling, self._weight_version
+        for row, own_tokens, own_logprobs in zip(rows, tokens, logprobs, strict=True):
+            if not row.finish_reason:
+                for i, token in enumerate(own_tokens):
+                    row.append(token, own_logprobs[i], sampling, version)
+                    if row.finish_reason:
+                        self._ended.append(row)
+                        break
+
+    def take_done(self) -> list[Completion]:
+        """Return the completions whose last turn has ended since the previous call."""
+        ended = dict.fromkeys(self._ended)
+        self._ended = [row for row in ended if row.finish_reason and row.awaits_reply]
+        return [row for row in ended if row.done]
 
     def begin(self, rows: Sequence[Completion], most: int) -> int:
         """Begin a burst for these R rows, and return how many tokens to draw before `deliver`.
@@ -203,27 +257,14 @@ class TokenSampler:
         steps = min(most, self.burst)
         if steps > 1:
             steps = min(steps, *(row.max_tokens - row.length for row in rows))
-        self._rows, self._pending = rows, []
-        if self._sampling.keyed_draws and self._sampling.temperature:
-            counters = np.array([self._keys[row] + row.length for row in rows], np.uint64)
-            uniforms = _uniforms(counters + np.arange(steps, dtype=np.uint64)[:, None])
-            narrow = self._device.type == "mps"  # It has no fp64.
-            self._uniforms = upload(uniforms.float() if narrow else uniforms, self._device)
+        self._rows, self._pending, self._uniforms = rows, [], self.uniforms(rows, steps)
         return steps
 
     def draw(self, logits: Tensor) -> Tensor:
         """Draw a token for each row of `logits` `[R, V]`, without waiting for the device."""
-        sampling = self._sampling
+        uniforms = None if self._uniforms is None else self._uniforms[len(self._pending)]
         try:
-            drawn = ops.sample(
-                logits,
-                temperature=sampling.temperature,
-                top_k=sampling.top_k,
-                top_p=sampling.top_p,
-                min_p=sampling.min_p,
-                generator=self._generator,
-                uniforms=None if self._uniforms is None else self._uniforms[len(self._pending)],
-            )
+            drawn = ops.sample(logits, uniforms=uniforms, **self.sampling.filters)
         except ValueError as error:
             if logits.amax(1).isfinite().all():
                 raise
@@ -234,10 +275,7 @@ class TokenSampler:
     def deliver(self) -> None:
         """Append the tokens of this burst to its rows, until each one stops."""
         tokens, logprobs = (torch.stack(x, 1).tolist() for x in zip(*self._pending, strict=True))
-        for row, *drawn in zip(self._rows, tokens, logprobs, strict=True):
-            for token, logprob in zip(*drawn, strict=True):
-                if not row.finish_reason:
-                    row.append(token, logprob, self._sampling, self._weight_version)
+        self.append(self._rows, tokens, logprobs)
 
 
 def _uniforms(counters: np.ndarray) -> Tensor:

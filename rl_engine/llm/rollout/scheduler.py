@@ -5,6 +5,7 @@ import math
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from rl_engine.errors import UserError
@@ -28,7 +29,8 @@ class Row:
     own: Allocation
     """The slots of the tokens that follow."""
     cached: int = 0
-    """How many of those tokens have their keys and values in the cache."""
+    """How many of those tokens have their keys and values in the cache, once the steps that have
+    been launched are over."""
 
     @property
     def is_ready(self) -> bool:
@@ -58,7 +60,7 @@ class Demand(NamedTuple):
 class Scheduler:
     """Moves completions from the queue, through prefill, into the running batch, and back.
 
-    The order is first come, first served, so the rows of a group stay side by side. When slots run
+    Groups start in the order given, and the rows of a group stay side by side. When slots run
     out, the youngest rows are preempted: they keep their tokens, which are run again later. The
     oldest row never gives way, so a rollout always ends.
 
@@ -138,6 +140,16 @@ class Scheduler:
             kept.append(row)
         return kept
 
+    def reserve_ahead(self, rows: Sequence[Row], steps: int) -> bool:
+        """Give decoding rows the slots for `steps` more steps. Return False if too few are free."""
+        for row in rows:
+            own = row.own
+            if own.size < (size := min(row.cached + steps, own.limit)):
+                if size - own.size > self.allocator.free:
+                    return False
+                self.allocator.grow(own, size)
+        return True
+
     def is_short(self, rows: Sequence[Row]) -> bool:
         """Return whether `reserve` would have to preempt."""
         return sum(max(x.completion.length - x.own.size, 0) for x in rows) > self.allocator.free
@@ -174,7 +186,8 @@ class Scheduler:
 
     def _retire(self) -> bool:
         """Free the slots of the rows that are done, and return whether there were any."""
-        if done := [row for row in (*self._running, *self._waiting) if row.completion.done]:
+        ended = [row for row in chain(self._running, self._waiting) if row.completion.finish_reason]
+        if done := [row for row in ended if row.completion.done]:
             self._running = [row for row in self._running if not row.completion.done]
             self._waiting = deque(row for row in self._waiting if not row.completion.done)
             needed = {row.prompt for row in (*self._running, *self._waiting)}

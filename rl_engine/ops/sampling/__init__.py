@@ -1,5 +1,6 @@
 """Draws tokens from logits, with top-k, top-p and min-p and without sorting."""
 
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -41,23 +42,14 @@ def sample(
     come from `generator`, unless they are given as `uniforms` `[...]`.
     """
     check.logits(logits)
-    temperature = check.number("temperature", temperature, 0.0)
-    top_k = 0 if top_k is None else check.integer("top_k", top_k, 1)
-    filters = Filters(
-        gain=bounded(1.0 / temperature) if temperature else 1.0,
-        greedy=temperature == 0,
-        top_k=top_k if top_k < logits.shape[-1] else 0,
-        top_p=check.number("top_p", top_p, 0.0, 1.0, above=True),
-        min_p=check.number("min_p", min_p, 0.0, 1.0),
-    )
+    filters = _filters(logits, temperature, top_k, top_p, min_p)
     if generator is not None:
         _check_generator(generator, logits.device)
     if uniforms is not None:
         _check_uniforms(uniforms, logits, generator)
     backend = select("sample", BACKENDS, logits.device, logits.dtype, too_deep(logits))
 
-    # 53 random bits a row: with 24, tokens rarer than 6e-8 could never be drawn.
-    dtype = torch.float32 if logits.is_mps else torch.float64
+    dtype = uniform_dtype(logits.device)
     count = logits.shape[:-1].numel()
     if filters.greedy:
         uniforms = torch.zeros(count, dtype=dtype, device=logits.device)
@@ -72,6 +64,42 @@ def sample(
         row = int(logprobs.isnan().nonzero()[0])
         raise ValueError(f"logits must allow a token and hold no NaN or +inf; row {row} does not")
     return Sampled(tokens.view(logits.shape[:-1]), logprobs.view(logits.shape[:-1]))
+
+
+def sample_into(
+    tokens: Tensor, logprobs: Tensor, logits: Tensor, uniforms: Tensor, **filters: Any
+) -> None:
+    """Do what `sample` does, in place and with no look at any value.
+
+    The results and `uniforms` are contiguous `[R]`, and `filters` are all four of `sample`'s. A row
+    that allows no token, or holds NaN or +inf, gets a NaN log-prob.
+    """
+    check.logits(logits)
+    backend = select("sample", BACKENDS, logits.device, logits.dtype, too_deep(logits))
+    _kernels(backend).sample(logits, uniforms, _filters(logits, **filters), tokens, logprobs)
+
+
+def uniform_dtype(device: torch.device) -> torch.dtype:
+    """53 random bits a row: with 24, tokens rarer than 6e-8 could never be drawn."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def _filters(
+    logits: Tensor, temperature: float, top_k: int | None, top_p: float, min_p: float
+) -> Filters:
+    temperature = check.number("temperature", temperature, 0.0)
+    top_k = 0 if top_k is None else check.integer("top_k", top_k, 1)
+    return Filters(
+        gain=bounded(1.0 / temperature) if temperature else 1.0,
+        greedy=temperature == 0,
+        top_k=top_k if top_k < logits.shape[-1] else 0,
+        top_p=check.number("top_p", top_p, 0.0, 1.0, above=True),
+        min_p=check.number("min_p", min_p, 0.0, 1.0),
+    )
+
+
+def _kernels(backend: str) -> ModuleType:
+    return reference if backend == "torch" else load(__name__, backend)
 
 
 def _check_generator(generator: object, device: torch.device) -> None:
@@ -101,6 +129,5 @@ def _sample(
     backend: str, logits: Tensor, uniforms: Tensor, filters: Filters
 ) -> tuple[Tensor, Tensor]:
     out = _allocate(logits, uniforms)
-    kernels = reference if backend == "torch" else load(__name__, backend)
-    kernels.sample(logits, uniforms, filters, *out)
+    _kernels(backend).sample(logits, uniforms, filters, *out)
     return out

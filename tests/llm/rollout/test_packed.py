@@ -84,10 +84,11 @@ def test_groups_wait_while_stragglers_fill_the_room_for_prompts(runners):
     naive.assert_sampler_matches(model, samples)
 
 
-def capture_on_the_cpu(step):
+def capture_on_the_cpu(step, rewind):
     """Like a CUDA graph, it replays the operators on the same tensors and runs no Python."""
+    rewind()
     with Spy() as spy:
-        result = step()
+        step()
     waits = {"aten::_local_scalar_dense", "aten::nonzero", "aten::equal", "aten::is_nonzero"}
     if waits & {operator._schema.name for operator, *_ in spy.calls}:
         raise RuntimeError("called a synchronizing operation\nand more")
@@ -99,7 +100,7 @@ def capture_on_the_cpu(step):
                 if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
                     old.copy_(new)
 
-    return SimpleNamespace(replay=replay), result
+    return SimpleNamespace(replay=replay)
 
 
 def with_graphs(policy, batch_size, monkeypatch):
@@ -107,7 +108,7 @@ def with_graphs(policy, batch_size, monkeypatch):
     policy.plan = replace(policy.plan, keeps_cache=True)
     rollout, captures = PackedRollout(policy, batch_size), []
     rollout._graphs.enabled = True
-    rollout._graphs._capture = lambda step: captures.append(step) or capture_on_the_cpu(step)
+    rollout._graphs._capture = lambda *args: captures.append(args) or capture_on_the_cpu(*args)
     return rollout, captures
 
 

@@ -116,7 +116,7 @@ def test_a_tenth_of_the_cache_under_graphs(caches, caplog):
     with standin.cuda():
         rollout = PackedRollout(planned(on_the_gpu("gemma2"), cache_tokens=TENTH, rollout_rows=8))
         samples = converse(rollout)
-        assert len(rollout._graphs._captured) == 1
+        assert [*map(list, rollout._graphs._captured.values())] == [[8]]
     assert not caplog.messages
     assert [(cache.slots, cache.moves > 0) for cache in caches[1:]] == [(TENTH, True)]
     assert tokens(samples) == tokens(expected)
