@@ -11,9 +11,12 @@ from torch import Tensor
 
 from rl_engine.backends import self_check
 from rl_engine.backends.selection import unchecked, use
+from rl_engine.ops.gated import gated_activation
 from rl_engine.ops.linear import linear_logprob_entropy, linear_policy_loss
 from rl_engine.ops.logprob import logprob_entropy
 from rl_engine.ops.losses import policy_loss
+from rl_engine.ops.norm import add_rms_norm, rms_norm
+from rl_engine.ops.rotary import rotary_embedding, rotary_embedding_to_cache
 from rl_engine.ops.sampling import sample
 from rl_engine.ops.scans import gae, vtrace
 from rl_engine.ops.tree_attention import attention, decode_attention
@@ -91,6 +94,31 @@ def _linear_policy_loss(draw: _SeededTensors) -> Inputs:
     return _head(draw) | _loss(draw, 3, 7, around=-8.5)
 
 
+def _norm(draw: _SeededTensors) -> Inputs:
+    weight = draw.floats(1096).float().requires_grad_()  # fp32, as under autocast
+    return {"x": draw.leaf(67, 1096), "weight": weight, "offset": 1.0}
+
+
+def _add_norm(draw: _SeededTensors) -> Inputs:
+    return _norm(draw) | {"residual": draw.floats(67, 1096).float().requires_grad_()}
+
+
+def _rotary(draw: _SeededTensors) -> Inputs:
+    heads = {"q": draw.leaf(67, 6, 64), "k": draw.leaf(67, 2, 64)}
+    tables = {"cos": draw.floats(67, 48), "sin": draw.floats(67, 48)}
+    return heads | tables | {"q_weight": draw.leaf(64), "k_weight": draw.leaf(64)}
+
+
+def _rotary_to_cache(draw: _SeededTensors) -> Inputs:
+    cache = {"keys": draw.floats(101, 2, 64), "values": draw.floats(101, 2, 64)}
+    slots = (torch.arange(67) * 37 % 103 - 1).to(draw.device)  # distinct, and some out of range
+    return _rotary(draw) | cache | {"v": draw.floats(67, 2, 64), "slots": slots}
+
+
+def _gated(draw: _SeededTensors) -> Inputs:
+    return {"gate": draw.leaf(7, 4104, std=2.0), "up": draw.leaf(7, 4104)}
+
+
 # By name, each op that has a GPU kernel, and the function that makes its arguments.
 CALLS: dict[str, tuple[Callable[..., Any], Callable[[_SeededTensors], Inputs]]] = {
     "logprob_entropy": (logprob_entropy, _logits),
@@ -102,7 +130,13 @@ CALLS: dict[str, tuple[Callable[..., Any], Callable[[_SeededTensors], Inputs]]] 
     "linear_policy_loss": (linear_policy_loss, _linear_policy_loss),
     "attention": (attention, _attention),
     "decode_attention": (decode_attention, _decode),
+    "rms_norm": (rms_norm, _norm),
+    "add_rms_norm": (add_rms_norm, _add_norm),
+    "rotary_embedding": (rotary_embedding, _rotary),
+    "rotary_embedding_to_cache": (rotary_embedding_to_cache, _rotary_to_cache),
+    "gated_activation": (gated_activation, _gated),
 }
+_WRITES = {"rotary_embedding_to_cache": ("keys", "values")}
 
 
 def run(op: str, backend: str, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -114,6 +148,7 @@ def run(op: str, backend: str, device: torch.device, dtype: torch.dtype) -> dict
         result = function(**inputs)
     named = {"out": result} if isinstance(result, Tensor) else result._asdict()
     results = {name: x for name, x in named.items() if isinstance(x, Tensor)}
+    results |= {name: inputs[name] for name in _WRITES.get(op, ())}
     if outputs := [x for x in results.values() if x.requires_grad]:
         leaves = {name: x for name, x in inputs.items() if getattr(x, "requires_grad", False)}
         upstream = [draw.floats(*x.shape).to(x.dtype) for x in outputs]

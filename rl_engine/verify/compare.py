@@ -103,6 +103,8 @@ class Against:
     gradients."""
     narrow: bool = False
     """Whether the outputs keep the dtype of 16-bit inputs."""
+    dtypes: Callable[[Inputs], dict[str, torch.dtype]] | None = None
+    """The dtype of each output, if the arguments decide it. The oracle gets these as `dtypes`."""
     cancels: bool = False
     """Whether terms may cancel in any case, so that a 0 need not be exact."""
 
@@ -117,17 +119,20 @@ class Against:
 
     def __call__(self, case: Case, op: Callable[..., Any], inputs: Inputs) -> dict[str, float]:
         exact = in_fp64(inputs)
-        want, got = self.oracle(**exact), named_outputs(op(**inputs))
+        given = {"dtypes": self.dtypes(inputs)} if self.dtypes else {}
+        want, got = self.oracle(**exact, **given), named_outputs(op(**inputs))
         precision = self.precision(case, inputs)
-        dtype = case.dtype if self.narrow else result_dtype(case)
+        usual = case.dtype if self.narrow else result_dtype(case)
+        dtypes = given.get("dtypes") or dict.fromkeys(want, usual)
         exact_zeros = case.exact_zeros and not self.cancels
 
         make = Maker(seed=case.seed + 1)
         upstream = {
-            name: (make.uniform(x.shape, 0.3, 1.7) * make.normal(x.shape).sign()).to(dtype).double()
+            name: make.uniform(x.shape, 0.3, 1.7) * make.normal(x.shape).sign()
             for name, x in want.items()
             if x.requires_grad and name not in case.unused
         }
+        upstream = {name: x.to(dtypes[name]).double() for name, x in upstream.items()}
         with torch.no_grad():
             slack = self.slack(inputs, exact, upstream) if self.slack else {}
 
@@ -138,7 +143,7 @@ class Against:
         for name in want:
             if name not in got:
                 errors[f"{name} is missing"] = math.inf
-            elif got[name].dtype != dtype:
+            elif got[name].dtype != dtypes[name]:
                 errors[f"{name} is {got[name].dtype}"] = math.inf
             elif got[name].requires_grad != want[name].requires_grad:
                 errors[f"{name} has requires_grad={got[name].requires_grad}"] = math.inf

@@ -109,6 +109,19 @@ def lay_out(tensor: Tensor, layout: str) -> Tensor:
     return view.copy_(tensor.detach()).detach().requires_grad_(tensor.requires_grad)
 
 
+def side_by_side(*parts: Tensor, leading: int) -> list[Tensor]:
+    """Copies of `parts` that are column slices of one matrix, as a merged projection gives them.
+
+    They share their first `leading` dimensions.
+    """
+    flat = [x.detach().flatten(leading) for x in parts]
+    slices = torch.cat(flat, -1).split([x.shape[-1] for x in flat], -1)
+    return [
+        columns.view(x.shape).detach().requires_grad_(x.requires_grad)
+        for columns, x in zip(slices, parts, strict=True)
+    ]
+
+
 def lay_out_all(inputs: Inputs, layout: str | dict[str, str]) -> Inputs:
     """Applies one layout to every tensor, a different one to each ("mixed"), or one by name."""
     names = [name for name, value in inputs.items() if tensors({name: value})]
