@@ -1,6 +1,6 @@
 """Each GPU kernel, on each of its back ends, beside PyTorch and its limit.
 
-python -m benchmarks.gpu_kernels [logprob linear gae sample attention decode]
+python -m benchmarks.gpu_kernels [logprob linear gae sample attention small_attention decode]
 """
 
 import argparse
@@ -12,6 +12,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks import measure, peers
 from benchmarks.attention import attention_row
@@ -32,12 +33,12 @@ def moving(total_bytes: int) -> Callable[[], object]:
     return partial(target.copy_, source.normal_())
 
 
-def logprob() -> Iterator[Row]:
-    logits = normal(8192, 151_936, std=2.0, dtype=BF16)
-    tokens, upstream = torch.randint(151_936, (8192,), device="cuda"), tuple(normal(2, 8192))
+def logprob(rows: int = 8192, vocab: int = 151_936) -> Iterator[Row]:
+    logits = normal(rows, vocab, std=2.0, dtype=BF16)
+    tokens, upstream = torch.randint(vocab, (rows,), device="cuda"), tuple(normal(2, rows))
     compiled = torch.compile(peers.logprob_entropy)
     yield Row(
-        "logprob_entropy forward, 8192 x 151,936, bf16",
+        f"logprob_entropy forward, {rows} x {vocab:,}, bf16",
         partial(ops.logprob_entropy, logits, tokens),
         {"compiled": partial(compiled, logits, tokens)},
         ("its bytes at the copy rate", moving(logits.nbytes)),
@@ -49,7 +50,7 @@ def logprob() -> Iterator[Row]:
         return torch.autograd.grad(tuple(fn(leaf, tokens)), leaf, upstream)
 
     yield Row(
-        "logprob_entropy with backward, 8192 x 151,936, bf16",
+        f"logprob_entropy with backward, {rows} x {vocab:,}, bf16",
         partial(backward, ops.logprob_entropy),
         {"compiled": partial(backward, compiled)},
         ("its bytes at the copy rate", moving(3 * logits.nbytes)),
@@ -57,9 +58,12 @@ def logprob() -> Iterator[Row]:
     )
 
 
-def linear() -> Iterator[Row]:
-    hidden, weight = normal(8, 1024, 4096, dtype=BF16), normal(131_072, 4096, std=0.02, dtype=BF16)
-    flat, logits = hidden.flatten(0, 1), normal(8192, 131_072, std=1e-3, dtype=BF16)
+def linear(length: int = 1024, width: int = 4096, vocab: int = 131_072) -> Iterator[Row]:
+    hidden, weight = (
+        normal(8, length, width, dtype=BF16),
+        normal(vocab, width, std=0.02, dtype=BF16),
+    )
+    flat, logits = hidden.flatten(0, 1), normal(8 * length, vocab, std=1e-3, dtype=BF16)
     outputs = [torch.empty_like(x) for x in (logits, flat, weight)]
 
     def products() -> None:
@@ -68,22 +72,22 @@ def linear() -> Iterator[Row]:
         torch.mm(logits.T, flat, out=outputs[2])
 
     leaves = hidden.detach().requires_grad_(), weight.detach().requires_grad_()
-    tokens = torch.randint(131_072, (8, 1024), device="cuda")
+    tokens = torch.randint(vocab, (8, length), device="cuda")
     old = ops.linear_logprob_entropy(hidden, weight, tokens).logprobs
     args, mask = (*leaves, tokens, old, normal(8)), torch.ones_like(tokens, dtype=torch.bool)
     sides = {"eager": peers.linear_policy_loss, "compiled": torch.compile(peers.linear_policy_loss)}
     yield Row(
-        "linear_policy_loss with backward, 8192 x 4096 x 131,072, bf16",
+        f"linear_policy_loss with backward, {8 * length} x {width} x {vocab:,}, bf16",
         peers.with_gradients(lambda: ops.linear_policy_loss(*args, mask=mask).loss, *leaves),
         {k: peers.with_gradients(partial(fn, *args, mask), *leaves) for k, fn in sides.items()},
         ("three matrix products", products),
-        at_most_ms=42,
+        at_most_ms=41,
         tolerance=3e-2,
     )
 
 
-def gae() -> Iterator[Row]:
-    for dim, shape in ((1, (4096, 2048)), (0, (2048, 4096))):
+def gae(rows: int = 4096, steps: int = 2048) -> Iterator[Row]:
+    for dim, shape in ((1, (rows, steps)), (0, (steps, rows))):
         # Several copies in turn, so that they come from memory and not from the L2 cache.
         inputs = *normal(2, *shape), normal(*shape) > 2.3
         sets = [tuple(x.clone() for x in inputs) for _ in range(4)]
@@ -94,15 +98,15 @@ def gae() -> Iterator[Row]:
             return ops.gae(rewards, values, dim=dim, gamma=0.99, lam=0.95, terminated=ended)
 
         yield Row(
-            f"gae, 4096 rows x 2048 steps, as {'[B, T]' if dim else '[T, B]'}",
+            f"gae, {rows} rows x {steps} steps, as {'[B, T]' if dim else '[T, B]'}",
             run,
             {"PyTorch's log-step scan": backends.use("torch")(run)},
-            ("its bytes at the copy rate", moving(17 * 4096 * 2048)),
+            ("its bytes at the copy rate", moving(17 * rows * steps)),
             at_most_ms=0.080,
         )
 
 
-def sample() -> Iterator[Row]:
+def sample(rows: int = 128, vocab: int = 128_256) -> Iterator[Row]:
     def by_sorting(logits: Tensor) -> Sequence[Tensor]:
         p, order = logits.float().softmax(-1).sort(descending=True)
         return [order.gather(1, p.masked_fill(p.cumsum(-1) - p >= 0.9, 0.0).multinomial(1))]
@@ -112,9 +116,9 @@ def sample() -> Iterator[Row]:
         return all(((p > p.gather(1, x.view(-1, 1))) * p).sum(1).max() < 0.9001 for x, *_ in sides)
 
     for dtype in (BF16, torch.float32):
-        logits = normal(128, 128_256, std=2.0, dtype=dtype)
+        logits = normal(rows, vocab, std=2.0, dtype=dtype)
         yield Row(
-            f"sample, top-p 0.9, 128 x 128,256, {str(dtype)[6:]}",
+            f"sample, top-p 0.9, {rows} x {vocab:,}, {str(dtype)[6:]}",
             partial(ops.sample, logits, top_p=0.9),
             {"sort and multinomial": partial(by_sorting, logits)},
             ("one read at the copy rate", moving(logits.nbytes)),
@@ -123,20 +127,36 @@ def sample() -> Iterator[Row]:
         )
 
 
-def attention() -> Iterator[Row]:
-    shapes = (16_384, 28, 2048, (32, 8), 128), (1024, 8, 256, (14, 2), 64)
-    for prompt, completions, length, heads, dim in shapes:
-        sizes = {"prompt": prompt, "completions": completions, "length": length, "dim": dim}
-        large = prompt == 16_384
-        row = attention_row("cuda", BF16, **sizes, heads=heads, shared=True, target=4 * large)
-        yield replace(row, too_slow=("native",) if large else ())
+def attention(prompt: int = 16_384, completions: int = 28, length: int = 2048) -> Iterator[Row]:
+    sizes = {"prompt": prompt, "completions": completions, "length": length}
+    row = attention_row("cuda", BF16, **sizes, heads=(32, 8), dim=128, shared=True, target=4)
+    yield replace(row, too_slow=("native",))
 
 
-def decode() -> Iterator[Row]:
-    """64 rows in groups of 8, each on a prompt of 1,024 tokens and 256 of its own."""
-    q, (k, v) = normal(64, 14, 64, dtype=BF16), normal(2, 8 * 1024 + 64 * 256, 2, 64, dtype=BF16)
-    starts = torch.tensor([[row // 8 * 1024, 8192 + row * 256] for row in range(64)])
-    spans = torch.stack([starts, starts + torch.tensor([1024, 256])], 2)
+def small_attention(prompt: int = 1024, completions: int = 8, length: int = 256) -> Iterator[Row]:
+    """A call so small that the host's work may outlast the device's."""
+    sizes = {"prompt": prompt, "completions": completions, "length": length}
+    row = attention_row("cuda", BF16, **sizes, heads=(14, 2), dim=64, shared=True, target=0)
+
+    def cudnn() -> Sequence[Tensor]:
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return row.peers["SDPA's own choice"]()
+
+    try:
+        cudnn()
+    except RuntimeError as error:
+        print(f"\ncuDNN's attention does not run here: {str(error).splitlines()[0]}")
+        yield row
+    else:
+        yield replace(row, peers=row.peers | {"cuDNN": cudnn}, at_least={"cuDNN": 1.0})
+
+
+def decode(prompt: int = 1024, length: int = 256, layers: int = 24) -> Iterator[Row]:
+    """64 rows in groups of 8, each on its group's prompt and `length` tokens of its own."""
+    q = normal(64, 14, 64, dtype=BF16)
+    k, v = normal(2, 8 * prompt + 64 * length, 2, 64, dtype=BF16)
+    starts = torch.tensor([[row // 8 * prompt, 8 * prompt + row * length] for row in range(64)])
+    spans = torch.stack([starts, starts + torch.tensor([prompt, length])], 2)
     slots = torch.stack(
         [torch.cat([torch.arange(*span) for span in row]) for row in spans.tolist()]
     )
@@ -144,10 +164,11 @@ def decode() -> Iterator[Row]:
     sdpa = partial(torch.nn.functional.scaled_dot_product_attention, *padded, enable_gqa=True)
     step = partial(ops.decode_attention, q, k, v, spans.cuda())
     yield Row(
-        "decode_attention, 64 rows x 1,280 keys, 14 heads over 2, D 64, bf16; 24 layers in a graph",
-        Graphed(step, 24),
-        {"SDPA": Graphed(sdpa, 24)},
-        ("its bytes at the copy rate", moving(24 * 2 * k.nbytes)),
+        f"decode_attention, 64 rows x {prompt + length:,} keys, 14 heads over 2, D 64, bf16; "
+        f"{layers} layers in a graph",
+        Graphed(step, layers),
+        {"SDPA": Graphed(sdpa, layers)},
+        ("its bytes at the copy rate", moving(layers * 2 * k.nbytes)),
         tolerance=2e-2,
     )
 
@@ -190,7 +211,10 @@ def with_each_backend(row: Row, names: Sequence[str]) -> Row:
     return replace(row, name=f"{row.name}; on {', '.join(chosen)}", others=others)
 
 
-ROWS = {rows.__name__: rows for rows in (logprob, gae, sample, linear, decode, attention)}
+ROWS = {
+    rows.__name__: rows
+    for rows in (logprob, gae, sample, linear, decode, small_attention, attention)
+}
 
 
 def main() -> int:

@@ -22,23 +22,28 @@ from benchmarks.random_models import number_tokenizer
 from rl_engine.llm import GRPOConfig, GRPOTrainer
 from rl_engine.runs import read_config
 
-PROMPTS, GROUP, PROMPT_TOKENS, NEW_TOKENS, VOCAB, LR = 8, 8, 1024, 256, 151_936, 1e-6
+PROMPTS, GROUP, PROMPT_TOKENS, NEW_TOKENS, LR = 8, 8, 1024, 256, 1e-6
 PEER_MICRO_BATCH = 16
+SHAPE: dict[str, Any] = {
+    "vocab_size": 151_936,
+    "hidden_size": 896,
+    "intermediate_size": 4864,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 14,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": True,
+}
+MOST_SECONDS, MOST_GIGABYTES, LIMIT_SECONDS = 0.6, 18, 0.23  # on an H100
 
 
-def random_model() -> Any:
-    config = transformers.Qwen2Config(
-        vocab_size=VOCAB,
-        hidden_size=896,
-        intermediate_size=4864,
-        num_hidden_layers=24,
-        num_attention_heads=14,
-        num_key_value_heads=2,
-        tie_word_embeddings=True,
-        eos_token_id=None,
-    )
+def random_model(shape: dict[str, Any], dtype: torch.dtype = torch.float32) -> Any:
+    config = transformers.Qwen2Config(**shape, eos_token_id=None)
     with torch.device("cuda"):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def against(value: float, most: float, unit: str) -> str:
+    return f"(H100 target <= {most:g} {unit}: {'met' if value <= most else 'MISSED'})"
 
 
 def rank_in_group(completions: list[str], **_: Any) -> list[float]:
@@ -55,10 +60,10 @@ def ours(prompts: torch.Tensor) -> list[float]:
         lr=LR,
         shuffle=False,
     )
-    tokenizer = number_tokenizer(VOCAB)
+    tokenizer = number_tokenizer(SHAPE["vocab_size"])
     with tempfile.TemporaryDirectory() as out:
         trainer = GRPOTrainer(
-            random_model(), rows, [rank_in_group], config, out=out, tokenizer=tokenizer
+            random_model(SHAPE), rows, [rank_in_group], config, out=out, tokenizer=tokenizer
         )
         steps = list(trainer.steps())
         used = read_config(out)["backends"]
@@ -73,7 +78,7 @@ def ours(prompts: torch.Tensor) -> list[float]:
 
 
 def padded(prompts: torch.Tensor) -> list[float]:
-    model = random_model().eval()
+    model = random_model(SHAPE).eval()
     sampler = copy.deepcopy(model).bfloat16()  # faster than generating under autocast
     optimizer = torch.optim.AdamW(model.parameters(), LR, fused=True)
     rewards = torch.tensor(rank_in_group([""] * PROMPTS * GROUP), device="cuda").view(PROMPTS, -1)
@@ -113,13 +118,20 @@ def main() -> int:
         parser.error("this benchmark needs a GPU")
     print(f"{torch.cuda.get_device_name()}, transformers {transformers.__version__}")
     torch.manual_seed(0)
-    prompts, times = torch.randint(VOCAB, (options.steps + 1, PROMPTS, PROMPT_TOKENS)), []
+    prompts = torch.randint(SHAPE["vocab_size"], (options.steps + 1, PROMPTS, PROMPT_TOKENS))
+    times = []
     for name, side in list({"rl_engine": ours, "padded": padded}.items())[: 2 - options.no_peer]:
         print(name, flush=True)
         gc.collect()
         torch.cuda.reset_peak_memory_stats()
         times.append(median(side(prompts)[1:]))
-        print(f"  {times[-1]:.2f} s a step, peak {torch.cuda.max_memory_allocated() / 1e9:.1f} GB")
+        seconds, peak = times[-1], torch.cuda.max_memory_allocated() / 1e9
+        if side is ours:
+            verdict = against(seconds, MOST_SECONDS, "s")
+            print(f"  {seconds:.2f} s a step  {verdict}; its limit there is {LIMIT_SECONDS} s")
+            print(f"  peak {peak:.1f} GB  {against(peak, MOST_GIGABYTES, 'GB')}", flush=True)
+        else:
+            print(f"  {seconds:.2f} s a step, peak {peak:.1f} GB")
     if not options.no_peer:
         ratio = times[1] / times[0]
         print(f"we are {ratio:.2f}x as fast  (target >= 3x: {'met' if ratio >= 3 else 'MISSED'})")

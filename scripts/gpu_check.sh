@@ -1,12 +1,15 @@
 #!/usr/bin/env bash
 # Checks and times everything on this machine's GPU, offline.
 #
-#   scripts/gpu_check.sh [verify] [sanitize] [test] [bench] [step] [train] [large]    all by default
+#   scripts/gpu_check.sh [verify] [sanitize] [test] [bench] [step] [decode] [train] [large]
 #
-# With 16 cores the first five stages together end within 9 minutes. So does `train` alone, and so
-# does `large` alone.
+# All run by default. With 16 cores, each of these calls ends within 10 minutes: `verify sanitize
+# test`, `bench step`, `decode`, `train` and `large`.
 # It needs torch, Triton, transformers, pybind11, ninja, pytest and the GPU's toolkit, and installs
 # nothing. Logs go to $LOGS (build/gpu-check). A failed stage does not stop the others.
+#
+# `bench` times the kernels, `step` a GRPO step, and `decode` a decoding step with its profile. Each
+# prints its targets and limits. `decode` also needs peft, for its rows with LoRA.
 #
 # `train` takes every method through the runs of tests/gpu/cases.py. `large` takes GRPO steps with
 # LoRA on a random model of 7B weights: on the whole GPU, and then within 24 GB, in bf16 and in 4
@@ -18,8 +21,9 @@ cd "$(dirname "$0")/.." || exit
 export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
 python=${PYTHON:-python3}
 logs=${LOGS:-build/gpu-check}
-stages="verify sanitize test bench step train large"
+stages="verify sanitize test bench step decode train large"
 wanted=" ${*:-$stages} "
+decode_needs="peft"
 large_needs="peft bitsandbytes"
 train_needs="$large_needs gymnasium tyro pettingzoo minari h5py onnx onnxruntime onnxscript pytest-xdist"
 jobs=$(($(nproc) > 4 ? $(nproc) - 4 : 1))
@@ -30,7 +34,7 @@ done
 mkdir -p "$logs"
 failed=0
 
-for name in train large; do
+for name in decode train large; do
   [[ $wanted == *" $name "* ]] || continue
   needs=${name}_needs
   missing=$("$python" -c '
@@ -86,8 +90,9 @@ stage sanitize 250 bash -c "$sanitize" "$python" &
 LINES_SHOWN=25 stage test 250 "$python" -m pytest -q --tb=short -k "not cpu" \
   tests/ops/test_{pitfalls,invariance}.py tests/gpu/test_{*_on_hardware,sdpa_and_flash_attn}.py &
 for pid in $(jobs -p); do wait "$pid" || failed=1; done
-stage bench 120 "$python" -m benchmarks.gpu_kernels || failed=1
-stage step 90 "$python" -m benchmarks.gpu_step || failed=1
+LINES_SHOWN=250 stage bench 330 "$python" -m benchmarks.gpu_kernels || failed=1
+stage step 150 "$python" -m benchmarks.gpu_step || failed=1
+LINES_SHOWN=150 stage decode 470 "$python" -m benchmarks.gpu_decoding || failed=1
 OMP_NUM_THREADS=1 stage train 470 "$python" -m pytest -q --tb=short -n $((jobs < 8 ? jobs : 8)) \
   tests/gpu/test_{cuda_rules,updates,env_methods,llm_methods}.py || failed=1
 large='

@@ -20,6 +20,7 @@ def check(stages, python, folder):
     ("stage", "packages"),
     [
         ("train", {"gymnasium", "tyro", "pettingzoo", "minari", "peft", "bitsandbytes"}),
+        ("decode", {"peft"}),
         ("large", {"peft", "bitsandbytes"}),
     ],
 )
@@ -36,3 +37,12 @@ def test_the_large_stage_takes_both_runs_and_fails_with_either(failing, status, 
     whole, limited = (tmp_path / "logs/large.log").read_text().splitlines()
     assert "benchmarks.large_model" in whole
     assert "--memory 24GB" in limited
+
+
+@pytest.mark.parametrize(
+    ("stage", "module"), [("bench", "kernels"), ("step", "step"), ("decode", "decoding")]
+)
+def test_a_timing_stage_runs_its_benchmark_and_fails_with_it(stage, module, tmp_path):
+    result = check([stage], '[ "$1" = -m ] || exit 0; echo "$@"; exit 3', tmp_path)
+    assert result.returncode == 1
+    assert f"-m benchmarks.gpu_{module}\n" in result.stdout
