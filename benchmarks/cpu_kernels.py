@@ -1,6 +1,6 @@
 """Each CPU kernel beside its peers and its limit.
 
-python -m benchmarks.cpu_kernels [logprob linear memory sample gae loss attention]
+python -m benchmarks.cpu_kernels [logprob linear memory sample gae loss attention norm rotary gated]
 """
 
 import argparse
@@ -19,6 +19,8 @@ from rl_engine import ops
 from rl_engine.verify import TABLES, Maker
 
 VOCAB = 151_936
+NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16"}
+QWEN3_HEADS = {"heads": (16, 8), "dim": 128, "normed": "qk"}
 
 
 def stream(reads: Sequence[Tensor], writes: Sequence[Tensor] = ()) -> Callable[[], None]:
@@ -205,7 +207,125 @@ def attention() -> Iterator[Row]:
     yield attention_row("cpu", torch.float32, **shape, shared=False, target=0.9)
 
 
-ROWS = {rows.__name__: rows for rows in (logprob, linear, sample, gae, loss, attention)}
+Layer = Callable[..., Sequence[Tensor]]
+
+
+def layer_row(
+    name: str, ours: Layer, theirs: Layer, inputs: Sequence[Tensor], kept: Sequence[Tensor]
+) -> Row:
+    """An op of a decoder layer with its backward pass, which reads `kept` again."""
+    leaves = [x for x in inputs if x.requires_grad]
+    make = Maker(seed=1)
+    upstream = [make.normal(x.shape).to(x.dtype) for x in ours(*inputs)]
+
+    def run(layer: Layer) -> Sequence[Tensor]:
+        outputs = tuple(layer(*inputs))
+        return *outputs, *torch.autograd.grad(outputs, leaves, upstream)
+
+    written = {x.data_ptr(): x.detach() for x in run(ours)}  # Two addends share one gradient.
+    sides = {"transformers": theirs, "compiled": torch.compile(theirs, dynamic=False)}
+    return Row(
+        name,
+        partial(run, ours),
+        {side: partial(run, layer) for side, layer in sides.items()},
+        ("its bytes", stream([*inputs, *upstream, *kept], list(written.values()))),
+        {"fastest": 1},
+        tolerance=1e-2 if inputs[0].dtype == torch.bfloat16 else 1e-4,
+    )
+
+
+def norm_row(dtype: torch.dtype) -> Row:
+    from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
+
+    inputs = TABLES["add_rms_norm"].build(Maker(dtype=dtype), (4096, 1024))
+    module = Qwen3RMSNorm(1024)
+    module.weight = torch.nn.Parameter(inputs["weight"].detach())
+
+    def theirs(x: Tensor, residual: Tensor, _: Tensor) -> Sequence[Tensor]:
+        total = x + residual
+        return module(total), total
+
+    name = f"add_rms_norm with backward, 4096 x 1024, {NAMES[dtype]}"
+    tensors = inputs["x"], inputs["residual"], module.weight
+    return layer_row(name, ops.add_rms_norm, theirs, tensors, [torch.zeros_like(inputs["x"])])
+
+
+def norm() -> Iterator[Row]:
+    yield from map(norm_row, NAMES)
+
+
+def qwen3_heads(inputs: dict[str, Tensor]) -> Layer:
+    """transformers' norms and rotation. The weights in `inputs` become those of its modules."""
+    from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, apply_rotary_pos_emb
+
+    q_norm, k_norm = Qwen3RMSNorm(128), Qwen3RMSNorm(128)
+    for name, module in (("q_weight", q_norm), ("k_weight", k_norm)):
+        inputs[name] = module.weight = torch.nn.Parameter(inputs[name].detach())
+    return lambda q, k, cos, sin, *_: apply_rotary_pos_emb(q_norm(q), k_norm(k), cos, sin)
+
+
+def rotary_row(dtype: torch.dtype) -> Row:
+    inputs = TABLES["rotary_embedding"].build(Maker(dtype=dtype), 2048, **QWEN3_HEADS)
+    theirs = qwen3_heads(inputs)
+    tensors = [inputs[name] for name in ("q", "k", "cos", "sin", "q_weight", "k_weight")]
+    return layer_row(
+        f"rotary_embedding with norms and backward, 2048 x (16 + 8) x 128, {NAMES[dtype]}",
+        lambda *x: ops.rotary_embedding(*x[:4], q_weight=x[4], k_weight=x[5]),
+        theirs,
+        tensors,
+        tensors[:4],
+    )
+
+
+def cache_row() -> Row:
+    table = TABLES["rotary_embedding_to_cache"]
+    inputs = table.build(Maker(), 64, capacity=4096, merged=True, **QWEN3_HEADS)
+    embed = qwen3_heads(inputs)
+    q, k, v, cos, sin, slots = (inputs[name] for name in ("q", "k", "v", "cos", "sin", "slots"))
+
+    def theirs() -> Sequence[Tensor]:
+        turned = embed(q, k, cos, sin)
+        inputs["keys"].index_copy_(0, slots, turned[1])
+        inputs["values"].index_copy_(0, slots, v)
+        return [turned[0]]
+
+    sides = {"transformers": theirs, "compiled": torch.compile(theirs)}
+    return Row(
+        "rotary_embedding_to_cache with norms, 64 x (16 + 8 + 8) x 128",
+        torch.no_grad()(lambda: [ops.rotary_embedding_to_cache(**inputs)]),
+        {name: torch.no_grad()(side) for name, side in sides.items()},
+        ("its bytes", stream([q, k, v, cos, sin], [torch.empty(x.shape) for x in (q, k, v)])),
+        {"fastest": 1},
+    )
+
+
+def rotary() -> Iterator[Row]:
+    yield from map(rotary_row, NAMES)
+    yield cache_row()
+
+
+def gated_row(dtype: torch.dtype) -> Row:
+    from transformers.activations import ACT2FN
+
+    inputs = TABLES["gated_activation"].build(Maker(dtype=dtype), (2048, 3072))
+    tensors, silu = (inputs["gate"], inputs["up"]), ACT2FN["silu"]
+    return layer_row(
+        f"gated_activation with backward, 2048 x 3072, {NAMES[dtype]}",
+        lambda gate, up: [ops.gated_activation(gate, up)],
+        lambda gate, up: [silu(gate) * up],
+        tensors,
+        tensors,
+    )
+
+
+def gated() -> Iterator[Row]:
+    yield from map(gated_row, NAMES)
+
+
+ROWS = {
+    rows.__name__: rows
+    for rows in (logprob, linear, sample, gae, loss, attention, norm, rotary, gated)
+}
 
 
 def main() -> int:

@@ -6,10 +6,13 @@
 #include "api/actions.h"
 #include "api/adam.h"
 #include "api/attention.h"
+#include "api/gated.h"
 #include "api/logprob.h"
 #include "api/loss.h"
 #include "api/matmul.h"
 #include "api/mlp.h"
+#include "api/norm.h"
+#include "api/rotary.h"
 #include "api/sample.h"
 #include "api/scale.h"
 #include "api/scan.h"
@@ -19,7 +22,11 @@
   X(LogprobBackward)              \
   X(Sample) X(Scale) X(Scan) X(PolicyTerms) X(AttentionForward) X(AttentionBackward) X(Decode)
 
+#define RL_FOR_EACH_LAYER_KERNEL(X) \
+  X(NormForward) X(NormBackward) X(RotaryForward) X(RotaryBackward) X(GatedForward) X(GatedBackward)
+
 #define RL_FOR_EACH_CPU_ONLY_KERNEL(X) \
+  RL_FOR_EACH_LAYER_KERNEL(X)          \
   X(Matmul) X(MlpForward) X(MlpBackward) X(SampleActions) X(ActorCriticLoss) X(Adam)
 
 #define RL_FOR_EACH_KERNEL(X) RL_FOR_EACH_GPU_KERNEL(X) RL_FOR_EACH_CPU_ONLY_KERNEL(X)

@@ -74,7 +74,8 @@ void compare(const std::string& name, const Args& args, const std::vector<Output
       for (int64_t i = 0; i < o.count; ++i) results[side].push_back(value_at(o.data, o.dtype, i));
     }
   }
-  const double relative = outputs[0].dtype == DType::kFloat32 ? 2e-5 : 1e-2;
+  double relative = 2e-5;
+  for (const Output& o : outputs) relative = o.dtype == DType::kFloat32 ? relative : 1e-2;
   ++comparisons;
   for (size_t i = 0; i < results[0].size(); ++i) {
     const double expected = results[0][i], got = results[1][i];
@@ -221,6 +222,74 @@ void attention(int64_t group, int64_t dim, DType dtype) {
   }
 }
 
+constexpr DType kDTypes[] = {DType::kFloat32, DType::kBFloat16, DType::kFloat16};
+
+// Rows with gaps between them.
+InputRows input(int64_t rows, int64_t width, DType dtype) {
+  return {values(rows * (width + 3), dtype), dtype, width + 3};
+}
+
+OutputRows output(int64_t count, DType dtype) { return {values(count, dtype), dtype}; }
+
+void norms(int64_t width, DType dtype) {
+  const int64_t rows = 19, n = rows * width;
+  for (const DType other : kDTypes) {
+    const Norm in{rows, width, input(rows, width, dtype), input(1, width, other), 0.01f, 1.0f};
+    const OutputRows out = output(n, dtype), d_weight = output(width, other);
+    const OutputRows sum = output(n, other == dtype ? dtype : DType::kFloat32);
+    const OutputRows d_copy = output(n, other);
+    compare("norm", NormForward{in, {}, out, {}}, {{out.data, n, dtype}});
+    compare("added norm", NormForward{in, input(rows, width, other), out, sum},
+            {{out.data, n, dtype}, {sum.data, n, sum.dtype}});
+    compare("norm backward",
+            NormBackward{in, input(rows, width, other), input(rows, width, dtype), out, d_copy,
+                         d_weight},
+            {{out.data, n, dtype}, {d_copy.data, n, other}, {d_weight.data, width, other}}, 1e-4);
+  }
+}
+
+void gates(int64_t width, DType dtype) {
+  const int64_t rows = 3, n = rows * width;
+  const OutputRows first = output(n, dtype), second = output(n, dtype);
+  for (const Gate gate : {Gate::kSilu, Gate::kGeluTanh, Gate::kGelu}) {
+    const Gated in{rows, width, input(rows, width, dtype), input(rows, width, dtype), gate};
+    compare("gated", GatedForward{in, first}, {{first.data, n, dtype}});
+    compare("gated backward", GatedBackward{in, input(rows, width, dtype), first, second},
+            {{first.data, n, dtype}, {second.data, n, dtype}});
+  }
+}
+
+// Three query heads to one key head, and a cache that the tokens fill.
+void rotations(int64_t dim, int64_t width, DType dtype) {
+  static const int64_t slots[] = {3, 0, 4, 2, 1};
+  const int64_t tokens = 5, n = tokens * dim;
+  const auto heads = [&](int64_t count) {
+    return StridedHeads<const void>{values(n * count, dtype), count * dim, dim};
+  };
+  const OutputRows q = output(3 * n, dtype), k = output(n, dtype), v = output(n, dtype);
+  for (const bool normed : {false, true}) {
+    const DType other = normed ? DType::kFloat32 : dtype;
+    const Rotation rotation{
+        dtype, tokens, dim, width, input(tokens, width, other), input(tokens, width, other), 0.01f};
+    const InputRows weight = normed ? input(1, dim, other) : InputRows{};
+    const OutputRows d_weight = normed ? output(dim, other) : OutputRows{};
+    compare("rotary",
+            RotaryForward{rotation,
+                          {3, heads(3), weight, {q.data, 3 * dim, dim}},
+                          {1, heads(1), weight, {k.data, dim, dim}},
+                          slots,
+                          tokens,
+                          heads(1),
+                          {v.data, dim, dim}},
+            {{q.data, 3 * n, dtype}, {k.data, n, dtype}, {v.data, n, dtype}});
+    compare("rotary backward",
+            RotaryBackward{rotation,
+                           {3, heads(3), weight, heads(3), q, d_weight},
+                           {1, heads(1), weight, heads(1), k, {}}},
+            {{q.data, 3 * n, dtype}, {k.data, n, dtype}, {d_weight.data, normed ? dim : 0}}, 1e-4);
+  }
+}
+
 // Every choice of row or column major for the three matrices.
 void products(int64_t m, int64_t n, int64_t k) {
   const float *a = floats(m * k, 0.5f), *b = floats(k * n, 0.5f);
@@ -346,6 +415,8 @@ int main() {
   for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
     for (const int64_t vocab : {1, 7, 64, 67, 2048, 4133}) row_kernels(vocab, dtype);
     attention(3, 19, dtype), attention(1, 64, dtype);
+    for (const int64_t width : {7, 64, 115}) norms(width, dtype), gates(width, dtype);
+    rotations(64, 64, dtype), rotations(75, 38, dtype), rotations(9, 0, dtype);
   }
   for (const bool along_time : {false, true}) {
     scans(1, 5, along_time), scans(37, 21, along_time), scans(16, 600, along_time);

@@ -29,6 +29,14 @@ COMPILED = [
     "attention-one_tensor-float32",
     "attention-packed_not_causal-float32",
     "decode_attention-every_option-bfloat16",
+    "rms_norm-every_option-bfloat16",
+    "add_rms_norm-autocast-bfloat16",
+    "add_rms_norm-weight_alone-float32",
+    "add_rms_norm-normed_unused-float32",
+    "rotary_embedding-every_option-bfloat16",
+    "rotary_embedding-k_frozen-float32",
+    "rotary_embedding_to_cache-slots_out_of_range-float32",
+    "gated_activation-gelu_tanh-bfloat16",
 ]
 # Traced, these take the PyTorch path whatever is forced, so that a compiler can fuse them.
 FUSED = [
@@ -43,6 +51,8 @@ SIZES = {
     "gae": scans.ENDS,
     "policy_loss": {"kept": 0.8, **losses.KL},
     "linear_policy_loss": {"kept": 0.8},
+    "add_rms_norm": {},
+    "gated_activation": {"merged": True},
 }
 
 

@@ -13,6 +13,15 @@ from rl_engine.verify.inputs import map_tensors, tensors
 
 FIRST_ORDER = {"linear_logprob_entropy", "policy_loss", "linear_policy_loss", "attention"}
 CONSTANT = {"sample", "gae", "vtrace", "group_advantages", "decode_attention", "sample_actions"}
+CONSTANT |= {"rotary_embedding_to_cache"}
+# Under torch.compile these are first-order too.
+ONLY_EAGERLY = {
+    "logprob_entropy",
+    "rms_norm",
+    "add_rms_norm",
+    "rotary_embedding",
+    "gated_activation",
+}
 QUICK = {c.op: c for c in verify.cases() if "quick" in c.tags and c.dtype == torch.float32}
 DIFFERENTIABLE = [op for op in verify.TABLES if op not in CONSTANT | {"adam_step"}]
 START, V = torch.tensor([0.3, -0.5, 0.8]), torch.tensor([1.0, 0.5, -2.0])
@@ -166,7 +175,7 @@ def test_a_penalty_through_a_compiled_op_is_right_or_refused(name, compiler):
     op = torch.compile(getattr(ops, name), backend=compiler, fullgraph=True)
     f, exact = function_and_exact(name, "cpu", op, only_first=True)
     with backends.use("native"):
-        if compiler == "eager" and name not in FIRST_ORDER | {"logprob_entropy"}:
+        if compiler == "eager" and name not in FIRST_ORDER | ONLY_EAGERLY:
             assert_right(*MODES["penalty"](f, exact))
         else:
             with pytest.raises(RuntimeError, match=r"no second derivatives|double backward"):

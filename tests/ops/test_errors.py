@@ -15,6 +15,9 @@ SCAN = {"rewards": zeros(2, 3), "values": zeros(2, 3), "dim": 1, "gamma": 0.9, "
 LOSS = {"old_logprobs": zeros(2, 3), "advantages": zeros(2)}
 HEADS = {"q": zeros(6, 4, 8), "k": zeros(6, 2, 8), "v": zeros(6, 2, 8)}
 SPANS = tensor([[[0, 2]]] * 6)
+NORM = {"x": zeros(2, 3, 4), "weight": ones(4)}
+ROTARY = {"q": zeros(6, 4, 8), "k": zeros(6, 2, 8), "cos": ones(6, 4), "sin": zeros(6, 4)}
+CACHE = {"keys": zeros(7, 2, 8), "values": zeros(7, 2, 8), "slots": torch.arange(6)}
 GOOD = {
     "logprob_entropy": {"logits": zeros(2, 3, 5), "tokens": TOKENS},
     "linear_logprob_entropy": HEAD,
@@ -26,6 +29,11 @@ GOOD = {
     "linear_policy_loss": LOSS | HEAD,
     "attention": HEADS | {"offsets": tensor([0, 2, 3, 6]), "parents": tensor([-1, 0, 0])},
     "decode_attention": HEADS | {"spans": SPANS},
+    "rms_norm": NORM,
+    "add_rms_norm": NORM | {"residual": zeros(2, 3, 4)},
+    "rotary_embedding": ROTARY,
+    "rotary_embedding_to_cache": ROTARY | CACHE | {"v": zeros(6, 2, 8)},
+    "gated_activation": {"gate": zeros(2, 3), "up": zeros(2, 3)},
 }
 
 LINEAR = ["linear_logprob_entropy", "linear_policy_loss"]
@@ -33,6 +41,9 @@ LOGPROBS = ["logprob_entropy", *LINEAR]
 SCANS = ["gae", "vtrace"]
 LOSSES = ["policy_loss", "linear_policy_loss"]
 ATTENTION = ["attention", "decode_attention"]
+NORMS = ["rms_norm", "add_rms_norm"]
+TO_CACHE = ["rotary_embedding_to_cache"]
+ROTARIES = ["rotary_embedding", *TO_CACHE]
 
 # The ops, the argument, its bad value, and what the message must quote of it.
 BAD = [
@@ -138,6 +149,50 @@ BAD = [
     (["decode_attention"], "spans", SPANS[:, :0], "6, 0, 2"),
     (["decode_attention"], "spans", SPANS[..., :1], "6, 1, 1"),
     (["decode_attention"], "spans", SPANS.to("meta"), "meta"),
+    (NORMS, "x", zeros(2, 3, 4, dtype=torch.int64), "int64"),
+    (NORMS, "x", zeros(()), "[]"),
+    (NORMS, "x", zeros(2, 3, 0), "2, 3, 0"),
+    (NORMS, "weight", None, "NoneType"),
+    (NORMS, "weight", ones(1), "[1]"),
+    (NORMS, "weight", ones(4, device="meta"), "meta"),
+    (NORMS, "dtype", torch.int32, "int32"),
+    ([*NORMS, *ROTARIES], "eps", -1e-6, "-1e-06"),
+    ([*NORMS, *ROTARIES], "eps", None, "NoneType"),
+    ([*NORMS, *ROTARIES], "offset", NAN, "nan"),
+    (["add_rms_norm"], "residual", zeros(3, 4), "[3, 4]"),
+    (["add_rms_norm"], "residual", None, "NoneType"),
+    (ROTARIES, "q", zeros(1, 6, 4, 8), "1, 6, 4, 8"),
+    (ROTARIES, "q", zeros(6, 0, 8), "6, 0, 8"),
+    (ROTARIES, "k", zeros(5, 2, 8), "5, 2, 8"),
+    (ROTARIES, "k", zeros(6, 2, 4), "6, 2, 4"),
+    (ROTARIES, "k", zeros(6, 2, 8, dtype=torch.bfloat16), "bfloat16"),
+    (ROTARIES, "cos", ones(6, 3), "6, 3"),
+    (ROTARIES, "cos", ones(6, 10), "6, 10"),
+    (ROTARIES, "cos", ones(1, 6, 4), "1, 6, 4"),
+    (ROTARIES, "cos", None, "None"),
+    (ROTARIES, "sin", None, "None"),
+    (ROTARIES, "sin", zeros(6, 8), "6, 8"),
+    (ROTARIES, "sin", zeros(6, 4, dtype=torch.float16), "float16"),
+    (ROTARIES, "sin", zeros(6, 4, device="meta"), "meta"),
+    (ROTARIES, "q_weight", ones(32), "32"),
+    (ROTARIES, "k_weight", ones(2, 8), "2, 8"),
+    (["rotary_embedding"], "cos", ones(6, 4, requires_grad=True), "gradient"),
+    (["rotary_embedding"], "sin", ones(6, 4, requires_grad=True), "gradient"),
+    (TO_CACHE, "v", zeros(6, 2, 4), "6, 2, 4"),
+    (TO_CACHE, "v", zeros(6, 2, 8, dtype=torch.float16), "float16"),
+    (TO_CACHE, "keys", zeros(7, 4, 8), "7, 4, 8"),
+    (TO_CACHE, "keys", zeros(7, 2, 8, dtype=torch.bfloat16), "bfloat16"),
+    (TO_CACHE, "keys", zeros(7, 2, 16)[..., ::2], "32, 16, 2"),
+    (TO_CACHE, "keys", zeros(7, 2, 8, requires_grad=True), "gradient"),
+    (TO_CACHE, "values", zeros(1, 2, 8).expand(7, 2, 8), "0, 8, 1"),
+    (TO_CACHE, "values", zeros(6, 2, 8), "6, 2, 8"),
+    (TO_CACHE, "slots", torch.arange(5), "5"),
+    (TO_CACHE, "slots", torch.arange(6, dtype=torch.int32), "int32"),
+    (TO_CACHE, "slots", torch.arange(6, device="meta"), "meta"),
+    (["gated_activation"], "gate", zeros(2, 3, dtype=torch.int64), "int64"),
+    (["gated_activation"], "gate", zeros(()), "[]"),
+    (["gated_activation"], "up", zeros(3), "[3]"),
+    (["gated_activation"], "activation", "relu", "relu"),
 ]
 ROWS = [(op, *rest) for names, *rest in BAD for op in names]
 

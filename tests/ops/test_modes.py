@@ -14,6 +14,7 @@ from rl_engine.verify.inputs import tensors
 
 DIFFERENTIABLE = ["logprob_entropy", "linear_logprob_entropy", "policy_loss", "linear_policy_loss"]
 DIFFERENTIABLE += ["action_logprob_entropy", "actor_critic_loss", "value_loss"]
+DIFFERENTIABLE += ["rms_norm", "add_rms_norm", "rotary_embedding", "gated_activation"]
 QUICK = [c for c in verify.cases() if "quick" in c.tags and c.dtype == torch.float32]
 GSPO = verify.TABLES["linear_policy_loss"].case("gspo", kept=0.8, loss={"objective": "gspo"})
 UNSAVED_RESULTS = [*(case for case in QUICK if case.op in DIFFERENTIABLE), GSPO]
@@ -34,7 +35,7 @@ def outputs_and_gradients(case, device, around_forward=None):
     inputs = case.inputs(device)
     with around_forward or nullcontext():
         result = getattr(ops, case.op)(**inputs)
-    trained = leaves(inputs) and case.op != "sample_actions"
+    trained = leaves(inputs) and case.op not in ("sample_actions", "rotary_embedding_to_cache")
     gradients = torch.autograd.grad(total(result), leaves(inputs)) if trained else ()
     return named_outputs(result), gradients
 

@@ -109,6 +109,28 @@ POLICY = {
 }
 SWITCHES = dict.fromkeys(["kept", "clip", "dual_clip", "value_clip"])
 SWITCHES |= dict.fromkeys(["normalize_advantages", "kl_coef", "value_coef", "entropy_coef"], 0)
+FLOAT = one_of(None, torch.float32, torch.bfloat16, torch.float16)
+NORM = {
+    "shape": st.tuples(st.integers(0, 5), SIZE, st.integers(8, 300)),
+    "eps": one_of(1e-6, 0.0, 0.4),
+    "offset": one_of(0.0, 1.0),
+    "weight_dtype": FLOAT,
+    "result": FLOAT,
+    "frozen": st.sets(one_of("x", "residual", "weight")),
+}
+ROTARY = {
+    "tokens": st.integers(3, 40),
+    "heads": SCORING["heads"],
+    "rotated": one_of(True, True, False),
+    "normed": one_of("", "q", "k", "qk"),
+    "offset": one_of(0.0, 1.0),
+    "table_dtype": FLOAT,
+    "weight_dtypes": st.tuples(FLOAT, FLOAT),
+    "frozen": st.sets(one_of("q", "k", "q_weight", "k_weight")),
+}
+SHAPES["rotary_embedding"] = st.integers(8, 140).flatmap(
+    lambda dim: st.builds(dict, dim=st.just(dim), width=one_of(*range(0, dim + 1, 2)))
+)
 OPTIONS = {
     "logprob_entropy": TRANSFORM
     | {"shape": st.tuples(SIZE, st.integers(24, 2200)), "banned": one_of(None, "inf", "min")},
@@ -134,6 +156,14 @@ OPTIONS = {
     "linear_policy_loss": HEAD | {"loss": st.fixed_dictionaries(LOSS)},
     "attention": SCORING,
     "decode_attention": SCORING,
+    "rms_norm": NORM,
+    "add_rms_norm": NORM | {"residual_dtype": FLOAT},
+    "rotary_embedding": ROTARY,
+    "gated_activation": {
+        "shape": st.tuples(st.integers(0, 5), SIZE, st.integers(8, 300)),
+        "activation": one_of("silu", "gelu_tanh", "gelu"),
+        "frozen": st.sets(one_of("gate", "up")),
+    },
     "sample_actions": POLICY | {"deterministic": st.booleans()},
     "actor_critic_loss": POLICY
     | {name: one_of(off, actor_critic.EVERY_OPTION[name]) for name, off in SWITCHES.items()},

@@ -21,7 +21,7 @@ from rl_engine.ops.dispatch import load, opaque, spread
 from rl_engine.ops.norm import reference
 from rl_engine.ops.strides import dense_last, dense_rows, empty
 
-BACKENDS = ("torch",)
+BACKENDS = ("native", "torch")
 
 
 class NormedSum(NamedTuple):
