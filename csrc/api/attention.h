@@ -56,6 +56,11 @@ struct AttentionBackward {
 
 struct Span {
   int64_t start, end;
+
+  RL_HOST_DEVICE int64_t size() const { return end - start; }
+  RL_HOST_DEVICE bool operator==(Span other) const {
+    return start == other.start && end == other.end;
+  }
 };
 
 // Each query sees its spans of the cache, oldest first. The last key is its own.
@@ -65,18 +70,20 @@ struct Decode {
   int64_t spans_per_query;
   void* out;
 
-  // The part of a span that lies within the cache and the window.
-  RL_HOST_DEVICE Span visible(int64_t query, int64_t index) const {
-    int64_t room = in.window ? in.window : INT64_MAX;
-    // Only a window makes it depend on the newer spans.
-    for (int64_t i = in.window ? spans_per_query - 1 : index;; --i) {
-      Span s = spans[query * spans_per_query + i];
-      s.end = s.end < 0 ? 0 : s.end < in.keys ? s.end : in.keys;
-      s.start = s.start < 0 ? 0 : s.start < s.end ? s.start : s.end;
-      if (s.end - s.start > room) s.start = s.end - room;
-      if (i == index) return s;
-      room -= s.end - s.start;
-    }
+  RL_HOST_DEVICE Span given(int64_t query, int64_t index) const {
+    return spans[query * spans_per_query + index];
+  }
+
+  // How many of its newest keys a query sees.
+  RL_HOST_DEVICE int64_t room() const { return in.window ? in.window : INT64_MAX; }
+
+  // The part of a span that lies within the cache, and of that the last `room` keys.
+  RL_HOST_DEVICE Span visible(int64_t query, int64_t index, int64_t room) const {
+    Span s = given(query, index);
+    s.end = s.end < 0 ? 0 : s.end < in.keys ? s.end : in.keys;
+    s.start = s.start < 0 ? 0 : s.start < s.end ? s.start : s.end;
+    if (s.size() > room) s.start = s.end - room;
+    return s;
   }
 };
 

@@ -1,4 +1,4 @@
-// What attention's forward, backward and decoding kernels share.
+// What attention's forward and backward kernels share.
 //
 // Each lane holds one (token, query head) pair of one key head. Scores are formed transposed, a key
 // to a row, so a softmax never adds across lanes and keys and values are used as they lie.
@@ -147,12 +147,13 @@ class Attender {
     std::fill_n(peak_, kQueries, kLowest), std::fill_n(total_, kQueries, 0.0f);
   }
 
-  // Visits `keys` for lanes [from, to), which are whole vectors, as `sight` allows.
-  void attend(Span keys, int64_t from, int64_t to) {
+  // Visits `keys`, as `sight` allows.
+  void attend(Span keys) {
+    const int64_t to = round_up(move_.lanes.count, kLanes);
     for (int64_t start = keys.start; start < keys.end; start += kKeys) {
       const Span block{start, std::min(start + kKeys, keys.end)};
       move_.read_keys(in_.k, block, k_), move_.read_keys(in_.v, block, v_);
-      for (int64_t lane = from; lane < to; lane += kTileColumns) {
+      for (int64_t lane = 0; lane < to; lane += kTileColumns) {
         const Panel panel(sight, lane, std::min<int64_t>(kTileColumns, to - lane), block);
         if (panel.keys() <= 0) continue;
         const int64_t skip = (panel.begin - start) * move_.wide;

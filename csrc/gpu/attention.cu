@@ -20,20 +20,12 @@ __global__ void __launch_bounds__(kTileThreads, 1)
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int32_t query = q.token(down() + kSide * i);
-      float top = peak[i];
 #pragma unroll
       for (int j = 0, key = across(); j < 4; ++j, key += kSide) {
         const bool seen = key < keys.count && sight.sees(query, keys.first + key);
         scores[i][j] = seen ? scoring.capped(scores[i][j]) * scoring.gain2 : -kInf;
-        top = fmaxf(top, scores[i][j]);
       }
-      top = warp_reduce<kSide>(top, Max{});
-      const float factor = fast_exp2(peak[i] - top);
-      peak[i] = top, total[i] *= factor;
-#pragma unroll
-      for (int j = 0; j < 4; ++j) total[i] += scores[i][j] = fast_exp2(scores[i][j] - top);
-#pragma unroll
-      for (int e = 0; e < 4 * Chunks; ++e) out[e / 4][i][e % 4] *= factor;
+      weigh(i, scores, peak, total, out);
     }
     mix(scores, a.template source<T>(a.in.v, keys, false), d, out);
   });

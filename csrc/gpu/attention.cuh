@@ -147,6 +147,22 @@ RL_DEVICE void mix(const Fragment& weights, const Source<T>& b, int d, Fragment 
   }
 }
 
+// Turns row i of the scores into weights under its running peak, and brings its sums to that peak.
+template <int Chunks>
+RL_DEVICE void weigh(int i, Fragment& scores, float (&peak)[4], float (&total)[4],
+                     Fragment (&out)[Chunks]) {
+  float top = peak[i];
+#pragma unroll
+  for (int j = 0; j < 4; ++j) top = fmaxf(top, scores[i][j]);
+  top = warp_reduce<kSide>(top, Max{});
+  const float factor = fast_exp2(peak[i] - top);
+  peak[i] = top, total[i] *= factor;
+#pragma unroll
+  for (int j = 0; j < 4; ++j) total[i] += scores[i][j] = fast_exp2(scores[i][j] - top);
+#pragma unroll
+  for (int e = 0; e < 4 * Chunks; ++e) out[e / 4][i][e % 4] *= factor;
+}
+
 // Which keys of one segment the queries of another, or the same, can see.
 struct Sight {
   int32_t shift;  // query token + shift - key token = how many places back the key lies

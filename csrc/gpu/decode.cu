@@ -1,21 +1,123 @@
-// One new token's attention for each row. Reads a row's keys and values once for up to eight query
-// heads, and is bound by that read; a prompt that rows share comes from L2. With few rows, several
-// blocks share out a row's keys and a second kernel merges them.
+// One new token's attention for each row. Reads a row's own keys and values once for up to eight
+// query heads, and is bound by that read. Several blocks share out a row's keys, and a second
+// kernel merges their results.
+//
+// Neighbouring rows with the same first span form a team, of as many rows as fill a tile with their
+// query heads. The keys that all of its rows see in their equal leading spans are its common keys.
+// The team's blocks divide those among them, and each reads its share once for all the rows. Every
+// block works out its team from the spans, so the grid does not depend on their values.
 #include "gpu/attention.cuh"
 
 namespace rl::gpu {
 namespace {
 
-constexpr int kThreads = 128;  // and as many keys at a time
+constexpr int kThreads = kTileThreads;  // and as many of a row's own keys at a time
 constexpr int kHeads = 8;
-constexpr int kMaxDim = 512;  // four elements to each thread
-constexpr int64_t kBlocksWanted = 1024, kMaxSplits = 32;
+constexpr int kMaxDim = 512;
+constexpr int64_t kBlocksWanted = 512, kMaxSplits = 32, kMaxTeam = 16;
 
 struct Launch : Decode {
-  uint32_t batches, splits;  // of a group's heads, and of a row's keys
-  // For each query, head and split: the unnormalised output, then the peak and the total.
+  uint32_t batches, splits;  // of a group's heads, and of a row's own keys
+  int32_t most_mates, most_shares;
+  // For each query, head and place: the unnormalised output, then the peak and the total. The
+  // splits come first, and then the shares of the common keys.
   float* parts;
+  int32_t* counts;  // of the places that each query fills
+
+  RL_DEVICE float* part(int64_t row, int place) const {
+    return parts + (row * (splits + most_shares) + place) * (in.dim + 2);
+  }
 };
+
+struct Team {
+  int32_t first, size;  // its rows
+  int32_t leading;      // spans that they have alike
+  int32_t common;       // how many of the last keys of those they all see
+};
+
+// One whole warp calls this. A longer run of rows with one first span is cut every `most_mates`.
+RL_DEVICE Team team_of(const Launch& a, int query) {
+  const Span own = a.given(query, 0);
+  const int rows = a.in.queries, spans = a.spans_per_query;
+  int behind = INT32_MAX, stop = rows;  // how many rows of the run come before this one
+  for (int low = query + kMaxTeam - kWarp; behind == INT32_MAX; low -= kWarp) {
+    const int other = low + lane();
+    const bool apart = other < 0 || other >= rows || !(a.given(other, 0) == own);
+    behind = warp_reduce(apart && other < query ? query - other - 1 : INT32_MAX, Min{});
+    stop = warp_reduce(apart && other > query ? least(other, stop) : stop, Min{});
+  }
+  const int first = query - behind % a.most_mates, size = least(stop - first, a.most_mates);
+  if (size == 1) return {first, 1, 0, 0};
+
+  const int mate = first + least(lane(), size - 1);
+  int leading = 1;
+  while (leading < spans && a.given(mate, leading) == a.given(first, leading)) ++leading;
+  leading = warp_reduce(leading, Min{});
+  int64_t room = a.room(), common = 0;
+  for (int index = spans - 1; index >= 0; --index) {
+    const int64_t seen = a.visible(mate, index, room).size();
+    room -= seen, common += index < leading ? seen : 0;
+  }
+  return {first, size, leading, warp_reduce<kWarp, int>(least<int64_t>(common, INT32_MAX), Min{})};
+}
+
+// Calls visit(first, count) for one of `turns` shares of a query's keys, up to Step at a time. They
+// are the team's common keys, or else all the others that the query sees.
+template <int Step, bool Common, class Visit>
+RL_DEVICE void walk(const Launch& a, int query, const Team& team, int turn, int turns,
+                    const Visit& visit) {
+  int64_t room = Common ? team.common : a.room(), left_out = Common ? 0 : team.common;
+  for (int index = (Common ? team.leading : a.spans_per_query) - 1; index >= 0; --index) {
+    Span span = a.visible(query, index, room);
+    const int64_t cut = index < team.leading ? least(span.size(), left_out) : 0;
+    room -= span.size(), left_out -= cut, span.end -= cut;
+    int64_t first = span.start + turn * Step;
+    for (; first < span.end; first += turns * Step) {
+      visit(first, static_cast<int>(least<int64_t>(Step, span.end - first)));
+    }
+    turn = (first - span.end) / Step;  // The next span's steps go on from this one's.
+  }
+}
+
+// One share of the common keys, for all the team's rows and query heads, in the tiles of
+// attention.cuh. Heads of more than Chunks tiles are taken a slice at a time.
+template <class T, int Chunks>
+RL_DEVICE void attend_together(const Launch& a, const Team& team, int kv_head, int share,
+                               int shares) {
+  const Attention& in = a.in;
+  const int group = in.group(), dim = in.dim;
+  const Source<T> q{in.q, {0, team.size * group, team.first * group}, kv_head, group, dim};
+  const Scoring scoring(in);
+  for (int d = 0; d < dim; d += Chunks * kTile) {
+    Fragment out[Chunks] = {};
+    float peak[4] = {-FLT_MAX, -FLT_MAX, -FLT_MAX, -FLT_MAX}, total[4] = {};
+    walk<kTile, true>(a, team.first, team, share, shares, [&](int64_t first, int count) {
+      Fragment scores;
+      dots(q, Source<T>{in.k, {0, count, first}, kv_head, 1, dim}, scores);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+#pragma unroll
+        for (int j = 0, key = across(); j < 4; ++j, key += kSide) {
+          scores[i][j] = key < count ? scoring.capped(scores[i][j]) * scoring.gain2 : -kInf;
+        }
+        weigh(i, scores, peak, total, out);
+      }
+      mix(scores, Source<T>{in.v, {0, count, first}, kv_head, 1, dim}, d, out);
+    });
+#pragma unroll
+    for (int i = 0, r = down(); i < 4; ++i, r += kSide) {
+      const float sum = warp_reduce<kSide>(total[i], Add{});
+      if (r >= q.rows.count) continue;
+      float* part = a.part(q.index(r, in.q_heads), a.splits + share);
+#pragma unroll
+      for (int e = 0; e < 4 * Chunks; ++e) {
+        const int at = d + e / 4 * kTile + 4 * across() + e % 4;
+        if (at < dim) part[at] = out[e / 4][i][e % 4];
+      }
+      if (across() == 0) part[dim] = peak[i], part[dim + 1] = sum;
+    }
+  }
+}
 
 struct Memory {
   Pack<float, 4> q[kHeads][kMaxDim / 4];
@@ -59,14 +161,13 @@ RL_DEVICE void score_key(const Attention& in, const T* key, float (&scores)[kHea
   }
 }
 
+// One split of a query's own keys, for one batch of the query heads of a key head.
 template <class T>
-__global__ void __launch_bounds__(kThreads, 1) decode(const Launch a) {
+RL_DEVICE void attend_alone(const Launch& a, const Team& team, int query, int kv_head, int batch,
+                            int split) {
   Memory& memory = shared<Memory>();
   const Attention& in = a.in;
-  const uint32_t split = blockIdx.x % a.splits, task = blockIdx.x / a.splits;
-  const int batch = task % a.batches, kv_head = task / a.batches % in.kv_heads, dim = in.dim;
-  const int64_t query = task / a.batches / in.kv_heads,
-                head = kv_head * in.group() + batch * kHeads;
+  const int dim = in.dim, head = kv_head * in.group() + batch * kHeads;
   const int heads = least<int>(kHeads, in.group() - batch * kHeads);
   const int padded = ceil_div(dim, 8) * 8;
   for (int i = threadIdx.x; i < kHeads * padded; i += kThreads) {
@@ -77,52 +178,49 @@ __global__ void __launch_bounds__(kThreads, 1) decode(const Launch a) {
   }
   __syncthreads();
 
-  // For the values, a thread takes four elements of every `teams`-th key.
-  const int quads = ceil_div(dim, 4), teams = kThreads / quads;
-  const int team = threadIdx.x / quads, d = threadIdx.x % quads * 4;
+  // For the values, a thread takes four elements of every `hands`-th key.
+  const int quads = ceil_div(dim, 4), hands = kThreads / quads;
+  const int hand = threadIdx.x / quads, d = threadIdx.x % quads * 4;
   const Scoring scoring(in);
   float out[kHeads][4] = {}, peak[kHeads], total[kHeads] = {};
 #pragma unroll
   for (int h = 0; h < kHeads; ++h) peak[h] = -FLT_MAX;
 
-  for (int64_t index = 0, turn = 0; index < a.spans_per_query; ++index) {
-    const Span span = a.visible(query, index);
-    for (int64_t first = span.start; first < span.end; first += kThreads) {
-      if (static_cast<uint32_t>(turn++) % a.splits != split) continue;
-      const int count = least<int64_t>(kThreads, span.end - first);
-      const bool mine = static_cast<int>(threadIdx.x) < count;
-      float scores[kHeads] = {}, top[kHeads];
-      if (mine)
-        score_key(in, static_cast<const T*>(in.k.data) + in.k.offset(first + threadIdx.x, kv_head),
-                  scores);
+  // The first splits have taken the common keys, so they come last here.
+  const int turn = a.splits - 1 - split;
+  walk<kThreads, false>(a, query, team, turn, a.splits, [&](int64_t first, int count) {
+    const bool mine = static_cast<int>(threadIdx.x) < count;
+    float scores[kHeads] = {}, top[kHeads];
+    if (mine)
+      score_key(in, static_cast<const T*>(in.k.data) + in.k.offset(first + threadIdx.x, kv_head),
+                scores);
 #pragma unroll
-      for (int h = 0; h < kHeads; ++h) {
-        scores[h] = mine ? scoring.capped(scores[h]) * scoring.gain2 : -kInf;
-        top[h] = fmaxf(scores[h], peak[h]);
-      }
-      reduce_heads(top, Max{});
+    for (int h = 0; h < kHeads; ++h) {
+      scores[h] = mine ? scoring.capped(scores[h]) * scoring.gain2 : -kInf;
+      top[h] = fmaxf(scores[h], peak[h]);
+    }
+    reduce_heads(top, Max{});
 #pragma unroll
-      for (int h = 0; h < kHeads; ++h) {
-        const float factor = fast_exp2(peak[h] - top[h]), weight = fast_exp2(scores[h] - top[h]);
-        peak[h] = top[h], total[h] = fmaf(total[h], factor, weight);
-        memory.weights[threadIdx.x][h / 4].values[h % 4] = weight;
+    for (int h = 0; h < kHeads; ++h) {
+      const float factor = fast_exp2(peak[h] - top[h]), weight = fast_exp2(scores[h] - top[h]);
+      peak[h] = top[h], total[h] = fmaf(total[h], factor, weight);
+      memory.weights[threadIdx.x][h / 4].values[h % 4] = weight;
 #pragma unroll
-        for (int e = 0; e < 4; ++e) out[h][e] *= factor;
-      }
-      __syncthreads();
+      for (int e = 0; e < 4; ++e) out[h][e] *= factor;
+    }
+    __syncthreads();
 #pragma unroll 4
-      for (int key = team; team < teams && key < count; key += teams) {
-        const Pack<T, 4> v = load<4>(
-            static_cast<const T*>(in.v.data) + in.v.offset(first + key, kv_head) + d, 1, dim - d);
-        const Pack<float, 4> weights[] = {memory.weights[key][0], memory.weights[key][1]};
+    for (int key = hand; hand < hands && key < count; key += hands) {
+      const Pack<T, 4> v = load<4>(
+          static_cast<const T*>(in.v.data) + in.v.offset(first + key, kv_head) + d, 1, dim - d);
+      const Pack<float, 4> weights[] = {memory.weights[key][0], memory.weights[key][1]};
 #pragma unroll
-        for (int i = 0; i < 4 * kHeads; ++i) {
-          const int h = i / 4;
-          out[h][i % 4] = fmaf(weights[h / 4].values[h % 4], widen(v.values[i % 4]), out[h][i % 4]);
-        }
+      for (int i = 0; i < 4 * kHeads; ++i) {
+        const int h = i / 4;
+        out[h][i % 4] = fmaf(weights[h / 4].values[h % 4], widen(v.values[i % 4]), out[h][i % 4]);
       }
     }
-  }
+  });
 
   reduce_heads(total, Add{});
 #pragma unroll
@@ -131,14 +229,35 @@ __global__ void __launch_bounds__(kThreads, 1) decode(const Launch a) {
     __syncthreads();
     memory.sums[threadIdx.x] = {{out[h][0], out[h][1], out[h][2], out[h][3]}};
     __syncthreads();
-    float* part = a.parts + ((query * in.q_heads + head + h) * a.splits + split) * (dim + 2);
+    float* part = a.part(query * in.q_heads + head + h, split);
     for (int e = threadIdx.x; e < dim; e += kThreads) {
       float sum = 0;
-      for (int t = 0; t < teams; ++t) sum += memory.sums[t * quads + e / 4].values[e % 4];
+      for (int t = 0; t < hands; ++t) sum += memory.sums[t * quads + e / 4].values[e % 4];
       part[e] = sum;
     }
     if (threadIdx.x == 0) part[dim] = peak[h], part[dim + 1] = total[h];
   }
+}
+
+template <class T, int Chunks>
+__global__ void __launch_bounds__(kThreads, 2) decode(const Launch a) {
+  const uint32_t split = blockIdx.x % a.splits, task = blockIdx.x / a.splits;
+  const uint32_t kv_heads = a.in.kv_heads, batch = task % a.batches;
+  const int kv_head = task / a.batches % kv_heads, query = task / a.batches / kv_heads;
+  if (warp() == 0) {
+    const Team found = team_of(a, query);
+    if (lane() == 0) shared<Team>() = found;
+  }
+  __syncthreads();
+  const Team team = shared<Team>();
+
+  const int blocks = team.size * a.batches * a.splits;
+  const int shares = least<int>(least(blocks, a.most_shares), ceil_div(team.common, kTile));
+  const int share = (split * a.batches + batch) * team.size + query - team.first;
+  if (threadIdx.x + split + batch + kv_head == 0) a.counts[query] = a.splits + shares;
+  if (share < shares) attend_together<T, Chunks>(a, team, kv_head, share, shares);
+  __syncthreads();  // The shared memory changes its use.
+  attend_alone<T>(a, team, query, kv_head, batch, split);
 }
 
 // A thread to each element of the output. A query that saw no key gets 0.
@@ -146,10 +265,11 @@ template <class T>
 __global__ void __launch_bounds__(kThreads, 1) merge(const Launch a) {
   const int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x, dim = a.in.dim;
   if (i >= a.in.queries * a.in.q_heads * dim) return;
-  const float* parts = a.parts + i / dim * a.splits * (dim + 2);
+  const float* parts = a.part(i / dim, 0);
+  const int count = a.counts[i / dim / a.in.q_heads];
   float peak = -FLT_MAX, total = 0, sum = 0;
-  for (uint32_t s = 0; s < a.splits; ++s) peak = fmaxf(peak, parts[s * (dim + 2) + dim]);
-  for (uint32_t s = 0; s < a.splits; ++s, parts += dim + 2) {
+  for (int s = 0; s < count; ++s) peak = fmaxf(peak, parts[s * (dim + 2) + dim]);
+  for (int s = 0; s < count; ++s, parts += dim + 2) {
     const float factor = fast_exp2(parts[dim] - peak);
     total = fmaf(factor, parts[dim + 1], total), sum = fmaf(factor, parts[i % dim], sum);
   }
@@ -162,14 +282,27 @@ void run(const Decode& given, const Context& context) {
   const Attention& in = given.in;
   if (in.queries == 0) return;
   if (in.dim > kMaxDim) throw std::length_error("rl_engine: decoding takes heads of at most 512");
+  if (in.queries * in.group() > INT32_MAX - kMaxTeam) {
+    throw std::length_error("rl_engine: too many queries");
+  }
   const uint32_t batches = ceil_div(in.group(), kHeads);
   const int64_t tasks = in.queries * in.kv_heads * batches, rows = in.queries * in.q_heads;
-  const uint32_t splits =
-      least(ceil_div(kBlocksWanted, tasks), least(kMaxSplits, in.keys / kThreads + 1));
-  const Launch a{given, batches, splits, workspace<float>(context, rows * splits * (in.dim + 2))};
+  // Each split or share leaves a partial result, so there are no more than can be kept busy.
+  const auto wanted = [&](int64_t others, int step) {
+    const int64_t steps = least(in.keys, given.room()) / step + 1;
+    return static_cast<int32_t>(least(ceil_div(kBlocksWanted, others), least(kMaxSplits, steps)));
+  };
+  const int32_t mates = most<int64_t>(least(kTile / in.group(), least(kMaxTeam, in.queries)), 1);
+  const uint32_t splits = wanted(tasks, kThreads);
+  const int32_t shares = least<int64_t>(wanted(ceil_div(in.queries, mates) * in.kv_heads, kTile),
+                                        mates > 1 ? mates * batches * splits : 0);
+  float* parts = workspace<float>(context, rows * (splits + shares) * (in.dim + 2));
+  const Launch a{
+      given, batches, splits, mates, shares, parts, workspace<int32_t>(context, in.queries)};
   with_type(in.dtype, [&](auto type) {
     using T = decltype(type);
-    launch(decode<T>, {tasks * splits, kThreads, sizeof(Memory)}, context, a);
+    launch(in.dim <= kTile ? decode<T, 1> : decode<T, 2>,
+           {tasks * splits, kThreads, most(sizeof(Memory), sizeof(Staging))}, context, a);
     launch(merge<T>, {ceil_div(rows * in.dim, kThreads), kThreads}, context, a);
   });
 }

@@ -2,11 +2,14 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+from triton.compiler import CompiledKernel
 
 INF = tl.constexpr(math.inf)
 LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
@@ -30,11 +33,58 @@ def chip(device: torch.device) -> Chip:
 
 def launch(
     kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any
-) -> None:
-    """Runs `kernel` on the current stream of `device`; Triton alone would ignore the device."""
-    if 0 not in grid:
-        with torch.cuda.device(device.index if device.type == "cuda" else -1):
-            kernel[grid](*args, **options, enable_fp_fusion=True)  # Triton 3.10 drops the default.
+) -> Any:
+    """Runs `kernel` on the current stream of `device`; Triton alone would ignore the device.
+
+    Returns the binary that ran, if Triton compiled one.
+    """
+    if 0 in grid:
+        return None
+    if not _is_current(device):
+        with torch.cuda.device(device.index):
+            return kernel[grid](*args, **options, enable_fp_fusion=True)
+    return kernel[grid](*args, **options, enable_fp_fusion=True)  # Triton 3.10 drops the default.
+
+
+def _is_current(device: torch.device) -> bool:
+    return device.type != "cuda" or device.index == torch.cuda.current_device()
+
+
+class PreparedLaunch:
+    """A launch that is repeated with other tensors, such as once for each layer of a model.
+
+    The kernel takes its tensors first, then `fixed`, then its constants. Triton finds the binary by
+    classifying every argument, which takes longer than a small kernel runs. This asks it once for
+    each layout of the tensors, and then calls that binary itself.
+    """
+
+    def __init__(
+        self, kernel: Any, grid: tuple[int, ...], device: torch.device, *fixed: Any, **options: Any
+    ) -> None:
+        self._kernel, self._grid, self._device = kernel, (*grid, 1, 1)[:3], device
+        self._fixed, self._options = fixed, options
+        self._rest = *fixed, *(options[name] for name in kernel.arg_names if name in options)
+        self._binaries: dict[tuple[Any, ...], Callable[..., None]] = {}
+
+    def __call__(self, *tensors: Tensor | tuple[Any, ...]) -> None:
+        """Each of `tensors` may also be a tuple of a tensor and integers, such as its strides."""
+        layout = tuple(
+            [
+                (x[0].dtype, x[0].data_ptr() % 16, x[1:])
+                if isinstance(x, tuple)
+                else (x.dtype, x.data_ptr() % 16)
+                for x in tensors
+            ]
+        )
+        run = self._binaries.get(layout)
+        if run is not None and _is_current(self._device):
+            run(*tensors, *self._rest)
+            return
+        arguments = *tensors, *self._fixed
+        binary = launch(self._kernel, self._grid, self._device, *arguments, **self._options)
+        # On ROCm the binary also depends on the size of each tensor's storage.
+        if isinstance(binary, CompiledKernel) and binary.metadata.target.backend == "cuda":
+            self._binaries[layout] = binary[self._grid]
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -98,6 +98,13 @@ SPANS: dict[str, Inputs] = {
         "spans": [[(0, 6), (8 + i // 2 * 5, 12 + i // 2 * 4), (20 + i, 21 + i)] for i in range(4)]
     },
     "newest_first_in_memory": {"spans": [[(20, 29), (10, 14), (0, 3)], [(20, 29), (5, 6), (3, 5)]]},
+    "prompt_in_runs": {
+        "spans": [
+            [*((3 * i, 3 * i + 2) for i in range(9)), (30, 32 + row // 2), (40 + row, 41 + row)]
+            for row in range(3)
+        ]
+    },
+    "padding_between": {"spans": [*groups((9, 2, 3)), *[[(0, 0)] * 2] * 2, *groups((9, 4, 1))]},
     "many_spans": {"spans": [[(4 * i + row, 4 * i + 3) for i in range(40)] for row in range(3)]},
     "empty_spans": {"spans": [[(0, 0), (2, 9), (4, 4)], [(0, 5), (9, 3), (10, 12)]]},
     "blind_rows": {"spans": [[(0, 0), (3, 3)], [(1, 6), (7, 9)], [(5, 2), (9, 9)]]},
@@ -143,6 +150,10 @@ for edge in (16, 32, 64, 96, 128, 192):
 add("long", **LONG)
 for window in (50, 96, 200):
     add(f"long_window_{window}", DTYPES[:2], **LONG | EVERY_OPTION | {"window": window})
+# Groups that have shrunk, so that they begin at any row, and one that no GPU's tile holds whole.
+SHRUNK = groups((140, 1, 30, 7), (9, 4), (270, *range(1, 11)), (70, 2, 2))
+add("shrunk_groups", DTYPES[:2], spans=SHRUNK, heads=(7, 1), dim=8)
+add("shrunk_groups_window", DTYPES[:2], spans=SHRUNK, heads=(7, 1), dim=8, window=135)
 add("large_group", DTYPES[:2], spans=groups((20, *[1, 3, 2] * 23)), heads=(3, 1), dim=8)
 add(
     "real_heads",

@@ -82,6 +82,7 @@ def test_row_kernels_fit(name, gpu):
 def test_attention_fits_and_uses_tensor_cores(name, gpu):
     kernels = compiled(ATTENTION_CALLS[name], gpu)
     assert kernels.pop("merge")
+    assert bool(kernels.pop("sum_shares", None)) == (name != "bf16_128")
     assert set(kernels) == {"attend", "query_gradients", "key_gradients", "decode"}
     for kernel, assembly in kernels.items():
         assert GPUS[gpu].matrix_instruction in assembly, kernel

@@ -15,6 +15,7 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from rl_engine.ops import triton as our_triton
+from rl_engine.ops.tree_attention import tree
 
 
 class Gpu(NamedTuple):
@@ -65,9 +66,11 @@ def compiling(gpu):
     def compile_only(self, *args, **options):
         binaries.append(Binary(run(self, *args, **options | {"warmup": True})))
 
+    tree._cached_tree.cache_clear()  # A tree keeps the launches that were planned for another GPU.
     with (
         mock.patch.object(driver, "_active", absent),
         mock.patch.object(JITFunction, "run", compile_only),
         mock.patch.object(our_triton, "chip", return_value=gpu.chip),
     ):
         yield binaries
+    tree._cached_tree.cache_clear()

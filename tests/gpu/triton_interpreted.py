@@ -22,9 +22,10 @@ from rl_engine.ops.logprob import triton as kernels
 from rl_engine.ops.logprob.rows import LogitTransform, TokenTargets, empty_stats
 from rl_engine.ops.sampling.reference import Filters
 from rl_engine.ops.sampling.triton import sample
-from rl_engine.ops.tree_attention import triton_plan
+from rl_engine.ops.tree_attention import tree, triton_plan
 from rl_engine.verify import Maker, scans
 from tests.conftest import Target
+from tests.gpu.test_decode_reads import SHARING, assert_each_key_is_read_once
 from tests.ops.test_attention_prefix import assert_matches as assert_matches_after_prefix
 from tests.ops.test_pitfalls import *  # noqa: F403
 
@@ -129,7 +130,28 @@ def test_attention_in_small_tiles(name, processors, monkeypatch):
     monkeypatch.setattr(triton_plan, "TILINGS", tilings)
     monkeypatch.setattr(triton_plan, "CACHE_BYTES", 0)
     monkeypatch.setattr(our_triton, "chip", lambda _: our_triton.Chip("hopper", processors))
+    monkeypatch.setattr(tree, "_cached_tree", tree.SegmentTree)  # Trees keep their plans.
     check(next(case for case in CASES if str(case) == name))
+
+
+@pytest.mark.parametrize("name", SHARING)
+def test_decoding_reads_each_key_once(name, launches, monkeypatch):
+    load, addresses = interpreter.InterpreterBuilder.create_masked_load, []
+
+    def noting(self, pointers, mask, *rest):
+        addresses.append(pointers.data[np.broadcast_to(mask.data, pointers.data.shape) != 0])
+        return load(self, pointers, mask, *rest)
+
+    def run(**inputs):
+        out, k = ops.decode_attention(**inputs), inputs["k"]
+        slots = (np.concatenate(addresses).astype(np.int64) - k.data_ptr()) // k[0].nbytes
+        return out, torch.tensor(slots[(slots >= 0) & (slots < len(k))]).bincount(minlength=len(k))
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_masked_load", noting)
+    monkeypatch.setattr(our_triton, "chip", lambda _: our_triton.Chip("hopper", 16))
+    monkeypatch.setattr(triton_plan, "TEAM_TILES", {(4, 64): triton_plan.TEAM_TILES[2, 64]})
+    assert_each_key_is_read_once(run, name)
+    assert launches == ["decode", "merge"]
 
 
 def test_attention_offsets_past_32_bits():

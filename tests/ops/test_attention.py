@@ -100,6 +100,31 @@ def test_a_nan_in_one_decoding_row_spares_its_group(target, where):
     assert_identical(got[::2], want[::2])
 
 
+@pytest.mark.parametrize("where", "kv")
+def test_a_nan_in_the_prompt_spares_a_row_whose_window_has_left_it(target, where):
+    inputs = decoding.build(Maker(target.device), decoding.groups((11, 3, 4, 2)), window=8)
+    want = ops.decode_attention(**inputs)
+    inputs[where][inputs["spans"][0, 0, 1] - 5] = math.nan
+    got = ops.decode_attention(**inputs)
+    assert got[::2].isnan().all()
+    assert_identical(got[1], want[1])
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 90, "softcap": 2.5}], ids=str)
+@pytest.mark.parametrize(("dtype", "dim"), [(torch.float32, 64), (torch.bfloat16, 19)], ids=str)
+def test_on_the_cpu_a_decoding_rows_bits_are_its_own(dtype, dim, options, set_threads):
+    spans = decoding.groups((150, *range(1, 80, 7)), (70, 5), (20, 66, 3, 3))
+    inputs = decoding.build(Maker(dtype=dtype), spans, heads=(9, 3), dim=dim, **options)
+    shuffled = torch.randperm(len(spans), generator=torch.Generator().manual_seed(0))
+    with backends.use("native"):
+        set_threads(1)
+        whole = ops.decode_attention(**inputs)
+        set_threads(8)
+        for rows in (slice(None), slice(3, 14), shuffled, *([i] for i in range(len(spans)))):
+            some = {name: inputs[name][rows] for name in ("q", "spans")}
+            assert_identical(ops.decode_attention(**inputs | some), whole[rows])
+
+
 @pytest.mark.parametrize("layout", ["sliced", "transposed", "misaligned", "expanded"])
 def test_the_upstream_gradient_may_have_any_strides(target, layout):
     inputs = attention.build(Maker(target.device))
@@ -119,10 +144,11 @@ def test_any_number_of_threads_is_right_and_repeats_exactly(case, threads, set_t
     assert_identical(second, first)
 
 
-def test_a_tree_that_is_edited_in_place_is_read_again(target):
+@pytest.mark.parametrize("view", [torch.Tensor.detach, torch.Tensor.numpy], ids=["torch", "numpy"])
+def test_a_tree_that_is_edited_in_place_is_read_again(target, view):
     inputs = attention.build(Maker(target.device), **attention.group(4, 3, 2))
     before = ops.attention(**inputs)
-    inputs["offsets"][2], inputs["parents"][2] = 5, 1
+    view(inputs["offsets"])[2], view(inputs["parents"])[2] = 5, 1
     edited = attention.build(Maker(target.device), **attention.tree((4, 1, 4), (-1, 0, 1)))
     assert_identical(ops.attention(**inputs), ops.attention(**edited))
     assert not torch.equal(ops.attention(**inputs), before)

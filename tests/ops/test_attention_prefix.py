@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from rl_engine.ops.tree_attention import prefix
+from rl_engine.ops.tree_attention import limits, prefix
 from rl_engine.ops.tree_attention.prefix import attention_after
 
 
@@ -69,14 +69,24 @@ def test_in_16_bits(target, dtype):
 def test_the_prefix_does_not_attend_to_itself_again(length, tokens, monkeypatch):
     scores, forward = [], prefix._forward
 
-    def counting(backend, heads, offsets, parents, causal, scoring):
-        squares = offsets.diff().square().sum() / (2 if causal else 1)
-        inherited = 0 if parents is None or len(parents) == 1 else length * tokens
+    def counting(backend, heads, tree, causal, scoring):
+        squares = sum((s.end - s.start) ** 2 for s in tree.segments) / (2 if causal else 1)
+        inherited = sum(s.position * (s.end - s.start) for s in tree.segments)
         scores.append((squares + inherited) * heads.q.shape[1])
-        return forward(backend, heads, offsets, parents, causal, scoring)
+        return forward(backend, heads, tree, causal, scoring)
 
     monkeypatch.setattr(prefix, "_forward", counting)
     q, k, keys = torch.ones(tokens, 4, 8), torch.ones(tokens, 2, 8), torch.ones(length, 2, 8)
     attention_after((keys, keys), q, k, k, torch.tensor([0, tokens]), torch.tensor([-1]))
     needed = 4 * tokens * (length + tokens / 2)
     assert needed <= sum(scores) < 1.3 * needed
+
+
+@pytest.mark.parametrize("length", [9, 397], ids=["padded", "blocks"])
+def test_later_layers_plan_nothing(length, monkeypatch):
+    q, keys = torch.ones(5, 2, 8), torch.ones(length, 2, 8)
+    arguments = (keys, keys), q, q, q, torch.tensor([0, 5]), torch.tensor([-1])
+    first = attention_after(*arguments)
+    for owner, name in ((prefix, "_Deal"), (prefix, "_under_root"), (limits, "of_libraries")):
+        monkeypatch.setattr(owner, name, lambda *_, name=name: pytest.fail(f"{name} ran again"))
+    assert torch.equal(attention_after(*arguments), first)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_engine.backends.selection import select
+from rl_engine.backends.selection import Refusals, select
 from rl_engine.backends.support import is_hopper
 from rl_engine.ops import checks as check
 from rl_engine.ops.derivatives import guard, refuse_second_order, refuse_transforms, transformed
@@ -52,13 +52,17 @@ def attention(
                 f"parents must have one entry for each of the {offsets.shape[0] - 1} segments of "
                 f"offsets; got {parents.shape[0]}"
             )
-    # A traced call is checked when it runs.
-    tree = None if torch.compiler.is_compiling() else tree_of(offsets, parents, q.shape[0])
+    if torch.compiler.is_compiling():  # A traced call's tree is checked when it runs.
+        backend = _backend(q, offsets, parents, None, scoring)
+        if k is q or v is q or v is k:
+            k, v = k.view_as(k), v.view_as(v)  # A trace refuses one tensor in two places.
+        out = _Attention.apply(q, k, v, offsets, parents, None, bool(causal), scoring, backend)
+        return guard(out, first_order="attention")
+    tree = tree_of(offsets, parents, q.shape[0])
     backend = _backend(q, offsets, parents, tree, scoring)
-    if torch.compiler.is_compiling() and (k is q or v is q or v is k):
-        k, v = k.view_as(k), v.view_as(v)  # A trace refuses one tensor in two places.
-    out = _Attention.apply(q, k, v, offsets, parents, bool(causal), scoring, backend)
-    return guard(out, first_order="attention")
+    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+        return _Attention.apply(q, k, v, offsets, parents, tree, bool(causal), scoring, backend)
+    return _forward(backend, Heads(q, k, v), tree, bool(causal), scoring)[0]
 
 
 def decode_attention(
@@ -74,24 +78,56 @@ def decode_attention(
     """One new token's attention for each row of `q` `[R, Hq, D]`, over a cache `[S, Hkv, D]`.
 
     `spans` `[R, P, 2]` are int64 on the device of `q`: the `(start, end)` runs of the cache that a
-    row sees, oldest first, ending with its own key. Rows may share runs, and do best side by side.
-    Runs are cut to the cache, and a row that sees nothing gets 0. There is no gradient. The other
-    arguments are those of `attention`.
+    row sees, oldest first, ending with its own key. Neighbouring rows whose leading runs are equal
+    read those keys together. Runs are cut to the cache, and a row that sees nothing gets 0. There
+    is no gradient. The other arguments are those of `attention`.
     """
     scoring = _check(q, k, v, scale, window, softcap)
-    check.tensor("spans", spans, device=q.device)
+    device = q.device
+    check.tensor("spans", spans, device=device)
     if spans.dtype != torch.int64:
         raise TypeError(f"spans must be int64; got {spans.dtype}")
-    if spans.ndim != 3 or spans.shape[0] != q.shape[0] or spans.shape[1] < 1 or spans.shape[2] != 2:
-        raise ValueError(f"spans must have shape [{q.shape[0]}, P, 2]; got {list(spans.shape)}")
-    backend = select("decode_attention", DECODE_BACKENDS, q.device, q.dtype, limits.of_heads(q))
-    heads = Heads(*[x.detach() if x.requires_grad or transformed() else x for x in (q, k, v)])
-    return _decode(backend, heads, spans, scoring)[0]
+    shape = spans.shape
+    if len(shape) != 3 or shape[0] != q.shape[0] or shape[1] < 1 or shape[2] != 2:
+        raise ValueError(f"spans must have shape [{q.shape[0]}, P, 2]; got {list(shape)}")
+    backend = select("decode_attention", DECODE_BACKENDS, device, q.dtype, limits.of_heads(q))
+    if q.requires_grad or k.requires_grad or v.requires_grad or transformed():
+        q, k, v = q.detach(), k.detach(), v.detach()
+    run = _traced_decode if torch.compiler.is_compiling() else _decode
+    return run(backend, Heads(q, k, v), spans, scoring)[0]
 
 
 def _check(
     q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None, softcap: float | None
 ) -> Scoring:
+    if not _plainly_sound(q, k, v):
+        _check_heads(q, k, v)
+    return Scoring(
+        q.shape[2] ** -0.5 if scale is None else check.number("scale", scale),
+        0 if window is None else min(check.integer("window", window, 1), 2**31 - 1),
+        0.0 if softcap is None else check.number("softcap", softcap, 0.0, 1e30, above=True),
+    )
+
+
+def _plainly_sound(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether `_check_heads` would pass. This takes a third of its time, and names no fault."""
+    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
+        return False
+    if not q.layout == k.layout == v.layout == torch.strided:
+        return False
+    asking, keys = q.shape, k.shape
+    return (
+        len(asking) == len(keys) == 3
+        and keys == v.shape
+        and asking[2] == keys[2] > 0
+        and asking[1] >= keys[1] > 0
+        and asking[1] % keys[1] == 0
+        and q.dtype == k.dtype == v.dtype in check.FLOATS
+        and q.device == k.device == v.device
+    )
+
+
+def _check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
     check.floating("q", q)
     check.floating("k", k, device=q.device)
     check.floating("v", v, k.shape, q.device)
@@ -105,19 +141,25 @@ def _check(
             f"k must have the D of q, {list(q.shape)}, and a number of heads that divides its; "
             f"got {list(k.shape)}"
         )
-    return Scoring(
-        q.shape[2] ** -0.5 if scale is None else check.number("scale", scale),
-        0 if window is None else min(check.integer("window", window, 1), 2**31 - 1),
-        0.0 if softcap is None else check.number("softcap", softcap, 0.0, 1e30, above=True),
-    )
 
 
 def _backend(
     q: Tensor, offsets: Tensor, parents: Tensor | None, tree: SegmentTree | None, scoring: Scoring
 ) -> str:
-    refusals = limits.of_libraries(q, offsets, parents, tree, scoring) + limits.of_heads(q)
-    order = HOPPER_BACKENDS if q.is_cuda and is_hopper(q.device) else BACKENDS
-    return select("attention", order, q.device, q.dtype, refusals)
+    """Selects the back end. `tree` is None in a trace."""
+    device, dtype = q.device, q.dtype
+
+    def candidates() -> tuple[tuple[str, ...], Refusals]:
+        order = HOPPER_BACKENDS if q.is_cuda and is_hopper(device) else BACKENDS
+        return order, limits.of_libraries(q, offsets, parents, tree, scoring) + limits.of_heads(q)
+
+    if tree is None:
+        order, refusals = candidates()
+    else:  # The layers of one pass give the same `offsets`, and a tensor is hashed by identity.
+        key = "back ends", offsets, parents is None, scoring, device, dtype, q.shape[2]
+        order, refusals = tree.planned(key, candidates)
+    # Every call selects, since a user may force a back end, or ask about it, at any time.
+    return select("attention", order, device, dtype, refusals)
 
 
 def _kernels(backend: str) -> ModuleType:
@@ -128,13 +170,64 @@ def _rows_contiguous(x: Tensor) -> Tensor:
     return x if x.stride(2) == 1 else x.contiguous()
 
 
+def _readable(heads: Heads) -> Heads:
+    q, k, v = heads
+    if q.stride(2) == k.stride(2) == v.stride(2) == 1:
+        return heads
+    return Heads(*map(_rows_contiguous, heads))
+
+
+def _like(x: Tensor) -> Tensor:
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
 def _allocate(heads: Heads, *_: Any) -> tuple[Tensor, Tensor]:
     q = heads.q
-    return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=check.result_dtype(q))
+    return _like(q), q.new_empty(q.shape[:2], dtype=check.result_dtype(q))
+
+
+def _forward(
+    backend: str, heads: Heads, tree: SegmentTree, causal: bool, scoring: Scoring
+) -> tuple[Tensor, Tensor]:
+    """The output, and the log of each query's softmax denominator."""
+    out = _allocate(heads)
+    _kernels(backend).forward(_readable(heads), tree, causal, scoring, *out)
+    return out
+
+
+def _allocate_gradients(heads: Heads, *_: Any) -> Heads:
+    return Heads(_like(heads.q), _like(heads.k), _like(heads.v))
+
+
+def _backward(
+    backend: str,
+    heads: Heads,
+    tree: SegmentTree,
+    causal: bool,
+    scoring: Scoring,
+    out: Tensor,
+    log_sum: Tensor,
+    d_out: Tensor,
+) -> tuple[Tensor, ...]:
+    gradients = _allocate_gradients(heads)
+    saved = _readable(heads), tree, causal, scoring, out, log_sum
+    _kernels(backend).backward(*saved, _rows_contiguous(d_out), gradients)
+    return gradients
+
+
+def _decode(backend: str, heads: Heads, spans: Tensor, scoring: Scoring) -> tuple[Tensor]:
+    out = _like(heads.q)
+    _kernels(backend).decode(_readable(heads), spans.contiguous(), scoring, out)
+    return (out,)
+
+
+_traced_decode = opaque("decode_attention", lambda heads, *_: (_like(heads.q),), reads_values=True)(
+    _decode
+)
 
 
 @opaque("attention", _allocate, reads_values=True)
-def _forward(
+def _traced_forward(
     backend: str,
     heads: Heads,
     offsets: Tensor,
@@ -142,18 +235,11 @@ def _forward(
     causal: bool,
     scoring: Scoring,
 ) -> tuple[Tensor, Tensor]:
-    """The output, and the log of each query's softmax denominator."""
-    out, tree = _allocate(heads), tree_of(offsets, parents, heads.q.shape[0])
-    _kernels(backend).forward(Heads(*map(_rows_contiguous, heads)), tree, causal, scoring, *out)
-    return out
-
-
-def _allocate_gradients(heads: Heads, *_: Any) -> Heads:
-    return Heads(*[x.new_empty(x.shape) for x in heads])
+    return _forward(backend, heads, tree_of(offsets, parents, heads.q.shape[0]), causal, scoring)
 
 
 @opaque("attention_backward", _allocate_gradients, reads_values=True)
-def _backward(
+def _traced_backward(
     backend: str,
     heads: Heads,
     offsets: Tensor,
@@ -164,17 +250,8 @@ def _backward(
     log_sum: Tensor,
     d_out: Tensor,
 ) -> tuple[Tensor, ...]:
-    gradients, tree = _allocate_gradients(heads), tree_of(offsets, parents, heads.q.shape[0])
-    saved = Heads(*map(_rows_contiguous, heads)), tree, causal, scoring, out, log_sum
-    _kernels(backend).backward(*saved, _rows_contiguous(d_out), gradients)
-    return gradients
-
-
-@opaque("decode_attention", lambda heads, *_: _allocate(heads)[:1], reads_values=True)
-def _decode(backend: str, heads: Heads, spans: Tensor, scoring: Scoring) -> tuple[Tensor]:
-    out = heads.q.new_empty(heads.q.shape)
-    _kernels(backend).decode(Heads(*map(_rows_contiguous, heads)), spans.contiguous(), scoring, out)
-    return (out,)
+    tree = tree_of(offsets, parents, heads.q.shape[0])
+    return _backward(backend, heads, tree, causal, scoring, out, log_sum, d_out)
 
 
 class _Attention(torch.autograd.Function):
@@ -186,18 +263,28 @@ class _Attention(torch.autograd.Function):
         v: Tensor,
         offsets: Tensor,
         parents: Tensor | None,
+        tree: SegmentTree | None,
         causal: bool,
         scoring: Scoring,
         backend: str,
     ) -> Tensor:
-        out, log_sum = _forward(backend, Heads(q, k, v), offsets, parents, causal, scoring)
+        heads = Heads(q, k, v)
+        if tree is None:
+            out, log_sum = _traced_forward(backend, heads, offsets, parents, causal, scoring)
+        else:
+            out, log_sum = _forward(backend, heads, tree, causal, scoring)
         ctx.save_for_backward(q, k, v, offsets, parents, out, log_sum)
-        ctx.causal, ctx.scoring, ctx.backend = causal, scoring, backend
+        ctx.tree, ctx.causal, ctx.scoring, ctx.backend = tree, causal, scoring, backend
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_order("attention", d_out)
         q, k, v, offsets, parents, out, log_sum = ctx.saved_tensors
-        saved = Heads(q, k, v), offsets, parents, ctx.causal, ctx.scoring, out, log_sum
-        return *_backward(ctx.backend, *saved, d_out), None, None, None, None, None
+        heads, rest = Heads(q, k, v), (ctx.causal, ctx.scoring, out, log_sum, d_out)
+        # Compiled autograd traces the backward pass of an eager call too.
+        if torch.compiler.is_compiling() or ctx.tree is None:
+            gradients = _traced_backward(ctx.backend, heads, offsets, parents, *rest)
+        else:
+            gradients = _backward(ctx.backend, heads, ctx.tree, *rest)
+        return *gradients, None, None, None, None, None, None

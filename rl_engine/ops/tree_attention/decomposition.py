@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rl_engine.ops.tree_attention.tree import Scoring, SegmentTree, TreeSegment
+from rl_engine.ops.tree_attention.tree import Scoring, SegmentTree, TreeSegment, lasting_place
 
 Rows = slice | Tensor
 
@@ -74,6 +74,14 @@ def calls(
 
     The tree must have tokens, and the window must be at least its `longest_shared_path`.
     """
+    build = functools.partial(_calls, tree, causal, scoring, device)
+    place = lasting_place(device)
+    return build() if place is None else tree.planned(("calls", causal, scoring, place), build)
+
+
+def _calls(
+    tree: SegmentTree, causal: bool, scoring: Scoring, device: torch.device
+) -> list[LibraryCall]:
     result = []
     for i, (q, k, lengths) in enumerate(_plan(tree)):
         queries, q_bounds = q.on(device, tree, ("queries", i))

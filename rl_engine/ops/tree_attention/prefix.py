@@ -11,6 +11,7 @@ then merged with the tree's own, as in `merging`.
 Either way, nothing of the prefix's length is kept for the backward pass but the prefix itself.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ from torch.nn.functional import pad
 
 from rl_engine.ops.derivatives import refuse_second_order
 from rl_engine.ops.tree_attention import _backend, _backward, _check, _forward
-from rl_engine.ops.tree_attention.tree import Heads, Scoring, tree_of
+from rl_engine.ops.tree_attention.tree import Heads, Scoring, SegmentTree, tree_of
 
 _MIN_BLOCK = 128  # keys; a smaller segment would not fill a kernel's tiles
 _MIN_HEADS = 4  # query heads to a key head in a segment, of which the last is partly padding
@@ -43,21 +44,26 @@ def attention_after(
     """Causal `ops.attention`, in which every root of the tree follows `prefix`."""
     scoring, length = _check(q, k, v, scale, window, softcap), len(prefix[0])
     tree = tree_of(offsets, parents, len(q))
-    longest = length + max(s.position + s.end - s.start for s in tree.segments)
-    if scoring.window >= longest:
+    if scoring.window >= length + tree.longest_path:
         scoring = scoring._replace(window=0)
 
     way: _Blocks | _Padded | None = None
     if length > max(len(q), _MIN_BLOCK) and not scoring.window:
         backend = _backend(q, offsets, parents, tree, scoring)
         if backend != "torch":  # Its backward pass ignores a merged output.
-            way = _Blocks(backend, offsets, parents, scoring)
+            key = "deal", q.shape[1], prefix[0].shape
+            way = _Blocks(backend, tree, tree.planned(key, partial(_Deal, q, prefix[0])), scoring)
     if way is None:
         seen = min(length, scoring.window or length)
-        offsets, parents = pad(offsets + seen, (1, 0)), pad(parents + 1, (1, 0), value=-1)
-        backend = _backend(q, offsets, parents, tree_of(offsets, parents, seen + len(q)), scoring)
-        way = _Padded(backend, offsets, parents, scoring, seen)
+        rooted = tree.planned(("rooted", seen), partial(_under_root, seen, offsets, parents))
+        way = _Padded(_backend(q, *rooted, scoring), rooted[2], scoring, seen)
     return _AttentionAfter.apply(way, q, k, v, *prefix)
+
+
+def _under_root(rows: int, offsets: Tensor, parents: Tensor) -> tuple[Tensor, Tensor, SegmentTree]:
+    """The offsets, parents and tree after a first segment of `rows` is put above every root."""
+    offsets, parents = pad(offsets + rows, (1, 0)), pad(parents + 1, (1, 0), value=-1)
+    return offsets, parents, tree_of(offsets, parents, int(offsets[-1]))
 
 
 class _AttentionAfter(torch.autograd.Function):
@@ -80,8 +86,7 @@ class _Padded(NamedTuple):
     """One call, on a tree whose root is the last `seen` keys of the prefix."""
 
     backend: str
-    offsets: Tensor
-    parents: Tensor
+    tree: SegmentTree
     scoring: Scoring
     seen: int
 
@@ -99,7 +104,7 @@ class _Padded(NamedTuple):
     def _arguments(self, heads: Heads, prefix: Prefix) -> tuple[Any, ...]:
         k, v = (torch.cat([a[-self.seen :], b]) for a, b in zip(prefix, heads[1:], strict=True))
         joined = Heads(_after_zeros(self.seen, heads.q), k, v)
-        return self.backend, joined, self.offsets, self.parents, True, self.scoring
+        return self.backend, joined, self.tree, True, self.scoring
 
 
 def _after_zeros(rows: int, x: Tensor) -> Tensor:
@@ -110,32 +115,33 @@ class _Blocks(NamedTuple):
     """One call on the tree alone, and one on the segments of the prefix."""
 
     backend: str
-    offsets: Tensor
-    parents: Tensor
+    tree: SegmentTree
+    deal: "_Deal"
     scoring: Scoring
 
     def forward(self, heads: Heads, prefix: Prefix) -> tuple[Tensor, Tensor]:
-        deal = _Deal(heads.q, prefix[0])
+        deal = self.deal
         own, own_log = _forward(*self._on_tree(heads))
-        parts, logs = map(deal.collect, _forward(*self._on_prefix(deal, heads.q, prefix)))
+        parts, logs = map(deal.collect, _forward(*self._on_prefix(heads.q, prefix)))
         log_sum = torch.logaddexp(own_log, logs.logsumexp(0))
         out = (parts * (logs - log_sum).exp()[..., None]).sum(0)
         out.addcmul_(own, (own_log - log_sum).exp()[..., None])
         return own.copy_(out), own_log.copy_(log_sum)  # These have the kernels' dtypes and layout.
 
     def backward(self, heads: Heads, prefix: Prefix, *per_query: Tensor) -> tuple[Tensor, ...]:
-        deal = _Deal(heads.q, prefix[0])
+        deal = self.deal
         d_q, d_k, d_v = _backward(*self._on_tree(heads), *per_query)
         dealt = map(deal.spread, per_query)
-        parts, *of_prefix = _backward(*self._on_prefix(deal, heads.q, prefix), *dealt)
+        parts, *of_prefix = _backward(*self._on_prefix(heads.q, prefix), *dealt)
         total = deal.collect(parts).sum(0, dtype=per_query[1].dtype).add_(d_q)
         return total.to(d_q.dtype), d_k, d_v, *of_prefix
 
     def _on_tree(self, heads: Heads) -> tuple[Any, ...]:
-        return self.backend, heads, self.offsets, self.parents, True, self.scoring
+        return self.backend, heads, self.tree, True, self.scoring
 
-    def _on_prefix(self, deal: "_Deal", q: Tensor, prefix: Prefix) -> tuple[Any, ...]:
-        return self.backend, Heads(deal.spread(q), *prefix), deal.offsets, None, False, self.scoring
+    def _on_prefix(self, q: Tensor, prefix: Prefix) -> tuple[Any, ...]:
+        heads = Heads(self.deal.spread(q), *prefix)
+        return self.backend, heads, self.deal.tree, False, self.scoring
 
 
 class _Deal:
@@ -152,7 +158,7 @@ class _Deal:
         self._rows, self._longer = divmod(length, self._count)
         self._heads = -(-self._queries // self._rows)
         starts = [i * self._rows + min(i, self._longer) for i in range(self._count + 1)]
-        self.offsets = torch.tensor(starts, device="cpu")
+        self.tree = tree_of(torch.tensor(starts, device="cpu"), None, length)
 
     def spread(self, x: Tensor) -> Tensor:
         """`[T, Hq, ...]` as `[P, Hkv * heads, ...]`."""

@@ -1,30 +1,45 @@
-"""Launches the Triton attention kernels."""
+"""Launches the Triton attention kernels. A tree's launches are prepared once for all layers."""
 
 import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from rl_engine.ops.tree_attention import triton_backward, triton_forward
+from rl_engine.ops.tree_attention import triton_backward, triton_decode, triton_forward
 from rl_engine.ops.tree_attention import triton_plan as plan
 from rl_engine.ops.tree_attention.tree import Heads, Scoring, SegmentTree
 from rl_engine.ops.tree_attention.triton_tiles import ScoreScale, Strided
-from rl_engine.ops.triton import ceil_div, launch
+from rl_engine.ops.triton import PreparedLaunch, ceil_div, launch
+
+T = TypeVar("T")
+
+_SUM_TILE = 16  # rows
+
+
+class _Tiled(NamedTuple):
+    """A launch over the tiles of a tree."""
+
+    launch: PreparedLaunch
+    tables: Callable[[], list[Tensor]]
+    """The nodes and the tiles. Each stream, and each CUDA graph, has its own copy."""
+
+
+class _Backward(NamedTuple):
+    queries: _Tiled
+    keys: _Tiled
+    shares: int  # of the query heads, in `keys`
+    total: PreparedLaunch | None  # adds the shares of a key head, if it has several
 
 
 def forward(
     heads: Heads, tree: SegmentTree, causal: bool, scoring: Scoring, out: Tensor, log_sum: Tensor
 ) -> None:
-    (tokens, q_heads, _), kv_heads, device = out.shape, heads.k.shape[1], out.device
-    if tokens == 0:
-        return
-    group, abreast = q_heads // kv_heads, plan.heads_abreast(tree, heads.k)
-    options = plan.options("forward", out)
-    nodes, tiles = plan.query_tiles(tree, options["TILE"], group, device)
-    grid = len(tiles) * abreast, kv_heads // abreast
-    args = *_strided(*heads, out), log_sum, nodes, tiles, _scores(scoring)
-    sizes = *_reach(causal, scoring, tokens), q_heads, group, abreast
-    launch(triton_forward.attend, grid, device, *args, *sizes, **options)
+    if out.shape[0]:
+        attend = _planned(_plan_forward, heads, tree, causal, scoring)
+        attend.launch(*_strided(*heads, out), log_sum, *attend.tables())
 
 
 def backward(
@@ -37,58 +52,93 @@ def backward(
     d_out: Tensor,
     gradients: Heads,
 ) -> None:
-    (tokens, q_heads, dim), kv_heads, device = out.shape, heads.k.shape[1], out.device
+    tokens, q_heads, dim = out.shape
     if tokens == 0:
         return
-    group, abreast = q_heads // kv_heads, plan.heads_abreast(tree, heads.k)
+    queries, keys, shares, total = _planned(_plan_backward, heads, tree, causal, scoring)
     notes = log_sum.new_empty(q_heads, tokens, 2)
-    rule = _scores(scoring), *_reach(causal, scoring, tokens), tokens
-
-    options = plan.options("d_q", out)
-    nodes, tiles = plan.query_tiles(tree, options["TILE"], group, device)
-    grid = len(tiles) * abreast, kv_heads // abreast
-    args = *_strided(*heads, out, d_out, gradients.q), log_sum, notes, nodes, tiles, *rule
-    launch(triton_backward.query_gradients, grid, device, *args, q_heads, group, abreast, **options)
-
-    options = plan.options("d_kv", out)
-    nodes, tiles = plan.key_tiles(tree, options["TILE"], device)
-    splits = plan.group_splits(tree, options["TILE"], group, heads.k)
-    shares = kv_heads * splits
-    parts = log_sum.new_empty(2, tokens, shares, dim) if splits > 1 else None
-    args = *_strided(*heads, d_out, *(gradients[1:] if parts is None else parts)), notes
-    sizes = nodes, tiles, *rule, shares, splits, group // splits
-    launch(triton_backward.key_gradients, (len(tiles) * shares,), device, *args, *sizes, **options)
-    if parts is not None:
-        summed = parts.view(2, tokens, kv_heads, splits, dim).sum(3)
-        gradients.k.copy_(summed[0])
-        gradients.v.copy_(summed[1])
+    *inputs, result, upstream, d_q = _strided(*heads, out, d_out, gradients.q)
+    queries.launch(*inputs, result, upstream, d_q, log_sum, notes, *queries.tables())
+    if total is None:
+        keys.launch(*inputs, upstream, *_strided(*gradients[1:]), notes, *keys.tables())
+        return
+    parts = log_sum.new_empty(2, tokens, shares, dim)
+    keys.launch(*inputs, upstream, *_strided(*parts.unbind()), notes, *keys.tables())
+    total(parts, gradients.k, gradients.v)
 
 
 def decode(heads: Heads, spans: Tensor, scoring: Scoring, out: Tensor) -> None:
-    (rows, q_heads, dim), (slots, kv_heads, _), device = out.shape, heads.k.shape, out.device
+    (rows, q_heads, _), (slots, kv_heads, _), device = out.shape, heads.k.shape, out.device
     if rows == 0:
         return
     options, group = plan.options("decode", out), q_heads // kv_heads
     head_tiles = kv_heads * ceil_div(group, options["TILE"])
+    team = min(options["TEAM_TILE"] // min(group, options["TILE"]), plan.MAX_TEAM)
     room = scoring.window or 2**31 - 1
-    splits = plan.decode_splits(rows * head_tiles, min(slots, room), options["BLOCK"], device)
-    parts, log_sums = out, None
+    work = min(slots, room), options["BLOCK"], device
+    splits = plan.decode_splits(rows * head_tiles, *work)
+    shares = plan.decode_shares(rows * head_tiles, min(team, rows), splits, *work)
+
+    parts = out.new_empty((splits + shares, rows * q_heads, options["DIM"]), dtype=torch.float32)
+    results = parts, parts.new_empty(parts.shape[:2]), spans.new_empty(rows, dtype=torch.int32)
+    *inputs, target = _strided(*heads, out)
+    args = *inputs, *results, spans, _scores(scoring)
+    sizes = spans.shape[1], slots, room, q_heads, group, team, shares
+    launch(triton_decode.decode, (rows, head_tiles, splits), device, *args, *sizes, **options)
+    shape = {"TILE": options["TILE"], "DIM": options["DIM"], "num_warps": 2}
+    launch(triton_decode.merge, (rows, q_heads), device, *results, target, group, **shape)
+
+
+def _planned(
+    build: Callable[[Heads, SegmentTree, bool, Scoring], T],
+    heads: Heads,
+    tree: SegmentTree,
+    causal: bool,
+    scoring: Scoring,
+) -> T:
+    q, k, _ = heads
+    key = build, q.shape, k.shape, q.dtype, q.device, causal, scoring
+    return tree.planned(key, partial(build, heads, tree, causal, scoring))
+
+
+def _plan_forward(heads: Heads, tree: SegmentTree, causal: bool, scoring: Scoring) -> _Tiled:
+    rule = _scores(scoring), *_reach(causal, scoring, len(heads.q))
+    return _over_queries(triton_forward.attend, plan.options("forward", heads.q), heads, tree, rule)
+
+
+def _plan_backward(heads: Heads, tree: SegmentTree, causal: bool, scoring: Scoring) -> _Backward:
+    (tokens, q_heads, dim), kv_heads, device = heads.q.shape, heads.k.shape[1], heads.q.device
+    rule = _scores(scoring), *_reach(causal, scoring, tokens), tokens
+    options = plan.options("d_q", heads.q)
+    queries = _over_queries(triton_backward.query_gradients, options, heads, tree, rule)
+
+    options, group = plan.options("d_kv", heads.q), q_heads // kv_heads
+    tables = partial(plan.key_tiles, tree, options["TILE"], device)
+    splits = plan.group_splits(tree, options["TILE"], group, heads.k)
+    shares = kv_heads * splits
+    grid, sizes = (len(tables()[1]) * shares,), (shares, splits, group // splits)
+    keys = PreparedLaunch(triton_backward.key_gradients, grid, device, *rule, *sizes, **options)
+    total = None
     if splits > 1:
-        parts = out.new_empty((rows * splits, q_heads, dim), dtype=torch.float32)
-        log_sums = parts.new_empty(rows * splits, q_heads)
-    args = *_strided(*heads, parts), log_sums, spans, _scores(scoring)
-    sizes = spans.shape[1], slots, room, q_heads, group
-    launch(triton_forward.decode, (rows, head_tiles, splits), device, *args, *sizes, **options)
-    if splits > 1:
-        source, target = _strided(parts, out)
-        shape = {"SPLITS": plan.MAX_SPLITS, "DIM": options["DIM"]}
-        launch(
-            triton_forward.merge, (rows, q_heads), device, source, log_sums, target, splits, **shape
-        )
+        rows, shape = tokens * kv_heads, {"TILE": _SUM_TILE, "DIM": options["DIM"]}
+        grid = (ceil_div(rows, _SUM_TILE),)
+        total = PreparedLaunch(triton_backward.sum_shares, grid, device, rows, splits, dim, **shape)
+    return _Backward(queries, _Tiled(keys, tables), shares, total)
+
+
+def _over_queries(
+    kernel: Any, options: dict[str, int], heads: Heads, tree: SegmentTree, rule: tuple[Any, ...]
+) -> _Tiled:
+    q_heads, kv_heads, device = heads.q.shape[1], heads.k.shape[1], heads.q.device
+    group, abreast = q_heads // kv_heads, plan.heads_abreast(tree, heads.k)
+    tables = partial(plan.query_tiles, tree, options["TILE"], group, device)
+    grid, sizes = (len(tables()[1]) * abreast, kv_heads // abreast), (q_heads, group, abreast)
+    return _Tiled(PreparedLaunch(kernel, grid, device, *rule, *sizes, **options), tables)
 
 
 def _strided(*tensors: Tensor) -> list[Strided]:
-    return [Strided(x, x.stride(0), x.stride(1), x.shape[2]) for x in tensors]
+    dim = tensors[0].shape[2]
+    return [Strided(x, *x.stride()[:2], dim) for x in tensors]
 
 
 def _scores(scoring: Scoring) -> ScoreScale:

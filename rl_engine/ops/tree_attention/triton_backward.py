@@ -157,3 +157,18 @@ def key_gradients(
     steps = tl.load(tile + 1, volatile=True) + tl.arange(0, TILE)  # Afresh, as in `queries_of`.
     store_rows(d_k, own.start + steps, share, steps < own.length, d_keys * scoring.scale)
     store_rows(d_v, own.start + steps, share, steps < own.length, d_values)
+
+
+@triton.jit(do_not_specialize=["rows", "splits"])
+def sum_shares(parts, d_k, d_v, rows, splits, dim, TILE: tl.constexpr, DIM: tl.constexpr):
+    """Adds `parts` `[2, rows, splits, dim]` over the splits, in order, to give `d_k` and `d_v`
+    `[rows, dim]`. Reads them from the L2 cache, and is bound by its launch."""
+    own = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
+    columns = tl.arange(0, DIM)[None, :]
+    inside = (own < rows) & (columns < dim)
+    d_keys, d_values = tl.zeros([TILE, DIM], tl.float32), tl.zeros([TILE, DIM], tl.float32)
+    for split in range(splits):
+        d_keys += tl.load(parts + (own * splits + split) * dim + columns, inside, 0.0)
+        d_values += tl.load(parts + ((rows + own) * splits + split) * dim + columns, inside, 0.0)
+    tl.store(d_k + own * dim + columns, d_keys, inside)
+    tl.store(d_v + own * dim + columns, d_values, inside)

@@ -46,14 +46,21 @@ TILINGS = {
 CACHE_BYTES = 24 << 20  # of keys and values that running programs can share through the L2 cache
 DECODE_PROGRAMS = 4  # to a processor, before decoding stops splitting the keys
 MAX_SPLITS = 32
+# (bytes an element, largest head size) -> the (row, query head) pairs that read shared keys as one.
+TEAM_TILES = {(2, 64): 64, (2, 128): 64, (2, 256): 32, (4, 64): 32, (4, 128): 16, (4, 256): 16}
+MAX_TEAM = 16  # rows
 
 
 def options(kernel: str, q: Tensor) -> dict[str, int]:
     """The compile-time options of one of KERNELS."""
     dim = max(1 << (q.shape[2] - 1).bit_length(), 32)
-    row = TILINGS[our_triton.chip(q.device).family, q.element_size(), max(dim, 64)]
+    size = q.element_size(), max(dim, 64)
+    row = TILINGS[(our_triton.chip(q.device).family, *size)]
     tile, block, warps, stages = Tiling(*row[KERNELS.index(kernel)])
-    return {"TILE": tile, "BLOCK": block, "DIM": dim, "num_warps": warps, "num_stages": stages}
+    found = {"TILE": tile, "BLOCK": block, "DIM": dim, "num_warps": warps, "num_stages": stages}
+    if kernel == "decode":  # A team's taller tile must not take more registers than a row's leaves.
+        found |= {"TEAM_TILE": TEAM_TILES[size], "TEAM_BLOCK": max(block // 2, 16)}
+    return found
 
 
 class Node(NamedTuple):
@@ -71,7 +78,6 @@ class Node(NamedTuple):
 class _Layout(NamedTuple):
     nodes: Tensor
     askers: Tensor  # for each node, the tokens of its subtree
-    longest_path: int
     spread: float  # all (query, key) pairs, over those of the busiest key
 
 
@@ -94,7 +100,6 @@ def _lay_out(tree: SegmentTree) -> _Layout:
     return _Layout(
         torch.tensor(nodes, dtype=torch.int32, device="cpu"),
         torch.tensor(askers, device="cpu"),
-        max(node.position + node.length for node in nodes),
         sum(node.length * (node.position + node.length / 2) for node in nodes) / max(tokens),
     )
 
@@ -142,7 +147,7 @@ def key_tiles(tree: SegmentTree, tile: int, device: torch.device) -> list[Tensor
 def heads_abreast(tree: SegmentTree, k: Tensor) -> int:
     """How many key heads to work on side by side, so that a path's keys stay in the cache."""
     _, heads, dim = k.shape
-    fit = CACHE_BYTES // (2 * _lay_out(tree).longest_path * dim * k.element_size())
+    fit = CACHE_BYTES // (2 * tree.longest_path * dim * k.element_size())
     return next(n for n in range(max(min(fit, heads), 1), 0, -1) if heads % n == 0)
 
 
@@ -157,3 +162,13 @@ def decode_splits(programs: int, keys: int, block: int, device: torch.device) ->
     """The number of programs that share a row's keys, from an upper bound on those keys."""
     wanted = DECODE_PROGRAMS * our_triton.chip(device).processors // programs
     return max(min(wanted, ceil_div(keys, 2 * block), MAX_SPLITS), 1)
+
+
+def decode_shares(
+    programs: int, team: int, splits: int, keys: int, block: int, device: torch.device
+) -> int:
+    """The most programs that divide the keys which a team of up to `team` rows has in common.
+
+    Each leaves a partial result for every row, so there are no more than can be kept busy.
+    """
+    return min(decode_splits(ceil_div(programs, team), keys, block, device), team * splits)

@@ -1,0 +1,186 @@
+// One new token's attention for each row. Reads each key and value once for all the neighbouring
+// rows that see it in the same span, as a group does its prompt. Bound by that read, since a step
+// goes through all the model's weights between two visits to a layer's cache.
+//
+// A vector runs along the keys for the scores, and along the head for the output, so no lane is
+// idle for a row that is alone. Blocks are counted from the end of their span, and a (row, query
+// head) pair does the same arithmetic on a block whoever else sees it. So a row's bits depend
+// neither on the other rows nor on the threads.
+#include "cpu/attention.h"
+
+namespace rl::RL_ISA {
+namespace {
+
+constexpr int64_t kBlock = 64;  // keys
+constexpr int64_t kMaxPairs = 512;
+constexpr int64_t kPairsAtOnce = 4 * kTileRows;  // whose scores stay in L1
+
+// The pairs [from, to) of a team see these keys, which are at most a block.
+struct Visit {
+  Span keys;
+  int64_t from, to;
+};
+
+// Neighbouring rows that one task takes, and the blocks that they see, newest first.
+struct Team {
+  int64_t first, rows;
+  size_t begin, end;  // its visits
+};
+
+// Lists the blocks of the spans `seen`, one for each row, joining neighbours that have the same.
+void add_visits(std::vector<Span>& seen, int64_t group, std::vector<Visit>& visits) {
+  const auto newest = [&](size_t row) {
+    return Span{std::max(seen[row].start, seen[row].end - kBlock), seen[row].end};
+  };
+  for (size_t from = 0; from < seen.size();) {
+    const Span keys = newest(from);
+    if (keys.size() == 0) {
+      ++from;
+      continue;
+    }
+    size_t to = from;
+    for (; to < seen.size() && newest(to) == keys; ++to) seen[to].end = keys.start;
+    visits.push_back({keys, int64_t(from) * group, int64_t(to) * group});
+  }
+}
+
+// Cuts the rows into teams where their first spans differ, and so that every thread has work.
+std::vector<Team> teams_of(const Decode& a, int threads, std::vector<Visit>& visits) {
+  const int64_t rows = a.in.queries, group = a.in.group();
+  const int64_t fair = std::max<int64_t>(ceil_div(rows * a.in.kv_heads, threads), 8);
+  const int64_t most = std::min(fair, ceil_div(kMaxPairs, group));
+  std::vector<Team> teams;
+  std::vector<Span> seen;
+  std::vector<int64_t> room;
+  for (int64_t first = 0, size; first < rows; first += size) {
+    const int64_t limit = std::min(most, rows - first);
+    for (size = 1; size < limit && a.given(first + size, 0) == a.given(first, 0);) ++size;
+    const size_t begin = visits.size();
+    seen.resize(size), room.assign(size, a.room());
+    for (int64_t index = a.spans_per_query - 1; index >= 0; --index) {
+      for (int64_t i = 0; i < size; ++i) {
+        seen[i] = a.visible(first + i, index, room[i]);
+        room[i] -= seen[i].size();
+      }
+      add_visits(seen, group, visits);
+    }
+    teams.push_back({first, size, begin, visits.size()});
+  }
+  return teams;
+}
+
+// The softmax-weighted sum of the values for one team and key head, built up a block at a time.
+class Decoder {
+ public:
+  Decoder(const Attention& in, Lanes pairs) : in_(in), move_{in, pairs}, scoring_(in) {
+    move_.read_queries(in.q, q_);
+    std::fill_n(out_, pairs.count * wide_, 0.0f);
+    std::fill_n(totals_, pairs.count * kLanes, 0.0f), std::fill_n(peaks_, pairs.count, kLowest);
+  }
+
+  // `next` are the keys of the visit to come, which are fetched meanwhile.
+  void visit(const Visit& now, Span next) {
+    const int64_t keys = now.keys.size();
+    const Matrix<const float> k = rows_of(in_.k, now.keys);
+    pack({k.data, 1, k.row_stride}, in_.dim, keys, k_, kBlock);
+    fetch(in_.k, next);
+    const Matrix<const float> v = rows_of(in_.v, now.keys);
+    for (int64_t from = now.from; from < now.to; from += kPairsAtOnce) {
+      const int64_t pairs = std::min(kPairsAtOnce, now.to - from);
+      product({q_ + from * wide_, wide_, 1}, k_, kBlock, scores_, kBlock, pairs, keys, in_.dim,
+              false);
+      for (int64_t i = 0; i < pairs; ++i) weigh(from + i, scores_ + i * kBlock, keys);
+      if (from == now.from) fetch(in_.v, next);
+      product({scores_, kBlock, 1}, v.data, v.row_stride, out_ + from * wide_, wide_, pairs, wide_,
+              keys, true);
+    }
+  }
+
+  void fetch(const Heads& x, Span keys) const {
+    const int64_t bytes = element_bytes(in_.dtype);
+    for (int64_t key = keys.start; key < keys.end; ++key) {
+      const char* row =
+          static_cast<const char*>(x.data) + x.offset(key, move_.lanes.kv_head) * bytes;
+      for (int64_t at = 0; at < in_.dim * bytes; at += 64) __builtin_prefetch(row + at, 0, 2);
+    }
+  }
+
+  // A query that saw no key gets 0.
+  void finish(void* out) {
+    for (int64_t pair = 0; pair < move_.lanes.count; ++pair) {
+      const float total = sum_lanes(load(totals_ + pair * kLanes));
+      rescale(pair, splat(total != 0 ? 1 / total : 0));
+      write(out_ + pair * wide_, in_.dim, out, in_.dtype, move_.row(pair) * in_.dim);
+    }
+  }
+
+ private:
+  // A block's rows in fp32 and whole vectors: where they lie, or else until the next call.
+  Matrix<const float> rows_of(const Heads& x, Span keys) const {
+    if (in_.dtype == DType::kFloat32 && in_.dim == wide_) {
+      const float* data = static_cast<const float*>(x.data);
+      return {data + x.offset(keys.start, move_.lanes.kv_head), x.token_stride, 1};
+    }
+    move_.read_keys(x, keys, rows_);
+    return {rows_, wide_, 1};
+  }
+
+  RL_INLINE void rescale(int64_t pair, Vec factor) {
+    for (float *at = out_ + pair * wide_, *end = at + wide_; at < end; at += kLanes) {
+      store(at, load(at) * factor);
+    }
+  }
+
+  // Turns one pair's row of products into weights under its running peak.
+  RL_INLINE void weigh(int64_t pair, float* scores, int64_t keys) {
+    const Scoring scoring = scoring_;
+    const float before = peaks_[pair];
+    Vec top = splat(before), total = {};
+    for (int64_t j = 0; j < keys; j += kLanes) {
+      Vec score = scoring.capped(load(scores + j)) * scoring.gain2;
+      score = first_lanes(keys - j) ? score : splat(-kInf);
+      store(scores + j, score);
+      top = max(score, top);
+    }
+    const float peak = peaks_[pair] = max_lanes(top);
+    for (int64_t j = 0; j < keys; j += kLanes) {
+      const Vec weight = exp2(max(splat(kExp2Floor), load(scores + j) - peak));
+      store(scores + j, weight);
+      total += weight;
+    }
+    const Vec factor = exp2(max(splat(kExp2Floor), splat(before - peak)));
+    store(totals_ + pair * kLanes, fma(load(totals_ + pair * kLanes), factor, total));
+    rescale(pair, factor);
+  }
+
+  const Attention& in_;
+  const Mover move_;
+  const Scoring scoring_;
+  const int64_t wide_ = move_.wide, pairs_ = move_.lanes.count;
+  Workspace memory_{2 * wide_ * (pairs_ + kBlock) + pairs_ * (kLanes + 1)};
+  float* const q_ = memory_.take(pairs_ * wide_);
+  float* const out_ = memory_.take(pairs_ * wide_);
+  float* const rows_ = memory_.take(kBlock * wide_);
+  float* const k_ = memory_.take(wide_ * kBlock);  // transposed
+  float* const totals_ = memory_.take(pairs_ * kLanes);
+  float* const peaks_ = memory_.take(pairs_);
+  alignas(64) float scores_[kPairsAtOnce * kBlock];
+};
+
+}  // namespace
+
+void run(const Decode& a, const Context& context) {
+  std::vector<Visit> visits;
+  const std::vector<Team> teams = teams_of(a, context.threads, visits);
+  const int64_t group = a.in.group(), heads = a.in.kv_heads;
+  parallel_uneven(context, teams.size() * heads, [&](int64_t task) {
+    const Team& team = teams[task / heads];
+    Decoder decoder(a.in, {task % heads, team.first * group, team.rows * group});
+    for (size_t i = team.begin; i < team.end; ++i) {
+      decoder.visit(visits[i], i + 1 < team.end ? visits[i + 1].keys : Span{});
+    }
+    decoder.finish(a.out);
+  });
+}
+
+}  // namespace rl::RL_ISA
