@@ -16,7 +16,7 @@ from rl_engine.llm.rewards import classifier
 from rl_engine.ops.linear.head import chunk_rows
 
 _LOGIT_BYTES = 12  # for each logit of a head that the fused ops cannot replace
-_PLAIN = TrainerConfig()  # A run's settings do not apply to its reward models.
+_PLAIN = TrainerConfig(packing=False)  # A run's settings do not apply to its reward models.
 # With no checkpointing the CPU's heap is never trimmed, and has holes between the activations.
 _HEAP_HOLES = 1.6
 _VLLM_BYTES = 2e9  # its own activations and graphs, or on a CPU its cache and libraries
@@ -47,6 +47,7 @@ class Estimate:
         frozen = policy.frozen if job.critic is job.policy else sum(x.frozen for x in models)
         moments = 2.03 if config.optimizer == "adamw-8bit" else 8
         copies = 0 if job.sharded else sum(model.copies for model in models)
+        copies += policy.merged_adapters * (job.rollout == "builtin")
         self.fixed = {
             "weights": frozen / shards + 4 * trained + copies,
             "optimiser": moments * trained * job.trains,
@@ -105,7 +106,7 @@ class Estimate:
     def _activations(self, model: Footprint, tokens: int, plan: MemoryPlan) -> tuple[float, float]:
         """Return what the forward pass leaves, and the most that the backward pass holds."""
         layers, stream = model.layers, model.width * model.residual
-        ends = tokens * (4 * model.width + 2 * stream)  # the last norm, and the head's input
+        ends = tokens * 2 * stream  # the input and the result of the last norm
         whole = max(tokens * (layer.mlp_backward - stream) + layer.merged for layer in layers)
         each = {x: tokens * (x.mixing + x.mlp) + x.merged for x in layers}
         if not plan.checkpointing:

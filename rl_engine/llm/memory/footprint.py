@@ -1,7 +1,8 @@
 """What a model's weights take, and what each token adds in a pass, read from its layers' shapes.
 
-The model may be on the meta device. The counts for a token follow what autograd keeps in the layers
-of Llama and its kin. Other layers, such as recurrent ones, get a rough count from their widths.
+The model may be on the meta device. The counts for a token follow what autograd keeps in fused
+layers, and in those of Llama's kind that run their own code. Other layers, such as recurrent ones,
+get a rough count from their widths.
 """
 
 from collections import Counter
@@ -14,12 +15,13 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
-from rl_engine.llm.model import multimodal
+from rl_engine.llm.model import fused, multimodal
 from rl_engine.llm.model.storage import HALF, count
 from rl_engine.llm.model.working_weights import matmul_weights
 from rl_engine.ops.frozen_linear import CPU_SLAB_ELEMENTS, GPU_SLAB_ELEMENTS
 
 _MIXER_BYTES = 48  # what a recurrent layer keeps for each unit that it projects a token to
+_MERGED_ADAPTERS = 1.2  # for each weight of an adapter. Most are zeros beside a diagonal.
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,8 @@ class Footprint:
     largest_trained: int
     copies: float
     """The 16-bit copies of fp32 weights."""
+    merged_adapters: float
+    """The adapters as decoding lays them side by side."""
     converting: float
     """What a product over a quantised or converted weight holds for a moment."""
     layers: Counter[Layer]
@@ -101,6 +105,7 @@ def footprint_of(
     *,
     on_gpu: bool,
     quantized: Mapping[str, float],
+    packing: bool,
 ) -> Footprint:
     """Measure a model that has no adapter. `quantized` gives the bytes of such weights by name."""
     weights = dict(model.named_parameters())
@@ -118,8 +123,9 @@ def footprint_of(
         for key, p in multiplied.items()
         if key in sizes or (key not in own and p.dtype in HALF and p.dtype != dtype)
     ]
-    counter = _LayerCounter(model, trained, own, dtype.itemsize, 2 if native else 4, on_gpu)
     layers = _layers(model)
+    lean = fused.would_fuse(model, layers, packing=packing)
+    counter = _LayerCounter(model, trained, own, dtype.itemsize, 2 if native else 4, lean)
     return Footprint(
         name=type(model).__name__,
         count=sum(counts.values()),
@@ -128,6 +134,7 @@ def footprint_of(
         trained_count=sum(counts[key] for key in own) + trained.added,
         largest_trained=max((counts[key] for key in own), default=0),
         copies=0 if dtype == torch.float32 else 2 * copied,
+        merged_adapters=_MERGED_ADAPTERS * trained.added * dtype.itemsize * bool(lean),
         converting=max(converted, default=0) * dtype.itemsize,
         layers=Counter(map(counter.count, layers)),
         width=embedding.shape[-1],
@@ -161,18 +168,24 @@ class _LayerCounter:
     """Counts bytes for a token. `item` is the size of an operand, and `residual` of a layer's."""
 
     def __init__(
-        self, model: Any, trained: Trained, own: set[int], item: int, residual: int, on_gpu: bool
+        self,
+        model: Any,
+        trained: Trained,
+        own: set[int],
+        item: int,
+        residual: int,
+        lean: set[nn.Module],
     ) -> None:
         self.guessed = False
         self._config, self._own = model.config.get_text_config(), own
         self._adapted = {m for name, m in model.named_modules() if name in trained.adapted}
         self._width = model.get_input_embeddings().weight.shape[-1]
-        self._item, self._residual, self._on_gpu = item, max(residual, item), on_gpu
+        self._item, self._residual, self._fused = item, max(residual, item), lean
 
     def count(self, layer: nn.Module) -> Layer:
         mixing = mlp = scratch = backward = merged = recurrent = 0.0
         queries = keys = 0
-        normed = False
+        normed, is_fused = False, layer in self._fused
         loose: list[nn.Module] = []
         for part in layer.children():
             if _is_norm(part):
@@ -186,8 +199,11 @@ class _LayerCounter:
             else:
                 loose.append(part)
         if loose:
-            mlp, scratch, backward, merged = self._mlp(loose)
-        recomputed, forward = self._working(queries, keys, normed)
+            mlp, scratch, backward, merged = self._mlp(loose, is_fused)
+        if is_fused:
+            mixing, recomputed, forward = self._fused_mixing(layer, queries, keys, normed)
+        else:
+            recomputed, forward = self._working(queries, keys, normed)
         if sum(bool(_linears([part])) for part in loose) > 1:  # No one module can run in pieces.
             recomputed, forward = recomputed + mlp + backward, forward + scratch
         own = (p for part in loose for p in part.parameters() if id(p) in self._own)
@@ -202,6 +218,22 @@ class _LayerCounter:
             4 * sum(p.numel() for p in own),
             merged,
         )
+
+    def _fused_mixing(
+        self, layer: nn.Module, q: int, k: int, normed: bool
+    ) -> tuple[float, float, float]:
+        """Return `Layer.mixing`, `Layer.recomputed` and `Layer.forward` of a fused layer.
+
+        It keeps its two sums, the input of any further norm, and attention's inputs and result.
+        """
+        stream, narrow = self._residual * self._width, self._item * self._width
+        heads = self._item * (q + k)
+        attention = (2 + normed) * heads + 4 * getattr(self._config, "num_attention_heads", 1)
+        further = (sum(map(_is_norm, layer.children())) - 2) * narrow
+        in_mlp = attention + further + 2 * stream + 3 * narrow
+        in_attention = attention + stream + narrow + 2 * heads
+        forward = stream + narrow + 2 * heads + self._item * (q + k)
+        return 2 * stream + further + attention, max(in_mlp, in_attention), forward
 
     def _working(self, q: int, k: int, normed: bool) -> tuple[float, float]:
         """Return `Layer.recomputed` and `Layer.forward`, for these widths of queries and keys.
@@ -252,7 +284,9 @@ class _LayerCounter:
                 kept += self._norm(part, queries if name.startswith("q") else keys, self._item)
         return kept, queries, keys
 
-    def _mlp(self, parts: list[nn.Module]) -> tuple[float, float, float, float]:
+    def _mlp(
+        self, parts: list[nn.Module], in_fused_layer: bool
+    ) -> tuple[float, float, float, float]:
         item, width, linears = self._item, self._width, _linears(parts)
         ups = [m for m in linears if _shape(m)[0] == width]
         downs = [m for m in linears if _shape(m)[0] != width] or ups[-1:]
@@ -260,10 +294,12 @@ class _LayerCounter:
         inner = sum(_shape(m)[0] for m in downs)
         wide = sum(_shape(m)[1] for m in ups)
         gated = wide >= 2 * inner
-        # `fused` computes again the product that a gated MLP gives to its last layer.
-        lean = len(ups) > 1 and (not self._on_gpu or bool(self._adapted))
+        # A fused MLP computes again what it gives to its last layer, and a fused layer its input.
+        lean = any(m in self._fused for part in parts for m in part.modules())
         elements = wide + (0 if lean else inner * (gated + any(map(self._learns, downs))))
-        kept = item * elements + self._inputs(ups)
+        kept = item * elements
+        if not (in_fused_layer and self._fused.intersection(parts)):
+            kept += self._inputs(ups[:1] if lean or in_fused_layer else ups)
         scratch, merged = float(item * (wide + inner)), 0
         chosen = getattr(self._config, "num_experts_per_tok", None) or 2
         for experts in (m for part in parts for m in part.modules() if hasattr(m, "num_experts")):
@@ -273,7 +309,7 @@ class _LayerCounter:
             kept += bool(stacks) * chosen * item * (own * (1 + learns / 3) + width * (1 + learns))
             scratch += bool(stacks) * chosen * (item * own + (2 * item + 4) * width)
             merged += item * sum(p.numel() for p in stacks) * (experts in self._adapted)
-        return kept, scratch, scratch * (4 / 3 if lean else 2 / 3), merged
+        return kept, scratch, scratch * (1 if lean else 2 / 3), merged
 
 
 _OUTPUT_NAMES = ("o_proj", "out_proj", "c_proj", "dense")

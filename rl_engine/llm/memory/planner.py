@@ -14,11 +14,12 @@ from rl_engine.llm.memory.job import Job, Lengths
 from rl_engine.llm.memory.plan import MemoryPlan
 from rl_engine.llm.memory.skeleton import skeleton_of
 
-# A CPU's products are at full speed by a few hundred rows, so more memory would buy nothing.
-_CPU_ACTIVATION_BYTES, _CPU_TOKENS = 7.7e8, (512, 2048)
+# The activations of a pass that is at full speed, so that more memory would buy nothing, and the
+# least and the most tokens in it. A CPU's products get there by a few hundred rows. A GPU does once
+# a layer's work takes longer than launching it.
+_CPU_PASS, _GPU_PASS = (7.7e8, 512, 2048), (5.5e9, 8192, 20480)
 # Quantising only slows a CPU, so whoever asks for it there wants a small run.
 _BESIDE_QUANTIZED_BYTES = 3e9
-_GPU_TOKENS = 20480
 # Passes smaller than this cost more time than recomputing the layers does.
 _CPU_EFFICIENT, _GPU_EFFICIENT = 256, 2048
 _LARGER_MLP_PIECES = 8192, 4096, 2048
@@ -100,13 +101,12 @@ def _modes(estimate: Estimate) -> Iterator[MemoryPlan]:
     if job.can_share_prompts:  # A long prompt's keys and their gradients may be what does not fit.
         modes += [(level, False) for level in levels if level or len(levels) == 1]
     for level, shares_prompts in modes:
+        size, least, most = _GPU_PASS if job.device.on_gpu else _CPU_PASS
+        most = min(max(int(size / estimate.kept_per_token(level > 0)), least), most)
         if job.device.on_gpu:  # Whole groups are not worth the host's memory.
-            most = max(_GPU_TOKENS, job.group_tokens if level < 2 else job.least_tokens)
-        else:
-            tokens = int(_CPU_ACTIVATION_BYTES / estimate.kept_per_token(level > 0))
-            most = min(max(tokens, _CPU_TOKENS[0]), _CPU_TOKENS[1])
-            if job.packs and job.group_size > 1:  # Or a long prompt would leave tiny parts.
-                most = max(most, 2 * job.lengths.longest)
+            most = max(most, job.group_tokens if level < 2 else job.least_tokens)
+        elif job.packs and job.group_size > 1:  # Or a long prompt would leave tiny parts.
+            most = max(most, 2 * job.lengths.longest)
         yield MemoryPlan(
             budget=config.micro_batch_tokens or most,
             checkpointing=level > 0,

@@ -34,12 +34,13 @@ class Skeleton:
         self, config: TrainerConfig, dtype: torch.dtype, *, on_gpu: bool, trains: bool = True
     ) -> Footprint:
         """Measure it once for each set of weights. Loading changes a caller's model in place."""
-        key = config.lora_rank, config.lora_targets, config.quantize, dtype, on_gpu, trains
+        settings = config.lora_rank, config.lora_targets, config.quantize, config.packing
+        key = *settings, dtype, on_gpu, trains
         if key not in self._footprints:
             trained = self._trained(config) if trains else self.adapter or Trained()
             sizes = quantizing.stored_bytes(self.model, config)
             self._footprints[key] = footprint_of(
-                self.model, trained, dtype, on_gpu=on_gpu, quantized=sizes
+                self.model, trained, dtype, on_gpu=on_gpu, quantized=sizes, packing=config.packing
             )
         return self._footprints[key]
 

@@ -114,7 +114,15 @@ def test_a_sample_of_128k_tokens_fits_in_4_bits_on_80_gb(configs):
     assert plan.peak > (1 << 17) * 36 * 4096 * 2 * (not plan.offload)
 
 
-def test_the_plan_agrees_with_what_an_h100_measured(configs):
+def test_the_step_that_an_h100_measured_fits_in_18_gb_with_whole_groups(configs):
+    plan = plan_of(configs / "0.5B", "85GB", **H100_STEP)
+    assert plan.peak < 18e9
+    assert plan.budget >= 2 * (1024 + 8 * 255)
+    assert not plan.checkpointing
+
+
+def test_the_plan_agrees_with_what_an_h100_measured_with_no_fused_layer(configs, monkeypatch):
+    monkeypatch.setattr("rl_engine.llm.model.fused.would_fuse", lambda *_, **__: set())
     plan = plan_of(configs / "0.5B", "85GB", micro_batch_tokens=21_000, **H100_STEP)
     assert plan.peak == pytest.approx(41.3e9, rel=0.1)
 

@@ -14,7 +14,7 @@ from torch import nn
 from transformers.models.llama import modeling_llama
 
 from rl_engine import ops
-from rl_engine.llm.model.fused import layers
+from rl_engine.llm.model.fused import layers, projection
 from rl_engine.llm.model.fused.merged import MergedProjection
 from rl_engine.llm.model.fused.projection import Projection
 from rl_engine.llm.rollout.packed import PackedRollout
@@ -164,6 +164,11 @@ class Clamped(modeling_llama.LlamaMLP):
         return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=500)) * self.up_proj(x))
 
 
+class Limited(modeling_llama.LlamaMLP):
+    def forward(self, x):
+        return super().forward(x) * (torch.arange(x.shape[1]) < 1000)[:, None]
+
+
 class Detached(modeling_llama.LlamaDecoderLayer):
     def forward(self, hidden_states, **kwargs):
         out = super().forward(hidden_states, **kwargs)
@@ -190,6 +195,7 @@ class OtherEpsilon(modeling_llama.LlamaRMSNorm):
     ("part", "kind", "fused"),
     [
         ("mlp", Clamped, (2, 1)),
+        ("mlp", Limited, (2, 1)),
         ("", Detached, (1, 2)),
         ("", Gated, (1, 2)),
         ("self_attn", Clipped, (1, 2)),
@@ -286,8 +292,6 @@ def test_a_layer_keeps_only_these_activations(lora):
 
 
 def test_recomputing_a_layer_stops_short_of_its_last_product():
-    from rl_engine.llm.model.fused import projection
-
     policy = tiny.policy(tiny.model(num_hidden_layers=1), gradient_checkpointing=True)
     attend = lambda *qkv, **scoring: ops.attention(*qkv, torch.tensor([0, 7]), **scoring)  # noqa: E731
     logits = policy.logits(torch.tensor([PROMPTS[0].ids]), None, attend)

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import random
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import peft
 import pytest
@@ -14,6 +15,8 @@ from rl_engine import llm
 from rl_engine.errors import UserError
 from rl_engine.llm.model import loading
 from rl_engine.llm.model.batching import token_places
+from rl_engine.llm.model.fused import projection
+from rl_engine.llm.model.fused.layers import FusedMlp
 from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.samples import Sample, Segment
 from tests.llm import naive, tiny
@@ -70,15 +73,21 @@ def distance(actual, expected):
 
 
 def watch_rows(monkeypatch, module):
-    """The number of tokens in each call of a module from now on, seen without a hook."""
-    seen, own = [], type(module).forward
+    """The number of tokens in each call of an MLP from now on, seen without a hook."""
+    seen = []
 
-    def forward(self, x, *args, **kwargs):
-        if self is module:
-            seen.append(x.numel() // x.shape[-1])
-        return own(self, x, *args, **kwargs)
+    def watch(owner, name, is_its):
+        own = getattr(owner, name)
 
-    monkeypatch.setattr(type(module), "forward", forward)
+        def call(self, x, *args, **kwargs):
+            if is_its(self):
+                seen.append(x.numel() // x.shape[-1])
+            return own(self, x, *args, **kwargs)
+
+        monkeypatch.setattr(owner, name, call)
+
+    watch(type(module), "forward", lambda self: self is module)
+    watch(FusedMlp, "run", lambda self: self.module is module)
     return seen
 
 
@@ -171,15 +180,13 @@ def test_a_4_bit_base_runs_in_pieces(monkeypatch):
 
 
 @pytest.mark.parametrize("lora", [False, True])
-def test_the_mlp_runs_twice_and_its_last_product_once(lora, spy):
+def test_the_mlp_runs_twice_and_its_last_product_once(lora):
     def multiplications(width):
         model = tiny.model(intermediate_size=width)
         policy = in_pieces(adapted(model) if lora else model, precision="bf16")
-        spy.calls.clear()
-        with spy:
+        with mock.patch.object(projection, "product", wraps=projection.product) as product:
             total(policy, samples_of(22)).backward()
-        products = [args for op, args, _, _ in spy.calls if op == torch.ops.aten.mm.default]
-        return sum(a.numel() * b.shape[1] for a, b in products)
+        return sum(x.args[0].numel() * x.args[1].shape[1] for x in product.call_args_list)
 
     # For each unit of the MLP's width: 2 layers, 24 tokens, and a hidden size of 32.
     products = (multiplications(2 * WIDE) - multiplications(WIDE)) / (WIDE * 2 * 24 * 32)
@@ -191,7 +198,7 @@ def test_the_mlp_runs_twice_and_its_last_product_once(lora, spy):
 def test_the_plan_is_read_at_each_pass_and_a_backward_pass_keeps_its_own(monkeypatch):
     policy = tiny.policy(tiny.model())
     expected = plain_gradients(policy.model)
-    rows = watch_rows(monkeypatch, first_mlp(policy.model).up_proj)
+    rows = watch_rows(monkeypatch, first_mlp(policy.model))
     loss = total(replan(policy, mlp_tokens=4))
     assert rows == [26]
     loss = loss + total(replan(policy, checkpointing=True, mlp_tokens=12))
@@ -284,7 +291,7 @@ def test_an_mlp_that_is_not_the_same_in_pieces_runs_whole(change, monkeypatch):
     policy = in_pieces(model, packing=False)
     samples = samples_of(20)
     expected = plain_gradients(model, samples)
-    rows = [watch_rows(monkeypatch, mlp.up_proj) for mlp in (plain, odd)]
+    rows = [watch_rows(monkeypatch, mlp) for mlp in (plain, odd)]
     naive.assert_same_gradients(gradients(policy, samples), expected)
     assert [*map(max, rows)] == [4, 22]
 

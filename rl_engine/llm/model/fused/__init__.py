@@ -4,18 +4,40 @@
 - `projection` applies linear layers that share an input, and `merged` does that in decoding.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from rl_engine import backends
+from rl_engine.llm.model import attention_patch
 from rl_engine.llm.model.fused import discovery
 from rl_engine.llm.model.fused.layers import FusedLayer, FusedMlp, FusedNorm, Project, fused_linear
 from rl_engine.llm.model.fused.merged import Buffers, MergedProjection
 from rl_engine.llm.model.fused.projection import Part, Projection
-from rl_engine.llm.model.patching import Forwards, has_hooks, is_untouched
+from rl_engine.llm.model.patching import Forwards, has_hooks, is_untouched, kind_of
+from rl_engine.llm.model.restore import eval_mode
+
+
+def would_fuse(model: Any, layers: Iterable[nn.Module], *, packing: bool) -> set[nn.Module]:
+    """Return which of these layers, and which MLPs, would run fused. This reads no weight."""
+    verdicts: dict[Hashable, set[str]] = {}
+    found: set[nn.Module] = set()
+    packs = packing and attention_patch.may_pack(model)
+    with (
+        eval_mode(model),
+        backends.use("torch"),
+        attention_patch.use_implementation(attention_patch.configs_of(model), attention_patch.NAME),
+    ):
+        for layer in layers:
+            if (kind := kind_of(layer)) not in verdicts:
+                verdicts[kind] = {n for n, m in layer.named_modules() if discovery.as_gated_mlp(m)}
+                if packs and discovery.as_decoder_layer(layer, discovery.usual_call(model, layer)):
+                    verdicts[kind].add("")
+            found.update(map(layer.get_submodule, verdicts[kind]))
+    return found
 
 
 class FusedModel:

@@ -8,6 +8,9 @@ Real weights would hide differences: a new adapter adds 0, a norm may scale by 1
 never be reached. So in the experiment, cheap random maps stand in for the products and for
 attention, and norms have random weights. Its tokens span many magnitudes and positions. It runs
 on the host and reads no matrix, so it takes milliseconds for a layer of any size.
+
+No experiment reaches every threshold. So the module's own code may also use only operators that
+have none: it may not compare, clamp, round or count.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,6 +21,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -47,6 +51,10 @@ _ATTENTION_INPUTS = ("q_proj", "k_proj", "v_proj"), ("qkv_proj",)
 _ORDERS = {"nanm": (0, None, 2, None), "nannmn": (0, 2, 3, 5), "anmn": (None, 1, None, 3)}
 # What the stand-ins multiply each token by, and where it is. The lengths have no common factor.
 _GAINS, _POSITIONS = (1.0, 1.0, 30.0, 1e4), (0, 1 << 22, 9000)
+# With views, these are all the operators that a module may use. They are smooth everywhere.
+_OPERATORS = {"add", "sub", "mul", "div", "neg", "pow", "mean", "sqrt", "rsqrt", "_fused_rms_norm"}
+_OPERATORS |= {"silu", "gelu", "tanh", "sigmoid", "erf"}
+_OPERATORS |= {"cat", "clone", "repeat", "_to_copy", "_unsafe_view"}
 
 
 class Call(NamedTuple):
@@ -97,7 +105,7 @@ def as_norm(module: nn.Module) -> Norm | None:
     x = (_random(1, 8, len(weight)) + 0.5) * torch.logspace(-4, 3, 8, device="cpu")[:, None]
     try:
         with using({(module, "weight"): weight}):
-            expected = _traced(module, x)
+            expected = _traced(_restricted(module), x)
             norms = (Norm(module, eps, offset) for offset in (0.0, 1.0))
             return next((norm for norm in norms if _same(_traced(norm, x), expected)), None)
     except _FAILURES:
@@ -115,7 +123,7 @@ def as_gated_mlp(module: Any) -> GatedMlp | None:
         return None
     try:
         ramp = torch.linspace(-30, 30, 241, device="cpu")
-        response = others[0](ramp.clone())
+        response = others[0](ramp.clone())  # Its operators are checked below.
         activation = next(
             name
             for name in ("silu", "gelu_tanh", "gelu")
@@ -124,7 +132,8 @@ def as_gated_mlp(module: Any) -> GatedMlp | None:
         mlp = GatedMlp(module, inputs, module.down_proj, activation)
         x = _random(1, len(_GAINS), module.down_proj.out_features)
         with _standing_in({layer: layer.out_features for layer in (*inputs, mlp.output)}):
-            return mlp if _same(_traced(FusedMlp(mlp, _PROJECT), x), _traced(module, x)) else None
+            expected = _traced(_restricted(module), x)
+            return mlp if _same(_traced(FusedMlp(mlp, _PROJECT), x), expected) else None
     except (*_FAILURES, StopIteration):
         return None
 
@@ -144,6 +153,18 @@ def as_decoder_layer(module: nn.Module, call: Call) -> DecoderLayer | None:
         return _prove(module, call, attentions[0], mlps[0], norms)
     except _FAILURES:
         return None
+
+
+def usual_call(model: Any, layer: nn.Module) -> Call:
+    """Make up the call that most models make of a layer, for a model that cannot be run."""
+    width = model.get_input_embeddings().weight.shape[-1]
+    size = next((part.head_dim for part in layer.children() if hasattr(part, "head_dim")), 0)
+    inputs = {
+        "attention_mask": Mask(ops.attention, torch.float32, window=None, plain=True),
+        "position_embeddings": (_random(1, 12, size), _random(1, 12, size)),
+        "position_ids": _cycled(_POSITIONS, 12)[None],
+    }
+    return Call((_random(1, 12, width),), inputs, None)
 
 
 def _prove(
@@ -168,7 +189,7 @@ def _prove(
         with ExitStack() as stack:
             for part in (*norms, attention, mlp):
                 stack.enter_context(part.register_forward_pre_hook(lambda x, _: order.append(x)))
-            expected, scoring = _run(module.forward, call)
+            expected, scoring = _run(_restricted(module.forward), call)
         places = _ORDERS["".join("n" if x in norms else "m" if x is mlp else "a" for x in order)]
         around = [None if i is None else norms[order[i]] for i in places]
         branches = Branch(*around[:2]), Branch(*around[2:])
@@ -229,6 +250,22 @@ def _traced(forward: Callable[[Tensor], Tensor], x: Tensor) -> list[Tensor]:
     return [out.detach()[0], gradient[0]]
 
 
+def _restricted(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with _OnlySmoothOperators():
+            return forward(*args, **kwargs)
+
+    return run
+
+
+class _OnlySmoothOperators(TorchDispatchMode):
+    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = operator.overloadpacket.__name__.removesuffix("_")
+        if not (operator.is_view or name in _OPERATORS):
+            raise ValueError(f"it uses {name}")
+        return operator(*args, **(kwargs or {}))
+
+
 def _same(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
     """Compare tensors on the scale of each token."""
 
@@ -245,10 +282,12 @@ def _standing_in(widths: Mapping[nn.Module, int]) -> Iterator[None]:
 
     def stand_in(width: int, seed: int) -> Callable[[Tensor], Tensor]:
         factors = _random(width, seed=seed)
-        picks = torch.arange(seed, seed + width, device="cpu")
-        return lambda x: (
-            x.index_select(2, picks % x.shape[2]) * factors * _cycled(_GAINS, x.shape[1])[:, None]
-        )
+
+        def forward(x: Tensor) -> Tensor:
+            shifted = x.repeat(1, 1, (seed + width) // x.shape[2] + 1)[..., seed : seed + width]
+            return shifted * factors * _cycled(_GAINS, x.shape[1])[:, None]
+
+        return forward
 
     with replacing({m: stand_in(width, 3 + i) for i, (m, width) in enumerate(widths.items())}):
         yield

@@ -113,6 +113,7 @@ class FusedMlp:
     """Keeps two of the four wide activations that the module itself would keep."""
 
     def __init__(self, mlp: GatedMlp, project: Project) -> None:
+        self.module = mlp.module
         self._inputs, self._output = project(mlp.inputs), project([mlp.output])
         self._activate = partial(ops.gated_activation, activation=mlp.activation)
 
