@@ -19,6 +19,7 @@ from rl_engine.runs.folder import RunFolder, check_restart
 from rl_engine.runs.logger import MetricsLogger
 from rl_engine.runs.seeds import rng_state, set_rng_state
 from rl_engine.runs.stop import StopRequest
+from rl_engine.runs.threads import sharing_cores
 
 _log = logging.getLogger(__name__)
 
@@ -210,7 +211,8 @@ class Driver:
 
     def _lines(self) -> Iterator[dict[str, Any]]:
         run, stop, ended = self._run, StopRequest(), False
-        with stop if self._saves else nullcontext(), run.opened(), self._logger() as logger:
+        signals = stop if self._saves else nullcontext()
+        with signals, sharing_cores(), run.opened(), self._logger() as logger:
             self._saved_step, self._saved_count = run.step, run.count
             while not (run.finished or self._should_stop(stop)):
                 if (metrics := self._iterate(logger)) is None:

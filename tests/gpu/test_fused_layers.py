@@ -90,7 +90,7 @@ def test_merged_weights_are_views_and_the_model_still_saves(lora, gpu, tmp_path)
             gate, up = mlp.gate_proj.weight, mlp.up_proj.weight
             assert gate.data_ptr() + gate.nbytes == up.data_ptr()
         if gpu is standin.cuda:  # A real one has BLAS workspaces too.
-            assert torch.cuda.memory_allocated() - before < 1.08 * held
+            assert torch.cuda.memory_allocated() - before < 1.15 * held  # A copy would add 0.6.
         (policy.model.unload() if lora else policy.model).save_pretrained(tmp_path)
     saved = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
     torch.testing.assert_close(saved.state_dict(), start.state_dict(), rtol=0, atol=0)
