@@ -8,6 +8,10 @@
 #include <string>
 #include <vector>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 namespace rl::bindings {
 namespace {
 
@@ -40,6 +44,18 @@ const std::string& chosen_isa() {
     return "";
   }();
   return isa;
+}
+
+// What decides whether torch's own matrix products are the faster here.
+std::string cpu_traits() {
+  std::string traits;
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  if (__builtin_cpu_is("intel")) traits += "intel ";
+  unsigned a, b, c, d;
+  if (__get_cpuid_count(7, 0, &a, &b, &c, &d) && (d >> 22 & 1)) traits += "amx ";
+#endif
+  return traits;
 }
 
 template <class Args>
@@ -124,6 +140,8 @@ extern "C" __attribute__((visibility("default"))) const char* rl_engine_fact(con
     for (const std::string& name : available_isas()) joined += name + " ";
     return joined;
   }();
+  static const std::string traits = cpu_traits();
+  if (std::string(key) == "cpu_traits") return traits.c_str();
   if (std::string(key) == "isa") return chosen_isa().c_str();
   if (std::string(key) == "available_isas") return isas.c_str();
 #if defined(RL_GPU)

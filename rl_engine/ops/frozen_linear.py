@@ -1,13 +1,16 @@
 """A linear layer over a frozen weight that is stored in another dtype than its input's.
 
-The weight is converted a slab at a time, in both directions, so no whole copy of it is ever made
-or kept for the backward pass.
+In both directions the weight is converted as it is used, so no whole copy of it is ever made or
+kept for the backward pass. Our CPU kernel does that as it packs. Elsewhere it goes by slabs.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from rl_engine.ops.cpu_products import is_native
+from rl_engine.ops.native import kernels
 
 # On a CPU a slab stays in the cache between its conversion and its product.
 CPU_SLAB_ELEMENTS, GPU_SLAB_ELEMENTS = 1 << 20, 1 << 25
@@ -35,6 +38,17 @@ class _FrozenProduct(torch.autograd.Function):
 
 
 def _product(rows: Tensor, weight: Tensor) -> Tensor:
+    if not is_native(rows, weight, rows):
+        return slab_product(rows, weight)
+    out = rows.new_empty(len(rows), len(weight))
+    kernels.matmul_kernel.default(rows, weight.T, False, out)
+    return out
+
+
+def slab_product(rows: Tensor, weight: Tensor) -> Tensor:
+    """Return `rows @ weight.T` in the dtype of `rows`, converting the weight by slabs."""
+    if weight.numel() == 0:
+        return rows.new_zeros(len(rows), len(weight))
     # A transposed weight is read in the order that it lies in, and its slabs' products are added
     # up. In 16 bits that would round once for each slab.
     adds = weight.stride(0) == 1 < weight.stride(1) and rows.dtype == torch.float32

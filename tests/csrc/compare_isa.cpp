@@ -292,6 +292,7 @@ void rotations(int64_t dim, int64_t width, DType dtype) {
 
 // Every choice of row or column major for the three matrices.
 void products(int64_t m, int64_t n, int64_t k) {
+  constexpr DType kFloat = DType::kFloat32;
   const float *a = floats(m * k, 0.5f), *b = floats(k * n, 0.5f);
   float* c = floats(m * n);
   for (int major = 0; major < 8; ++major) {
@@ -300,9 +301,9 @@ void products(int64_t m, int64_t n, int64_t k) {
             Matmul{m,
                    n,
                    k,
-                   {a, ta ? 1 : k, ta ? m : 1},
-                   {b, tb ? 1 : n, tb ? k : 1},
-                   {c, tc ? 1 : n, tc ? m : 1},
+                   {a, kFloat, ta ? 1 : k, ta ? m : 1},
+                   {b, kFloat, tb ? 1 : n, tb ? k : 1},
+                   {c, kFloat, tc ? 1 : n, tc ? m : 1},
                    false},
             {{c, m * n}});
   }

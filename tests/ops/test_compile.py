@@ -204,6 +204,9 @@ def test_opcheck_on_every_registered_op(spy, monkeypatch):
         torch.ops.rl_engine.matmul_kernel(
             torch.ones(2, 3), torch.ones(3, 5), True, torch.ones(2, 5)
         )
+        torch.ops.rl_engine.linear_kernel(
+            torch.ones(2, 3), [torch.ones(5, 3)], [torch.ones(5)], torch.ones(2, 5)
+        )
     calls = {op.name(): (op, args, kwargs) for op, args, kwargs, _ in spy.kernels}
     registered = torch._C._dispatch_get_all_op_names()
     # A `bind_*` op runs nothing: it keeps a kernel's arguments, for calls that skip the dispatcher.

@@ -1,4 +1,4 @@
-"""The CPU's fp32 matrix product."""
+"""The CPU's matrix product kernels."""
 
 import math
 
@@ -21,8 +21,28 @@ def test_the_threads_change_no_bit(size, layouts, set_threads):
     results = []
     for threads in (1, 2, 3, 8):
         set_threads(threads)
-        results.append(products.check(size, layouts, add=True))
+        results.append(products.check(size, layouts, add=True, alpha=0.3))
     assert all(torch.equal(result, results[0]) for result in results[1:])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("inputs", [200, 203])
+def test_a_decoded_row_is_the_same_in_any_batch_and_on_any_threads(dtype, inputs, set_threads):
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(130, inputs, generator=generator).to(dtype)
+    weights = [torch.randn(n, inputs, generator=generator) for n in (700, 45)]
+    weights.append(weights[0].bfloat16())
+    biases = [torch.randn(len(weight), generator=generator) for weight in weights]
+
+    def linear(rows):
+        out = rows.new_empty(len(rows), 1445)
+        torch.ops.rl_engine.linear_kernel(rows, weights, biases, out)
+        return out
+
+    whole = linear(x)
+    for count in (*range(1, 18), 33, 97):
+        set_threads(1 + count % 3)
+        assert torch.equal(linear(x[count : 2 * count]), whole[count : 2 * count]), count
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
@@ -39,10 +59,10 @@ def test_a_bad_value_reaches_only_its_row_or_column(bad):
         {"b": torch.ones(4, 5)},
         {"out": torch.ones(2, 4)},
         {"a": torch.ones(3)},
-        {"a": torch.ones(2, 3, dtype=torch.bfloat16)},
+        {"out": torch.ones(5).expand(2, 5)},
         {"out": torch.ones(2, 5, dtype=torch.float64)},
     ],
-    ids=["depth", "out_shape", "vector", "bfloat16", "float64"],
+    ids=["depth", "out_shape", "vector", "expanded", "float64"],
 )
 def test_mismatched_operands_are_refused(change):
     good = {"a": torch.ones(2, 3), "b": torch.ones(3, 5), "add": False, "out": torch.ones(2, 5)}
@@ -52,7 +72,9 @@ def test_mismatched_operands_are_refused(change):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("size", [(1, 1, 1), (5, 37, 13), (70, 129, 50)], ids=str)
+@pytest.mark.parametrize(
+    "size", [(1, 1, 1), (5, 37, 13), (5, 40, 27), (12, 64, 33), (70, 129, 50)], ids=str
+)
 def test_a_16_bit_weight_gives_the_bits_of_its_fp32_copy(size, dtype):
     (m, k, n), generator = size, torch.Generator().manual_seed(0)
     a, b = torch.randn(m, k, generator=generator), torch.randn(n, k, generator=generator).to(dtype)

@@ -1,6 +1,5 @@
 """The matrix products of a language model's head, one chunk of tokens at a time."""
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,6 +9,8 @@ from torch import Tensor
 from rl_engine.backends.support import constant_when_traced
 from rl_engine.ops import checks as check
 from rl_engine.ops.chunking import Rows, chunks
+from rl_engine.ops.cpu_products import is_native
+from rl_engine.ops.product import has_widening_products, product
 
 # A chunk's logits fill about this much, but a chunk keeps enough rows for the products to run at
 # full speed: each one reads the whole weight.
@@ -17,7 +18,7 @@ _CPU_CHUNK_BYTES, _CPU_MIN_ROWS = 80 << 20, 256
 _GPU_CHUNK_BYTES, _GPU_MIN_ROWS = 2 << 30, 1024
 _GPU_SHARE = 32  # On a smaller GPU, they fill this fraction of its memory.
 
-# A 16-bit weight is widened this many elements at a time rather than copied whole.
+# For a BLAS, a 16-bit weight is widened this many elements at a time rather than copied whole.
 _SLAB_ELEMENTS = 1 << 21
 
 
@@ -59,11 +60,13 @@ class Products:
         self.head, self.wanted, self.vocab = head, wanted, head.weight.shape[0]
         self.wide = self.operand = check.result_dtype(*head)
         self.weight = head.weight
-        if self.wide == torch.float32 and _has_narrow_products(
+        if self.wide == torch.float32 and has_widening_products(
             head.hidden.device, head.hidden.dtype
         ):
             self.operand, self.weight = head.hidden.dtype, head.weight.to(head.hidden.dtype)
         self.d_hidden, self.d_weight, self.d_bias = empty_gradients(head, wanted)
+        # Our CPU kernel reads the weight in any dtype.
+        self.reads_any_weight = is_native(self.d_hidden, self.weight, self.d_hidden)
         self.d_hidden.zero_()
         self.d_bias.zero_()
         self.started = False
@@ -82,8 +85,11 @@ class Products:
             if buffer is None or torch.compiler.is_compiling():
                 buffer = x.new_empty(x.shape[0], _pitch(vocab + spare, x), dtype=self.wide)
             logits = buffer[: x.shape[0]]
+            # Products of bf16 values are exact in fp32, so the faster instructions lose nothing.
+            narrow = self.reads_any_weight and hidden.dtype == self.weight.dtype == torch.bfloat16
+            left = hidden[rows] if narrow and is_native(hidden, self.weight, logits) else x
             for part, weight in self._slabs():
-                _product(logits[:, part], x, weight.T, add=False)
+                _product(logits[:, part], left, weight.T, add=False)
             if self.head.bias is not None:
                 logits[:, :vocab].add_(self.head.bias)
             if logits.shape[1] > vocab:
@@ -144,7 +150,10 @@ class Products:
 
     def _slabs(self) -> Iterator[tuple[slice, Tensor]]:
         weight, vocab = self.weight, self.vocab
-        size = vocab if weight.dtype == self.operand else max(1, _SLAB_ELEMENTS // weight.shape[1])
+        if self.reads_any_weight or weight.dtype == self.operand:
+            yield slice(0, vocab), weight
+            return
+        size = max(1, _SLAB_ELEMENTS // weight.shape[1])
         for start in range(0, vocab, size):
             part = slice(start, min(start + size, vocab))
             yield part, weight[part].to(self.operand)
@@ -170,36 +179,16 @@ def _pitch(vocab: int, like: Tensor) -> int:
 
 
 def _product(out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
-    """`out = a @ b` or `out += a @ b`. Being in place, it is also out of autocast's reach."""
+    """`out = a @ b` or `out += a @ b`, out of autocast's reach."""
+    if not torch.compiler.is_compiling():
+        product(a, b, out, add=add)
+        return
     widen: dict[str, Any] = {} if a.dtype == out.dtype else {"out_dtype": out.dtype}
-    if torch.compiler.is_compiling():
-        with torch.autocast(out.device.type, enabled=False):
-            product = torch.mm(a, b, **widen)
-        out.copy_(out + product if add else product)
-    elif add:
-        torch.addmm(out, a, b, **widen, out=out)
-    else:
-        torch.mm(a, b, **widen, out=out)
+    with torch.autocast(out.device.type, enabled=False):
+        result = torch.mm(a, b, **widen)
+    out.copy_(out + result if add else result)
 
 
 @constant_when_traced
 def _memory_of(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
-
-
-@constant_when_traced
-def _has_narrow_products(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cuda" and dtype.itemsize == 2 and _try_widening(device, dtype)
-
-
-@functools.cache
-def _try_widening(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether the BLAS multiplies 16-bit matrices into fp32. Old GPUs and ROCm builds do not."""
-    x = torch.zeros(8, 8, device=device, dtype=dtype)
-    try:
-        torch.mm(x, x, out_dtype=torch.float32, out=x.float())
-    except RuntimeError as error:
-        if "support" not in str(error):
-            raise
-        return False
-    return True
