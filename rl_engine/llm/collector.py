@@ -8,7 +8,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -33,11 +33,12 @@ from rl_engine.llm.parallel.ranks import partition
 from rl_engine.llm.parallel.sharding import WeightKey
 from rl_engine.llm.rewards import TrainerState
 from rl_engine.llm.rewards.scoring import Rewards
+from rl_engine.llm.rollout.lengths import LengthRecord
 from rl_engine.llm.samples import Experience
 from rl_engine.llm.vllm import connect
 from rl_engine.llm.workers import Workers
-from rl_engine.runs import rng_state, seed_everything, set_rng_state
-from rl_engine.runs.seeds import derive_seed
+from rl_engine.runs import seed_everything
+from rl_engine.runs.seeds import derive_seed, own_generators
 
 _log = logging.getLogger(__name__)
 
@@ -73,6 +74,12 @@ class ExampleCollector:
 
     def release(self) -> None:
         """Do nothing: these samples take no memory on the device."""
+
+    def state_dict(self, step: int) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Do nothing: the stream's position is all that these samples depend on."""
 
     def collect(self, stream: PromptStream, state: TrainerState) -> Experience:
         began = time.perf_counter()
@@ -111,6 +118,7 @@ class RolloutCollector:
         needs_rewards: bool,
     ) -> None:
         self._config, self._workers = config, workers
+        self._lengths = LengthRecord()
         connect.check_available(config)
         self._interaction = interaction = turns.load(tools, environment)
         from_environment = bool(interaction and interaction.gives_rewards)
@@ -180,8 +188,17 @@ class RolloutCollector:
         if self._generator and hasattr(rollout := self._generator.rollout, "release"):
             rollout.release()
 
+    def state_dict(self, step: int) -> dict[str, Any]:
+        """Return what later rollouts depend on, after `step` steps. All ranks have the same."""
+        self._lengths.reach(step)
+        return {"lengths": self._lengths.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._lengths.load_state_dict(state.get("lengths"))
+
     def collect(self, stream: PromptStream, state: TrainerState) -> Experience:
         config = self._config
+        self._lengths.reach(state.global_step)
         wanted = config.prompts_per_step
         resamples = config.resample_rounds if isinstance(config, GRPOConfig) else 0
         experience = self._rollout(stream, state, 0)
@@ -217,19 +234,19 @@ class RolloutCollector:
         attempt = attempt * world.size + world.rank
 
         def run(own: Sequence[Prompt]) -> Experience:
+            expected = self._lengths.expected([prompt.segment for prompt in own])
             with self._naming_overflow(state):
-                return self._generator.collect(own, state, attempt, stream)
+                return self._generator.collect(own, state, attempt, stream, expected)
 
-        if world.size == 1:
-            return self._on_all_ranks(prompts, run)
-        # Rewards and environments draw from global generators that are this rank's own for the
-        # while. Afterwards all ranks have the same ones again, so a checkpoint needs only one set.
-        outer = rng_state()
-        try:
-            seed_everything(derive_seed(self._config.seed, "ranks", state.global_step, attempt))
-            return self._on_all_ranks(prompts, run)
-        finally:
-            set_rng_state(outer)
+        with ExitStack() as stack:
+            if world.size > 1:
+                # Rewards and environments draw from global generators that are this rank's own for
+                # the while. Afterwards all ranks have the same, so a checkpoint needs only one set.
+                stack.enter_context(own_generators())
+                seed_everything(derive_seed(self._config.seed, "ranks", state.global_step, attempt))
+            experience = self._on_all_ranks(prompts, run)
+        self._lengths.note([prompt.segment for prompt in prompts], experience.samples)
+        return experience
 
     @contextmanager
     def _naming_overflow(self, state: TrainerState) -> Iterator[None]:

@@ -163,7 +163,8 @@ class LLMRun(driver.Run):
         return whole and not isinstance(fault, DivergedError)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._learner.state_dict()
+        collector = self._learner._collector.state_dict(self.step)
+        return {**self._learner.state_dict(), "collector": collector}
 
     def counts_in(self, state: Mapping[str, Any]) -> tuple[int, int]:
         return state["step"] - 1, state["step"]
@@ -171,6 +172,7 @@ class LLMRun(driver.Run):
     def restore(self, folder: RunFolder, state: Mapping[str, Any] | None) -> None:
         if state is not None:
             self._learner.load_state_dict(state)
+            self._learner._collector.load_state_dict(state.get("collector", {}))
         elif self.step > 0 or not self._learner.intact:
             raise UserError(
                 "this trainer failed before its first checkpoint, and its model may have changed. "

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import threading
+from contextlib import closing
 
 import pytest
 import torch
@@ -14,7 +15,8 @@ from rl_engine.distributed.ray import RayWorkers, WorkerConfig
 from rl_engine.errors import UserError
 from rl_engine.llm import GRPOConfig
 from rl_engine.llm.rewards import TrainerState
-from rl_engine.llm.rewards.scoring import Rewards
+from rl_engine.llm.rewards.overlap import Groups
+from rl_engine.llm.rewards.scoring import Rewards, make_batch
 from rl_engine.llm.rollout.packed import PackedRollout
 from rl_engine.llm.rollout.sampling import SamplingParams, StopStrings
 from rl_engine.llm.samples import Segment
@@ -125,6 +127,16 @@ def test_reward_workers_give_what_the_trainer_would(tmp_path):
         with pytest.raises(UserError, match=r"'rank'.*no such judge.*in reward worker"):
             remote.score(*given, TrainerState(9), group_size=3)
         assert remote.score(*given, TrainerState(3), group_size=3) == expected
+
+        batch = make_batch(*given, TrainerState(3), group_size=3)
+        groups = Groups(3, 3, lambda own: batch.part(slice(3 * own.start, 3 * own.stop)))
+        with closing(remote.begin(groups)) as scoring:
+            scoring.advance([2])
+            assert not any(worker.busy for worker in scoring._pool.workers)
+            scoring.advance([1])
+            scoring._pool.wait()
+            assert list(scoring._answers) == [1]  # while the first group still decodes
+            assert remote.combine(scoring.finish(), batch.shapes) == expected
 
         lock = threading.Lock()
         with pytest.raises(UserError, match=r"a reward cannot be sent.*file\.py:function"):

@@ -2,6 +2,7 @@
 
 import dataclasses
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rl_engine.distributed.ray.config import RayConfig, WorkerConfig
@@ -54,7 +55,7 @@ class RayWorkers:
         count, gpus = self.config.reward_workers, self.config.reward_gpus
         payload = remote.pack_rewards(rewards, config, self._threads(count))
         pool = self._start_pool("reward worker", remote.RewardWorker, payload, count, gpus)
-        return remote.RayRewards(pool, rewards.names, config.seed)
+        return partial(remote.RayScoring, pool, rewards.names, config.seed)
 
     def rollout(
         self, policy: LanguagePolicy, tokenizer: Any, config: RolloutConfig
@@ -82,7 +83,7 @@ class RayWorkers:
     def _threads(self, count: int) -> int:
         """Return the threads for each of `count` workers.
 
-        Sampling, scoring and the update take turns, so each of them may use all of the cores.
+        Sampling, scoring and the update mostly take turns, so each may use all of the cores.
         """
         cpus = [node["Resources"].get("CPU", 0) for node in self._ray.nodes() if node["Alive"]]
         return max(int(self.config.collector_cpus or min(sum(cpus) / count, max(cpus))), 1)

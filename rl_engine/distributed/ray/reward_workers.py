@@ -1,14 +1,17 @@
 """Calls reward functions in Ray's workers: the worker, and the trainer's side."""
 
 from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
 
 import torch
 
 from rl_engine.distributed.ray.payload import WorkerPayload, pack_payload, unpack_payload
 from rl_engine.distributed.ray.workers import RayWorker, WorkerPool
 from rl_engine.llm.config import RolloutConfig
-from rl_engine.llm.rewards.functions import RewardBatch, RewardLog
-from rl_engine.llm.rewards.scoring import RewardResult, Rewards
+from rl_engine.llm.rewards.functions import RewardBatch
+from rl_engine.llm.rewards.overlap import Groups, RewardResult
+from rl_engine.llm.rewards.scoring import Rewards
 from rl_engine.runs import seed_everything
 from rl_engine.runs.seeds import derive_seed
 
@@ -35,36 +38,46 @@ class RewardWorker(RayWorker):
         return [results[name] for name in self._rewards.names]
 
 
-class RayRewards:
-    """Shares a batch between the reward workers.
+class RayScoring:
+    """A `Scoring` that shares the groups between the reward workers.
 
-    A group is never split, since a function may compare the completions of a prompt.
+    A group is never split, since a function may compare the completions of a prompt. A worker gets
+    its share in one call, as soon as all of that has ended.
     """
 
-    def __init__(self, pool: WorkerPool, names: Sequence[str], seed: int) -> None:
-        self._pool, self._names, self._seed = pool, names, seed
+    def __init__(self, pool: WorkerPool, names: Sequence[str], seed: int, groups: Groups) -> None:
+        self._pool, self._names, self._seed, self._groups = pool, names, seed, groups
+        count = min(len(pool.workers), groups.total)
+        bounds = (groups.total * i // count for i in range(count + 1))
+        self._shares = [range(*pair) for pair in pairwise(bounds)]
+        self._ended: set[int] = set()
+        self._unsent = list(range(count))
+        self._answers: dict[int, list[RewardResult]] = {}
 
-    def __call__(self, batch: RewardBatch) -> dict[str, RewardResult]:
-        size = batch.group_size
-        groups = len(batch.texts) // size
-        count = min(len(self._pool.workers), groups)
+    def advance(self, ended: Sequence[int]) -> None:
+        self._ended.update(ended)
+        ready = (
+            [i for i in self._unsent if self._ended.issuperset(self._shares[i])] if ended else []
+        )
+        for i in ready:
+            self._unsent.remove(i)
+            self._pool.offer(i, "score", self._arguments(i), partial(self._answers.__setitem__, i))
+        self._pool.poll()
+
+    def finish(self) -> dict[str, RewardResult]:
+        self.advance(range(self._groups.total))
+        self._pool.wait()
+        shares = range(len(self._shares))
+        lost = {i: self._arguments(i) for i in shares if i not in self._answers}
+        self._answers |= self._pool.run("score", lost, None)
+        by_function = zip(*(self._answers[i] for i in shares), strict=True)
+        return dict(zip(self._names, map(RewardResult.joined, by_function), strict=True))
+
+    def close(self) -> None:
+        if len(self._answers) < len(self._shares) - len(self._unsent):
+            self._pool.replace_failed()
+
+    def _arguments(self, share: int) -> tuple[RewardBatch, int]:
+        batch = self._groups.batch(self._shares[share])
         seed = derive_seed(self._seed, "rewards", batch.trainer_state.global_step)
-        rows = [
-            slice(groups * i // count * size, groups * (i + 1) // count * size)
-            for i in range(count)
-        ]
-        shares = {i: (batch.part(own), derive_seed(seed, i)) for i, own in enumerate(rows)}
-        answers = self._pool.run("score", shares, None)
-        by_function = zip(*(answers[i] for i in shares), strict=True)
-        return dict(zip(self._names, map(_joined, by_function), strict=True))
-
-
-def _joined(parts: Sequence[RewardResult]) -> RewardResult:
-    notes = RewardLog()
-    columns = dict.fromkeys(column for part in parts for column in part.notes.extras)
-    for values, own in parts:
-        for name, figures in own.metrics.items():
-            notes.metrics.setdefault(name, []).extend(figures)
-        for column in columns:
-            notes.log_extra(column, own.extras.get(column, [None] * len(values)))
-    return RewardResult([value for part in parts for value in part.values], notes)
+        return batch, derive_seed(seed, share)

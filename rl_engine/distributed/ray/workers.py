@@ -232,23 +232,35 @@ class WorkerPool:
                     )
                 self.wait()
         except BaseException:
-            self._replace_failed()
+            self.replace_failed()
             raise
         return answers
 
+    def offer(
+        self, index: int, method: str, arguments: tuple[Any, ...], receive: Callable[[Any], None]
+    ) -> None:
+        """Start a call if that worker is free. One that gets no answer is left for `run`."""
+        if not (self._closed or self.workers[index].busy):
+            self.workers[index].submit(method, *arguments, receive=receive)
+
+    def poll(self) -> None:
+        """Receive the answers that are ready, and raise the error of any worker that has failed."""
+        if not self._closed:
+            poll_or_raise(self.workers, wait=False)
+
     def wait(self) -> None:
         """Wait until each call has been answered, or lost with its worker."""
-        while any(worker.busy and not worker.starting for worker in self.workers):
+        while not self._closed and any(x.busy and not x.starting for x in self.workers):
             poll_or_raise(self.workers, wait=True)
 
     def close(self) -> None:
         self._closed = True
         stop_workers(self.workers)
 
-    def _replace_failed(self) -> None:
+    def replace_failed(self) -> None:
         """Replace the workers that raised, since a script may catch the error and go on."""
         for i, worker in enumerate(self.workers):
-            if worker.error or worker.busy:
+            if (worker.error or worker.busy) and not self._closed:
                 stop_workers([worker])
                 self.loaded[i].clear()
                 self.workers[i] = self._make(i)

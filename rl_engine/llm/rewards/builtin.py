@@ -21,7 +21,7 @@ from rl_engine.llm.rewards.answers import (
     tagged_answer,
     was_split,
 )
-from rl_engine.llm.rewards.functions import answer_column, answers
+from rl_engine.llm.rewards.functions import Count, answer_column, answers
 
 _NUMBER = re.compile(r"\\?\$?\s*([-+]?(?:\d{1,3}(?:,\d{3}){1,30}|\d{0,99})(?:\.\d{1,99})?)\.?")
 # What follows `####` in an answer, rather than in a Markdown heading such as `#### 2. Solve`.
@@ -45,6 +45,7 @@ class ExactMatch:
     match does. An answer that is a list accepts any of its items, and a row with none is unscored.
     """
 
+    by_group = True
     main_thread = True  # only there can a pattern that backtracks be interrupted
 
     def __init__(
@@ -92,6 +93,7 @@ class Regex:
     With `full`, it must match the whole completion. `.` also matches a newline.
     """
 
+    by_group = True
     main_thread = True
 
     def __init__(
@@ -118,6 +120,8 @@ class Length:
     With a `target`, the score is `-|n - target| / target` instead. With `min` or `max`, it is 1
     within those bounds and 0 outside them.
     """
+
+    by_group = True
 
     def __init__(
         self,
@@ -170,6 +174,7 @@ class MathAnswer:
     whose own answer cannot be read is unscored.
     """
 
+    by_group = True
     main_thread = True  # math-verify's time limits are alarms
 
     def __init__(
@@ -202,7 +207,7 @@ class MathAnswer:
             verdicts = [self._judge(text, one) for one in accepted(right)]
             scores.append(max((float(v) for v in verdicts if v is not None), default=None))
         if log_metric:
-            log_metric(f"{self.__name__}/timeouts", self._timeouts)
+            log_metric(f"{self.__name__}/timeouts", Count(self._timeouts))
         return scores
 
     def _judge(self, text: str, right: str) -> bool | None:
@@ -331,6 +336,9 @@ def arithmetic(
         _score_sum(tagged_answer(text) or text.strip(), canonical(str(right)))
         for text, right in zip(texts, answer, strict=True)
     ]
+
+
+arithmetic.by_group = True  # type: ignore[attr-defined]
 
 
 def _score_sum(text: str, answer: str) -> float:

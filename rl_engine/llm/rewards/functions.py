@@ -11,6 +11,7 @@ from rl_engine import secrets
 from rl_engine.errors import UserError
 from rl_engine.llm import concurrency
 from rl_engine.llm.data.cells import copied, find_column, folded, parse_object
+from rl_engine.llm.rewards.inspection import uses_models_or_randomness
 from rl_engine.llm.rewards.think_format import spells_think_block
 from rl_engine.llm.rewards.values import CompletionShape, listed
 
@@ -80,6 +81,10 @@ class RewardBatch:
         return replace(self, texts=texts, completions=completions)
 
 
+class Count(float):
+    """A figure for `log_metric` that is summed over a batch's parts. Others are averaged."""
+
+
 class RewardLog:
     """What one call of a reward function passes to `log_metric` and `log_extra`."""
 
@@ -88,17 +93,32 @@ class RewardLog:
         self.extras: dict[str, list[Any]] = {}
 
     def log_metric(self, name: str, value: float) -> None:
-        self.metrics.setdefault(str(name), []).append(float(value))
+        figures = self.metrics.setdefault(str(name), [])
+        if not isinstance(value, Count):
+            figures.append(float(value))
+        elif figures and isinstance(figures[-1], Count):
+            figures[-1] = Count(figures[-1] + value)
+        else:
+            figures.append(value)
 
     def log_extra(self, column: str, values: Iterable[Any]) -> None:
         self.extras.setdefault(str(column), []).extend(values)
+
+    def check(self, function: str, completions: int) -> None:
+        """Raise unless each extra column has a value for each of the call's completions."""
+        for column, values in self.extras.items():
+            if len(values) != completions:
+                raise UserError(
+                    f"reward function {function!r} gave log_extra {len(values)} values of "
+                    f"{column!r} for {completions} completions"
+                )
 
 
 class RewardFunction:
     """A user's reward function, in any form, wrapped to take a `RewardBatch`.
 
     Attributes:
-        notes: what its latest call logged.
+        by_group: whether it allows a batch's groups to be scored apart, or None if it does not say.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -109,7 +129,7 @@ class RewardFunction:
         self.name = str(getattr(inner, "__name__", type(inner).__name__))
         self.is_async = any(map(inspect.iscoroutinefunction, (inner, type(inner).__call__)))
         self.main_thread = bool(getattr(inner, "main_thread", False))
-        self.notes = RewardLog()
+        self.by_group = _declared_by_group(function, self.name)
         self._check_columns = getattr(inner, "_check_columns", None)
         parameters = _parameters(function)
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
@@ -145,9 +165,20 @@ class RewardFunction:
         if self._check_columns:
             self._check_columns(columns)
 
-    def __call__(self, batch: RewardBatch) -> Any:
+    @functools.cached_property
+    def is_self_contained(self) -> bool:
+        """Whether it scores one sample at a time, and shows no need of the sampler's end.
+
+        A model would share the device with the cache, and the policy would be in the middle of a
+        pass. Random numbers would go to other samples.
+        """
+        if not self._per_sample or self.main_thread:
+            return False
+        return not uses_models_or_randomness(self._function)
+
+    def __call__(self, batch: RewardBatch, notes: RewardLog) -> Any:
         """Return the function's result, as a list if it is like one, or an awaitable of that."""
-        self.notes, count = RewardLog(), len(batch.texts)
+        count = len(batch.texts)
         if self._reads_think:
             batch = self._with_think_blocks(batch)
         if self._per_sample:
@@ -157,7 +188,7 @@ class RewardFunction:
         if self._verl_names:
             result = self._call(dict(zip(self._verl_names, _verl_arguments(batch), strict=True)))
         else:
-            result = self._call(self._trl_arguments(batch))
+            result = self._call(self._trl_arguments(batch, notes))
         return _await_list(result, count) if inspect.isawaitable(result) else listed(result, count)
 
     def _with_think_blocks(self, batch: RewardBatch) -> RewardBatch:
@@ -177,7 +208,7 @@ class RewardFunction:
             arguments = {name: arguments[name] for name in self._parameters if name in arguments}
         return self._function(**copied(arguments))
 
-    def _trl_arguments(self, batch: RewardBatch) -> dict[str, Any]:
+    def _trl_arguments(self, batch: RewardBatch, notes: RewardLog) -> dict[str, Any]:
         columns = dict(batch.columns)
         # A header `Answer` serves a function that asks for `answer`, by name or from `**kwargs`.
         spellings: dict[str, list[str]] = {}
@@ -191,7 +222,7 @@ class RewardFunction:
         if "raw_completions" in self._parameters:
             columns["raw_completions"] = list(batch.raw)
         ours = (batch.prompts, batch.completions, batch.completion_ids, batch.trainer_state)
-        loggers = (self.notes.log_metric, self.notes.log_extra)
+        loggers = (notes.log_metric, notes.log_extra)
         return columns | dict(zip(TRL_ARGUMENTS, (*ours, *loggers), strict=True))
 
 
@@ -215,6 +246,23 @@ def answers(columns: Mapping[str, Any], chosen: str | None = None) -> list[Any]:
         return columns[name]
     cells = [parse_object(cell, name) for cell in columns[name]]
     return [cell.get("ground_truth") if isinstance(cell, Mapping) else cell for cell in cells]
+
+
+def _declared_by_group(function: Any, name: str) -> bool | None:
+    """Read the attribute `by_group`. A class that has its own `__call__` does not inherit it."""
+    for holder in (function, *type(function).__mro__):
+        own = getattr(holder, "__dict__", {})
+        if "by_group" in own:
+            value = function.by_group
+            if not isinstance(value, bool):
+                raise UserError(
+                    f"by_group of reward function {name!r} must be True or False; got {value!r:.80}"
+                )
+            return value
+        if "__call__" in own:
+            break
+    is_partial = isinstance(function, functools.partial)
+    return _declared_by_group(function.func, name) if is_partial else None
 
 
 def _verl_arguments(batch: RewardBatch) -> tuple[Sequence[Any], ...]:

@@ -5,15 +5,15 @@ import itertools
 import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from rl_engine.errors import UserError
 from rl_engine.llm.concurrency import time_limit
-from rl_engine.llm.rewards.calling import call_all
 from rl_engine.llm.rewards.classifier import Classifier, is_classifier
-from rl_engine.llm.rewards.functions import RewardBatch, RewardFunction, RewardLog, TrainerState
+from rl_engine.llm.rewards.functions import RewardBatch, RewardFunction, TrainerState
+from rl_engine.llm.rewards.overlap import Groups, LocalScoring, RewardResult, Scoring
 from rl_engine.llm.rewards.specs import absolute_spec, load_reward
 from rl_engine.llm.rewards.values import CompletionShape, RewardValue, read_values
 
@@ -33,14 +33,11 @@ class Scores:
     """
 
 
-class RewardResult(NamedTuple):
-    """One function's values for a batch, and what it logged meanwhile."""
+RewardCaller = Callable[[Groups], Scoring]
+"""Begins to score a rollout somewhere else."""
 
-    values: list[RewardValue]
-    notes: RewardLog
-
-
-RewardCaller = Callable[[RewardBatch], dict[str, RewardResult]]
+GivenRewards = Mapping[str, Sequence[Sequence[float | None]]]
+"""Rewards from elsewhere: under each name, for each sample, one for each of its first turns."""
 
 
 class Rewards:
@@ -50,7 +47,7 @@ class Rewards:
         names: one for each function, made distinct by a suffix.
         specs: what loads each function from any working directory, or None for an object.
         sources: each function's spec, or else the object.
-        caller: what calls the functions; by default `call`, in this process.
+        caller: what calls the functions, unless they run in this process.
 
     Args:
         timeout: the setting `reward_timeout`.
@@ -117,14 +114,22 @@ class Rewards:
             with _prefixing_errors(f"reward {model.__name__}: "):
                 model.load(self._device or "auto")
 
-    def call(self, batch: RewardBatch) -> dict[str, RewardResult]:
-        """Call every function in this process, and check what it returns."""
+    def begin(self, groups: Groups) -> Scoring:
+        """Begin to score a rollout. The caller must close the result."""
+        if self.caller:
+            return self.caller(groups)
         self.load_models()
-        results = call_all(self._functions, batch, self._timeout, self._threads)
-        return {
-            name: RewardResult(read_values(name, result, batch.shapes), self._functions[name].notes)
-            for name, result in results.items()
-        }
+        return LocalScoring(self._functions, groups, self._timeout, self._threads)
+
+    def call(self, batch: RewardBatch) -> dict[str, RewardResult]:
+        """Call every function on a batch that is complete, and check what it returns."""
+        size = batch.group_size
+
+        def part(groups: range) -> RewardBatch:
+            return batch.part(slice(groups.start * size, groups.stop * size))
+
+        with closing(self.begin(Groups(len(batch.texts) // size, size, part))) as scoring:
+            return scoring.finish()
 
     def score(
         self,
@@ -133,33 +138,20 @@ class Rewards:
         completion_ids: Sequence[Sequence[int]],
         trainer_state: TrainerState,
         *,
-        messages: Sequence[Any] | None = None,
-        raw: Sequence[str] | None = None,
-        turns: Sequence[Sequence[range | tuple[int, int]]] | None = None,
-        given: Mapping[str, Sequence[Sequence[float | None]]] | None = None,
-        group_size: int = 1,
+        given: GivenRewards | None = None,
+        **details: Any,
     ) -> Scores:
-        """Score samples: `rows[i]` is the data row that `completions[i]` answers.
+        """Score samples that are all at hand. The other arguments are those of `make_batch`."""
+        batch = make_batch(rows, completions, completion_ids, trainer_state, **details)
+        return self.combine(self.call(batch), batch.shapes, given)
 
-        `messages[i]` is that completion as a chat, and `raw[i]` as text with all of its
-        reasoning. In a multi-turn run, `turns[i]` has the ranges of `completion_ids[i]` that the
-        model wrote. `given` holds rewards from elsewhere, with weight 1: under each name, for each
-        sample, one for each of its first turns.
-        """
-        shapes = _shapes(completion_ids, turns)
-        names = dict.fromkeys(name for row in rows for name in row if name != "prompt")
-        batch = RewardBatch(
-            columns={name: [row.get(name) for row in rows] for name in names},
-            prompts=[row["prompt"] for row in rows],
-            texts=completions,
-            raw=completions if raw is None else raw,
-            completions=list(map(_completion, rows, completions) if messages is None else messages),
-            completion_ids=[list(ids) for ids in completion_ids],
-            shapes=shapes,
-            trainer_state=trainer_state,
-            group_size=group_size,
-        )
-        results = (self.caller or self.call)(batch)
+    def combine(
+        self,
+        results: Mapping[str, RewardResult],
+        shapes: Sequence[CompletionShape],
+        given: GivenRewards | None = None,
+    ) -> Scores:
+        """Add up the functions' results by their weights, and the `given` rewards with weight 1."""
         values = {name: result.values for name, result in results.items()}
         for name, samples in (given or {}).items():
             padded = [
@@ -170,7 +162,7 @@ class Rewards:
             values[name] = read_values(name, padded, shapes)
         weights = self._weights + [1.0] * len(given or ())
 
-        by_sample = [[column[i] for column in values.values()] for i in range(len(rows))]
+        by_sample = [[column[i] for column in values.values()] for i in range(len(shapes))]
         total = [_total(sample, weights) for sample in by_sample]
         by_token = None
         if any(value.by_token is not None for sample in by_sample for value in sample):
@@ -181,6 +173,38 @@ class Rewards:
         metrics |= {f"reward/{name}": _mean(column) for name, column in by_function.items()}
         metrics["unscored"] = sum(map(math.isnan, total))
         return Scores(total, by_function, metrics, extras, by_token)
+
+
+def make_batch(
+    rows: Sequence[Mapping[str, Any]],
+    completions: Sequence[str],
+    completion_ids: Sequence[Sequence[int]],
+    trainer_state: TrainerState,
+    *,
+    messages: Sequence[Any] | None = None,
+    raw: Sequence[str] | None = None,
+    turns: Sequence[Sequence[range | tuple[int, int]]] | None = None,
+    group_size: int = 1,
+    columns: Iterable[str] = (),
+) -> RewardBatch:
+    """Make the batch in which `rows[i]` is the data row that `completions[i]` answers.
+
+    `messages[i]` is that completion as a chat, and `raw[i]` as text with all of its reasoning. In a
+    multi-turn run, `turns[i]` has the ranges of `completion_ids[i]` that the model wrote. The batch
+    has these `columns` even if none of its rows does.
+    """
+    names = dict.fromkeys(name for name in itertools.chain(columns, *rows) if name != "prompt")
+    return RewardBatch(
+        columns={name: [row.get(name) for row in rows] for name in names},
+        prompts=[row["prompt"] for row in rows],
+        texts=completions,
+        raw=completions if raw is None else raw,
+        completions=list(map(_completion, rows, completions) if messages is None else messages),
+        completion_ids=[list(ids) for ids in completion_ids],
+        shapes=_shapes(completion_ids, turns),
+        trainer_state=trainer_state,
+        group_size=group_size,
+    )
 
 
 def _logged(results: Mapping[str, RewardResult]) -> tuple[dict[str, float], dict[str, list[Any]]]:
@@ -197,11 +221,6 @@ def _logged(results: Mapping[str, RewardResult]) -> tuple[dict[str, float], dict
             if present and all(isinstance(item, numbers.Real) for item in present):
                 figures[f"reward/{name}/{key}"] = list(map(float, present))
         for key, column in columns.items():
-            if len(column) != len(values):
-                raise UserError(
-                    f"reward function {name!r} gave log_extra {len(column)} values of "
-                    f"{key!r} for {len(values)} completions"
-                )
             extras[f"{name}/{key}" if key in extras else key] = column
     return {name: _mean(logged) for name, logged in figures.items()}, extras
 

@@ -46,8 +46,10 @@ def listed(result: Any, most: int) -> Any:
     return list(result) if ordered else result
 
 
-def read_values(name: str, result: Any, shapes: Sequence[CompletionShape]) -> list[RewardValue]:
-    """Check what the function `name` returned for a batch."""
+def read_values(
+    name: str, result: Any, shapes: Sequence[CompletionShape], first: int = 0
+) -> list[RewardValue]:
+    """Check what the function `name` returned for a batch's completions from `first` on."""
     if not isinstance(result, list):
         raise UserError(
             f"reward function {name!r} must return a list with one number (or None) for each "
@@ -58,7 +60,7 @@ def read_values(name: str, result: Any, shapes: Sequence[CompletionShape]) -> li
             f"reward function {name!r} returned {len(result)} values for {len(shapes)} completions"
         )
     values = []
-    for index, (given, shape) in enumerate(zip(result, shapes, strict=True)):
+    for index, (given, shape) in enumerate(zip(result, shapes, strict=True), first):
         try:
             values.append(_value(given, shape))
         except UserError as error:

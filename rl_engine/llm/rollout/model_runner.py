@@ -35,6 +35,9 @@ class ModelRunner:
 
     A decoding step also draws its tokens and prepares the next step, all at fixed addresses. So a
     burst of tokens is as many replays of one CUDA graph.
+
+    Attributes:
+        room: the steps that the decoding batch can take before it must be loaded again.
     """
 
     def __init__(
@@ -45,11 +48,11 @@ class ModelRunner:
         self._batches: dict[tuple[int, int], DecodingBatch] = {}  # by their rows and their spans
         self._batch: DecodingBatch
         self._rows: Sequence[Row] = ()
-        self._room = 0  # the steps that `_batch` can take before it must be loaded again
+        self.room = 0
 
     def prefill(self, rows: Sequence[Row], budget: int) -> Tensor:
         """Store the prompts of these R rows, and return the logits `[R, V]` that follow them."""
-        policy, device, self._room = self._policy, self._policy.device, 0
+        policy, device, self.room = self._policy, self._policy.device, 0
         if sum(row.prompt.size for row in rows) > budget:
             prompts = (_Pending(row.completion.context, None, row.prompt, 0) for row in rows)
             return self._run_in_chunks(prompts, budget)
@@ -75,7 +78,7 @@ class ModelRunner:
 
         Those are a reply's, or all that a row had when it was preempted.
         """
-        self._room = 0
+        self.room = 0
         pending = (_Pending(x.completion.since(x.cached), x.prompt, x.own, x.cached) for x in rows)
         return self._run_in_chunks(pending, budget)
 
@@ -99,8 +102,8 @@ class ModelRunner:
         If that token has not reached the host, they must be among the rows of the last batch.
         Return how many steps they can take before one of them leaves its run of slots.
         """
-        if self._room and rows == self._rows:
-            return self._room
+        if self.room and rows == self._rows:
+            return self.room
         tokens: list[int] | Tensor
         if rows[0].is_ready:
             tokens = [row.completion.ids[-1] for row in rows]
@@ -117,8 +120,8 @@ class ModelRunner:
             self._batches[shape] = DecodingBatch(*shape, burst_length(device), device)
         self._batch = self._batches[shape]
         self._batch.load(places, tokens)
-        self._rows, self._room = rows, min(place.room for place in places)
-        return self._room
+        self._rows, self.room = rows, min(place.room for place in places)
+        return self.room
 
     def decode(self, steps: int, sampling: SamplingParams, uniforms: Tensor | None) -> Drawn:
         """Launch a burst of the loaded rows, with the random numbers `[steps, R]`."""
@@ -128,7 +131,7 @@ class ModelRunner:
         step = self._graphs.prepared(eager, batch.state, batch.size, settings)
         for _ in range(steps):
             step()
-        self._room -= steps
+        self.room -= steps
         for row in self._rows:
             row.cached += steps
         return batch.drawn(steps)
@@ -136,7 +139,7 @@ class ModelRunner:
     def move(self, sources: Sequence[range], targets: Sequence[range]) -> None:
         """Move keys and values within the cache, between steps."""
         self.cache.move(sources, targets)
-        self._room = 0
+        self.room = 0
 
     def _step(self, batch: DecodingBatch, sampling: SamplingParams) -> None:
         attention = partial(ops.decode_attention, spans=batch.spans)

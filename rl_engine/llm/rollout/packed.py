@@ -238,12 +238,15 @@ class _Burst(NamedTuple):
 def _decode(
     runner: ModelRunner, sampler: TokenSampler, scheduler: Scheduler, rows: list[Row], graphs: bool
 ) -> Iterator[list[Row]]:
-    """Draw a burst of tokens for each row, and more bursts while no other row could join them.
+    """Draw bursts of tokens for these rows, until the scheduler has something to decide.
 
-    Each of those is launched before the host reads the one before, so the GPU never waits. They
-    are half as long, so a row still runs at most `sampler.burst` tokens past its end.
+    Under graphs, and if no other row could join, each burst is launched before the host reads the
+    one before, so the GPU never waits. Those are half as long, so a row still runs at most
+    `sampler.burst` tokens past its end. Draws from a generator depend on every batch, so with them
+    the scheduler sees each burst.
     """
-    chained = graphs and sampler.sampling.keyed_draws and not scheduler.has_backlog
+    keyed = sampler.sampling.keyed_draws
+    chained = graphs and keyed and not scheduler.has_backlog
     most = max(sampler.burst // 2, 1) if chained else sampler.burst
     burst: _Burst | None = _launch(runner, sampler, rows, most)
     while burst:
@@ -254,7 +257,9 @@ def _decode(
                 following = _launch(runner, sampler, rows, most, unseen=burst.steps)
         yield []
         sampler.append([row.completion for row in burst.rows], *burst.drawn.lists())
-        _note_delivery([row for row in burst.rows if row.completion.finish_reason])
+        _note_delivery(ended := [row for row in burst.rows if row.completion.finish_reason])
+        if keyed and not (chained or ended) and runner.room >= most:
+            following = _launch(runner, sampler, rows, most)
         burst = following
 
 

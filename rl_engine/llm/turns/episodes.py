@@ -13,7 +13,7 @@ from rl_engine.llm.data.cells import copied
 from rl_engine.llm.data.chat_template.calls import Call, Malformed
 from rl_engine.llm.data.chat_template.rendering import Message
 from rl_engine.llm.data.prompts import Codec, Prompt
-from rl_engine.llm.rollout.protocol import Rollout
+from rl_engine.llm.rollout.protocol import Rollout, generate_guided
 from rl_engine.llm.rollout.sampling import SamplingParams
 from rl_engine.llm.samples import Sample
 from rl_engine.llm.turns.environment import text_of
@@ -44,6 +44,10 @@ class Episode:
     """One of answer, environment, max_turns and max_new_tokens."""
 
 
+EpisodeProgress = Callable[[Mapping[int, tuple[Sample, Episode]]], None]
+"""A `Progress` that also gets each sample's episode."""
+
+
 class EpisodeRunner:
     """Samples episodes through a rollout engine, and reports on them."""
 
@@ -56,9 +60,18 @@ class EpisodeRunner:
         self._reported: set[tuple[str, type]] = set()
 
     def play(
-        self, rollout: Rollout, prompts: Sequence[Prompt], sampling: SamplingParams, seed: int
+        self,
+        rollout: Rollout,
+        prompts: Sequence[Prompt],
+        sampling: SamplingParams,
+        seed: int,
+        expected: Sequence[float] | None = None,
+        progress: EpisodeProgress | None = None,
     ) -> tuple[list[Sample], list[Episode]]:
-        """Return `sampling.completions` samples for each prompt, and the episode of each."""
+        """Return `sampling.completions` samples for each prompt, and the episode of each.
+
+        `expected` and `progress` are as for a `SteppedRollout`.
+        """
         size = sampling.completions
         episodes = [Episode(prompt) for prompt in prompts for _ in range(size)]
 
@@ -67,20 +80,26 @@ class EpisodeRunner:
                 [self._reply(episodes[i], turn) for i, turn in turns.items()]
             )
 
+        def report(ended: Mapping[int, Sample]) -> None:
+            if progress:
+                progress({i: (_closed(x, episodes[i]), episodes[i]) for i, x in ended.items()})
+
         try:
             self._begin(episodes, size, seed)
             roots = [episode.prompt.segment for episode in episodes]
             if all(root is roots[i - i % size] for i, root in enumerate(roots)):
-                samples = rollout.generate(roots[::size], sampling, seed, reply)
+                roots = roots[::size]
             else:
-                samples = rollout.generate(roots, replace(sampling, completions=1), seed, reply)
+                sampling = replace(sampling, completions=1)
+                expected = expected and [length for length in expected for _ in range(size)]
+            samples = generate_guided(
+                rollout, roots, sampling, seed, reply, expected=expected, progress=report
+            )
         except BaseException:
             for episode in episodes:
                 self._discard(episode)
             raise
-        cut = (episode.ended_by == "max_new_tokens" for episode in episodes)
-        ended = zip(samples, cut, strict=True)
-        return [replace(s, finish_reason="length") if cut else s for s, cut in ended], episodes
+        return list(map(_closed, samples, episodes)), episodes
 
     def reserve(self, episodes: Sequence[Episode]) -> Callable[[], None]:
         """Keep these episodes' environments from being reset, until the result is called.
@@ -245,3 +264,9 @@ class EpisodeRunner:
         if (tool, type(error)) not in self._reported:
             self._reported.add((tool, type(error)))
             _log.warning("tool %r %s; more of these are only counted", tool, printable(what))
+
+
+def _closed(sample: Sample, episode: Episode) -> Sample:
+    """Return the sample as cut off, if a reply did not fit after its last turn."""
+    is_cut = episode.ended_by == "max_new_tokens"
+    return replace(sample, finish_reason="length") if is_cut else sample
