@@ -1,6 +1,9 @@
 """Each GPU kernel, on each of its back ends, beside PyTorch and its limit.
 
-python -m benchmarks.gpu_kernels [logprob linear gae sample attention small_attention decode]
+python -m benchmarks.gpu_kernels [NAME ...]
+
+The names are norm, rotary, cache_write, gated, decode, small_attention, logprob, gae, sample,
+linear and attention.
 """
 
 import argparse
@@ -9,9 +12,11 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks import measure, peers
@@ -161,7 +166,7 @@ def decode(prompt: int = 1024, length: int = 256, layers: int = 24) -> Iterator[
         [torch.cat([torch.arange(*span) for span in row]) for row in spans.tolist()]
     )
     padded = q[:, :, None], *(x[slots].transpose(1, 2).contiguous() for x in (k, v))
-    sdpa = partial(torch.nn.functional.scaled_dot_product_attention, *padded, enable_gqa=True)
+    sdpa = partial(functional.scaled_dot_product_attention, *padded, enable_gqa=True)
     step = partial(ops.decode_attention, q, k, v, spans.cuda())
     yield Row(
         f"decode_attention, 64 rows x {prompt + length:,} keys, 14 heads over 2, D 64, bf16; "
@@ -171,6 +176,111 @@ def decode(prompt: int = 1024, length: int = 256, layers: int = 24) -> Iterator[
         ("its bytes at the copy rate", moving(layers * 2 * k.nbytes)),
         tolerance=2e-2,
     )
+
+
+def layer_rows(
+    op: str,
+    sizes: str,
+    peer: Callable[..., Sequence[Tensor]],
+    make: Callable[[int], list[Tensor]],
+    tokens: int,
+    layers: int,
+) -> Iterator[Row]:
+    """A layer's op as decoding calls it, and then with backward, as an update does.
+
+    `make(tokens)` gives the arguments, and marks those that get a gradient.
+    """
+
+    def ours(*inputs: Tensor) -> Sequence[Tensor]:
+        result = getattr(ops, op)(*inputs)
+        return result if isinstance(result, tuple) else [result]
+
+    compiled = torch.compile(peer, dynamic=False)
+    sides: dict[str, Any] = {"ours": ours, "eager": peer, "compiled": compiled}
+    few = [x.detach() for x in make(64)]
+    runs: dict[str, Any] = {
+        name: Graphed(lambda side=side: side(*few)[0], layers)  # type: ignore[misc]
+        for name, side in sides.items()
+    }
+    idle = Graphed(few[0].new_zeros(1).zero_, layers)
+    name = f"{op}, 64 x {sizes}, bf16; {layers} layers in a graph"
+    yield Row(name, runs.pop("ours"), runs, ("as many empty launches", idle), tolerance=2e-2)
+
+    inputs = make(tokens)
+    leaves, upstream = [x for x in inputs if x.requires_grad], [x.detach() for x in ours(*inputs)]
+
+    def backward(side: Callable[..., Sequence[Tensor]]) -> Sequence[Tensor]:
+        return torch.autograd.grad(tuple(side(*inputs)), leaves, upstream)
+
+    # Each pass moves the results or their gradients once, and the inputs or theirs. Backward also
+    # reads what was kept: the norm's sum, the gate and `up`, or only the tables.
+    kept = {"add_rms_norm": upstream[1:], "gated_activation": leaves}.get(op, [])
+    moved = sum(x.nbytes for x in (*inputs, *upstream, *upstream, *inputs, *kept))
+    runs = {name: partial(backward, side) for name, side in sides.items()}
+    limit = "its bytes at the copy rate", moving(moved)
+    name = f"{op} with backward, {tokens:,} x {sizes}, bf16"
+    yield Row(name, runs.pop("ours"), runs, limit, tolerance=2e-2)
+
+
+def norm(tokens: int = 24_576, width: int = 3584, layers: int = 28) -> Iterator[Row]:
+    def peer(x: Tensor, residual: Tensor, weight: Tensor) -> Sequence[Tensor]:
+        total = x + residual
+        return functional.rms_norm(total, [width], weight, 1e-6).to(BF16), total
+
+    def make(rows: int) -> list[Tensor]:
+        shapes = (rows, width), (rows, width), (width,)
+        return [normal(*shape, dtype=BF16).requires_grad_() for shape in shapes]
+
+    return layer_rows("add_rms_norm", str(width), peer, make, tokens, layers)
+
+
+def rotary(tokens: int = 24_576, dim: int = 128, layers: int = 28) -> Iterator[Row]:
+    def peer(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
+        def turned(x: Tensor) -> Tensor:
+            low, high = x.chunk(2, -1)
+            return x * cos[:, None] + torch.cat([-high, low], -1) * sin[:, None]
+
+        return turned(q), turned(k)
+
+    def make(rows: int) -> list[Tensor]:
+        q, k, _ = normal(rows, 36, dim, dtype=BF16).split([28, 4, 4], 1)
+        angles = normal(rows, dim, dtype=BF16)
+        return [*(x.detach().requires_grad_() for x in (q, k)), angles.cos(), angles.sin()]
+
+    return layer_rows("rotary_embedding", f"28 heads over 4, D {dim}", peer, make, tokens, layers)
+
+
+def cache_write(dim: int = 128, layers: int = 28) -> Iterator[Row]:
+    q, k, v = normal(64, 36, dim, dtype=BF16).split([28, 4, 4], 1)
+    (cos, sin), (keys, values) = normal(2, 64, dim), normal(2, 1024, 4, dim, dtype=BF16)
+    slots = torch.arange(64, device="cuda") * 16
+
+    def apart() -> Tensor:
+        turned = ops.rotary_embedding(q, k, cos, sin)
+        keys.index_copy_(0, slots, turned.k)
+        values.index_copy_(0, slots, v)
+        return turned.q
+
+    fused = partial(ops.rotary_embedding_to_cache, q, k, v, cos, sin, keys, values, slots)
+    yield Row(
+        f"rotary_embedding_to_cache, 64 x 28 heads over 4, D {dim}, bf16; "
+        f"{layers} layers in a graph",
+        Graphed(fused, layers),
+        {"rotary_embedding and two copies": Graphed(apart, layers)},
+        ("as many empty launches", Graphed(q.new_zeros(1).zero_, layers)),
+        tolerance=1e-2,
+    )
+
+
+def gated(tokens: int = 8192, width: int = 18_944, layers: int = 28) -> Iterator[Row]:
+    def peer(gate: Tensor, up: Tensor) -> Sequence[Tensor]:
+        return [functional.silu(gate) * up]
+
+    def make(rows: int) -> list[Tensor]:
+        halves = normal(rows, 2 * width, dtype=BF16).chunk(2, 1)
+        return [x.detach().requires_grad_() for x in halves]
+
+    return layer_rows("gated_activation", f"{width:,}", peer, make, tokens, layers)
 
 
 class Graphed:
@@ -213,7 +323,10 @@ def with_each_backend(row: Row, names: Sequence[str]) -> Row:
 
 ROWS = {
     rows.__name__: rows
-    for rows in (logprob, gae, sample, linear, decode, small_attention, attention)
+    for rows in (
+        *(norm, rotary, cache_write, gated, decode, small_attention),
+        *(logprob, gae, sample, linear, attention),
+    )
 }
 
 

@@ -17,16 +17,16 @@
 #include "api/scale.h"
 #include "api/scan.h"
 
+#define RL_FOR_EACH_LAYER_KERNEL(X) \
+  X(NormForward) X(NormBackward) X(RotaryForward) X(RotaryBackward) X(GatedForward) X(GatedBackward)
+
 #define RL_FOR_EACH_GPU_KERNEL(X) \
+  RL_FOR_EACH_LAYER_KERNEL(X)     \
   X(LogprobForward)               \
   X(LogprobBackward)              \
   X(Sample) X(Scale) X(Scan) X(PolicyTerms) X(AttentionForward) X(AttentionBackward) X(Decode)
 
-#define RL_FOR_EACH_LAYER_KERNEL(X) \
-  X(NormForward) X(NormBackward) X(RotaryForward) X(RotaryBackward) X(GatedForward) X(GatedBackward)
-
 #define RL_FOR_EACH_CPU_ONLY_KERNEL(X) \
-  RL_FOR_EACH_LAYER_KERNEL(X)          \
   X(Matmul) X(MlpForward) X(MlpBackward) X(SampleActions) X(ActorCriticLoss) X(Adam)
 
 #define RL_FOR_EACH_KERNEL(X) RL_FOR_EACH_GPU_KERNEL(X) RL_FOR_EACH_CPU_ONLY_KERNEL(X)

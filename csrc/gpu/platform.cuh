@@ -78,6 +78,18 @@ RL_DEVICE float fast_exp2(float x) {
 #endif
 }
 
+// 1 / x in one instruction, to 1 ulp, where x and the result are normal numbers.
+RL_DEVICE float fast_reciprocal(float x) {
+#if defined(__CUDA_ARCH__)
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#elif defined(__AMDGCN__)
+  return __builtin_amdgcn_rcpf(x);
+#else
+  return 1.0f / x;
+#endif
+}
+
 // Storage types, as bits.
 struct BFloat16 {
   uint16_t bits;

@@ -52,7 +52,7 @@ FP32, BF16, FP16, FP64 = DTYPES
 WIDE_RANGE = (FP32, BF16, FP64)
 
 JUDGE = Against(oracle, dtypes=result_dtypes)
-GATED_ACTIVATION = Table("gated_activation", build, JUDGE, kernels_on=("cpu",))
+GATED_ACTIVATION = Table("gated_activation", build, JUDGE)
 add = GATED_ACTIVATION.add
 
 add("defaults")

@@ -76,8 +76,8 @@ FP32, BF16, FP16, FP64 = DTYPES
 WIDE_RANGE = (FP32, BF16, FP64)
 JUDGE = Against(oracle, dtypes=result_dtypes)
 
-RMS_NORM = Table("rms_norm", build, JUDGE, kernels_on=("cpu",))
-ADD_RMS_NORM = Table("add_rms_norm", partial(build, added=True), JUDGE, kernels_on=("cpu",))
+RMS_NORM = Table("rms_norm", build, JUDGE)
+ADD_RMS_NORM = Table("add_rms_norm", partial(build, added=True), JUDGE)
 
 for add in (RMS_NORM.add, ADD_RMS_NORM.add):
     add("defaults")

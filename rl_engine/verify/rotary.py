@@ -131,14 +131,11 @@ WIDE_RANGE = (FP32, BF16, FP64)
 AUTOCAST: Inputs = {"table_dtype": FP32, "weight_dtypes": (FP32, FP32)}
 EVERY_OPTION: Inputs = {"normed": "qk", "eps": 0.3, "offset": 1.0, "merged": True, **AUTOCAST}
 
-ROTARY_EMBEDDING = Table(
-    "rotary_embedding", build, Against(oracle, narrow=True), kernels_on=("cpu",)
-)
+ROTARY_EMBEDDING = Table("rotary_embedding", build, Against(oracle, narrow=True))
 ROTARY_EMBEDDING_TO_CACHE = Table(
     "rotary_embedding_to_cache",
     build_cached,
     judge_cache,
-    kernels_on=("cpu",),
     writes=("keys", "values"),
 )
 

@@ -65,12 +65,14 @@ def test_no_kernel_spills_or_has_a_stack_frame(wheel, arch):
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
-def test_logits_are_read_16_bytes_at_a_time(wheel, arch):
+def test_rows_are_read_16_bytes_at_a_time(wheel, arch):
     tools = build.package_dir("triton") / "backends/nvidia/bin"
-    (code,) = wheel.site.parent.glob("build/*/gpu/logprob.o")
-    command = [tools / "cuobjdump", "-sass", "-arch", arch, code]
-    listing = subprocess.check_output(command, env={"PATH": str(tools)}, text=True)
-    compiled.assert_logprob_kernels_use(r"LDG\S*\.128", listing, heading=r"Function : (\w+)")
+    listing = ""
+    for op in compiled.ROW_OPS:
+        (code,) = wheel.site.parent.glob(f"build/*/gpu/{op}.o")
+        command = [tools / "cuobjdump", "-sass", "-arch", arch, code]
+        listing += subprocess.check_output(command, env={"PATH": str(tools)}, text=True)
+    compiled.assert_row_kernels_use(r"LDG\S*\.128", listing, heading=r"Function : (\w+)")
 
 
 @pytest.fixture

@@ -40,5 +40,5 @@ def test_no_kernel_spills_or_has_a_stack_frame(assembly):
     assert {name: counts for name, counts in usage.items() if counts != ["0", "0"]} == {}
 
 
-def test_logits_are_read_16_bytes_at_a_time(assembly):
-    compiled.assert_logprob_kernels_use("global_load_dwordx4", assembly, r"Begin function (\w+)")
+def test_rows_are_read_16_bytes_at_a_time(assembly):
+    compiled.assert_row_kernels_use("(global|flat)_load_dwordx4", assembly, r"Begin function (\w+)")

@@ -13,6 +13,10 @@ TINY = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
 TINY |= {"num_key_value_heads": 1, "num_hidden_layers": 1, "vocab_size": 100}
 GROUP = {"prompt": 9, "completions": 2, "length": 3}
 SIZES = {
+    "norm": {"tokens": 3, "width": 16, "layers": 1},
+    "rotary": {"tokens": 3, "dim": 4, "layers": 1},
+    "cache_write": {"dim": 4, "layers": 1},
+    "gated": {"tokens": 3, "width": 16, "layers": 1},
     "logprob": {"rows": 3, "vocab": 40},
     "gae": {"rows": 3, "steps": 5},
     "sample": {"rows": 3, "vocab": 40},

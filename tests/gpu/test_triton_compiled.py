@@ -1,32 +1,15 @@
 """Every Triton kernel compiles for each GPU, as its launcher configures it for realistic calls."""
 
+import re
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
 
-from rl_engine import backends, ops, verify
-from rl_engine.backends import support
-from rl_engine.ops import checks
-from rl_engine.verify import Maker, attention, decoding, losses, scans
-from rl_engine.verify.compare import named_outputs
-from tests.gpu.triton_compiler import GPUS, compiling
+from rl_engine.verify import attention, decoding, losses, scans
+from tests.gpu.triton_compiler import GPUS, call, compiling
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-
-
-def call(op, dtype, **options):
-    """Forward and backward. No kernel runs, so nothing may look at a result."""
-    inputs = verify.TABLES[op].build(Maker(dtype=dtype), **options)
-    with (
-        backends.use("triton"),
-        mock.patch.object(support, "refusal", return_value=None),
-        mock.patch.object(checks, "readable", return_value=False),
-    ):
-        for output in named_outputs(getattr(ops, op)(**inputs)).values():
-            if output.requires_grad:
-                return output.backward(torch.ones_like(output))
 
 
 def attend(dtype, dim, heads=(8, 2), **options):
@@ -51,6 +34,15 @@ ROW_CALLS = {
     "loss_every_option": partial(
         call, "policy_loss", FP32, **losses.OPTIONS["gspo_packed"], kept=1
     ),
+}
+AUTOCAST = {"residual_dtype": FP32, "weight_dtype": FP32, "result": BF16}
+HEADS = {"heads": (28, 4), "dim": 128, "normed": "qk", "merged": True, "table_dtype": FP32}
+LAYER_CALLS = {
+    "norm": partial(call, "add_rms_norm", BF16, shape=(3, 896), **AUTOCAST),
+    "widest_norm": partial(call, "add_rms_norm", FP32, shape=(3, 16_384)),
+    "rotary": partial(call, "rotary_embedding", BF16, **HEADS),
+    "partly_to_cache": partial(call, "rotary_embedding_to_cache", FP16, **HEADS, width=32),
+    "gated": partial(call, "gated_activation", BF16, shape=(3, 4864), merged=True),
 }
 ATTENTION_CALLS = {
     "bf16_64": partial(attend, BF16, 64),
@@ -95,6 +87,28 @@ def test_attention_fits_and_uses_tensor_cores(name, gpu):
 def test_logits_are_read_16_bytes_at_a_time(name, gpu):
     wide = "_load_dwordx4" if gpu == "gfx942" else "ld.global.v4.b32"
     assert all(wide in assembly for assembly in compiled(ROW_CALLS[name], gpu).values())
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("name", LAYER_CALLS)
+def test_layer_kernels_fit_and_move_16_bytes_at_a_time(name, gpu):
+    wide = r"_{}_dwordx4" if gpu == "gfx942" else r"{}\.global\.v4\.b32"
+    read, write = ("load", "store") if gpu == "gfx942" else ("ld", "st")
+    for kernel, assembly in compiled(LAYER_CALLS[name], gpu).items():
+        assert re.search(wide.format(read), assembly), kernel
+        assert re.search(wide.format(write), assembly) or kernel == "_weight_gradients", kernel
+
+
+def test_other_counts_of_tokens_compile_no_new_layer_kernel():
+    def kernels(tokens):
+        with compiling(GPUS["sm_90"]) as binaries:
+            LAYER_CALLS["norm"](shape=(tokens, 896), eps=1 / tokens)
+            LAYER_CALLS["rotary"](tokens=tokens)
+            LAYER_CALLS["partly_to_cache"](tokens=tokens, capacity=tokens)
+            LAYER_CALLS["gated"](shape=(tokens, 4864))
+        return {binary.kernel.hash for binary in binaries}
+
+    assert kernels(1) == kernels(16) == kernels(19)
 
 
 def test_other_lengths_and_options_compile_nothing_new():

@@ -9,13 +9,18 @@ from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
+from rl_engine import backends, ops, verify
+from rl_engine.backends import support
+from rl_engine.ops import checks
 from rl_engine.ops import triton as our_triton
 from rl_engine.ops.tree_attention import tree
+from rl_engine.verify.compare import named_outputs
 
 
 class Gpu(NamedTuple):
@@ -74,3 +79,16 @@ def compiling(gpu):
     ):
         yield binaries
     tree._cached_tree.cache_clear()
+
+
+def call(op, dtype, **options):
+    """Forward and backward. No kernel runs, so nothing may look at a result."""
+    inputs = verify.TABLES[op].build(verify.Maker(dtype=dtype), **options)
+    with (
+        backends.use("triton"),
+        mock.patch.object(support, "refusal", return_value=None),
+        mock.patch.object(checks, "readable", return_value=False),
+    ):
+        outputs = named_outputs(getattr(ops, op)(**inputs)).values()
+        if outputs := [x for x in outputs if x.requires_grad]:
+            torch.autograd.backward(outputs, [torch.ones_like(x) for x in outputs])

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import triton.language as tl
+from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime import interpreter
 
 from rl_engine import backends, ops, verify
@@ -20,13 +21,21 @@ from rl_engine.ops import triton as our_triton
 from rl_engine.ops.logprob import reference
 from rl_engine.ops.logprob import triton as kernels
 from rl_engine.ops.logprob.rows import LogitTransform, TokenTargets, empty_stats
+from rl_engine.ops.norm import triton as norm
+from rl_engine.ops.rotary import triton as rotary
 from rl_engine.ops.sampling.reference import Filters
 from rl_engine.ops.sampling.triton import sample
 from rl_engine.ops.tree_attention import tree, triton_plan
-from rl_engine.verify import Maker, scans
+from rl_engine.verify import Maker, attention, decoding, scans
 from tests.conftest import Target
+from tests.gpu.standin.kernels import KERNELS
+from tests.gpu.standin.launches import of_operator
 from tests.gpu.test_decode_reads import SHARING, assert_each_key_is_read_once
+from tests.gpu.triton_compiler import call
 from tests.ops.test_attention_prefix import assert_matches as assert_matches_after_prefix
+from tests.ops.test_layer_ops import (  # noqa: F401
+    test_a_slot_out_of_range_writes_nothing_around_the_cache,
+)
 from tests.ops.test_pitfalls import *  # noqa: F403
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on inf and NaN
@@ -250,3 +259,75 @@ def test_the_batch_does_not_change_a_rows_bits(op, options):
 
 def test_attention_after_a_prefix():
     assert_matches_after_prefix(1, 259)
+
+
+@pytest.mark.parametrize(
+    "name", ["add_rms_norm-several_runs_of_rows-float32", "rotary_embedding-many_heads-float32"]
+)
+def test_a_program_that_sums_a_weights_gradient_over_several_rows(name, monkeypatch):
+    monkeypatch.setattr(norm, "SUMMING_ELEMENTS", 5 * 512)
+    monkeypatch.setattr(rotary, "SUMMING_ELEMENTS", 1)
+    monkeypatch.setitem(norm.SUM_TILES, "narrow", {"ROWS": 4, "COLUMNS": 8})
+    check(next(case for case in CASES if str(case) == name))
+
+
+@pytest.mark.parametrize("name", ["add_rms_norm-real_width-bfloat16", "rms_norm-width_33-float32"])
+def test_a_norm_of_rows_that_are_wider_than_a_program(name, monkeypatch):
+    monkeypatch.setattr(norm, "WIDEST", 512 if "real" in name else 16)
+    monkeypatch.setattr(norm, "_options", norm._options.__wrapped__)
+    check(next(case for case in CASES if str(case) == name))
+
+
+class Noting(TorchDispatchMode):
+    """Adds to `names` what a GPU would launch for torch's operators."""
+
+    def __init__(self, names):
+        super().__init__()
+        self.names = names
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        self.names += of_operator(operator, args, kwargs or {}, result)
+        return result
+
+
+HEADS = {"heads": (14, 2), "dim": 64}
+COUNTED_CALLS = [
+    ("attention", HEADS | attention.group(1024, *[256] * 8)),
+    ("attention", HEADS | attention.group(9, 5, 3)),
+    ("decode_attention", HEADS | {"spans": decoding.groups(*[(1024, *[128] * 8)] * 8)}),
+    ("decode_attention", HEADS | {"spans": decoding.groups((9, 5, 3))}),
+    ("logprob_entropy", {"shape": (2, 4099)}),
+    ("sample", {"shape": (2, 4099), "top_p": 0.9}),
+    ("policy_loss", {"shape": (8, 300), "on_policy": True}),
+    ("gae", {"shape": (9, 100)}),
+    ("add_rms_norm", {"residual_dtype": torch.float32}),
+    ("rms_norm", {"frozen": ["weight"]}),
+    ("rotary_embedding", {"merged": True}),
+    ("rotary_embedding", {"merged": True, "normed": "qk"}),
+    ("rotary_embedding_to_cache", {"merged": True, "normed": "qk"}),
+    ("gated_activation", {"merged": True}),
+]
+
+
+def test_the_stand_in_counts_the_most_that_each_kernel_launches(monkeypatch):
+    names, spare = [], {}
+
+    def launch(executor, *args, **options):
+        names.append(executor.fn.__name__)
+
+    def comparing(kernel, function, *args):
+        function(*args)  # Attention plans a tree on the host, once.
+        names.clear()
+        with Noting(names):
+            function(*args)
+        spare.setdefault(str(kernel), []).append(len(kernel.names(*args)) - len(names))
+
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch)
+    for kernel in KERNELS:
+        module = kernel.module("triton")
+        counted = functools.partial(comparing, kernel, getattr(module, kernel.function))
+        monkeypatch.setattr(module, kernel.function, counted)
+    for op, options in COUNTED_CALLS:
+        call(op, torch.bfloat16, **options)
+    assert {name: min(x) for name, x in spare.items()} == dict.fromkeys(map(str, KERNELS), 0)

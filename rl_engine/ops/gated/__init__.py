@@ -20,7 +20,7 @@ from rl_engine.ops.dispatch import load, opaque, spread
 from rl_engine.ops.gated import reference
 from rl_engine.ops.strides import dense_rows, empty
 
-BACKENDS = ("native", "torch")
+BACKENDS = ("native", "triton", "torch")
 
 
 def gated_activation(gate: Tensor, up: Tensor, activation: str = "silu") -> Tensor:

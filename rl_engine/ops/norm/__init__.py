@@ -21,7 +21,7 @@ from rl_engine.ops.dispatch import load, opaque, spread
 from rl_engine.ops.norm import reference
 from rl_engine.ops.strides import dense_last, dense_rows, empty
 
-BACKENDS = ("native", "torch")
+BACKENDS = ("native", "triton", "torch")
 
 
 class NormedSum(NamedTuple):

@@ -13,7 +13,7 @@ from rl_engine.ops.rotary.arguments import Cache, Rotation
 from rl_engine.ops.rotary.autograd import Rotary, dense, forward, kernels
 from rl_engine.ops.strides import dense_last, empty
 
-BACKENDS = ("native", "torch")
+BACKENDS = ("native", "triton", "torch")
 
 
 class QueriesKeys(NamedTuple):

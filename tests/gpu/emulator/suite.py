@@ -4,6 +4,7 @@ It is that run's plugin too, so the tests of tests/ops that it is given get the 
 """
 
 import ctypes
+import functools
 import importlib.util
 import os
 import re
@@ -17,7 +18,14 @@ import torch
 from rl_engine import _C, backends, ops, verify
 from rl_engine.ops.logprob import native, rows
 from rl_engine.ops.native import kernels, stream
+from rl_engine.verify.compare import named_outputs
 from tests.gpu import compiled
+from tests.gpu.standin.kernels import KERNELS
+from tests.ops.test_layer_ops import (  # noqa: F401
+    test_a_slot_out_of_range_writes_nothing_around_the_cache,
+    test_the_added_norm_has_the_bits_of_a_sum_and_its_norm,
+    test_the_cache_gets_the_bits_of_the_plain_op,
+)
 
 LIBRARY = importlib.util.find_spec("rl_engine._kernels").origin
 STREAM = 0x7F12_3456_789A  # wider than 32 bits, as real handles are
@@ -93,6 +101,46 @@ def test_scaling_rounds_as_torch_does(dtype):
     got = torch.empty_like(x, dtype=dtype)
     kernels.scale_kernel.default(x, factor, got, STREAM)
     assert torch.equal(got, (x * factor).to(dtype))
+
+
+@pytest.mark.parametrize(
+    "name", ["add_rms_norm-many_rows-bfloat16", "rotary_embedding-many_tokens-bfloat16"]
+)
+def test_a_block_that_sums_a_weights_gradient_over_several_rows(name):
+    result = verify.check(next(x for x in verify.cases() if str(x) == name), "native")
+    assert result.passed, str(result)
+
+
+def test_the_stand_in_counts_no_fewer_launches_than_these(monkeypatch):
+    """Attention is left out, as its native kernels are not the default."""
+    spare, counted = {}, [x for x in KERNELS if x.folder != "tree_attention"]
+
+    def comparing(kernel, function, *args):
+        before = emulator.emulator_launches()
+        function(*args)
+        spare[str(kernel)] = len(kernel.names(*args)) - (emulator.emulator_launches() - before)
+
+    for kernel in counted:
+        module = kernel.module("native")
+        wrapper = functools.partial(comparing, kernel, getattr(module, kernel.function))
+        monkeypatch.setattr(module, kernel.function, wrapper)
+    rotary = "rotary_embedding", "rotary_embedding_to_cache"
+    for op in (
+        "logprob_entropy",
+        "policy_loss",
+        "sample",
+        "gae",
+        "add_rms_norm",
+        "gated_activation",
+        *rotary,
+    ):
+        options = {"normed": "qk"} if op in rotary else {}
+        with backends.use("native"):
+            result = getattr(ops, op)(**verify.TABLES[op].build(verify.Maker(), **options))
+        if outputs := [x.sum() for x in named_outputs(result).values() if x.requires_grad]:
+            sum(outputs).backward()
+    assert set(spare) == set(map(str, counted))
+    assert min(spare.values()) >= 0, spare
 
 
 def test_a_refused_launch_is_raised():

@@ -40,7 +40,7 @@ def _of_rotary_backward(rotation, q, k):
 
 KERNELS = [
     Kernel("tree_attention", "forward", 1),
-    Kernel("tree_attention", "backward", 5),
+    Kernel("tree_attention", "backward", 3),
     Kernel("tree_attention", "decode", 2, opaque=True),
     Kernel("logprob", "forward", 1),
     Kernel("logprob", "backward", 1),
