@@ -163,7 +163,7 @@ class Estimate:
         tokens = min(classifier.BATCH_TOKENS, job.rollout_rows * job.sample_tokens)
         whole = MemoryPlan(budget=1, mlp_tokens=tokens)
         scoring = max((self._forward(x, tokens, whole) for x in self._judges), default=0)
-        gathered = job.sharded * (model.frozen + model.trained_count * job.device.dtype.itemsize)
+        gathered = self._gathered
         if job.rollout != "builtin":
             return gathered + max(self.vllm_share, scoring)
         rows = min(plan.rollout_rows, job.rollout_rows)
@@ -175,6 +175,12 @@ class Estimate:
         logits = rows * model.vocab * 3 * job.device.dtype.itemsize
         working = max(self._forward(model, prefill, plan), scoring * plan.keeps_cache) + logits
         return gathered + max(self.cache(plan) + working, scoring)
+
+    @property
+    def _gathered(self) -> float:
+        """The whole copy of a sharded model that a rollout samples from."""
+        job, model = self.job, self.model
+        return job.sharded * (model.frozen + model.trained_count * job.device.dtype.itemsize)
 
     def cache(self, plan: MemoryPlan) -> float:
         if self.job.rollout != "builtin":
@@ -214,7 +220,7 @@ class Estimate:
         if job.rollout != "vllm" or not device.on_gpu:
             return 0
         asked = getattr(job.config, "vllm_memory", 0) * device.total
-        return max(min(asked, device.limit - self.held), self.vllm_needs)
+        return max(min(asked, device.limit - self.held - self._gathered), self.vllm_needs)
 
     def _forward(self, model: Footprint, tokens: int, plan: MemoryPlan) -> float:
         """Return the most that a pass with no gradient holds."""
