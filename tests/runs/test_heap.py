@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -33,6 +34,46 @@ def test_freed_memory_is_reused_inside_the_block_and_given_back_after():
     printed = subprocess.check_output([sys.executable, "-c", _FAULTS], text=True)
     inside, after = map(int, printed.split())
     assert inside < 16 < after
+
+
+_HUGE_PAGES = """
+import mmap
+import re
+
+from rl_engine.runs import memory
+
+
+def megabytes(key):
+    with open("/proc/self/smaps_rollup") as file:
+        return int(re.search(key + r": +(\\d+)", file.read())[1]) >> 10
+
+
+memory._LEAST_TO_COLLAPSE = 32 << 20
+dense = bytes(range(256)) * (1 << 18)
+sparse = mmap.mmap(-1, 64 << 20, mmap.MAP_PRIVATE)
+sparse[:: 1 << 20] = bytes(range(64))
+with memory.reusing_memory():
+    before = megabytes("Anonymous")
+    memory.use_huge_pages()
+    grown, moved = megabytes("Anonymous") - before, megabytes("AnonHugePages")
+    later = b"x" * (64 << 20)
+    print(grown, moved, megabytes("AnonHugePages") - moved)
+assert dense == bytes(range(256)) * (1 << 18) and sparse[:: 1 << 20] == bytes(range(64))
+"""
+
+
+@pytest.mark.slow
+def test_huge_pages_hold_old_and_new_data_and_take_no_more_memory():
+    setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    if not setting.exists() or "[madvise]" not in setting.read_text():
+        pytest.skip("huge pages are not given on request here")
+    printed = subprocess.check_output([sys.executable, "-c", _HUGE_PAGES], text=True)
+    grown, moved, new = map(int, printed.split())
+    assert grown < 8
+    if moved == 0:
+        pytest.skip("this kernel cannot move pages, or has no huge page free")
+    assert moved > 32
+    assert new > 32
 
 
 def test_paging_out_loses_nothing_that_was_written(tmp_path):
