@@ -10,6 +10,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace rl::bindings {
@@ -54,6 +56,8 @@ std::string cpu_traits() {
   if (__builtin_cpu_is("intel")) traits += "intel ";
   unsigned a, b, c, d;
   if (__get_cpuid_count(7, 0, &a, &b, &c, &d) && (d >> 22 & 1)) traits += "amx ";
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP2) >> 14 & 1) traits += "bfmmla ";
 #endif
   return traits;
 }

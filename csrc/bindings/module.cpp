@@ -46,7 +46,7 @@ PYBIND11_MODULE(_C, m) {
       "The instruction sets that this machine can run, slowest first.");
   m.def(
       "cpu_traits", [fact] { return py::str(fact("cpu_traits")).attr("split")(); },
-      "Those of 'intel' and 'amx' that describe the processor.");
+      "Those of 'intel', 'amx' and 'bfmmla' that describe the processor.");
   m.def(
       "gpu", [fact] { return fact("gpu"); },
       "The GPU platform and architectures that were built, such as 'cuda 8.0 9.0'; empty for "

@@ -31,7 +31,7 @@ struct Tile {
   int64_t c_pitch, columns, depth;
   float alpha;
   bool add;
-  // Memory that will be needed soon. Every fourth step asks for it, and moves on by ahead_step.
+  // Memory that will be needed soon. Each step asks for it, and moves on by ahead_step.
   uintptr_t ahead;
   int64_t ahead_step;
 };
@@ -41,7 +41,13 @@ void multiply_tile(const Tile& t) {
   Vec sums[Rows][Vecs] = {};
   const float *a = t.strip.data, *b = t.panel;
   const int64_t across = t.strip.row_stride, along = t.strip.column_stride;
-  const auto step = [&]() __attribute__((always_inline)) {
+  const int64_t ahead_step = t.ahead_step;
+  uintptr_t ahead = t.ahead;
+  // Unrolled, GCC runs out of registers.
+#pragma GCC unroll 1
+  for (const float* end = b + t.depth * kPanel; b != end; a += along, b += kPanel) {
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+    ahead += ahead_step;
     Vec row[Vecs];
     for (int v = 0; v < Vecs; ++v) row[v] = load(b + v * kLanes);
 #pragma GCC unroll 8
@@ -50,21 +56,10 @@ void multiply_tile(const Tile& t) {
 #pragma GCC unroll 4
       for (int v = 0; v < Vecs; ++v) sums[r][v] = multiply_add<Pairs>(word, row[v], sums[r][v]);
     }
-    a += along, b += kPanel;
-  };
-  float* const c = t.c;
-  const int64_t pitch = t.c_pitch, columns = t.columns, ahead_step = t.ahead_step;
-  for (int r = 0; r < Rows; ++r) {
-    for (int j = 0; j < Vecs * kLanes; j += 16) __builtin_prefetch(c + r * pitch + j, 1, 2);
   }
-  int64_t k = t.depth;
-  for (uintptr_t ahead = t.ahead; k >= 4; k -= 4, ahead += ahead_step) {
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
-    step(), step(), step(), step();
-  }
-#pragma GCC unroll 1
-  for (; k > 0; --k) step();
 
+  float* const c = t.c;
+  const int64_t pitch = t.c_pitch, columns = t.columns;
   const Vec alpha = splat(t.alpha);
   const bool add = t.add;
 #pragma GCC unroll 8
@@ -181,7 +176,7 @@ class Prefetcher {
   // Gives the tile its share, if any is left.
   bool assign(Tile& tile) {
     if (left_ == 0) return false;
-    const int64_t count = tile.depth / 4;
+    const int64_t count = tile.depth;
     tile.ahead = start_ + done_ * step_;
     tile.ahead_step = step_ == 64 && count > length_ ? ceil_div(64 * length_, count) : step_;
     done_ += count;
@@ -240,6 +235,8 @@ inline void multiply_block(const Matmul& x, const Plan& plan, Span rows, Span co
           tile.columns = std::min<int64_t>(kPanel, columns.count - j);
           if (!next.assign(tile))
             tile.ahead = reinterpret_cast<uintptr_t>(panels), tile.ahead_step = 0;
+          for (int64_t r = 0; r < height; ++r)
+            prefetch_result(tile.c + r * tile.c_pitch, 4 * tile.columns);
           tiles[(height - 1) * kPanelVecs + (tile.columns - 1) / kLanes](tile);
         }
       }

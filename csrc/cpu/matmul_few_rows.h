@@ -144,6 +144,10 @@ class Worker {
     const bool in_place = (widens || weight.in_place()) && weight.words() == line && line > 0;
     const auto& tiles = weight.pairs ? kTiles<kMayPair> : kTiles<false>;
 
+    for (int64_t i = 0, bytes = element_bytes(x_.c.dtype); i < rows_; ++i) {
+      const int64_t offset = x_.c.offset(batch_ * batch_rows_ + i, task.column);
+      prefetch_result(static_cast<char*>(x_.c.data) + offset * bytes, task.count * bytes);
+    }
     Tile tile{nullptr, nullptr, 0, quads_, nullptr, reinterpret_cast<uintptr_t>(panels_), 0};
     if (next.layer && quads_ > 0 && next.layer->weight.column_stride == 1) {
       const Lines coming(next.layer->weight, x_);

@@ -171,6 +171,14 @@ inline void finish(const Matmul& x, int64_t row, int64_t column, int64_t n, floa
   for (int64_t j = 0; j < n; ++j) write(sums + j, 1, x.c.data, x.c.dtype, start + j * stride);
 }
 
+// Fetches the place where results will soon be stored.
+RL_INLINE void prefetch_result(const void* from, int64_t bytes) {
+  const uintptr_t start = reinterpret_cast<uintptr_t>(from);
+  for (uintptr_t line = start & -64; line < start + bytes; line += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(line), 1, 2);
+  }
+}
+
 // How many threads a product of this many multiply-adds pays for waking.
 inline int64_t useful_threads(const Context& context, int64_t work) {
   constexpr int64_t kWorkPerThread = 1 << 18;

@@ -37,8 +37,9 @@ def beats_torch(a: torch.dtype, b: torch.dtype, out: torch.dtype) -> bool:
         return False
     isa, traits = extension.module.isa(), extension.module.cpu_traits()  # type: ignore[union-attr]
     if a != torch.float32:
-        # Without a matrix unit, torch multiplies 16-bit matrices more slowly than fp32 ones.
-        return isa != "portable" and not (a == torch.bfloat16 and "amx" in traits)
+        # Without matrix instructions, torch multiplies 16-bit matrices more slowly than fp32 ones.
+        has_unit = a == torch.bfloat16 and ("amx" in traits or "bfmmla" in traits)
+        return isa != "portable" and not has_unit
     if isa not in ("avx2", "avx512"):
         return False  # Apple's BLAS has a matrix unit, and Arm's others are tuned for each core.
     # MKL is tuned for Intel's processors alone, but it takes no 16-bit weight.

@@ -36,8 +36,6 @@ def decoding_linear(device: torch.device, dtype: torch.dtype) -> Linear | None:
 def _linear(
     dtype: torch.dtype, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
 ) -> Tensor:
-    if isinstance(weights, Tensor):
-        weights, biases = [weights], [biases]
     if x.dtype != dtype and dtype != torch.float32 and x.dtype in KERNEL_DTYPES:
         x = x.to(dtype)
     rows = x if x.ndim == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])

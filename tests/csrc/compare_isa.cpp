@@ -307,6 +307,10 @@ void products(int64_t m, int64_t n, int64_t k) {
                    false},
             {{c, m * n}});
   }
+  // A bf16 weight, which few rows widen in registers.
+  const TypedMatrix<const void> weight{values(k * n, DType::kBFloat16), DType::kBFloat16, 1, k};
+  compare("matmul", Matmul{m, n, k, {a, kFloat, k, 1}, weight, {c, kFloat, n, 1}, false},
+          {{c, m * n}}, 1e-4);
 }
 
 void perceptron(int64_t rows, const std::vector<int64_t>& widths) {
@@ -424,6 +428,7 @@ int main() {
   }
   losses(3, 5), losses(5, 67);
   products(1, 1, 1), products(13, 67, 9), products(101, 200, 5), products(7, 190, 320);
+  products(3, 20, 72), products(200, 50, 400);
   perceptron(1, {1, 1}), perceptron(13, {5, 19, 33, 3}), perceptron(133, {17, 64, 65, 49});
   perceptron(301, {9, 90, 90, 1});
   for (const int64_t rows : {1, 5, 16, 37}) policies(rows);

@@ -73,7 +73,7 @@ def test_mismatched_operands_are_refused(change):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(
-    "size", [(1, 1, 1), (5, 37, 13), (5, 40, 27), (12, 64, 33), (70, 129, 50)], ids=str
+    "size", [(1, 1, 1), (5, 37, 13), (5, 72, 27), (12, 80, 33), (70, 129, 50)], ids=str
 )
 def test_a_16_bit_weight_gives_the_bits_of_its_fp32_copy(size, dtype):
     (m, k, n), generator = size, torch.Generator().manual_seed(0)

@@ -94,6 +94,7 @@ def test_bad_arguments_are_named(change, message):
         ("avx512", ["intel"], [False, True, True]),
         ("avx512", ["intel", "amx"], [False, True, False]),
         ("neon", [], [False, False, True]),
+        ("neon", ["bfmmla"], [False, False, False]),
         ("portable", [], [False, False, False]),
     ],
 )
