@@ -38,7 +38,7 @@ struct RowShape {
 
   OutputRows output(const Tensor& x) const {
     check_flat(x, rows * width, on);
-    if (rows * width >= 1 << 23) expect_write(x);
+    expect_write(x);
     return {x.mutable_data_ptr(), float_type(x)};
   }
 

@@ -14,9 +14,9 @@ struct Distribution {
   Vec cdf, density;
 };
 
-// e^-x for x >= 0.
-RL_INLINE Vec decay(Vec x) {
-  return Exponential(max(splat(-88.0f), -x), Exponential::InRange{}).value();
+// e^(-rate * x) for x >= 0.
+RL_INLINE Vec decay(Vec x, float rate = 1.0f) {
+  return exp2(max(splat(kExp2Floor), x * (-rate * kLog2e)));
 }
 
 RL_INLINE Distribution logistic(Vec x) {
@@ -34,7 +34,7 @@ RL_INLINE Distribution nearly_normal(Vec x) {
 
 // The tail is e^(-x^2 / 2) times a minimax polynomial in t, good to 2e-7 relative.
 RL_INLINE Distribution normal(Vec x) {
-  const Vec e = decay(0.5f * x * x), t = 1.0f / fma(abs(x), splat(0.3125f), splat(1.0f));
+  const Vec e = decay(x * x, 0.5f), t = 1.0f / fma(abs(x), splat(0.3125f), splat(1.0f));
   Vec p = fma(splat(0.035160338f), t, splat(-0.135073012f));
   p = fma(p, t, splat(0.139040667f));
   p = fma(p, t, splat(-0.00324888062f));
@@ -68,26 +68,44 @@ struct Piece {
   }
 };
 
+// Calls first(i, n) and then second(i, n, its result) for each vector. In one loop, their chain of
+// dependent steps is too long for the processor to overlap it with the next vector's.
+template <class First, class Second>
+RL_INLINE void in_two_steps(int64_t width, const First& first, const Second& second) {
+  constexpr int64_t kVectors = 16, kBlock = kVectors * kLanes;
+  decltype(first(0, 0)) between[kVectors];
+  for (int64_t at = 0; at < width; at += kBlock) {
+    const int64_t count = std::min(kBlock, width - at);
+    auto* next = between;
+    each_vector(count, [&](int64_t i, int64_t n) RL_BODY { *next++ = first(at + i, n); });
+    next = between;
+    each_vector(count, [&](int64_t i, int64_t n) RL_BODY { second(at + i, n, *next++); });
+  }
+}
+
 template <class T, Gate Activation>
 void compute(const GatedForward& a, const Piece& piece) {
   const T *gate = piece.of<T>(a.in.gate), *up = piece.of<T>(a.in.up);
   T* out = piece.of<T>(a.out, a.in);
-  each_vector(piece.width, [&](int64_t i, int64_t n) RL_BODY {
-    const Vec x = load(gate + i, n);
-    store(out + i, x * distribution<Activation>(x).cdf * load(up + i, n), n);
-  });
+  in_two_steps(
+      piece.width,
+      [=](int64_t i, int64_t n) RL_BODY { return distribution<Activation>(load(gate + i, n)).cdf; },
+      [=](int64_t i, int64_t n, Vec cdf)
+          RL_BODY { store(out + i, load(gate + i, n) * cdf * load(up + i, n), n); });
 }
 
 template <class T, Gate Activation>
 void compute(const GatedBackward& a, const Piece& piece) {
   const T *gate = piece.of<T>(a.in.gate), *up = piece.of<T>(a.in.up), *d_out = piece.of<T>(a.d_out);
   T *d_gate = piece.of<T>(a.d_gate, a.in), *d_up = piece.of<T>(a.d_up, a.in);
-  each_vector(piece.width, [&](int64_t i, int64_t n) RL_BODY {
-    const Vec x = load(gate + i, n), d = load(d_out + i, n);
-    const Distribution at = distribution<Activation>(x);
-    if (d_gate) store(d_gate + i, fma(x, at.density, at.cdf) * load(up + i, n) * d, n);
-    if (d_up) store(d_up + i, x * at.cdf * d, n);
-  });
+  in_two_steps(
+      piece.width,
+      [=](int64_t i, int64_t n) RL_BODY { return distribution<Activation>(load(gate + i, n)); },
+      [=](int64_t i, int64_t n, const Distribution& at) RL_BODY {
+        const Vec x = load(gate + i, n), d = load(d_out + i, n);
+        if (d_gate) store(d_gate + i, fma(x, at.density, at.cdf) * load(up + i, n) * d, n);
+        if (d_up) store(d_up + i, x * at.cdf * d, n);
+      });
 }
 
 template <class Args>

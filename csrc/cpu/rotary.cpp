@@ -55,6 +55,9 @@ T* head_of(const StridedHeads<void>& x, int64_t token, int64_t head) {
 template <class T>
 void forward_heads(const RotaryHeads& a, const Turn& turn, const float* gains, float eps,
                    int64_t token, int64_t row) {
+  // A head's inverse RMS is one long chain, so several are found together, where they overlap.
+  constexpr int64_t kTogether = 8;
+  float inverse[kTogether];
   for (int64_t head = 0; head < a.heads; ++head) {
     const T* x = head_of<T>(a.x, token, head);
     T* out = head_of<T>(a.out, row, head);
@@ -62,7 +65,10 @@ void forward_heads(const RotaryHeads& a, const Turn& turn, const float* gains, f
       rotate_head<false>(turn, x, out);
       continue;
     }
-    const float r = inverse_rms(x, turn.dim, eps);
+    for (int64_t j = 0; head % kTogether == 0 && j < std::min(kTogether, a.heads - head); ++j) {
+      inverse[j] = inverse_rms(head_of<T>(a.x, token, head + j), turn.dim, eps);
+    }
+    const float r = inverse[head % kTogether];
     const auto normed = [=](int64_t i, int64_t n)
                             RL_BODY { return load(x + i, n) * r * load(gains + i, n); };
     rotate<false>(turn, normed, out);

@@ -66,8 +66,12 @@ def function_and_exact(name, device, op=None, only_first=False):
     wide, oracle = in_fp64(inputs), verify.TABLES[name].judge.oracle
     results = [key for key, x in oracle(**wide).items() if x.requires_grad]
     first, wide_first = (next(iter(tensors(x).values())) for x in (inputs, wide))
+    refused = {id(inputs.get(table)) for table in ("cos", "sin")}  # if they need a gradient
     f = as_function(
-        op or getattr(ops, name), inputs, results, lambda x: x is first or not only_first
+        op or getattr(ops, name),
+        inputs,
+        results,
+        lambda x: x is first if only_first else id(x) not in refused,
     )
     g = as_function(
         oracle, wide, results, lambda x: x is wide_first if only_first else x.requires_grad

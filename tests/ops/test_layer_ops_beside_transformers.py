@@ -2,16 +2,14 @@
 
 import pytest
 import torch
+import transformers
+from transformers.activations import ACT2FN
+from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
+from transformers.models.gpt_neox import modeling_gpt_neox as neox
+from transformers.models.llama import modeling_llama as llama
 
 from rl_engine import ops
 from rl_engine.verify import Maker
-
-transformers = pytest.importorskip("transformers")
-
-from transformers.activations import ACT2FN  # noqa: E402
-from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm  # noqa: E402
-from transformers.models.gpt_neox import modeling_gpt_neox as neox  # noqa: E402
-from transformers.models.llama import modeling_llama as llama  # noqa: E402
 
 NORMS = pytest.mark.parametrize(
     ("module", "offset"), [(llama.LlamaRMSNorm, 0.0), (Gemma3RMSNorm, 1.0)], ids=["llama", "gemma"]

@@ -25,7 +25,10 @@ def _activated(gate: Tensor, activation: str) -> Tensor:
 def differentiable(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     """The result in ops that torch can differentiate in any mode, to any order."""
     wide = check.result_dtype(gate)
-    return (_activated(gate.to(wide), activation) * up.to(wide)).to(gate.dtype)
+    x = gate.to(wide)
+    # The backward pass of torch's silu has no forward-mode derivative.
+    y = x * x.sigmoid() if activation == "silu" else _activated(x, activation)
+    return (y * up.to(wide)).to(gate.dtype)
 
 
 def forward(gate: Tensor, up: Tensor, activation: str, out: Tensor) -> None:
