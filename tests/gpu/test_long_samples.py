@@ -77,7 +77,7 @@ def bytes_for_each_token(policy):
 def test_memory_grows_by_the_layers_inputs_and_one_layer_without_its_mlp(lora_rank, offloads):
     policy = replan(policy_of(lora_rank), checkpointing=True, mlp_tokens=128, offload=offloads)
     kept, peak = bytes_for_each_token(policy)
-    stream, layer = (2, 13 * H + 6 * (H + KV)) if lora_rank else (4, 24 * H + 6 * (H + KV))
+    stream, layer = (2, 8 * H + 6 * (H + KV)) if lora_rank else (4, 14 * H + 6 * (H + KV))
     rotary, head = 2 * stream * HEAD, stream * H + 2 * H
     assert kept == pytest.approx((0 if offloads else LAYERS) * stream * H + rotary + head, abs=8)
     # At these lengths the peak may be inside a piece, before the pieces' gradients are joined.

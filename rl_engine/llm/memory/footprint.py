@@ -230,9 +230,9 @@ class _LayerCounter:
         heads = self._item * (q + k)
         attention = (2 + normed) * heads + 4 * getattr(self._config, "num_attention_heads", 1)
         further = (sum(map(_is_norm, layer.children())) - 2) * narrow
-        in_mlp = attention + further + 2 * stream + 3 * narrow
+        in_mlp = attention + further + 2 * stream + (2 + (stream != narrow)) * narrow
         in_attention = attention + stream + narrow + 2 * heads
-        forward = stream + narrow + 2 * heads + self._item * (q + k)
+        forward = 2 * stream + narrow + 3 * heads
         return 2 * stream + further + attention, max(in_mlp, in_attention), forward
 
     def _working(self, q: int, k: int, normed: bool) -> tuple[float, float]:
