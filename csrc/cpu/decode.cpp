@@ -69,59 +69,85 @@ std::vector<Team> teams_of(const Decode& a, int threads, std::vector<Visit>& vis
   return teams;
 }
 
-// The softmax-weighted sum of the values for one team and key head, built up a block at a time.
+// The softmax-weighted sum of the values for one team, built up a block at a time. It takes a run
+// of key heads, whose keys lie side by side and are so read as one stream.
 class Decoder {
  public:
-  Decoder(const Attention& in, Lanes pairs) : in_(in), move_{in, pairs}, scoring_(in) {
-    move_.read_queries(in.q, q_);
-    std::fill_n(out_, pairs.count * wide_, 0.0f);
-    std::fill_n(totals_, pairs.count * kLanes, 0.0f), std::fill_n(peaks_, pairs.count, kLowest);
+  Decoder(const Attention& in, const Team& team, Span heads)
+      : in_(in), team_(team), heads_(heads), scoring_(in) {
+    for (int64_t head = heads.start; head < heads.end; ++head) {
+      mover(head).read_queries(in.q, q_ + first_pair(head) * wide_);
+    }
+    std::fill_n(out_, pairs_ * wide_, 0.0f);
+    std::fill_n(totals_, pairs_ * kLanes, 0.0f), std::fill_n(peaks_, pairs_, kLowest);
   }
 
-  // `next` are the keys of the visit to come, which are fetched meanwhile.
+  // `next` are the keys of the visit to come. They are fetched a few at a time, between the steps
+  // of this one, since a burst of prefetches would stall it.
   void visit(const Visit& now, Span next) {
     const int64_t keys = now.keys.size();
-    const Matrix<const float> k = rows_of(in_.k, now.keys);
-    pack({k.data, 1, k.row_stride}, in_.dim, keys, k_, kBlock);
-    fetch(in_.k, next);
-    const Matrix<const float> v = rows_of(in_.v, now.keys);
-    for (int64_t from = now.from; from < now.to; from += kPairsAtOnce) {
-      const int64_t pairs = std::min(kPairsAtOnce, now.to - from);
-      product({q_ + from * wide_, wide_, 1}, k_, kBlock, scores_, kBlock, pairs, keys, in_.dim,
-              false);
-      for (int64_t i = 0; i < pairs; ++i) weigh(from + i, scores_ + i * kBlock, keys);
-      if (from == now.from) fetch(in_.v, next);
-      product({scores_, kBlock, 1}, v.data, v.row_stride, out_ + from * wide_, wide_, pairs, wide_,
-              keys, true);
-    }
-  }
-
-  void fetch(const Heads& x, Span keys) const {
-    const int64_t bytes = element_bytes(in_.dtype);
-    for (int64_t key = keys.start; key < keys.end; ++key) {
-      const char* row =
-          static_cast<const char*>(x.data) + x.offset(key, move_.lanes.kv_head) * bytes;
-      for (int64_t at = 0; at < in_.dim * bytes; at += 64) __builtin_prefetch(row + at, 0, 2);
+    const int64_t few = ceil_div(next.size(), heads_.size() * (now.to - now.from + 3));
+    const auto fetch_a_few = [&] {
+      for (const int64_t end = std::min(next.start + few, next.end); next.start < end;) {
+        fetch(in_.k, next.start), fetch(in_.v, next.start), ++next.start;
+      }
+    };
+    for (int64_t head = heads_.start; head < heads_.end; ++head) {
+      fetch_a_few();
+      const Matrix<const float> k = rows_of(in_.k, now.keys, head);
+      pack({k.data, 1, k.row_stride}, in_.dim, keys, k_, kBlock);
+      fetch_a_few();
+      const Matrix<const float> v = rows_of(in_.v, now.keys, head);
+      const int64_t end = first_pair(head) + now.to;
+      for (int64_t from = first_pair(head) + now.from; from < end; from += kPairsAtOnce) {
+        const int64_t pairs = std::min(kPairsAtOnce, end - from);
+        product({q_ + from * wide_, wide_, 1}, k_, kBlock, scores_, kBlock, pairs, keys, in_.dim,
+                false);
+        for (int64_t i = 0; i < pairs; ++i) {
+          fetch_a_few();
+          weigh(from + i, scores_ + i * kBlock, keys);
+        }
+        fetch_a_few();
+        product({scores_, kBlock, 1}, v.data, v.row_stride, out_ + from * wide_, wide_, pairs,
+                wide_, keys, true);
+      }
     }
   }
 
   // A query that saw no key gets 0.
   void finish(void* out) {
-    for (int64_t pair = 0; pair < move_.lanes.count; ++pair) {
-      const float total = sum_lanes(load(totals_ + pair * kLanes));
-      rescale(pair, splat(total != 0 ? 1 / total : 0));
-      write(out_ + pair * wide_, in_.dim, out, in_.dtype, move_.row(pair) * in_.dim);
+    for (int64_t head = heads_.start, pair = 0; head < heads_.end; ++head) {
+      const Mover move = mover(head);
+      for (int64_t i = 0; i < move.lanes.count; ++i, ++pair) {
+        const float total = sum_lanes(load(totals_ + pair * kLanes));
+        rescale(pair, splat(total != 0 ? 1 / total : 0));
+        write(out_ + pair * wide_, in_.dim, out, in_.dtype, move.row(i) * in_.dim);
+      }
     }
   }
 
  private:
-  // A block's rows in fp32 and whole vectors: where they lie, or else until the next call.
-  Matrix<const float> rows_of(const Heads& x, Span keys) const {
-    if (in_.dtype == DType::kFloat32 && in_.dim == wide_) {
-      const float* data = static_cast<const float*>(x.data);
-      return {data + x.offset(keys.start, move_.lanes.kv_head), x.token_stride, 1};
+  Mover mover(int64_t head) const {
+    return {in_, {head, team_.first * group_, team_.rows * group_}};
+  }
+
+  int64_t first_pair(int64_t head) const { return (head - heads_.start) * team_.rows * group_; }
+
+  void fetch(const Heads& x, int64_t key) const {
+    const int64_t bytes = element_bytes(in_.dtype);
+    for (int64_t head = heads_.start; head < heads_.end; ++head) {
+      const char* row = static_cast<const char*>(x.data) + x.offset(key, head) * bytes;
+      for (int64_t at = 0; at < in_.dim * bytes; at += 64) __builtin_prefetch(row + at, 0, 2);
+      asm volatile("");  // GCC may delete a loop that only prefetches.
     }
-    move_.read_keys(x, keys, rows_);
+  }
+
+  // A block's rows in fp32 and whole vectors: where they lie, or else until the next call.
+  Matrix<const float> rows_of(const Heads& x, Span keys, int64_t head) const {
+    if (in_.dtype == DType::kFloat32 && in_.dim == wide_) {
+      return {static_cast<const float*>(x.data) + x.offset(keys.start, head), x.token_stride, 1};
+    }
+    mover(head).read_keys(x, keys, rows_);
     return {rows_, wide_, 1};
   }
 
@@ -154,9 +180,11 @@ class Decoder {
   }
 
   const Attention& in_;
-  const Mover move_;
+  const Team& team_;
+  const Span heads_;
   const Scoring scoring_;
-  const int64_t wide_ = move_.wide, pairs_ = move_.lanes.count;
+  const int64_t wide_ = round_up(in_.dim, kLanes), group_ = in_.group();
+  const int64_t pairs_ = heads_.size() * team_.rows * group_;
   Workspace memory_{2 * wide_ * (pairs_ + kBlock) + pairs_ * (kLanes + 1)};
   float* const q_ = memory_.take(pairs_ * wide_);
   float* const out_ = memory_.take(pairs_ * wide_);
@@ -172,10 +200,15 @@ class Decoder {
 void run(const Decode& a, const Context& context) {
   std::vector<Visit> visits;
   const std::vector<Team> teams = teams_of(a, context.threads, visits);
-  const int64_t group = a.in.group(), heads = a.in.kv_heads;
-  parallel_uneven(context, teams.size() * heads, [&](int64_t task) {
-    const Team& team = teams[task / heads];
-    Decoder decoder(a.in, {task % heads, team.first * group, team.rows * group});
+  // A team's key heads are parted only as far as it takes to give the threads equal work.
+  const int64_t count = teams.size(), heads = a.in.kv_heads, threads = context.threads;
+  int64_t parts = 1;
+  const auto uneven = [&](int64_t tasks) { return tasks < 4 * threads && tasks % threads; };
+  while (parts < heads && (heads % parts || uneven(count * parts))) ++parts;
+  parallel_uneven(context, count * parts, [&](int64_t task) {
+    const Team& team = teams[task / parts];
+    const int64_t head = task % parts * heads / parts;
+    Decoder decoder(a.in, team, {head, head + heads / parts});
     for (size_t i = team.begin; i < team.end; ++i) {
       decoder.visit(visits[i], i + 1 < team.end ? visits[i + 1].keys : Span{});
     }

@@ -18,7 +18,7 @@ constexpr int64_t kBlocksWanted = 512, kMaxSplits = 32, kMaxTeam = 16;
 
 struct Launch : Decode {
   uint32_t batches, splits;  // of a group's heads, and of a row's own keys
-  int32_t most_mates, most_shares;
+  int32_t group, most_mates, most_shares;
   // For each query, head and place: the unnormalised output, then the peak and the total. The
   // splits come first, and then the shares of the common keys.
   float* parts;
@@ -66,56 +66,55 @@ RL_DEVICE Team team_of(const Launch& a, int query) {
 template <int Step, bool Common, class Visit>
 RL_DEVICE void walk(const Launch& a, int query, const Team& team, int turn, int turns,
                     const Visit& visit) {
-  int64_t room = Common ? team.common : a.room(), left_out = Common ? 0 : team.common;
+  // The bindings refuse 2^31 keys, so a span's numbers fit 32 bits, which saves registers.
+  int room = Common ? team.common : least<int64_t>(a.room(), INT32_MAX);
+  int left_out = Common ? 0 : team.common;
   for (int index = (Common ? team.leading : a.spans_per_query) - 1; index >= 0; --index) {
-    Span span = a.visible(query, index, room);
-    const int64_t cut = index < team.leading ? least(span.size(), left_out) : 0;
-    room -= span.size(), left_out -= cut, span.end -= cut;
-    int64_t first = span.start + turn * Step;
-    for (; first < span.end; first += turns * Step) {
-      visit(first, static_cast<int>(least<int64_t>(Step, span.end - first)));
-    }
-    turn = (first - span.end) / Step;  // The next span's steps go on from this one's.
+    const Span span = a.visible(query, index, room);
+    const int size = span.size(), cut = index < team.leading ? least(size, left_out) : 0;
+    const int end = static_cast<int>(span.end) - cut;
+    room -= size, left_out -= cut;
+    int left = size - cut - turn * Step;
+    for (; left > 0; left -= turns * Step) visit(end - left, least(Step, left));
+    turn = -left / Step;  // The next span's steps go on from this one's.
   }
 }
 
 // One share of the common keys, for all the team's rows and query heads, in the tiles of
-// attention.cuh. Heads of more than Chunks tiles are taken a slice at a time.
+// attention.cuh. It gives Chunks tiles of the output, from element d on.
 template <class T, int Chunks>
 RL_DEVICE void attend_together(const Launch& a, const Team& team, int kv_head, int share,
-                               int shares) {
+                               int shares, int d) {
   const Attention& in = a.in;
-  const int group = in.group(), dim = in.dim;
+  const int group = a.group, dim = in.dim;
   const Source<T> q{in.q, {0, team.size * group, team.first * group}, kv_head, group, dim};
   const Scoring scoring(in);
-  for (int d = 0; d < dim; d += Chunks * kTile) {
-    Fragment out[Chunks] = {};
-    float peak[4] = {-FLT_MAX, -FLT_MAX, -FLT_MAX, -FLT_MAX}, total[4] = {};
-    walk<kTile, true>(a, team.first, team, share, shares, [&](int64_t first, int count) {
-      Fragment scores;
-      dots(q, Source<T>{in.k, {0, count, first}, kv_head, 1, dim}, scores);
+  Fragment out[Chunks] = {};
+  float peak[4] = {-FLT_MAX, -FLT_MAX, -FLT_MAX, -FLT_MAX}, total[4] = {};
+  walk<kTile, true>(a, team.first, team, share, shares, [&](int first, int count) {
+    Fragment scores;
+    dots(q, Source<T>{in.k, {0, count, first}, kv_head, 1, dim}, scores);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < 4; ++i) {
 #pragma unroll
-        for (int j = 0, key = across(); j < 4; ++j, key += kSide) {
-          scores[i][j] = key < count ? scoring.capped(scores[i][j]) * scoring.gain2 : -kInf;
-        }
-        weigh(i, scores, peak, total, out);
+      for (int j = 0, key = across(); j < 4; ++j, key += kSide) {
+        scores[i][j] = key < count ? scoring.capped(scores[i][j]) * scoring.gain2 : -kInf;
       }
-      mix(scores, Source<T>{in.v, {0, count, first}, kv_head, 1, dim}, d, out);
-    });
-#pragma unroll
-    for (int i = 0, r = down(); i < 4; ++i, r += kSide) {
-      const float sum = warp_reduce<kSide>(total[i], Add{});
-      if (r >= q.rows.count) continue;
-      float* part = a.part(q.index(r, in.q_heads), a.splits + share);
-#pragma unroll
-      for (int e = 0; e < 4 * Chunks; ++e) {
-        const int at = d + e / 4 * kTile + 4 * across() + e % 4;
-        if (at < dim) part[at] = out[e / 4][i][e % 4];
-      }
-      if (across() == 0) part[dim] = peak[i], part[dim + 1] = sum;
+      weigh(i, scores, peak, total, out);
     }
+    mix(scores, Source<T>{in.v, {0, count, first}, kv_head, 1, dim}, d, out);
+  });
+#pragma unroll
+  for (int i = 0, r = down(); i < 4; ++i, r += kSide) {
+    const float sum = warp_reduce<kSide>(total[i], Add{});
+    if (r >= q.rows.count) continue;
+    float* part = a.part(q.index(r, in.q_heads), a.splits + share);
+#pragma unroll
+    for (int e = 0; e < 4 * Chunks; ++e) {
+      const int at = d + e / 4 * kTile + 4 * across() + e % 4;
+      if (at < dim) part[at] = out[e / 4][i][e % 4];
+    }
+    if (d == 0 && across() == 0) part[dim] = peak[i], part[dim + 1] = sum;
   }
 }
 
@@ -138,9 +137,11 @@ RL_DEVICE void reduce_heads(float (&values)[kHeads], Combine combine) {
   }
   __syncthreads();
 #pragma unroll
-  for (int h = 0; h < kHeads; ++h) {
-    values[h] = memory.of_warp[0][h];
-    for (int w = 1; w < kThreads / kWarp; ++w) values[h] = combine(values[h], memory.of_warp[w][h]);
+  for (int h = 0; h < kHeads; ++h) values[h] = memory.of_warp[0][h];
+#pragma unroll
+  for (int w = 1; w < kThreads / kWarp; ++w) {
+#pragma unroll
+    for (int h = 0; h < kHeads; ++h) values[h] = combine(values[h], memory.of_warp[w][h]);
   }
 }
 
@@ -148,7 +149,7 @@ template <class T>
 RL_DEVICE void score_key(const Attention& in, const T* key, float (&scores)[kHeads]) {
   constexpr int kN = kPack<T>;
   const Memory& memory = shared<Memory>();
-#pragma unroll 2
+#pragma unroll 4
   for (int d = 0; d < in.dim; d += kN) {
     const Pack<T, kN> k = load<kN>(key + d, 1, in.dim - d);
 #pragma unroll
@@ -167,8 +168,8 @@ RL_DEVICE void attend_alone(const Launch& a, const Team& team, int query, int kv
                             int split) {
   Memory& memory = shared<Memory>();
   const Attention& in = a.in;
-  const int dim = in.dim, head = kv_head * in.group() + batch * kHeads;
-  const int heads = least<int>(kHeads, in.group() - batch * kHeads);
+  const int dim = in.dim, head = kv_head * a.group + batch * kHeads;
+  const int heads = least<int>(kHeads, a.group - batch * kHeads);
   const int padded = ceil_div(dim, 8) * 8;
   for (int i = threadIdx.x; i < kHeads * padded; i += kThreads) {
     const int h = i / padded, d = i % padded;
@@ -188,7 +189,7 @@ RL_DEVICE void attend_alone(const Launch& a, const Team& team, int query, int kv
 
   // The first splits have taken the common keys, so they come last here.
   const int turn = a.splits - 1 - split;
-  walk<kThreads, false>(a, query, team, turn, a.splits, [&](int64_t first, int count) {
+  walk<kThreads, false>(a, query, team, turn, a.splits, [&](int first, int count) {
     const bool mine = static_cast<int>(threadIdx.x) < count;
     float scores[kHeads] = {}, top[kHeads];
     if (mine)
@@ -209,7 +210,7 @@ RL_DEVICE void attend_alone(const Launch& a, const Team& team, int query, int kv
       for (int e = 0; e < 4; ++e) out[h][e] *= factor;
     }
     __syncthreads();
-#pragma unroll 4
+#pragma unroll 8
     for (int key = hand; hand < hands && key < count; key += hands) {
       const Pack<T, 4> v = load<4>(
           static_cast<const T*>(in.v.data) + in.v.offset(first + key, kv_head) + d, 1, dim - d);
@@ -240,7 +241,7 @@ RL_DEVICE void attend_alone(const Launch& a, const Team& team, int query, int kv
 }
 
 template <class T, int Chunks>
-__global__ void __launch_bounds__(kThreads, 2) decode(const Launch a) {
+__global__ void __launch_bounds__(kThreads, 1) decode(const Launch a) {
   const uint32_t split = blockIdx.x % a.splits, task = blockIdx.x / a.splits;
   const uint32_t kv_heads = a.in.kv_heads, batch = task % a.batches;
   const int kv_head = task / a.batches % kv_heads, query = task / a.batches / kv_heads;
@@ -251,11 +252,15 @@ __global__ void __launch_bounds__(kThreads, 2) decode(const Launch a) {
   __syncthreads();
   const Team team = shared<Team>();
 
-  const int blocks = team.size * a.batches * a.splits;
-  const int shares = least<int>(least(blocks, a.most_shares), ceil_div(team.common, kTile));
-  const int share = (split * a.batches + batch) * team.size + query - team.first;
+  // A head of more than two tiles takes two blocks to a share, one for each half of the output.
+  const int halves = Chunks > 1 && a.in.dim > 2 * kTile ? 2 : 1;
+  const int most_shares = least<int>(team.size * a.batches * a.splits / halves, a.most_shares);
+  const int shares = least<int>(most_shares, ceil_div(team.common, kTile));
+  const int rank = (split * a.batches + batch) * team.size + query - team.first;
   if (threadIdx.x + split + batch + kv_head == 0) a.counts[query] = a.splits + shares;
-  if (share < shares) attend_together<T, Chunks>(a, team, kv_head, share, shares);
+  if (rank < shares * halves) {
+    attend_together<T, Chunks>(a, team, kv_head, rank / halves, shares, rank % halves * 2 * kTile);
+  }
   __syncthreads();  // The shared memory changes its use.
   attend_alone<T>(a, team, query, kv_head, batch, split);
 }
@@ -292,13 +297,14 @@ void run(const Decode& given, const Context& context) {
     const int64_t steps = least(in.keys, given.room()) / step + 1;
     return static_cast<int32_t>(least(ceil_div(kBlocksWanted, others), least(kMaxSplits, steps)));
   };
-  const int32_t mates = most<int64_t>(least(kTile / in.group(), least(kMaxTeam, in.queries)), 1);
+  const int64_t fit = in.dim > 4 * kTile ? 1 : most<int64_t>(kTile / in.group(), 1);
+  const int32_t mates = least(fit, least(kMaxTeam, in.queries));
   const uint32_t splits = wanted(tasks, kThreads);
   const int32_t shares = least<int64_t>(wanted(ceil_div(in.queries, mates) * in.kv_heads, kTile),
                                         mates > 1 ? mates * batches * splits : 0);
   float* parts = workspace<float>(context, rows * (splits + shares) * (in.dim + 2));
-  const Launch a{
-      given, batches, splits, mates, shares, parts, workspace<int32_t>(context, in.queries)};
+  const Launch a{given, batches, splits, static_cast<int32_t>(in.group()),
+                 mates, shares,  parts,  workspace<int32_t>(context, in.queries)};
   with_type(in.dtype, [&](auto type) {
     using T = decltype(type);
     launch(in.dim <= kTile ? decode<T, 1> : decode<T, 2>,
