@@ -1,6 +1,7 @@
 """Each CPU kernel beside its peers and its limit.
 
-python -m benchmarks.cpu_kernels [logprob linear memory sample gae loss attention norm rotary gated]
+python -m benchmarks.cpu_kernels [logprob linear memory sample gae loss attention norm rotary gated
+                                  products]
 """
 
 import argparse
@@ -15,6 +16,7 @@ from torch import Tensor
 from benchmarks import measure, peers
 from benchmarks.attention import attention_row
 from benchmarks.measure import Row
+from benchmarks.products import products
 from rl_engine import ops
 from rl_engine.verify import TABLES, Maker
 
@@ -324,7 +326,7 @@ def gated() -> Iterator[Row]:
 
 ROWS = {
     rows.__name__: rows
-    for rows in (logprob, linear, sample, gae, loss, attention, norm, rotary, gated)
+    for rows in (logprob, linear, sample, gae, loss, attention, norm, rotary, gated, products)
 }
 
 

@@ -272,7 +272,7 @@ void rotations(int64_t dim, int64_t width, DType dtype) {
     const Rotation rotation{
         dtype, tokens, dim, width, input(tokens, width, other), input(tokens, width, other), 0.01f};
     const InputRows weight = normed ? input(1, dim, other) : InputRows{};
-    const OutputRows d_weight = normed ? output(dim, other) : OutputRows{};
+    const OutputRows d_weight = output(dim, other);
     compare("rotary",
             RotaryForward{rotation,
                           {3, heads(3), weight, {q.data, 3 * dim, dim}},
@@ -284,7 +284,7 @@ void rotations(int64_t dim, int64_t width, DType dtype) {
             {{q.data, 3 * n, dtype}, {k.data, n, dtype}, {v.data, n, dtype}});
     compare("rotary backward",
             RotaryBackward{rotation,
-                           {3, heads(3), weight, heads(3), q, d_weight},
+                           {3, heads(3), weight, heads(3), q, normed ? d_weight : OutputRows{}},
                            {1, heads(1), weight, heads(1), k, {}}},
             {{q.data, 3 * n, dtype}, {k.data, n, dtype}, {d_weight.data, normed ? dim : 0}}, 1e-4);
   }
