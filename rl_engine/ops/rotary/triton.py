@@ -32,16 +32,6 @@ class Heads(NamedTuple):
     heads: int
 
 
-class Backward(NamedTuple):
-    """The backward pass of the queries, or of the keys."""
-
-    x: Heads | None
-    weight: Tensor | None
-    d_out: Heads | None
-    d_x: Heads | None
-    parts: Heads | None  # a row for each of the first `step` tokens
-
-
 def _heads(x: Tensor | None) -> Heads | None:
     return None if x is None else Heads(x, x.stride(0), x.stride(1), x.shape[1])
 
@@ -95,11 +85,11 @@ def backward(rotation: Rotation, q: Gradients, k: Gradients) -> None:
         step = min(tokens, ceil_div(SUMMING_ELEMENTS, tiles * options["HEADS"] * dim))
     q_parts, k_parts = parts_for(q.d_weight, step * q_heads), parts_for(k.d_weight, step * k_heads)
 
-    def described(own: Gradients, weight: Tensor | None, parts: Tensor | None) -> Backward:
-        parts = None if parts is None else parts.view(step, -1, dim)
-        return Backward(_heads(own.x), weight, _heads(own.d_out), _heads(own.d_x), _heads(parts))
-
-    args = described(q, rotation.q_weight, q_parts), described(k, rotation.k_weight, k_parts)
+    # These stay apart, since Triton 3.6 mistakes the constants in a tuple of tuples.
+    args: list[Any] = []
+    for own, weight, parts in ((q, rotation.q_weight, q_parts), (k, rotation.k_weight, k_parts)):
+        by_token = None if parts is None else parts.view(step, -1, dim)
+        args += weight, *map(_heads, (own.x, own.d_out, own.d_x, by_token))
     sizes = *_shared(rotation), q_tiles, tiles, tokens, step
     launch(_rotary_backward, (step * tiles,), like.device, *args, *sizes, **options)
     sum_parts((q_parts, q.d_weight), (k_parts, k.d_weight))
@@ -251,16 +241,30 @@ def _rotary_forward(
 
 @triton.jit
 def _gradients(
-    own, first, heads, cos, sin, eps, offset, tokens, step, DIM: tl.constexpr, HALF: tl.constexpr
+    weight,
+    source,
+    d_out,
+    d_source,
+    parts,
+    heads,
+    first,
+    tokens,
+    step,
+    cos,
+    sin,
+    eps,
+    offset,
+    DIM: tl.constexpr,
+    HALF: tl.constexpr,
 ):
     half = tl.zeros([heads.shape[0], _padded(HALF)], tl.float32)
     d_weight = half, half, tl.zeros([heads.shape[0], _padded(DIM - 2 * HALF)], tl.float32)
     for token in range(first, tokens, step):
         token = tl.cast(token, tl.int64)
-        d = _rotated(_load(own.d_out, token, heads, DIM, HALF), cos, sin, token, HALF, True)
-        if own.weight is not None:
-            x = _load(own.x, token, heads, DIM, HALF)
-            g = _times(d, _gains(own.weight, offset, DIM, HALF))
+        d = _rotated(_load(d_out, token, heads, DIM, HALF), cos, sin, token, HALF, True)
+        if weight is not None:
+            x = _load(source, token, heads, DIM, HALF)
+            g = _times(d, _gains(weight, offset, DIM, HALF))
             r = inverse_rms(_dot(x, x), DIM, eps)
             along = -_dot(g, x).to(tl.float32) / DIM * r
             u = _times(x, (r, r, r))
@@ -268,16 +272,24 @@ def _gradients(
             d_x = _times(_fma(u, (along, along, along), g), (r, r, r))
         else:
             d_x = d
-        if own.d_x is not None:
-            _store(own.d_x, token, heads, d_x, DIM, HALF)
-    if own.parts is not None:
-        _store(own.parts, first, heads, d_weight, DIM, HALF)
+        if d_source is not None:
+            _store(d_source, token, heads, d_x, DIM, HALF)
+    if parts is not None:
+        _store(parts, first, heads, d_weight, DIM, HALF)
 
 
 @triton.jit(do_not_specialize=["tokens", "step"])
 def _rotary_backward(
+    q_weight,
     q,
+    d_q_out,
+    d_q,
+    q_parts,
+    k_weight,
     k,
+    d_k_out,
+    d_k,
+    k_parts,
     cos,
     sin,
     eps,
@@ -293,7 +305,39 @@ def _rotary_backward(
     """A program takes tokens `step` apart, and writes their share of the weight's gradient."""
     first, takes_queries, heads = _place(q_tiles, tiles, HEADS)
     if takes_queries:
-        if q.d_out is not None:
-            _gradients(q, first, heads, cos, sin, eps, offset, tokens, step, DIM, HALF)
-    elif k.d_out is not None:
-        _gradients(k, first, heads, cos, sin, eps, offset, tokens, step, DIM, HALF)
+        if d_q_out is not None:
+            _gradients(
+                q_weight,
+                q,
+                d_q_out,
+                d_q,
+                q_parts,
+                heads,
+                first,
+                tokens,
+                step,
+                cos,
+                sin,
+                eps,
+                offset,
+                DIM,
+                HALF,
+            )
+    elif d_k_out is not None:
+        _gradients(
+            k_weight,
+            k,
+            d_k_out,
+            d_k,
+            k_parts,
+            heads,
+            first,
+            tokens,
+            step,
+            cos,
+            sin,
+            eps,
+            offset,
+            DIM,
+            HALF,
+        )
