@@ -21,6 +21,7 @@ import torch
 from benchmarks import grpo_sides, measure
 from benchmarks.grpo_sides import GROUP, SIDES, TRL_FEATURES, Job, Measurement, Step
 from benchmarks.results import Result, keep
+from rl_engine.ops.product import product
 
 
 @dataclass(frozen=True)
@@ -49,10 +50,10 @@ def questions(workload: str, gsm8k: Path, count: int) -> list[str]:
 
 
 def matrix_rate() -> float:
-    """FLOP/s on a large product."""
+    """FLOP/s on a large product, by the faster of the BLAS and our own kernel."""
     a, b, out = torch.randn(2048, 1536), torch.randn(1536, 576), torch.empty(2048, 576)
-    product = partial(torch.mm, a, b, out=out)
-    return 2 * a.numel() * b.shape[1] / measure.medians({"mm": product}, 9)["mm"]
+    ways = {"blas": partial(torch.mm, a, b, out=out), "ours": partial(product, a, b, out)}
+    return 2 * a.numel() * b.shape[1] / min(measure.medians(ways, 9).values())
 
 
 def flop_counter(name: str) -> Callable[[Step], float]:
