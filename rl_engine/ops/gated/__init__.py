@@ -96,5 +96,5 @@ class _Gated(torch.autograd.Function):
             define = partial(reference.differentiable, activation=ctx.activation)
             return *differentiable_gradients(define, [gate, up], d_out), None, None
         wanted = ctx.needs_input_grad[:2]
-        found = _backward(ctx.backend, gate, *wanted, up, ctx.activation, d_out)
+        found = _backward(ctx.backend, gate, wanted[0], wanted[1], up, ctx.activation, d_out)
         return *spread(wanted, found), None, None
