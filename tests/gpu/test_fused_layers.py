@@ -108,6 +108,17 @@ def test_weights_that_a_caller_still_holds_are_not_copied(gpu):
     naive.assert_sampler_matches(start.bfloat16().float(), samples, 0.1)
 
 
+def test_weights_do_not_move_from_under_a_graph(gpu):
+    with gpu():
+        model = tiny.model().bfloat16().requires_grad_(False).to("cuda")
+        held = model.state_dict()
+        rollout = PackedRollout(LanguagePolicy(model, GRPOConfig()))
+        first = rollout.generate(PROMPTS, SAMPLING, 0)
+        del held
+        second = rollout.generate(PROMPTS, SAMPLING, 0)
+    assert [sample.logprobs for sample in first] == [sample.logprobs for sample in second]
+
+
 @pytest.mark.parametrize(
     ("family", "lora", "precision", "tolerance"),
     [

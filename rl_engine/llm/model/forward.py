@@ -99,9 +99,9 @@ class ProbedModel:
                     self.logits(self.probe_ids(1, 3))
             except PROBE_FAILURES:  # The model multiplies by a weight with autocast turned off.
                 self.weights = WorkingWeights(model, narrows=False)
-        if self.device.type == "cuda" and isinstance(config, RolloutConfig):
-            with torch.no_grad(), self.in_precision():
-                pass  # This moves weights next to each other, before a graph holds their addresses.
+        if self.fused and self.device.type == "cuda" and isinstance(config, RolloutConfig):
+            with torch.no_grad(), self.weights.installed(self.dtype):
+                self.fused.for_decoding(self.dtype, may_move=True)  # No graph exists yet.
 
     @contextmanager
     def in_precision(self) -> Iterator[Substitutes]:
@@ -109,7 +109,9 @@ class ProbedModel:
         before = self._decoding
         try:
             with self.weights.installed(self.dtype) as weights:
-                self._decoding = self.fused.for_decoding(self.dtype) if self.fused else {}
+                # Weights that are not kept are new for this rollout, and so are its graphs.
+                fused, is_new = self.fused, not self.weights.keeps
+                self._decoding = fused.for_decoding(self.dtype, may_move=is_new) if fused else {}
                 yield weights
         finally:
             self._decoding = before

@@ -327,7 +327,7 @@ def test_any_projection_matches_its_layers_in_fp64(widths, rows, seed, data):
     expected = [layer(exact_x.requires_grad_(x.requires_grad)) for layer in exact]
     actual = Projection(model, torch.float32)(x)
     with torch.no_grad():
-        merged = MergedProjection(model, torch.float32, {})(x)
+        merged = MergedProjection(model, torch.float32, {}, may_move=False)(x)
     close = {"check_dtype": False, "rtol": 1e-4, "atol": 1e-4}
     torch.testing.assert_close([actual, list(merged)], [expected, expected], **close)
 

@@ -63,9 +63,12 @@ class FusedModel:
         }
         self._buffers: Buffers = {}
 
-    def for_decoding(self, dtype: torch.dtype) -> Forwards:
-        """Return the replacements for one rollout. Its weights must be installed."""
-        project = partial(MergedProjection, dtype=dtype, buffers=self._buffers)
+    def for_decoding(self, dtype: torch.dtype, *, may_move: bool) -> Forwards:
+        """Return the replacements for one rollout. Its weights must be installed.
+
+        With `may_move`, a GPU's weights are moved next to each other, if they are not yet.
+        """
+        project = partial(MergedProjection, dtype=dtype, buffers=self._buffers, may_move=may_move)
         with torch.no_grad():
             return self._forwards(project, dtype, chained=True, decoding=True)
 

@@ -26,11 +26,17 @@ Buffers = dict[tuple[Any, ...], tuple[Tensor, Tensor]]
 
 
 class MergedProjection(Projection):
-    """A `Projection` with no gradient, for as long as the weights that are installed now."""
+    """A `Projection` with no gradient, for as long as the weights that are installed now.
 
-    def __init__(self, layers: Iterable[nn.Module], dtype: torch.dtype, buffers: Buffers) -> None:
+    Args:
+        may_move: whether weights may get new addresses, which no CUDA graph would follow.
+    """
+
+    def __init__(
+        self, layers: Iterable[nn.Module], dtype: torch.dtype, buffers: Buffers, *, may_move: bool
+    ) -> None:
         super().__init__(layers, dtype)
-        self._base = self._merged_base()
+        self._base = self._merged_base(may_move)
         self._widths = [part.base.out_features for part in self.parts] if self._base else []
         self._adapters = self._merged_adapters(buffers) if self._base else None
 
@@ -46,7 +52,7 @@ class MergedProjection(Projection):
             product(low, up, out.view(-1, out.shape[-1]), add=True, alpha=scale)
         return out.split_with_sizes(self._widths, -1) if len(self._widths) > 1 else (out,)
 
-    def _merged_base(self) -> Callable[[Tensor], Tensor] | None:
+    def _merged_base(self, may_move: bool) -> Callable[[Tensor], Tensor] | None:
         """Return a function that gives the results of all the bases side by side, if that pays."""
         bases, dtype = [part.base for part in self.parts], self.dtype
         if all(part.is_plain for part in self.parts):
@@ -54,8 +60,8 @@ class MergedProjection(Projection):
             if kernel := decoding_linear(weights[0].device, dtype):
                 weights, biases = ([operand(x, dtype) for x in own] for own in (weights, biases))
                 return lambda x: kernel(x, weights, biases)
-            if (weight := _merged(weights, dtype)) is not None:
-                bias = _merged(biases, dtype)
+            if (weight := _merged(weights, dtype, may_move)) is not None:
+                bias = _merged(biases, dtype, may_move)
                 if bias is not None or all(x is None for x in biases):
                     return partial(nn.functional.linear, weight=weight, bias=bias)
         adapted = sum(part.lora is not None for part in self.parts)
@@ -87,7 +93,7 @@ class MergedProjection(Projection):
         return down.T, up.T, 1.0
 
 
-def _merged(tensors: Sequence[Any], dtype: torch.dtype) -> Tensor | None:
+def _merged(tensors: Sequence[Any], dtype: torch.dtype, may_move: bool) -> Tensor | None:
     """Return the tensors' concatenation as a view, moving them if that takes no more memory."""
     if any(x is None or type(x) is ConvertedWeight or x.dtype != dtype for x in tensors):
         return None
@@ -96,7 +102,7 @@ def _merged(tensors: Sequence[Any], dtype: torch.dtype) -> Tensor | None:
         return first
     sizes = [len(x) for x in tensors]
     if not _are_adjacent(tensors):
-        if not all(map(_may_move, tensors)):
+        if not (may_move and all(map(_is_movable, tensors))):
             return None
         with torch.inference_mode(False), torch.no_grad():
             for x, moved in zip(tensors, torch.cat(list(tensors)).split(sizes), strict=True):
@@ -113,7 +119,7 @@ def _are_adjacent(tensors: Sequence[Tensor]) -> bool:
     return all(x.is_contiguous() for x in tensors)
 
 
-def _may_move(x: Tensor) -> bool:
+def _is_movable(x: Tensor) -> bool:
     """A master stays, and so does what is mapped from a file or shared with another tensor."""
     if x.is_cpu or (x.requires_grad and x.dtype == torch.float32):
         return False
