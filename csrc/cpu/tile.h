@@ -1,4 +1,4 @@
-// The register tile under every matrix product on the CPU: matmul and attention.
+// The register tile under the small matrix products of attention and the MLP.
 //
 // Elements of A are broadcast from wherever they lie, so A needs no packing. B's rows are whole
 // vectors.
@@ -25,9 +25,6 @@ struct Tile {
   float* c;
   int64_t c_pitch, depth;
   bool add;
-  // Memory that later tiles will need. Every second step asks for it, and moves on by ahead_step.
-  const void* ahead = b;
-  int64_t ahead_step = 0;
 };
 
 template <int Rows, int Vecs>
@@ -46,11 +43,7 @@ void multiply_tile(const Tile& t) {
     a += along, b += pitch;
   };
   int64_t k = t.depth;
-  for (uintptr_t ahead = reinterpret_cast<uintptr_t>(t.ahead); k >= 2;
-       k -= 2, ahead += t.ahead_step) {
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
-    step(), step();
-  }
+  for (; k >= 2; k -= 2) step(), step();
   if (k) step();
 #pragma GCC unroll 8
   for (int r = 0; r < Rows; ++r) {
