@@ -59,8 +59,9 @@ def test_the_launches_of_a_decoding_step(lora, most, products):
 
 
 @on_the_stand_in
-@pytest.mark.parametrize(("lora", "most"), [(None, 143 // 2), (4, 235 // 2)])
+@pytest.mark.parametrize(("lora", "most"), [(None, 138 // 2), (4, 191 // 2)])
 def test_the_launches_of_a_layer_in_the_update(lora, most):
+    """The model's own layer takes 138, or 191 with LoRA, and that with no earlier gradient."""
     samples = [Sample(Segment([5, 6], PROMPTS[0], [0.0] * 2), "stop", 0)]
 
     def later_pass(layers):
