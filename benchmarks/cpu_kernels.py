@@ -18,6 +18,7 @@ from benchmarks.attention import attention_row
 from benchmarks.measure import Row
 from benchmarks.products import products
 from rl_engine import ops
+from rl_engine.ops.product import product
 from rl_engine.verify import TABLES, Maker
 
 VOCAB = 151_936
@@ -99,16 +100,16 @@ def linear() -> Iterator[Row]:
     logits = torch.empty(len(hidden), len(weight))
     d_hidden, d_weight = torch.empty_like(hidden), torch.empty_like(weight)
 
-    def products() -> None:
-        torch.mm(hidden, weight.T, out=logits)
-        torch.mm(logits, weight, out=d_hidden)
-        torch.mm(logits.T, hidden, out=d_weight)
+    def three_products() -> None:
+        product(hidden, weight.T, logits)
+        product(logits, weight, d_hidden)
+        product(logits.T, hidden, d_weight)
 
     yield Row(
         "linear_policy_loss with backward, 4096 tokens, H 576, V 49,152",
         sides.pop("rl_engine"),
         sides,
-        ("three matrix products", products),
+        ("three matrix products", three_products),
         {"fastest": 1},
         within=1.15,
         tolerance=2e-2,  # A token within rounding of the clip's edge may fall on either side.
