@@ -1,5 +1,6 @@
 """Attention over packed segments that share their ancestors, and its decoding step."""
 
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -149,17 +150,22 @@ def _backend(
     """Selects the back end. `tree` is None in a trace."""
     device, dtype = q.device, q.dtype
 
-    def candidates() -> tuple[tuple[str, ...], Refusals]:
-        order = HOPPER_BACKENDS if q.is_cuda and is_hopper(device) else BACKENDS
-        return order, limits.of_libraries(q, offsets, parents, tree, scoring) + limits.of_heads(q)
-
     if tree is None:
-        order, refusals = candidates()
+        order, refusals = _candidates(q, offsets, parents, tree, scoring)
     else:  # The layers of one pass give the same `offsets`, and a tensor is hashed by identity.
         key = "back ends", offsets, parents is None, scoring, device, dtype, q.shape[2]
-        order, refusals = tree.planned(key, candidates)
+        order, refusals = tree.planned(
+            key, partial(_candidates, q, offsets, parents, tree, scoring)
+        )
     # Every call selects, since a user may force a back end, or ask about it, at any time.
     return select("attention", order, device, dtype, refusals)
+
+
+def _candidates(
+    q: Tensor, offsets: Tensor, parents: Tensor | None, tree: SegmentTree | None, scoring: Scoring
+) -> tuple[tuple[str, ...], Refusals]:
+    order = HOPPER_BACKENDS if q.is_cuda and is_hopper(q.device) else BACKENDS
+    return order, limits.of_libraries(q, offsets, parents, tree, scoring) + limits.of_heads(q)
 
 
 def _kernels(backend: str) -> ModuleType:
