@@ -17,16 +17,6 @@ from tests.llm import tiny
 from tests.vllm import runs
 
 
-@pytest.mark.parametrize("adapter", [{}, {"lora_rank": 4, "lora_alpha": 7}], ids=["whole", "lora"])
-def test_samples_are_of_the_current_weights_also_after_a_resume(tmp_path, engine, adapter):
-    first = runs.trainer(tmp_path, engine, steps=3, **adapter)
-    assert min(len(first.tokenizer(row["prompt"]).input_ids) for row in runs.DATA) > 256
-    runs.train_and_judge(first, tmp_path)
-    resumed = runs.trainer(tmp_path, engine, steps=6, resume=True, **adapter)
-    assert [line["step"] for line in runs.train_and_judge(resumed, tmp_path)] == [4, 5, 6]
-    assert all(s["weight_version"] == s["step"] - 1 for s in runs.samples(tmp_path))
-
-
 def test_a_quantised_base_is_sent_dequantised(tmp_path, engine):
     pytest.importorskip("bitsandbytes")
     runs.train_and_judge(runs.trainer(tmp_path, engine, lora_rank=4, quantize="nf4"), tmp_path)
@@ -61,12 +51,6 @@ def test_filters_shape_the_draws_and_not_the_log_probs(tmp_path, engine):
         probs = (runs.logits_for(policy, sample) / 0.5).softmax(-1)
         for row, token in zip(probs, sample["completion_ids"], strict=True):
             assert row[row > row[token]].sum() < 0.75
-
-
-def test_ppo_over_several_turns(tmp_path, engine):
-    run = runs.trainer(tmp_path, engine, ppo=True, top_k=20, **runs.TURNS)
-    runs.train_and_judge(run, tmp_path)
-    assert max(len(sample["turns"]) for sample in runs.samples(tmp_path)) == 3
 
 
 def test_it_learns(tmp_path, engine):

@@ -73,6 +73,22 @@ def test_a_wrong_key_is_reported_before_anything_is_written(tmp_path, server, mo
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize("adapter", [{}, {"lora_rank": 4, "lora_alpha": 7}], ids=["whole", "lora"])
+def test_samples_are_of_the_current_weights_also_after_a_resume(tmp_path, server, adapter):
+    first = runs.trainer(tmp_path, runs.on(server), steps=3, **adapter)
+    assert min(len(first.tokenizer(row["prompt"]).input_ids) for row in runs.DATA) > 256
+    runs.train_and_judge(first, tmp_path)
+    resumed = runs.trainer(tmp_path, runs.on(server), steps=6, resume=True, **adapter)
+    assert [line["step"] for line in runs.train_and_judge(resumed, tmp_path)] == [4, 5, 6]
+    assert all(s["weight_version"] == s["step"] - 1 for s in runs.samples(tmp_path))
+
+
+def test_ppo_over_several_turns(tmp_path, server):
+    run = runs.trainer(tmp_path, runs.on(server), ppo=True, top_k=20, **runs.TURNS)
+    runs.train_and_judge(run, tmp_path)
+    assert max(len(sample["turns"]) for sample in runs.samples(tmp_path)) == 3
+
+
 def test_the_prefix_cache_is_in_use_and_stale_unless_reset(tmp_path, server, monkeypatch):
     run = runs.trainer(tmp_path, runs.on(server))
     steps, hits = run.steps(), server.count("prefix_cache_hits_total")

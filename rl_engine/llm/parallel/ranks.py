@@ -22,7 +22,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rl_engine.errors import UserError
-from rl_engine.llm.config import RolloutConfig, TrainerConfig
+from rl_engine.llm.config import TrainerConfig
 from rl_engine.llm.samples import Sample
 from rl_engine.runs.jsonl import plain
 from rl_engine.runs.memory import is_out_of_memory
@@ -190,6 +190,13 @@ def claim_gpu() -> None:
         torch.cuda.set_device(int(index))
 
 
+def place_in_job() -> tuple[int, int]:
+    """Return this process's rank and the number of ranks, for code that works on one rank alone."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return 0, 1
+
+
 def shards_weights(world: World, config: TrainerConfig) -> bool:
     """Return whether the run shards the model with FSDP."""
     return world.size > 1 and config.parallel == "fsdp"
@@ -203,11 +210,6 @@ def join(config: TrainerConfig) -> World:
         many = os.environ.get("WORLD_SIZE", "1") != "1" and "RANK" in os.environ
     if not many:
         return SINGLE_PROCESS
-    if isinstance(config, RolloutConfig) and config.rollout == "vllm":
-        raise UserError(
-            "--rollout vllm runs in one process only. With several ranks use --rollout "
-            "vllm-server, on GPUs of its own, or --rollout builtin"
-        )
     return _connect(_own_device(config.device), config.rank_timeout)
 
 

@@ -1,6 +1,7 @@
 """Undo what starting vLLM changes in the trainer's process."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
@@ -14,6 +15,11 @@ from rl_engine.runs import rng_state, set_rng_state
 
 # vLLM on the CPU sets these for workers that it does not have here; our children would get them.
 _OVERWRITTEN = ("LD_PRELOAD", "LOCAL_WORLD_SIZE")
+# A launcher's description of the job. vLLM is no part of it: with TORCHELASTIC_USE_AGENT_STORE,
+# for one, a group that starts over TCP would wait for a store that nobody serves.
+_RENDEZVOUS = re.compile(
+    r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*"
+)
 _starting: ContextVar[bool] = ContextVar("starting", default=False)
 
 
@@ -21,14 +27,18 @@ _starting: ContextVar[bool] = ContextVar("starting", default=False)
 def starting_vllm(model: nn.Module, variables: Mapping[str, str]) -> Iterator[None]:
     """Set these environment variables for vLLM's import and start, and undo its side effects.
 
-    Afterwards `model`, its classes, torch's settings and the generators work as they did before.
+    torchrun's variables are hidden meanwhile. Afterwards `model`, its classes, torch's settings
+    and the generators work as they did before.
     """
     with _torch_settings_kept(), _classes_kept(model), ExitStack() as stack:
         stack.callback(set_rng_state, rng_state())
         # vLLM goes on reading its own variables, which mean nothing to other programs.
-        for name in {*_OVERWRITTEN, *variables}:
+        hidden = list(filter(_RENDEZVOUS.fullmatch, os.environ))
+        for name in {*_OVERWRITTEN, *variables, *hidden}:
             if not name.startswith("VLLM_"):
                 stack.callback(_set_variable, name, os.environ.get(name))
+        for name in hidden:
+            del os.environ[name]
         os.environ.update(variables)
         stack.callback(_starting.reset, _starting.set(True))
         yield

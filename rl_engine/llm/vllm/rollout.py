@@ -1,5 +1,6 @@
 """The rollout protocol over vLLM, with our stopping rules and a check of its log-probs."""
 
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -129,7 +130,7 @@ class VLLMRollout:
                 f"text's length, so set that to {policy.rope_threshold}"
             )
         self._policy, self._watch = policy, GapCheck(policy, max_gap, causes, _STALE)
-        self._synced: tuple[int, int] | None = None
+        self._synced: tuple[int, int, list[float]] | None = None
         self._running: list[Future[object]] = []
 
     def sync(self, weight_version: int) -> None:
@@ -137,10 +138,12 @@ class VLLMRollout:
             self._synced = None
         self._running.clear()
         trained = [p for p in self._policy.model.parameters() if p.requires_grad]
-        # Loading a checkpoint can change the weights and not the step; torch counts such writes.
-        state = weight_version, sum(p._version for p in trained)
+        # Loading a checkpoint can change the weights and not the step. torch counts such writes,
+        # but not in a copy that is gathered from shards, where only the values show them.
+        norms = torch.stack([p.detach().norm() for p in trained]).tolist() if trained else []
+        state = weight_version, sum(p._version for p in trained), norms
         if state != self._synced:
-            if not torch.nn.utils.get_total_norm([p.detach() for p in trained]).isfinite():
+            if not all(map(math.isfinite, norms)):
                 raise DivergedError(weight_version, "weights")
             self._synced = None
             self.draws.sync(weight_version)

@@ -31,6 +31,7 @@ _FIXED_OPTIONS = {
     "tensor_parallel_size",
     "pipeline_parallel_size",
     "data_parallel_size",
+    "device_ids",
 }
 # vLLM rounds a lower temperature up to the first, and refuses one above the second.
 _MIN_TEMPERATURE, _MAX_TEMPERATURE = 0.01, 2.0

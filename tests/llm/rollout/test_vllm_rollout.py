@@ -1,12 +1,16 @@
 """The settings, the sums and the faults that a real vLLM cannot be made to show."""
 
 import json
+import os
 import re
 import socket
+import sys
 import threading
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import MagicMock, patch
 
 import peft
 import pytest
@@ -22,7 +26,7 @@ from rl_engine.llm.vllm import colocated, connect, launch, nccl, rescoring
 from rl_engine.llm.vllm.client import Client, ServerError
 from rl_engine.llm.vllm.engine import Generation, request
 from rl_engine.llm.vllm.pool import ServerPool
-from rl_engine.llm.vllm.rollout import UncheckedRollout
+from rl_engine.llm.vllm.rollout import UncheckedRollout, VLLMRollout
 from rl_engine.llm.vllm.server import Server
 from tests.llm import tiny
 
@@ -351,23 +355,26 @@ def test_vllm_leaves_room_on_the_gpu_for_the_optimiser_and_the_reference(monkeyp
     policy = tiny.policy(tiny.model())
     size = sum(p.nbytes for p in policy.model.parameters())
 
-    def share(gpu, **settings):
+    def share(gpu, ranks=1, **settings):
         """`gpu` is in copies of the weights, and the trainer has taken one."""
         monkeypatch.setattr(colocated, "_gpu_memory", lambda: ((gpu - 1) * size, gpu * size))
-        return colocated._share_of_gpu(policy, GRPOConfig(rollout="vllm", **settings))
+        return colocated._share_of_gpu(policy, GRPOConfig(rollout="vllm", **settings), ranks)
 
     assert share(10) == 0.3
     assert 0.6 < share(10, vllm_memory=0.9) < 1 - 3 / 10
     assert 0.5 < share(10, vllm_memory=0.9, kl_coef=0.1) < 1 - 4 / 10
     with pytest.raises(UserError, match="Train an adapter"):
         share(4)
+    assert share(10, ranks=4, vllm_memory=0.9) == share(10, vllm_memory=0.9)
+    assert 0.75 < share(10, ranks=4, vllm_memory=0.9, parallel="fsdp") < 1 - 1.5 / 10
 
 
 def test_vllm_is_not_woken_into_less_memory_than_it_gave_up(monkeypatch):
     gpu, woken = {"free": 40 << 30}, []
     llm = SimpleNamespace(sleep=lambda level: gpu.update(free=70 << 30), wake_up=woken.append)
     monkeypatch.setattr(colocated, "_start", lambda *_: llm)
-    monkeypatch.setattr(colocated, "_shut_down", lambda held: None)
+    monkeypatch.setattr(colocated, "_shut_down", lambda *_: None)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
     monkeypatch.setattr(colocated, "_gpu_memory", lambda: (gpu["free"], 100 << 30))
     policy = tiny.policy(tiny.model())
     policy.device = torch.device("cuda")
@@ -376,6 +383,99 @@ def test_vllm_is_not_woken_into_less_memory_than_it_gave_up(monkeypatch):
     with pytest.raises(UserError, match=r"needs 30.0 GiB .* Lower --vllm-memory to 0.20"):
         engine.awake().__enter__()
     assert not woken
+
+
+@pytest.fixture
+def fake_vllm(monkeypatch, tmp_path):
+    """A module in vLLM's place, whose `started` tells what each engine saw as it started."""
+    started, current = [], []
+
+    def start(folder, **options):
+        seen = {"environment": dict(os.environ), "current_device": current[-1:]}
+        started.append(SimpleNamespace(folder=Path(folder), options=options, **seen))
+        started[-1].llm = MagicMock()
+        return started[-1].llm
+
+    @contextmanager
+    def on_device(device):
+        current.append(device)
+        try:
+            yield
+        finally:
+            current.pop()
+
+    envs = SimpleNamespace(VLLM_CACHE_ROOT=str(tmp_path))
+    module = SimpleNamespace(__version__="0.35.0", LLM=start, envs=envs, EngineArgs=object)
+    monkeypatch.setitem(sys.modules, "vllm", module)
+    monkeypatch.setattr(torch.cuda, "device", on_device)
+    monkeypatch.setattr(colocated, "_gpu_memory", lambda: (90 << 30, 100 << 30))
+    with patch.dict(os.environ):
+        yield started
+        while colocated._RUNNING:
+            colocated._RUNNING.pop()()
+
+
+def test_each_ranks_vllm_has_its_own_gpu_and_folder_and_sees_no_launcher(fake_vllm, monkeypatch):
+    names = (
+        "RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE MASTER_ADDR MASTER_PORT TORCHELASTIC_RUN_ID"
+    )
+    launcher = dict.fromkeys(names.split(), "1")
+    own = launcher | {"GLOO_SOCKET_IFNAME": "eth0", "CUDA_VISIBLE_DEVICES": "6,3"}
+    policy = tiny.policy(tiny.model())
+    os.environ.update(own)
+    places = [(0, 0), (1, 1), (2, 0), (1, 0)]  # The last is rank 1 of a job with other machines.
+    for rank, index in places:
+        monkeypatch.setattr(colocated, "place_in_job", lambda rank=rank: (rank, 4))
+        policy.device = torch.device("cuda", index)
+        colocated.ColocatedEngine(policy, tiny.tokenizer(), GRPOConfig(rollout="vllm"))
+        seen = fake_vllm[-1]
+        assert seen.options["device_ids"] == [index]
+        assert seen.current_device == [policy.device]
+        assert launcher.keys().isdisjoint(seen.environment)
+        assert seen.environment["CUDA_VISIBLE_DEVICES"] == "6,3"
+        assert seen.environment["GLOO_SOCKET_IFNAME"] == "lo" or sys.platform != "linux"
+        assert own.items() <= os.environ.items()
+    assert len({seen.folder for seen in fake_vllm}) == len(places)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_head_that_is_gathered_in_16_bits_is_still_known_as_tied(fake_vllm, tied):
+    policy = tiny.policy(tiny.model(tie_word_embeddings=tied))
+    head = policy.model.get_output_embeddings()
+    head.weight = torch.nn.Parameter(head.weight.bfloat16())
+    colocated.ColocatedEngine(policy, tiny.tokenizer(), GRPOConfig(rollout="vllm"))
+    config = json.loads((fake_vllm[0].folder / "config.json").read_text())
+    assert config["tie_word_embeddings"] == tied
+
+
+@pytest.mark.parametrize(
+    ("error", "raised", "text"),
+    [
+        (KeyError("k"), UserError, "vLLM failed while taking the weights: 'k'"),
+        (torch.OutOfMemoryError("full"), torch.OutOfMemoryError, "full"),
+    ],
+)
+def test_a_vllm_that_fails_is_shut_down_and_started_again(fake_vllm, error, raised, text):
+    policy = tiny.policy(tiny.model())
+    engine = colocated.ColocatedEngine(policy, tiny.tokenizer(), GRPOConfig(rollout="vllm"))
+    first = fake_vllm[0].llm
+    first.collective_rpc.side_effect = error
+    first.sleep.side_effect = first.llm_engine.is_sleeping.side_effect = OSError("it is dead")
+    with pytest.raises(raised, match=text), engine.awake():
+        pass
+    first.llm_engine.engine_core.shutdown.assert_called_once()
+    with engine.awake():
+        fake_vllm[1].llm.collective_rpc.assert_called_once()
+
+
+def test_new_weights_in_a_fresh_copy_are_sent_though_the_step_is_the_same():
+    """FSDP gathers a new copy for each rollout, so torch's count of writes tells nothing."""
+    policy, engine = tiny.policy(tiny.model()), MagicMock()
+    rollout, norm = VLLMRollout(engine, policy, None), policy.model.model.norm
+    for value, loads in [(1.0, 1), (1.0, 1), (1.5, 2)]:
+        norm.weight = torch.nn.Parameter(torch.full_like(norm.weight, value))
+        rollout.sync(3)
+        assert engine.load.call_count == loads
 
 
 @pytest.mark.parametrize("shared", [False, True])
