@@ -138,7 +138,7 @@ def _over_queries(
 
 def _strided(*tensors: Tensor) -> list[Strided]:
     dim = tensors[0].shape[2]
-    return [Strided(x, *x.stride()[:2], dim) for x in tensors]
+    return [Strided(x, x.stride(0), x.stride(1), dim) for x in tensors]
 
 
 def _scores(scoring: Scoring) -> ScoreScale:
