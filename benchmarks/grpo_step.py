@@ -35,7 +35,10 @@ class Workload:
     """Target: our peak memory over TRL's."""
 
 
-WORKLOADS = {"math": Workload(64, 8, (), 4.8, memory=0.5), "short": Workload(12, 32, (), 6.5)}
+WORKLOADS = {
+    "math": Workload(64, 8, ("compile",), 4.8, memory=0.5),
+    "short": Workload(12, 32, ("compile",), 6.5),
+}
 
 
 def questions(workload: str, gsm8k: Path, count: int) -> list[str]:

@@ -27,6 +27,7 @@ from rl_engine.llm.rewards import TrainerState
 from rl_engine.llm.samples import Experience
 from rl_engine.runs import rng_state, seed_everything, set_rng_state
 from rl_engine.runs.seeds import derive_seed
+from rl_engine.runs.threads import sharing_cores
 
 
 class Evaluation(NamedTuple):
@@ -121,6 +122,7 @@ def evaluate_saved(
         return Evaluation(metrics, [])
 
 
+@sharing_cores()
 def score_held_out(
     objective: Objective, collector: Collector, rows: list[Any], state: TrainerState
 ) -> Evaluation:

@@ -28,12 +28,7 @@ from rl_engine.runs import (
     set_rng_state,
 )
 from rl_engine.runs.folder import stamped
-from rl_engine.runs.memory import (
-    naming_lack_of_memory,
-    returning_memory,
-    reusing_memory,
-    use_huge_pages,
-)
+from rl_engine.runs.memory import naming_lack_of_memory, returning_memory, reusing_memory
 from rl_engine.runs.resume import check_decay
 
 _log = logging.getLogger(__name__)
@@ -109,8 +104,6 @@ class LLMRun(driver.Run):
             self._locked() as self._folder,
             heap,
         ):
-            if self._description["device"] == "cpu":
-                use_huge_pages()
             self._written = {}
             self._keep_starting_point()
             yield

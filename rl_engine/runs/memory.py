@@ -1,4 +1,4 @@
-"""A run's use of memory: errors that name the settings to lower, and the heap's tuning."""
+"""A run's use of memory: errors that name the settings to lower, and reuse of freed blocks."""
 
 import ctypes
 import mmap
@@ -8,7 +8,6 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from pathlib import Path
 from typing import Any
 
 from rl_engine.errors import UserError
@@ -21,10 +20,7 @@ _TOO_LARGE = re.compile(
     "|_STATUS_ALLOC_FAILED"  # from cuBLAS and cuDNN
 )
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's parameters
-_MADV_HUGEPAGE, _MADV_PAGEOUT, _MADV_COLLAPSE = 14, 21, 25
-_HUGE_PAGE = 2 << 20
-_HUGE_PAGE_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
-_LEAST_TO_COLLAPSE = 512 << 20  # With less, a process holds little beyond its libraries' data.
+_MADV_PAGEOUT = 21
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -50,7 +46,7 @@ def naming_lack_of_memory(advice: str) -> Iterator[None]:
 
 def check_fits(what: str, count: int, least_bytes: int) -> None:
     """Refuse a `count` of things that cannot fit, since making them would seem to hang."""
-    memory = _physical_memory()
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if count * least_bytes > memory:
         raise UserError(
             f"{what} is {count:,}, which needs more than this machine's {memory / 1e9:,.0f} GB of "
@@ -80,65 +76,6 @@ def reusing_memory() -> AbstractContextManager[None]:
 def returning_memory() -> AbstractContextManager[None]:
     """Give each freed tensor back to the system during the block, so that the heap has no holes."""
     return _allocator({_MMAP_THRESHOLD: 1 << 18})
-
-
-def use_huge_pages() -> None:
-    """Put the process's data in huge pages, where Linux gives them only on request.
-
-    A decoding step reads every weight once, and in pages of 4 KiB it waits on address translation.
-    Memory that is already resident is moved, so this takes no more. Inside `reusing_memory`, the
-    heap also grows in huge pages, with a 512th of the page faults.
-    """
-    try:
-        if "[madvise]" not in _HUGE_PAGE_SETTING.read_text() or mmap.PAGESIZE != 4096:
-            return
-        mappings = Path("/proc/self/maps").read_bytes().splitlines()
-        overcommits = Path("/proc/sys/vm/overcommit_memory").read_text().strip() != "2"
-    except OSError:
-        return
-    libc = ctypes.CDLL(None)
-    libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    blocks = [block for line in mappings for block in _resident_blocks(libc, line)]
-    if len(blocks) * _HUGE_PAGE >= _LEAST_TO_COLLAPSE:
-        for block in blocks:
-            libc.madvise(block, _HUGE_PAGE, _MADV_COLLAPSE)  # It fails harmlessly before Linux 6.1.
-    if overcommits:
-        _mark_the_heap(libc)
-
-
-def _resident_blocks(libc: ctypes.CDLL, mapping: bytes) -> Iterator[int]:
-    """Yield each place for a huge page that is all resident, if no file backs this mapping."""
-    span, access, _, _, _, *name = mapping.split()
-    if access != b"rw-p" or name not in ([], [b"[heap]"]):
-        return
-    start, end = (int(address, 16) for address in span.split(b"-"))
-    start += -start % _HUGE_PAGE
-    # Address space may be reserved by the terabyte, as the sanitizers do.
-    if not _HUGE_PAGE <= end - start <= _physical_memory():
-        return
-    pages = ctypes.create_string_buffer((end - start) // mmap.PAGESIZE)
-    if libc.mincore(ctypes.c_void_p(start), ctypes.c_size_t(end - start), pages) == 0:
-        resident, count = pages.raw, _HUGE_PAGE // mmap.PAGESIZE
-        for first in range(0, len(resident) - count + 1, count):
-            if resident.count(0, first, first + count) == 0:
-                yield start + first * mmap.PAGESIZE
-
-
-def _mark_the_heap(libc: ctypes.CDLL) -> None:
-    """Ask for huge pages in the addresses that the heap will grow into. None of them is touched."""
-    import resource  # Windows has no such module.
-
-    limits = resource.RLIMIT_AS, resource.RLIMIT_DATA
-    if any(resource.getrlimit(limit)[0] != resource.RLIM_INFINITY for limit in limits):
-        return
-    libc.malloc.restype, size = ctypes.c_void_p, _physical_memory() // 2
-    if address := libc.malloc(ctypes.c_size_t(size)):
-        libc.madvise(address + -address % _HUGE_PAGE, size - _HUGE_PAGE, _MADV_HUGEPAGE)
-        libc.free(ctypes.c_void_p(address))
-
-
-def _physical_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def page_out(address: int, size: int) -> None:

@@ -5,7 +5,7 @@ Beside a busy process, a thread spins through its turn on a core while the threa
 has none, and a step takes three times as long. `OMP_WAIT_POLICY` is read only as torch loads.
 
 GNU OpenMP does sleep at once, though, whenever it has more threads than the machine has cores. So
-while this process is being preempted, a further team of threads is kept asleep. No result changes.
+while our threads have to wait for cores, a further team of threads is kept asleep. No result changes.
 """
 
 import ctypes
@@ -14,28 +14,28 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 
-_SECONDS = 0.05  # between two looks
-_QUIET_LOOKS = 40  # in a row, before the threads spin again
-# Each second. A shared core is taken away about a hundred times, and an idle machine's a few.
-_PREEMPTIONS, _PREEMPTIONS_PER_THREAD = 50, 5
+_SECONDS = 0.2  # between two looks
+_QUIET_LOOKS = 5  # in a row, before the threads spin again
+_MOST_WAITING = 0.3  # threads on average. It is about 0.8 beside a busy process, and else 0.02.
 
 
 @contextmanager
 def sharing_cores() -> Iterator[None]:
     """Let torch's threads sleep between loops whenever other work competes with the block."""
     chosen = "OMP_WAIT_POLICY" in os.environ or "GOMP_SPINCOUNT" in os.environ
+    idle = torch.get_num_threads() == 1 or torch.cuda.is_initialized()
     libraries = ctypes.CDLL(None) if sys.platform == "linux" else None
-    if chosen or torch.get_num_threads() == 1 or not hasattr(libraries, "GOMP_parallel"):
+    if chosen or idle or not hasattr(libraries, "GOMP_parallel"):
         yield
         return
-    most = _PREEMPTIONS + _PREEMPTIONS_PER_THREAD * torch.get_num_threads()
     ended = threading.Event()
-    watcher = threading.Thread(target=_watch, args=(libraries, most, ended), daemon=True)
+    watcher = threading.Thread(target=_watch, args=(libraries, ended), daemon=True)
     watcher.start()
     try:
         yield
@@ -44,27 +44,34 @@ def sharing_cores() -> Iterator[None]:
         watcher.join()
 
 
-def _watch(libraries: Any, most: float, ended: threading.Event) -> None:
+def _watch(libraries: Any, ended: threading.Event) -> None:
     def hold_a_team() -> None:
         """The team lasts as long as the thread that made it. Its members do no work."""
         size = len(os.sched_getaffinity(0)) + 1
         libraries.GOMP_parallel(libraries.sched_yield, None, size, 0)
         quiet = 0
         while quiet < _QUIET_LOOKS and not ended.is_set():
-            quiet = 0 if _preemption_rate(ended) > most else quiet + 1
+            quiet = 0 if _waiting_threads(ended) > _MOST_WAITING else quiet + 1
 
     while not ended.is_set():
-        if _preemption_rate(ended) > most and _preemption_rate(ended) > most:
+        if _waiting_threads(ended) > _MOST_WAITING:
             holder = threading.Thread(target=hold_a_team, daemon=True)
             holder.start()
             holder.join()
 
 
-def _preemption_rate(ended: threading.Event) -> float:
-    """Wait a moment, and return how often each second this process lost a core meanwhile."""
-    import resource  # Windows has none.
+def _waiting_threads(ended: threading.Event) -> float:
+    """Pause, and return how many of our threads were meanwhile waiting for a core, on average."""
+    before, began = _seconds_waited(), time.monotonic()
+    if ended.wait(_SECONDS):
+        return 0
+    waited = sum(now - before.get(thread, now) for thread, now in _seconds_waited().items())
+    return waited / (time.monotonic() - began)
 
-    before, began = resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw, time.monotonic()
-    ended.wait(_SECONDS)
-    count = resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw - before
-    return count / max(time.monotonic() - began, _SECONDS)
+
+def _seconds_waited() -> dict[Path, float]:
+    found = {}
+    with suppress(OSError):  # A thread may end meanwhile, and some kernels keep no such count.
+        for thread in Path("/proc/self/task").iterdir():
+            found[thread] = int((thread / "schedstat").read_bytes().split()[1]) / 1e9
+    return found
