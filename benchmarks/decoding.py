@@ -195,10 +195,7 @@ def limit(job: Job) -> float:
     attention = 2 * config.num_hidden_layers * config.num_attention_heads * head_size * context
     flops, size = 2 * job.rows * (weights + attention), weights * dtype.itemsize
 
-    # Each rate is the best of two ways to measure it.
-    a, b, data = torch.randn(2048, 1536), torch.randn(1536, 576), torch.ones(size // 4096, 1024)
-    products = {str(t): partial(torch.mm, a.to(t), b.to(t)) for t in {torch.float32, dtype}}
-    rate = 2 * a.numel() * b.shape[1] / min(measure.medians(products, 5).values())
+    rate, data = measure.matrix_rate(dtype), torch.ones(size // 4096, 1024)
     reads = {"sum": data.sum, "mv": partial(torch.mv, data, torch.ones(1024))}
     bandwidth = data.nbytes / min(measure.medians(reads, 5).values())
     print(

@@ -10,7 +10,6 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
-from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
@@ -21,7 +20,6 @@ import torch
 from benchmarks import grpo_sides, measure
 from benchmarks.grpo_sides import GROUP, SIDES, TRL_FEATURES, Job, Measurement, Step
 from benchmarks.results import Result, keep
-from rl_engine.ops.product import product
 
 
 @dataclass(frozen=True)
@@ -50,13 +48,6 @@ def questions(workload: str, gsm8k: Path, count: int) -> list[str]:
         sums += [(a, b) for a in range(10) for b in range(10) if (a, b) not in sums]
         texts = [f"What is {a} + {b}? Answer with just the number." for a, b in sums]
     return list(islice(cycle(texts), count))
-
-
-def matrix_rate() -> float:
-    """FLOP/s on a large product, by the faster of the BLAS and our own kernel."""
-    a, b, out = torch.randn(2048, 1536), torch.randn(1536, 576), torch.empty(2048, 576)
-    ways = {"blas": partial(torch.mm, a, b, out=out), "ours": partial(product, a, b, out)}
-    return 2 * a.numel() * b.shape[1] / min(measure.medians(ways, 9).values())
 
 
 def flop_counter(name: str) -> Callable[[Step], float]:
@@ -155,7 +146,7 @@ def parse() -> argparse.Namespace:
 
 def main() -> int:
     options = parse()
-    machine, flops, rate = measure.machine(), flop_counter(options.model), matrix_rate()
+    machine, flops, rate = measure.machine(), flop_counter(options.model), measure.matrix_rate()
     print(f"{machine}\n{options.model}; matrices multiply at {rate / 1e9:.0f} GFLOP/s")
     saved: dict[str, Any] = {"machine": machine, "model": options.model, "matrix_rate": rate}
     for name in options.workloads or WORKLOADS:

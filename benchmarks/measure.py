@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -125,3 +126,12 @@ def machine() -> str:
         f"{names[0] if names else platform.machine()}, {torch.get_num_threads()} threads of "
         f"{os.cpu_count()}, {_C.isa()}, torch {torch.__version__}"
     )
+
+
+def matrix_rate(dtype: torch.dtype = torch.float32) -> float:
+    """FLOP/s on a large product, by the faster of the BLAS and our own kernel."""
+    from rl_engine.ops.product import product  # A peer's process does not load our package.
+
+    a, b, out = (torch.randn(x, dtype=dtype) for x in ((2048, 1536), (1536, 576), (2048, 576)))
+    ways = {"blas": partial(torch.mm, a, b, out=out), "ours": partial(product, a, b, out)}
+    return 2 * a.numel() * b.shape[1] / min(medians(ways, 9).values())

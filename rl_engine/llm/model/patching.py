@@ -49,6 +49,9 @@ def has_hooks(module: nn.Module) -> bool:
     """Return whether a call of the module runs any hook, in either direction."""
     registry = nn.modules.module
     everywhere = registry._global_forward_hooks or registry._global_forward_pre_hooks
+    everywhere = (
+        everywhere or registry._global_backward_hooks or registry._global_backward_pre_hooks
+    )
     backward = module._backward_hooks or module._backward_pre_hooks
     return bool(module._forward_hooks or module._forward_pre_hooks or backward or everywhere)
 

@@ -303,7 +303,7 @@ def test_recomputing_a_layer_stops_short_of_its_last_product():
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(
     widths=st.lists(st.integers(1, 40), min_size=1, max_size=3),
-    rows=st.integers(1, 70),
+    rows=st.integers(0, 70),
     seed=st.integers(0, 1 << 16),
     data=st.data(),
 )

@@ -223,6 +223,6 @@ def fused_linear(
     """Run a linear layer outside any fused module, if the call is in the pass's precision."""
     autocast = torch.is_autocast_enabled(x.device.type)
     dtype = torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
-    if args or kwargs or dtype != projection.dtype or not x.numel():
+    if args or kwargs or dtype != projection.dtype:
         return type(layer).forward(layer, x, *args, **kwargs)
     return projection(x)[0]

@@ -70,7 +70,10 @@ class Projection:
         results = iter(self._multiply(own, x, source) if own else ())
         outputs = []
         for part in self.parts:
-            out = next(results).view(*x.shape[:-1], -1) if part.is_plain or part.lora else None
+            out = None
+            if part.is_plain or part.lora:
+                out = next(results)
+                out = out.view(*x.shape[:-1], out.shape[1])
             if not part.is_plain:  # This comes last, so that a recomputation can stop short of it.
                 base = part.base(x).to(self.dtype)
                 out = base if out is None else base + out
@@ -79,7 +82,7 @@ class Projection:
 
     def _multiply(self, parts: list[Part], x: Tensor, source: Source | None) -> Sequence[Tensor]:
         dtype = self.dtype
-        rows = x.reshape(-1, x.shape[-1]).to(dtype)
+        rows = _rows(x, dtype)
         operands = [_Operands.of(part, dtype) for part in parts]
         downs = [operand(part.lora.down.weight, dtype) for part in parts if part.lora]
         down = torch.cat(downs) if len(downs) > 1 else next(iter(downs), None)
@@ -152,6 +155,10 @@ class _Operands(NamedTuple):
             product(low, up.T, out, add=weight is not None, alpha=scale)
 
 
+def _rows(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.reshape(-1, x.shape[-1]).to(dtype)
+
+
 def _columns(operands: Iterable[_Operands]) -> Iterator[slice]:
     """Yield each part's columns in the product of the input with all the adapters' `down`."""
     end = 0
@@ -192,7 +199,7 @@ def _gradients(ctx: Any, upstream: Sequence[Tensor]) -> list[Tensor | None]:
     wanted, columns = _in_threes(flat), [*_columns(operands)]
 
     d_low = torch.empty_like(low) if down is not None and (of_rows or of_down) else None
-    rows = ctx.recompute(*saved).flatten(0, -2).to(upstream[0].dtype) if ctx.recompute else None
+    rows = _rows(ctx.recompute(*saved), upstream[0].dtype) if ctx.recompute else None
     gradients: list[Tensor | None] = []
     for own, needs, place, scale, g in zip(
         operands, wanted, columns, ctx.scales, upstream, strict=True
