@@ -5,7 +5,7 @@ Beside a busy process, a thread spins through its turn on a core while the threa
 has none, and a step takes three times as long. `OMP_WAIT_POLICY` is read only as torch loads.
 
 GNU OpenMP does sleep at once, though, whenever it has more threads than the machine has cores. So
-while our threads have to wait for cores, a further team of threads is kept asleep. No result changes.
+while our threads have to wait for cores, a further team is kept asleep. No result changes.
 """
 
 import ctypes

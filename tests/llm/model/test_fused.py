@@ -300,6 +300,24 @@ def test_recomputing_a_layer_stops_short_of_its_last_product():
     assert product.call_count == 6 + 2 * 7
 
 
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+def test_a_padded_model_has_second_derivatives(lora):
+    model = tiny.model(attn_implementation="eager", mlp_bias=True)
+    policy = tiny.policy(with_random_vectors(adapted(model) if lora else model), packing=False)
+    trained = [p for p in policy.model.parameters() if p.requires_grad]
+
+    def penalty_gradients(forward):
+        loss = forward(torch.tensor([PROMPTS[0].ids])).logsumexp(-1).sum()
+        gradients = torch.autograd.grad(loss, trained, create_graph=True)
+        sum(g.to_dense().square().sum() for g in gradients).backward()
+        return naive.gradients(policy.model)
+
+    with counting() as counts:
+        actual = penalty_gradients(policy.logits)
+    assert counts["mlps"] == 2
+    naive.assert_same_gradients(actual, penalty_gradients(lambda ids: policy.model(ids).logits))
+
+
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(
     widths=st.lists(st.integers(1, 40), min_size=1, max_size=3),

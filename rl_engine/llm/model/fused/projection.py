@@ -16,7 +16,6 @@ from rl_engine import backends
 from rl_engine.backends.selection import forced
 from rl_engine.llm.model.converted_weight import ConvertedWeight
 from rl_engine.llm.model.patching import is_untouched
-from rl_engine.ops.derivatives import refuse_second_order
 from rl_engine.ops.product import product
 
 _PLAIN_WEIGHTS = (nn.Parameter, Tensor, ConvertedWeight)
@@ -179,14 +178,13 @@ class _Products(torch.autograd.Function):
         ctx.scales, low, source = settings
         _, _, of_down, *wanted = ctx.needs_input_grad
         ctx.backend, ctx.recompute, kept = forced(), None, ()
-        if of_down or any(wanted[::3]):
+        if of_down or any(wanted[::3]) or any(wanted[2::3]):
             ctx.recompute, kept = source or (lambda x: x, (rows,))
         ctx.save_for_backward(low, down, *flat, *kept)
         return tuple(rows.new_empty(len(rows), own.width) for own in _in_threes(flat))
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> Any:
-        refuse_second_order("a fused layer", *upstream)
         with backends.use(ctx.backend) if ctx.backend else nullcontext():
             return None, *_gradients(ctx, upstream)
 
@@ -200,23 +198,34 @@ def _gradients(ctx: Any, upstream: Sequence[Tensor]) -> list[Tensor | None]:
 
     d_low = torch.empty_like(low) if down is not None and (of_rows or of_down) else None
     rows = _rows(ctx.recompute(*saved), upstream[0].dtype) if ctx.recompute else None
+    multiply = _differentiable_product if torch.is_grad_enabled() else product
+    if torch.is_grad_enabled() and rows is not None and down is not None:
+        low = multiply(rows, down.T)  # The saved one has no graph.
     gradients: list[Tensor | None] = []
     for own, needs, place, scale, g in zip(
         operands, wanted, columns, ctx.scales, upstream, strict=True
     ):
         if own.up is not None and d_low is not None:
-            product(g, own.up, d_low[:, place], alpha=scale)
+            multiply(g, own.up, d_low[:, place], alpha=scale)
         gradients += (
-            product(g.T, rows) if needs.weight else None,  # type: ignore[arg-type]
+            multiply(g.T, rows) if needs.weight else None,  # type: ignore[arg-type]
             g.sum(0) if needs.bias else None,
-            product(g.T, low[:, place], alpha=scale) if needs.up else None,
+            multiply(g.T, low[:, place], alpha=scale) if needs.up else None,
         )
-    d_down = product(d_low.T, rows) if of_down else None  # type: ignore[union-attr, arg-type]
+    d_down = multiply(d_low.T, rows) if of_down else None  # type: ignore[union-attr, arg-type]
     del rows  # It is as large as its gradient, which can now take its memory.
 
     d_rows = None
     pairs = [(g, own.weight) for g, own in zip(upstream, operands, strict=True)]
     for g, weight in (*pairs, (d_low, down)):
         if of_rows and weight is not None:
-            d_rows = product(g, weight, d_rows, add=d_rows is not None)  # type: ignore[arg-type]
+            d_rows = multiply(g, weight, d_rows, add=d_rows is not None)  # type: ignore[arg-type]
     return [d_rows, d_down, *gradients]
+
+
+def _differentiable_product(
+    a: Tensor, b: Tensor, out: Tensor | None = None, *, add: bool = False, alpha: float = 1.0
+) -> Tensor:
+    """`product` for a backward pass with `create_graph=True`."""
+    result = alpha * (a @ b.to(a.dtype))
+    return result if out is None else out + result if add else out.copy_(result)
