@@ -17,7 +17,7 @@ from rl_engine.llm.memory.skeleton import skeleton_of
 # The activations of a pass that is at full speed, so that more memory would buy nothing, and the
 # least and the most tokens in it. A CPU's products get there by a few hundred rows. A GPU does once
 # a layer's work takes longer than launching it.
-_CPU_PASS, _GPU_PASS = (7.7e8, 512, 2048), (5.5e9, 8192, 20480)
+_CPU_PASS, _GPU_PASS = (5.6e8, 512, 2048), (5.5e9, 8192, 20480)
 # Quantising only slows a CPU, so whoever asks for it there wants a small run.
 _BESIDE_QUANTIZED_BYTES = 3e9
 # Passes smaller than this cost more time than recomputing the layers does.

@@ -80,7 +80,7 @@ def test_a_cpu_takes_small_passes_that_are_worth_their_prompt(configs):
         settings |= {"device": "cpu", "max_prompt_tokens": prompt}
         return plan_of(configs / "135M", "100GB", **settings).budget
 
-    assert 1000 < budget() < 1200
+    assert 700 < budget() < 800
     assert budget(prompt=1000) == 2000
     assert budget(gradient_checkpointing=True) == 2048
 
