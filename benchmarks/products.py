@@ -50,13 +50,13 @@ def decoding_row(rows: int) -> Row:
     """Every layer has its own weights, so that they come from memory as a model's do."""
     x, table = _random(rows, HIDDEN), _random(LAYERS, 2, WIDE, HIDDEN)
     layers = [pair.unbind() for pair in table]
-    linear = decoding_linear(x.device, x.dtype)
-    assert linear is not None
+    linears = [decoding_linear(pair, (None, None), x.dtype) for pair in layers]
+    assert all(linears)
     read = "one read", table.sum
     arithmetic = "products in the cache", _cached_products(rows * table.numel(), x.dtype)
     return Row(
         f"decoding {LAYERS} layers' gate and up, {rows} x {HIDDEN} x {2 * WIDE:,}",
-        lambda: [linear(x, pair, (None, None)) for pair in layers],
+        lambda: [linear(x) for linear in linears],
         {"torch.mm": lambda: [x @ merged.T for merged in table.flatten(1, 2)]},
         read if rows <= 12 else arithmetic,
     )

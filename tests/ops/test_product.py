@@ -108,12 +108,12 @@ def test_the_processor_decides_who_multiplies(isa, traits, wins, monkeypatch):
 @pytest.mark.parametrize("shape", [(1, 19), (2, 33, 19), (19,), (500, 19), (0, 19)], ids=str)
 @pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)
 def test_decoding_layers_lie_side_by_side(shape, dtype, spy):
-    if (linear := decoding_linear(CPU, dtype)) is None:
-        pytest.skip("torch multiplies this dtype faster here")
     x, biases = normal(*shape), [normal(45), None, normal(7, dtype=BF16)]
     weights = [normal(45, 19), normal(16, 19, dtype=BF16), normal(7, 19, dtype=FP16)]
+    if (linear := decoding_linear(weights, biases, dtype)) is None:
+        pytest.skip("torch multiplies this dtype faster here")
     with spy:
-        got = linear(x, weights, biases)
+        got = linear(x.to(dtype))
     assert (got.dtype, got.shape) == (dtype, (*shape[:-1], 68))
     if x.numel():
         exact = x.to(dtype).double() @ torch.cat([w.to(dtype) for w in weights]).double().T
@@ -123,8 +123,8 @@ def test_decoding_layers_lie_side_by_side(shape, dtype, spy):
 
 
 def test_a_decoding_layer_of_the_wrong_shape_is_refused():
-    linear, x = decoding_linear(CPU, FP32), torch.ones(2, 3)
+    x = torch.ones(2, 3)
     with pytest.raises(RuntimeError, match=r"expected a \[5, 3\] matrix"):
-        linear(x, [torch.ones(5, 4)], [None])
+        decoding_linear([torch.ones(5, 4)], [None], FP32)(x)
     with pytest.raises(RuntimeError, match="a bias of 5 elements"):
-        linear(x, [torch.ones(5, 3)], [torch.ones(4)])
+        decoding_linear([torch.ones(5, 3)], [torch.ones(4)], FP32)(x)

@@ -101,7 +101,9 @@ class ProbedModel:
                 self.weights = WorkingWeights(model, narrows=False)
         if self.fused and self.device.type == "cuda" and isinstance(config, RolloutConfig):
             with torch.no_grad(), self.weights.installed(self.dtype):
-                self.fused.for_decoding(self.dtype, may_move=True)  # No graph exists yet.
+                self.fused.for_decoding(
+                    self.device, self.dtype, may_move=True
+                )  # No graph exists yet.
 
     @contextmanager
     def in_precision(self) -> Iterator[Substitutes]:
@@ -110,8 +112,11 @@ class ProbedModel:
         try:
             with self.weights.installed(self.dtype) as weights:
                 # Weights that are not kept are new for this rollout, and so are its graphs.
-                fused, is_new = self.fused, not self.weights.keeps
-                self._decoding = fused.for_decoding(self.dtype, may_move=is_new) if fused else {}
+                is_new, self._decoding = not self.weights.keeps, {}
+                if self.fused:
+                    self._decoding = self.fused.for_decoding(
+                        self.device, self.dtype, may_move=is_new
+                    )
                 yield weights
         finally:
             self._decoding = before

@@ -19,6 +19,7 @@ from rl_engine.llm.rollout.decoding_batch import MAX_SPANS, DecodingBatch, Drawn
 from rl_engine.llm.rollout.kv_cache import Allocation, KVCache, slots_of, store
 from rl_engine.llm.rollout.sampling import SamplingParams, burst_length
 from rl_engine.llm.rollout.scheduler import Row
+from rl_engine.ops.unchecked import decoding_ops
 
 
 class _Pending(NamedTuple):
@@ -45,6 +46,7 @@ class ModelRunner:
     ) -> None:
         self.cache, self.batch_size = cache, batch_size
         self._policy, self._graphs = policy, graphs
+        self._ops = decoding_ops(policy.device, policy.dtype)
         self._batches: dict[tuple[int, int], DecodingBatch] = {}  # by their rows and their spans
         self._batch: DecodingBatch
         self._rows: Sequence[Row] = ()
@@ -142,7 +144,7 @@ class ModelRunner:
         self.room = 0
 
     def _step(self, batch: DecodingBatch, sampling: SamplingParams) -> None:
-        attention = partial(ops.decode_attention, spans=batch.spans)
+        attention = partial(self._ops.decode_attention, spans=batch.spans)
         batch.advance(self._run(batch.ids, batch.positions, batch.slots, attention)[0], sampling)
 
     def _run(self, ids: Tensor, positions: Tensor, slots: Tensor, attention: Attend) -> Tensor:

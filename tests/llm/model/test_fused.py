@@ -21,6 +21,7 @@ from rl_engine.llm.rollout.packed import PackedRollout
 from rl_engine.llm.rollout.padded import PaddedRollout
 from rl_engine.llm.rollout.sampling import SamplingParams
 from rl_engine.llm.samples import Segment
+from rl_engine.ops import unchecked
 from tests.llm import naive, tiny
 
 PROMPTS = [Segment([4, 5, 6, 7, 8, 9, 10]), Segment([11, 12])]
@@ -94,7 +95,7 @@ def counting():
     with (
         counted(layers.FusedAttention, "__call__", "layers"),
         counted(layers.FusedMlp, "run", "mlps"),
-        counted(ops, "rotary_embedding_to_cache", "to_cache"),
+        counted(unchecked, "rotary_embedding_to_cache", "to_cache"),
         counted(ops, "rms_norm", "lone_norms"),
         counted(MergedProjection, "__call__", "merged"),
     ):
@@ -150,6 +151,17 @@ def test_adapters_of_every_kind_run_in_fused_layers(options):
     attend = lambda *qkv, **scoring: ops.attention(*qkv, torch.tensor([0, 7]), **scoring)  # noqa: E731
     with torch.no_grad(), model.disable_adapter():
         torch.testing.assert_close(policy.logits(ids, None, attend), model(ids).logits)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "phi3", "olmo2"])
+def test_unchecked_ops_decode_with_the_bits_of_the_public_ones(family, precision, monkeypatch):
+    policy = tiny.policy(with_random_vectors(tiny.model(family)), precision=precision)
+    fast = PackedRollout(policy).generate(PROMPTS, SAMPLING, seed=0)
+    for name in unchecked._OPS:
+        monkeypatch.setattr(unchecked, name, getattr(ops, name))
+    checked = PackedRollout(policy).generate(PROMPTS, SAMPLING, seed=0)
+    assert [sample.logprobs for sample in fast] == [sample.logprobs for sample in checked]
 
 
 def test_each_layer_computes_the_next_norm_along_with_its_last_sum():

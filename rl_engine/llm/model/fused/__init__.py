@@ -11,14 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rl_engine import backends
+from rl_engine import backends, ops
 from rl_engine.llm.model import attention_patch
 from rl_engine.llm.model.fused import discovery
-from rl_engine.llm.model.fused.layers import FusedLayer, FusedMlp, FusedNorm, Project, fused_linear
+from rl_engine.llm.model.fused.layers import Form, FusedLayer, FusedMlp, FusedNorm, fused_linear
 from rl_engine.llm.model.fused.merged import Buffers, MergedProjection
 from rl_engine.llm.model.fused.projection import Part, Projection
 from rl_engine.llm.model.patching import Forwards, has_hooks, is_untouched, kind_of
 from rl_engine.llm.model.restore import eval_mode
+from rl_engine.ops.unchecked import decoding_ops
 
 
 def would_fuse(model: Any, layers: Iterable[nn.Module], *, packing: bool) -> set[nn.Module]:
@@ -63,14 +64,15 @@ class FusedModel:
         }
         self._buffers: Buffers = {}
 
-    def for_decoding(self, dtype: torch.dtype, *, may_move: bool) -> Forwards:
+    def for_decoding(self, device: torch.device, dtype: torch.dtype, *, may_move: bool) -> Forwards:
         """Return the replacements for one rollout. Its weights must be installed.
 
         With `may_move`, a GPU's weights are moved next to each other, if they are not yet.
         """
         project = partial(MergedProjection, dtype=dtype, buffers=self._buffers, may_move=may_move)
+        form = Form(dtype, project, decoding_ops(device, dtype) if self.layers else ops)
         with torch.no_grad():
-            return self._forwards(project, dtype, chained=True, decoding=True)
+            return self._forwards(form, chained=True, decoding=True)
 
     def release(self) -> None:
         """Free the merged adapters, which no CUDA graph may be using."""
@@ -84,29 +86,23 @@ class FusedModel:
                 gathered by itself may not.
             sharded: whether the hooks on the layers themselves are FSDP's, which suit fused layers.
         """
-        project = partial(Projection, dtype=dtype)
-        return self._forwards(project, dtype, chained=chained, sharded=sharded)
+        form = Form(dtype, partial(Projection, dtype=dtype))
+        return self._forwards(form, chained=chained, sharded=sharded)
 
     def _forwards(
-        self,
-        project: Project,
-        dtype: torch.dtype,
-        *,
-        chained: bool,
-        decoding: bool = False,
-        sharded: bool = False,
+        self, form: Form, *, chained: bool, decoding: bool = False, sharded: bool = False
     ) -> Forwards:
         forwards: dict[nn.Module, Callable[..., Tensor]] = {}
         done: set[nn.Module] = set()
         for module, mlp in self.mlps.items():
             if self._is_as_found(module):
-                forwards[module] = FusedMlp(mlp, project)
+                forwards[module] = FusedMlp(mlp, form)
                 done.add(module)
         for module, layer in self.layers.items():
             if self._is_as_found(module, sharded):
-                forwards[module] = FusedLayer(layer, project, dtype)
+                forwards[module] = FusedLayer(layer, form)
                 done.add(layer.attention.module)
-        forwards |= {m: FusedNorm(x) for m, x in self.norms.items() if self._is_as_found(m)}
+        forwards |= {m: FusedNorm(x, form) for m, x in self.norms.items() if self._is_as_found(m)}
         for module, before in self._after.items() if chained else ():
             first: Any = forwards.get(before)  # type: ignore[arg-type]
             second = forwards.get(module)
@@ -117,7 +113,7 @@ class FusedModel:
             """Find the linear layers that are left. A plain one gains only in decoding."""
             part = Part.of(module)
             if part.lora or (part.is_plain and decoding and module.weight.is_cpu):
-                forwards[module] = partial(fused_linear, module, project([module]))
+                forwards[module] = partial(fused_linear, module, form.project([module]))
             elif module not in done:
                 for child in module.children():
                     search(child)

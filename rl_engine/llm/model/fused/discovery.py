@@ -31,6 +31,7 @@ from rl_engine.llm.model.fused.layers import (
     Attention,
     Branch,
     DecoderLayer,
+    Form,
     FusedLayer,
     FusedMlp,
     GatedMlp,
@@ -43,7 +44,7 @@ from rl_engine.llm.model.patching import is_untouched, replacing
 from rl_engine.llm.model.working_weights import using
 
 _FAILURES = (*PROBE_FAILURES, KeyError, AssertionError)
-_PROJECT = partial(Projection, dtype=torch.float32)
+_FORM = Form(torch.float32, partial(Projection, dtype=torch.float32))
 _MLP_INPUTS = ("gate_proj", "up_proj"), ("gate_up_proj",)
 _ATTENTION_INPUTS = ("q_proj", "k_proj", "v_proj"), ("qkv_proj",)
 # The order in which a layer calls its norms (n), its attention (a) and its MLP (m), with the places
@@ -133,7 +134,7 @@ def as_gated_mlp(module: Any) -> GatedMlp | None:
         x = _random(1, len(_GAINS), module.down_proj.out_features)
         with _standing_in({layer: layer.out_features for layer in (*inputs, mlp.output)}):
             expected = _traced(_restricted(module), x)
-            return mlp if _same(_traced(FusedMlp(mlp, _PROJECT), x), expected) else None
+            return mlp if _same(_traced(FusedMlp(mlp, _FORM), x), expected) else None
     except (*_FAILURES, StopIteration):
         return None
 
@@ -200,7 +201,7 @@ def _prove(
             own = Attention(attention, inputs, attention.o_proj, heads, *options)
             layer = DecoderLayer(module, own, mlp, branches, gain)
             try:
-                if _same(_run(FusedLayer(layer, _PROJECT, torch.float32), call)[0], expected):
+                if _same(_run(FusedLayer(layer, _FORM), call)[0], expected):
                     return layer
             except _FAILURES:
                 continue

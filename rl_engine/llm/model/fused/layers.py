@@ -6,6 +6,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,14 @@ from rl_engine import ops
 from rl_engine.llm.model.attention_patch import CachedAttend, Mask
 from rl_engine.llm.model.fused.projection import Projection, Source
 
-Project = Callable[[Sequence[nn.Module]], Projection]
+
+class Form(NamedTuple):
+    """How the layers compute: in a whole pass, or in a decoding step."""
+
+    dtype: torch.dtype
+    project: Callable[[Sequence[nn.Module]], Projection]
+    ops: ModuleType = ops
+    """Or `ops.unchecked`, which has those that a decoding step repeats."""
 
 
 class Norm(NamedTuple):
@@ -31,11 +39,6 @@ class Norm(NamedTuple):
 
     def __call__(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return ops.rms_norm(x, self.weight, eps=self.eps, offset=self.offset, dtype=dtype)
-
-    def of_sum(self, x: Tensor, residual: Tensor, dtype: torch.dtype | None) -> Sequence[Tensor]:
-        """Return the norm of `x + residual`, and that sum."""
-        options: dict[str, Any] = {"eps": self.eps, "offset": self.offset, "dtype": dtype}
-        return ops.add_rms_norm(x, residual, self.weight, **options)
 
     def source(self, x: Tensor, dtype: torch.dtype) -> Source:
         function = partial(ops.rms_norm, eps=self.eps, offset=self.offset, dtype=dtype)
@@ -88,34 +91,37 @@ class DecoderLayer(NamedTuple):
 
 
 class FusedNorm:
-    """A norm that follows a fused layer, which computes it along with its own last sum.
+    """A norm of the residual stream, which is computed along with the sum that comes before it.
 
     With no `dtype`, the result has the dtype of the input.
     """
 
-    def __init__(self, norm: Norm, dtype: torch.dtype | None = None) -> None:
-        self.norm, self._dtype = norm, dtype
+    def __init__(self, norm: Norm, form: Form, dtype: torch.dtype | None = None) -> None:
+        self._norm, self._ops, self._dtype = norm, form.ops, dtype
         self._ready: Sequence[Tensor] | None = None
 
     def add(self, x: Tensor, residual: Tensor) -> Tensor:
         """Return `x + residual`, and keep its norm for the next call."""
-        self._ready = self.norm.of_sum(x, residual, self._dtype)
-        return self._ready[1]
+        norm = self._norm
+        self._ready = both = self._ops.add_rms_norm(
+            x, residual, norm.weight, eps=norm.eps, offset=norm.offset, dtype=self._dtype
+        )
+        return both[1]
 
     def __call__(self, hidden_states: Tensor) -> Tensor:
         ready, self._ready = self._ready, None
         if ready is not None and ready[1] is hidden_states:
             return ready[0]
-        return self.norm(hidden_states, self._dtype)
+        return self._norm(hidden_states, self._dtype)
 
 
 class FusedMlp:
     """Keeps two of the four wide activations that the module itself would keep."""
 
-    def __init__(self, mlp: GatedMlp, project: Project) -> None:
+    def __init__(self, mlp: GatedMlp, form: Form) -> None:
         self.module = mlp.module
-        self._inputs, self._output = project(mlp.inputs), project([mlp.output])
-        self._activate = partial(ops.gated_activation, activation=mlp.activation)
+        self._inputs, self._output = form.project(mlp.inputs), form.project([mlp.output])
+        self._activate = partial(form.ops.gated_activation, activation=mlp.activation)
 
     def __call__(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         return self.run(*args, *kwargs.values())
@@ -127,9 +133,12 @@ class FusedMlp:
 
 
 class FusedAttention:
-    def __init__(self, attention: Attention, project: Project) -> None:
-        self._attention = attention
-        self._inputs, self._output = project(attention.inputs), project([attention.output])
+    def __init__(self, attention: Attention, form: Form) -> None:
+        self._attention, self._to_cache = attention, form.ops.rotary_embedding_to_cache
+        self._inputs, self._output = (
+            form.project(attention.inputs),
+            form.project([attention.output]),
+        )
 
     def __call__(self, x: Tensor, source: Source | None, mask: Mask, tables: Any) -> Tensor:
         """Attend over `x` `[1, T, H]`. `tables` are the rotation's, each `[1, T, R]`."""
@@ -152,7 +161,7 @@ class FusedAttention:
         scoring = {"scale": own.scale, "window": mask.window, "softcap": own.softcap}
         if type(attend) is CachedAttend:
             cache = next(attend.layers)
-            q = ops.rotary_embedding_to_cache(q, k, v, cos, sin, *cache, attend.slots, **options)
+            q = self._to_cache(q, k, v, cos, sin, *cache, attend.slots, **options)
             out = attend.attention(q, *cache, **scoring)
         else:
             if own.rotates or options:
@@ -169,11 +178,12 @@ class FusedLayer:
         following: the norm that takes its output, if it is to compute that too.
     """
 
-    def __init__(self, layer: DecoderLayer, project: Project, dtype: torch.dtype) -> None:
-        self._layer, self._dtype = layer, dtype
-        self._attention = FusedAttention(layer.attention, project)
-        first = layer.branches[0].before
-        self.first_norm = first and FusedNorm(first, dtype)
+    def __init__(self, layer: DecoderLayer, form: Form) -> None:
+        self._layer, self._dtype = layer, form.dtype
+        self._attention = FusedAttention(layer.attention, form)
+        self.first_norm, self._second_norm = (
+            norm and FusedNorm(norm, form, form.dtype) for norm, _ in layer.branches
+        )
         self.following: FusedNorm | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -188,7 +198,8 @@ class FusedLayer:
         x = self.first_norm(hidden) if self.first_norm else hidden
         source = first.source(hidden, dtype) if wanted and first else None
         x = self._finished(self._attention(x, source, mask, tables), after_attention)
-        x, hidden = second.of_sum(x, hidden, dtype) if second else [hidden + x] * 2
+        hidden = self._second_norm.add(x, hidden) if self._second_norm else hidden + x
+        x = self._second_norm(hidden) if self._second_norm else hidden
 
         # The MLP may have another `forward` by now, which runs it in pieces.
         if isinstance(mlp := vars(layer.mlp).get("forward"), FusedMlp):

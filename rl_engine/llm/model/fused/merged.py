@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rl_engine.llm.model.converted_weight import ConvertedWeight
+from rl_engine.llm.model.converted_weight import ConvertedWeight, as_stored
 from rl_engine.llm.model.fused.projection import Projection, Source, operand
 from rl_engine.ops.decoding_linear import decoding_linear
 from rl_engine.ops.product import product
@@ -57,9 +57,8 @@ class MergedProjection(Projection):
         bases, dtype = [part.base for part in self.parts], self.dtype
         if all(part.is_plain for part in self.parts):
             weights, biases = [x.weight for x in bases], [x.bias for x in bases]
-            if kernel := decoding_linear(weights[0].device, dtype):
-                weights, biases = ([operand(x, dtype) for x in own] for own in (weights, biases))
-                return lambda x: kernel(x, weights, biases)
+            if linear := decoding_linear([*map(as_stored, weights)], biases, dtype):
+                return linear
             if (weight := _merged(weights, dtype, may_move)) is not None:
                 bias = _merged(biases, dtype, may_move)
                 if bias is not None or all(x is None for x in biases):
