@@ -12,13 +12,12 @@ import inspect
 import math
 import os
 import signal
-import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from rl_engine.errors import UserError
@@ -31,9 +30,6 @@ _ASYNC_AT_ONCE = 64
 # The errors with which Python's signals and sqlite3 say that they are bound to one thread.
 _WRONG_THREAD = ("only works in main thread", "can only be used in that same thread")
 _REPEAT_SECONDS = 0.05  # a bare `except:` in the user's loop can swallow one interruption
-# Each turn of the event loop moves every coroutine on by one `await`, and takes some microseconds.
-_TURNS_PER_POLL = 16
-_LONGEST_PAUSE_SECONDS = 0.25
 
 
 class Expired(BaseException):
@@ -56,7 +52,7 @@ def call_with_limit(function: Callable[[], T], seconds: float | None) -> T:
     """Return `function()`, or raise `Expired` once it has taken `seconds`."""
     if seconds is None:
         return function()
-    if _on_main_thread() and hasattr(signal, "SIGVTALRM"):
+    if threading.current_thread() is threading.main_thread() and hasattr(signal, "SIGVTALRM"):
         return _call_under_signal(function, seconds)
     # Signals reach only the main thread, so use a thread that can be left behind.
     return wait_with_limit(in_thread(function), seconds)
@@ -72,21 +68,38 @@ def in_thread(function: Callable[[], T]) -> "_ThreadFuture[T]":
 
 def in_event_loop(awaitable: Awaitable[T]) -> Future[T]:
     """Start `awaitable` on the shared event loop, which runs in the background."""
-    return _call_in_event_loop(lambda: awaitable)
-
-
-def _call_in_event_loop(function: Callable[[], Awaitable[T]]) -> Future[T]:
-    """If this is cancelled before it starts, it leaves no coroutine that was never awaited."""
 
     async def guarded() -> T:
         try:
-            return await function()
+            return await awaitable
         except (SystemExit, KeyboardInterrupt) as error:  # these would stop the loop itself
-            if isinstance(error, KeyboardInterrupt) and _on_main_thread():
-                raise
             raise RuntimeError(f"it tried to exit: {error!r}") from error
 
     return asyncio.run_coroutine_threadsafe(guarded(), _shared_loop(os.getpid()).loop)
+
+
+def await_with_limit(function: Callable[[], Awaitable[T]], seconds: float | None) -> T:
+    """Await `function()`, or raise `Expired` once it has taken `seconds`.
+
+    If it can, the main thread runs the event loop meanwhile, so that the function may use signals.
+    """
+    on_main = threading.current_thread() is threading.main_thread()
+    if not on_main or asyncio._get_running_loop():  # a notebook's main thread has a loop of its own
+        future = in_event_loop(function())
+        try:
+            return wait_with_limit(future, seconds)
+        finally:
+            future.cancel()
+
+    def here() -> T:
+        with _shared_loop(os.getpid()).on_this_thread() as loop:
+            task = asyncio.ensure_future(function(), loop=loop)
+            try:
+                return loop.run_until_complete(task)
+            finally:
+                task.cancel()
+
+    return call_with_limit(here, seconds)
 
 
 def wait_with_limit(future: Future[T], seconds: float | None) -> T:
@@ -106,67 +119,6 @@ async def gather(awaitables: Iterable[Awaitable[T]]) -> list[T]:
     finally:
         for task in tasks:
             task.cancel()
-
-
-class Coroutines:
-    """Coroutines on the shared event loop, which go on while the caller does other work.
-
-    The main thread can borrow the loop, so that they may use signals. They then advance only in
-    `poll` and `wait`. Any method raises `Expired` if it has taken `seconds`.
-    """
-
-    def __init__(self, seconds: float | None) -> None:
-        self._seconds = seconds
-        self._futures: list[Future[Any]] = []
-        self._borrowing = ExitStack()
-        self._loop: _EventLoop | None = None  # while it is borrowed
-        self._paused_at = 0.0
-
-    def start(self, function: Callable[[], Awaitable[Any]], *, here: bool) -> None:
-        """Start `function()`. With `here`, this thread borrows the loop if it can."""
-        # A notebook's main thread has a loop of its own.
-        if here and not self._loop and _on_main_thread() and not asyncio._get_running_loop():
-            borrow = functools.partial(
-                self._borrowing.enter_context, _shared_loop(os.getpid()).borrowed()
-            )
-            self._loop, self._paused_at = call_with_limit(borrow, self._seconds), time.monotonic()
-        self._futures.append(_call_in_event_loop(function))
-
-    def poll(self) -> None:
-        """Let them do what they can without waiting, and raise the error of any that has failed."""
-        if self._loop and self._futures:
-            self._run_here(self._loop, _take_turns())
-        for future in [future for future in self._futures if future.done()]:
-            self._futures.remove(future)
-            future.result()
-
-    def wait(self) -> None:
-        """Wait until all have ended or one has failed, and give the loop back."""
-
-        async def all_ended() -> None:
-            await gather(map(asyncio.wrap_future, self._futures))
-
-        if self._loop:
-            self._run_here(self._loop, all_ended())
-        elif self._futures:
-            wait_with_limit(in_event_loop(all_ended()), self._seconds)
-        self.close()
-
-    def close(self) -> None:
-        """Cancel those that have not ended, and give the loop back."""
-        for future in self._futures:
-            future.cancel()
-        self._futures, self._loop = [], None
-        self._borrowing.close()
-
-    def _run_here(self, loop: "_EventLoop", awaitable: Awaitable[None]) -> None:
-        loop.skipped += max(time.monotonic() - self._paused_at - _LONGEST_PAUSE_SECONDS, 0)
-        task = asyncio.ensure_future(awaitable, loop=loop)
-        try:
-            call_with_limit(functools.partial(loop.run_until_complete, task), self._seconds)
-        finally:
-            task.cancel()
-            self._paused_at = time.monotonic()
 
 
 class TaskScheduler:
@@ -289,24 +241,6 @@ class _ThreadFuture(Future[T]):
                     self.set_exception(error)
 
 
-if sys.platform == "win32":
-    _PlatformLoop = asyncio.ProactorEventLoop
-else:
-    _PlatformLoop = asyncio.SelectorEventLoop
-
-
-class _EventLoop(_PlatformLoop):
-    """An event loop whose clock leaves out the long pauses in which no thread ran it.
-
-    Otherwise a long prefill could make a client time out on a request that has been answered.
-    """
-
-    skipped = 0.0
-
-    def time(self) -> float:
-        return super().time() - self.skipped
-
-
 class _SharedLoop:
     """The one event loop of all tools and rewards.
 
@@ -314,11 +248,11 @@ class _SharedLoop:
     """
 
     def __init__(self) -> None:
-        self.loop = _EventLoop()
+        self.loop = asyncio.new_event_loop()
         self._run_in_background()
 
     @contextmanager
-    def borrowed(self) -> Iterator[_EventLoop]:
+    def on_this_thread(self) -> Iterator[asyncio.AbstractEventLoop]:
         """Stop the loop's own thread during the block, so that the caller can run the loop."""
         self.loop.call_soon_threadsafe(self.loop.stop)
         try:
@@ -341,15 +275,6 @@ class _SharedLoop:
 def _shared_loop(process: int) -> _SharedLoop:
     """Return this process's loop. The argument keeps a forked child from using its parent's."""
     return _SharedLoop()
-
-
-async def _take_turns() -> None:
-    for _ in range(_TURNS_PER_POLL):
-        await asyncio.sleep(0)
-
-
-def _on_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
 
 
 def _call_under_signal(function: Callable[[], T], seconds: float) -> T:
@@ -385,7 +310,8 @@ def _call_under_signal(function: Callable[[], T], seconds: float) -> T:
         running = False
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         finished.set()
-        watcher.join()
+        if watcher.is_alive():  # Ctrl-C may have come as it was starting.
+            watcher.join()
         signal.signal(signal.SIGVTALRM, signal.SIG_DFL if previous is None else previous)
     if interrupted:
         raise Expired

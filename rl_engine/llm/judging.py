@@ -48,7 +48,7 @@ class Judging:
         self._columns = dict.fromkeys(name for prompt in prompts for name in prompt.row)
         self._readings: dict[int, _Reading] = {}
         self._ended_in_group = Counter[int]()
-        groups = Groups(len(prompts), group_size, self._batch, has_turns=episodes is not None)
+        groups = Groups(len(prompts), group_size, self._batch)
         with self._timed():
             self._scoring = rewards.begin(groups)
 

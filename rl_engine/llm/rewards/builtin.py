@@ -338,9 +338,6 @@ def arithmetic(
     ]
 
 
-arithmetic.by_group = True  # type: ignore[attr-defined]
-
-
 def _score_sum(text: str, answer: str) -> float:
     last = re.search(r"(-?\d[\d,.]*?)[.!\s]*$", text)
     if last is None or last[1] != answer:

@@ -8,8 +8,9 @@ together.
 import asyncio
 import functools
 import inspect
+import itertools
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -38,110 +39,127 @@ class RewardCalls:
     Args:
         threads: plain functions that do not need the main thread run on this many others, at the
             same time as the rest. A function keeps to one, so its own calls never overlap.
-        shares_loop: whether tools need the event loop between the calls of `poll`. Async functions
-            then run on the loop's own thread until `finish`.
     """
 
     def __init__(
-        self,
-        functions: Mapping[str, RewardFunction],
-        timeout: float | None,
-        threads: int,
-        *,
-        shares_loop: bool = False,
+        self, functions: Mapping[str, RewardFunction], timeout: float | None, threads: int
     ) -> None:
-        self._functions, self._timeout, self._shares_loop = functions, timeout, shares_loop
+        self._functions, self._timeout = functions, timeout
         movable = [name for name, x in functions.items() if not (x.is_async or x.main_thread)]
-        self._lanes = {name: i % threads for i, name in enumerate(movable)} if threads else {}
-        self._last_in_lane: dict[int, Future[None]] = {}
+        lanes = [_Lane() for _ in range(min(threads, len(movable)))]
+        self._lanes = dict(zip(movable, itertools.cycle(lanes)))
         self._calls: list[Call] = []
-        self._queue: deque[list[Call]] = deque()  # for each part, what this thread is to start
-        self._on_threads: dict[Future[None], Call] = {}
-        self._awaited: list[Call] = []  # those that have begun and not ended
-        self._coroutines = concurrency.Coroutines(timeout)
+        self._here: deque[Call] = deque()  # what this thread has yet to call
+        self._elsewhere: dict[Future[None], Call] = {}
 
-    def add(self, names: Sequence[str], batch: RewardBatch, first: int = 0) -> None:
-        """Have these functions score `batch`. Those that run on other threads start at once."""
-        calls = [Call(name, batch, first) for name in names]
-        self._calls += calls
-        for call in calls:
-            if (lane := self._lanes.get(call.name)) is not None:
-                work = functools.partial(self._after, self._last_in_lane.get(lane), call)
-                future = self._last_in_lane[lane] = concurrency.in_thread(work)
-                self._on_threads[future] = call
-        if own := [call for call in calls if call.name not in self._lanes]:
-            self._queue.append(sorted(own, key=lambda call: self._functions[call.name].is_async))
+    def add(self, names: Sequence[str], batch: RewardBatch, first: int, *, early: bool) -> None:
+        """Have these functions score `batch`. `early` async ones start on the loop's own thread."""
+        for call in (Call(name, batch, first) for name in names):
+            self._calls.append(call)
+            if lane := self._lanes.get(call.name):
+                self._elsewhere[lane.add(functools.partial(self._make, call))] = call
+            elif early and self._functions[call.name].is_async:
+                self._elsewhere[concurrency.in_event_loop(self._await(call))] = call
+            else:
+                self._here.append(call)
 
     def poll(self) -> None:
-        """Do this thread's work on one part, and raise the error of any call that has failed."""
-        if self._queue:
-            self._start(self._queue.popleft(), here=not self._shares_loop)
-        with self._naming_timeouts():
-            self._coroutines.poll()
-        # A call fails with the one before it in its lane, so the latest are looked at first. Then
-        # none is found to have failed without the one that is to be named.
-        self._collect([future for future in reversed(self._on_threads) if future.done()][::-1])
+        """Make one of this thread's calls, and raise the error of any call that has failed."""
+        for lane in self._lanes.values():
+            lane.start(if_idle=True)
+        if self._here:
+            self._make_here(self._here.popleft())
+        self._collect([future for future in self._elsewhere if future.done()])
 
     def finish(self) -> list[Call]:
         """Make the calls that are left, and return all of them with their results."""
-        while self._queue:
-            self._start(self._queue.popleft(), here=True)
-        with self._naming_timeouts():
-            self._coroutines.wait()
-        self._collect(list(self._on_threads))
+        for lane in self._lanes.values():
+            lane.start(if_idle=False)
+        awaited = [call for call in self._here if self._functions[call.name].is_async]
+        for call in self._here:
+            if call not in awaited:
+                self._make_here(call)
+        self._await_all(awaited)
+        self._collect(list(self._elsewhere))
         # A plain function, such as a decorator's wrapper, may have returned something to await.
-        for call in self._calls:
-            if inspect.isawaitable(call.result):
-                self._await(call, functools.partial(getattr, call, "result"), here=True)
-        with self._naming_timeouts():
-            self._coroutines.wait()
+        self._await_all([call for call in self._calls if inspect.isawaitable(call.result)])
         return self._calls
 
     def close(self) -> None:
         """Cancel whatever still runs."""
-        for future in self._on_threads:
-            future.cancel()
-        self._coroutines.close()
+        for work in (*self._elsewhere, *self._lanes.values()):
+            work.cancel()
 
-    def _start(self, calls: list[Call], *, here: bool) -> None:
-        for call in calls:
-            function = self._functions[call.name]
-            work = functools.partial(function, call.batch, call.notes)
-            if function.is_async:
-                self._await(call, work, here=here)
-            else:
-                with _naming_errors(call.name, self._timeout):
-                    call.result = concurrency.call_with_limit(work, self._timeout)
-
-    def _after(self, before: Future[None] | None, call: Call) -> None:
-        """Wait for the call that has this thread's turn before `call`, and then make it."""
-        if before is not None:
-            before.result()
+    def _make(self, call: Call) -> None:
         call.result = self._functions[call.name](call.batch, call.notes)
+
+    def _make_here(self, call: Call) -> None:
+        with _naming_errors(call.name, self._timeout):
+            concurrency.call_with_limit(functools.partial(self._make, call), self._timeout)
+
+    async def _await(self, call: Call) -> None:
+        if not inspect.isawaitable(call.result):
+            self._make(call)
+        call.result = await call.result
+
+    def _await_all(self, calls: list[Call]) -> None:
+        """Await the calls concurrently. The first failure cancels the others."""
+        unfinished = list(calls)
+
+        async def one(call: Call) -> None:
+            with _naming_errors(call.name, self._timeout):
+                await self._await(call)
+            unfinished.remove(call)
+
+        try:
+            if calls:
+                work = functools.partial(concurrency.gather, map(one, calls))
+                concurrency.await_with_limit(work, self._timeout)
+        except concurrency.Expired:
+            raise _timed_out((unfinished or calls)[0].name, self._timeout) from None
 
     def _collect(self, futures: Sequence[Future[None]]) -> None:
         for future in futures:
-            with _naming_errors(self._on_threads[future].name, self._timeout):
+            with _naming_errors(self._elsewhere[future].name, self._timeout):
                 concurrency.wait_with_limit(future, self._timeout)
-            del self._on_threads[future]
+            del self._elsewhere[future]
 
-    def _await(self, call: Call, work: Callable[[], Awaitable[Any]], *, here: bool) -> None:
-        async def run() -> None:
-            with _naming_errors(call.name, self._timeout):
-                call.result = await work()
-            self._awaited.remove(call)
 
-        self._awaited.append(call)
-        with self._naming_timeouts():
-            self._coroutines.start(run, here=here)
+class _Lane:
+    """Calls that run one after another, off the calling thread. A failure ends them."""
 
-    @contextmanager
-    def _naming_timeouts(self) -> Iterator[None]:
-        try:
-            yield
-        except concurrency.Expired:
-            late = [*self._awaited, *self._calls]
-            raise _timed_out(late[0].name, self._timeout) from None
+    def __init__(self) -> None:
+        self._waiting: list[tuple[Callable[[], None], Future[None]]] = []
+        self._threads: list[Future[None]] = []
+
+    def add(self, work: Callable[[], None]) -> Future[None]:
+        future: Future[None] = Future()
+        self._waiting.append((work, future))
+        return future
+
+    def start(self, *, if_idle: bool) -> None:
+        """Start the calls that are waiting, after any that are under way."""
+        before = self._threads[-1:]
+        if not self._waiting or (if_idle and not all(thread.done() for thread in before)):
+            return
+        calls, self._waiting = self._waiting, []
+
+        def run() -> None:
+            for thread in before:
+                thread.result()
+            for work, future in calls:
+                try:
+                    future.set_result(work())
+                except BaseException as error:
+                    if not future.done():
+                        future.set_exception(error)
+                    raise
+
+        self._threads = [*before, concurrency.in_thread(run)]
+
+    def cancel(self) -> None:
+        for thread in self._threads:
+            thread.cancel()
 
 
 @contextmanager

@@ -5,13 +5,13 @@ import inspect
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from threading import current_thread, main_thread
 from typing import Any
 
 from rl_engine import secrets
 from rl_engine.errors import UserError
 from rl_engine.llm import concurrency
 from rl_engine.llm.data.cells import copied, find_column, folded, parse_object
-from rl_engine.llm.rewards.inspection import uses_models_or_randomness
 from rl_engine.llm.rewards.think_format import spells_think_block
 from rl_engine.llm.rewards.values import CompletionShape, listed
 
@@ -118,7 +118,7 @@ class RewardFunction:
     """A user's reward function, in any form, wrapped to take a `RewardBatch`.
 
     Attributes:
-        by_group: whether it allows a batch's groups to be scored apart, or None if it does not say.
+        by_group: whether it allows a batch's groups to be scored apart.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -164,17 +164,6 @@ class RewardFunction:
                 )
         if self._check_columns:
             self._check_columns(columns)
-
-    @functools.cached_property
-    def is_self_contained(self) -> bool:
-        """Whether it scores one sample at a time, and shows no need of the sampler's end.
-
-        A model would share the device with the cache, and the policy would be in the middle of a
-        pass. Random numbers would go to other samples.
-        """
-        if not self._per_sample or self.main_thread:
-            return False
-        return not uses_models_or_randomness(self._function)
 
     def __call__(self, batch: RewardBatch, notes: RewardLog) -> Any:
         """Return the function's result, as a list if it is like one, or an awaitable of that."""
@@ -248,7 +237,7 @@ def answers(columns: Mapping[str, Any], chosen: str | None = None) -> list[Any]:
     return [cell.get("ground_truth") if isinstance(cell, Mapping) else cell for cell in cells]
 
 
-def _declared_by_group(function: Any, name: str) -> bool | None:
+def _declared_by_group(function: Any, name: str) -> bool:
     """Read the attribute `by_group`. A class that has its own `__call__` does not inherit it."""
     for holder in (function, *type(function).__mro__):
         own = getattr(holder, "__dict__", {})
@@ -262,7 +251,7 @@ def _declared_by_group(function: Any, name: str) -> bool | None:
         if "__call__" in own:
             break
     is_partial = isinstance(function, functools.partial)
-    return _declared_by_group(function.func, name) if is_partial else None
+    return is_partial and _declared_by_group(function.func, name)
 
 
 def _verl_arguments(batch: RewardBatch) -> tuple[Sequence[Any], ...]:
@@ -288,7 +277,15 @@ async def _await_list(result: Awaitable[Any], count: int) -> Any:
 
 
 async def _await_each(results: list[Any]) -> list[Any]:
-    pending = {i: result for i, result in enumerate(results) if inspect.isawaitable(result)}
+    async def one(result: Awaitable[Any]) -> Any:
+        try:
+            return await result
+        except (SystemExit, KeyboardInterrupt) as error:  # These would stop the event loop.
+            if isinstance(error, KeyboardInterrupt) and current_thread() is main_thread():
+                raise
+            raise RuntimeError(f"it tried to exit: {error!r}") from error
+
+    pending = {i: one(result) for i, result in enumerate(results) if inspect.isawaitable(result)}
     awaited = dict(zip(pending, await concurrency.gather(pending.values()), strict=True))
     return [awaited.get(i, result) for i, result in enumerate(results)]
 

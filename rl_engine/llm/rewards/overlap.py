@@ -1,4 +1,4 @@
-"""Score a rollout's finished groups while the others still decode, where that changes no reward."""
+"""Score finished groups while the others still decode, with the functions that allow it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -35,8 +35,6 @@ class Groups(NamedTuple):
     size: int
     batch: Callable[[range], RewardBatch]
     """Returns the samples of these groups, which must have ended."""
-    has_turns: bool = False
-    """Whether tools or an environment run while it is sampled."""
 
 
 class Scoring(Protocol):
@@ -63,25 +61,20 @@ class LocalScoring:
         threads: int,
     ) -> None:
         self._names, self._groups = list(functions), groups
-        self._early = _early(functions, threads, has_turns=groups.has_turns)
-        # On this thread a function for one sample has always been called in the samples' order.
-        early = (functions[name] for name in self._early)
-        self._in_order = not threads and any(not (x.by_group or x.is_async) for x in early)
-        self._ended: set[int] = set()
+        # This thread runs the event loop only once the rollout has ended.
+        self._early = [
+            name
+            for name, x in functions.items()
+            if x.by_group and not (x.is_async and x.main_thread)
+        ]
         self._begun: set[int] = set()
-        self._calls = RewardCalls(functions, timeout, threads, shares_loop=groups.has_turns)
+        self._calls = RewardCalls(functions, timeout, threads)
 
     def advance(self, ended: Sequence[int]) -> None:
-        if not self._early:
-            return
-        if self._in_order:
-            self._ended.update(ended)
-            while len(self._begun) in self._ended:
-                self._begin(len(self._begun))
-        else:
+        if self._early:
             for group in ended:
                 self._begin(group)
-        self._calls.poll()
+            self._calls.poll()
 
     def finish(self) -> dict[str, RewardResult]:
         everything, whole = range(self._groups.total), self._names
@@ -91,7 +84,7 @@ class LocalScoring:
                 if group not in self._begun:
                     self._begin(group)
         if whole:
-            self._calls.add(whole, self._groups.batch(everything))
+            self._calls.add(whole, self._groups.batch(everything), 0, early=False)
         parts: dict[str, list[RewardResult]] = {name: [] for name in self._names}
         for call in sorted(self._calls.finish(), key=lambda call: call.first):
             values = read_values(call.name, call.result, call.batch.shapes, call.first)
@@ -105,21 +98,4 @@ class LocalScoring:
     def _begin(self, group: int) -> None:
         self._begun.add(group)
         batch = self._groups.batch(range(group, group + 1))
-        self._calls.add(self._early, batch, group * self._groups.size)
-
-
-def _early(functions: Mapping[str, RewardFunction], threads: int, *, has_turns: bool) -> list[str]:
-    """Return the functions that may score a group before the rollout has ended."""
-    early, follows_whole = set(), False
-    for name in sorted(functions, key=lambda name: functions[name].is_async):
-        function = functions[name]
-        if (may := function.by_group) is None:
-            # It could read what a tool, or a function that is due before it, has yet to write.
-            may = not (has_turns or follows_whole) and function.is_self_contained
-        if function.is_async and has_turns:  # The event loop stays on the tools' thread.
-            may = may and threads > 0 and not function.main_thread
-        if may:
-            early.add(name)
-        elif not function.is_async:
-            follows_whole = True
-    return [name for name in functions if name in early]
+        self._calls.add(self._early, batch, group * self._groups.size, early=True)

@@ -1,4 +1,4 @@
-"""Groups are scored while others decode, by the functions for which that changes nothing."""
+"""Groups are scored while others decode, by the functions that allow it."""
 
 import asyncio
 import random
@@ -6,11 +6,7 @@ import signal
 import threading
 import time
 from contextlib import closing
-from functools import partial
-from types import SimpleNamespace
-from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 
@@ -20,7 +16,6 @@ from rl_engine.llm.data.dataset import load_prompts
 from rl_engine.llm.data.prompts import Codec
 from rl_engine.llm.generation import CompletionGenerator
 from rl_engine.llm.rewards import Length, MathAnswer, TrainerState
-from rl_engine.llm.rewards.inspection import uses_models_or_randomness
 from rl_engine.llm.rewards.overlap import Groups
 from rl_engine.llm.rewards.scoring import Rewards, make_batch
 from tests.llm import tiny
@@ -70,29 +65,12 @@ def test_each_kind_of_function_is_called_when_it_was_promised():
         scoring.advance([])
         assert not seen
         scoring.advance([2])
-        assert seen == [("group", "ef"), ("one", "e"), ("one", "f")]
+        assert seen == [("group", "ef")]
         results = scoring.finish()
     assert [texts for name, texts in seen if name == "whole"] == ["abcdef"]
-    assert sorted(texts for name, texts in seen if name == "one") == list("abcdef")
+    assert [texts for name, texts in seen if name == "one"] == list("abcdef")
     for result in results.values():
         assert [value.total for value in result.values] == [1, 2, 3, 4, 5, 6]
-
-
-def test_a_plain_function_for_one_sample_keeps_its_thread_and_its_order():
-    seen = []
-
-    def counts(solution_str):
-        assert threading.current_thread() is threading.main_thread()
-        seen.append(solution_str)
-        return len(seen)
-
-    with begin(Rewards(counts)) as scoring:
-        scoring.advance([1])
-        assert not seen
-        scoring.advance([0])
-        scoring.advance([])
-        assert seen == TEXTS[:4]
-        assert [value.total for value in scoring.finish()["counts"].values] == [1, 2, 3, 4, 5, 6]
 
 
 class Centred(Length):
@@ -152,43 +130,12 @@ def test_the_timeouts_of_math_are_counted_over_the_whole_batch(monkeypatch):
     assert scores(Rewards(MathAnswer()), [1, 0]).metrics["math/timeouts"] == 6
 
 
-def test_models_and_random_numbers_are_found_through_helpers_and_objects():
-    layer, generator = torch.nn.Identity(), np.random.default_rng(0)
-    held, space = {"layer": layer}, SimpleNamespace(layer=layer)
-
-    class Judge:
-        def score(self, text):
-            return self.inner(text)
-
-        __call__ = score
-
-    def imports(text):
-        from transformers import pipeline
-
-        return pipeline(text)
-
-    judge, clean = Judge(), Judge()
-    judge.inner, clean.inner = layer, len
-    using = [
-        *(imports, judge, judge.score, layer, partial(lambda text, model: 0, model=layer)),
-        lambda text: imports(text),
-        lambda text: judge.score(text),
-        lambda text: held["layer"](text),
-        lambda text: space.layer(text),
-        lambda text: generator.random(),
-        lambda text: np.random.rand(),
-        lambda text: torch.rand(()),
-    ]
-    others = [clean, lambda text: clean.score(text), lambda text: np.mean(asyncio.run(text))]
-    assert [*map(uses_models_or_randomness, using + others)] == [True] * 12 + [False] * 3
-
-
 @pytest.mark.parametrize("kind", ["plain", "thread", "async"])
 @pytest.mark.parametrize("fault", ["raises", "hangs", "interrupts", "returns"])
 def test_a_fault_in_an_early_call_ends_the_scoring_and_is_named(kind, fault):
     def faulty(solution_str):
         if solution_str == "dddd":
-            while fault == "hangs":
+            while fault == "hangs" and kind != "async":
                 time.sleep(0.01)
             if fault != "returns":
                 raise KeyboardInterrupt if fault == "interrupts" else KeyError("k")
@@ -196,13 +143,17 @@ def test_a_fault_in_an_early_call_ends_the_scoring_and_is_named(kind, fault):
         return 1
 
     async def awaited(solution_str):
+        await asyncio.sleep(WAIT if fault == "hangs" else 0)
         return faulty(solution_str)
 
     awaited.__name__ = "faulty"
+    faulty.by_group = awaited.by_group = True
     function, timeout = awaited if kind == "async" else faulty, 0.2 if fault == "hangs" else WAIT
     rewards = Rewards([Length(), function], timeout=timeout, threads=int(kind == "thread"))
     said = {"raises": "raised KeyError", "hangs": "timed out", "returns": ".*for completion 3"}
     error = KeyboardInterrupt if fault == "interrupts" else UserError
+    if (kind, fault) == ("async", "interrupts"):  # Ctrl-C never reaches the loop's own thread.
+        error, said[fault] = UserError, "raised .*tried to exit"
     with pytest.raises(error, match=f"'faulty' {said[fault]}" if fault in said else None):
         scores(rewards, [1, 0])
     # The event loop is back on its own thread.
@@ -210,10 +161,12 @@ def test_a_fault_in_an_early_call_ends_the_scoring_and_is_named(kind, fault):
 
 
 def test_calls_that_are_under_way_are_cancelled_if_sampling_fails():
-    cancelled = threading.Event()
+    began, cancelled = threading.Event(), threading.Event()
 
+    @by_group
     async def waits(solution_str):
         try:
+            began.set()
             await asyncio.sleep(WAIT)
         except asyncio.CancelledError:
             cancelled.set()
@@ -221,39 +174,42 @@ def test_calls_that_are_under_way_are_cancelled_if_sampling_fails():
 
     with begin(Rewards(waits)) as scoring:
         scoring.advance([0])
+        assert began.wait(WAIT)
     assert cancelled.wait(WAIT)
 
 
-def test_a_long_pause_in_sampling_does_not_time_a_client_out():
-    answered = asyncio.Event()
+def test_groups_that_wait_for_a_thread_take_none_of_their_own():
+    released, before = threading.Event(), threading.active_count()
+    judge = by_group(lambda completions: [released.wait(WAIT)] * len(completions))
+    with begin(Rewards(judge, threads=1)) as scoring:
+        for group in range(3):
+            scoring.advance([group])
+        assert threading.active_count() <= before + 1
+        released.set()
+        assert [value.total for value in scoring.finish()["<lambda>"].values] == [1] * 6
 
+
+def test_an_async_function_goes_on_between_polls():
+    ended = threading.Event()
+
+    @by_group
     async def asks(solution_str):
-        async with asyncio.timeout(WAIT):
-            await answered.wait()
-        return 1
+        for _ in range(100):
+            await asyncio.sleep(0)
+        ended.set()
 
-    rewards, clock = Rewards(asks), time.monotonic
-    with begin(rewards) as scoring:
+    with begin(Rewards(asks)) as scoring:
         scoring.advance([0])
-        with mock.patch.object(time, "monotonic", side_effect=lambda: clock() + 2 * WAIT):
-            scoring.advance([])
-            answered.set()
-            assert rewards.combine(scoring.finish(), BATCH.shapes).total == [1] * 6
+        assert ended.wait(WAIT)
 
 
-def test_a_function_for_one_sample_can_ask_for_the_whole_batch():
-    seen = []
+def test_an_exit_in_an_async_function_is_named_and_the_loop_lives_on():
+    async def leaves(solution_str):
+        raise SystemExit(0)
 
-    async def judge(solution_str):
-        seen.append(solution_str)
-
-    held = partial(judge)
-    held.by_group = False
-    with begin(Rewards(held)) as scoring:
-        scoring.advance([0, 1])
-        assert not seen
-        scoring.finish()
-    assert seen == TEXTS
+    with pytest.raises(UserError, match=r"'leaves' raised .*tried to exit"):
+        scores(Rewards(leaves), [])
+    assert concurrency.in_event_loop(asyncio.sleep(0, 5)).result(WAIT) == 5
 
 
 def test_by_group_must_be_a_truth_value():
@@ -308,7 +264,7 @@ def test_a_judge_waits_while_the_model_decodes(kind, how):
 
     function = awaited if kind == "async" else judge
     settings = {"packing": how != "padded", "environment": Nudge if how == "turns" else None}
-    settings["reward_threads"] = int(kind == "thread" or how == "turns")
+    settings["reward_threads"] = int(kind == "thread")
     decoded_since.set()
     expected = generator_of([function], **settings)[0]()
     assert len(starts) == 1
