@@ -109,6 +109,32 @@ def test_weights_that_a_caller_still_holds_are_not_copied(gpu):
     naive.assert_sampler_matches(start.bfloat16().float(), samples, 0.1)
 
 
+@pytest.mark.parametrize("change", ["patched", "train_mode", "rescaled", "attribute"])
+def test_a_graph_is_not_replayed_after_a_layer_has_changed(change, gpu):
+    exact = with_random_vectors(adapted(tiny.model())).eval()
+
+    def edit(model):
+        attention = model.get_base_model().model.layers[0].self_attn
+        attention.q_proj.lora_B.default.weight.data *= -2
+        if change == "patched":
+            attention.k_proj.forward = attention.k_proj.forward
+        elif change == "train_mode":
+            attention.train()
+        elif change == "rescaled":
+            attention.o_proj.scale_layer(3)
+        else:
+            attention.scaling = 0.9
+
+    with gpu():
+        policy = on_the_gpu(copy.deepcopy(exact), precision="fp32")
+        rollout = PackedRollout(policy)
+        rollout.generate(PROMPTS, SAMPLING, 0)
+        edit(policy.model)
+        samples = rollout.generate(PROMPTS, SAMPLING, 1)
+    edit(exact)
+    naive.assert_sampler_matches(exact, samples, 5e-3)
+
+
 def test_weights_do_not_move_from_under_a_graph(gpu):
     with gpu():
         model = tiny.model().bfloat16().requires_grad_(False).to("cuda")

@@ -218,3 +218,12 @@ def test_addends_that_share_a_gradient_accumulate_apart(target):
     for _ in range(2):
         ops.add_rms_norm(**inputs).normed.sum().backward()
     assert_identical([inputs["x"].grad, inputs["residual"].grad], [2 * once, 2 * once])
+
+
+def test_a_write_to_the_cache_is_noticed_by_a_graph_that_saved_it():
+    keys, values = torch.zeros(3, 1, 2), torch.zeros(3, 1, 2)
+    loss = (torch.ones(2, requires_grad=True) * values).sum()
+    heads = torch.ones(3, 1, 1, 2)
+    ops.rotary_embedding_to_cache(*heads, None, None, keys, values, torch.tensor([1]))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

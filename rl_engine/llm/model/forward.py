@@ -265,8 +265,7 @@ class ProbedModel:
 
     def _fuse(self, calls: Mapping[nn.Module, discovery.Call]) -> None:
         """Find what can run fused, and check the whole model with it, in both of its forms."""
-        with attention_patch.use_implementation(self._model_configs, attention_patch.NAME):
-            fused = FusedModel(self.model, calls)
+        fused = FusedModel(self.model, calls)
         if not fused.layers:
             self.fused = fused
             return

@@ -1,11 +1,12 @@
 """Replace the `forward` methods of a user's modules for a while, where nothing would notice."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import modeling_layers
 
 from rl_engine.llm.model.working_weights import using
 
@@ -13,6 +14,12 @@ Forwards = Mapping[nn.Module, Callable[..., Any]]
 """The replacement `forward` of each module."""
 
 _LAYER_NUMBERS = ("layer_idx", "layer_id", "layer_number")
+_WRAPS_LAYERS = modeling_layers.__file__
+_SCALARS = {bool, int, float, str, type(None)}
+_HOOKS = "_forward_hooks", "_forward_pre_hooks"
+_ADAPTERS = "_active_adapter", "merged_adapters"
+# One call with `output_hidden_states` leaves its hooks for good. We read nothing that they record.
+_RECORDS_OUTPUTS = "transformers.utils.output_capturing"
 
 
 @contextmanager
@@ -45,20 +52,47 @@ def as_now(module: nn.Module) -> Callable[[], AbstractContextManager[None]]:
     return restored
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Return whether a call of the module runs any hook, in either direction."""
+def has_hooks(module: nn.Module, ignoring: str = "") -> bool:
+    """Return whether a call of the module runs any hook, but for those that `ignoring` defines."""
     registry = nn.modules.module
     everywhere = registry._global_forward_hooks or registry._global_forward_pre_hooks
     everywhere = (
         everywhere or registry._global_backward_hooks or registry._global_backward_pre_hooks
     )
     backward = module._backward_hooks or module._backward_pre_hooks
-    return bool(module._forward_hooks or module._forward_pre_hooks or backward or everywhere)
+    after = module._forward_hooks and any(
+        getattr(hook, "__module__", None) != ignoring for hook in module._forward_hooks.values()
+    )
+    return bool(after or module._forward_pre_hooks or backward or everywhere)
 
 
 def is_untouched(module: nn.Module) -> bool:
     """Return whether a call of the module runs only its class's code, with no dropout."""
-    return not (module.training or "forward" in vars(module) or has_hooks(module))
+    if module.training or "forward" in vars(module):
+        return False
+    return not has_hooks(module, ignoring=_RECORDS_OUTPUTS)
+
+
+def settings_of(modules: Iterable[Any], *, hooks: bool = True) -> list[Any]:
+    """List all that decides what these modules or configs compute, but for their tensors."""
+    found: list[Any] = []
+    collections = (*_ADAPTERS, *_HOOKS) if hooks else _ADAPTERS
+    for module in modules:
+        own = vars(module)
+        found += id(module), own.get("forward"), _code_of(module)
+        found += [item for item in own.items() if type(item[1]) in _SCALARS]
+        found += [tuple(own[name]) for name in collections if name in own]
+        if isinstance(scaling := own.get("scaling"), dict):
+            found += scaling.values()
+    return found
+
+
+def _code_of(module: Any) -> Any:
+    """transformers wraps a layer's `forward` anew for each subclass, such as the one FSDP makes."""
+    forward = getattr(type(module), "forward", None)
+    while hasattr(forward, "__wrapped__") and forward.__code__.co_filename == _WRAPS_LAYERS:
+        forward = forward.__wrapped__
+    return forward
 
 
 def kind_of(module: nn.Module) -> Hashable:

@@ -22,11 +22,8 @@ from rl_engine.llm.model.attention_patch import LayerAttend
 from rl_engine.llm.model.batching import MicroBatch, Tree
 from rl_engine.llm.model.forward import ProbedModel
 from rl_engine.llm.model.head import Forward
+from rl_engine.llm.model.patching import settings_of
 from rl_engine.ops.tree_attention.prefix import Prefix, attention_after
-
-# What switches a layer between passes: torch's mode and hooks, and the state of peft's adapters.
-_FLAGS = ("training", "forward", "_disable_adapters")
-_COLLECTIONS = ("_forward_hooks", "_forward_pre_hooks", "_active_adapter", "merged_adapters")
 
 _Sums = dict[tuple[nn.Module, int], Tensor]
 """The gradient so far of each layer's keys (0) and values (1)."""
@@ -178,14 +175,5 @@ def _add_sum(sums: _Sums, place: tuple[nn.Module, int], gradient: Tensor) -> Ten
 
 def _state_of(model: nn.Module) -> list[Any]:
     """List what a loss might change between two passes, such as by turning an adapter off."""
-    state: list[Any] = []
-    for module in model.modules():
-        own = vars(module)
-        state += map(own.get, _FLAGS)
-        state += (tuple(own.get(name) or ()) for name in _COLLECTIONS)
-        if isinstance(scaling := own.get("scaling"), dict):
-            state += scaling.values()
-        for p in module._parameters.values():
-            if p is not None:
-                state += p.data_ptr(), p._version, p.requires_grad
-    return state
+    weights = [(p.data_ptr(), p._version, p.requires_grad) for p in model.parameters()]
+    return [*settings_of(model.modules()), *weights]

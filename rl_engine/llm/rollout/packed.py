@@ -11,7 +11,9 @@ import torch
 from torch import nn
 
 from rl_engine.backends.selection import forced
+from rl_engine.llm.model.attention_patch import configs_of
 from rl_engine.llm.model.batching import integers
+from rl_engine.llm.model.patching import settings_of
 from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.rollout.cuda_graphs import CudaGraphs
 from rl_engine.llm.rollout.decoding_batch import Drawn
@@ -298,11 +300,10 @@ def _answer(
 
 
 def _graph_dependencies(model: nn.Module) -> list[Any]:
-    """Return what a captured graph assumes: the back end, tensors' addresses, modules and hooks.
+    """Return what a captured graph assumes: the back end, tensors' addresses and modules' settings.
 
     The optimiser changes weights in place, so its steps do not invalidate a graph.
     """
     # peft switches an adapter on and off together with its requires_grad.
     tensors = [(t.data_ptr(), t.requires_grad) for t in (*model.parameters(), *model.buffers())]
-    modules = [(id(m), *m._forward_pre_hooks, *m._forward_hooks) for m in model.modules()]
-    return [forced(), tensors, modules]
+    return [forced(), tensors, settings_of([*model.modules(), *configs_of(model)])]

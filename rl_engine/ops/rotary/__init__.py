@@ -97,6 +97,7 @@ def rotary_embedding_to_cache(
     if q.shape[0]:
         heads = dense_last(q), dense_last(k), dense_last(v)
         kernels(backend).to_cache(*heads, dense(rotation), cache, out)
+        torch.autograd.graph.increment_version((keys, values))  # as any write in place does
     return out
 
 

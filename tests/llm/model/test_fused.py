@@ -104,6 +104,7 @@ def counting():
 
 def assert_right(policy, fused_layers, fused_mlps):
     """Sampling and the update match plain transformers, with this much of each pass fused."""
+    policy.logits(torch.tensor([[4]]))  # It proves again whatever has changed.
     passes = tiny.watch_shapes(policy.model)
     rollout = (PackedRollout if policy.packs else PaddedRollout)(policy)
     passes.clear()
@@ -253,6 +254,38 @@ def test_a_layer_with_a_hook_runs_its_own_code(place, fused, early):
     policy = None if early else tiny.policy(model)
     model.model.get_submodule(place).register_forward_hook(lambda *call: 0.5 * call[-1])
     assert_right(policy or tiny.policy(model), *fused)
+
+
+class Steered(modeling_llama.LlamaDecoderLayer):
+    def forward(self, *args, **kwargs):
+        return super().forward(*args, **kwargs) + self.strength
+
+
+@pytest.mark.parametrize(
+    ("place", "name", "value", "fused"),
+    [
+        ("self_attn", "scaling", 0.9, 2),
+        ("input_layernorm", "variance_epsilon", 0.1, 2),
+        ("", "strength", 0.5, 1),
+        ("mlp", "__class__", Clamped, 2),
+    ],
+)
+def test_a_setting_that_changes_later_is_followed(place, name, value, fused):
+    model = tiny.model()
+    layer = model.model.layers[1]
+    layer.__class__, layer.strength = Steered, 0.0
+    policy = tiny.policy(model)
+    assert len(policy.fused.layers) == 2
+    setattr(layer.get_submodule(place), name, value)
+    assert_right(policy, fused, 1 if value is Clamped else 2)
+
+
+def test_nothing_that_has_passed_keeps_a_layer_from_fusing():
+    model = tiny.model()
+    model(torch.tensor([[4, 5]]), output_hidden_states=True)
+    with model.model.layers[0].mlp.register_forward_hook(lambda *_: None), torch.inference_mode():
+        policy = tiny.policy(model)
+    assert_right(policy, 2, 2)
 
 
 def test_a_part_that_is_swapped_later_is_used():

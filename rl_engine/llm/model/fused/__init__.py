@@ -4,20 +4,29 @@
 - `projection` applies linear layers that share an input, and `merged` does that in decoding.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from rl_engine import backends, ops
+from rl_engine import ops
 from rl_engine.llm.model import attention_patch
 from rl_engine.llm.model.fused import discovery
-from rl_engine.llm.model.fused.layers import Form, FusedLayer, FusedMlp, FusedNorm, fused_linear
+from rl_engine.llm.model.fused.layers import (
+    DecoderLayer,
+    Form,
+    FusedLayer,
+    FusedMlp,
+    FusedNorm,
+    GatedMlp,
+    Norm,
+    fused_linear,
+)
 from rl_engine.llm.model.fused.merged import Buffers, MergedProjection
 from rl_engine.llm.model.fused.projection import Part, Projection
-from rl_engine.llm.model.patching import Forwards, has_hooks, is_untouched, kind_of
+from rl_engine.llm.model.patching import Forwards, is_untouched, kind_of, settings_of
 from rl_engine.llm.model.restore import eval_mode
 from rl_engine.ops.unchecked import decoding_ops
 
@@ -27,11 +36,7 @@ def would_fuse(model: Any, layers: Iterable[nn.Module], *, packing: bool) -> set
     verdicts: dict[Hashable, set[str]] = {}
     found: set[nn.Module] = set()
     packs = packing and attention_patch.may_pack(model)
-    with (
-        eval_mode(model),
-        backends.use("torch"),
-        attention_patch.use_implementation(attention_patch.configs_of(model), attention_patch.NAME),
-    ):
+    with eval_mode(model), discovery.proving(model):
         for layer in layers:
             if (kind := kind_of(layer)) not in verdicts:
                 verdicts[kind] = {n for n, m in layer.named_modules() if discovery.as_gated_mlp(m)}
@@ -48,21 +53,21 @@ class FusedModel:
         calls: what `discovery.watching` saw in a packed pass. It is empty if the model is padded.
 
     Attributes:
-        layers, mlps, norms: the descriptions of those modules. An MLP may be inside any layer.
+        layers, mlps, norms: the descriptions of those modules as of the last pass. An MLP may be
+            inside any layer. A module is proved again whenever its settings or its parts change.
     """
 
     def __init__(self, model: nn.Module, calls: Mapping[nn.Module, discovery.Call]) -> None:
-        self._model = model
-        self.mlps = {m: mlp for m in model.modules() if (mlp := discovery.as_gated_mlp(m))}
-        layers = ((m, discovery.as_decoder_layer(m, call)) for m, call in calls.items())
-        self.layers = {m: layer for m, layer in layers if layer}
-        self._after = {m: call.after for m, call in calls.items() if call.after in self.layers}
-        self.norms = {m: norm for m in self._after if (norm := discovery.as_norm(m))}
-        self._parts = {
-            m: [(inner, dict(inner._modules)) for inner in m.modules()]
-            for m in (*self.mlps, *self.layers, *self.norms)
-        }
+        self._model, self._calls = model, calls
+        self._configs = attention_patch.configs_of(model)
+        self.layers: dict[nn.Module, DecoderLayer] = {}
+        self.mlps: dict[nn.Module, GatedMlp] = {}
+        self.norms: dict[nn.Module, Norm] = {}
+        self._candidates = [m for m in model.modules() if "down_proj" in m._modules or m in calls]
+        self._proved_with: dict[nn.Module, list[Any]] = {}
+        self._inside: dict[nn.Module, list[nn.Module]] = {}
         self._buffers: Buffers = {}
+        self._update(sharded=False)
 
     def for_decoding(self, device: torch.device, dtype: torch.dtype, *, may_move: bool) -> Forwards:
         """Return the replacements for one rollout. Its weights must be installed.
@@ -92,22 +97,25 @@ class FusedModel:
     def _forwards(
         self, form: Form, *, chained: bool, decoding: bool = False, sharded: bool = False
     ) -> Forwards:
-        forwards: dict[nn.Module, Callable[..., Tensor]] = {}
+        usable = self._update(sharded)
+        forwards: dict[nn.Module, Any] = {}
         done: set[nn.Module] = set()
-        for module, mlp in self.mlps.items():
-            if self._is_as_found(module):
+        for module in usable:
+            if mlp := self.mlps.get(module):
                 forwards[module] = FusedMlp(mlp, form)
                 done.add(module)
-        for module, layer in self.layers.items():
-            if self._is_as_found(module, sharded):
+            elif layer := self.layers.get(module):
                 forwards[module] = FusedLayer(layer, form)
                 done.add(layer.attention.module)
-        forwards |= {m: FusedNorm(x, form) for m, x in self.norms.items() if self._is_as_found(m)}
-        for module, before in self._after.items() if chained else ():
-            first: Any = forwards.get(before)  # type: ignore[arg-type]
-            second = forwards.get(module)
-            if first and second:
-                first.following = second.first_norm if isinstance(second, FusedLayer) else second
+        for module in usable:
+            call = self._calls.get(module)
+            if not (call and isinstance(before := forwards.get(call.after), FusedLayer)):
+                continue
+            if norm := self.norms.get(module):
+                following = forwards[module] = FusedNorm(norm, form)
+            else:
+                following = getattr(forwards.get(module), "first_norm", None)
+            before.following = following if chained else None
 
         def search(module: nn.Module) -> None:
             """Find the linear layers that are left. A plain one gains only in decoding."""
@@ -121,11 +129,38 @@ class FusedModel:
         search(self._model)
         return forwards
 
-    def _is_as_found(self, module: nn.Module, sharded: bool = False) -> bool:
-        """Return whether it has the same parts as it had, and nothing watches or changes them."""
-        (_, parts), *inner = self._parts[module]
-        if module.training or "forward" in vars(module) or (has_hooks(module) and not sharded):
-            return False
-        return module._modules == parts and all(
-            part._modules == own and is_untouched(part) for part, own in inner
-        )
+    def _update(self, sharded: bool) -> list[nn.Module]:
+        """Prove the modules that have changed, and return those that nothing watches or patches."""
+        shared, usable = settings_of(self._configs), []
+        for module in self._candidates:
+            parts = [*_own_code(module)]
+            settings = shared + settings_of(parts, hooks=False)  # Those of FSDP come and go.
+            settings += [child for part in parts for child in part._modules.values()]
+            if settings != self._proved_with.get(module):
+                if not all(map(is_untouched, module.modules())):
+                    continue
+                self._prove(module)
+                self._proved_with[module], self._inside[module] = settings, [*module.modules()]
+            if all(map(is_untouched, self._inside[module][sharded:])):
+                usable.append(module)
+        return usable
+
+    def _prove(self, module: nn.Module) -> None:
+        def note(descriptions: dict[nn.Module, Any], found: Any) -> None:
+            descriptions.pop(module, None)
+            if found:
+                descriptions[module] = found
+
+        with discovery.proving(self._model):
+            note(self.mlps, discovery.as_gated_mlp(module))
+            if call := self._calls.get(module):
+                note(self.layers, discovery.as_decoder_layer(module, call))
+                note(self.norms, discovery.as_norm(module))
+
+
+def _own_code(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the module and its parts, down to the linear layers. Those are read at every pass."""
+    yield module
+    for child in module.children():
+        if not hasattr(child, "out_features"):
+            yield from _own_code(child)

@@ -25,7 +25,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rl_engine import ops
+from rl_engine import backends, ops
+from rl_engine.llm.model import attention_patch
 from rl_engine.llm.model.attention_patch import Mask
 from rl_engine.llm.model.fused.layers import (
     Attention,
@@ -98,6 +99,19 @@ def watching(model: nn.Module) -> Iterator[dict[nn.Module, Call]]:
         yield calls
 
 
+@contextmanager
+def proving(model: nn.Module) -> Iterator[None]:
+    """Surround the experiments of the `as_` functions, whatever mode the caller is in."""
+    configs = attention_patch.configs_of(model)
+    with (
+        torch.inference_mode(False),
+        torch.autocast("cpu", enabled=False),
+        backends.use("torch"),
+        attention_patch.use_implementation(configs, attention_patch.NAME),
+    ):
+        yield
+
+
 def as_norm(module: nn.Module) -> Norm | None:
     """Describe a module that is an RMSNorm."""
     if (eps := _eps_of(module)) is None or not is_untouched(module):
@@ -140,10 +154,11 @@ def as_gated_mlp(module: Any) -> GatedMlp | None:
 
 
 def as_decoder_layer(module: nn.Module, call: Call) -> DecoderLayer | None:
-    """Describe a decoder layer. The model must be set to our attention, as it was in `call`."""
-    inputs = inputs_of(call.args, call.kwargs)
+    """Describe a decoder layer."""
     parts = _other_parts(module, [])
-    if inputs is None or parts is None or not all(map(is_untouched, module.modules())):
+    if parts is None or inputs_of(call.args, call.kwargs) is None:
+        return None
+    if not all(map(is_untouched, module.modules())):
         return None
     norms = {part: norm for part in parts if (norm := as_norm(part))}
     attentions = [part for part in parts if "o_proj" in part._modules]
@@ -328,7 +343,8 @@ def _other_parts(module: nn.Module, known: Sequence[nn.Module]) -> list[nn.Modul
 
     Such a tensor may do nothing now, as a gate that starts at 1, and matter once it has changed.
     """
-    if [*module.parameters(recurse=False), *module.buffers(recurse=False)]:
+    own = (*module._parameters.values(), *module._buffers.values(), *vars(module).values())
+    if any(isinstance(x, Tensor) for x in own):
         return None
     idle = nn.Dropout, nn.Identity
     return [part for part in module.children() if part not in known and type(part) not in idle]
