@@ -26,7 +26,6 @@ from benchmarks import measure
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 VLLM_FEATURES = ("compile", "intel-openmp", "small-blocks")
-DEFAULT_FEATURES = ("intel-openmp", "small-blocks")
 INTEL_OPENMP = Path(sys.prefix, "lib", "libiomp5.so")
 
 Generate = Callable[[int, int, float], list[list[float]]]
@@ -260,7 +259,7 @@ def parse() -> tuple[Job, list[str]]:
         parser.error("vLLM is not installed: run `make vllm-env`, and use .venv-vllm/bin/python")
     features = options.vllm_features
     if features is None:
-        features = [x for x in DEFAULT_FEATURES if x != "intel-openmp" or INTEL_OPENMP.exists()]
+        features = [x for x in VLLM_FEATURES if x != "intel-openmp" or INTEL_OPENMP.exists()]
     elif "intel-openmp" in features and not INTEL_OPENMP.exists():
         parser.error(f"intel-openmp needs {INTEL_OPENMP}")
     prompts, completions = (1, 1) if options.one_row else (4, 8)

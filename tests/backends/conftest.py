@@ -25,7 +25,8 @@ def machine(monkeypatch, tmp_path):
             monkeypatch.setitem(sys.modules, module, package if flash_attn else None)
         monkeypatch.setattr(support, "_installed", lambda _: triton)
         monkeypatch.setattr(support, "triton_launcher_failure", lambda: None)
-        monkeypatch.setattr(extension, "module", SimpleNamespace(gpu=lambda: "cuda 9.0"))
+        built = SimpleNamespace(**vars(extension.module) | {"gpu": lambda: "cuda 9.0"})
+        monkeypatch.setattr(extension, "module", built)
         monkeypatch.setattr(torch.version, "hip", hip)
         monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
         for function, result in {

@@ -51,7 +51,7 @@ FAMILIES = {
     "qwen3_vl": ({}, 2, 2),
     "qwen2_moe": ({}, 2, 2),  # Experts run their own code. These MLPs are the shared ones.
     "qwen3_moe": ({}, 2, 0),
-    "gemma4": ({}, 0, 4),  # It scales each layer's result, and norms its values.
+    "gemma4": ({"initializer_range": 0.03}, 0, 4),  # It scales its result, and norms its values.
     "cohere": ({}, 0, 2),  # Attention and the MLP run side by side.
     "phimoe": ({}, 0, 0),  # LayerNorm
     "glm4": ({}, 0, 2),  # It rotates neighbouring pairs.
