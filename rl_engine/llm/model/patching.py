@@ -16,6 +16,7 @@ Forwards = Mapping[nn.Module, Callable[..., Any]]
 _LAYER_NUMBERS = ("layer_idx", "layer_id", "layer_number")
 _WRAPS_LAYERS = modeling_layers.__file__
 _SCALARS = {bool, int, float, str, type(None)}
+_FSDP_MARKS = "_is_fsdp_managed_module", "_fsdp_use_orig_params"
 _HOOKS = "_forward_hooks", "_forward_pre_hooks"
 _ADAPTERS = "_active_adapter", "merged_adapters"
 # One call with `output_hidden_states` leaves its hooks for good. We read nothing that they record.
@@ -55,9 +56,11 @@ def as_now(module: nn.Module) -> Callable[[], AbstractContextManager[None]]:
 def has_hooks(module: nn.Module, ignoring: str = "") -> bool:
     """Return whether a call of the module runs any hook, but for those that `ignoring` defines."""
     registry = nn.modules.module
-    everywhere = registry._global_forward_hooks or registry._global_forward_pre_hooks
     everywhere = (
-        everywhere or registry._global_backward_hooks or registry._global_backward_pre_hooks
+        registry._global_forward_hooks
+        or registry._global_forward_pre_hooks
+        or registry._global_backward_hooks
+        or registry._global_backward_pre_hooks
     )
     backward = module._backward_hooks or module._backward_pre_hooks
     after = module._forward_hooks and any(
@@ -80,7 +83,7 @@ def settings_of(modules: Iterable[Any], *, hooks: bool = True) -> list[Any]:
     for module in modules:
         own = vars(module)
         found += id(module), own.get("forward"), _code_of(module)
-        found += [item for item in own.items() if type(item[1]) in _SCALARS]
+        found += [x for x in own.items() if type(x[1]) in _SCALARS and x[0] not in _FSDP_MARKS]
         found += [tuple(own[name]) for name in collections if name in own]
         if isinstance(scaling := own.get("scaling"), dict):
             found += scaling.values()

@@ -16,6 +16,7 @@ from rl_engine import backends
 from rl_engine.backends.selection import forced
 from rl_engine.llm.model.converted_weight import ConvertedWeight
 from rl_engine.llm.model.patching import is_untouched
+from rl_engine.llm.parallel.sharding import is_sharded
 from rl_engine.ops.product import product
 
 _PLAIN_WEIGHTS = (nn.Parameter, Tensor, ConvertedWeight)
@@ -108,8 +109,10 @@ def operand(weight: Any, dtype: torch.dtype) -> Any:
 
 def is_plain_linear(module: nn.Module) -> bool:
     """Return whether a call of it does nothing but multiply by its weight and add its bias."""
-    plain = type(module) is nn.Linear and type(module.weight) in _PLAIN_WEIGHTS
-    return plain and is_untouched(module)
+    if type(module) is not nn.Linear or not is_untouched(module):
+        return False
+    # FSDP will have gathered a shard by the time that it is read.
+    return type(module.weight) in _PLAIN_WEIGHTS or is_sharded(module.weight)
 
 
 def _plain_lora(layer: Any) -> Lora | None:
