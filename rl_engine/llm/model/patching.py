@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import modeling_layers
 
 from rl_engine.llm.model.working_weights import using
 
@@ -14,9 +13,7 @@ Forwards = Mapping[nn.Module, Callable[..., Any]]
 """The replacement `forward` of each module."""
 
 _LAYER_NUMBERS = ("layer_idx", "layer_id", "layer_number")
-_WRAPS_LAYERS = modeling_layers.__file__
 _SCALARS = {bool, int, float, str, type(None)}
-_FSDP_MARKS = "_is_fsdp_managed_module", "_fsdp_use_orig_params"
 _HOOKS = "_forward_hooks", "_forward_pre_hooks"
 _ADAPTERS = "_active_adapter", "merged_adapters"
 # One call with `output_hidden_states` leaves its hooks for good. We read nothing that they record.
@@ -82,20 +79,12 @@ def settings_of(modules: Iterable[Any], *, hooks: bool = True) -> list[Any]:
     collections = (*_ADAPTERS, *_HOOKS) if hooks else _ADAPTERS
     for module in modules:
         own = vars(module)
-        found += id(module), own.get("forward"), _code_of(module)
-        found += [x for x in own.items() if type(x[1]) in _SCALARS and x[0] not in _FSDP_MARKS]
+        found += id(module), own.get("forward"), getattr(type(module), "forward", None)
+        found += [x for x in own.items() if type(x[1]) in _SCALARS]
         found += [tuple(own[name]) for name in collections if name in own]
         if isinstance(scaling := own.get("scaling"), dict):
             found += scaling.values()
     return found
-
-
-def _code_of(module: Any) -> Any:
-    """transformers wraps a layer's `forward` anew for each subclass, such as the one FSDP makes."""
-    forward = getattr(type(module), "forward", None)
-    while hasattr(forward, "__wrapped__") and forward.__code__.co_filename == _WRAPS_LAYERS:
-        forward = forward.__wrapped__
-    return forward
 
 
 def kind_of(module: nn.Module) -> Hashable:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rl_engine import ops
 from rl_engine.llm.model import attention_patch
@@ -133,15 +134,18 @@ class FusedModel:
         """Prove the modules that have changed, and return those that nothing watches or patches."""
         shared, usable = settings_of(self._configs), []
         for module in self._candidates:
-            parts = [*_own_code(module)]
+            parts, first = (
+                [*_own_code(module)],
+                int(sharded and isinstance(module, GradientCheckpointingLayer)),
+            )
             settings = shared + settings_of(parts, hooks=False)  # Those of FSDP come and go.
             settings += [child for part in parts for child in part._modules.values()]
             if settings != self._proved_with.get(module):
-                if not all(map(is_untouched, module.modules())):
+                if not all(map(is_untouched, [*module.modules()][first:])):
                     continue
                 self._prove(module)
                 self._proved_with[module], self._inside[module] = settings, [*module.modules()]
-            if all(map(is_untouched, self._inside[module][sharded:])):
+            if all(map(is_untouched, self._inside[module][first:])):
                 usable.append(module)
         return usable
 

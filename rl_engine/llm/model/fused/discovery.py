@@ -154,11 +154,11 @@ def as_gated_mlp(module: Any) -> GatedMlp | None:
 
 
 def as_decoder_layer(module: nn.Module, call: Call) -> DecoderLayer | None:
-    """Describe a decoder layer."""
+    """Describe a decoder layer. Hooks on the layer itself, such as FSDP's, are not called."""
     parts = _other_parts(module, [])
     if parts is None or inputs_of(call.args, call.kwargs) is None:
         return None
-    if not all(map(is_untouched, module.modules())):
+    if not all(is_untouched(inner) for inner in module.modules() if inner is not module):
         return None
     norms = {part: norm for part in parts if (norm := as_norm(part))}
     attentions = [part for part in parts if "o_proj" in part._modules]
