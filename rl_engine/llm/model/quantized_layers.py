@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from rl_engine.backends import bnb as _bnb
 from rl_engine.errors import UserError
 from rl_engine.llm.model import storage
+from rl_engine.ops.product import product
 
 _bnb.preload()
 
@@ -64,7 +65,7 @@ class _Dequantizing(nn.Linear):
         """Return `rows @ weight.T`, with no gradient."""
         out = rows.new_empty(len(rows), self.out_features)
         for place, slab in self.slabs(rows.dtype, self._rows_at_once(rows)):
-            torch.mm(rows, slab.T, out=out[:, place])
+            product(rows, slab.T, out[:, place])
         return out
 
     def input_gradient(self, gradient: Tensor) -> Tensor:
@@ -74,7 +75,7 @@ class _Dequantizing(nn.Linear):
         size = self.out_features if whole else self._rows_at_once(gradient)
         out = gradient.new_empty(len(gradient), self.in_features)
         for place, slab in self.slabs(gradient.dtype, size):
-            out.addmm_(gradient[:, place], slab, beta=1 if place.start else 0)
+            product(gradient[:, place], slab, out, add=place.start > 0)
         return out
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:

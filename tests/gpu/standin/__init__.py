@@ -45,6 +45,7 @@ def cuda(memory=40 * 2**30, bf16=True):
     parts = [
         *runtime.patches(device),
         functions.in_backward_passes(),
+        functions.in_converted_products(),
         mock.patch.object(support, "refusal", _only_pytorch_on_the_device(support.refusal)),
         *map(operators.standing_in_for, KERNELS),
         functions,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from rl_engine.llm.model import converted_weight
 from tests.gpu.standin import autocast
 from tests.gpu.standin.runtime import DeviceGenerator
 from tests.gpu.standin.state import CUDA, HOST, is_marked, names_cuda, tensors_in
@@ -64,6 +65,16 @@ class Functions(TorchFunctionMode):
             return gradients
 
         return mock.patch.object(torch.autograd, "_engine_run_backward", run_under_this_mode)
+
+    def in_converted_products(self):
+        """The same holds while it handles a product over a `ConvertedWeight`."""
+        multiply = converted_weight.frozen_linear
+
+        def multiply_under_this_mode(*args):
+            with self:
+                return multiply(*args)
+
+        return mock.patch.object(converted_weight, "frozen_linear", multiply_under_this_mode)
 
     def _call(self, function, args, kwargs):
         named = kwargs.get("device") is not None
