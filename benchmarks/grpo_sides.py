@@ -41,6 +41,8 @@ class Job:
     trl_features: tuple[str, ...]
     """Any of `TRL_FEATURES`."""
     threads: int
+    settings: dict[str, Any]
+    """Further fields of our own config."""
 
     @property
     def steps(self) -> int:
@@ -86,8 +88,8 @@ def rl_engine(job: Job, folder: Path) -> Measurement:
         lr=LR,
         shuffle=False,
         device="cpu",
-        precision="fp32",
         checkpoint_every=0,
+        **job.settings,
     )
     rows = job.rows + job.rows[: job.prompts]
     trainer = GRPOTrainer(job.model, rows, [rank_in_group], config, out=folder / "run")

@@ -127,10 +127,15 @@ def parse() -> argparse.Namespace:
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--trl-micro-batch", type=int, choices=(1, 2, 4, 8, 16, 32), help="to tune the peer")
     add("--trl-features", nargs="*", choices=TRL_FEATURES, help="in place of its fastest")
+    add(
+        "--settings", type=json.loads, default={}, help="JSON for our config, such as a LoRA's rank"
+    )
     add("--save", type=Path, help="write every figure to this JSON file")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"no such workload: {', '.join(sorted(unknown))}")
+    if options.settings and options.sides != ["rl_engine"]:
+        parser.error("--settings needs --sides rl_engine, as TRL would not get them")
     if options.steps < 1:
         parser.error(f"--steps must be at least 1, got {options.steps}")
     if options.gsm8k is None:
@@ -159,6 +164,7 @@ def main() -> int:
             options.trl_micro_batch or workload.trl_micro_batch,
             workload.trl_features if options.trl_features is None else (*options.trl_features,),
             torch.get_num_threads(),
+            options.settings,
         )
         print(
             f"\n{name}: {options.prompts} prompts x {GROUP} completions of up to "
