@@ -297,7 +297,7 @@ class _LayerCounter:
         # A fused MLP computes again what it gives to its last layer, and a fused layer its input.
         lean = any(m in self._fused for part in parts for m in part.modules())
         elements = wide + (0 if lean else inner * (gated + any(map(self._learns, downs))))
-        kept = item * elements
+        kept = float(item * elements)
         if not (in_fused_layer and self._fused.intersection(parts)):
             kept += self._inputs(ups[:1] if lean or in_fused_layer else ups)
         scratch, merged = float(item * (wide + inner)), 0

@@ -87,8 +87,10 @@ class RewardCalls:
 
     def close(self) -> None:
         """Cancel whatever still runs."""
-        for work in (*self._elsewhere, *self._lanes.values()):
-            work.cancel()
+        for future in self._elsewhere:
+            future.cancel()
+        for lane in self._lanes.values():
+            lane.cancel()
 
     def _make(self, call: Call) -> None:
         call.result = self._functions[call.name](call.batch, call.notes)

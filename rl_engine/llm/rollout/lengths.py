@@ -46,8 +46,8 @@ class LengthRecord:
         return [self._lengths.get(_key(prompt), mean) for prompt in prompts]
 
     def state_dict(self) -> dict[str, Any]:
-        columns = {"prompts": self._lengths.keys(), "lengths": self._lengths.values()}
-        return {name: torch.tensor([*x], dtype=torch.int64) for name, x in columns.items()}
+        columns = {"prompts": list(self._lengths), "lengths": list(self._lengths.values())}
+        return {name: torch.tensor(x, dtype=torch.int64) for name, x in columns.items()}
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         """Load a saved record, or with None begin again."""

@@ -110,13 +110,14 @@ class FusedModel:
                 done.add(layer.attention.module)
         for module in usable:
             call = self._calls.get(module)
-            if not (call and isinstance(before := forwards.get(call.after), FusedLayer)):
+            before = call and call.after and forwards.get(call.after)
+            if not isinstance(before, FusedLayer):
                 continue
             if norm := self.norms.get(module):
-                following = forwards[module] = FusedNorm(norm, form)
-            else:
-                following = getattr(forwards.get(module), "first_norm", None)
-            before.following = following if chained else None
+                forwards[module] = FusedNorm(norm, form)
+            if chained:
+                own = forwards.get(module)
+                before.following = own.first_norm if isinstance(own, FusedLayer) else norm and own
 
         def search(module: nn.Module) -> None:
             """Find the linear layers that are left. A plain one gains only in decoding."""

@@ -72,11 +72,11 @@ class Call(NamedTuple):
 def watching(model: nn.Module) -> Iterator[dict[nn.Module, Call]]:
     """Yield the block's first call of each layer, and of each norm that is not inside a layer."""
     calls: dict[nn.Module, Call] = {}
-    last: tuple[Any, ...] = (None, None, None)
+    last: Any = None, None, None
 
     def begin(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         layer, out, copy = last
-        x = args[0] if args else kwargs.get("hidden_states")
+        x: Any = args[0] if args else kwargs.get("hidden_states")
         follows = copy is not None and x is out and torch.equal(out, copy)
         calls.setdefault(module, Call(args, dict(kwargs), layer if follows else None))
 
@@ -122,7 +122,9 @@ def as_norm(module: nn.Module) -> Norm | None:
         with using({(module, "weight"): weight}):
             expected = _traced(_restricted(module), x)
             norms = (Norm(module, eps, offset) for offset in (0.0, 1.0))
-            return next((norm for norm in norms if _same(_traced(norm, x), expected)), None)
+            return next(
+                (norm for norm in norms if _same(_traced(norm.__call__, x), expected)), None
+            )
     except _FAILURES:
         return None
 
@@ -171,7 +173,7 @@ def as_decoder_layer(module: nn.Module, call: Call) -> DecoderLayer | None:
         return None
 
 
-def usual_call(model: Any, layer: nn.Module) -> Call:
+def usual_call(model: Any, layer: Any) -> Call:
     """Make up the call that most models make of a layer, for a model that cannot be run."""
     width = model.get_input_embeddings().weight.shape[-1]
     size = next((part.head_dim for part in layer.children() if hasattr(part, "head_dim")), 0)
@@ -229,7 +231,7 @@ def _run(forward: Callable[..., Any], call: Call) -> tuple[list[Tensor], dict[st
     Return its queries, keys, values, result and gradient, and its settings for attention.
     """
     hidden, mask, tables = inputs_of(call.args, call.kwargs)  # type: ignore[misc]
-    tokens, seen, settings = hidden.shape[1], [], {}
+    tokens, seen, settings = hidden.shape[1], list[Tensor](), dict[str, Any]()
     if not mask.plain or any(x.shape[:-1] != (1, tokens) for x in (hidden, *(tables or ()))):
         raise ValueError("its inputs are not those of one packed row")
 

@@ -49,9 +49,9 @@ class GatedMlp(NamedTuple):
     """`down(activation(gate(x)) * up(x))`."""
 
     module: nn.Module
-    inputs: Sequence[nn.Module]
+    inputs: Sequence[Any]
     """The gate's layer and the other, or one layer that computes both."""
-    output: nn.Module
+    output: Any
     activation: str
 
 
@@ -124,7 +124,8 @@ class FusedMlp:
         self._activate = partial(form.ops.gated_activation, activation=mlp.activation)
 
     def __call__(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        return self.run(*args, *kwargs.values())
+        (x,) = (*args, *kwargs.values())
+        return self.run(x)
 
     def run(self, x: Tensor, source: Source | None = None) -> Tensor:
         wide = self._inputs(x, source)

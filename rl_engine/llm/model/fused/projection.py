@@ -180,7 +180,8 @@ class _Products(torch.autograd.Function):
     def forward(ctx: Any, settings: Any, rows: Tensor, down: Any, *flat: Any) -> Any:
         ctx.scales, low, source = settings
         _, _, of_down, *wanted = ctx.needs_input_grad
-        ctx.backend, ctx.recompute, kept = forced(), None, ()
+        ctx.backend, ctx.recompute = forced(), None
+        kept: tuple[Tensor, ...] = ()
         if of_down or any(wanted[::3]) or any(wanted[2::3]):
             ctx.recompute, kept = source or (lambda x: x, (rows,))
         ctx.save_for_backward(low, down, *flat, *kept)
@@ -219,10 +220,11 @@ def _gradients(ctx: Any, upstream: Sequence[Tensor]) -> list[Tensor | None]:
     del rows  # It is as large as its gradient, which can now take its memory.
 
     d_rows = None
-    pairs = [(g, own.weight) for g, own in zip(upstream, operands, strict=True)]
-    for g, weight in (*pairs, (d_low, down)):
+    pairs: list[Any] = [(g, own.weight) for g, own in zip(upstream, operands, strict=True)]
+    pairs.append((d_low, down))
+    for gradient, weight in pairs:
         if of_rows and weight is not None:
-            d_rows = multiply(g, weight, d_rows, add=d_rows is not None)  # type: ignore[arg-type]
+            d_rows = multiply(gradient, weight, d_rows, add=d_rows is not None)
     return [d_rows, d_down, *gradients]
 
 
