@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from rl_engine import llm
+from rl_engine.backends.selection import forced
 from rl_engine.errors import UserError
 from rl_engine.llm.model import loading
 from rl_engine.llm.model.batching import token_places
@@ -80,7 +81,7 @@ def watch_rows(monkeypatch, module):
         own = getattr(owner, name)
 
         def call(self, x, *args, **kwargs):
-            if is_its(self):
+            if is_its(self) and forced() != "torch":  # Patching makes the policy prove it again.
                 seen.append(x.numel() // x.shape[-1])
             return own(self, x, *args, **kwargs)
 
