@@ -59,10 +59,12 @@ class CachedAttend:
     """Takes the whole of a layer's keys and values."""
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, **scoring: Any) -> Tensor:
-        keys, values = next(self.layers)
-        keys.index_copy_(0, self.slots, k)
-        values.index_copy_(0, self.slots, v)
-        return self.attention(q, keys, values, **scoring)
+        return self.attention(q, *store(next(self.layers), self.slots, k, v), **scoring)
+
+
+def store(layer: Sequence[Tensor], slots: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Write `k` and `v` to these slots of one layer, and return all of its keys and values."""
+    return layer[0].index_copy_(0, slots, k), layer[1].index_copy_(0, slots, v)
 
 
 class UnpackableError(RuntimeError):

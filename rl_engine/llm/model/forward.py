@@ -100,10 +100,9 @@ class ProbedModel:
             except PROBE_FAILURES:  # The model multiplies by a weight with autocast turned off.
                 self.weights = WorkingWeights(model, narrows=False)
         if self.fused and self.device.type == "cuda" and isinstance(config, RolloutConfig):
+            # Move the weights next to each other now, before a graph holds their addresses.
             with torch.no_grad(), self.weights.installed(self.dtype):
-                self.fused.for_decoding(
-                    self.device, self.dtype, may_move=True
-                )  # No graph exists yet.
+                self.fused.for_decoding(self.device, self.dtype, may_move=True)
 
     @contextmanager
     def in_precision(self) -> Iterator[Substitutes]:

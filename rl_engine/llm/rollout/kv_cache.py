@@ -181,8 +181,3 @@ class KVCache:
             heads = max(_MOVED_BYTES // (len(old) * x.shape[2] * x.element_size()), 1)
             for part in x.split(heads, 1):
                 part.index_copy_(0, new, part.index_select(0, old))
-
-
-def store(layer: Sequence[Tensor], slots: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """Write `k` and `v` to these slots of one layer, and return all of its keys and values."""
-    return layer[0].index_copy_(0, slots, k), layer[1].index_copy_(0, slots, v)

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from rl_engine import ops
 from rl_engine.llm.model import packing
-from rl_engine.llm.model.attention_patch import Attend, CachedAttend
+from rl_engine.llm.model.attention_patch import Attend, CachedAttend, store
 from rl_engine.llm.model.batching import integers
 from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.rollout.chunked_prefill import Chunk, chunk_attention
 from rl_engine.llm.rollout.cuda_graphs import CudaGraphs, padded_size
 from rl_engine.llm.rollout.decoding_batch import MAX_SPANS, DecodingBatch, Drawn, Place
-from rl_engine.llm.rollout.kv_cache import Allocation, KVCache, slots_of, store
+from rl_engine.llm.rollout.kv_cache import Allocation, KVCache, slots_of
 from rl_engine.llm.rollout.sampling import SamplingParams, burst_length
 from rl_engine.llm.rollout.scheduler import Row
 from rl_engine.ops.unchecked import decoding_ops

@@ -12,6 +12,7 @@ from rl_engine.backends.support import is_hopper
 from rl_engine.ops import checks as check
 from rl_engine.ops.derivatives import guard, refuse_second_order, refuse_transforms, transformed
 from rl_engine.ops.dispatch import load, opaque
+from rl_engine.ops.strides import dense_last, empty
 from rl_engine.ops.tree_attention import limits, reference
 from rl_engine.ops.tree_attention.tree import Heads, Scoring, SegmentTree, tree_of
 
@@ -172,24 +173,16 @@ def _kernels(backend: str) -> ModuleType:
     return reference if backend == "torch" else load(__name__, backend)
 
 
-def _rows_contiguous(x: Tensor) -> Tensor:
-    return x if x.stride(2) == 1 else x.contiguous()
-
-
 def _readable(heads: Heads) -> Heads:
     q, k, v = heads
     if q.stride(2) == k.stride(2) == v.stride(2) == 1:
         return heads
-    return Heads(*map(_rows_contiguous, heads))
-
-
-def _like(x: Tensor) -> Tensor:
-    return torch.empty_like(x, memory_format=torch.contiguous_format)
+    return Heads(*map(dense_last, heads))
 
 
 def _allocate(heads: Heads, *_: Any) -> tuple[Tensor, Tensor]:
     q = heads.q
-    return _like(q), q.new_empty(q.shape[:2], dtype=check.result_dtype(q))
+    return empty(q), q.new_empty(q.shape[:2], dtype=check.result_dtype(q))
 
 
 def _forward(
@@ -202,7 +195,7 @@ def _forward(
 
 
 def _allocate_gradients(heads: Heads, *_: Any) -> Heads:
-    return Heads(_like(heads.q), _like(heads.k), _like(heads.v))
+    return Heads(empty(heads.q), empty(heads.k), empty(heads.v))
 
 
 def _backward(
@@ -217,17 +210,17 @@ def _backward(
 ) -> tuple[Tensor, ...]:
     gradients = _allocate_gradients(heads)
     saved = _readable(heads), tree, causal, scoring, out, log_sum
-    _kernels(backend).backward(*saved, _rows_contiguous(d_out), gradients)
+    _kernels(backend).backward(*saved, dense_last(d_out), gradients)
     return gradients
 
 
 def _decode(backend: str, heads: Heads, spans: Tensor, scoring: Scoring) -> tuple[Tensor]:
-    out = _like(heads.q)
+    out = empty(heads.q)
     _kernels(backend).decode(_readable(heads), spans.contiguous(), scoring, out)
     return (out,)
 
 
-_traced_decode = opaque("decode_attention", lambda heads, *_: (_like(heads.q),), reads_values=True)(
+_traced_decode = opaque("decode_attention", lambda heads, *_: (empty(heads.q),), reads_values=True)(
     _decode
 )
 
