@@ -58,6 +58,8 @@ class TrainerConfig(Settings):
     """Decoupled weight decay; biases and norm scales get none."""
     max_grad_norm: float | None = 1.0
     """Clip the gradient to this norm."""
+    train_vision: bool = False
+    """Also train the image encoder and its projector, which are otherwise frozen."""
 
     lora_rank: int | None = None
     """Train a LoRA adapter of this rank, and leave the model's own weights frozen."""

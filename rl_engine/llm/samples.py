@@ -12,6 +12,16 @@ from rl_engine.errors import UserError
 
 
 @dataclass(frozen=True, eq=False)
+class Media:
+    """The images of a prompt, as the model's processor prepared them."""
+
+    key: str
+    """A hash of the images. Prompts share tokens only if they have the same one."""
+    inputs: Mapping[str, Tensor]
+    """What the processor gave for this prompt alone, on the host, but for its ids and its mask."""
+
+
+@dataclass(frozen=True, eq=False)
 class Segment:
     """A run of tokens that follows its parent's. Siblings share the very same parent object."""
 
@@ -19,6 +29,8 @@ class Segment:
     parent: "Segment | None" = None
     logprobs: list[float] | None = None
     """The sampler's log-probs if these tokens are trained on (NaN if none drew them), else None."""
+    media: Media | None = None
+    """The images that its placeholder tokens stand for. Only a root has any."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +66,10 @@ class Sample:
     @property
     def prompt_ids(self) -> list[int]:
         return self.segments[0].ids
+
+    @property
+    def media(self) -> Media | None:
+        return self.segments[0].media
 
     @property
     def completion_ids(self) -> list[int]:
