@@ -1,5 +1,11 @@
-"""Checkpoints of any size with random weights, and a task whose lengths are known beforehand."""
+"""Checkpoints of any size with random weights, and a task whose lengths are known beforehand.
 
+As a program, it writes a model that `benchmarks.grpo_step` takes as `--model`:
+
+python -m benchmarks.random_models hybrid FOLDER
+"""
+
+import argparse
 import json
 import math
 import random
@@ -18,6 +24,26 @@ _NOISE_VALUES, _PIECE_BYTES = 1 << 23, 1 << 16
 _SPARSE_STRIDE = 16
 
 Shapes = dict[str, tuple[int, ...]]
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODELS: dict[str, dict[str, Any]] = {
+    # Qwen3.5-0.8B's heads and about its proportions, at SmolLM2-135M's width and size.
+    "hybrid": {
+        "model_type": "qwen3_5_text",
+        "hidden_size": 576,
+        "intermediate_size": 2304,
+        "layer_types": 4 * [*3 * ["linear_attention"], "full_attention"],
+        "num_hidden_layers": 16,
+        "linear_num_key_heads": 8,
+        "linear_num_value_heads": 8,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 256,
+        "tie_word_embeddings": True,
+    },
+}
 
 
 def number_tokenizer(vocab: int, *, stops: bool = False) -> Any:
@@ -67,6 +93,18 @@ def write_checkpoint(folder: Path, config: Any, *, sparse: bool = False) -> None
         stops = config.eos_token_id is not None
         number_tokenizer(config.vocab_size, stops=stops).save_pretrained(partial)
         partial.rename(folder)
+
+
+def write_model(folder: Path, name: str) -> int:
+    """Write one of `MODELS` in bf16, as transformers initialises it, and count its weights."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
+    ids = {x: getattr(tokenizer, x) for x in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    config = transformers.AutoConfig.for_model(**MODELS[name], vocab_size=len(tokenizer), **ids)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    model.bfloat16().save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return model.num_parameters()
 
 
 def _stored_shapes(config: Any) -> Shapes:
@@ -122,3 +160,17 @@ def _write_shard(path: Path, shapes: Shapes, noise: memoryview, sparse: bool) ->
                 file.seek(start + offset)
                 file.write(noise[source : source + min(_PIECE_BYTES, size - offset)])
         file.truncate(base + end)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("folder", type=Path, help="new or empty")
+    options = parser.parse_args()
+    if options.folder.exists() and (options.folder.is_file() or any(options.folder.iterdir())):
+        parser.error(f"{options.folder} exists, and is not an empty folder")
+    print(f"{write_model(options.folder, options.model) / 1e6:.1f}M weights in {options.folder}")
+
+
+if __name__ == "__main__":
+    main()
