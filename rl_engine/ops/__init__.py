@@ -7,6 +7,8 @@ from rl_engine.ops.actor_critic import actor_critic_loss, value_loss
 from rl_engine.ops.adam import adam_step
 from rl_engine.ops.adam.reference import AdamState
 from rl_engine.ops.advantages import group_advantages
+from rl_engine.ops.causal_conv import Convolved, causal_conv, causal_conv_step
+from rl_engine.ops.delta_step import gated_delta_step, gated_linear_attention_step
 from rl_engine.ops.gated import gated_activation
 from rl_engine.ops.linear import linear_logprob_entropy, linear_policy_loss
 from rl_engine.ops.logprob import LogprobEntropy, logprob_entropy
@@ -22,6 +24,7 @@ __all__ = [
     "ActionLayout",
     "AdamState",
     "AdvantagesReturns",
+    "Convolved",
     "LogprobEntropy",
     "NormedSum",
     "PolicyLoss",
@@ -33,9 +36,13 @@ __all__ = [
     "adam_step",
     "add_rms_norm",
     "attention",
+    "causal_conv",
+    "causal_conv_step",
     "decode_attention",
     "gae",
     "gated_activation",
+    "gated_delta_step",
+    "gated_linear_attention_step",
     "group_advantages",
     "linear_logprob_entropy",
     "linear_policy_loss",

@@ -54,19 +54,29 @@ def spread(wanted: Sequence[bool], found: Sequence[Tensor]) -> list[Tensor | Non
 
 
 def opaque(
-    name: str, allocate: Callable[..., tuple[Tensor, ...]], *, reads_values: bool = False
+    name: str,
+    allocate: Callable[..., tuple[Tensor, ...]],
+    *,
+    reads_values: bool = False,
+    writes: str | None = None,
 ) -> Callable[[F], F]:
     """Makes `fn(backend, *args) -> new tensors` the custom op `rl_engine::<name>` when traced.
 
     `allocate(*args)` gives empty tensors like the results. Arguments may be named tuples; the op
     takes their fields. Eager calls go straight to `fn`. So does the "torch" back end in a trace,
     unless it `reads_values` of tensors to shape its work, which no trace can follow.
+
+    `writes` names an argument that `fn` changes in place. Such a function has one result, since
+    torch cannot compile an op that both writes and returns a list.
     """
 
     def decorate(fn: F) -> F:
         hints = {key: p.annotation for key, p in inspect.signature(fn).parameters.items()}
         fields = [field for key, hint in hints.items() for field in _fields(key, hint).items()]
-        schema = ", ".join(f"{_SCHEMA_TYPES[kind]} {label}" for label, kind in fields)
+        schema = ", ".join(
+            f"{'Tensor(a!)' if label == writes else _SCHEMA_TYPES[kind]} {label}"
+            for label, kind in fields
+        )
         floats = [i for i, (_, kind) in enumerate(fields) if kind is float]
 
         def regroup(flat: Sequence[Any]) -> list[Any]:
@@ -78,17 +88,23 @@ def opaque(
                 for hint in hints.values()
             ]
 
-        def run(varying: Tensor | None, *flat: Any) -> list[Tensor]:
+        def packed(results: Sequence[Tensor]) -> Tensor | list[Tensor]:
+            return results[0] if writes else list(results)
+
+        def unpacked(results: Any) -> tuple[Tensor, ...]:
+            return (results,) if writes else tuple(results)
+
+        def run(varying: Tensor | None, *flat: Any) -> Tensor | list[Tensor]:
             actual = {} if varying is None else dict(zip(floats, varying.tolist(), strict=True))
-            return list(fn(*regroup([actual.get(i, x) for i, x in enumerate(flat)])))
+            return packed(fn(*regroup([actual.get(i, x) for i, x in enumerate(flat)])))
 
         op = torch.library.custom_op(
             f"rl_engine::{name}",
             run,
-            mutates_args=(),
-            schema=f"(Tensor? varying, {schema}) -> Tensor[]",
+            mutates_args=(writes,) if writes else (),
+            schema=f"(Tensor? varying, {schema}) -> {'Tensor' if writes else 'Tensor[]'}",
         )
-        op.register_fake(lambda _, *flat: list(allocate(*regroup(flat)[1:])))
+        op.register_fake(lambda _, *flat: packed(allocate(*regroup(flat)[1:])))
 
         def call(backend: str, *args: Any) -> tuple[Tensor, ...]:
             if (backend == "torch" and not reads_values) or not torch.compiler.is_compiling():
@@ -98,11 +114,11 @@ def opaque(
             flat: list[Any] = [backend]
             flat += [x for arg in args for x in (arg if isinstance(arg, tuple) else (arg,))]
             if all(has_static_value(flat[i]) for i in floats):
-                return tuple(op(None, *flat))
+                return unpacked(op(None, *flat))
             # An annealed coefficient would cost a compilation per value as a float argument.
             one = torch.ones((), dtype=torch.float64, device="cpu")
             varying = torch.stack([one * flat[i] for i in floats])
-            return tuple(op(varying, *[0.0 if i in floats else x for i, x in enumerate(flat)]))
+            return unpacked(op(varying, *[0.0 if i in floats else x for i, x in enumerate(flat)]))
 
         return cast(F, call)
 

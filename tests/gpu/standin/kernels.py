@@ -38,6 +38,11 @@ def _of_rotary_backward(rotation, q, k):
     return 1 + (q.d_weight is not None or k.d_weight is not None)
 
 
+def _of_conv_backward(*args):
+    d_x, d_weight, d_bias, d_initial = [x is not None for x in args[-1]]
+    return 1 + (d_x or d_initial) + (d_weight or d_bias)
+
+
 KERNELS = [
     Kernel("tree_attention", "forward", 1),
     Kernel("tree_attention", "backward", 3),
@@ -54,4 +59,8 @@ KERNELS = [
     Kernel("rotary", "backward", _of_rotary_backward, opaque=True),
     Kernel("gated", "forward", 1, opaque=True),
     Kernel("gated", "backward", 1, opaque=True),
+    Kernel("causal_conv", "forward", 1, opaque=True),
+    Kernel("causal_conv", "backward", _of_conv_backward, opaque=True),
+    Kernel("causal_conv", "step", 1, opaque=True),
+    Kernel("delta_step", "step", 1, opaque=True),
 ]
