@@ -8,6 +8,7 @@ from rl_engine.ops.adam import adam_step
 from rl_engine.ops.adam.reference import AdamState
 from rl_engine.ops.advantages import group_advantages
 from rl_engine.ops.causal_conv import Convolved, causal_conv, causal_conv_step
+from rl_engine.ops.delta_rule import OutputStates, gated_delta_rule, gated_linear_attention
 from rl_engine.ops.delta_step import gated_delta_step, gated_linear_attention_step
 from rl_engine.ops.gated import gated_activation
 from rl_engine.ops.linear import linear_logprob_entropy, linear_policy_loss
@@ -27,6 +28,7 @@ __all__ = [
     "Convolved",
     "LogprobEntropy",
     "NormedSum",
+    "OutputStates",
     "PolicyLoss",
     "QueriesKeys",
     "Sampled",
@@ -41,7 +43,9 @@ __all__ = [
     "decode_attention",
     "gae",
     "gated_activation",
+    "gated_delta_rule",
     "gated_delta_step",
+    "gated_linear_attention",
     "gated_linear_attention_step",
     "group_advantages",
     "linear_logprob_entropy",

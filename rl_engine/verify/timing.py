@@ -12,6 +12,7 @@ from rl_engine.verify.inputs import Inputs, Maker, tensors
 
 _HEAD: Inputs = {"shape": (2, 128), "width": 128, "vocab": 16_384}
 _HEADS: Inputs = {"heads": (8, 2), "dim": 64}
+_STATE: Inputs = {"heads": (2, 4), "dims": (64, 64)}
 _BATCH: Inputs = {"rows": 256, "actions": actions.LAYOUT["mixed"]}
 SIZES: dict[str, Inputs] = {
     "logprob_entropy": {"shape": (256, 32_768)},
@@ -29,6 +30,8 @@ SIZES: dict[str, Inputs] = {
     "rotary_embedding": {"tokens": 2048, "normed": "qk"} | _HEADS,
     "rotary_embedding_to_cache": {"tokens": 256, "capacity": 4096, "normed": "qk"} | _HEADS,
     "gated_activation": {"shape": (512, 4096)},
+    "gated_delta_rule": attention.group(512, *[128] * 4) | _STATE,
+    "gated_linear_attention": attention.group(512, *[128] * 4) | _STATE,
     "mlp": {"shape": (256,), "widths": (17, 64, 64, 6), "frozen": ["x"]},
     "sample_actions": _BATCH,
     "action_logprob_entropy": _BATCH,
