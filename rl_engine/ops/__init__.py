@@ -11,6 +11,7 @@ from rl_engine.ops.causal_conv import Convolved, causal_conv, causal_conv_step
 from rl_engine.ops.delta_rule import OutputStates, gated_delta_rule, gated_linear_attention
 from rl_engine.ops.delta_step import gated_delta_step, gated_linear_attention_step
 from rl_engine.ops.gated import gated_activation
+from rl_engine.ops.grouped import grouped_linear
 from rl_engine.ops.linear import linear_logprob_entropy, linear_policy_loss
 from rl_engine.ops.logprob import LogprobEntropy, logprob_entropy
 from rl_engine.ops.losses import PolicyLoss, policy_loss
@@ -48,6 +49,7 @@ __all__ = [
     "gated_linear_attention",
     "gated_linear_attention_step",
     "group_advantages",
+    "grouped_linear",
     "linear_logprob_entropy",
     "linear_policy_loss",
     "logprob_entropy",

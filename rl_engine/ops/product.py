@@ -33,13 +33,13 @@ def product(
         kernels.matmul_kernel.default(a, b, add, out, alpha)
     elif torch.is_grad_enabled():
         with torch.no_grad():
-            _with_torch(a, b, out, add, alpha)
+            with_torch(a, b, out, add, alpha)
     else:
-        _with_torch(a, b, out, add, alpha)
+        with_torch(a, b, out, add, alpha)
     return out
 
 
-def _with_torch(a: Tensor, b: Tensor, out: Tensor, add: bool, alpha: float) -> None:
+def with_torch(a: Tensor, b: Tensor, out: Tensor, add: bool, alpha: float) -> None:
     """Every product here is given its output, which keeps it out of autocast's reach."""
     widens = out.dtype == torch.float32 and has_widening_products(a.device, a.dtype)
     if a.dtype == b.dtype and (a.dtype == out.dtype or widens):

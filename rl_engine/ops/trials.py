@@ -12,6 +12,7 @@ from torch import Tensor
 from rl_engine.backends import self_check
 from rl_engine.backends.selection import unchecked, use
 from rl_engine.ops.gated import gated_activation
+from rl_engine.ops.grouped import grouped_linear
 from rl_engine.ops.linear import linear_logprob_entropy, linear_policy_loss
 from rl_engine.ops.logprob import logprob_entropy
 from rl_engine.ops.losses import policy_loss
@@ -119,6 +120,12 @@ def _gated(draw: _SeededTensors) -> Inputs:
     return {"gate": draw.leaf(7, 4104, std=2.0), "up": draw.leaf(7, 4104)}
 
 
+def _grouped(draw: _SeededTensors) -> Inputs:
+    layers = {"weight": draw.leaf(5, 136, 264, std=0.1), "bias": draw.leaf(5, 136)}
+    offsets = torch.tensor([0, 3, 3, 70, 71, 90]).to(draw.device)
+    return {"x": draw.leaf(90, 264), "offsets": offsets, **layers}
+
+
 # By name, each op that has a GPU kernel, and the function that makes its arguments.
 CALLS: dict[str, tuple[Callable[..., Any], Callable[[_SeededTensors], Inputs]]] = {
     "logprob_entropy": (logprob_entropy, _logits),
@@ -135,6 +142,7 @@ CALLS: dict[str, tuple[Callable[..., Any], Callable[[_SeededTensors], Inputs]]] 
     "rotary_embedding": (rotary_embedding, _rotary),
     "rotary_embedding_to_cache": (rotary_embedding_to_cache, _rotary_to_cache),
     "gated_activation": (gated_activation, _gated),
+    "grouped_linear": (grouped_linear, _grouped),
 }
 _WRITES = {"rotary_embedding_to_cache": ("keys", "values")}
 

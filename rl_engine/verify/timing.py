@@ -32,6 +32,7 @@ SIZES: dict[str, Inputs] = {
     "gated_activation": {"shape": (512, 4096)},
     "gated_delta_rule": attention.group(512, *[128] * 4) | _STATE,
     "gated_linear_attention": attention.group(512, *[128] * 4) | _STATE,
+    "grouped_linear": {"sizes": (0, 3, 9, 4) * 8, "inputs": 512, "outputs": 512},
     "mlp": {"shape": (256,), "widths": (17, 64, 64, 6), "frozen": ["x"]},
     "sample_actions": _BATCH,
     "action_logprob_entropy": _BATCH,

@@ -99,6 +99,24 @@ def test_layer_kernels_fit_and_move_16_bytes_at_a_time(name, gpu):
         assert re.search(wide.format(write), assembly) or kernel == "_weight_gradients", kernel
 
 
+GROUPED_CALLS = {
+    "decoding": {"dtype": BF16, "sizes": (4,) * 128},
+    "decoding_converted": {"dtype": FP16, "sizes": (16,) * 32, "weight_dtype": BF16},
+    "update": {"dtype": BF16, "sizes": (128,) * 8, "biased": True, "transposed": True},
+    "fp32": {"dtype": FP32, "sizes": (64,) * 8},
+}
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("name", GROUPED_CALLS)
+def test_the_grouped_product_fits_and_uses_tensor_cores(name, gpu):
+    options = {"inputs": 320, "outputs": 192, **GROUPED_CALLS[name]}
+    frozen = ["x", "weight"] if name.startswith("decoding") else []
+    kernels = compiled(partial(call, "grouped_linear", frozen=frozen, **options), gpu)
+    for kernel, assembly in kernels.items():
+        assert GPUS[gpu].matrix_instruction in assembly, kernel
+
+
 def test_other_counts_of_tokens_compile_no_new_layer_kernel():
     def kernels(tokens):
         with compiling(GPUS["sm_90"]) as binaries:

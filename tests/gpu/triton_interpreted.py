@@ -307,6 +307,7 @@ COUNTED_CALLS = [
     ("rotary_embedding", {"merged": True, "normed": "qk"}),
     ("rotary_embedding_to_cache", {"merged": True, "normed": "qk"}),
     ("gated_activation", {"merged": True}),
+    ("grouped_linear", {"biased": True}),
 ]
 
 

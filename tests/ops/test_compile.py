@@ -37,6 +37,7 @@ COMPILED = [
     "rotary_embedding-k_frozen-float32",
     "rotary_embedding_to_cache-slots_out_of_range-float32",
     "gated_activation-gelu_tanh-bfloat16",
+    "grouped_linear-every_option-bfloat16",
 ]
 # Traced, these take the PyTorch path whatever is forced, so that a compiler can fuse them.
 FUSED = [

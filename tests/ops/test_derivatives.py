@@ -12,6 +12,7 @@ from rl_engine.verify.compare import in_fp64, named_outputs
 from rl_engine.verify.inputs import map_tensors, tensors
 
 FIRST_ORDER = {"linear_logprob_entropy", "policy_loss", "linear_policy_loss", "attention"}
+FIRST_ORDER |= {"grouped_linear"}
 CONSTANT = {"sample", "gae", "vtrace", "group_advantages", "decode_attention", "sample_actions"}
 CONSTANT |= {"rotary_embedding_to_cache"}
 # Under torch.compile these are first-order too.

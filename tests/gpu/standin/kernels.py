@@ -63,4 +63,6 @@ KERNELS = [
     Kernel("causal_conv", "backward", _of_conv_backward, opaque=True),
     Kernel("causal_conv", "step", 1, opaque=True),
     Kernel("delta_step", "step", 1, opaque=True),
+    Kernel("grouped", "forward", 1),
+    Kernel("grouped", "weight_gradient", 1),
 ]

@@ -1,0 +1,29 @@
+"""The grouped product on the CPU: our matrix kernel, once for each group that has rows.
+
+That kernel streams a weight past a few rows without packing it, and converts it as it reads.
+"""
+
+from torch import Tensor
+
+from rl_engine.ops.grouped import reference
+from rl_engine.ops.native import kernels
+from rl_engine.ops.product import product
+
+_FEW_ROWS = 16  # Reading the weight bounds these, whichever BLAS the processor suits.
+
+
+def forward(
+    x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None, max_rows: int, out: Tensor
+) -> None:
+    reference.group_by_group(_multiply, x, weight, offsets, bias, out)
+
+
+def weight_gradient(x: Tensor, d_out: Tensor, offsets: Tensor, out: Tensor) -> None:
+    reference.gradient_by_group(_multiply, x, d_out, offsets, out)
+
+
+def _multiply(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
+    if len(a) <= _FEW_ROWS:
+        kernels.matmul_kernel.default(a, b, add, out)
+    else:
+        product(a, b, out, add=add)
