@@ -57,9 +57,8 @@ def build(
 
 FP32, BF16, FP16, FP64 = DTYPES
 
-GROUPED_LINEAR = Table(
-    "grouped_linear", build, Against(oracle, multiplies="x", narrow=True, cancels=True)
-)
+JUDGE = Against(oracle, multiplies="x", narrow=True, cancels=True)
+GROUPED_LINEAR = Table("grouped_linear", build, JUDGE, native_on_gpu=False)
 add = GROUPED_LINEAR.add
 
 add("defaults")

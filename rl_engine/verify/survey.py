@@ -63,7 +63,9 @@ def backends_of(op: str, device_type: str) -> list[str]:
         return ["torch"]
     case = next(case for case in catalog.cases(op) if case.dtype == torch.float64)
     with backends.use("torch"):
-        return [*backends.explain(getattr(ops, op), **case.inputs()).rejected, "torch"]
+        names = [*backends.explain(getattr(ops, op), **case.inputs()).rejected, "torch"]
+    has_native = device_type == "cpu" or catalog.TABLES[op].native_on_gpu
+    return [name for name in names if name != "native" or has_native]
 
 
 def allowance(backend: str, dtype: torch.dtype) -> float:

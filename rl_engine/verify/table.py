@@ -66,6 +66,8 @@ class Table:
     cases: list[Case] = field(default_factory=list)
     kernels_on: tuple[str, ...] = ("cpu", "cuda")
     """The kinds of device that the op has kernels for. On any other it takes the PyTorch path."""
+    native_on_gpu: bool = True
+    """Whether its GPU kernels include a native one. Otherwise Triton's is the only one."""
     kernel_dtypes: tuple[torch.dtype, ...] = DTYPES[:3]
     writes: tuple[str, ...] = ()
 

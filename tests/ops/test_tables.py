@@ -10,6 +10,8 @@ TORCH_CASES = [case for case in verify.cases() if case.torch_only]
 
 
 def expected_backend(case, target):
+    if target == ("native", "cuda") and not verify.TABLES[case.op].native_on_gpu:
+        pytest.skip("it has no native kernel for a GPU")
     return target.backend if target.device in verify.TABLES[case.op].kernels_on else "torch"
 
 

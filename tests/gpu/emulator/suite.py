@@ -60,7 +60,9 @@ def pytest_collection_finish():
     emulator.emulator_accept_only(ctypes.c_void_p(STREAM))
 
 
-@pytest.mark.parametrize("op", [op for op, x in verify.TABLES.items() if "cuda" in x.kernels_on])
+@pytest.mark.parametrize(
+    "op", [op for op, x in verify.TABLES.items() if "cuda" in x.kernels_on and x.native_on_gpu]
+)
 def test_table(op):
     before, cases = emulator.emulator_launches(), selected(op)
     failures = []
