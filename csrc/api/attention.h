@@ -8,20 +8,30 @@ namespace rl {
 // [tokens, heads, dim], with the last axis contiguous.
 struct Heads {
   const void* data;
-  int64_t token_stride, head_stride;
+  int64_t token_stride, head_stride, dim;
 
   RL_HOST_DEVICE int64_t offset(int64_t token, int64_t head) const {
     return token * token_stride + head * head_stride;
   }
 };
 
-// Query head h reads key and value head h / group().
+// For each query head, one more logit in the softmax, which has no value. `data` may be null.
+struct Sinks {
+  const void* data;
+  DType dtype;
+
+  // A larger sink counts as this one, which stays finite in base 2.
+  static constexpr float kMax = 1e38f;
+};
+
+// Query head h reads key and value head h / group(). q has the dim of k, and the output that of v.
 struct Attention {
   DType dtype;
-  int64_t queries, keys, q_heads, kv_heads, dim;
+  int64_t queries, keys, q_heads, kv_heads;
   Heads q, k, v;
   float scale, softcap;  // a softcap of 0 is none
   int64_t window;        // 0 is none
+  Sinks sinks = {};
 
   RL_HOST_DEVICE int64_t group() const { return q_heads / kv_heads; }
 };
@@ -52,6 +62,7 @@ struct AttentionBackward {
   Heads out, d_out;
   const float* log_sum;
   void *d_q, *d_k, *d_v;
+  float* d_sinks = nullptr;  // [queries, q_heads]: each query's term of the sinks' gradient
 };
 
 struct Span {

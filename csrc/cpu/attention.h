@@ -83,11 +83,26 @@ class Workspace {
   float* next_;
 };
 
-// Moves one key head's rows between the tensors and fp32 buffers, where a row takes `wide` floats.
+// The floats that a row of `x` takes in a buffer.
+inline int64_t wide(const Heads& x) { return round_up(x.dim, kLanes); }
+
+// The sink of a query head, in base 2.
+inline float sink_of(const Sinks& sinks, int64_t head) {
+  float logit;
+  read(sinks.data, sinks.dtype, head, 1, 1, &logit);
+  return (logit > Sinks::kMax ? Sinks::kMax : logit) * kLog2e;
+}
+
+// Sets a running softmax to what it is after this sink alone.
+inline void start_from(float sink, float& peak, float& total) {
+  peak = std::max(kLowest, sink), total = __builtin_exp2f(sink - peak);
+}
+
+// Moves one key head's rows between the tensors and fp32 buffers.
 struct Mover {
   const Attention& in;
   const Lanes lanes;
-  const int64_t wide = round_up(in.dim, kLanes), group = in.group();
+  const int64_t group = in.group();
 
   // The lane's row in a contiguous [queries, q_heads] array.
   int64_t row(int64_t lane) const {
@@ -95,31 +110,33 @@ struct Mover {
     return pair / group * in.q_heads + lanes.kv_head * group + pair % group;
   }
 
+  float sink(int64_t lane) const { return sink_of(in.sinks, row(lane) % in.q_heads); }
+
   void read_row(const Heads& x, int64_t token, int64_t head, float* to) const {
-    read(x.data, in.dtype, x.offset(token, head), 1, in.dim, to);
-    std::fill(to + in.dim, to + wide, 0.0f);
+    read(x.data, in.dtype, x.offset(token, head), 1, x.dim, to);
+    std::fill(to + x.dim, to + wide(x), 0.0f);
   }
 
   void read_queries(const Heads& x, float* to) const {
     for (int64_t i = 0; i < lanes.count; ++i) {
-      read_row(x, row(i) / in.q_heads, row(i) % in.q_heads, to + i * wide);
+      read_row(x, row(i) / in.q_heads, row(i) % in.q_heads, to + i * wide(x));
     }
   }
 
   void read_keys(const Heads& x, Span block, float* to) const {
     for (int64_t j = block.start; j < block.end; ++j) {
-      read_row(x, j, lanes.kv_head, to + (j - block.start) * wide);
+      read_row(x, j, lanes.kv_head, to + (j - block.start) * wide(x));
     }
   }
 
-  void to_lanes(const float* rows, float* transposed) const {
-    pack({rows, 1, wide}, in.dim, lanes.count, transposed, kPitch);
+  void to_lanes(const Heads& like, const float* rows, float* transposed) const {
+    pack({rows, 1, wide(like)}, like.dim, lanes.count, transposed, kPitch);
   }
 
-  void write_queries(const float* transposed, float* rows, void* out) const {
-    pack({transposed, 1, kPitch}, lanes.count, in.dim, rows, wide);
+  void write_queries(const Heads& like, const float* transposed, float* rows, void* out) const {
+    pack({transposed, 1, kPitch}, lanes.count, like.dim, rows, wide(like));
     for (int64_t i = 0; i < lanes.count; ++i) {
-      write(rows + i * wide, in.dim, out, in.dtype, row(i) * in.dim);
+      write(rows + i * wide(like), like.dim, out, in.dtype, row(i) * like.dim);
     }
   }
 };
@@ -142,9 +159,12 @@ class Attender {
 
   Attender(const Attention& in, Lanes lanes) : in_(in), move_{in, lanes}, scoring_(in) {
     move_.read_queries(in.q, rows_);
-    move_.to_lanes(rows_, q_);
-    std::fill_n(out_, in.dim * kPitch, 0.0f);
+    move_.to_lanes(in.q, rows_, q_);
+    std::fill_n(out_, in.v.dim * kPitch, 0.0f);
     std::fill_n(peak_, kQueries, kLowest), std::fill_n(total_, kQueries, 0.0f);
+    for (int64_t i = 0; in.sinks.data && i < lanes.count; ++i) {
+      start_from(move_.sink(i), peak_[i], total_[i]);
+    }
   }
 
   // Visits `keys`, as `sight` allows.
@@ -156,11 +176,11 @@ class Attender {
       for (int64_t lane = 0; lane < to; lane += kTileColumns) {
         const Panel panel(sight, lane, std::min<int64_t>(kTileColumns, to - lane), block);
         if (panel.keys() <= 0) continue;
-        const int64_t skip = (panel.begin - start) * move_.wide;
-        product({k_ + skip, move_.wide, 1}, q_ + lane, kPitch, scores_, kTileColumns, panel.keys(),
-                panel.width, in_.dim, false);
+        const int64_t skip = panel.begin - start;
+        product({k_ + skip * k_wide_, k_wide_, 1}, q_ + lane, kPitch, scores_, kTileColumns,
+                panel.keys(), panel.width, in_.k.dim, false);
         for (int64_t i = 0; i < panel.width; i += kLanes) weigh(panel, i);
-        mix(panel, {v_ + skip, 1, move_.wide});
+        mix(panel, {v_ + skip * v_wide_, 1, v_wide_});
       }
     }
   }
@@ -171,7 +191,7 @@ class Attender {
       const Vec total = load(total_ + i);
       rescale(i, keep(total != 0, 1.0f / total));
     }
-    move_.write_queries(out_, rows_, out);
+    move_.write_queries(in_.v, out_, rows_, out);
     for (int64_t i = 0; log_sum && i < move_.lanes.count; ++i) {
       log_sum[move_.row(i)] = peak_[i] * kLn2 + __builtin_log(total_[i]);
     }
@@ -179,7 +199,7 @@ class Attender {
 
  private:
   RL_INLINE void rescale(int64_t lane, Vec factor) {
-    for (float *at = out_ + lane, *end = at + in_.dim * kPitch; at < end; at += kPitch) {
+    for (float *at = out_ + lane, *end = at + in_.v.dim * kPitch; at < end; at += kPitch) {
       store(at, load(at) * factor);
     }
   }
@@ -189,11 +209,12 @@ class Attender {
   RL_INLINE void mix(const Panel& panel, Matrix<const float> values) {
     float* out = out_ + panel.lane;
     product(values, scores_, kTileColumns, panel.blind ? rows_ : out,
-            panel.blind ? kTileColumns : kPitch, in_.dim, panel.width, panel.keys(), !panel.blind);
+            panel.blind ? kTileColumns : kPitch, in_.v.dim, panel.width, panel.keys(),
+            !panel.blind);
     for (int64_t i = 0; panel.blind && i < panel.width; i += kLanes) {
       const Ints sighted =
           sight.of(sight.low, panel.lane + i) < sight.of(sight.high, panel.lane + i);
-      for (int64_t d = 0; d < in_.dim; ++d) {
+      for (int64_t d = 0; d < in_.v.dim; ++d) {
         float* at = out + d * kPitch + i;
         store(at, load(at) + keep(sighted, load(rows_ + d * kTileColumns + i)));
       }
@@ -227,11 +248,11 @@ class Attender {
   const Attention& in_;
   const Mover move_;
   const Scoring scoring_;
-  Workspace memory_{move_.wide * (2 * kPitch + kQueries + 2 * kKeys)};
-  float *const q_ = memory_.take(move_.wide * kPitch), *const out_ =
-                                                           memory_.take(move_.wide * kPitch);
-  float* const rows_ = memory_.take(move_.wide * kQueries);
-  float *const k_ = memory_.take(move_.wide * kKeys), *const v_ = memory_.take(move_.wide * kKeys);
+  const int64_t k_wide_ = wide(in_.k), v_wide_ = wide(in_.v), widest_ = std::max(k_wide_, v_wide_);
+  Workspace memory_{(k_wide_ + v_wide_) * (kPitch + kKeys) + widest_ * kQueries};
+  float *const q_ = memory_.take(k_wide_ * kPitch), *const out_ = memory_.take(v_wide_ * kPitch);
+  float* const rows_ = memory_.take(widest_ * kQueries);
+  float *const k_ = memory_.take(k_wide_ * kKeys), *const v_ = memory_.take(v_wide_ * kKeys);
   alignas(64) float scores_[kKeys * kTileColumns], peak_[kQueries], total_[kQueries];
 };
 

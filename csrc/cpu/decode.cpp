@@ -76,10 +76,14 @@ class Decoder {
   Decoder(const Attention& in, const Team& team, Span heads)
       : in_(in), team_(team), heads_(heads), scoring_(in) {
     for (int64_t head = heads.start; head < heads.end; ++head) {
-      mover(head).read_queries(in.q, q_ + first_pair(head) * wide_);
+      mover(head).read_queries(in.q, q_ + first_pair(head) * k_wide_);
     }
-    std::fill_n(out_, pairs_ * wide_, 0.0f);
+    std::fill_n(out_, pairs_ * v_wide_, 0.0f);
     std::fill_n(totals_, pairs_ * kLanes, 0.0f), std::fill_n(peaks_, pairs_, kLowest);
+    for (int64_t pair = 0; in.sinks.data && pair < pairs_; ++pair) {
+      const int64_t head = (heads.start + pair / (team.rows * group_)) * group_ + pair % group_;
+      start_from(sink_of(in.sinks, head), peaks_[pair], totals_[pair * kLanes]);
+    }
   }
 
   // `next` are the keys of the visit to come. They are fetched a few at a time, between the steps
@@ -95,21 +99,21 @@ class Decoder {
     for (int64_t head = heads_.start; head < heads_.end; ++head) {
       fetch_a_few();
       const Matrix<const float> k = rows_of(in_.k, now.keys, head);
-      pack({k.data, 1, k.row_stride}, in_.dim, keys, k_, kBlock);
+      pack({k.data, 1, k.row_stride}, in_.k.dim, keys, k_, kBlock);
       fetch_a_few();
       const Matrix<const float> v = rows_of(in_.v, now.keys, head);
       const int64_t end = first_pair(head) + now.to;
       for (int64_t from = first_pair(head) + now.from; from < end; from += kPairsAtOnce) {
         const int64_t pairs = std::min(kPairsAtOnce, end - from);
-        product({q_ + from * wide_, wide_, 1}, k_, kBlock, scores_, kBlock, pairs, keys, in_.dim,
-                false);
+        product({q_ + from * k_wide_, k_wide_, 1}, k_, kBlock, scores_, kBlock, pairs, keys,
+                in_.k.dim, false);
         for (int64_t i = 0; i < pairs; ++i) {
           fetch_a_few();
           weigh(from + i, scores_ + i * kBlock, keys);
         }
         fetch_a_few();
-        product({scores_, kBlock, 1}, v.data, v.row_stride, out_ + from * wide_, wide_, pairs,
-                wide_, keys, true);
+        product({scores_, kBlock, 1}, v.data, v.row_stride, out_ + from * v_wide_, v_wide_, pairs,
+                v_wide_, keys, true);
       }
     }
   }
@@ -121,7 +125,7 @@ class Decoder {
       for (int64_t i = 0; i < move.lanes.count; ++i, ++pair) {
         const float total = sum_lanes(load(totals_ + pair * kLanes));
         rescale(pair, splat(total != 0 ? 1 / total : 0));
-        write(out_ + pair * wide_, in_.dim, out, in_.dtype, move.row(i) * in_.dim);
+        write(out_ + pair * v_wide_, in_.v.dim, out, in_.dtype, move.row(i) * in_.v.dim);
       }
     }
   }
@@ -137,22 +141,22 @@ class Decoder {
     const int64_t bytes = element_bytes(in_.dtype);
     for (int64_t head = heads_.start; head < heads_.end; ++head) {
       const char* row = static_cast<const char*>(x.data) + x.offset(key, head) * bytes;
-      for (int64_t at = 0; at < in_.dim * bytes; at += 64) __builtin_prefetch(row + at, 0, 2);
+      for (int64_t at = 0; at < x.dim * bytes; at += 64) __builtin_prefetch(row + at, 0, 2);
       asm volatile("");  // GCC may delete a loop that only prefetches.
     }
   }
 
   // A block's rows in fp32 and whole vectors: where they lie, or else until the next call.
   Matrix<const float> rows_of(const Heads& x, Span keys, int64_t head) const {
-    if (in_.dtype == DType::kFloat32 && in_.dim == wide_) {
+    if (in_.dtype == DType::kFloat32 && x.dim == wide(x)) {
       return {static_cast<const float*>(x.data) + x.offset(keys.start, head), x.token_stride, 1};
     }
     mover(head).read_keys(x, keys, rows_);
-    return {rows_, wide_, 1};
+    return {rows_, wide(x), 1};
   }
 
   RL_INLINE void rescale(int64_t pair, Vec factor) {
-    for (float *at = out_ + pair * wide_, *end = at + wide_; at < end; at += kLanes) {
+    for (float *at = out_ + pair * v_wide_, *end = at + v_wide_; at < end; at += kLanes) {
       store(at, load(at) * factor);
     }
   }
@@ -183,13 +187,14 @@ class Decoder {
   const Team& team_;
   const Span heads_;
   const Scoring scoring_;
-  const int64_t wide_ = round_up(in_.dim, kLanes), group_ = in_.group();
+  const int64_t k_wide_ = wide(in_.k), v_wide_ = wide(in_.v), widest_ = std::max(k_wide_, v_wide_);
+  const int64_t group_ = in_.group();
   const int64_t pairs_ = heads_.size() * team_.rows * group_;
-  Workspace memory_{2 * wide_ * (pairs_ + kBlock) + pairs_ * (kLanes + 1)};
-  float* const q_ = memory_.take(pairs_ * wide_);
-  float* const out_ = memory_.take(pairs_ * wide_);
-  float* const rows_ = memory_.take(kBlock * wide_);
-  float* const k_ = memory_.take(wide_ * kBlock);  // transposed
+  Workspace memory_{2 * widest_ * (pairs_ + kBlock) + pairs_ * (kLanes + 1)};
+  float* const q_ = memory_.take(pairs_ * k_wide_);
+  float* const out_ = memory_.take(pairs_ * v_wide_);
+  float* const rows_ = memory_.take(kBlock * widest_);
+  float* const k_ = memory_.take(k_wide_ * kBlock);  // transposed
   float* const totals_ = memory_.take(pairs_ * kLanes);
   float* const peaks_ = memory_.take(pairs_);
   alignas(64) float scores_[kPairsAtOnce * kBlock];

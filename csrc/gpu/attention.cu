@@ -32,15 +32,21 @@ __global__ void __launch_bounds__(kTileThreads, 1)
 
 #pragma unroll
   for (int i = 0, r = down(); i < 4; ++i, r += kSide) {
-    const float sum = warp_reduce<kSide>(total[i], Add{});
+    float sum = warp_reduce<kSide>(total[i], Add{}), factor = 1;
+    if (a.in.sinks.data) {
+      const float sink = sink_of(a.in.sinks, q.head(r)), top = fmaxf(peak[i], sink);
+      factor = fast_exp2(peak[i] - top);
+      peak[i] = top, sum = fmaf(sum, factor, fast_exp2(sink - top));
+    }
 #pragma unroll
-    for (int e = 0; e < 4 * Chunks; ++e) out[e / 4][i][e % 4] *= 1 / sum;
+    for (int e = 0; e < 4 * Chunks; ++e) out[e / 4][i][e % 4] *= factor / sum;
     if (d == 0 && across() == 0 && r < q.rows.count) {
       a.log_sum[q.index(r, a.in.q_heads)] = fmaf(peak[i], kLn2, logf(sum));
     }
   }
+  const Source<T> result = a.template source<T>(a.in.v, q.rows, true);  // Only its shape is used.
 #pragma unroll
-  for (int c = 0; c < Chunks; ++c) q.write(a.out, a.in.q_heads, d + c * kTile, out[c]);
+  for (int c = 0; c < Chunks; ++c) result.write(a.out, a.in.q_heads, d + c * kTile, out[c]);
 }
 
 }  // namespace
@@ -50,7 +56,7 @@ void run(const AttentionForward& given, const Context& context) {
   a.tree.segments = upload(context, a.tree.segments, a.tree.count);
   with_type(a.in.dtype, [&](auto type) {
     using T = decltype(type);
-    launch_tiles(attention_forward<T, 1>, attention_forward<T, 2>, a,
+    launch_tiles(attention_forward<T, 1>, attention_forward<T, 2>, a, a.in.v.dim,
                  tiles_of(given.tree, a.in.group()), context);
   });
 }

@@ -210,6 +210,15 @@ struct Scoring {
   RL_DEVICE float capped(float product) const { return squash ? tanhf(product * squash) : product; }
 };
 
+// The sink of a query head, in base 2.
+RL_DEVICE float sink_of(const Sinks& sinks, int64_t head) {
+  const float logit = sinks.dtype == DType::kFloat32 ? static_cast<const float*>(sinks.data)[head]
+                      : sinks.dtype == DType::kBFloat16
+                          ? widen(static_cast<const BFloat16*>(sinks.data)[head])
+                          : widen(static_cast<const Float16*>(sinks.data)[head]);
+  return (logit > Sinks::kMax ? Sinks::kMax : logit) * kLog2e;
+}
+
 // A launch over tiles. A block takes one tile, one key head and one slice of the head dimension,
 // so that wide heads need no more registers than narrow ones.
 template <class Args>
@@ -222,7 +231,7 @@ struct Tiled : Args {
     const uint32_t heads = this->in.kv_heads;
     return {x, rows, static_cast<int32_t>(blockIdx.x / slices % heads),
             queries ? static_cast<int32_t>(static_cast<uint32_t>(this->in.q_heads) / heads) : 1,
-            static_cast<int32_t>(this->in.dim)};
+            static_cast<int32_t>(x.dim)};
   }
 
   RL_DEVICE Rows tile() const {
@@ -231,15 +240,15 @@ struct Tiled : Args {
   RL_DEVICE int first_element(int chunks) const { return blockIdx.x % slices * chunks * kTile; }
 };
 
-// Runs `narrow`, built for one chunk a slice, or `wide`, built for two.
+// Runs `narrow`, built for one chunk a slice, or `wide`, built for two, for results of `dim`.
 template <class Args>
 void launch_tiles(void (*narrow)(Tiled<Args>), void (*wide)(Tiled<Args>), const Args& args,
-                  const std::vector<Rows>& tiles, const Context& context) {
+                  int64_t dim, const std::vector<Rows>& tiles, const Context& context) {
   const Attention& in = args.in;
   if (in.queries * in.group() > INT32_MAX) throw std::length_error("rl_engine: too many queries");
-  const uint32_t slices = ceil_div(in.dim, 2 * kTile);
+  const uint32_t slices = ceil_div(dim, 2 * kTile);
   const int64_t count = tiles.size();
-  launch(in.dim <= kTile ? narrow : wide,
+  launch(dim <= kTile ? narrow : wide,
          {count * in.kv_heads * slices, kTileThreads, sizeof(Staging)}, context,
          Tiled<Args>{args, upload(context, tiles.data(), count), slices});
 }

@@ -13,18 +13,23 @@ struct Backward : AttentionBackward {
   const int64_t* viewers;
 };
 
-// 16 lanes to a row.
+// Also gives each row's term of the sinks' gradient. 16 lanes to a row.
 template <class T>
 __global__ void __launch_bounds__(kTileThreads, 1) row_deltas(const Backward a) {
   const int64_t row = int64_t{blockIdx.x} * kSide + down();
   const int64_t token = row / a.in.q_heads, head = row % a.in.q_heads;
   float sum = 0;
-  for (int d = across(); token < a.in.queries && d < a.in.dim; d += kSide) {
+  for (int d = across(); token < a.in.queries && d < a.out.dim; d += kSide) {
     sum = fmaf(widen(static_cast<const T*>(a.out.data)[a.out.offset(token, head) + d]),
                widen(static_cast<const T*>(a.d_out.data)[a.d_out.offset(token, head) + d]), sum);
   }
   sum = warp_reduce<kSide>(sum, Add{});
-  if (token < a.in.queries && across() == 0) a.delta[row] = sum;
+  if (token >= a.in.queries || across() != 0) return;
+  a.delta[row] = sum;
+  if (a.d_sinks) {
+    const float lead = sink_of(a.in.sinks, head) - a.log_sum[row] * kLog2e;
+    a.d_sinks[row] = -fast_exp2(fminf(lead, 0.0f)) * sum;
+  }
 }
 
 // Turns products into weights, and the weights' gradients into the products'. The tile's rows are
@@ -75,6 +80,7 @@ template <class T, int Chunks>
 __global__ void __launch_bounds__(kTileThreads, 1) key_gradients(const Tiled<Backward> a) {
   const Rows keys = a.tile();
   const Source<T> k = a.template source<T>(a.in.k, keys, false);
+  const Source<T> v = a.template source<T>(a.in.v, keys, false);
   const int d = a.first_element(Chunks);
   const int64_t group = a.in.group();
   Fragment d_k[Chunks] = {}, d_v[Chunks] = {};
@@ -91,16 +97,16 @@ __global__ void __launch_bounds__(kTileThreads, 1) key_gradients(const Tiled<Bac
       const Source<T> d_out = a.template source<T>(a.d_out, queries, true);
       Fragment weights, gradients;
       dots(k, q, weights);
-      dots(a.template source<T>(a.in.v, keys, false), d_out, gradients);
+      dots(v, d_out, gradients);
       differentiate<true>(a, q, keys, sight, weights, gradients);
-      mix(weights, d_out, d, d_v);
-      mix(gradients, q, d, d_k);
+      if (d < v.dim) mix(weights, d_out, d, d_v);
+      if (d < k.dim) mix(gradients, q, d, d_k);
     }
   }
 #pragma unroll
   for (int c = 0; c < Chunks; ++c) {
     k.write(a.d_k, a.in.kv_heads, d + c * kTile, d_k[c]);
-    k.write(a.d_v, a.in.kv_heads, d + c * kTile, d_v[c]);
+    v.write(a.d_v, a.in.kv_heads, d + c * kTile, d_v[c]);
   }
 }
 
@@ -132,8 +138,9 @@ void run(const AttentionBackward& given, const Context& context) {
   with_type(a.in.dtype, [&](auto type) {
     using T = decltype(type);
     launch(row_deltas<T>, {ceil_div(rows, kSide), kTileThreads}, context, a);
-    launch_tiles(key_gradients<T, 1>, key_gradients<T, 2>, a, key_tiles, context);
-    launch_tiles(query_gradients<T, 1>, query_gradients<T, 2>, a,
+    launch_tiles(key_gradients<T, 1>, key_gradients<T, 2>, a, most(a.in.k.dim, a.in.v.dim),
+                 key_tiles, context);
+    launch_tiles(query_gradients<T, 1>, query_gradients<T, 2>, a, a.in.q.dim,
                  tiles_of(given.tree, a.in.group()), context);
   });
 }

@@ -25,7 +25,7 @@ struct Launch : Decode {
   int32_t* counts;  // of the places that each query fills
 
   RL_DEVICE float* part(int64_t row, int place) const {
-    return parts + (row * (splits + most_shares) + place) * (in.dim + 2);
+    return parts + (row * (splits + most_shares) + place) * (in.v.dim + 2);
   }
 };
 
@@ -86,14 +86,14 @@ template <class T, int Chunks>
 RL_DEVICE void attend_together(const Launch& a, const Team& team, int kv_head, int share,
                                int shares, int d) {
   const Attention& in = a.in;
-  const int group = a.group, dim = in.dim;
-  const Source<T> q{in.q, {0, team.size * group, team.first * group}, kv_head, group, dim};
+  const int group = a.group, k_dim = in.k.dim, dim = in.v.dim;
+  const Source<T> q{in.q, {0, team.size * group, team.first * group}, kv_head, group, k_dim};
   const Scoring scoring(in);
   Fragment out[Chunks] = {};
   float peak[4] = {-FLT_MAX, -FLT_MAX, -FLT_MAX, -FLT_MAX}, total[4] = {};
   walk<kTile, true>(a, team.first, team, share, shares, [&](int first, int count) {
     Fragment scores;
-    dots(q, Source<T>{in.k, {0, count, first}, kv_head, 1, dim}, scores);
+    dots(q, Source<T>{in.k, {0, count, first}, kv_head, 1, k_dim}, scores);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
 #pragma unroll
@@ -150,8 +150,8 @@ RL_DEVICE void score_key(const Attention& in, const T* key, float (&scores)[kHea
   constexpr int kN = kPack<T>;
   const Memory& memory = shared<Memory>();
 #pragma unroll 4
-  for (int d = 0; d < in.dim; d += kN) {
-    const Pack<T, kN> k = load<kN>(key + d, 1, in.dim - d);
+  for (int d = 0; d < in.k.dim; d += kN) {
+    const Pack<T, kN> k = load<kN>(key + d, 1, in.k.dim - d);
 #pragma unroll
     for (int i = 0; i < kHeads * kN / 4; ++i) {
       const int h = i % kHeads, e = i / kHeads * 4;
@@ -168,14 +168,14 @@ RL_DEVICE void attend_alone(const Launch& a, const Team& team, int query, int kv
                             int split) {
   Memory& memory = shared<Memory>();
   const Attention& in = a.in;
-  const int dim = in.dim, head = kv_head * a.group + batch * kHeads;
+  const int k_dim = in.k.dim, dim = in.v.dim, head = kv_head * a.group + batch * kHeads;
   const int heads = least<int>(kHeads, a.group - batch * kHeads);
-  const int padded = ceil_div(dim, 8) * 8;
+  const int padded = ceil_div(k_dim, 8) * 8;
   for (int i = threadIdx.x; i < kHeads * padded; i += kThreads) {
     const int h = i / padded, d = i % padded;
     const T* q = static_cast<const T*>(in.q.data);
     memory.q[h][d / 4].values[d % 4] =
-        h < heads && d < dim ? widen(q[in.q.offset(query, head + h) + d]) : 0.0f;
+        h < heads && d < k_dim ? widen(q[in.q.offset(query, head + h) + d]) : 0.0f;
   }
   __syncthreads();
 
@@ -253,7 +253,7 @@ __global__ void __launch_bounds__(kThreads, 1) decode(const Launch a) {
   const Team team = shared<Team>();
 
   // A head of more than two tiles takes two blocks to a share, one for each half of the output.
-  const int halves = Chunks > 1 && a.in.dim > 2 * kTile ? 2 : 1;
+  const int halves = Chunks > 1 && a.in.v.dim > 2 * kTile ? 2 : 1;
   const int most_shares = least<int>(team.size * a.batches * a.splits / halves, a.most_shares);
   const int shares = least<int>(most_shares, ceil_div(team.common, kTile));
   const int rank = (split * a.batches + batch) * team.size + query - team.first;
@@ -268,12 +268,16 @@ __global__ void __launch_bounds__(kThreads, 1) decode(const Launch a) {
 // A thread to each element of the output. A query that saw no key gets 0.
 template <class T>
 __global__ void __launch_bounds__(kThreads, 1) merge(const Launch a) {
-  const int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x, dim = a.in.dim;
+  const int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x, dim = a.in.v.dim;
   if (i >= a.in.queries * a.in.q_heads * dim) return;
   const float* parts = a.part(i / dim, 0);
   const int count = a.counts[i / dim / a.in.q_heads];
   float peak = -FLT_MAX, total = 0, sum = 0;
   for (int s = 0; s < count; ++s) peak = fmaxf(peak, parts[s * (dim + 2) + dim]);
+  if (a.in.sinks.data) {
+    const float sink = sink_of(a.in.sinks, i / dim % a.in.q_heads);
+    peak = fmaxf(peak, sink), total = fast_exp2(sink - peak);
+  }
   for (int s = 0; s < count; ++s, parts += dim + 2) {
     const float factor = fast_exp2(parts[dim] - peak);
     total = fmaf(factor, parts[dim + 1], total), sum = fmaf(factor, parts[i % dim], sum);
@@ -286,7 +290,9 @@ __global__ void __launch_bounds__(kThreads, 1) merge(const Launch a) {
 void run(const Decode& given, const Context& context) {
   const Attention& in = given.in;
   if (in.queries == 0) return;
-  if (in.dim > kMaxDim) throw std::length_error("rl_engine: decoding takes heads of at most 512");
+  if (most(in.k.dim, in.v.dim) > kMaxDim) {
+    throw std::length_error("rl_engine: decoding takes heads of at most 512");
+  }
   if (in.queries * in.group() > INT32_MAX - kMaxTeam) {
     throw std::length_error("rl_engine: too many queries");
   }
@@ -297,19 +303,19 @@ void run(const Decode& given, const Context& context) {
     const int64_t steps = least(in.keys, given.room()) / step + 1;
     return static_cast<int32_t>(least(ceil_div(kBlocksWanted, others), least(kMaxSplits, steps)));
   };
-  const int64_t fit = in.dim > 4 * kTile ? 1 : most<int64_t>(kTile / in.group(), 1);
+  const int64_t fit = in.v.dim > 4 * kTile ? 1 : most<int64_t>(kTile / in.group(), 1);
   const int32_t mates = least(fit, least(kMaxTeam, in.queries));
   const uint32_t splits = wanted(tasks, kThreads);
   const int32_t shares = least<int64_t>(wanted(ceil_div(in.queries, mates) * in.kv_heads, kTile),
                                         mates > 1 ? mates * batches * splits : 0);
-  float* parts = workspace<float>(context, rows * (splits + shares) * (in.dim + 2));
+  float* parts = workspace<float>(context, rows * (splits + shares) * (in.v.dim + 2));
   const Launch a{given, batches, splits, static_cast<int32_t>(in.group()),
                  mates, shares,  parts,  workspace<int32_t>(context, in.queries)};
   with_type(in.dtype, [&](auto type) {
     using T = decltype(type);
-    launch(in.dim <= kTile ? decode<T, 1> : decode<T, 2>,
+    launch(in.v.dim <= kTile ? decode<T, 1> : decode<T, 2>,
            {tasks * splits, kThreads, most(sizeof(Memory), sizeof(Staging))}, context, a);
-    launch(merge<T>, {ceil_div(rows * in.dim, kThreads), kThreads}, context, a);
+    launch(merge<T>, {ceil_div(rows * in.v.dim, kThreads), kThreads}, context, a);
   });
 }
 

@@ -66,13 +66,14 @@ class PreparedLaunch:
         self._rest = *fixed, *(options[name] for name in kernel.arg_names if name in options)
         self._binaries: dict[tuple[Any, ...], Callable[..., None]] = {}
 
-    def __call__(self, *tensors: Tensor | tuple[Any, ...]) -> None:
-        """Each of `tensors` may also be a tuple of a tensor and integers, such as its strides."""
+    def __call__(self, *tensors: Tensor | tuple[Any, ...] | None) -> None:
+        """Each of `tensors` may also be None, or a tuple of a tensor and integers, such as its
+        strides."""
         layout = tuple(
             [
                 (x[0].dtype, x[0].data_ptr() % 16, x[1:])
                 if isinstance(x, tuple)
-                else (x.dtype, x.data_ptr() % 16)
+                else (x if x is None else (x.dtype, x.data_ptr() % 16))
                 for x in tensors
             ]
         )

@@ -15,6 +15,7 @@ from rl_engine.backends.selection import select
 from rl_engine.ops.gated.reference import ACTIVATIONS
 from rl_engine.ops.native import kernels
 from rl_engine.ops.strides import dense_rows, empty
+from rl_engine.ops.tree_attention import sink
 
 _OPS = "add_rms_norm", "rotary_embedding_to_cache", "decode_attention", "gated_activation"
 
@@ -75,10 +76,13 @@ def decode_attention(
     scale: float | None,
     window: int | None,
     softcap: float | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    out, scale = empty(q), q.shape[2] ** -0.5 if scale is None else scale
-    scoring = scale, min(window or 0, 2**31 - 1), softcap or 0.0
-    kernels.decode_kernel.default._op(q.contiguous(), k, v, spans, *scoring, out, 0)
+    rows, heads, dim = q.shape
+    out = q.new_empty((rows, heads, v.shape[2]))
+    scoring = dim**-0.5 if scale is None else scale, min(window or 0, 2**31 - 1), softcap or 0.0
+    kernel = kernels.decode_kernel.default._op
+    kernel(q.contiguous(), k, v, sink.readable(sinks, q), spans, *scoring, out, 0)
     return out
 
 

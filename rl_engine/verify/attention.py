@@ -39,9 +39,11 @@ def _dense(
     v: Tensor,
     scale: float | None = None,
     softcap: float | None = None,
+    sinks: Tensor | None = None,
     **tree: Any,
 ) -> Inputs:
-    return {"q": q, "k": k, "v": v, "seen": visibility(**tree), "scale": scale, "softcap": softcap}
+    scoring = {"scale": scale, "softcap": softcap, "sinks": sinks}
+    return {"q": q, "k": k, "v": v, "seen": visibility(**tree), **scoring}
 
 
 def oracle(**inputs: Any) -> dict[str, Tensor]:
@@ -52,6 +54,14 @@ def slack(inputs: Inputs, exact: Inputs, upstream: dict[str, Tensor]) -> dict[st
     return rounding(**_dense(**exact), d_out=upstream.get("out"), like=inputs["q"])
 
 
+def sinks_around(
+    make: Maker, centres: Sequence[float], heads: int, dtype: torch.dtype | None
+) -> Tensor:
+    """A sink for each query head, near one of `centres` in turn."""
+    turns = torch.tensor([centres[head % len(centres)] for head in range(heads)])
+    return make.floats(turns + make.normal((heads,)), dtype=dtype)
+
+
 def build(
     make: Maker,
     lengths: Sequence[int] = (11, 5, 0, 7, 3, 6),
@@ -59,6 +69,9 @@ def build(
     *,
     heads: tuple[int, int] = (6, 2),
     dim: int = 19,
+    v_dim: int | None = None,
+    sinks: Sequence[float] = (),
+    sink_dtype: torch.dtype | None = None,
     std: float = 1.0,
     drift: tuple[float, float] | None = None,
     head_major: bool = False,
@@ -70,16 +83,20 @@ def build(
     """Builds segments of `lengths`. `heads` are those of q and of k, and `tied` names the arguments
     that are one tensor.
 
+    `frozen` has the first letter of each argument with no gradient. `sinks` are their centres.
     `drift` adds to the scores, from its first value at the first key to its second at the last.
     """
     tokens = sum(lengths)
     q, k = (make.normal((tokens, h, dim), std) for h in heads)
     if drift:
         q[..., 0], k[..., 0] = dim**0.5, torch.linspace(*drift, tokens)[:, None]
-    inputs = {}
-    for name, x in {"q": q, "k": k, "v": make.normal(k.shape) + 0.35}.items():
+    v, inputs = make.normal((tokens, heads[1], v_dim or dim)) + 0.35, {}
+    for name, x in {"q": q, "k": k, "v": v}.items():
         x = x.transpose(0, 1).contiguous().transpose(0, 1) if head_major else x
         inputs[name] = make.floats(x).requires_grad_(name not in frozen)
+    if sinks:
+        inputs["sinks"] = sinks_around(make, sinks, heads[0], sink_dtype)
+        inputs["sinks"].requires_grad_("s" not in frozen)
     return {
         **inputs,
         **{name: inputs[tied[0]] for name in tied},
@@ -115,6 +132,11 @@ TREES = {
 # Its paths are 100 to 215 keys long, and end at different places in a tile.
 LONG: Inputs = tree((101, 35, 70, 0, 44, 100), (-1, 0, 0, 2, 3, -1)) | {"heads": (3, 1), "dim": 8}
 WIDE = (torch.float32, torch.float64)
+SINKS: Inputs = {"sinks": (1.0,)}
+# Each of six heads gets one. In fp16, those beyond its range are infinite.
+EXTREME_SINKS: Inputs = {"sinks": (-math.inf, -3e38, 25.0, 1e4, 3e38, math.inf)}
+# (D, Dv): MiniCPM3's, DeepSeek's and MiMo's, and pairs on two sides of the kernels' tile sizes.
+HEAD_SIZES = ((96, 64), (192, 128), (1, 9), (9, 1), (16, 72), (72, 16), (40, 136))
 
 ATTENTION = Table("attention", build, Against(oracle, slack=slack, narrow=True, cancels=True))
 add = ATTENTION.add
@@ -178,3 +200,22 @@ for layout in (*LAYOUTS, "mixed"):
 add("head_major", head_major=True)
 for name in "qkv":
     add(f"expanded_{name}", DTYPES[:2], layout={name: "expanded"})
+
+add("sinks", **SINKS)
+add("sinks_every_option", v_dim=11, **SINKS, **EVERY_OPTION)
+add("sinks_not_causal", DTYPES[:2], causal=False, **SINKS)
+add("sinks_extreme", **EXTREME_SINKS)
+add("sinks_far_above_zero", DTYPES[:2], drift=(200.0, 200.0), sinks=(201.0,))
+add("sinks_far_below_zero", DTYPES[:2], drift=(-200.0, -200.0), sinks=(-199.0, 0.0))
+add("sinks_frozen", DTYPES[:2], frozen="s", **SINKS)
+add("sinks_alone_train", DTYPES[:2], frozen="qkv", **SINKS)
+add("sinks_long", DTYPES[:2], v_dim=24, sinks=(5.0,), **LONG)
+add("sinks_column_strided", DTYPES[:2], layout="column_strided", v_dim=33, **SINKS)
+for name in ("packed", "shared_prompt", "empty_everywhere", "no_tokens"):
+    add(f"sinks_{name}", DTYPES[:2], v_dim=8, **SINKS, **TREES[name])
+for dtype in DTYPES:
+    others = [x for x in DTYPES[:2] if x != dtype]
+    add(f"sinks_in_{str(dtype).removeprefix('torch.')}", others, sink_dtype=dtype, **SINKS)
+for dim, v_dim in HEAD_SIZES:
+    add(f"values_{v_dim}_keys_{dim}", DTYPES[:2], heads=(3, 1), dim=dim, v_dim=v_dim)
+add("heads_of_512", DTYPES[:2], heads=(2, 1), dim=512, **group(5, 3, 2))

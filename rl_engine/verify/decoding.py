@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rl_engine.verify.attention import EXTREME_SINKS, HEAD_SIZES, SINKS, sinks_around
 from rl_engine.verify.compare import Against
 from rl_engine.verify.dense_attention import attend, rounding
 from rl_engine.verify.inputs import LAYOUTS, Inputs, Maker
@@ -31,9 +32,10 @@ def _dense(
     scale: float | None = None,
     window: int | None = None,
     softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Inputs:
-    seen = visibility(spans, len(k), window)
-    return {"q": q, "k": k, "v": v, "seen": seen, "scale": scale, "softcap": softcap}
+    scoring = {"scale": scale, "softcap": softcap, "sinks": sinks}
+    return {"q": q, "k": k, "v": v, "seen": visibility(spans, len(k), window), **scoring}
 
 
 def oracle(**inputs: Any) -> dict[str, Tensor]:
@@ -65,23 +67,29 @@ def build(
     slots: int | None = None,
     heads: tuple[int, int] = (6, 2),
     dim: int = 19,
+    v_dim: int | None = None,
+    sinks: Sequence[float] = (),
+    sink_dtype: torch.dtype | None = None,
     std: float = 1.0,
     drift: tuple[float, float] | None = None,
     head_major: bool = False,
     trainable: bool = False,
     **options: Any,
 ) -> Inputs:
-    """Builds a cache with NaN in every slot that no row sees. `drift` is as for `attention`."""
+    """Builds a cache with NaN in every slot that no row sees. The rest is as for `attention`."""
     table = torch.tensor(spans, dtype=torch.int64) if spans else torch.zeros(0, 2, 2).long()
     slots = int(table.max()) if slots is None else slots
     q, k = make.normal((len(spans), heads[0], dim), std), make.normal((slots, heads[1], dim), std)
     if drift:
         q[..., 0], k[..., 0] = dim**0.5, torch.linspace(*drift, slots)[:, None]
     used = visibility(table, slots, options.get("window")).sum(0) > 0
-    k, v = make.floats(k, used), make.floats(make.normal(k.shape) + 0.35, used)
+    v = make.normal((slots, heads[1], v_dim or dim)) + 0.35
+    k, v = make.floats(k, used), make.floats(v, used)
     if head_major:
         k, v = (x.transpose(0, 1).contiguous().transpose(0, 1) for x in (k, v))
     q = make.floats(q).requires_grad_(trainable)
+    if sinks:
+        options["sinks"] = sinks_around(make, sinks, heads[0], sink_dtype).requires_grad_()
     return {"q": q, "k": k, "v": v, "spans": table.to(make.device), **options}
 
 
@@ -176,3 +184,19 @@ for layout in (*LAYOUTS, "mixed"):
     add(layout, layout=layout, **EVERY_OPTION)
 add("head_major", head_major=True)
 add("expanded", DTYPES[:2], layout={"q": "expanded", "spans": "expanded"})
+
+add("sinks", **SINKS)
+add("sinks_every_option", v_dim=11, **SINKS, **EVERY_OPTION)
+add("sinks_extreme", **EXTREME_SINKS)
+add("sinks_extreme_blind_rows", DTYPES[:2], v_dim=5, **EXTREME_SINKS, **SPANS["blind_rows"])
+add("sinks_far_above_zero", DTYPES[:2], drift=(200.0, 200.0), sinks=(201.0,))
+add("sinks_long", DTYPES[:2], v_dim=24, sinks=(5.0,), **LONG)
+add("sinks_of_many_heads", DTYPES[:1], heads=(38, 2), dim=8, **SINKS)
+add("sinks_column_strided", DTYPES[:2], layout="column_strided", v_dim=33, **SINKS)
+for name in ("all_blind", "no_cache", "no_rows"):
+    add(f"sinks_{name}", DTYPES[:1], v_dim=8, **SINKS, **SPANS[name])
+for dtype in DTYPES:
+    others = [x for x in DTYPES[:2] if x != dtype]
+    add(f"sinks_in_{str(dtype).removeprefix('torch.')}", others, sink_dtype=dtype, **SINKS)
+for dim, v_dim in (*HEAD_SIZES, (512, 512), (264, 8), (8, 264)):
+    add(f"values_{v_dim}_keys_{dim}", DTYPES[:2], heads=(3, 1), dim=dim, v_dim=v_dim)

@@ -19,18 +19,32 @@ def _operands(q: Tensor, k: Tensor, v: Tensor, seen: Tensor) -> list[Tensor]:
     ]
 
 
-def _weights(scores: Tensor, seen: Tensor, softcap: float | None) -> Tensor:
+def _weights(
+    scores: Tensor, seen: Tensor, softcap: float | None, sinks: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The weights of the keys `[Hq, queries, keys]`, and of the sinks `[Hq, queries, 1]`."""
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
-    return (scores + seen.log()).softmax(2).masked_fill(seen == 0, 0)
+    if sinks is None:
+        sinks = scores.new_full((len(scores),), -torch.inf)
+    # An infinite sink has the limit of large ones.
+    column = sinks.clamp(max=1e300)[:, None, None].expand(-1, len(seen), 1)
+    weights = torch.cat([scores + seen.log(), column], 2).softmax(2)
+    return weights[..., :-1].masked_fill(seen == 0, 0), weights[..., -1:]
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, seen: Tensor, scale: float | None, softcap: float | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seen: Tensor,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     scale = q.shape[2] ** -0.5 if scale is None else scale
     q, k, v = _operands(q, k, v, seen)
-    return (_weights(scale * q @ k.mT, seen, softcap) @ v).transpose(0, 1)
+    return (_weights(scale * q @ k.mT, seen, softcap, sinks)[0] @ v).transpose(0, 1)
 
 
 def rounding(
@@ -40,6 +54,7 @@ def rounding(
     seen: Tensor,
     scale: float | None,
     softcap: float | None,
+    sinks: Tensor | None,
     d_out: Tensor | None,
     like: Tensor,
 ) -> dict[str, Tensor]:
@@ -59,13 +74,14 @@ def rounding(
 
     q, k, v = _operands(q, k, v, seen)
     scores = scale * q @ k.mT
-    weights = _weights(scores, seen, softcap)
+    weights, of_sinks = _weights(scores, seen, softcap, sinks)
     relative = operand_unit**2 + (q.shape[2] + 4) * (score_unit * scores) ** 2
     squares = {"out": relative * weights**2 @ v**2}
     if d_out is not None:
         d_out, out = d_out.transpose(0, 1), weights @ v
         slope = scale * (1 if softcap is None else 1 - torch.tanh(scores / softcap) ** 2)
-        d_scores = slope * weights * (d_out @ v.mT - (d_out * out).sum(2, keepdim=True))
+        mean = (d_out * out).sum(2, keepdim=True)
+        d_scores = slope * weights * (d_out @ v.mT - mean)
         per_score = relative * d_scores**2
         per_row = (d_out**2 * (squares["out"] + (output_unit * out) ** 2)).sum(2, keepdim=True)
         d_k = (per_score + per_row * (slope * weights) ** 2).mT @ q**2
@@ -73,4 +89,7 @@ def rounding(
         squares["q.grad"] = per_score @ k**2 + per_row * (slope * weights @ k) ** 2
         squares["k.grad"] = d_k.unflatten(0, (kv_heads, -1)).sum(1)
         squares["v.grad"] = d_v.unflatten(0, (kv_heads, -1)).sum(1)
-    return {name: 3 * x.sqrt().transpose(0, 1) for name, x in squares.items()}
+        # A sink's weight comes from the log-sum-exp, which is as far off as the scores in it.
+        of_log_sum = (q.shape[2] + 4) * (weights * (score_unit * scores) ** 2).sum(2, keepdim=True)
+        squares["sinks.grad"] = (of_sinks**2 * (per_row + of_log_sum * mean**2)).sum((1, 2))
+    return {name: 3 * x.sqrt().movedim(0, min(x.ndim - 1, 1)) for name, x in squares.items()}

@@ -86,6 +86,7 @@ def _sequences(q, k, cu_q, cu_k, max_q, max_k):
 
 def varlen_forward(q, k, v, sizes, mask):
     _demand_aligned(q, k, v)
+    assert k.shape == v.shape
     parts = [attend(q[i], k[j], v[j], mask) for i, j in _sequences(q, k, *sizes)]
     out, log_sum = torch.cat([p[0] for p in parts]), torch.cat([p[1] for p in parts], 1)
     if sizes[2] == 1 and q.shape[1] > k.shape[1]:  # It decodes, with query heads as rows.
@@ -95,6 +96,7 @@ def varlen_forward(q, k, v, sizes, mask):
 
 def varlen_backward(d_out, q, k, v, out, log_sum, sizes, mask):
     _demand_aligned(d_out, q, k, v, out)
+    assert (k.shape, q.shape, q.shape) == (v.shape, out.shape, d_out.shape)
     assert (log_sum.dtype, log_sum.shape) == (torch.float32, (q.shape[1], len(q)))
     assert log_sum.is_contiguous()
     parts = [
@@ -188,6 +190,7 @@ def _log_sum_padding(q):
 def _aten_efficient(q, k, v, *rest, scale):
     assert rest[:6] + rest[7:] == (None, None, None, None, None, 0, True)
     _demand_aligned(q, k, v)
+    assert not torch.version.hip or k.shape[3] == v.shape[3] <= 256
     mask = _efficient_mask(q, k, rest[6], scale)
     parts = [attend(*sequence, mask) for sequence in zip(q, k, v, strict=True)]
     out, log_sum = map(torch.stack, zip(*parts, strict=True))

@@ -12,6 +12,7 @@ from rl_engine.ops.tree_attention.tree import Scoring
 ROCM = {"name": "MI300X", "capability": (9, 4), "hip": "6.4"}
 TURING = {"name": "T4", "capability": (7, 5)}
 BARE = {"flash_attn": None}
+TOO_WIDE = {"flash_attn": "256", "triton": "256"}
 
 
 @pytest.fixture(autouse=True)
@@ -25,11 +26,11 @@ def fake(*shape, dtype):
         return torch.empty(shape, dtype=dtype, device="cuda")
 
 
-def explain(dtype=torch.bfloat16, dim=64, **options):
+def explain(dtype=torch.bfloat16, dim=64, v_dim=None, **options):
     """By default a prompt of 10 tokens, with completions of 4 and 6."""
-    x = fake(20, 2, dim, dtype=dtype)
+    x, v = fake(20, 2, dim, dtype=dtype), fake(20, 2, v_dim or dim, dtype=dtype)
     tree = {"offsets": torch.tensor([0, 10, 14, 20]), "parents": torch.tensor([-1, 0, 0])}
-    return backends.explain(ops.attention, x, x, x, **tree | options)
+    return backends.explain(ops.attention, x, x, v, **tree | options)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +50,12 @@ def explain(dtype=torch.bfloat16, dim=64, **options):
             "triton",
             {"flash_attn": "16", "sdpa": "window"},
         ),
-        ({}, {"dim": 264}, "native", dict.fromkeys(["flash_attn", "sdpa", "triton"], "256")),
+        ({}, {"dim": 192, "v_dim": 128}, "flash_attn", {}),
+        (BARE, {"dim": 256}, "triton", {"flash_attn": "package"}),
+        ({}, {"dim": 512}, "sdpa", TOO_WIDE),
+        ({}, {"v_dim": 264}, "sdpa", TOO_WIDE),
+        ({}, {"dim": 512, "window": 16}, "native", TOO_WIDE | {"sdpa": "window"}),
+        (ROCM, {"dim": 512}, "native", TOO_WIDE | {"sdpa": "256"}),
         (BARE | {"capability": (8, 0)}, {}, "sdpa", {"flash_attn": "package"}),
         (BARE, {}, "triton", {"flash_attn": "package"}),
         ({"flash_attn": "2.6.3"}, {}, "triton", {"flash_attn": "2.6.3"}),
@@ -87,7 +93,9 @@ def test_more_segments_than_a_launch_grid_has_rows(machine):
 def test_decoding(machine, dim, backend):
     machine()
     x, spans = fake(3, 2, dim, dtype=torch.bfloat16), fake(3, 1, 2, dtype=torch.int64)
-    assert backends.explain(ops.decode_attention, x, x, x, spans).backend == backend
+    small = fake(3, 2, 64, dtype=torch.bfloat16)
+    for heads in ((x, x, x), (x, x, small), (small, small, x)):
+        assert backends.explain(ops.decode_attention, *heads, spans).backend == backend
 
 
 def test_the_rocm_variable(machine, monkeypatch):

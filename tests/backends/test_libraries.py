@@ -83,10 +83,13 @@ def test_the_case_table(library):
         try:
             errors[str(case)] = error(case)
         except backends.BackendError:
-            assert {"window", "softcap", "scale"} & case.inputs().keys(), case
+            assert {"window", "softcap", "scale"} & case.inputs().keys() or "512" in case.name, case
     assert {name: x for name, x in errors.items() if x > 1} == {}
     assert len(errors) > 25
     assert ("attention-packed_window_1-bfloat16" in errors) == ("flash" in library)
+    assert any("heads_of_512" in name for name in errors) == (
+        library in ("sdpa-flash", "sdpa-efficient")
+    )
     assert ("attention-softcap-bfloat16" in errors) == (library == "flash_attn")
 
 
@@ -106,6 +109,7 @@ def test_one_trace_serves_every_tree(library, monkeypatch):
     compiled = torch.compile(ops.attention, fullgraph=True, backend="aot_eager", dynamic=True)
     monkeypatch.setattr(ops, "attention", compiled)
     for shape in (ONE_LEVEL, attention.TREES["interleaved_forest"]):
+        shape = shape | attention.SINKS | {"v_dim": 8}
         assert error(attention.ATTENTION.case("traced", torch.bfloat16, **shape)) <= 1
 
 
@@ -121,6 +125,19 @@ def test_a_shared_prompt_is_two_calls_on_views(library, spy):
     ]
     shared = inputs["q"][40:], inputs["k"], inputs["v"]
     assert [x.data_ptr() for x in calls[1][:3]] == [x.data_ptr() for x in shared]
+
+
+@pytest.mark.parametrize(
+    ("library", "sizes"),
+    [("sdpa-flash", [24, 24, 24]), ("sdpa-rocm", [24, 24, 24]), ("sdpa-efficient", [24, 24, 16])],
+    indirect=["library"],
+)
+def test_values_are_padded_only_for_a_kernel_that_needs_it(library, sizes, spy):
+    inputs = attention.build(Maker(dtype=DTYPES[library][0]), (9,), None, dim=24, v_dim=16)
+    with spy:
+        ops.attention(**inputs)
+    (args,) = [args for op, args, *_ in spy.calls if "attention_forward" in op.name()]
+    assert [x.shape[-1] for x in args[:3]] == sizes
 
 
 @on("flash_attn")
@@ -148,7 +165,7 @@ def test_torchs_schemas_and_shapes_with_fake_cuda_tensors(kernel):
             # torch's shape function for the other backward lacks an argument of its own schema.
             if kernel is sdpa.FLASH:
                 gradients = kernel.differentiate(heads, call, out, log_sum, out)
-                assert [x.shape for x in gradients] == [x.shape for x in heads]
+                assert [x.shape for x in gradients[:3]] == [x.shape for x in heads[:3]]
         assert (out.shape, out.device.type) == (heads.q.shape, "cuda")
         assert (log_sum.shape, log_sum.dtype) == ((6, queries), torch.float32)
 
@@ -165,3 +182,4 @@ def test_the_stand_in_has_the_causal_masks_of_flash_attns_documentation():
 def test_attention_after_a_prefix(library):
     for seed, length in enumerate([9, 129, 397]):
         assert_matches_after_prefix(seed, length, dtype=DTYPES[library][0])
+        assert_matches_after_prefix(seed, length, dtype=DTYPES[library][0], sinks=4.0, v_dim=9)

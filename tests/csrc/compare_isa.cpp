@@ -183,42 +183,54 @@ void losses(int64_t rows, int64_t length) {
 }
 
 // A prompt of 100 tokens, two completions with an empty turn before one, and a second tree.
-void attention(int64_t group, int64_t dim, DType dtype) {
+void attention(int64_t group, int64_t dim, int64_t v_dim, DType dtype) {
   const Segment segments[] = {{0, 100, -1, 0},
                               {100, 117, 0, 100},
                               {117, 117, 0, 100},
                               {117, 120, 2, 100},
                               {120, 125, -1, 0}};
   const Span spans[] = {{0, 100}, {100, 117}, {0, 100}, {117, 120}, {0, 0}, {120, 125}};
-  const int64_t n = 125, q_size = n * group * dim, kv_size = n * dim;
-  const auto heads = [&](int64_t count) {
-    return Heads{values(n * count * dim, dtype), count * dim, dim};
+  const int64_t n = 125, q_size = n * group * dim, k_size = n * dim;
+  const int64_t out_size = n * group * v_dim, v_size = n * v_dim;
+  const auto heads = [&](int64_t count, int64_t size) {
+    return Heads{values(n * count * size, dtype), count * size, size, size};
   };
-  void *out = values(q_size, dtype), *d_q = values(q_size, dtype);
-  void *d_k = values(kv_size, dtype), *d_v = values(kv_size, dtype);
-  float* log_sum = floats(n * group);
+  void *out = values(out_size, dtype), *d_q = values(q_size, dtype);
+  void *d_k = values(k_size, dtype), *d_v = values(v_size, dtype);
+  float *log_sum = floats(n * group), *d_sinks = floats(n * group);
   for (int options = 0; options < 3; ++options) {
     Attention in{dtype,
                  n,
                  n,
                  group,
                  1,
-                 dim,
-                 heads(group),
-                 heads(1),
-                 heads(1),
+                 heads(group, dim),
+                 heads(1, dim),
+                 heads(1, v_dim),
                  0.2f / std::sqrt(float(dim)),
                  options == 1 ? 2.5f : 0,
                  options == 1 ? 40 : 0};
+    if (options) in.sinks = {values(group, dtype), dtype};
     const Tree tree{segments, 5, options != 2};
     compare("attention forward", AttentionForward{in, tree, out, log_sum},
-            {{out, q_size, dtype}, {log_sum, n * group}});
-    compare(
-        "attention backward",
-        AttentionBackward{in, tree, {out, group * dim, dim}, heads(group), log_sum, d_q, d_k, d_v},
-        {{d_q, q_size, dtype}, {d_k, kv_size, dtype}, {d_v, kv_size, dtype}}, 1e-4);
+            {{out, out_size, dtype}, {log_sum, n * group}});
+    compare("attention backward",
+            AttentionBackward{in,
+                              tree,
+                              {out, group * v_dim, v_dim, v_dim},
+                              heads(group, v_dim),
+                              log_sum,
+                              d_q,
+                              d_k,
+                              d_v,
+                              options ? d_sinks : nullptr},
+            {{d_q, q_size, dtype},
+             {d_k, k_size, dtype},
+             {d_v, v_size, dtype},
+             {d_sinks, options ? n * group : 0}},
+            1e-4);
     in.queries = 3;
-    compare("decode", Decode{in, spans, 2, out}, {{out, 3 * group * dim, dtype}});
+    compare("decode", Decode{in, spans, 2, out}, {{out, 3 * group * v_dim, dtype}});
   }
 }
 
@@ -419,7 +431,7 @@ void adam(const std::vector<int64_t>& sizes) {
 int main() {
   for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
     for (const int64_t vocab : {1, 7, 64, 67, 2048, 4133}) row_kernels(vocab, dtype);
-    attention(3, 19, dtype), attention(1, 64, dtype);
+    attention(3, 19, 37, dtype), attention(1, 64, 48, dtype);
     for (const int64_t width : {7, 64, 115}) norms(width, dtype), gates(width, dtype);
     rotations(64, 64, dtype), rotations(75, 38, dtype), rotations(9, 0, dtype);
   }

@@ -44,13 +44,13 @@ extern "C" __attribute__((visibility("default"))) void decode(bool on_gpu, const
                                                               float* out, int64_t* counts) {
   const int64_t rows = sizes[0], slots = sizes[1], q_heads = sizes[2], kv_heads = sizes[3];
   const int64_t dim = sizes[4], pitch = kv_heads * dim;
-  const rl::Heads queries{q, q_heads * dim, dim}, keys{k, pitch, dim}, values{v, pitch, dim};
+  const rl::Heads queries{q, q_heads * dim, dim, dim};
+  const rl::Heads keys{k, pitch, dim, dim}, values{v, pitch, dim, dim};
   const rl::Attention in{rl::DType::kFloat32,
                          rows,
                          slots,
                          q_heads,
                          kv_heads,
-                         dim,
                          queries,
                          keys,
                          values,

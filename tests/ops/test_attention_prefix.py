@@ -9,7 +9,7 @@ from rl_engine.ops.tree_attention import limits, prefix
 from rl_engine.ops.tree_attention.prefix import attention_after
 
 
-def dense(q, k, v, keys, values, lengths, parents, window=None, softcap=None):
+def dense(q, k, v, keys, values, sinks=None, *, lengths, parents, window=None, softcap=None):
     paths = {-1: list(range(len(keys)))}
     visible, row = torch.zeros(len(q), len(keys) + len(q), dtype=torch.bool), 0
     for i, (length, parent) in enumerate(zip(lengths, parents, strict=True)):
@@ -22,24 +22,35 @@ def dense(q, k, v, keys, values, lengths, parents, window=None, softcap=None):
     k, v = (torch.cat(x).repeat_interleave(group, 1) for x in ((keys, k), (values, v)))
     scores = torch.einsum("qhd,khd->hqk", q, k) * q.shape[2] ** -0.5
     scores = softcap * (scores / softcap).tanh() if softcap else scores
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(2), v)
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], 2)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(2)[..., : len(v)], v)
 
 
-def assert_matches(seed, length, device="cpu", dtype=torch.float32, **options):
-    """A random forest after `length` keys: the output, and the gradients of all five inputs."""
+def assert_matches(
+    seed, length, device="cpu", dtype=torch.float32, v_dim=16, sinks=None, **options
+):
+    """A random forest after `length` keys: the output, and the gradients of all the inputs.
+
+    With `sinks`, each head has a sink near that value.
+    """
     draw, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     lengths = [draw.randrange(12) for _ in range(4)] + [1]
     parents = [draw.randrange(-1, i) for i in range(5)]
     tokens, key_heads = sum(lengths), draw.randint(1, 2)
     heads = key_heads * draw.randint(1, 3)
-    shapes = [(tokens, heads)] * 2 + [(tokens, key_heads)] * 2 + [(length, key_heads)] * 2
-    upstream, *inputs = (torch.randn(*x, 16, generator=generator).to(dtype) for x in shapes)
+    shapes = [(tokens, heads, v_dim), (tokens, heads, 16)]
+    shapes += [(rows, key_heads, dim) for rows in (tokens, length) for dim in (16, v_dim)]
+    upstream, *inputs = (torch.randn(x, generator=generator).to(dtype) for x in shapes)
+    if sinks is not None:
+        inputs.append(sinks + torch.randn(heads, generator=generator))
 
     exact = [x.double().requires_grad_() for x in inputs]
-    want = dense(*exact, lengths, parents, **options)
-    ours = q, k, v, keys, values = [x.to(device).requires_grad_() for x in inputs]
+    want = dense(*exact, lengths=lengths, parents=parents, **options)
+    ours = q, k, v, keys, values, *logits = [x.to(device).requires_grad_() for x in inputs]
     tree = torch.tensor([0, *lengths]).cumsum(0), torch.tensor(parents)
-    got = attention_after((keys, values), q, k, v, *tree, **options)
+    got = attention_after((keys, values), q, k, v, *tree, sinks=next(iter(logits), None), **options)
     assert got.dtype == dtype
     assert got.is_contiguous()
     tolerance = 2e-5 if dtype == torch.float32 else 4e-2
@@ -56,6 +67,22 @@ def assert_matches(seed, length, device="cpu", dtype=torch.float32, **options):
 )
 def test_any_forest_after_any_prefix(target, options):
     for seed, length in enumerate([1, 9, 129, 256, 397]):
+        assert_matches(seed, length, target.device, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sinks": 4.0},
+        {"sinks": 4.0, "v_dim": 9, "window": 140, "softcap": 1.5},
+        {"sinks": 4.0, "v_dim": 24, "dtype": torch.bfloat16},
+        {"sinks": 1e4},
+        {"sinks": -torch.inf, "v_dim": 9},
+    ],
+    ids=str,
+)
+def test_sinks_and_values_of_another_size(target, options):
+    for seed, length in enumerate([9, 129, 397]):
         assert_matches(seed, length, target.device, **options)
 
 

@@ -32,20 +32,20 @@ def _settings(call: LibraryCall) -> dict[str, Any]:
 
 
 def _attend(heads: Heads, call: LibraryCall) -> tuple[Tensor, Tensor]:
-    out, log_sum, *_ = interface._flash_attn_varlen_forward(*heads, **_settings(call))
+    out, log_sum, *_ = interface._flash_attn_varlen_forward(*heads[:3], **_settings(call))
     return out, log_sum
 
 
 def _differentiate(
     heads: Heads, call: LibraryCall, out: Tensor, log_sum: Tensor, d_out: Tensor
 ) -> Heads:
-    gradients = Heads(*[x.new_empty(x.shape) for x in heads])
+    gradients = Heads(*[x.new_empty(x.shape) for x in heads[:3]])
     interface._flash_attn_varlen_backward(
         d_out,
-        *heads,
+        *heads[:3],
         out,
         log_sum,
-        *gradients,
+        *gradients[:3],
         **_settings(call),
         deterministic=torch.are_deterministic_algorithms_enabled(),
         rng_state=out.new_empty(2, dtype=torch.int64),  # Only dropout would read it.

@@ -11,24 +11,33 @@ from rl_engine.ops.tree_attention.tree import Scoring, SegmentTree
 _MAX_SEGMENTS = 65_535  # The libraries give each sequence a row of their launch grid.
 
 
-def of_heads(q: Tensor) -> Refusals:
+def of_heads(x: Tensor) -> Refusals:
+    """Why back ends refuse a call whose largest heads are those of `x`."""
     refusals: Refusals = ()
-    if q.shape[2] > 256:
+    if x.shape[2] > 256:
         reason = "takes heads of at most 256 elements"
-        refusals += (("flash_attn", reason), ("sdpa", reason), ("triton", reason))
-    elif q.is_cuda and support.is_before_ampere(q.device):  # Its tiles outgrow their memory.
+        refusals += (("flash_attn", reason), ("triton", reason))
+        if torch.version.hip:  # Some of AMD's chips take 512, but not all.
+            refusals += (("sdpa", f"{reason} on ROCm"),)
+    elif x.is_cuda and support.is_before_ampere(x.device):  # Its tiles outgrow their memory.
         refusals += (("triton", "has attention on NVIDIA GPUs only from Ampere on"),)
-    elif q.is_cuda and q.shape[2] > 128 and q.dtype == torch.float32:  # They would spill.
+    elif x.is_cuda and x.shape[2] > 128 and x.dtype == torch.float32:  # They would spill.
         refusals += (("triton", "takes float32 heads of at most 128 elements"),)
-    if q.shape[2] > 512 and q.is_cuda:
+    if x.shape[2] > 512 and x.is_cuda:
         refusals += (("native", "takes heads of at most 512 elements on a GPU"),)
     return refusals
 
 
+def sdpa_uses_flash(x: Tensor) -> bool:
+    """Whether torch's FlashAttention takes heads like these. If not, its memory-efficient kernel
+    does, which has no limit on their size."""
+    return x.shape[2] <= 256 and support.torch_has_flash(x.device, x.dtype)
+
+
 def of_libraries(
-    q: Tensor, offsets: Tensor, parents: Tensor | None, tree: SegmentTree | None, scoring: Scoring
+    x: Tensor, offsets: Tensor, parents: Tensor | None, tree: SegmentTree | None, scoring: Scoring
 ) -> Refusals:
-    """Why the attention libraries refuse a call.
+    """Why the attention libraries refuse a call whose largest heads are those of `x`.
 
     `tree` is None in a trace, whose choice must hold for any values of `offsets`.
     """
@@ -45,7 +54,7 @@ def of_libraries(
     if scoring.softcap:
         sdpa = "has no soft cap"
         flash_attn = "has no soft cap on ROCm" if torch.version.hip else None
-    elif scoring.window and not support.torch_has_flash(q.device, q.dtype):
-        sdpa = "takes a window only in 16 bits, on NVIDIA GPUs from Ampere on"
+    elif scoring.window and not sdpa_uses_flash(x):
+        sdpa = "takes a window only in 16 bits, with heads up to 256, on NVIDIA from Ampere on"
     reasons = ("flash_attn", both or flash_attn), ("sdpa", both or sdpa)
     return tuple([(name, reason) for name, reason in reasons if reason])

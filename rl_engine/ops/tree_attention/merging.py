@@ -2,7 +2,8 @@
 
 Forward weighs each call's output by its share of the softmax's denominator. Backward gives every
 call the merged output and log-sum-exp: the library then rebuilds the true weights of its keys and
-the true `out . d_out`, so the partial gradients simply add.
+the true `out . d_out`, so the partial gradients simply add. No library knows of sinks, which are
+merged in last.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from rl_engine.ops.tree_attention import sink
 from rl_engine.ops.tree_attention.decomposition import LibraryCall, Rows, calls
 from rl_engine.ops.tree_attention.tree import Heads, Scoring, SegmentTree
 
@@ -24,6 +26,8 @@ class Library(NamedTuple):
     """`(heads, call) -> (out, log_sum)`"""
     differentiate: Callable[[Heads, LibraryCall, Tensor, Tensor, Tensor], Heads]
     """`(heads, call, out, log_sum, d_out) -> gradients`"""
+    one_head_size: bool = True
+    """Whether values must have the keys' size, so that the smaller heads are padded."""
 
     def forward(
         self,
@@ -37,10 +41,10 @@ class Library(NamedTuple):
         if len(out) == 0:
             return
         own, *shared = calls(tree, causal, scoring, out.device)
-        heads = Heads(*map(_aligned, heads))
+        heads, sinks = self._aligned_heads(heads), heads.sinks
         total, own_log = self.attend(heads, own)
         log_sum.copy_(own_log.T)
-        if len(shared) > 1:  # Otherwise each depth would round the running result again.
+        if len(shared) + (sinks is not None) > 1:  # Each merge would round the result again.
             total = total.float()
         for call in shared:
             part, part_log = self.attend(_operands(heads, call), call)
@@ -48,7 +52,10 @@ class Library(NamedTuple):
                 lead = (part_log.T - logs)[..., None]
                 torch.addcmul(rows * (-lead).sigmoid(), part, lead.sigmoid(), out=rows)
                 torch.logaddexp(logs, part_log.T, out=logs)
-        out.copy_(total[..., : out.shape[2]])
+        if sinks is None:
+            out.copy_(total[..., : out.shape[2]])
+        else:
+            sink.include(sinks, total[..., : out.shape[2]], log_sum, out)
 
     def backward(
         self,
@@ -64,31 +71,41 @@ class Library(NamedTuple):
         if len(out) == 0:
             return
         own, *shared = calls(tree, causal, scoring, out.device)
-        heads, out, d_out = Heads(*map(_aligned, heads)), _aligned(out), _aligned(d_out)
+        if heads.sinks is not None and gradients.sinks is not None:
+            gradients.sinks.copy_(sink.gradient_terms(heads.sinks, out, log_sum, d_out))
+        heads = self._aligned_heads(heads)
+        out, d_out = (_aligned(x, heads.v.shape[2]) for x in (out, d_out))
 
-        def partial_gradients(call: LibraryCall) -> Heads:
+        def partial_gradients(call: LibraryCall) -> tuple[Tensor, ...]:
             rows = call.queries
             merged = _take(out, rows), _take(log_sum, rows).T.contiguous(), _take(d_out, rows)
-            return self.differentiate(_operands(heads, call), call, *merged)
+            return self.differentiate(_operands(heads, call), call, *merged)[:3]
 
         totals = partial_gradients(own)
         if len(shared) > 1:  # A key is in one more call at most, but a query in one for each depth.
-            totals = totals._replace(q=totals.q.float())
+            totals = totals[0].float(), *totals[1:]
         for call in shared:
             places = call.queries, call.keys, call.keys
             for total, place, part in zip(totals, places, partial_gradients(call), strict=True):
                 with _editing(total, place) as rows:
                     rows.add_(part)
-        for gradient, total in zip(gradients, totals, strict=True):
+        for gradient, total in zip(gradients[:3], totals, strict=True):
             gradient.copy_(total[..., : gradient.shape[2]])
 
+    def _aligned_heads(self, heads: Heads) -> Heads:
+        q, k, v, _ = heads
+        keys, values = k.shape[2], v.shape[2]
+        if self.one_head_size:
+            keys = values = max(keys, values)
+        return Heads(_aligned(q, keys), _aligned(k, keys), _aligned(v, values))
 
-def _aligned(x: Tensor) -> Tensor:
-    """Aligns and pads heads for the libraries, which load 16 bytes at a time unchecked.
+
+def _aligned(x: Tensor, size: int) -> Tensor:
+    """Pads heads to at least `size`, and aligns them: the libraries load 16 bytes unchecked.
 
     The zeros that widen a head change no score.
     """
-    if missing := -x.shape[2] % 8:
+    if missing := size + -size % 8 - x.shape[2]:
         return pad(x, (0, missing))
     if x.data_ptr() % 16 or any(stride == 0 or stride % 8 for stride in x.stride()[:2]):
         return x.clone(memory_format=torch.contiguous_format)

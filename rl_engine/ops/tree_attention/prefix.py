@@ -26,7 +26,7 @@ _MIN_BLOCK = 128  # keys; a smaller segment would not fill a kernel's tiles
 _MIN_HEADS = 4  # query heads to a key head in a segment, of which the last is partly padding
 
 Prefix = tuple[Tensor, Tensor]
-"""Keys and values, each `[P, Hkv, D]`."""
+"""Keys `[P, Hkv, D]` and values `[P, Hkv, Dv]`."""
 
 
 def attention_after(
@@ -40,24 +40,26 @@ def attention_after(
     scale: float | None = None,
     window: int | None = None,
     softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Causal `ops.attention`, in which every root of the tree follows `prefix`."""
-    scoring, length = _check(q, k, v, scale, window, softcap), len(prefix[0])
+    heads = Heads(q, k, v, sinks)
+    scoring, length = _check(heads, scale, window, softcap), len(prefix[0])
     tree = tree_of(offsets, parents, len(q))
     if scoring.window >= length + tree.longest_path:
         scoring = scoring._replace(window=0)
 
     way: _Blocks | _Padded | None = None
     if length > max(len(q), _MIN_BLOCK) and not scoring.window:
-        backend = _backend(q, offsets, parents, tree, scoring)
+        backend = _backend(heads, offsets, parents, tree, scoring)
         if backend != "torch":  # Its backward pass ignores a merged output.
             key = "deal", q.shape[1], prefix[0].shape
             way = _Blocks(backend, tree, tree.planned(key, partial(_Deal, q, prefix[0])), scoring)
     if way is None:
         seen = min(length, scoring.window or length)
         rooted = tree.planned(("rooted", seen), partial(_under_root, seen, offsets, parents))
-        way = _Padded(_backend(q, *rooted, scoring), rooted[2], scoring, seen)
-    return _AttentionAfter.apply(way, q, k, v, *prefix)
+        way = _Padded(_backend(heads, *rooted, scoring), rooted[2], scoring, seen)
+    return _AttentionAfter.apply(way, *prefix, *heads)
 
 
 def _under_root(rows: int, offsets: Tensor, parents: Tensor) -> tuple[Tensor, Tensor, SegmentTree]:
@@ -68,18 +70,21 @@ def _under_root(rows: int, offsets: Tensor, parents: Tensor) -> tuple[Tensor, Te
 
 class _AttentionAfter(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, way: "_Blocks | _Padded", *inputs: Tensor) -> Tensor:
-        q, k, v, keys, values = inputs
-        out, log_sum = way.forward(Heads(q, k, v), (keys, values))
-        ctx.save_for_backward(*inputs, out, log_sum)
+    def forward(
+        ctx: Any, way: "_Blocks | _Padded", keys: Tensor, values: Tensor, *heads: Any
+    ) -> Tensor:
+        out, log_sum = way.forward(Heads(*heads), (keys, values))
+        ctx.save_for_backward(keys, values, *heads, out, log_sum)
         ctx.way = way
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_order("attention", d_out)
-        q, k, v, keys, values, out, log_sum = ctx.saved_tensors
-        return None, *ctx.way.backward(Heads(q, k, v), (keys, values), out, log_sum, d_out)
+        keys, values, *heads, out, log_sum = ctx.saved_tensors
+        per_query, sinks_train = (out, log_sum, d_out), ctx.needs_input_grad[-1]
+        of_prefix, own = ctx.way.backward(Heads(*heads), (keys, values), per_query, sinks_train)
+        return None, *of_prefix, *own
 
 
 class _Padded(NamedTuple):
@@ -94,16 +99,18 @@ class _Padded(NamedTuple):
         out, log_sum = _forward(*self._arguments(heads, prefix))
         return out[self.seen :].clone(), log_sum[self.seen :].clone()
 
-    def backward(self, heads: Heads, prefix: Prefix, *per_query: Tensor) -> tuple[Tensor, ...]:
-        padded = (_after_zeros(self.seen, x) for x in per_query)
-        gradients = _backward(*self._arguments(heads, prefix), *padded)
+    def backward(
+        self, heads: Heads, prefix: Prefix, per_query: tuple[Tensor, ...], sinks_train: bool
+    ) -> tuple[list[Tensor], Heads]:
+        padded: list[Any] = [_after_zeros(self.seen, x) for x in per_query]
+        d_q, d_k, d_v, *d_sinks = _backward(*self._arguments(heads, prefix), *padded, sinks_train)
         unseen = len(prefix[0]) - self.seen
-        of_prefix = (_after_zeros(unseen, x[: self.seen]) for x in gradients[1:])
-        return *(x[self.seen :] for x in gradients), *of_prefix
+        of_prefix = [_after_zeros(unseen, x[: self.seen]) for x in (d_k, d_v)]
+        return of_prefix, Heads(*(x[self.seen :] for x in (d_q, d_k, d_v)), *d_sinks)
 
     def _arguments(self, heads: Heads, prefix: Prefix) -> tuple[Any, ...]:
-        k, v = (torch.cat([a[-self.seen :], b]) for a, b in zip(prefix, heads[1:], strict=True))
-        joined = Heads(_after_zeros(self.seen, heads.q), k, v)
+        k, v = (torch.cat([a[-self.seen :], b]) for a, b in zip(prefix, heads[1:3], strict=True))
+        joined = Heads(_after_zeros(self.seen, heads.q), k, v, heads.sinks)
         return self.backend, joined, self.tree, True, self.scoring
 
 
@@ -112,7 +119,7 @@ def _after_zeros(rows: int, x: Tensor) -> Tensor:
 
 
 class _Blocks(NamedTuple):
-    """One call on the tree alone, and one on the segments of the prefix."""
+    """One call on the tree alone, with any sinks, and one on the segments of the prefix."""
 
     backend: str
     tree: SegmentTree
@@ -128,13 +135,15 @@ class _Blocks(NamedTuple):
         out.addcmul_(own, (own_log - log_sum).exp()[..., None])
         return own.copy_(out), own_log.copy_(log_sum)  # These have the kernels' dtypes and layout.
 
-    def backward(self, heads: Heads, prefix: Prefix, *per_query: Tensor) -> tuple[Tensor, ...]:
+    def backward(
+        self, heads: Heads, prefix: Prefix, per_query: tuple[Tensor, ...], sinks_train: bool
+    ) -> tuple[list[Tensor], Heads]:
         deal = self.deal
-        d_q, d_k, d_v = _backward(*self._on_tree(heads), *per_query)
+        d_q, *others = _backward(*self._on_tree(heads), *per_query, sinks_train)
         dealt = map(deal.spread, per_query)
         parts, *of_prefix = _backward(*self._on_prefix(heads.q, prefix), *dealt)
         total = deal.collect(parts).sum(0, dtype=per_query[1].dtype).add_(d_q)
-        return total.to(d_q.dtype), d_k, d_v, *of_prefix
+        return of_prefix, Heads(total.to(d_q.dtype), *others)
 
     def _on_tree(self, heads: Heads) -> tuple[Any, ...]:
         return self.backend, heads, self.tree, True, self.scoring

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rl_engine.ops import checks as check
+from rl_engine.ops.tree_attention import sink
 from rl_engine.ops.tree_attention.tree import Heads, Scoring, SegmentTree
 
 _CPU_SCORES, _GPU_SCORES = 1 << 21, 1 << 26  # elements a tile
@@ -54,7 +55,7 @@ def _by_token(x: Tensor, tokens: int) -> Tensor:
 
 def _operands(heads: Heads, tile: _Tile) -> tuple[Tensor, Tensor, Tensor]:
     dtype = check.result_dtype(heads.q)
-    k, v = (torch.cat([x[run] for run in tile.keys]).transpose(0, 1).to(dtype) for x in heads[1:])
+    k, v = (torch.cat([x[run] for run in tile.keys]).transpose(0, 1).to(dtype) for x in heads[1:3])
     return _by_key_head(heads.q[tile.queries], len(k), dtype), k, v
 
 
@@ -69,17 +70,26 @@ def _hide(scores: Tensor, hidden: Tensor | None) -> Tensor:
     return scores
 
 
+def _with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """`scores` `[..., Hkv, n * group, keys]`, with any sinks as one more column."""
+    if sinks is None:
+        return scores
+    by_key_head = sink.logits(sinks, scores.dtype).view(scores.shape[-3], -1)
+    column = by_key_head.repeat(1, scores.shape[-2] // by_key_head.shape[1])[..., None]
+    return torch.cat([scores, column.expand(*scores.shape[:-1], 1)], -1)
+
+
 def forward(
     heads: Heads, tree: SegmentTree, causal: bool, scoring: Scoring, out: Tensor, log_sum: Tensor
 ) -> None:
     with torch.autocast(out.device.type, enabled=False):
         for tile in _tiles(heads.q, tree, causal, scoring.window):
             q, k, v = _operands(heads, tile)
-            scores = _hide(_scores(q, k, scoring), tile.hidden)
+            scores = _with_sinks(_hide(_scores(q, k, scoring), tile.hidden), heads.sinks)
             peak = scores.amax(2, keepdim=True)
             total = scores.sub_(peak).exp_().sum(2, keepdim=True)
             tokens = tile.queries.stop - tile.queries.start
-            out[tile.queries] = _by_token(scores @ v / total, tokens)
+            out[tile.queries] = _by_token(scores[..., : v.shape[1]] @ v / total, tokens)
             log_sum[tile.queries] = _by_token(peak + total.log(), tokens)[..., 0]
 
 
@@ -93,20 +103,24 @@ def backward(
     d_out: Tensor,
     gradients: Heads,
 ) -> None:
-    d_k, d_v = (torch.zeros_like(x, dtype=log_sum.dtype) for x in gradients[1:])
+    d_k, d_v = (torch.zeros_like(x, dtype=log_sum.dtype) for x in gradients[1:3])
     with torch.autocast(out.device.type, enabled=False):
         for tile in _tiles(heads.q, tree, causal, scoring.window):
             q, k, v = _operands(heads, tile)
             upstream = _by_key_head(d_out[tile.queries], len(k), q.dtype)
             scores = _scores(q, k, scoring)
             slope = 1 - (scores / scoring.softcap).square_() if scoring.softcap else None
-            weights = _hide(scores, tile.hidden).softmax(2)
+            softmax = _with_sinks(_hide(scores, tile.hidden), heads.sinks).softmax(2)
+            weights = softmax[..., : v.shape[1]]
             d_scores = (upstream @ v.mT).mul_(weights)
-            d_scores.addcmul_(weights, d_scores.sum(2, keepdim=True), value=-1).mul_(scoring.scale)
+            mean = d_scores.sum(2, keepdim=True)
+            d_scores.addcmul_(weights, mean, value=-1).mul_(scoring.scale)
             if slope is not None:
                 d_scores.mul_(slope)
             tokens = tile.queries.stop - tile.queries.start
             gradients.q[tile.queries] = _by_token(d_scores @ k, tokens)
+            if gradients.sinks is not None:
+                gradients.sinks[tile.queries] = _by_token(-softmax[..., -1] * mean[..., 0], tokens)
             sizes = [run.stop - run.start for run in tile.keys]
             for total, part in ((d_k, d_scores.mT @ q), (d_v, weights.mT @ upstream)):
                 for run, rows in zip(tile.keys, part.transpose(0, 1).split(sizes), strict=True):
@@ -132,11 +146,12 @@ def decode(heads: Heads, spans: Tensor, scoring: Scoring, out: Tensor) -> None:
     slots = (place + (ends - reach).gather(1, run)).clamp(0, len(heads.k) - 1)
 
     dtype, budget = check.result_dtype(out), _CPU_SCORES if out.is_cpu else _GPU_SCORES
-    step = max(1, budget // (width * heads.k[0].numel()))
+    step = max(1, budget // (width * max(heads.k[0].numel(), heads.v[0].numel())))
     with torch.autocast(out.device.type, enabled=False):
         for rows in (slice(start, start + step) for start in range(0, len(out), step)):
-            k, v = (x[slots[rows]].transpose(1, 2).to(dtype) for x in heads[1:])
+            k, v = (x[slots[rows]].transpose(1, 2).to(dtype) for x in heads[1:3])
             scores = _scores(heads.q[rows].unflatten(1, (k.shape[1], -1)).to(dtype), k, scoring)
-            weights = scores.masked_fill_(hidden[rows, None, None], -torch.inf).softmax(3)
+            scores.masked_fill_(hidden[rows, None, None], -torch.inf)
+            weights = _with_sinks(scores, heads.sinks).softmax(3)[..., :width]
             out[rows] = (weights @ v).flatten(1, 2)
     out.masked_fill_(counts[..., None] == 0, 0.0)

@@ -1,8 +1,9 @@
 """Attention through the fused kernels behind torch's `scaled_dot_product_attention`.
 
-Its FlashAttention takes all of a call's sequences at once. Where that cannot run (fp32, older
-GPUs, ROCm), the memory-efficient kernel takes each run of equal sequences as one batch: its
-variable-length form pads its buffers to the longest sequence, which is not linear in the tokens.
+Its FlashAttention takes all of a call's sequences at once. Where that cannot run (fp32, heads
+over 256, older GPUs, ROCm), the memory-efficient kernel takes each run of equal sequences as one
+batch: its variable-length form pads its buffers to the longest sequence, which is not linear in
+the tokens.
 """
 
 from collections.abc import Iterator
@@ -13,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from rl_engine.backends import support
 from rl_engine.ops.tree_attention.decomposition import LibraryCall
+from rl_engine.ops.tree_attention.limits import sdpa_uses_flash
 from rl_engine.ops.tree_attention.merging import Library
 from rl_engine.ops.tree_attention.tree import Heads
 
@@ -22,15 +23,17 @@ aten = torch.ops.aten
 
 
 def forward(heads: Heads, *rest: Any) -> None:
-    _library(heads.q).forward(heads, *rest)
+    _library(heads).forward(heads, *rest)
 
 
 def backward(heads: Heads, *rest: Any) -> None:
-    _library(heads.q).backward(heads, *rest)
+    _library(heads).backward(heads, *rest)
 
 
-def _library(q: Tensor) -> Library:
-    return FLASH if support.torch_has_flash(q.device, q.dtype) else EFFICIENT
+def _library(heads: Heads) -> Library:
+    if sdpa_uses_flash(heads.q) and sdpa_uses_flash(heads.v):
+        return FLASH
+    return EFFICIENT if torch.version.hip else EFFICIENT._replace(one_head_size=False)
 
 
 def _flash_options(call: LibraryCall) -> dict[str, Any]:
@@ -39,7 +42,7 @@ def _flash_options(call: LibraryCall) -> dict[str, Any]:
 
 def _flash(heads: Heads, call: LibraryCall) -> tuple[Tensor, Tensor]:
     out, log_sum, *_ = aten._flash_attention_forward.default(
-        *heads, *call.bounds, *call.longest, 0.0, call.causal, False, **_flash_options(call)
+        *heads[:3], *call.bounds, *call.longest, 0.0, call.causal, False, **_flash_options(call)
     )
     return out, log_sum
 
@@ -48,7 +51,7 @@ def _flash_backward(
     heads: Heads, call: LibraryCall, out: Tensor, log_sum: Tensor, d_out: Tensor
 ) -> Heads:
     seed = out.new_empty(2, dtype=torch.uint64)  # Only dropout would read it.
-    operands = d_out, *heads, out, log_sum, *call.bounds, *call.longest
+    operands = d_out, *heads[:3], out, log_sum, *call.bounds, *call.longest
     gradients = aten._flash_attention_backward.default(
         *operands, 0.0, call.causal, seed, seed, **_flash_options(call)
     )
@@ -58,7 +61,7 @@ def _flash_backward(
 def _batches(heads: Heads, call: LibraryCall, *per_query: Tensor) -> Iterator[list[Tensor]]:
     """q, k, v and `per_query` as `[B, length, Hq, ...]`, for each run of equal sequences."""
     group = heads.q.shape[1] // heads.k.shape[1]
-    k, v = (x.repeat_interleave(group, 1) if group > 1 else x for x in heads[1:])
+    k, v = (x.repeat_interleave(group, 1) if group > 1 else x for x in (heads.k, heads.v))
     row = column = 0
     for (queries, keys), run in groupby(call.lengths):
         count = len(list(run))

@@ -16,9 +16,15 @@ _MAX_PLANS = 64  # to a tree; a pass needs a few, but a scale may differ in ever
 
 
 class Heads(NamedTuple):
+    """The inputs that have gradients, or those gradients.
+
+    For the gradient of `sinks` `[Hq]`, a back end gives each query's term of it, `[N, Hq]`.
+    """
+
     q: Tensor
     k: Tensor
     v: Tensor
+    sinks: Tensor | None = None
 
 
 class Scoring(NamedTuple):

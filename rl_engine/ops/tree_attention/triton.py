@@ -39,7 +39,7 @@ def forward(
 ) -> None:
     if out.shape[0]:
         attend = _planned(_plan_forward, heads, tree, causal, scoring)
-        attend.launch(*_strided(*heads, out), log_sum, *attend.tables())
+        attend.launch(*_strided(*heads[:3], out), heads.sinks, log_sum, *attend.tables())
 
 
 def backward(
@@ -52,26 +52,27 @@ def backward(
     d_out: Tensor,
     gradients: Heads,
 ) -> None:
-    tokens, q_heads, dim = out.shape
+    tokens, q_heads, _ = out.shape
     if tokens == 0:
         return
     queries, keys, shares, total = _planned(_plan_backward, heads, tree, causal, scoring)
     notes = log_sum.new_empty(q_heads, tokens, 2)
-    *inputs, result, upstream, d_q = _strided(*heads, out, d_out, gradients.q)
-    queries.launch(*inputs, result, upstream, d_q, log_sum, notes, *queries.tables())
+    *inputs, result, upstream, d_q = _strided(*heads[:3], out, d_out, gradients.q)
+    sinks = None if gradients.sinks is None else heads.sinks, gradients.sinks
+    queries.launch(*inputs, result, upstream, d_q, *sinks, log_sum, notes, *queries.tables())
     if total is None:
-        keys.launch(*inputs, upstream, *_strided(*gradients[1:]), notes, *keys.tables())
+        keys.launch(*inputs, upstream, *_strided(*gradients[1:3]), notes, *keys.tables())
         return
-    parts = log_sum.new_empty(2, tokens, shares, dim)
-    keys.launch(*inputs, upstream, *_strided(*parts.unbind()), notes, *keys.tables())
-    total(parts, gradients.k, gradients.v)
+    parts = [log_sum.new_empty(tokens, shares, x.shape[2]) for x in (heads.k, heads.v)]
+    keys.launch(*inputs, upstream, *_strided(*parts), notes, *keys.tables())
+    total(*parts, gradients.k, gradients.v)
 
 
 def decode(heads: Heads, spans: Tensor, scoring: Scoring, out: Tensor) -> None:
     (rows, q_heads, _), (slots, kv_heads, _), device = out.shape, heads.k.shape, out.device
     if rows == 0:
         return
-    options, group = plan.options("decode", out), q_heads // kv_heads
+    options, group = plan.options("decode", heads), q_heads // kv_heads
     head_tiles = kv_heads * ceil_div(group, options["TILE"])
     team = min(options["TEAM_TILE"] // min(group, options["TILE"]), plan.MAX_TEAM)
     room = scoring.window or 2**31 - 1
@@ -79,14 +80,16 @@ def decode(heads: Heads, spans: Tensor, scoring: Scoring, out: Tensor) -> None:
     splits = plan.decode_splits(rows * head_tiles, *work)
     shares = plan.decode_shares(rows * head_tiles, min(team, rows), splits, *work)
 
-    parts = out.new_empty((splits + shares, rows * q_heads, options["DIM"]), dtype=torch.float32)
+    parts = out.new_empty((splits + shares, rows * q_heads, options["V_DIM"]), dtype=torch.float32)
     results = parts, parts.new_empty(parts.shape[:2]), spans.new_empty(rows, dtype=torch.int32)
-    *inputs, target = _strided(*heads, out)
+    *inputs, target = _strided(*heads[:3], out)
     args = *inputs, *results, spans, _scores(scoring)
     sizes = spans.shape[1], slots, room, q_heads, group, team, shares
     launch(triton_decode.decode, (rows, head_tiles, splits), device, *args, *sizes, **options)
-    shape = {"TILE": options["TILE"], "DIM": options["DIM"], "num_warps": 2}
-    launch(triton_decode.merge, (rows, q_heads), device, *results, target, group, **shape)
+    shape = {"TILE": options["TILE"], "DIM": options["V_DIM"], "num_warps": 2}
+    launch(
+        triton_decode.merge, (rows, q_heads), device, *results, heads.sinks, target, group, **shape
+    )
 
 
 def _planned(
@@ -96,23 +99,23 @@ def _planned(
     causal: bool,
     scoring: Scoring,
 ) -> T:
-    q, k, _ = heads
-    key = build, q.shape, k.shape, q.dtype, q.device, causal, scoring
+    q, _, v, _ = heads
+    key = build, q.shape, v.shape, q.dtype, q.device, causal, scoring
     return tree.planned(key, partial(build, heads, tree, causal, scoring))
 
 
 def _plan_forward(heads: Heads, tree: SegmentTree, causal: bool, scoring: Scoring) -> _Tiled:
     rule = _scores(scoring), *_reach(causal, scoring, len(heads.q))
-    return _over_queries(triton_forward.attend, plan.options("forward", heads.q), heads, tree, rule)
+    return _over_queries(triton_forward.attend, plan.options("forward", heads), heads, tree, rule)
 
 
 def _plan_backward(heads: Heads, tree: SegmentTree, causal: bool, scoring: Scoring) -> _Backward:
     (tokens, q_heads, dim), kv_heads, device = heads.q.shape, heads.k.shape[1], heads.q.device
     rule = _scores(scoring), *_reach(causal, scoring, tokens), tokens
-    options = plan.options("d_q", heads.q)
+    options = plan.options("d_q", heads)
     queries = _over_queries(triton_backward.query_gradients, options, heads, tree, rule)
 
-    options, group = plan.options("d_kv", heads.q), q_heads // kv_heads
+    options, group = plan.options("d_kv", heads), q_heads // kv_heads
     tables = partial(plan.key_tiles, tree, options["TILE"], device)
     splits = plan.group_splits(tree, options["TILE"], group, heads.k)
     shares = kv_heads * splits
@@ -120,9 +123,10 @@ def _plan_backward(heads: Heads, tree: SegmentTree, causal: bool, scoring: Scori
     keys = PreparedLaunch(triton_backward.key_gradients, grid, device, *rule, *sizes, **options)
     total = None
     if splits > 1:
-        rows, shape = tokens * kv_heads, {"TILE": _SUM_TILE, "DIM": options["DIM"]}
-        grid = (ceil_div(rows, _SUM_TILE),)
-        total = PreparedLaunch(triton_backward.sum_shares, grid, device, rows, splits, dim, **shape)
+        rows = tokens * kv_heads
+        shape = {"TILE": _SUM_TILE, "DIM": options["DIM"], "V_DIM": options["V_DIM"]}
+        grid, fixed = (ceil_div(rows, _SUM_TILE),), (rows, splits, dim, heads.v.shape[2])
+        total = PreparedLaunch(triton_backward.sum_shares, grid, device, *fixed, **shape)
     return _Backward(queries, _Tiled(keys, tables), shares, total)
 
 
@@ -130,15 +134,14 @@ def _over_queries(
     kernel: Any, options: dict[str, int], heads: Heads, tree: SegmentTree, rule: tuple[Any, ...]
 ) -> _Tiled:
     q_heads, kv_heads, device = heads.q.shape[1], heads.k.shape[1], heads.q.device
-    group, abreast = q_heads // kv_heads, plan.heads_abreast(tree, heads.k)
+    group, abreast = q_heads // kv_heads, plan.heads_abreast(tree, heads)
     tables = partial(plan.query_tiles, tree, options["TILE"], group, device)
     grid, sizes = (len(tables()[1]) * abreast, kv_heads // abreast), (q_heads, group, abreast)
     return _Tiled(PreparedLaunch(kernel, grid, device, *rule, *sizes, **options), tables)
 
 
 def _strided(*tensors: Tensor) -> list[Strided]:
-    dim = tensors[0].shape[2]
-    return [Strided(x, x.stride(0), x.stride(1), dim) for x in tensors]
+    return [Strided(x, *x.stride()[:2], x.shape[2]) for x in tensors]
 
 
 def _scores(scoring: Scoring) -> ScoreScale:

@@ -16,6 +16,7 @@ from rl_engine.ops.tree_attention.triton_tiles import (
     product,
     queries_of,
     scores_of,
+    sinks_of,
     store_rows,
 )
 from rl_engine.ops.triton import LOG2E
@@ -29,6 +30,8 @@ def query_gradients(
     out,
     d_out,
     d_q,
+    sinks,
+    d_sinks,
     log_sums,
     notes,
     nodes,
@@ -43,23 +46,28 @@ def query_gradients(
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
     DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
 ):
     """Computes the queries' gradients, visiting blocks as the forward kernel does. Bound by the
     tensor cores: three products a block.
 
     It leaves `notes` `[q_heads, tokens, 2]` for `key_gradients`: each query's log-sum, and the
-    mean of its weights' gradients, which is `out . d_out`.
+    mean of its weights' gradients, which is `out . d_out`. If `sinks` train, `d_sinks`
+    `[tokens, q_heads]` gets each query's term of their gradient.
     """
     own, depth, low, high = queries_of(nodes, tiles, group, abreast, TILE)
     queries = load_rows(q, own.tokens, own.heads, own.valid, DIM)
-    upstream = load_rows(d_out, own.tokens, own.heads, own.valid, DIM)
-    result = load_rows(out, own.tokens, own.heads, own.valid, DIM)
+    upstream = load_rows(d_out, own.tokens, own.heads, own.valid, V_DIM)
+    result = load_rows(out, own.tokens, own.heads, own.valid, V_DIM)
     mean = tl.sum(result.to(tl.float32) * upstream.to(tl.float32), 1)
     at = own.tokens.to(tl.int64) * q_heads + own.heads
     log_sum = tl.load(log_sums + at, own.valid, 0.0) * LOG2E
     note = notes + (own.heads.to(tl.int64) * tokens + own.tokens) * 2
     tl.store(note, log_sum, own.valid)
     tl.store(note + 1, mean, own.valid)
+    if sinks is not None:
+        weight = tl.exp2(tl.minimum(sinks_of(sinks, own.heads) - log_sum, 0.0))
+        tl.store(d_sinks + at, -weight * mean, own.valid)
 
     total = tl.zeros([TILE, DIM], tl.float32)
     index = own.node
@@ -72,7 +80,7 @@ def query_gradients(
                 rows = first + tl.arange(0, BLOCK)
                 valid = rows < blocks.end if masked else None
                 keys = load_rows(k, node.start + rows, own.key_head, valid, DIM)
-                values = load_rows(v, node.start + rows, own.key_head, valid, DIM)
+                values = load_rows(v, node.start + rows, own.key_head, valid, V_DIM)
                 scores, slope = scores_of(queries, keys, scoring)
                 if masked:
                     places = own.positions - (node.position + first)
@@ -115,6 +123,7 @@ def key_gradients(
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
     DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
 ):
     """Reads a tile of keys and values once and streams their subtree's queries past it. Bound by
     the tensor cores: four products a block.
@@ -128,9 +137,9 @@ def key_gradients(
     steps = step + tl.arange(0, TILE)
     low, high = own.position + step, own.position + tl.minimum(step + TILE, own.length) - 1
     keys = load_rows(k, own.start + steps, share // splits, steps < own.length, DIM)
-    values = load_rows(v, own.start + steps, share // splits, steps < own.length, DIM)
+    values = load_rows(v, own.start + steps, share // splits, steps < own.length, V_DIM)
 
-    d_keys, d_values = tl.zeros([TILE, DIM], tl.float32), tl.zeros([TILE, DIM], tl.float32)
+    d_keys, d_values = tl.zeros([TILE, DIM], tl.float32), tl.zeros([TILE, V_DIM], tl.float32)
     # Descendants come first: all tiles of a segment then read the same queries at the same time.
     for visited in range(own.size):
         node = node_at(nodes, index + own.size - 1 - visited)
@@ -142,7 +151,7 @@ def key_gradients(
                 head = share * members + turn % members
                 valid = rows < blocks.end if masked else None
                 queries = load_rows(q, node.start + rows, head, valid, DIM)
-                upstream = load_rows(d_out, node.start + rows, head, valid, DIM)
+                upstream = load_rows(d_out, node.start + rows, head, valid, V_DIM)
                 at = head.to(tl.int64) * tokens + node.start + first
                 log_sum, mean = _read_notes(notes, at, valid, BLOCK)
 
@@ -160,15 +169,27 @@ def key_gradients(
 
 
 @triton.jit(do_not_specialize=["rows", "splits"])
-def sum_shares(parts, d_k, d_v, rows, splits, dim, TILE: tl.constexpr, DIM: tl.constexpr):
-    """Adds `parts` `[2, rows, splits, dim]` over the splits, in order, to give `d_k` and `d_v`
-    `[rows, dim]`. Reads them from the L2 cache, and is bound by its launch."""
+def sum_shares(
+    k_parts,
+    v_parts,
+    d_k,
+    d_v,
+    rows,
+    splits,
+    dim,
+    v_dim,
+    TILE: tl.constexpr,
+    DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+):
+    """Adds `k_parts` `[rows, splits, dim]` over the splits, in order, to give `d_k` `[rows, dim]`,
+    and the same for the values. Reads them from the L2 cache, and is bound by its launch."""
     own = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
-    columns = tl.arange(0, DIM)[None, :]
-    inside = (own < rows) & (columns < dim)
-    d_keys, d_values = tl.zeros([TILE, DIM], tl.float32), tl.zeros([TILE, DIM], tl.float32)
+    columns, v_columns = tl.arange(0, DIM)[None, :], tl.arange(0, V_DIM)[None, :]
+    inside, v_inside = (own < rows) & (columns < dim), (own < rows) & (v_columns < v_dim)
+    d_keys, d_values = tl.zeros([TILE, DIM], tl.float32), tl.zeros([TILE, V_DIM], tl.float32)
     for split in range(splits):
-        d_keys += tl.load(parts + (own * splits + split) * dim + columns, inside, 0.0)
-        d_values += tl.load(parts + ((rows + own) * splits + split) * dim + columns, inside, 0.0)
+        d_keys += tl.load(k_parts + (own * splits + split) * dim + columns, inside, 0.0)
+        d_values += tl.load(v_parts + (own * splits + split) * v_dim + v_columns, v_inside, 0.0)
     tl.store(d_k + own * dim + columns, d_keys, inside)
-    tl.store(d_v + own * dim + columns, d_values, inside)
+    tl.store(d_v + own * v_dim + v_columns, d_values, v_inside)

@@ -20,6 +20,7 @@ from rl_engine.ops.tree_attention.triton_tiles import (
     empty_softmax,
     load_rows,
     scores_of,
+    sinks_of,
     store_rows,
 )
 from rl_engine.ops.triton import INF, LOWEST
@@ -88,7 +89,20 @@ def _common_keys(paths, first, size):
 
 
 @triton.jit
-def _attend(queries, k, v, key_head, scoring, paths, row, hole, turn, turns, BLOCK: tl.constexpr):
+def _attend(
+    queries,
+    k,
+    v,
+    key_head,
+    scoring,
+    paths,
+    row,
+    hole,
+    turn,
+    turns,
+    BLOCK: tl.constexpr,
+    V_DIM: tl.constexpr,
+):
     """Attends to one of `turns` shares of a row's keys, newest first. Returns the output and the
     log of its denominator.
 
@@ -96,7 +110,7 @@ def _attend(queries, k, v, key_head, scoring, paths, row, hole, turn, turns, BLO
     first `leading` are left out.
     """
     spans, leading, common = hole
-    peak, total, weighted = empty_softmax(queries.shape[0], queries.shape[1])
+    peak, total, weighted = empty_softmax(queries.shape[0], V_DIM)
     room = paths.room
     for age in range(spans):
         at = _span_at(paths, row, spans - 1 - age)
@@ -112,7 +126,7 @@ def _attend(queries, k, v, key_head, scoring, paths, row, hole, turn, turns, BLO
         for first in range(begin, stop, BLOCK):
             rows = first + tl.arange(0, BLOCK)
             keys = load_rows(k, rows, key_head, rows < stop, queries.shape[1])
-            values = load_rows(v, rows, key_head, rows < stop, queries.shape[1])
+            values = load_rows(v, rows, key_head, rows < stop, V_DIM)
             scores = tl.where((rows < stop)[None, :], scores_of(queries, keys, scoring)[0], -INF)
             peak, total, weighted = absorb(peak, total, weighted, scores, values)
     return weighted * (1.0 / tl.where(total == 0, 1.0, total))[:, None], peak + tl.log2(total)
@@ -159,13 +173,14 @@ def decode(
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
     DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
     TEAM_TILE: tl.constexpr,
     TEAM_BLOCK: tl.constexpr,
 ):
     """Reads each key and value once for all the query heads of a row, or of a team of up to `team`
     rows. Bound by that read.
 
-    The grid is (rows, tiles of heads, splits). `parts` `[places, rows * q_heads, DIM]` and
+    The grid is (rows, tiles of heads, splits). `parts` `[places, rows * q_heads, V_DIM]` and
     `log_sums` have a place for each split of a row's own keys, and then for up to `most_shares` of
     the common keys. `counts` gets the number that each row fills.
     """
@@ -191,7 +206,7 @@ def decode(
         together = load_rows(q, mates, their_heads, pairs < size * members, DIM)
         alike, whole = Paths(spans, span_count, slots, common), (leading, leading, row * 0)
         theirs = _attend(
-            together, k, v, key_head, scoring, alike, row, whole, share, shares, TEAM_BLOCK
+            together, k, v, key_head, scoring, alike, row, whole, share, shares, TEAM_BLOCK, V_DIM
         )
         block = _first_pair(splits + share, first, rows, head, members, q_heads)
         _store_part(parts, log_sums, block, size * members, theirs)
@@ -199,13 +214,13 @@ def decode(
     queries = load_rows(q, row, head + tl.arange(0, TILE), tl.arange(0, TILE) < members, DIM)
     # The first splits have taken the common keys, so they come last here, where shares run out.
     hole, turn = (span_count, leading, common), splits - 1 - split
-    own = _attend(queries, k, v, key_head, scoring, paths, row, hole, turn, splits, BLOCK)
+    own = _attend(queries, k, v, key_head, scoring, paths, row, hole, turn, splits, BLOCK, V_DIM)
     at = _first_pair(split, row, rows, head, members, q_heads)
     _store_part(parts, log_sums, at, members, own)
 
 
 @triton.jit(do_not_specialize=["group"])
-def merge(parts, log_sums, counts, out, group, TILE: tl.constexpr, DIM: tl.constexpr):
+def merge(parts, log_sums, counts, sinks, out, group, TILE: tl.constexpr, DIM: tl.constexpr):
     """Reads the parts of one row and head from the cache, and weighs them. Bound by its launch."""
     row, rows = tl.program_id(0), tl.num_programs(0)
     head, q_heads = tl.program_id(1), tl.num_programs(1)
@@ -213,6 +228,10 @@ def merge(parts, log_sums, counts, out, group, TILE: tl.constexpr, DIM: tl.const
     members = tl.minimum(group - (head - member) % group, TILE)
     count = tl.load(counts + row)
     peak, total = tl.full([], LOWEST, tl.float32), tl.zeros([], tl.float32)
+    if sinks is not None:
+        sink = sinks_of(sinks, head)
+        peak = tl.maximum(peak, sink)
+        total = tl.exp2(sink - peak)
     weighted = tl.zeros([1, DIM], tl.float32)
     for low in range(0, count, _PARTS):
         places = low + tl.arange(0, _PARTS)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rl_engine.ops import triton as our_triton
-from rl_engine.ops.tree_attention.tree import SegmentTree
+from rl_engine.ops.tree_attention.tree import Heads, SegmentTree
 from rl_engine.ops.triton import ceil_div
 
 
@@ -51,16 +51,22 @@ TEAM_TILES = {(2, 64): 64, (2, 128): 64, (2, 256): 32, (4, 64): 32, (4, 128): 16
 MAX_TEAM = 16  # rows
 
 
-def options(kernel: str, q: Tensor) -> dict[str, int]:
+def options(kernel: str, heads: Heads) -> dict[str, int]:
     """The compile-time options of one of KERNELS."""
-    dim = max(1 << (q.shape[2] - 1).bit_length(), 32)
-    size = q.element_size(), max(dim, 64)
+    q = heads.q
+    dim, v_dim = _padded(q.shape[2]), _padded(heads.v.shape[2])
+    size = q.element_size(), max(dim, v_dim, 64)
     row = TILINGS[(our_triton.chip(q.device).family, *size)]
     tile, block, warps, stages = Tiling(*row[KERNELS.index(kernel)])
-    found = {"TILE": tile, "BLOCK": block, "DIM": dim, "num_warps": warps, "num_stages": stages}
+    found = {"TILE": tile, "BLOCK": block, "DIM": dim, "V_DIM": v_dim}
+    found |= {"num_warps": warps, "num_stages": stages}
     if kernel == "decode":  # A team's taller tile must not take more registers than a row's leaves.
         found |= {"TEAM_TILE": TEAM_TILES[size], "TEAM_BLOCK": max(block // 2, 16)}
     return found
+
+
+def _padded(head_size: int) -> int:
+    return max(1 << (head_size - 1).bit_length(), 32)
 
 
 class Node(NamedTuple):
@@ -144,11 +150,11 @@ def key_tiles(tree: SegmentTree, tile: int, device: torch.device) -> list[Tensor
     return tree.cached(("triton keys", tile), device, build)
 
 
-def heads_abreast(tree: SegmentTree, k: Tensor) -> int:
+def heads_abreast(tree: SegmentTree, heads: Heads) -> int:
     """How many key heads to work on side by side, so that a path's keys stay in the cache."""
-    _, heads, dim = k.shape
-    fit = CACHE_BYTES // (2 * tree.longest_path * dim * k.element_size())
-    return next(n for n in range(max(min(fit, heads), 1), 0, -1) if heads % n == 0)
+    _, count, dim = heads.k.shape
+    fit = CACHE_BYTES // (tree.longest_path * (dim + heads.v.shape[2]) * heads.k.element_size())
+    return next(n for n in range(max(min(fit, count), 1), 0, -1) if count % n == 0)
 
 
 def group_splits(tree: SegmentTree, tile: int, group: int, k: Tensor) -> int:

@@ -10,9 +10,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import is_hip
 
+from rl_engine.ops.tree_attention.sink import MAX_SINK
 from rl_engine.ops.tree_attention.triton_plan import Node
-from rl_engine.ops.triton import INF, LOWEST, tanh
+from rl_engine.ops.triton import INF, LOG2E, LOWEST, tanh
 
+_MAX_SINK = tl.constexpr(MAX_SINK)
 _NODE_FIELDS = tl.constexpr(len(Node._fields))
 
 
@@ -163,6 +165,13 @@ def scores_of(own, others, scoring):
         scores = tanh(scores * scoring.squash)
         slope = 1.0 - scores * scores
     return scores * scoring.gain, slope
+
+
+@triton.jit
+def sinks_of(sinks, heads):
+    """The sinks of these query heads, in the units of the scores."""
+    logits = tl.load(sinks + heads).to(tl.float32)
+    return tl.where(logits > _MAX_SINK, _MAX_SINK, logits) * LOG2E
 
 
 @triton.jit
