@@ -11,6 +11,11 @@ from rl_engine.llm.vllm.settings import check_settings, normalise_settings
 from rl_engine.runs.trackers import TRACKERS
 from rl_engine.settings import ChangeIsReported, MayChange, Settings
 
+_JSON_EXAMPLES = {
+    "chat_template_kwargs": '{"enable_thinking": false}',
+    "processor_kwargs": '{"do_image_splitting": false}',
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerConfig(Settings):
@@ -35,6 +40,8 @@ class TrainerConfig(Settings):
     """Opens each chat that has no system message. It makes plain text a chat, too."""
     chat_template_kwargs: str = "{}"
     """Variables for the chat template, as a JSON object. A column of this name adds a row's own."""
+    processor_kwargs: str = "{}"
+    """Settings of the image processor, as a JSON object, such as {"max_pixels": 200704}."""
     max_prompt_tokens: ChangeIsReported[int | None] = None
     """Longest prompt allowed; the model's context less max_new_tokens is always a limit."""
     long_prompts: MayChange[Literal["refuse", "skip"]] = "refuse"
@@ -102,11 +109,12 @@ class TrainerConfig(Settings):
     """How many of the newest checkpoints stay."""
 
     def __post_init__(self) -> None:
-        if isinstance(given := self.chat_template_kwargs, Mapping):
-            try:
-                object.__setattr__(self, "chat_template_kwargs", json.dumps(dict(given)))
-            except (TypeError, ValueError) as error:
-                raise UserError(f"chat_template_kwargs must hold JSON values: {error}") from None
+        for name in _JSON_EXAMPLES:
+            if isinstance(given := getattr(self, name), Mapping):
+                try:
+                    object.__setattr__(self, name, json.dumps(dict(given)))
+                except (TypeError, ValueError) as error:
+                    raise UserError(f"{name} must hold JSON values: {error}") from None
         for name in ("lora_targets", "report_to"):
             if isinstance(one := getattr(self, name), str):
                 object.__setattr__(self, name, (one,))
@@ -127,16 +135,20 @@ class TrainerConfig(Settings):
             alone = getattr(self, name) and self.lora_rank is None
             self._require(name, not alone, "unset without lora_rank")
         self._require("report_to", {*self.report_to} <= {*TRACKERS}, " or ".join(TRACKERS))
-        try:
-            is_object = isinstance(self._template_variables, dict)
-        except (ValueError, RecursionError):
-            is_object = False
-        example = 'a JSON object, such as {"enable_thinking": false}'
-        self._require("chat_template_kwargs", is_object, example)
+        for name, example in _JSON_EXAMPLES.items():
+            try:
+                is_object = isinstance(json.loads(getattr(self, name)), dict)
+            except (ValueError, RecursionError):
+                is_object = False
+            self._require(name, is_object, f"a JSON object, such as {example}")
 
     @property
     def _template_variables(self) -> dict[str, Any]:
         return json.loads(self.chat_template_kwargs)
+
+    @property
+    def _processor_settings(self) -> dict[str, Any]:
+        return json.loads(self.processor_kwargs)
 
 
 @dataclass(frozen=True, kw_only=True)
