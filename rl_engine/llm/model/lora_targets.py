@@ -6,11 +6,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from rl_engine.errors import UserError
 from rl_engine.llm.model import multimodal
+from rl_engine.llm.model.working_weights import using
 
 FUSED_NAMES = {
     "gate_proj": "gate_up_proj",
@@ -67,6 +69,11 @@ def choose(model: Any, names: Sequence[str]) -> LoraTargets:
         for name in names:
             found = _named(name, layers, experts)
             chosen |= found - routers or found
+            if odd := min((x for x in found if _is_not_dense(layers.get(x))), default=None):
+                raise UserError(
+                    f"--lora-targets has {name!r}, but {odd} is a {type(layers[odd]).__name__}, "
+                    "which does not multiply by its whole weight, so LoRA cannot be added to it"
+                )
     else:
         chosen = {name for name in layers if is_inner_layer(model, name)}
         chosen.update(experts)
@@ -127,8 +134,28 @@ def is_inner_layer(model: Any, name: str) -> bool:
     layer, parent = model.get_submodule(name), model.get_submodule(name.rpartition(".")[0])
     if not isinstance(layer, nn.Linear | Conv1D) or layer is model.get_output_embeddings():
         return False
-    if _is_router(model, name):
+    if _is_router(model, name) or _is_not_dense(layer):
         return False
     # Mamba's kernels read these two weights without calling their layers.
     is_mamba = hasattr(parent, "A_log") and hasattr(parent, "D")
     return not (is_mamba and leaf(name) in ("out_proj", "dt_proj"))
+
+
+def _is_not_dense(layer: Any) -> bool:
+    """Return whether a model's subclass of `nn.Linear` takes or gives other shapes than that does.
+
+    DeepSeek-V4 has one that multiplies each group of heads by its own block of the weight.
+    """
+    is_models = type(layer).__module__.startswith("transformers.models.")
+    if not (is_models and isinstance(layer, nn.Linear)):
+        return False
+    own = layer.named_parameters(recurse=False)
+    blank = {(layer, name): torch.empty(p.shape, device="meta") for name, p in own}
+    x = torch.empty(1, layer.in_features, device="meta")
+    try:
+        with using(blank):  # type: ignore[arg-type]
+            return type(layer).forward(layer, x).shape != (1, layer.out_features)
+    except (RuntimeError, IndexError):
+        return True
+    except (TypeError, AttributeError):  # It needs more arguments, or gives more than one result.
+        return False
