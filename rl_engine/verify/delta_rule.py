@@ -120,8 +120,10 @@ def _result_dtypes(inputs: Inputs) -> dict[str, torch.dtype]:
 
 
 JUDGE = Against(oracle, dtypes=_result_dtypes, cancels=True)
-GATED_DELTA_RULE = Table("gated_delta_rule", build, JUDGE)
-GATED_LINEAR_ATTENTION = Table("gated_linear_attention", partial(build, delta=False), JUDGE)
+GATED_DELTA_RULE = Table("gated_delta_rule", build, JUDGE, kernels_on=("cpu",))
+GATED_LINEAR_ATTENTION = Table(
+    "gated_linear_attention", partial(build, delta=False), JUDGE, kernels_on=("cpu",)
+)
 
 STATES: Inputs = {"initial": True, "finals": None}
 EVERY_OPTION: Inputs = {"initial": True, "finals": (4, 2, 0, 4, 5), "scale": 0.37}

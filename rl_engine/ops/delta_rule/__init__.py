@@ -22,7 +22,8 @@ from rl_engine.ops.dispatch import load, opaque, spread
 from rl_engine.ops.strides import empty
 from rl_engine.ops.tree_attention.tree import tree_of
 
-BACKENDS = ("torch",)
+CPU_BACKENDS = ("native", "torch")
+GPU_BACKENDS = ("torch",)
 
 
 class OutputStates(NamedTuple):
@@ -122,7 +123,8 @@ def _recur(
     tree = _check_tree(offsets, parents, finals)
     scale = x.k.shape[2] ** -0.5 if scale is None else check.number("scale", scale)
     settings = Settings(scale, normalize)
-    backend = select(op, BACKENDS, x.v.device, check.kernel_dtype(x.v, *x))
+    order = CPU_BACKENDS if x.v.is_cpu else GPU_BACKENDS
+    backend = select(op, order, x.v.device, check.kernel_dtype(x.v, *x))
     if x.initial is not None:
         x = Operands(x.q, x.k, x.v, x.g, x.beta, x.initial.to(check.result_dtype(*x)))
     if not wants_gradient(*x):

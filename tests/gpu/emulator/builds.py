@@ -47,7 +47,7 @@ def libraries(lanes):
         defines = ['-DRL_GPU="emulated"', "-DRL_GPU_TAKES_CPU_TENSORS"]
         objects = build.binding_objects(host, [*CXX, *defines])
         for isa in build.host_isas():
-            for name in ("matmul", "mlp", "actions", "actor_critic", "adam"):
+            for name in ("matmul", "mlp", "actions", "actor_critic", "adam", "delta_rule*"):
                 objects += build.cpu_objects(host, isa, CXX, sources=f"{name}.cpp")
     with planning(f"lanes{lanes}") as plan:
         objects = [f"../host/{name}" for name in objects]
