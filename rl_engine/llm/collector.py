@@ -34,7 +34,7 @@ from rl_engine.llm.parallel.sharding import WeightKey
 from rl_engine.llm.rewards import TrainerState
 from rl_engine.llm.rewards.scoring import Rewards
 from rl_engine.llm.rollout.lengths import LengthRecord
-from rl_engine.llm.samples import Experience
+from rl_engine.llm.samples import Experience, Media
 from rl_engine.llm.vllm import connect
 from rl_engine.llm.workers import Workers
 from rl_engine.runs import seed_everything
@@ -64,9 +64,9 @@ class ExampleCollector:
     def check(self, data: PromptSet) -> None:
         """Do nothing: loading the rows has checked them."""
 
-    def encoder(self, tokenizer: Any, model_config: Any) -> Any:
+    def encoder(self, tokenizer: Any, model_config: Any, processor: Any = None) -> Any:
         """Return what turns a row into samples."""
-        codec = Codec(tokenizer, model_config, self._config)
+        codec = Codec(tokenizer, model_config, self._config, processor=processor)
         return Demonstrations(codec, self._config, pairs=self._pairs)
 
     def attach(self, policy: LanguagePolicy, description: Mapping[str, Any] | None) -> None:
@@ -89,7 +89,7 @@ class ExampleCollector:
         experience.metrics.update(reward=None, logprob_gap=None)
         return experience
 
-    def held_out(self, examples: Sequence[Any], state: TrainerState) -> Experience:
+    def held_out(self, examples: Sequence[Any], state: TrainerState, batch: int = 0) -> Experience:
         return Experience(
             [sample for example in examples for sample in example],
             rewards=torch.empty(0),
@@ -157,10 +157,10 @@ class RolloutCollector:
         own = self._interaction.reward_columns if self._interaction else []
         self._rewards.check([*data.columns, *own])
 
-    def encoder(self, tokenizer: Any, model_config: Any) -> Any:
+    def encoder(self, tokenizer: Any, model_config: Any, processor: Any = None) -> Any:
         """Return what turns a row into a prompt."""
         schemas = self._interaction.schemas if self._interaction else None
-        self._codec = Codec(tokenizer, model_config, self._config, schemas)
+        self._codec = Codec(tokenizer, model_config, self._config, schemas, processor)
         return self._codec
 
     def attach(self, policy: LanguagePolicy, description: Mapping[str, Any] | None) -> None:
@@ -217,14 +217,19 @@ class RolloutCollector:
         flat = 1 - len(_informative(experience.rewards)) / len(experience.rewards)
         return replace(experience, metrics={**experience.metrics, "flat_groups": flat})
 
-    def held_out(self, prompts: Sequence[Prompt], state: TrainerState) -> Experience:
-        """With no rewards the score is the objective's loss, which needs groups as in training."""
+    def held_out(
+        self, prompts: Sequence[Prompt], state: TrainerState, batch: int = 0
+    ) -> Experience:
+        """With no rewards the score is the objective's loss, which needs groups as in training.
+
+        Each `batch` of one evaluation has its own draws.
+        """
         rank = self._world.rank
 
         def run(own: Sequence[Prompt]) -> Experience:
             with self._naming_overflow(state):
                 return self._generator.evaluate(
-                    own, state, rank, as_in_training=not self.has_rewards
+                    own, state, rank, batch, as_in_training=not self.has_rewards
                 )
 
         return self._on_all_ranks(prompts, run)
@@ -283,7 +288,9 @@ class RolloutCollector:
         scoring = part.seconds["reward"] if part else 0.0
         seconds = {"rollout": time.perf_counter() - began - scoring, "reward": scoring}
         places = [i for share in shares for i in share]
-        return _from_messages([*filter(None, parts)], places, seconds)
+        # Every rank has prepared every prompt's images, so no pixels are sent.
+        media = [prompt.segment.media for prompt in prompts if prompt.segment.media]
+        return _from_messages([*filter(None, parts)], places, seconds, media)
 
     def _penalized(self, experience: Experience) -> Experience:
         config = self._config
@@ -341,7 +348,7 @@ def _chosen_groups(rounds: Sequence[Experience], groups: list[int]) -> Experienc
     return Experience(
         [sampled[i] for i in chosen],
         rewards[groups],
-        _merged_metrics(list(map(vars, rounds))) | summary(sampled, rewards),
+        merged_metrics(list(map(vars, rounds))) | summary(sampled, rewards),
         {name: sum(part.seconds[name] for part in rounds) for name in rounds[0].seconds},
         records,
         token_rewards=None,  # The methods that resample use a sample's whole reward.
@@ -350,7 +357,7 @@ def _chosen_groups(rounds: Sequence[Experience], groups: list[int]) -> Experienc
     )
 
 
-def _merged_metrics(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def merged_metrics(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """Merge the `metrics` of several rollouts, all but those of `summary`.
 
     Counts add up. A mean is weighted by the number of `records` that it is over.
@@ -391,7 +398,7 @@ def _narrow_dtypes(policy: LanguagePolicy) -> dict[WeightKey, torch.dtype]:
 
 def _to_message(experience: Experience) -> dict[str, Any]:
     return {
-        "samples": samples.to_state(experience.samples),
+        "samples": samples.to_state(experience.samples, pixels=False),
         "rewards": experience.rewards.tolist(),
         "metrics": experience.metrics,
         "records": [record | dict.fromkeys(_IN_THE_SAMPLE) for record in experience.records],
@@ -400,7 +407,10 @@ def _to_message(experience: Experience) -> dict[str, Any]:
 
 
 def _from_messages(
-    parts: Sequence[Mapping[str, Any]], places: list[int], seconds: dict[str, float]
+    parts: Sequence[Mapping[str, Any]],
+    places: list[int],
+    seconds: dict[str, float],
+    media: list[Media],
 ) -> Experience:
     """Join the ranks' rollouts. `places` gives each of their groups' place among the prompts."""
     groups = sorted(range(len(places)), key=places.__getitem__)
@@ -412,7 +422,7 @@ def _from_messages(
         joined = [item for part in by_part for item in part]
         return [joined[group * size + i] for group in groups for i in range(size)]
 
-    chosen = in_order([samples.from_state(part["samples"]) for part in parts])
+    chosen = in_order([samples.from_state(part["samples"], media) for part in parts])
     records = [
         record | {name: getattr(sample, name) for name in _IN_THE_SAMPLE}
         for record, sample in zip(in_order([x["records"] for x in parts]), chosen, strict=True)
@@ -423,5 +433,5 @@ def _from_messages(
         pairs = zip(given, chosen, strict=True)
         # What no token is given of a sample's reward goes to its last.
         token_rewards = [own or [0.0] * len(sample.logprobs) for own, sample in pairs]
-    metrics = _merged_metrics(parts) | summary(chosen, rewards)
+    metrics = merged_metrics(parts) | summary(chosen, rewards)
     return Experience(chosen, rewards, metrics, seconds, records, token_rewards)

@@ -1,18 +1,24 @@
 """Scores a model on held-out data, during a run or after it."""
 
+import heapq
+import itertools
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rl_engine.errors import UserError
-from rl_engine.llm import learner, minibatches
-from rl_engine.llm.collector import REWARD_METRICS, Collector, make_collector
+from rl_engine.llm import image_runs, learner, minibatches
+from rl_engine.llm.collector import REWARD_METRICS, Collector, make_collector, merged_metrics
 from rl_engine.llm.config import RolloutConfig, TrainerConfig
 from rl_engine.llm.data.dataset import PromptSet, load_eval_prompts, load_prompts
+from rl_engine.llm.data.preview import Encoder, preview, tokens_of, with_unusual_images
+from rl_engine.llm.generation import reward_summary
 from rl_engine.llm.model import loading
 from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.model.restore import restored_after
@@ -29,6 +35,8 @@ from rl_engine.runs import rng_state, seed_everything, set_rng_state
 from rl_engine.runs.seeds import derive_seed
 from rl_engine.runs.threads import sharing_cores
 
+_ROWS_WITH_IMAGES = 16  # the fewest in one batch of an evaluation
+
 
 class Evaluation(NamedTuple):
     """The result of scoring a model on held-out data."""
@@ -37,6 +45,33 @@ class Evaluation(NamedTuple):
     """`reward`, `reward/<function>` and a rollout's other figures; with no rewards, `loss`."""
     samples: list[dict[str, Any]]
     """One for each sampled completion, like the lines of `samples.jsonl`."""
+
+
+class HeldOut(list[Any]):
+    """The encoded held-out rows that `config.eval_prompts` asks for.
+
+    With images it lists only a preview, to plan memory for. The rows are then encoded again for
+    each evaluation, a batch at a time, so that their pixels are not held.
+    """
+
+    def __init__(self, data: PromptSet, encoder: Encoder, config: TrainerConfig) -> None:
+        self._data, self._encoder = data, encoder
+        self._indices = [*range(len(data))[: config.eval_prompts]]
+        self._size = max(config.prompts_per_step, _ROWS_WITH_IMAGES)
+        with_unusual_images(encoder, data, self._indices)
+        super().__init__(preview(encoder, data, self._indices, self._size))
+        if data.images is not None:
+            self[:] = heapq.nlargest(self._size, self, key=tokens_of)
+        if not self:
+            raise UserError("every held-out prompt is too long, so there is nothing to evaluate")
+
+    def batches(self) -> Iterator[list[Any]]:
+        if self._data.images is None:
+            yield self
+            return
+        rows = filter(None, (self._encoder.encode(self._data, index) for index in self._indices))
+        while batch := list(itertools.islice(rows, self._size)):
+            yield batch
 
 
 def evaluate(
@@ -93,8 +128,10 @@ def evaluate_saved(
     collector = make_collector(objective, **scorers)
     data = load_held_out(data, config, objective.data)
     collector.check(data)
+    image_runs.check(objective, model, [data], trains=False)
     model_config = loading.load_config(model)
-    encoder = collector.encoder(loading.load_tokenizer(tokenizer, model), model_config)
+    tokenizer, processor = image_runs.load(tokenizer, model, config, [data])
+    encoder = collector.encoder(tokenizer, model_config, processor)
     rows = encode_held_out(data, encoder, config)
 
     adapted = None if state is None else config  # An adapter is added only to take its weights.
@@ -108,29 +145,64 @@ def evaluate_saved(
             loading.load_weights(model, state)
         policy = LanguagePolicy(model, config)
         collector.attach(policy, description)
-        experience = collector.held_out(rows, TrainerState(step, config.steps))
-        if collector.has_rewards:
-            return Evaluation(experience.metrics, experience.records)
-        if _restore(objective, policy, objective_state):
-            return _fitted_loss(objective, collector, experience)
-        if (metrics := objective._evaluate_without_state(policy, experience)) is None:
-            raise UserError(
-                f"the loss of {type(objective).__name__} depends on its reference model or other "
-                f"state, which no checkpoint of this run has for step {step}. Evaluate the "
-                "latest weights, or a step that has a checkpoint"
-            )
-        return Evaluation(metrics, [])
+        measure = partial(_fitted_loss, objective, collector)
+        if not collector.has_rewards and not _restore(objective, policy, objective_state):
+            measure = partial(_without_state, objective, policy, step)
+        return _in_batches(objective, collector, rows, TrainerState(step, config.steps), measure)
 
 
 @sharing_cores()
 def score_held_out(
-    objective: Objective, collector: Collector, rows: list[Any], state: TrainerState
+    objective: Objective, collector: Collector, rows: HeldOut, state: TrainerState
 ) -> Evaluation:
     """Score the current weights of a run: by its rewards if it has any, or else by its loss."""
-    experience = collector.held_out(rows, state)
+    measure = partial(_fitted_loss, objective, collector)
+    return _in_batches(objective, collector, rows, state, measure)
+
+
+def _in_batches(
+    objective: Objective,
+    collector: Collector,
+    rows: HeldOut,
+    state: TrainerState,
+    measure: Callable[[Experience], Evaluation],
+) -> Evaluation:
+    """Score each batch by its rewards, or else with `measure`, and join the results."""
+    results, rewards, weights = [], [], []
+    for number, batch in enumerate(rows.batches()):
+        experience = collector.held_out(batch, state, number)
+        scored = Evaluation(experience.metrics, experience.records)
+        results.append(scored if collector.has_rewards else measure(experience))
+        rewards.append(experience.rewards)
+        sizes = {"tokens": int(experience.lengths.sum()), "samples": len(experience.samples)}
+        weights.append(sizes.get(getattr(objective, "average_over", "rows"), len(batch)))
+        del batch, experience  # Their pixels go before the next batch's are made.
+    if len(results) == 1:
+        return results[0]
+    records = [record for result in results for record in result.samples]
     if collector.has_rewards:
-        return Evaluation(experience.metrics, experience.records)
-    return _fitted_loss(objective, collector, experience)
+        parts = [{"metrics": result.metrics, "records": result.samples} for result in results]
+        return Evaluation(merged_metrics(parts) | reward_summary(torch.cat(rewards)), records)
+    metrics = {}
+    for name in dict.fromkeys(name for result in results for name in result.metrics):
+        pairs = [(x.metrics.get(name), weight) for x, weight in zip(results, weights, strict=True)]
+        known = [(x, weight) for x, weight in pairs if x is not None] or [(math.nan, 1)]
+        metrics[name] = sum(x * weight for x, weight in known) / sum(w for _, w in known)
+    if isinstance(objective, SFT) and "perplexity" in metrics:
+        metrics["perplexity"] = float(torch.tensor(metrics["loss"], dtype=torch.float64).exp())
+    return Evaluation(metrics, records)
+
+
+def _without_state(
+    objective: Objective, policy: LanguagePolicy, step: int, experience: Experience
+) -> Evaluation:
+    if (metrics := objective._evaluate_without_state(policy, experience)) is None:
+        raise UserError(
+            f"the loss of {type(objective).__name__} depends on its reference model or other "
+            f"state, which no checkpoint of this run has for step {step}. Evaluate the "
+            "latest weights, or a step that has a checkpoint"
+        )
+    return Evaluation(metrics, [])
 
 
 def _fitted_loss(objective: Objective, collector: Collector, experience: Experience) -> Evaluation:
@@ -152,12 +224,9 @@ def load_held_out(data: Any, config: TrainerConfig, kind: Any) -> PromptSet:
     return split
 
 
-def encode_held_out(data: PromptSet, encoder: Any, config: TrainerConfig) -> list[Any]:
+def encode_held_out(data: PromptSet, encoder: Any, config: TrainerConfig) -> HeldOut:
     """Encode the held-out rows that `config.eval_prompts` asks for."""
-    rows = encoder.encode_all(data, range(len(data))[: config.eval_prompts])
-    if not rows:
-        raise UserError("every held-out prompt is too long, so there is nothing to evaluate")
-    return rows
+    return HeldOut(data, encoder, config)
 
 
 def _restore(objective: Objective, policy: LanguagePolicy, state: Mapping[str, Any] | None) -> bool:

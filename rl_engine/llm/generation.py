@@ -90,6 +90,7 @@ class CompletionGenerator:
         prompts: Sequence[Prompt],
         state: TrainerState,
         rank: int = 0,
+        batch: int = 0,
         *,
         as_in_training: bool = False,
     ) -> Experience:
@@ -102,6 +103,8 @@ class CompletionGenerator:
         seed, outer = derive_seed(config.seed, "evaluation"), rng_state()
         if rank:  # Draws and environments are seeded by a prompt's place in its rank's share.
             seed = derive_seed(seed, "rank", rank)
+        if batch:
+            seed = derive_seed(seed, "batch", batch)
         try:
             seed_everything(seed)
             return self._run(prompts, sampling, seed, state)
@@ -189,6 +192,9 @@ class CompletionGenerator:
             }
             for i, sample in enumerate(samples)
         ]
+        for record, episode in zip(records, episodes, strict=True):
+            if images := episode.prompt.images:
+                record["images"] = images.names
         metrics = summary(samples, rewards)
         if self.episodes:
             metrics |= self.episodes.metrics(episodes)
@@ -206,10 +212,12 @@ class CompletionGenerator:
 
 def summary(samples: list[Sample], rewards: Tensor) -> dict[str, float]:
     """Return the metrics that every rollout has."""
-    mean = rewards.nanmean()
-    return {
-        "reward": float(mean),
-        "reward_std": float((rewards - mean).square().nanmean().sqrt()),
+    return reward_summary(rewards) | {
         "completion_length": sum(len(s.logprobs) for s in samples) / len(samples),
         "truncated_fraction": sum(s.finish_reason == "length" for s in samples) / len(samples),
     }
+
+
+def reward_summary(rewards: Tensor) -> dict[str, float]:
+    mean = rewards.nanmean()
+    return {"reward": float(mean), "reward_std": float((rewards - mean).square().nanmean().sqrt())}

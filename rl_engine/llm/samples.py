@@ -21,6 +21,11 @@ class Media:
     """What the processor gave for this prompt alone, on the host, but for its ids and its mask."""
 
 
+def is_per_token(name: str) -> bool:
+    """Return whether this one of `Media.inputs` is `[1, tokens]`, a value for each of the ids."""
+    return name.endswith("token_type_ids")
+
+
 @dataclass(frozen=True, eq=False)
 class Segment:
     """A run of tokens that follows its parent's. Siblings share the very same parent object."""
@@ -167,18 +172,37 @@ def by_prompt(samples: Iterable[Sample]) -> list[list[Sample]]:
     return list(groups.values())
 
 
-def to_state(samples: Sequence[Sample]) -> dict[str, Any]:
-    """Convert samples to plain values. A shared segment is stored once, ahead of its children."""
+def to_state(samples: Sequence[Sample], *, pixels: bool = True) -> dict[str, Any]:
+    """Convert samples to plain values. A shared segment is stored once, ahead of its children.
+
+    Images are stored as tensors. Without `pixels` there are none, so the reader must have them.
+    """
     segments = dict.fromkeys(segment for sample in samples for segment in sample.segments)
     index = {segment: i for i, segment in enumerate(segments)}
-    return {
+    state: dict[str, Any] = {
         "segments": [(s.ids, index[s.parent] if s.parent else None, s.logprobs) for s in segments],
         "samples": [(index[s.leaf], s.finish_reason, s.weight_version) for s in samples],
     }
+    if media := [(index[s], s.media) for s in segments if s.media]:
+        state["media"] = [(i, x.key, dict(x.inputs) if pixels else _marks(x)) for i, x in media]
+    return state
 
 
-def from_state(state: Mapping[str, Any]) -> list[Sample]:
+def _marks(media: Media) -> dict[str, Any]:
+    return {name: x.tolist() for name, x in media.inputs.items() if is_per_token(name)}
+
+
+def from_state(state: Mapping[str, Any], known: Iterable[Media] = ()) -> list[Sample]:
+    """Rebuild samples. `known` has their images, if they were stored without pixels."""
+    by_key, media = {x.key: x for x in known}, {}
+    for i, key, stored in state.get("media", ()):
+        inputs = {name: torch.as_tensor(x) for name, x in stored.items()}
+        if (same := by_key.get(key)) is None:
+            media[i] = Media(key, inputs)
+        else:  # The same object keeps what the model has computed for it.
+            media[i] = same if _marks(same) == stored else Media(key, {**same.inputs, **inputs})
     segments: list[Segment] = []
-    for ids, parent, logprobs in state["segments"]:
-        segments.append(Segment(ids, None if parent is None else segments[parent], logprobs))
+    for i, (ids, parent, logprobs) in enumerate(state["segments"]):
+        above = None if parent is None else segments[parent]
+        segments.append(Segment(ids, above, logprobs, media.get(i)))
     return [Sample(segments[leaf], reason, version) for leaf, reason, version in state["samples"]]

@@ -15,7 +15,7 @@ import torch
 
 from rl_engine.errors import UserError, as_path
 from rl_engine.llm import description as descriptions
-from rl_engine.llm import learner
+from rl_engine.llm import image_runs, learner
 from rl_engine.llm.collector import make_collector
 from rl_engine.llm.config import TrainerConfig
 from rl_engine.llm.data.dataset import PromptSet, load_eval_prompts, load_prompts
@@ -53,7 +53,7 @@ class Trainer:
         rewards: functions in TRL's or verl's form, or specs such as `"rewards.py:exact"`.
         config: the settings; the objective's `Config()` by default.
         out: the run folder.
-        tokenizer: a name, a folder or a tokenizer; by default the one stored with the model.
+        tokenizer: a name, a folder, a tokenizer or a processor; by default the model's own.
         eval_data: held-out rows, in any form that `data` takes.
         tools: functions that the model may call, or specs such as `"tools.py:add"`.
         environment: makes an object with `reset` and `step` on text, which the model talks to.
@@ -108,8 +108,10 @@ class Trainer:
         collector = make_collector(made, rewards, tools, environment, workers)
         check_samples_fit(config)
         data, held_out = _load_data(made, data, eval_data)
-        for rows in filter(None, (data, held_out)):
+        sets = [*filter(None, (data, held_out))]
+        for rows in sets:
             collector.check(rows)
+        image_runs.check(made, model, sets, workers)
         description = descriptions.describe(
             self._method or descriptions.method_of(objective),
             made,
@@ -128,11 +130,13 @@ class Trainer:
             published.verify(Path(name))
         model_config = loading.load_config(model)
         device = self._world.device or loading.pick_device(config.device, model)
-        self.tokenizer = loading.load_tokenizer(tokenizer, model)
+        self.tokenizer, processor = image_runs.load(tokenizer, model, config, sets)
+        if processor is not None:
+            description["processor_fingerprint"] = descriptions.processor_fingerprint(processor)
         description["tokenizer_fingerprint"] = descriptions.fingerprint_of(self.tokenizer)
         descriptions.report_tokenizer_change(before, description)
         made._check_tokenizer(self.tokenizer)
-        encoder = collector.encoder(self.tokenizer, model_config)
+        encoder = collector.encoder(self.tokenizer, model_config, processor)
         stream = PromptStream(data, encoder, config)
         self._held_out = encode_held_out(held_out, encoder, config) if held_out else None
 
@@ -150,6 +154,7 @@ class Trainer:
             )
         self._show(shown := str(memory))
         self._policy = policy = self._load_policy(model, device, resumed)
+        image_runs.keep_processor(self.model, processor, tokenizer)
         memory.apply(made, policy)
         if str(memory) != shown:
             self._show(str(memory))
@@ -286,7 +291,7 @@ class GRPOTrainer(Trainer):
         rewards: functions in TRL's or verl's form, or specs such as `"rewards.py:exact"`.
         config: the settings; `GRPOConfig()` by default.
         out: the run folder.
-        tokenizer: a name, a folder or a tokenizer; by default the one stored with the model.
+        tokenizer: a name, a folder, a tokenizer or a processor; by default the model's own.
         eval_data: held-out prompts, in any form that `data` takes.
         tools: functions that the model may call, or specs such as `"tools.py:add"`.
         environment: makes an object with `reset` and `step` on text, which the model talks to.

@@ -90,6 +90,8 @@ def rows_to_evaluate(
         label = f"its first {count} training prompts (not held out: give those with --data)"
     else:
         raise UserError("this run's data lived only in memory, so give some with --data FILE")
+    if "processor_fingerprint" in saved:
+        rows.look_for_images()
     if source and not data:
         report_held_out_change(saved, source, rows.fingerprint)
     return rows, label, config
@@ -176,10 +178,16 @@ def export(
 
     from rl_engine.llm.model import export as exporting
     from rl_engine.llm.model import loading, lora, quantized
+    from rl_engine.llm.model import processor as processors
 
     quantized.check_dequantizable(loading.load_config(source), "export")
-    tokenizer = loading.load_tokenizer(tokenizer, source)
+    processor = None
+    if "processor_fingerprint" in saved:
+        processor = loading.load_processor(tokenizer, source, config._processor_settings)
+    tokenizer = loading.load_tokenizer(processor or tokenizer, source)
     model = loading.load_model(source, torch.device("cpu"), config, state, trains=False)
+    if processor is not None:
+        processors.attach(model, processor)
     if state is not None:
         loading.load_weights(model, state, share=True)
     how = f" in {dtype}" if dtype else ""

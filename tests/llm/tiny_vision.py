@@ -138,7 +138,7 @@ def processor(family):
     """transformers' own processor of the family, for small images."""
     spec = _FAMILIES[family]
     kind, settings = spec["images"]
-    images = getattr(transformers, kind)(**copy.deepcopy(settings))
+    images = processors.image_processor_class(kind)(**copy.deepcopy(settings))
     return processors.assemble(spec["class"], images, tokenizer(family), spec.get("processor", {}))
 
 

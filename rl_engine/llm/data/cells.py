@@ -10,11 +10,21 @@ import re
 import sys
 import unicodedata
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from rl_engine.errors import UserError
 from rl_engine.text_files import JSON
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    """Prefix the message of a `UserError` with the place in the data that caused it."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from error
 
 
 @functools.lru_cache(4096)

@@ -8,6 +8,7 @@ from typing import Any
 from rl_engine.errors import UserError
 from rl_engine.llm.config import TrainerConfig
 from rl_engine.llm.data.cells import folded, spellings
+from rl_engine.llm.data.images import ImageFinder, ImageIndex, folder_of
 from rl_engine.llm.data.readers.detect import open_held_out, open_rows
 from rl_engine.llm.data.readers.protocol import MemoryRows, Rows
 from rl_engine.llm.data.rows import Kind, RowForm
@@ -19,7 +20,8 @@ class PromptSet:
 
     Attributes:
         columns: every row's keys, in the order first seen.
-        fingerprint: a hash of the rows and their order, the same in every process.
+        fingerprint: a hash of the rows, their order and their images, the same in every process.
+        images: the rows' checked images, or None if they have none.
         source: what `load_prompts` would need in another process: an absolute path, the name of a
             data set or a task, or None for rows that live only in memory.
     """
@@ -29,9 +31,12 @@ class PromptSet:
         self._rows, self._form = rows, form
         layouts: dict[tuple[str, ...], None] = {}
         digest = hashlib.sha256()
+        self._finder = ImageFinder(form.outputs)
+        self.images: ImageIndex | None = None
         for index, row in rows.scan(digest.update):
             try:
-                layouts[tuple(form(row))] = None
+                layouts[layout := tuple(row := form(row))] = None
+                self._finder.note(row, layout)
             except UserError as error:
                 raise UserError(f"{rows.where(index)}: {error}") from None
         if not len(rows):
@@ -40,16 +45,15 @@ class PromptSet:
         self._aliases = _column_aliases(columns, layouts)
         self.columns = tuple(column for column in columns if column not in self._aliases)
         self.fingerprint = digest.hexdigest()
+        if self._finder.found:
+            self._check_images()
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         """Return a fresh copy of a row, with None for the columns that only other rows have."""
-        row = self._form(self._rows[index])
-        for column in self._aliases.keys() & row.keys():
-            row[self._aliases[column]] = row[column]
-        return {column: row.get(column) for column in self.columns}
+        return self._with_all_columns(self._rows[index])
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return (self[index] for index in range(len(self)))
@@ -57,6 +61,33 @@ class PromptSet:
     def where(self, index: int) -> str:
         """Say where the user can find a row, as in "train.jsonl line 7"."""
         return self._rows.where(index)
+
+    @property
+    def doubtful_columns(self) -> set[str]:
+        """The columns that are named like those of images, and hold text not known to name any."""
+        return set() if self.images else self._finder.possible
+
+    def look_for_images(self) -> None:
+        """Take doubtful text in an `image` column for images if it names any.
+
+        This is for a model that takes images. To any other, such a column is just text.
+        """
+        if self.images is None:
+            self._finder.look_closer(iter(self), folder_of(self._rows))
+            if self._finder.found:
+                self._check_images()
+
+    def _check_images(self) -> None:
+        images = ImageIndex(self._rows, self._with_all_columns, self._finder)
+        if images.facts:
+            self.images = images
+            self.fingerprint = hashlib.sha256(self.fingerprint.encode() + images.hash()).hexdigest()
+
+    def _with_all_columns(self, given: Any) -> dict[str, Any]:
+        row = self._form(given)
+        for column in self._aliases.keys() & row.keys():
+            row[self._aliases[column]] = row[column]
+        return {column: row.get(column) for column in self.columns}
 
 
 def _column_aliases(columns: Iterable[str], layouts: Collection[tuple[str, ...]]) -> dict[str, str]:
@@ -82,6 +113,8 @@ def load_prompts(
     - "prompts": a `prompt`, as text or as messages.
     - "completions": `prompt` and `completion`, both text or both messages; `messages`; or `text`.
     - "preferences": `prompt`, `chosen` and `rejected`, all text or all messages.
+
+    A row may also have `images`, or one `image`. Each is decoded once here, as a check.
     """
     form = RowForm(config, kind)
     if isinstance(data, PromptSet):

@@ -11,7 +11,7 @@ from rl_engine.llm.data.cells import parse_literal, parse_object
 from rl_engine.text_files import JSON
 
 ROLES = ("user", "system", "assistant", "tool")
-TEXT_ONLY = "Only text models and text inputs are supported"
+SUPPORTED = 'Only text and images are supported, and images only in "images" or in image parts'
 
 _SHAREGPT_ROLES = {
     "user": "user",
@@ -33,7 +33,9 @@ _OPENS_AS_MESSAGES = re.compile(r"""\s*\[\s*["']?\{\s*["'](?:role|content|from)[
 _SPEAKER = re.compile(
     r"""["'](?:role|from)["']\s*:\s*["'](?:user|human|assistant|gpt|system|developer)["']""", re.I
 )
-_MEDIA_COLUMNS = frozenset({"image", "images", "video", "videos", "audio", "audios"})
+_IMAGE_COLUMNS = frozenset({"image", "images"})
+_MEDIA_COLUMNS = _IMAGE_COLUMNS | {"video", "videos", "audio", "audios"}
+_IMAGE_KEYS = ("image", "image_url", "path", "url", "base64")
 _MEDIA_WORD = re.compile("image|video|audio")
 _MEDIA_FILE = re.compile(
     r"^(data:|https?://)|\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|mov|avi|webm|wav|flac|ogg)$", re.I
@@ -41,7 +43,10 @@ _MEDIA_FILE = re.compile(
 
 
 def text_or_messages(value: Any, name: str, *, may_be_empty: bool = False) -> Any:
-    """Return `value` as text, or as a list of messages with text content. Errors call it `name`."""
+    """Return `value` as text, or as a list of messages. Errors call it `name`.
+
+    A message's content is text, unless it has an image. Then it is a list of parts.
+    """
     if isinstance(value, str) and "{" in value and _OPENS_AS_JSON.match(value):
         value = _chat_in_text(value, name)
     if isinstance(value, str):
@@ -87,20 +92,33 @@ def media_columns(columns: Any) -> list[str]:
     return [column for column in columns if column.strip().lower() in _MEDIA_COLUMNS]
 
 
-def refuse_media(value: Any, column: str) -> None:
-    """Raise if a cell holds an image, a video or sound.
+def image_columns(columns: Any) -> list[str]:
+    """Return those of `columns` in which TRL looks for images."""
+    return [column for column in columns if column.strip().lower() in _IMAGE_COLUMNS]
 
-    Text that names no media file is allowed, since `image` may also mean a container.
+
+def holds_media(value: Any) -> bool:
+    """Return whether a cell holds an image, a video or sound, or the name of one.
+
+    Other text does not count, since `image` may also mean a container.
     """
     if isinstance(value, (list, tuple)):
-        for item in value:
-            refuse_media(item, column)
-    elif _MEDIA_FILE.search(value) if isinstance(value, str) else _is_object(value):
-        raise UserError(f"the column {column!r} holds an image, a video or sound. {TEXT_ONLY}")
-
-
-def _is_object(value: Any) -> bool:
+        return any(map(holds_media, value))
+    if isinstance(value, str):
+        return bool(_MEDIA_FILE.search(value))
     return value is not None and not isinstance(value, (int, float))
+
+
+def refuse_media(value: Any, column: str) -> None:
+    if holds_media(value):
+        raise UserError(f"{column!r} holds an image, a video or sound. {SUPPORTED}")
+
+
+def text_of(content: Any) -> str:
+    """Return the text in a message's content, without its images."""
+    if isinstance(content, list):
+        return "".join(part.get("text", "") for part in content)
+    return content or ""
 
 
 def _chat_in_text(text: str, name: str) -> Any:
@@ -201,7 +219,9 @@ def _message(message: Any, number: int, column: str) -> dict[str, Any]:
         message["tool_calls"] = parse_object(message["tool_calls"], f"tool_calls in {name}")
     content = message.setdefault("content", None)
     if isinstance(content, (list, tuple)):
-        message["content"] = content = "".join(_text_of_part(part, name) for part in content)
+        parts = [_part(part, name) for part in content]
+        content = text_of(parts)
+        message["content"] = parts if any(x["type"] == "image" for x in parts) else content
     if isinstance(content, str):
         _check_encodable(content, name)
     elif content is not None or not message.get("tool_calls"):
@@ -209,13 +229,18 @@ def _message(message: Any, number: int, column: str) -> dict[str, Any]:
     return message
 
 
-def _text_of_part(part: Any, name: str) -> str:
+def _part(part: Any, name: str) -> dict[str, Any]:
+    """Return a part as text, as an image, or as a placeholder for one of the row's images."""
     if isinstance(part, Mapping):
-        said = [part.get("type")] + [key for key, item in part.items() if item is not None]
-        if medium := _MEDIA_WORD.search(" ".join(map(str, said))):
-            raise UserError(f"{name} holds {medium[0]} content. {TEXT_ONLY}")
+        given = {key: item for key, item in part.items() if item is not None}
+        kind = given.get("type", "image" if "image" in given else "text")
+        if kind in ("image", "image_url", "input_image"):
+            images = (given[key] for key in _IMAGE_KEYS if given.get(key, "") != "")
+            return {"type": "image"} | next(({"image": image} for image in images), {})
+        if medium := _MEDIA_WORD.search(" ".join(map(str, [kind, *given]))):
+            raise UserError(f"{name} holds {medium[0]} content in a {kind} part. {SUPPORTED}")
         if isinstance(part.get("text"), str):
-            return part["text"]
+            return {"type": "text", "text": part["text"]}
     raise UserError(
         f'{name} must have text, or parts like {{"type": "text", "text": "..."}}, as its '
         f'"content"; got the part {part!r:.60}'

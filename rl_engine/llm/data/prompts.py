@@ -1,18 +1,22 @@
 """Tokenise the rows of a data set as prompts, and take them in a run's order."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from rl_engine.errors import UserError
 from rl_engine.llm.config import RolloutConfig, TrainerConfig
+from rl_engine.llm.data.cells import located
+from rl_engine.llm.data.chat_template.escaping import CUT
 from rl_engine.llm.data.chat_template.replies import Reply
 from rl_engine.llm.data.chat_template.template import ChatTemplate
 from rl_engine.llm.data.dataset import PromptSet
+from rl_engine.llm.data.image_tokens import Expansion, ImageEncoder
+from rl_engine.llm.data.images import RowImages
+from rl_engine.llm.data.preview import Encoder, preview, with_unusual_images
 from rl_engine.llm.samples import Sample, Segment
 from rl_engine.runs import printable
 from rl_engine.runs.seeds import derive_seed
@@ -31,6 +35,10 @@ class Prompt:
     text: str
     """The prompt as the model sees it, with the chat template applied."""
     segment: Segment
+    chat: Any = None
+    """In a run with images, the row's prompt as the template takes it."""
+    images: RowImages | None = None
+    expansion: Expansion | None = None
 
 
 class Codec:
@@ -39,9 +47,11 @@ class Codec:
     Attributes:
         template: the chat template, with the run's variables and tools.
         context: the longest sequence that the model declares, if it declares one.
+        images: what expands images, if the run has any.
 
     Args:
         tools: the JSON schemas of the run's tools, for the chat template.
+        processor: the model's, if the run has images.
     """
 
     def __init__(
@@ -50,6 +60,7 @@ class Codec:
         model_config: Any,
         config: TrainerConfig,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        processor: Any = None,
     ) -> None:
         if getattr(model_config, "is_encoder_decoder", False):
             raise UserError(
@@ -58,6 +69,10 @@ class Codec:
             )
         self.tokenizer = tokenizer
         self.template = ChatTemplate(tokenizer, config._template_variables, tools)
+        self.images: ImageEncoder | None = None
+        if processor is not None:
+            settings = config._processor_settings
+            self.images = ImageEncoder(processor, self.template, model_config, settings)
         self._calls_unchecked, self._warning_due = bool(tools), bool(self.template.renderer.source)
         self._stop_strings = config.stop_strings if isinstance(config, RolloutConfig) else ()
         self._skip = config.long_prompts == "skip"
@@ -83,16 +98,24 @@ class Codec:
             limits.append((context - reserved, cause))
         self._limit = min(limits, default=None)
 
-    def encode(self, data: PromptSet, index: int) -> Prompt | None:
-        """Encode a row's prompt. Return None if it is too long and the user chose to skip those."""
+    def encode(self, data: PromptSet, index: int, *, pixels: bool = True) -> Prompt | None:
+        """Encode a row's prompt. Return None if it is too long and the user chose to skip those.
+
+        Without `pixels`, its images are only shapes.
+        """
         row, where = data[index], data.where(index)
         with located(where):
-            text, ids = self._tokenize(row)
+            shown, images = self.shown(data, index, row)
+            text, ids = self._tokenize(shown, images)
+            prompt = self._prompt(row, shown["prompt"], text, ids, images, pixels=pixels)
+            if images and pixels and data.images:
+                prompt = replace(prompt, row=data.images.for_user(row))
+        ids = prompt.segment.ids
         if not ids:
             raise UserError(f"{where}: the prompt has no tokens")
         self.check_ids(ids, where)
         if self._limit is None or len(ids) <= self._limit[0]:
-            return Prompt(row, text, Segment(ids))
+            return prompt
         limit, cause = self._limit
         problem = f"the prompt is too long, {len(ids)} tokens where {cause} allows {limit}"
         self.too_long(where, problem)
@@ -101,6 +124,34 @@ class Codec:
     def encode_all(self, data: PromptSet, indices: Iterable[int]) -> list[Prompt]:
         """Encode these rows, leaving out any that are skipped."""
         return [prompt for index in indices if (prompt := self.encode(data, index))]
+
+    def text_length(self, data: PromptSet, index: int) -> int:
+        """Check a row, and count its tokens before any image is expanded."""
+        with located(data.where(index)):
+            return len(self._tokenize(*self.shown(data, index, data[index]))[1])
+
+    def shown(
+        self, data: PromptSet, index: int, row: dict[str, Any], chats: Sequence[str] = ("prompt",)
+    ) -> tuple[dict[str, Any], RowImages | None]:
+        """Return a row whose `chats` are as the template takes them, and its images, if any."""
+        if self.images is None:
+            if data.images is not None:
+                raise UserError("the data has images, but the run has no processor for them")
+            return row, None
+        images = data.images.of(index, row) if data.images else None
+        shown = data.images.placed(row) if data.images else dict(row)
+        for name in chats:
+            if isinstance(shown.get(name), list):
+                shown[name] = self.images.flattened(shown[name])
+            elif name != "prompt" and shown.get(name):  # A text prompt places its own images.
+                shown[name] = self.images.escaped(shown[name])
+        return shown, images or None
+
+    def reworded(self, prompt: Prompt, row: dict[str, Any], text: str, ids: list[int]) -> Prompt:
+        """Return a prompt with the images of another. `ids` are those of `text`, unexpanded."""
+        if prompt.expansion and (segment := prompt.expansion.apply(ids)):
+            return replace(prompt, row=row, text=text.replace(CUT, ""), segment=segment)
+        return self._prompt(row, prompt.chat, text, ids, prompt.images, pixels=True)
 
     def decode(self, ids: list[int], special: bool = False) -> str:
         """Decode `ids`, with their special tokens if `special`.
@@ -164,12 +215,35 @@ class Codec:
             self._reported.add(where)
             _log.warning("%s; skipped", printable(problem))
 
-    def _tokenize(self, row: Mapping[str, Any]) -> tuple[str, list[int]]:
+    def check_images(self, text: str, images: int, *, is_chat: bool) -> None:
+        """Raise unless a rendered prompt has a placeholder for each of its images."""
+        if self.images is not None:
+            self.images.check_count(text, images, is_chat=is_chat)
+
+    def _prompt(
+        self,
+        row: dict[str, Any],
+        chat: Any,
+        text: str,
+        ids: list[int],
+        images: RowImages | None,
+        *,
+        pixels: bool,
+    ) -> Prompt:
+        readable = text.replace(CUT, "")
+        if self.images is None or images is None:
+            return Prompt(row, readable, Segment(ids), chat if self.images else None)
+        found = self.images.expand(text, images, is_chat=not isinstance(chat, str), pixels=pixels)
+        return Prompt(row, readable, found.segment, chat, images, found)
+
+    def _tokenize(self, row: Mapping[str, Any], images: RowImages | None) -> tuple[str, list[int]]:
         prompt = row["prompt"]
         if isinstance(prompt, str):
+            self.check_images(prompt, len(images or ()), is_chat=False)
             self.note_plain_text(prompt)
             return prompt, self.template.encode_text(prompt)
         text = self.template.prompt(prompt, row)
+        self.check_images(text, len(images or ()), is_chat=True)
         if self._calls_unchecked:
             self.template.check_calls()
             self._calls_unchecked = False
@@ -183,12 +257,13 @@ class PromptStream:
         first_rows: those that have been encoded ahead, as a check and to plan memory for.
     """
 
-    def __init__(self, data: PromptSet, codec: Codec, config: TrainerConfig) -> None:
+    def __init__(self, data: PromptSet, codec: Encoder, config: TrainerConfig) -> None:
         self.position = 0
         self._data, self._codec, self._config = data, codec, config
         self._order: tuple[int, list[int]] | None = None
-        ahead = range(min(len(data), _CHECKED_AHEAD))
-        self.first_rows = codec.encode_all(data, map(self._row, ahead))
+        ahead = [self._row(position) for position in range(min(len(data), _CHECKED_AHEAD))]
+        ahead = with_unusual_images(codec, data, ahead)
+        self.first_rows = preview(codec, data, ahead, config.prompts_per_step)
         if not self.first_rows:
             self.first_rows = self.take(1)
             self.position = 0
@@ -231,12 +306,3 @@ def context_of(text_config: Any) -> int | None:
         if isinstance(length := getattr(text_config, name, None), int) and length > 0:
             return length
     return None
-
-
-@contextmanager
-def located(where: str) -> Iterator[None]:
-    """Prefix the message of a `UserError` with the place in the data that caused it."""
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{where}: {error}") from error

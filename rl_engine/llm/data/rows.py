@@ -12,6 +12,7 @@ from rl_engine.errors import UserError
 from rl_engine.llm.config import TrainerConfig
 from rl_engine.llm.data.cells import find_column, folded, parse_literal, parse_object, spellings
 from rl_engine.llm.data.messages import (
+    image_columns,
     media_columns,
     refuse_media,
     text_or_messages,
@@ -44,6 +45,7 @@ class RowForm:
 
     Attributes:
         columns: the names under which the data may hold what the model reads.
+        outputs: the names under which a converted row holds it.
         settings: equal for two forms that give the same rows.
     """
 
@@ -55,6 +57,7 @@ class RowForm:
         self._chosen_column = config.prompt_column
         self._names["prompt"] = config.prompt_column or "prompt"
         self.columns = tuple(self._names[name] for name in _COLUMNS[kind])
+        self.outputs = _COLUMNS[kind]
         self._system = config.system_prompt
         self._chat = config.chat or self._system is not None
         self.settings = (kind, config.prompt_column, self._chat, self._system)
@@ -97,7 +100,8 @@ class RowForm:
             )
         renamed = [(name, column) for name, column in found.items() if column and column != name]
         for_template = [name for name in TEMPLATE_COLUMNS if found[name]]
-        return _ColumnPlan(renamed, media_columns(columns), for_template)
+        refused = [name for name in media_columns(columns) if name not in image_columns(columns)]
+        return _ColumnPlan(renamed, refused, for_template)
 
     def _prompts(self, row: dict[str, Any]) -> None:
         if row.get("prompt") is None and (messages := conversation(row)):

@@ -22,9 +22,11 @@ from rl_engine.llm.model import (
     checkpoint_files,
     lora,
     multimodal,
+    mxfp4,
     quantized,
     storage,
 )
+from rl_engine.llm.model import processor as processors
 from rl_engine.llm.parallel import sharding
 from rl_engine.runs import disk, published, read_checkpoint
 
@@ -100,6 +102,8 @@ def has_tokenizer(model: Any) -> bool:
 
 def load_tokenizer(tokenizer: Any, model: Any) -> Any:
     """Load the tokenizer given, or else the one stored with the model or with an adapter's base."""
+    if processors.is_processor(tokenizer):
+        return _with_template(tokenizer.tokenizer, tokenizer.chat_template)
     if tokenizer is None:
         tokenizer = model if location(model) else model.config.name_or_path
         if not tokenizer:
@@ -123,6 +127,32 @@ def load_tokenizer(tokenizer: Any, model: Any) -> Any:
     return _with_processor_template(loaded, name)
 
 
+def load_processor(given: Any, model: Any, settings: Mapping[str, Any]) -> Any:
+    """Load the processor `given`, or else the one stored with that tokenizer or with the model.
+
+    `settings` replace those of its image processor. Its tokenizer has the template to use: the
+    processor's, unless a loaded tokenizer was given.
+    """
+    tokenizer = load_tokenizer(given, model)
+    if processors.is_processor(given):
+        processor = copy.copy(given)
+        processor.tokenizer, processor.chat_template = tokenizer, tokenizer.chat_template
+    else:
+        own = location(model) or model.config.name_or_path
+        names = filter(None, (location(given), own, getattr(tokenizer, "name_or_path", None)))
+        places = (x for name in names for x in (name, *_bases(name)))
+        with reading(f"the processor of {own or 'this model'}"):
+            if (name := next(filter(processors.is_stored_in, places), None)) is None:
+                raise UserError(
+                    "it has no preprocessor_config.json. Save its processor beside it, or pass "
+                    "the processor as tokenizer="
+                )
+            if given is None or location(given) == name:
+                tokenizer = _with_template(tokenizer, checkpoint_files.processor_template(name))
+            processor = processors.read(name, tokenizer, load_config(model).model_type)
+    return processors.with_settings(processor, settings) if settings else processor
+
+
 def load_model(
     model: Any,
     device: torch.device,
@@ -138,7 +168,8 @@ def load_model(
     Trained weights become fp32, so that small updates are not rounded away.
     A model that is already loaded is changed in place. An adapter is loaded onto its base. Any
     other model gets a new adapter if `config` asks for one; if `saved` holds a checkpoint's
-    weights, that goes on the same layers as theirs. Image and audio encoders are frozen.
+    weights, that goes on the same layers as theirs. Image and audio encoders are frozen, unless
+    `config` asks to train the first.
 
     The base is quantised if `config`, `quantize` or the adapter's folder says so.
     """
@@ -169,7 +200,11 @@ def load_model(
         model.config.rescale_every = 0  # Otherwise RWKV rewrites its weights in eval mode.
     quantized.adopt(inner)
     model = lora.adapted(model, config, saved)
-    multimodal.freeze_encoders(inner)
+    multimodal.freeze_encoders(inner, but_vision=bool(config and config.train_vision))
+    if config is not None and config.train_vision:
+        _train_vision(inner, has_adapter=lora.has_adapter(model))
+    if name is not None and lora.has_adapter(model):
+        processors.attach_stored(inner, name)
     if quantize != "none" and quantized.method_of(inner.config) is None:
         quantized.quantize_base(inner, device)
     method = quantized.method_of(inner.config)
@@ -278,6 +313,21 @@ def pick_device(name: str, model: Any) -> torch.device:
         ) from error
 
 
+def _train_vision(model: Any, *, has_adapter: bool) -> None:
+    """Make sure that some of the image encoder is trained. A user may have frozen part of it."""
+    weights = [model.get_parameter(name) for name in multimodal.vision_weights(model)]
+    if any(weight.requires_grad for weight in weights):
+        return
+    if has_adapter or not weights:
+        lacks = "its adapter has no layer in" if weights else "it was loaded without"
+        raise UserError(
+            f"--train-vision has no effect on this model, since {lacks} the image encoder. Merge "
+            "any adapter first (rl-engine export), and start from the whole model"
+        )
+    for weight in weights:
+        weight.requires_grad_(True)
+
+
 def _read_model(name: str, config: TrainerConfig | None, how: _Reading) -> Any:
     """Read a whole model, or an adapter on the first possible base that matches its checksum."""
     if (adapter := _adapter_settings(name)) is None:
@@ -300,7 +350,12 @@ def _read_whole(base: _ModelSource, how: _Reading, adapted: Collection[str] = ()
             options["device_map"] = "cpu"
             if method != quantized.BITSANDBYTES:  # Its kernels may need their device and dtype.
                 options |= {"device_map": how.device, "dtype": "auto"}
-        with storage.as_stored(how.device), storage.stacking_on(how.device):
+        with (
+            storage.as_stored(how.device),
+            storage.stacking_on(how.device),
+            mxfp4.dequantizing(config) as further,
+        ):
+            options |= further
             model, report = multimodal.auto_class(config, adapted).from_pretrained(name, **options)
         quantized.adopt(model, name)
     needed = {key for key, _ in model.named_parameters()}
@@ -371,10 +426,20 @@ def _with_processor_template(tokenizer: Any, name: str) -> Any:
             settings = json.loads(config.read_bytes()) if config else {}
             if not {"text_config", "vision_config", "audio_config"} & settings.keys():
                 return tokenizer
-        if (template := checkpoint_files.processor_template(name)) is not None:
-            tokenizer = copy.copy(tokenizer)
-            tokenizer.chat_template = template
+        return _with_template(tokenizer, checkpoint_files.processor_template(name))
+
+
+def _with_template(tokenizer: Any, template: Any) -> Any:
+    if template and template != tokenizer.chat_template:
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.chat_template = template
     return tokenizer
+
+
+def _bases(name: str) -> list[str]:
+    """Return where the base may be, if `name` is an adapter."""
+    adapter = _adapter_settings(name)
+    return [source.name for source in _sources(name, adapter)] if adapter else []
 
 
 def _adapter_settings(name: str) -> dict[str, Any] | None:

@@ -57,6 +57,23 @@ def adapted(model: Any, config: TrainerConfig | None, saved: Collection[str] | N
     return model
 
 
+def choose_targets(model: Any, config: TrainerConfig) -> lora_targets.LoraTargets:
+    """Return the layers of a new adapter. `train_vision` adds every linear one of the encoder."""
+    targets = lora_targets.choose(model, config.lora_targets)
+    modules, parameters = [], []
+    for name in sorted(multimodal.vision_weights(model)) if config.train_vision else ():
+        owner, _, own = name.rpartition(".")
+        parent = model.get_submodule(owner.rpartition(".")[0])
+        if own == "weight" and isinstance(model.get_submodule(owner), torch.nn.Linear):
+            if not isinstance(parent, torch.nn.MultiheadAttention):  # It never calls its layer.
+                modules.append(owner)
+        elif own.endswith("projection_weight"):  # Gemma 3's projector is a bare matrix.
+            parameters.append(name)
+    return lora_targets.LoraTargets(
+        targets.modules + modules, targets.parameters + parameters, targets.patterns + modules
+    )
+
+
 def check_same(adapter: dict[str, Any], config: TrainerConfig) -> None:
     """Raise unless the LoRA settings are unset or equal to those of the existing adapter."""
     for name, key in (("lora_rank", "r"), ("lora_alpha", "lora_alpha")):
@@ -154,7 +171,7 @@ def _with_new_adapter(
 ) -> Any:
     import peft
 
-    targets, alpha = lora_targets.choose(model, config.lora_targets), config.lora_alpha or rank
+    targets, alpha = choose_targets(model, config), config.lora_alpha or rank
     # A weight that stacks two layers gets twice the rank.
     doubled = [re.escape(name) for name in targets.parameters if name.endswith(".gate_up_proj")]
     layers: dict[str, Any] = {

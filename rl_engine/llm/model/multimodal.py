@@ -1,4 +1,4 @@
-"""Train a multimodal checkpoint on text: choose its class, and freeze its other encoders."""
+"""Choose the class of a multimodal checkpoint, and which of its encoders are trained."""
 
 import re
 from collections.abc import Collection
@@ -19,6 +19,11 @@ def is_multimodal(config: Any) -> bool:
     # A model type can have a text-only class as well, and then the checkpoint says which it is.
     text_only = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type, name)
     return text_only == name or text_only not in (config.architectures or ())
+
+
+def takes_images(config: Any) -> bool:
+    """Return whether the checkpoint with this config has an image encoder."""
+    return is_multimodal(config) and getattr(config, "vision_config", None) is not None
 
 
 def auto_class(config: Any, adapted: Collection[str] = ()) -> Any:
@@ -50,7 +55,12 @@ def encoder_weights(model: Any) -> set[str]:
     }
 
 
-def freeze_encoders(model: Any) -> None:
+def vision_weights(model: Any) -> set[str]:
+    """Return the names of the parameters of the image encoder and its projector."""
+    return {name for name in encoder_weights(model) if "audio" not in name}
+
+
+def freeze_encoders(model: Any, *, but_vision: bool = False) -> None:
     """Freeze the image and audio encoders, so that no optimiser or reference copies them."""
-    for name in encoder_weights(model):
+    for name in encoder_weights(model) - (vision_weights(model) if but_vision else set()):
         model.get_parameter(name).requires_grad_(False)

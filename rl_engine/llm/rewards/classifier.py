@@ -10,6 +10,7 @@ from rl_engine.backends import bnb
 from rl_engine.errors import UserError, require
 from rl_engine.llm.data.chat_template.rendering import REASONING_KEYS
 from rl_engine.llm.data.chat_template.template import ChatTemplate
+from rl_engine.llm.data.messages import text_of
 from rl_engine.llm.model.restore import eval_mode
 from rl_engine.llm.rewards.answers import own_messages, reply
 
@@ -21,7 +22,7 @@ BATCH_TOKENS = 8192
 class Classifier:
     """Scores each completion with one output of a reward model or a classifier.
 
-    The policy's reasoning is left out.
+    The policy's reasoning is left out, and so are the prompt's images.
 
     Args:
         model: a name on the hub, a folder or a loaded model.
@@ -115,6 +116,7 @@ class Classifier:
             answer = _answer(completion, prompt)
             text = (prompt if whole else "") + answer
         else:
+            prompt = [{**m, "content": text_of(m.get("content"))} for m in prompt] if whole else []
             completion = list(map(_without_reasoning, completion))
             if whole and prompt and prompt[-1]["role"] == "assistant":  # the model went on with it
                 begun = reply(prompt[-1:]) + completion[0]["content"]

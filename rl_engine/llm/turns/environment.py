@@ -6,12 +6,16 @@ from collections.abc import Callable, Generator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+from PIL.Image import Image
+
 from rl_engine import user_code
 from rl_engine.errors import UserError
 from rl_engine.llm.concurrency import Task, TimedOutError
 from rl_engine.llm.data.cells import copied
 from rl_engine.llm.rewards.values import as_float
 from rl_engine.llm.turns.tools import VARIADIC, Tool
+
+_TEXT_ONLY = "but only text is supported there. Images can be only in a row's prompt"
 
 
 class StepResult(NamedTuple):
@@ -165,11 +169,16 @@ def text_of(value: Any, source: str) -> str | None:
     """Return the text of a string or of a list of content parts, or None for any other value."""
     if isinstance(value, str):
         return value
+    items = value.values() if isinstance(value, Mapping) else value
+    several = isinstance(value, Mapping | list | tuple)
+    if any(isinstance(item, Image) for item in (items if several else [value])):
+        raise UserError(f"{source} returned an image, {_TEXT_ONLY}")
     if not (isinstance(value, list) and value and all(isinstance(x, Mapping) for x in value)):
         return None
     for part in value:
-        if (kind := part.get("type")) in ("image", "image_url", "video", "audio") and kind in part:
-            raise UserError(f"{source} returned {kind} content, but only text is supported")
+        kind = part.get("type")
+        if kind in ("image", "image_url", "video", "audio") and (kind in part or len(part) == 1):
+            raise UserError(f"{source} returned {kind} content, {_TEXT_ONLY}")
     is_text = all(x.get("type") == "text" and isinstance(x.get("text"), str) for x in value)
     return "".join(part["text"] for part in value) if is_text else None
 

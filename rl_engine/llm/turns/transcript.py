@@ -39,22 +39,23 @@ class Transcript:
     def opening(self, prompt: Prompt, observation: str) -> Prompt:
         """Add the first observation to a prompt, and a list of the tools if it has none."""
         template, given = self._codec.template, prompt.row["prompt"]
-        is_text = isinstance(given, str)
-        described = given if is_text else self._replies.with_tools(given, prompt.row)
-        if not observation and described is given:
+        is_text, chat = isinstance(given, str), prompt.chat or given
+        described = chat if is_text else self._replies.with_tools(chat, prompt.row)
+        if not observation and described is chat:
             return prompt
         escaped = _appended(described, template.escaper.escape(observation))
         text = escaped if is_text else template.prompt(escaped, prompt.row)
         ids = template.escaper.encode(text, template.encode_text if is_text else template.encode)
-        self._codec.check_ids(ids, "the first observation")
+        row = {**prompt.row, "prompt": _appended(given, observation)}
+        opened = self._codec.reworded(prompt, row, text, ids)
+        self._codec.check_ids(ids := opened.segment.ids, "the first observation")
         if self._longest is not None and len(ids) > self._longest:
             extra = "the environment's first observation" if observation else "the list of tools"
             raise UserError(
                 f"with {extra}, a prompt has {len(ids)} tokens, where --max-prompt-tokens or the "
                 f"model's context less --max-new-tokens allows {self._longest}"
             )
-        row = {**prompt.row, "prompt": _appended(given, observation)}
-        return Prompt(row, template.escaper.shown(text), Segment(ids))
+        return opened
 
     def between(
         self, row: Mapping[str, Any], turn: Segment, replies: Sequence[Message]
@@ -72,11 +73,9 @@ def _appended(prompt: Any, text: str) -> Any:
     if not text:
         return prompt
     at = max((i for i, message in enumerate(prompt) if message["role"] != "assistant"), default=0)
-    return [
-        *prompt[:at],
-        {**prompt[at], "content": prompt[at]["content"] + text},
-        *prompt[at + 1 :],
-    ]
+    content = prompt[at]["content"]
+    more = [{"type": "text", "text": text}] if isinstance(content, list) else text
+    return [*prompt[:at], {**prompt[at], "content": content + more}, *prompt[at + 1 :]]
 
 
 _INSTRUCTIONS = (

@@ -280,7 +280,7 @@ BROKEN = [
     ("t.parquet", [{"prompt": CHAT}, {"prompt": [None]}], "row 1: message 1"),
     ("t.parquet", [{"prompt": CHAT}, {"prompt": [{"role": "user"}]}], "row 1: message 1"),
     ("t.parquet", [{"prompt": CHAT}, {"prompt": [CHAT[0] | {"role": "User"}]}], "row 1: .*'User'"),
-    ("t.parquet", [{"prompt": "a", "image": v} for v in (None, b"x")], "row 1: .*Only text"),
+    ("t.parquet", [{"prompt": "a", "image": v} for v in (None, b"x")], "row 1: .*is damaged"),
 ]
 
 

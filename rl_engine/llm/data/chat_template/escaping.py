@@ -1,12 +1,12 @@
 """Tokenise text that continues other tokens, and escape control tokens in a tool's output."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from rl_engine.llm.data.chat_template.rendering import any_of
 
 # Letters and digits pass unchanged through a template's filters, such as tojson.
-_CUT = "Zq7cutHere4f9Xz"
+CUT = "Zq7cutHere4f9Xz"
 
 
 class Escaper:
@@ -31,20 +31,26 @@ class Escaper:
 
     def escape(self, text: str) -> str:
         """Mark a cut inside each control token in `text`."""
-        return _CUT.join(self._pieces(text))
+        return CUT.join(self._pieces(text))
+
+    def escape_only(self, text: str, tokens: Iterable[str]) -> str:
+        """Mark a cut inside each of these tokens in `text`."""
+        for token in tokens:
+            text = text.replace(token, f"{token[0]}{CUT}{token[1:]}")
+        return text
 
     def encode(self, text: str, start: Callable[[str], list[int]] | None = None) -> list[int]:
         """Tokenise a text with escaped parts.
 
         `start` tokenises the first part. Without it, the text continues other tokens.
         """
-        first, *others = text.split(_CUT)
+        first, *others = text.split(CUT)
         ids = (start or self._continuing)(first)
         return ids + [token for piece in others for token in self._continuing(piece)]
 
     def shown(self, text: str) -> str:
         """Remove the marks that `escape` added."""
-        return text.replace(_CUT, "")
+        return text.replace(CUT, "")
 
     def without_special(self, text: str) -> str:
         """Remove the special tokens from `text`."""
@@ -58,8 +64,8 @@ class Escaper:
             return ["\ufffd"]
         marked = text
         for token in sorted(found):
-            marked = marked.replace(token, f"{token[0]}{_CUT}{token[1:]}")
-        parts = [part for part in marked.split(_CUT) if part]
+            marked = marked.replace(token, f"{token[0]}{CUT}{token[1:]}")
+        parts = [part for part in marked.split(CUT) if part]
         if len(parts) == 1:  # the tokenizer's normaliser made the token out of other characters
             parts = [text[: len(text) // 2], text[len(text) // 2 :]]
         return [piece for part in parts for piece in self._pieces(part)]

@@ -18,6 +18,8 @@ MARK = "Zq7markHere4f9Xz"
 ASKED, SAID, THOUGHT = "Zq7askedHere4f9Xz", "Zq7saidHere4f9Xz", "Zq7thoughtHere4f9Xz"
 QUESTION: Message = {"role": "user", "content": ASKED}
 ANSWER: Message = {"role": "assistant", "content": SAID}
+# In a message's text these stand for an image part, and for the boundary of two text parts.
+IMAGE, NEXT_PART = "Zq7imageHere4f9Xz", "Zq7partHere4f9Xz"
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 _OUR_ARGUMENTS = frozenset(
@@ -73,6 +75,7 @@ class Renderer:
             else message
             for message in messages
         ]
+        shaped = [_with_images(m) if IMAGE in (m.get("content") or "") else m for m in shaped]
         return self._apply(_as_parts(shaped) if self._wants_parts else shaped, row, ending)
 
     def attempt(
@@ -191,6 +194,12 @@ def _as_parts(messages: Sequence[Row]) -> list[Row]:
         else m
         for m in messages
     ]
+
+
+def _with_images(message: Row) -> Message:
+    pieces = filter(None, re.split(f"({IMAGE})|{NEXT_PART}", message["content"]))
+    parts = [{"type": "image"} if x == IMAGE else {"type": "text", "text": x} for x in pieces]
+    return {**message, "content": parts}
 
 
 def _with_arguments(message: Row, *, as_text: bool) -> Message:

@@ -10,7 +10,7 @@ from typing import Any
 from rl_engine.errors import UserError
 from rl_engine.llm.data.chat_template.calls import Call, Schemas
 from rl_engine.llm.data.chat_template.checks import TemplateChecks
-from rl_engine.llm.data.chat_template.escaping import Escaper
+from rl_engine.llm.data.chat_template.escaping import CUT, Escaper
 from rl_engine.llm.data.chat_template.layout import THINK, Layout, find_layout
 from rl_engine.llm.data.chat_template.rendering import (
     ASKED,
@@ -103,6 +103,8 @@ class ChatTemplate:
 
     def encode(self, text: str) -> list[int]:
         """Tokenise rendered text, with no special tokens added."""
+        if CUT in text:
+            return self.escaper.encode(text, self.encode)
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def encode_text(self, text: str) -> list[int]:

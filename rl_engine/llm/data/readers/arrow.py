@@ -12,11 +12,12 @@ from typing import Any
 
 from rl_engine.errors import UserError, missing
 from rl_engine.llm.data.cells import MAX_DEPTH, TOO_DEEP, folded
-from rl_engine.llm.data.messages import ROLES, TEXT_ONLY, media_columns
+from rl_engine.llm.data.image_files import MAX_BYTES
+from rl_engine.llm.data.messages import ROLES, SUPPORTED, image_columns, media_columns
 from rl_engine.llm.data.readers.protocol import MAX_ROW_CHARACTERS, TOO_LONG, Rows
 from rl_engine.llm.data.rows import SHAPE_COLUMNS, TEMPLATE_COLUMNS
 
-_BATCH = 10_000
+_BATCH, _BATCH_WITH_IMAGES = 10_000, 16
 _JSON = "extension<arrow.json>"
 _MAY_BE_JSON = r"""^\s*(\[\s*["']?)?\{"""
 _MEDIA_FEATURES = ("Image", "Video", "Audio")
@@ -46,12 +47,17 @@ class ArrowRows:
             for field in table(0, 1).schema
             if field.type.num_fields and folded(field.name) in for_model
         ]
+        schema = table(0, 1).schema
+        kinds = [field.type for field in schema if image_columns([field.name])]
+        kinds += [kind for _, kind in self._nested]
+        self._holds_images = any("binary" in str(kind) for kind in kinds)
 
     def scan(self, digest: Callable[[bytes], None]) -> Iterator[tuple[int, Any]]:
         import pyarrow as pa
 
-        for start in range(0, len(self), _BATCH):
-            table = self._table(start, start + _BATCH)
+        size = _BATCH_WITH_IMAGES if self._holds_images else _BATCH
+        for start in range(0, len(self), size):
+            table = self._table(start, start + size)
             # `take` makes new buffers, whose bytes do not depend on how the rows were stored.
             table = table.take(pa.array(range(len(table)))).combine_chunks()
             self._check_limits(table, start)
@@ -85,6 +91,9 @@ class ArrowRows:
             raise UserError(f"{self.name}: two of the columns {table.column_names} share a name")
         if any(_depth(field.type) >= MAX_DEPTH for field in table.schema):
             raise UserError(f"{self.where(start)}: {TOO_DEEP}")
+        most, too_long = MAX_ROW_CHARACTERS, TOO_LONG
+        if self._holds_images:
+            most, too_long = MAX_BYTES, f"the row and its images are over {MAX_BYTES:,} bytes"
         spans = [(0, len(table))]
         while spans:  # Bisect a part that is too large or invalid, to find the row.
             first, count = spans.pop()
@@ -93,7 +102,7 @@ class ArrowRows:
                 part.validate(full=True)
             except pa.ArrowInvalid:
                 problem = "the row holds text that is not UTF-8, or is damaged"
-            if problem := TOO_LONG if part.nbytes > MAX_ROW_CHARACTERS else problem:
+            if problem := too_long if part.nbytes > most else problem:
                 if count == 1:
                     raise UserError(f"{self.where(start + first)}: {problem}")
                 spans += [(first + count // 2, count - count // 2), (first, count // 2)]
@@ -142,18 +151,34 @@ def from_object(
         return _from_table(data, columns, name, source)
     if not _is_a(data, "datasets", "Dataset") or data.format["type"] == "custom":
         return None
-    for column, feature in data.features.items():
-        if type(getattr(feature, "feature", feature)).__name__ in _MEDIA_FEATURES:
-            raise UserError(
-                f"{name}: the column {column!r} holds images, video or sound. {TEXT_ONLY}"
-            )
     arrow, plain = data.with_format("arrow"), data.with_format(None)
+    media = {column: set(_media_in(feature)) for column, feature in data.features.items()}
+    read = [x for x in media if image_columns([x]) or folded(x) in map(folded, columns)]
+    has_images = any(media[column] for column in read)
+    for column, kinds in media.items():
+        if kinds - {"Image"} or (kinds and not has_images):
+            raise UserError(
+                f"{name}: the column {column!r} holds images, video or sound. {SUPPORTED}"
+            )
+    if has_images:  # `datasets` would decode every image that it meets, and fetch any URL.
+        return _from_table(arrow, columns, name, source)
 
     def rows(start: int, stop: int) -> list[Any]:
         batch = plain[start:stop]
         return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
 
     return ArrowRows(len(data), lambda a, b: arrow[a:b], rows, columns, name, source)
+
+
+def _media_in(feature: Any) -> Iterator[str]:
+    """Yield the kinds of media in a feature of a `Dataset`, at any depth."""
+    if type(feature).__name__ in _MEDIA_FEATURES:
+        yield type(feature).__name__
+    elif isinstance(feature, dict):
+        for inner in feature.values():
+            yield from _media_in(inner)
+    elif hasattr(feature, "feature"):
+        yield from _media_in(feature.feature)
 
 
 def _import(module: str, purpose: str) -> Any:
@@ -166,7 +191,8 @@ def _import(module: str, purpose: str) -> Any:
 
 def _from_table(table: Any, columns: Sequence[str], name: str, source: str | None) -> ArrowRows:
     # A `Dataset` parses its columns of Arrow's JSON type, and a bare table does not.
-    as_json = [(field.name, field.type) for field in table.schema if _JSON in str(field.type)]
+    schema = table[0:1].schema
+    as_json = [(field.name, field.type) for field in schema if _JSON in str(field.type)]
 
     def rows(start: int, stop: int) -> list[Any]:
         found = table[start:stop].to_pylist()

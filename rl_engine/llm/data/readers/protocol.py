@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from rl_engine.errors import UserError
 from rl_engine.llm.data.cells import MAX_DEPTH, copied
+from rl_engine.llm.data.messages import holds_media, image_columns
 
 MAX_ROW_CHARACTERS = 16_000_000
 TOO_LONG = f"the row is over {MAX_ROW_CHARACTERS:,} characters long"
@@ -72,6 +73,7 @@ class MemoryRows:
         for start in range(0, len(self), _HASHED_TOGETHER):
             rows = self._rows[start : start + _HASHED_TOGETHER]
             yield from enumerate(rows, start)  # first, so that each is known to be a mapping
+            rows = _without_image_bytes(rows)
             text = _encode([sorted(row.items()) for row in rows])
             digest(text.encode(errors="surrogatepass"))
             for index, row in enumerate(rows, start) if len(text) > MAX_ROW_CHARACTERS else ():
@@ -86,6 +88,13 @@ class MemoryRows:
 
     def where(self, index: int) -> str:
         return f"{self.name} row {index}"
+
+
+def _without_image_bytes(rows: list[Any]) -> list[Any]:
+    """Leave out images that the rows hold themselves, which are hashed as they are checked."""
+    columns = image_columns({column for row in rows for column in row})
+    held = [x for x in columns if any(holds_media(row.get(x)) for row in rows)]
+    return [{**row, **dict.fromkeys(held)} for row in rows] if held else rows
 
 
 def _stable(value: Any) -> Any:
