@@ -72,15 +72,17 @@ def _scan(draw: _SeededTensors, *names: str) -> Inputs:
 
 
 def _attention(draw: _SeededTensors) -> Inputs:
-    heads = {"q": draw.leaf(250, 4, 64), "k": draw.leaf(250, 2, 64), "v": draw.leaf(250, 2, 64)}
+    heads = {"q": draw.leaf(250, 4, 64), "k": draw.leaf(250, 2, 64), "v": draw.leaf(250, 2, 32)}
+    heads["sinks"] = (draw.floats(4).float() + 2).requires_grad_()
     offsets = torch.tensor([0, 133, 170, 171, 200, 241, 250])
     return heads | {"offsets": offsets, "parents": torch.tensor([-1, 0, 0, -1, 3, 4])}
 
 
 def _decode(draw: _SeededTensors) -> Inputs:
     spans = torch.tensor([[(0, 133), (133, 170)], [(0, 133), (170, 171)], [(171, 200), (241, 250)]])
-    cache = {"k": draw.floats(250, 2, 64), "v": draw.floats(250, 2, 64)}
-    return {"q": draw.floats(3, 4, 64), **cache, "spans": spans.to(draw.device)}
+    cache = {"k": draw.floats(250, 2, 64), "v": draw.floats(250, 2, 32)}
+    queries = {"q": draw.floats(3, 4, 64), "sinks": draw.floats(4) + 4}
+    return queries | cache | {"spans": spans.to(draw.device)}
 
 
 def _logits(draw: _SeededTensors) -> Inputs:

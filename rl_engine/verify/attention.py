@@ -218,4 +218,4 @@ for dtype in DTYPES:
     add(f"sinks_in_{str(dtype).removeprefix('torch.')}", others, sink_dtype=dtype, **SINKS)
 for dim, v_dim in HEAD_SIZES:
     add(f"values_{v_dim}_keys_{dim}", DTYPES[:2], heads=(3, 1), dim=dim, v_dim=v_dim)
-add("heads_of_512", DTYPES[:2], heads=(2, 1), dim=512, **group(5, 3, 2))
+add("heads_of_512", DTYPES[:2], tag="heavy", heads=(2, 1), dim=512, **group(5, 3, 2))

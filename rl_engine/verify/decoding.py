@@ -199,4 +199,5 @@ for dtype in DTYPES:
     others = [x for x in DTYPES[:2] if x != dtype]
     add(f"sinks_in_{str(dtype).removeprefix('torch.')}", others, sink_dtype=dtype, **SINKS)
 for dim, v_dim in (*HEAD_SIZES, (512, 512), (264, 8), (8, 264)):
-    add(f"values_{v_dim}_keys_{dim}", DTYPES[:2], heads=(3, 1), dim=dim, v_dim=v_dim)
+    dtypes = DTYPES[:2] if max(dim, v_dim) <= 256 else DTYPES[1:3]
+    add(f"values_{v_dim}_keys_{dim}", dtypes, heads=(3, 1), dim=dim, v_dim=v_dim)

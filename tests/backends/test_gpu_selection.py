@@ -89,11 +89,21 @@ def test_more_segments_than_a_launch_grid_has_rows(machine):
     assert explain(offsets=torch.arange(65_537).clamp(max=20), parents=None).backend == "triton"
 
 
-@pytest.mark.parametrize(("dim", "backend"), [(256, "triton"), (512, "native"), (513, "torch")])
-def test_decoding(machine, dim, backend):
+@pytest.mark.parametrize(
+    ("dim", "dtype", "backend"),
+    [
+        (192, torch.bfloat16, "triton"),
+        (512, torch.bfloat16, "triton"),
+        (192, torch.float32, "native"),
+        (512, torch.float32, "native"),
+        (513, torch.bfloat16, "torch"),
+    ],
+    ids=str,
+)
+def test_decoding(machine, dim, dtype, backend):
     machine()
-    x, spans = fake(3, 2, dim, dtype=torch.bfloat16), fake(3, 1, 2, dtype=torch.int64)
-    small = fake(3, 2, 64, dtype=torch.bfloat16)
+    x, small = (fake(3, 2, size, dtype=dtype) for size in (dim, 64))
+    spans = fake(3, 1, 2, dtype=torch.int64)
     for heads in ((x, x, x), (x, x, small), (small, small, x)):
         assert backends.explain(ops.decode_attention, *heads, spans).backend == backend
 

@@ -94,6 +94,16 @@ def test_a_pass_is_planned_once(inputs, monkeypatch):
     assert described(launches[-4:]) == described(launches[:4])
 
 
+def test_layers_with_and_without_sinks_get_their_own_binaries(inputs):
+    """As in a model that has sinks only in its sliding layers."""
+    with_sinks = inputs | {"sinks": torch.zeros(8)}
+    with recording() as launches, torch.no_grad():
+        for each in (inputs, with_sinks) * 2:
+            ops.attention(**each)
+    assert described(launches[2:]) == described(launches[:2])
+    assert launches[0][0] is not launches[1][0]
+
+
 @pytest.mark.parametrize("layout", ["misaligned", "sliced"])
 def test_a_binary_is_not_reused_for_another_layout(inputs, layout):
     moved = inputs | {"k": lay_out(inputs["k"].detach(), layout)}

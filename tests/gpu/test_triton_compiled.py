@@ -47,6 +47,7 @@ LAYER_CALLS = {
 ATTENTION_CALLS = {
     "bf16_64": partial(attend, BF16, 64),
     "bf16_128": partial(attend, BF16, 128, heads=(4, 4)),  # No heads to split between programs.
+    "bf16_192_128_sinks": partial(attend, BF16, 192, v_dim=128, **attention.SINKS),
     "fp16_256_capped": partial(attend, FP16, 256, softcap=50.0),
     "fp32_64": partial(attend, FP32, 64),
     "fp32_128": partial(attend, FP32, 128),
@@ -78,8 +79,15 @@ def test_attention_fits_and_uses_tensor_cores(name, gpu):
     assert set(kernels) == {"attend", "query_gradients", "key_gradients", "decode"}
     for kernel, assembly in kernels.items():
         assert GPUS[gpu].matrix_instruction in assembly, kernel
-        if gpu == "sm_90" and name in ("bf16_64", "bf16_128") and kernel != "decode":
+        if gpu == "sm_90" and name.startswith("bf16") and kernel != "decode":
             assert "wgmma.mma_async" in assembly, kernel
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_decoding_with_heads_of_512_fits_and_uses_tensor_cores(gpu):
+    shape = {"spans": decoding.groups((300, 70, 90)), "heads": (8, 1), "dim": 512}
+    kernels = compiled(partial(call, "decode_attention", BF16, **shape), gpu)
+    assert GPUS[gpu].matrix_instruction in kernels["decode"]
 
 
 @pytest.mark.parametrize("gpu", GPUS)

@@ -1,12 +1,14 @@
 """The attention ops against worked numbers and SDPA, and what must not change their results."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from rl_engine import backends, ops, verify
+from rl_engine.ops import unchecked
 from rl_engine.verify import Maker, attention, decoding
 from rl_engine.verify.inputs import lay_out
 
@@ -16,16 +18,19 @@ THREADED = [
     attention.ATTENTION.case("forest", torch.bfloat16, window=120, softcap=4.0, **attention.LONG),
     decoding.DECODE_ATTENTION.case("groups", spans=decoding.groups(*[(300, *range(1, 9))] * 3)),
     decoding.DECODE_ATTENTION.case("one_row", spans=decoding.groups((4000, 9)), heads=(3, 1)),
+    attention.ATTENTION.case("sinks", v_dim=40, **attention.SINKS, **attention.LONG),
+    decoding.DECODE_ATTENTION.case("sinks", heads=(12, 4), v_dim=8, **attention.SINKS),
 ]
 
 
 def results(inputs, op="attention", upstream=None):
-    """The output, then the gradients of q, k and v if there are any."""
+    """The output, then the gradients of q, k, v and any sinks, if there are any."""
     out = getattr(ops, op)(**inputs)
     if not out.requires_grad:
         return [out]
     upstream = Maker().normal(out.shape).to(out) if upstream is None else upstream
-    return [out, *torch.autograd.grad(out, [inputs[name] for name in "qkv"], upstream)]
+    leaves = [inputs[name] for name in ("q", "k", "v", "sinks") if name in inputs]
+    return [out, *torch.autograd.grad(out, leaves, upstream)]
 
 
 def assert_identical(got, want):
@@ -62,9 +67,54 @@ def test_a_group_is_sdpa_on_each_whole_sequence(target):
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("options", [{}, attention.EVERY_OPTION], ids=str)
+def test_a_sink_is_one_more_key_with_no_value_and_no_scale_or_cap(target):
+    """Every score is 0, so a sink of log 3 weighs as much as three keys."""
+    v = torch.tensor([4.0, 6.0], device=target.device).view(2, 1, 1)
+    sinks = torch.tensor([math.log(3)], device=target.device, requires_grad=True)
+    out = ops.attention(0 * v, v, v, torch.tensor([0, 2]), scale=0.1, softcap=0.5, sinks=sinks)
+    assert out.flatten().tolist() == pytest.approx([4 / 4, 10 / 5])
+    assert torch.autograd.grad(out.sum(), sinks)[0].item() == pytest.approx(-3 / 4 - 2 * 3 / 5)
+
+
+@pytest.mark.slow
+def test_sinks_are_those_of_transformers_gpt_oss(target):
+    from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
+
+    inputs = attention.build(Maker(target.device), (13,), None, v_dim=7, window=5, sinks=(1.0,))
+    layer = SimpleNamespace(sinks=inputs["sinks"], num_key_value_groups=3, training=False)
+    mask = attention.visibility(inputs["offsets"], window=5).log().float().to(target.device)
+    heads = [inputs[name].transpose(0, 1)[None] for name in "qkv"]
+    want = eager_attention_forward(layer, *heads, mask, scaling=19**-0.5)[0][0]
+    upstream = Maker().normal(want.shape).to(want)
+    gradients = torch.autograd.grad(want, [inputs[x] for x in ("q", "k", "v", "sinks")], upstream)
+    torch.testing.assert_close(results(inputs, upstream=upstream), [want, *gradients])
+
+
+@pytest.mark.parametrize("op", ["attention", "decode_attention"])
+def test_a_sink_changes_only_its_own_head_and_minus_infinity_is_none(target, op):
+    inputs = verify.TABLES[op].build(Maker(target.device))
+    want = getattr(ops, op)(**inputs)
+    sinks = torch.tensor([-math.inf, math.nan, math.inf, *[-math.inf] * 3], device=target.device)
+    got = getattr(ops, op)(**inputs, sinks=sinks)
+    assert got[:, 1].isnan().all()
+    assert not got[:, 2].any()
+    torch.testing.assert_close(got[:, sinks.isneginf()], want[:, sinks.isneginf()])
+
+
+@pytest.mark.parametrize("sink_dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+def test_unchecked_decoding_has_the_bits_of_the_op(sink_dtype):
+    options = decoding.EVERY_OPTION | attention.SINKS | {"v_dim": 7, "sink_dtype": sink_dtype}
+    inputs = decoding.build(Maker(dtype=torch.bfloat16), **options)
+    with backends.use("native"), torch.no_grad():
+        assert_identical(unchecked.decode_attention(**inputs), ops.decode_attention(**inputs))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, attention.EVERY_OPTION, attention.SINKS | {"v_dim": 7}], ids=str
+)
 def test_decoding_gives_the_last_row_of_each_completion(target, options):
     inputs = attention.build(Maker(target.device), **attention.group(11, 3, 1, 12), **options)
+    options = {name: inputs[name] for name in options if name in inputs}
     spans = torch.tensor([[(0, 11), own] for own in ((11, 14), (14, 15), (15, 27))])
     last = spans[:, 1, 1] - 1
     q, k, v = (inputs[name] for name in "qkv")
@@ -110,7 +160,9 @@ def test_a_nan_in_the_prompt_spares_a_row_whose_window_has_left_it(target, where
     assert_identical(got[1], want[1])
 
 
-@pytest.mark.parametrize("options", [{}, {"window": 90, "softcap": 2.5}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"window": 90, "softcap": 2.5, "sinks": (4.0,), "v_dim": 40}], ids=str
+)
 @pytest.mark.parametrize(("dtype", "dim"), [(torch.float32, 64), (torch.bfloat16, 19)], ids=str)
 def test_on_the_cpu_a_decoding_rows_bits_are_its_own(dtype, dim, options, set_threads):
     spans = decoding.groups((150, *range(1, 80, 7)), (70, 5), (20, 66, 3, 3))

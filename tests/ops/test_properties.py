@@ -78,6 +78,8 @@ SCAN = {
 SCORING = {
     "heads": one_of((1, 1), (3, 1), (4, 2), (10, 2)),
     "dim": st.integers(1, 40),
+    "v_dim": st.none() | st.integers(1, 40),
+    "sinks": one_of((), (2.0,), (-math.inf, 0.0, 9.0)),
     "scale": one_of(None, 0.6),
     "window": st.none() | st.integers(1, 120),
     "softcap": one_of(None, 2.0),

@@ -109,7 +109,7 @@ def decode_attention(
     shape = spans.shape
     if len(shape) != 3 or shape[0] != q.shape[0] or shape[1] < 1 or shape[2] != 2:
         raise ValueError(f"spans must have shape [{q.shape[0]}, P, 2]; got {list(shape)}")
-    refusals = limits.of_heads(_widest(heads))
+    refusals = limits.of_heads(_widest(heads), decoding=True)
     backend = select("decode_attention", DECODE_BACKENDS, device, q.dtype, refusals)
     if wants_gradient(*heads) or transformed():
         heads = Heads(*[x if x is None else x.detach() for x in heads])  # type: ignore[arg-type]

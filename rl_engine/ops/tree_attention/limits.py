@@ -11,14 +11,15 @@ from rl_engine.ops.tree_attention.tree import Scoring, SegmentTree
 _MAX_SEGMENTS = 65_535  # The libraries give each sequence a row of their launch grid.
 
 
-def of_heads(x: Tensor) -> Refusals:
+def of_heads(x: Tensor, decoding: bool = False) -> Refusals:
     """Why back ends refuse a call whose largest heads are those of `x`."""
     refusals: Refusals = ()
     if x.shape[2] > 256:
-        reason = "takes heads of at most 256 elements"
-        refusals += (("flash_attn", reason), ("triton", reason))
+        refusals += (("flash_attn", "takes heads of at most 256 elements"),)
         if torch.version.hip:  # Some of AMD's chips take 512, but not all.
-            refusals += (("sdpa", f"{reason} on ROCm"),)
+            refusals += (("sdpa", "takes heads of at most 256 elements on ROCm"),)
+    if x.shape[2] > (512 if decoding and x.element_size() == 2 else 256):
+        refusals += (("triton", "takes heads of up to 256 elements, or 512 to decode in 16 bits"),)
     elif x.is_cuda and support.is_before_ampere(x.device):  # Its tiles outgrow their memory.
         refusals += (("triton", "has attention on NVIDIA GPUs only from Ampere on"),)
     elif x.is_cuda and x.shape[2] > 128 and x.dtype == torch.float32:  # They would spill.

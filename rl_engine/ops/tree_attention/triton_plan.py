@@ -22,32 +22,39 @@ KERNELS = ("forward", "d_q", "d_kv", "decode")
 
 # (family, bytes an element, largest head size) -> a Tiling for each of KERNELS. The "cuda" rows
 # fit the 99 KB of shared memory of the smaller chips, and the "hip" rows 64 KB. Only fp32 heads
-# over 128 spill registers on NVIDIA, in backward, even with the smallest tiles.
+# over 128 spill registers on NVIDIA, in backward, even with the smallest tiles. The rows for 192
+# are for keys of up to 256 with values of up to 128, as in latent attention.
 TILINGS = {
     ("hopper", 2, 64): ((128, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3), (16, 64, 4, 3)),
     ("hopper", 2, 128): ((128, 128, 8, 3), (128, 64, 8, 3), (128, 32, 8, 3), (16, 64, 4, 3)),
+    ("hopper", 2, 192): ((128, 64, 8, 3), (128, 32, 8, 2), (64, 16, 8, 2), (16, 32, 4, 3)),
     ("hopper", 2, 256): ((128, 32, 8, 3), (128, 32, 8, 2), (32, 32, 8, 2), (16, 32, 4, 3)),
     ("hopper", 4, 64): ((64, 32, 4, 2), (64, 32, 4, 2), (32, 16, 4, 2), (16, 32, 4, 2)),
     ("hopper", 4, 128): ((16, 32, 4, 2), (16, 32, 4, 2), (16, 16, 4, 2), (16, 32, 4, 2)),
     ("hopper", 4, 256): ((16, 16, 8, 1),) * 4,
     ("cuda", 2, 64): ((128, 64, 8, 3), (128, 32, 8, 3), (64, 32, 4, 3), (16, 64, 4, 3)),
     ("cuda", 2, 128): ((128, 64, 8, 2), (128, 32, 8, 2), (64, 16, 4, 2), (16, 64, 4, 3)),
+    ("cuda", 2, 192): ((128, 32, 8, 2), (64, 32, 8, 2), (64, 16, 8, 2), (16, 32, 4, 3)),
     ("cuda", 2, 256): ((32, 32, 4, 2), (32, 32, 8, 2), (32, 32, 8, 2), (16, 32, 4, 3)),
     ("cuda", 4, 64): ((32, 32, 4, 2), (32, 32, 4, 2), (32, 16, 4, 2), (16, 32, 4, 2)),
     ("cuda", 4, 128): ((16, 32, 4, 2), (16, 32, 4, 2), (16, 16, 4, 2), (16, 16, 8, 2)),
     ("cuda", 4, 256): ((16, 16, 8, 1),) * 4,
     ("hip", 2, 64): ((128, 64, 4, 2), (128, 32, 4, 2), (64, 32, 4, 1), (16, 64, 4, 2)),
     ("hip", 2, 128): ((128, 32, 4, 2), (64, 32, 4, 2), (64, 32, 4, 1), (16, 64, 4, 2)),
+    ("hip", 2, 192): ((64, 32, 4, 1), (64, 16, 4, 1), (32, 16, 4, 1), (16, 32, 4, 1)),
     ("hip", 2, 256): ((64, 32, 4, 1), (64, 16, 4, 1), (32, 16, 4, 1), (16, 32, 4, 1)),
     ("hip", 4, 64): ((64, 32, 4, 1), (64, 32, 4, 1), (64, 16, 4, 1), (16, 32, 4, 1)),
     ("hip", 4, 128): ((64, 16, 4, 1), (64, 16, 4, 1), (32, 16, 4, 1), (16, 32, 4, 1)),
     ("hip", 4, 256): ((16, 16, 4, 1),) * 4,
 }
+# 16-bit heads of 257 to 512 elements, which only "decode" takes.
+WIDE_TILINGS = {"hopper": (16, 32, 8, 2), "cuda": (16, 16, 8, 2), "hip": (16, 16, 4, 1)}
 CACHE_BYTES = 24 << 20  # of keys and values that running programs can share through the L2 cache
 DECODE_PROGRAMS = 4  # to a processor, before decoding stops splitting the keys
 MAX_SPLITS = 32
 # (bytes an element, largest head size) -> the (row, query head) pairs that read shared keys as one.
-TEAM_TILES = {(2, 64): 64, (2, 128): 64, (2, 256): 32, (4, 64): 32, (4, 128): 16, (4, 256): 16}
+TEAM_TILES = {(2, 64): 64, (2, 128): 64, (2, 192): 32, (2, 256): 32, (2, 512): 32}
+TEAM_TILES |= {(4, 64): 32, (4, 128): 16, (4, 256): 16}
 MAX_TEAM = 16  # rows
 
 
@@ -56,8 +63,13 @@ def options(kernel: str, heads: Heads) -> dict[str, int]:
     q = heads.q
     dim, v_dim = _padded(q.shape[2]), _padded(heads.v.shape[2])
     size = q.element_size(), max(dim, v_dim, 64)
-    row = TILINGS[(our_triton.chip(q.device).family, *size)]
-    tile, block, warps, stages = Tiling(*row[KERNELS.index(kernel)])
+    if size == (2, 256) and v_dim <= 128:
+        size = 2, 192
+    family = our_triton.chip(q.device).family
+    if size[1] > 256:
+        tile, block, warps, stages = WIDE_TILINGS[family]
+    else:
+        tile, block, warps, stages = Tiling(*TILINGS[(family, *size)][KERNELS.index(kernel)])
     found = {"TILE": tile, "BLOCK": block, "DIM": dim, "V_DIM": v_dim}
     found |= {"num_warps": warps, "num_stages": stages}
     if kernel == "decode":  # A team's taller tile must not take more registers than a row's leaves.

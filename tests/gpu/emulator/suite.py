@@ -105,6 +105,11 @@ def test_scaling_rounds_as_torch_does(dtype):
     assert torch.equal(got, (x * factor).to(dtype))
 
 
+def test_attention_with_heads_of_four_slices():
+    result = verify.check(next(x for x in verify.cases("attention") if "512" in x.name), "native")
+    assert result.passed, str(result)
+
+
 @pytest.mark.parametrize(
     "name", ["add_rms_norm-many_rows-bfloat16", "rotary_embedding-many_tokens-bfloat16"]
 )
