@@ -3,11 +3,12 @@
 That kernel streams a weight past a few rows without packing it, and converts it as it reads.
 """
 
+import torch
 from torch import Tensor
 
 from rl_engine.ops.grouped import reference
 from rl_engine.ops.native import kernels
-from rl_engine.ops.product import product
+from rl_engine.ops.product import product, with_torch
 
 _FEW_ROWS = 16  # Reading the weight bounds these, whichever BLAS the processor suits.
 
@@ -23,7 +24,9 @@ def weight_gradient(x: Tensor, d_out: Tensor, offsets: Tensor, out: Tensor) -> N
 
 
 def _multiply(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
-    if len(a) <= _FEW_ROWS:
+    if len(a) == 1 == b.stride(1) and a.dtype == b.dtype == out.dtype == torch.float32:
+        with_torch(a.detach(), b.detach(), out, add, 1.0)  # Ours would pack a weight that lies so.
+    elif len(a) <= _FEW_ROWS:
         kernels.matmul_kernel.default(a, b, add, out)
     else:
         product(a, b, out, add=add)
