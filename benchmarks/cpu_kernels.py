@@ -1,7 +1,7 @@
 """Each CPU kernel beside its peers and its limit.
 
 python -m benchmarks.cpu_kernels [logprob linear memory sample gae loss attention norm rotary gated
-                                  products]
+                                  conv steps products]
 """
 
 import argparse
@@ -13,7 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks import measure, peers
+from benchmarks import measure, peers, recurrent_steps
 from benchmarks.attention import attention_row
 from benchmarks.measure import Row
 from benchmarks.products import products
@@ -325,9 +325,30 @@ def gated() -> Iterator[Row]:
     yield from map(gated_row, NAMES)
 
 
+def conv() -> Iterator[Row]:
+    yield recurrent_steps.conv_row("cpu", torch.float32, 512, 8, 192, 2304)
+
+
+def steps() -> Iterator[Row]:
+    return recurrent_steps.step_rows("cpu", torch.float32, heads=6, dim=128, layers=18)
+
+
 ROWS = {
     rows.__name__: rows
-    for rows in (logprob, linear, sample, gae, loss, attention, norm, rotary, gated, products)
+    for rows in (
+        logprob,
+        linear,
+        sample,
+        gae,
+        loss,
+        attention,
+        norm,
+        rotary,
+        gated,
+        conv,
+        steps,
+        products,
+    )
 }
 
 

@@ -2,8 +2,8 @@
 
 python -m benchmarks.gpu_kernels [NAME ...]
 
-The names are norm, rotary, cache_write, gated, decode, small_attention, logprob, gae, sample,
-linear and attention.
+The names are norm, rotary, cache_write, gated, decode, small_attention, conv, steps, logprob, gae,
+sample, linear and attention.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks import measure, peers
+from benchmarks import measure, peers, recurrent_steps
 from benchmarks.attention import attention_row
 from benchmarks.measure import Row
 from rl_engine import backends, ops
@@ -283,6 +283,17 @@ def gated(tokens: int = 8192, width: int = 18_944, layers: int = 28) -> Iterator
     return layer_rows("gated_activation", f"{width:,}", peer, make, tokens, layers)
 
 
+def conv(
+    prompt: int = 1024, completions: int = 64, length: int = 256, channels: int = 8192
+) -> Iterator[Row]:
+    yield recurrent_steps.conv_row("cuda", BF16, prompt, completions, length, channels)
+
+
+def steps(heads: int = 32, dim: int = 128, layers: int = 24) -> Iterator[Row]:
+    """The layers are replayed as one graph."""
+    return recurrent_steps.step_rows("cuda", BF16, heads, dim, layers, Graphed)
+
+
 class Graphed:
     """Replays `calls` calls, captured once for each back end that is forced."""
 
@@ -324,7 +335,7 @@ def with_each_backend(row: Row, names: Sequence[str]) -> Row:
 ROWS = {
     rows.__name__: rows
     for rows in (
-        *(norm, rotary, cache_write, gated, decode, small_attention),
+        *(norm, rotary, cache_write, gated, decode, small_attention, conv, steps),
         *(logprob, gae, sample, linear, attention),
     )
 }

@@ -6,7 +6,9 @@
 #include "api/actions.h"
 #include "api/adam.h"
 #include "api/attention.h"
+#include "api/causal_conv.h"
 #include "api/delta_rule.h"
+#include "api/delta_step.h"
 #include "api/gated.h"
 #include "api/logprob.h"
 #include "api/loss.h"
@@ -23,14 +25,18 @@
 
 #define RL_FOR_EACH_GPU_KERNEL(X) \
   RL_FOR_EACH_LAYER_KERNEL(X)     \
+  X(ConvStep)                     \
+  X(DeltaStep)                    \
   X(LogprobForward)               \
   X(LogprobBackward)              \
   X(Sample) X(Scale) X(Scan) X(PolicyTerms) X(AttentionForward) X(AttentionBackward) X(Decode)
 
-#define RL_FOR_EACH_CPU_ONLY_KERNEL(X)                                                             \
-  X(RecurrenceForward)                                                                             \
-  X(RecurrenceBackward) X(Matmul) X(MlpForward) X(MlpBackward) X(SampleActions) X(ActorCriticLoss) \
-      X(Adam)
+#define RL_FOR_EACH_RECURRENT_KERNEL(X) \
+  X(RecurrenceForward) X(RecurrenceBackward) X(ConvForward) X(ConvBackward)
+
+#define RL_FOR_EACH_CPU_ONLY_KERNEL(X) \
+  RL_FOR_EACH_RECURRENT_KERNEL(X)      \
+  X(Matmul) X(MlpForward) X(MlpBackward) X(SampleActions) X(ActorCriticLoss) X(Adam)
 
 #define RL_FOR_EACH_KERNEL(X) RL_FOR_EACH_GPU_KERNEL(X) RL_FOR_EACH_CPU_ONLY_KERNEL(X)
 

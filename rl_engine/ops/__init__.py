@@ -7,7 +7,7 @@ from rl_engine.ops.actor_critic import actor_critic_loss, value_loss
 from rl_engine.ops.adam import adam_step
 from rl_engine.ops.adam.reference import AdamState
 from rl_engine.ops.advantages import group_advantages
-from rl_engine.ops.causal_conv import Convolved, causal_conv, causal_conv_step
+from rl_engine.ops.causal_conv import causal_conv, causal_conv_step
 from rl_engine.ops.delta_rule import OutputStates, gated_delta_rule, gated_linear_attention
 from rl_engine.ops.delta_step import gated_delta_step, gated_linear_attention_step
 from rl_engine.ops.gated import gated_activation
@@ -26,7 +26,6 @@ __all__ = [
     "ActionLayout",
     "AdamState",
     "AdvantagesReturns",
-    "Convolved",
     "LogprobEntropy",
     "NormedSum",
     "OutputStates",

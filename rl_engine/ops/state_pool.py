@@ -31,12 +31,17 @@ def checked_slots(
     if slots.dtype != torch.int64:
         raise TypeError(f"slots must be int64; got {slots.dtype}")
     if check.readable(slots):
-        capacity = states.shape[0]
-        used = [slot for slot in slots.tolist() if 0 <= slot < capacity]
-        if len(set(used)) != len(used):
-            slot, count = Counter(used).most_common(1)[0]
-            raise ValueError(f"slots must be distinct; got {slot} in {count} rows")
+        _check_distinct(slots.tolist(), states.shape[0])
     return slots.contiguous()
+
+
+def _check_distinct(slots: list[int], capacity: int) -> None:
+    if len(set(slots)) == len(slots):
+        return
+    used = [slot for slot in slots if 0 <= slot < capacity]
+    if len(set(used)) != len(used):
+        slot, count = Counter(used).most_common(1)[0]
+        raise ValueError(f"slots must be distinct; got {slot} in {count} rows")
 
 
 def advance(

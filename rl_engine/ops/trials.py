@@ -11,6 +11,8 @@ from torch import Tensor
 
 from rl_engine.backends import self_check
 from rl_engine.backends.selection import unchecked, use
+from rl_engine.ops.causal_conv import causal_conv, causal_conv_step
+from rl_engine.ops.delta_step import gated_delta_step, gated_linear_attention_step
 from rl_engine.ops.gated import gated_activation
 from rl_engine.ops.grouped import grouped_linear
 from rl_engine.ops.linear import linear_logprob_entropy, linear_policy_loss
@@ -128,6 +130,32 @@ def _grouped(draw: _SeededTensors) -> Inputs:
     return {"x": draw.leaf(90, 264), "offsets": offsets, **layers}
 
 
+def _conv(draw: _SeededTensors) -> Inputs:
+    trained = {"x": draw.leaf(100, 520), "weight": draw.leaf(520, 4), "bias": draw.leaf(520)}
+    offsets, parents = torch.tensor([0, 67, 68, 68, 91, 100]), torch.tensor([-1, 0, 1, 2, 0])
+    states = {"initial": draw.floats(1, 3, 520).float().requires_grad_(), "finals": (1, 3)}
+    return trained | states | {"offsets": offsets, "parents": parents, "activation": "silu"}
+
+
+def _pool(draw: _SeededTensors, *shape: int) -> Inputs:
+    slots = torch.tensor([3, -1, 0, 4, 2]).to(draw.device)  # Two rows are padding.
+    return {"states": draw.floats(4, *shape).float(), "slots": slots}
+
+
+def _conv_step(draw: _SeededTensors) -> Inputs:
+    given = {"x": draw.floats(5, 520), "weight": draw.floats(520, 4), "bias": draw.floats(520)}
+    return given | _pool(draw, 3, 520) | {"activation": "silu"}
+
+
+def _linear_attention_step(draw: _SeededTensors) -> Inputs:
+    heads = {"q": draw.floats(5, 2, 72), "k": draw.floats(5, 2, 72), "v": draw.floats(5, 4, 80)}
+    return heads | _pool(draw, 4, 72, 80) | {"g": -draw.floats(5, 4).abs()}
+
+
+def _delta_step(draw: _SeededTensors) -> Inputs:
+    return _linear_attention_step(draw) | {"beta": draw.floats(5, 4).abs(), "normalize": True}
+
+
 # By name, each op that has a GPU kernel, and the function that makes its arguments.
 CALLS: dict[str, tuple[Callable[..., Any], Callable[[_SeededTensors], Inputs]]] = {
     "logprob_entropy": (logprob_entropy, _logits),
@@ -144,9 +172,13 @@ CALLS: dict[str, tuple[Callable[..., Any], Callable[[_SeededTensors], Inputs]]] 
     "rotary_embedding": (rotary_embedding, _rotary),
     "rotary_embedding_to_cache": (rotary_embedding_to_cache, _rotary_to_cache),
     "gated_activation": (gated_activation, _gated),
+    "causal_conv": (causal_conv, _conv),
+    "causal_conv_step": (causal_conv_step, _conv_step),
+    "gated_delta_step": (gated_delta_step, _delta_step),
+    "gated_linear_attention_step": (gated_linear_attention_step, _linear_attention_step),
     "grouped_linear": (grouped_linear, _grouped),
 }
-_WRITES = {"rotary_embedding_to_cache": ("keys", "values")}
+_WRITES = ("keys", "values", "states")  # the arguments that an op changes in place
 
 
 def run(op: str, backend: str, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -158,7 +190,7 @@ def run(op: str, backend: str, device: torch.device, dtype: torch.dtype) -> dict
         result = function(**inputs)
     named = {"out": result} if isinstance(result, Tensor) else result._asdict()
     results = {name: x for name, x in named.items() if isinstance(x, Tensor)}
-    results |= {name: inputs[name] for name in _WRITES.get(op, ())}
+    results |= {name: inputs[name] for name in _WRITES if name in inputs}
     if outputs := [x for x in results.values() if x.requires_grad]:
         leaves = {name: x for name, x in inputs.items() if getattr(x, "requires_grad", False)}
         upstream = [draw.floats(*x.shape).to(x.dtype) for x in outputs]

@@ -135,7 +135,9 @@ FP32, BF16, FP16, FP64 = DTYPES
 SILU: Inputs = {"activation": "silu"}
 WITH_STATES: Inputs = {"started": True, "finals": (3, 6, 0, 3, 8, 2, 7), **SILU}
 
-CAUSAL_CONV = Table("causal_conv", build, Against(oracle, dtypes=result_dtypes, cancels=True))
+CAUSAL_CONV = Table(
+    "causal_conv", build, Against(oracle, dtypes=result_dtypes, cancels=True), native_on_gpu=False
+)
 CAUSAL_CONV_STEP = Table(
     "causal_conv_step", build_step, RowByRow(step_oracle, like="x"), writes=("states",)
 )

@@ -13,6 +13,7 @@ from rl_engine.verify.inputs import Inputs, Maker, tensors
 _HEAD: Inputs = {"shape": (2, 128), "width": 128, "vocab": 16_384}
 _HEADS: Inputs = {"heads": (8, 2), "dim": 64}
 _STATE: Inputs = {"heads": (2, 4), "dims": (64, 64)}
+_STATES: Inputs = {"rows": 32, "heads": (2, 4), "dims": (128, 128)}
 _BATCH: Inputs = {"rows": 256, "actions": actions.LAYOUT["mixed"]}
 SIZES: dict[str, Inputs] = {
     "logprob_entropy": {"shape": (256, 32_768)},
@@ -33,6 +34,10 @@ SIZES: dict[str, Inputs] = {
     "gated_delta_rule": attention.group(512, *[128] * 4) | _STATE,
     "gated_linear_attention": attention.group(512, *[128] * 4) | _STATE,
     "grouped_linear": {"sizes": (0, 3, 9, 4) * 8, "inputs": 512, "outputs": 512},
+    "causal_conv": attention.group(1024, *[128] * 8) | {"channels": 1024, "activation": "silu"},
+    "gated_delta_step": _STATES | {"normalize": True},
+    "gated_linear_attention_step": _STATES,
+    "causal_conv_step": {"rows": 64, "channels": 4096, "activation": "silu"},
     "mlp": {"shape": (256,), "widths": (17, 64, 64, 6), "frozen": ["x"]},
     "sample_actions": _BATCH,
     "action_logprob_entropy": _BATCH,

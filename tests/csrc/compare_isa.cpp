@@ -52,6 +52,7 @@ struct Output {
   void* data;
   int64_t count;
   DType dtype = DType::kFloat32;
+  bool updated = false;
 };
 
 template <class Args>
@@ -64,9 +65,10 @@ void compare(const std::string& name, const Args& args, const std::vector<Output
     before.emplace_back(static_cast<const char*>(o.data), o.count * element_bytes(o.dtype));
   }
   for (int side = 0; side < 2; ++side) {
-    // Adam updates its outputs. Any other kernel must write all of them.
+    // Adam updates its outputs, and a step its states. Every other output must all be written.
     for (size_t i = 0; i < outputs.size(); ++i) {
-      if (!std::is_same_v<Args, Adam>) before[i].assign(before[i].size(), 0x70 + side);
+      if (!std::is_same_v<Args, Adam> && !outputs[i].updated)
+        before[i].assign(before[i].size(), 0x70 + side);
       std::memcpy(outputs[i].data, before[i].data(), before[i].size());
     }
     side ? tested::run(args, serial) : portable::run(args, serial);
@@ -271,6 +273,69 @@ void gates(int64_t width, DType dtype) {
   }
 }
 
+// Four rows, of which one is padding, over a pool of five states.
+StatePool pool(int64_t size) {
+  static const int64_t slots[] = {3, -1, 0, 4};
+  return {floats(5 * size), slots, 5, size};
+}
+
+Output states_of(const StatePool& x) {
+  return {x.states, x.capacity * x.size, DType::kFloat32, true};
+}
+
+// A prompt with an empty turn and two short completions, and the step.
+void convolutions(int64_t channels, int64_t reach, DType dtype) {
+  static const int64_t offsets[] = {0, 70, 70, 71, 73}, parents[] = {-1, 0, 1, 0}, finals[] = {2};
+  const int64_t n = 73 * channels, size = reach * channels, taps = size + channels;
+  const ConvFilter filter{channels,
+                          reach,
+                          {floats(taps, 0.3f), DType::kFloat32, reach + 1},
+                          input(1, channels, dtype),
+                          reach == 3};
+  const ConvTree in{
+      filter, input(73, channels, dtype), 4, offsets, parents, floats(size), size, channels, 1,
+      finals};
+  const OutputRows out = output(n, dtype), d_weight = output(taps, dtype);
+  const OutputRows d_bias = output(channels, dtype);
+  float* state = floats(size);
+  compare("conv", ConvForward{in, out, state}, {{out.data, n, dtype}, {state, size}});
+  compare("conv backward",
+          ConvBackward{in, input(73, channels, dtype), floats(size), out, d_weight, d_bias, state},
+          {{out.data, n, dtype},
+           {d_weight.data, taps, dtype},
+           {d_bias.data, channels, dtype},
+           {state, size}},
+          2e-4);
+  const ConvStep step{filter, 4, in.x, pool(size), out};
+  compare("conv step", step, {{out.data, 4 * channels, dtype}, states_of(step.pool)});
+}
+
+// Two value heads to one key head.
+void delta_steps(int64_t key_dim, int64_t value_dim, DType dtype) {
+  const auto heads = [&](int64_t count, int64_t dim) {
+    return StepInput{values(4 * count * dim, dtype), dtype, count * dim, dim};
+  };
+  const StepInput g{array<float>(8, [] { return -uniform(); }), DType::kFloat32, 2, 1};
+  for (const bool delta : {false, true}) {
+    const DeltaStep step{4,
+                         2,
+                         2,
+                         key_dim,
+                         value_dim,
+                         heads(1, key_dim),
+                         heads(1, key_dim),
+                         heads(2, value_dim),
+                         g,
+                         delta ? heads(2, 1) : StepInput{},
+                         0.1f,
+                         delta,
+                         pool(2 * key_dim * value_dim),
+                         output(8 * value_dim, dtype)};
+    compare("delta step", step, {{step.out.data, 8 * value_dim, dtype}, states_of(step.pool)},
+            1e-4);
+  }
+}
+
 // Three query heads to one key head, and a cache that the tokens fill.
 void rotations(int64_t dim, int64_t width, DType dtype) {
   static const int64_t slots[] = {3, 0, 4, 2, 1};
@@ -434,6 +499,8 @@ int main() {
     attention(3, 19, 37, dtype), attention(1, 64, 48, dtype);
     for (const int64_t width : {7, 64, 115}) norms(width, dtype), gates(width, dtype);
     rotations(64, 64, dtype), rotations(75, 38, dtype), rotations(9, 0, dtype);
+    convolutions(37, 3, dtype), convolutions(64, 1, dtype);
+    delta_steps(32, 64, dtype), delta_steps(19, 37, dtype);
   }
   for (const bool along_time : {false, true}) {
     scans(1, 5, along_time), scans(37, 21, along_time), scans(16, 600, along_time);

@@ -23,6 +23,8 @@ SIZES = {
     "linear": {"length": 2, "width": 16, "vocab": 40},
     "decode": {"prompt": 3, "length": 2, "layers": 1},
     "small_attention": GROUP,
+    "conv": GROUP | {"channels": 8},
+    "steps": {"heads": 1, "dim": 4, "layers": 1},
     "attention": GROUP,
 }
 

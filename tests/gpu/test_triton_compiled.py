@@ -44,6 +44,13 @@ LAYER_CALLS = {
     "partly_to_cache": partial(call, "rotary_embedding_to_cache", FP16, **HEADS, width=32),
     "gated": partial(call, "gated_activation", BF16, shape=(3, 4864), merged=True),
 }
+CONV = {"channels": 1024, "merged": True, "activation": "silu"}
+RECURRENT_CALLS = {
+    "conv": partial(call, "causal_conv", BF16, **CONV, started=True, finals=[1]),
+    "conv_step": partial(call, "causal_conv_step", BF16, **CONV),
+    "delta_step": partial(call, "gated_delta_step", BF16, dims=(128, 128), normalize=True),
+    "mamba_step": partial(call, "gated_linear_attention_step", BF16, dims=(128, 64)),
+}
 ATTENTION_CALLS = {
     "bf16_64": partial(attend, BF16, 64),
     "bf16_128": partial(attend, BF16, 128, heads=(4, 4)),  # No heads to split between programs.
@@ -125,6 +132,14 @@ def test_the_grouped_product_fits_and_uses_tensor_cores(name, gpu):
         assert GPUS[gpu].matrix_instruction in assembly, kernel
 
 
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("name", RECURRENT_CALLS)
+def test_recurrent_kernels_fit_and_move_several_elements_at_a_time(name, gpu):
+    wide = r"_load_dwordx[24]" if gpu == "gfx942" else r"ld\.global\.v[24]\.b32"
+    for kernel, assembly in compiled(RECURRENT_CALLS[name], gpu).items():
+        assert re.search(wide, assembly), kernel
+
+
 def test_other_counts_of_tokens_compile_no_new_layer_kernel():
     def kernels(tokens):
         with compiling(GPUS["sm_90"]) as binaries:
@@ -132,6 +147,9 @@ def test_other_counts_of_tokens_compile_no_new_layer_kernel():
             LAYER_CALLS["rotary"](tokens=tokens)
             LAYER_CALLS["partly_to_cache"](tokens=tokens, capacity=tokens)
             LAYER_CALLS["gated"](shape=(tokens, 4864))
+            RECURRENT_CALLS["conv"](lengths=(tokens, 0), parents=(-1, 0))
+            RECURRENT_CALLS["conv_step"](rows=tokens, capacity=tokens)
+            RECURRENT_CALLS["delta_step"](rows=tokens, capacity=tokens)
         return {binary.kernel.hash for binary in binaries}
 
     assert kernels(1) == kernels(16) == kernels(19)

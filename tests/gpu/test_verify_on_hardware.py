@@ -33,13 +33,16 @@ class Call:
         make = Maker("cuda", getattr(torch, dtype))
         self.inputs = verify.TABLES[op].build(make, **OPTIONS.get(op, {}))
         self.inputs.pop("generator", None)  # A graph follows the default generator by itself.
+        self.writes = verify.TABLES[op].writes
         self.first = next(iter(self.inputs.values())).detach()
 
     def __call__(self):
         """The outputs and gradients. Fresh leaves tie autograd to the current stream alone."""
         trained = [name for name, x in self.inputs.items() if getattr(x, "requires_grad", False)]
         leaves = {name: self.inputs[name].detach().requires_grad_() for name in trained}
-        results = list(named_outputs(self.op(**self.inputs | leaves)).values())
+        written = {name: self.inputs[name].clone() for name in self.writes}
+        outputs = named_outputs(self.op(**self.inputs | leaves | written))
+        results = [*outputs.values(), *written.values()]
         if outputs := [x for x in results if x.requires_grad]:
             upstream = [x.detach().cos() for x in outputs]
             results += torch.autograd.grad(outputs, list(leaves.values()), upstream)

@@ -317,6 +317,10 @@ COUNTED_CALLS = [
     ("rotary_embedding", {"merged": True, "normed": "qk"}),
     ("rotary_embedding_to_cache", {"merged": True, "normed": "qk"}),
     ("gated_activation", {"merged": True}),
+    ("causal_conv", {"merged": True, "started": True, "finals": [1]}),
+    ("causal_conv", {"frozen": ["weight", "bias"]}),
+    ("causal_conv_step", {"merged": True}),
+    ("gated_delta_step", {"merged": True}),
     ("grouped_linear", {"biased": True}),
 ]
 

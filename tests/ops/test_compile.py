@@ -41,6 +41,11 @@ COMPILED = [
     "rotary_embedding-k_frozen-float32",
     "rotary_embedding_to_cache-slots_out_of_range-float32",
     "gated_activation-gelu_tanh-bfloat16",
+    "causal_conv-every_option-bfloat16",
+    "causal_conv-only_the_filter_trains-float32",
+    "causal_conv_step-every_option-bfloat16",
+    "gated_delta_step-normalize-bfloat16",
+    "gated_linear_attention_step-every_option-float32",
     "grouped_linear-every_option-bfloat16",
 ]
 # Traced, these take the PyTorch path whatever is forced, so that a compiler can fuse them.

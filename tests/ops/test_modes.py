@@ -16,6 +16,7 @@ DIFFERENTIABLE = ["logprob_entropy", "linear_logprob_entropy", "policy_loss", "l
 DIFFERENTIABLE += ["action_logprob_entropy", "actor_critic_loss", "value_loss"]
 DIFFERENTIABLE += ["rms_norm", "add_rms_norm", "rotary_embedding", "gated_activation"]
 DIFFERENTIABLE += ["grouped_linear"]
+DIFFERENTIABLE += ["causal_conv"]
 QUICK = [c for c in verify.cases() if "quick" in c.tags and c.dtype == torch.float32]
 GSPO = verify.TABLES["linear_policy_loss"].case("gspo", kept=0.8, loss={"objective": "gspo"})
 UNSAVED_RESULTS = [*(case for case in QUICK if case.op in DIFFERENTIABLE), GSPO]
@@ -36,7 +37,7 @@ def outputs_and_gradients(case, device, around_forward=None):
     inputs = case.inputs(device)
     with around_forward or nullcontext():
         result = getattr(ops, case.op)(**inputs)
-    trained = leaves(inputs) and case.op not in ("sample_actions", "rotary_embedding_to_cache")
+    trained = leaves(inputs) and not case.writes and case.op != "sample_actions"
     gradients = torch.autograd.grad(total(result), leaves(inputs)) if trained else ()
     return named_outputs(result), gradients
 

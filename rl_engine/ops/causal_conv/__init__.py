@@ -1,7 +1,6 @@
 """The short depthwise convolution of recurrent layers, over a tree of segments, and its step."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,18 +8,16 @@ from torch import Tensor
 from rl_engine.backends.selection import select
 from rl_engine.ops import checks as check
 from rl_engine.ops.causal_conv.arguments import Filter
-from rl_engine.ops.causal_conv.autograd import Convolution, Segments, forward, kernels
+from rl_engine.ops.causal_conv.autograd import Convolution, forward, kernels
 from rl_engine.ops.derivatives import guard, refuse_transforms, transformed, wants_gradient
 from rl_engine.ops.dispatch import opaque
+from rl_engine.ops.recurrent import OutputStates, checked_segments
 from rl_engine.ops.state_pool import checked_slots
 from rl_engine.ops.strides import dense_last, empty
 
-BACKENDS = ("torch",)
-
-
-class Convolved(NamedTuple):
-    out: Tensor
-    states: Tensor
+BACKENDS = ("native", "triton", "torch")
+GPU_BACKENDS = ("triton", "torch")  # over a tree
+TRITON_WIDTH = 8  # There Triton keeps the filter and its gradient in registers.
 
 
 def causal_conv(
@@ -33,7 +30,7 @@ def causal_conv(
     initial: Tensor | None = None,
     finals: Sequence[int] = (),
     activation: str | None = None,
-) -> Convolved:
+) -> OutputStates:
     """Convolves each channel of packed `x` `[N, C]` with its row of `weight` `[C, W]`.
 
     The last column of `weight` meets the token itself, and the others meet its W - 1 nearest
@@ -46,23 +43,25 @@ def causal_conv(
     only the inputs.
     """
     taps, wide = _checked(x, weight, bias, activation)
-    segments = _checked_segments(offsets, parents, finals)
+    segments = checked_segments(offsets, parents, finals)
     if initial is not None:
-        check.tensor("initial", initial, None, x.device)
+        check.floating("initial", initial, None, x.device)
         channels, width = weight.shape
         if initial.shape[1:] != (width - 1, channels):
             raise ValueError(
                 f"initial must have shape [roots, {width - 1}, {channels}]; "
                 f"got {list(initial.shape)}"
             )
-        if initial.dtype != wide:
-            raise TypeError(f"initial must be {wide} for these inputs; got {initial.dtype}")
+        initial = initial.to(wide)
     refuse_transforms("causal_conv", x, weight, bias, initial)
-    backend = select("causal_conv", BACKENDS, x.device, check.kernel_dtype(x, weight, bias))
+    order, dtype = BACKENDS if x.is_cpu else GPU_BACKENDS, check.kernel_dtype(x, weight, bias)
+    too_wide = (("triton", f"takes filters of up to {TRITON_WIDTH} columns"),)
+    refusals = too_wide if weight.shape[1] > TRITON_WIDTH else ()
+    backend = select("causal_conv", order, x.device, dtype, refusals)
     if not wants_gradient(x, weight, bias, initial):
-        return Convolved(*forward(backend, x, taps, initial, segments))
+        return OutputStates(*forward(backend, x, taps, initial, segments))
     out, states = Convolution.apply(x, *taps[:2], initial, *segments, taps.silu, backend)
-    return Convolved(
+    return OutputStates(
         guard(out, first_order="causal_conv"), guard(states, first_order="causal_conv")
     )
 
@@ -115,22 +114,6 @@ def _checked(
         raise ValueError(f"activation must be None or 'silu'; got {activation!r}")
     taps = Filter(weight.contiguous(), bias, activation is not None)
     return taps, check.result_dtype(x, weight, bias)
-
-
-def _checked_segments(offsets: Tensor, parents: Tensor | None, finals: Sequence[int]) -> Segments:
-    offsets = check.host_integers("offsets", offsets)
-    count = offsets.shape[0] - 1
-    if parents is not None:
-        parents = check.host_integers("parents", parents)
-        if parents.shape[0] != count:
-            raise ValueError(
-                f"parents must have one entry for each of the {count} segments of offsets; "
-                f"got {parents.shape[0]}"
-            )
-    if not isinstance(finals, Sequence):
-        raise TypeError(f"finals must be a sequence of integers; got {type(finals).__name__}")
-    numbers = [check.integer("finals", segment, 0, count - 1) for segment in finals]
-    return Segments(offsets, parents, torch.tensor(numbers, dtype=torch.int64, device="cpu"))
 
 
 @opaque("causal_conv_step", lambda x, *_: (empty(x),), writes="states")

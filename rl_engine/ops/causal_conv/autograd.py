@@ -11,16 +11,9 @@ from rl_engine.ops.causal_conv import reference
 from rl_engine.ops.causal_conv.arguments import Filter, Gradients, Sequences, count_roots
 from rl_engine.ops.derivatives import refuse_second_order
 from rl_engine.ops.dispatch import load, opaque, spread
+from rl_engine.ops.recurrent import Segments
 from rl_engine.ops.strides import dense_last, empty
 from rl_engine.ops.tree_attention.tree import tree_of
-
-
-class Segments(NamedTuple):
-    """The tree as host tensors, which a trace can carry."""
-
-    offsets: Tensor
-    parents: Tensor | None
-    finals: Tensor
 
 
 class _Wanted(NamedTuple):

@@ -12,7 +12,7 @@ from rl_engine.ops.dispatch import load, opaque
 from rl_engine.ops.state_pool import checked_slots
 from rl_engine.ops.strides import dense_last, empty
 
-BACKENDS = ("torch",)
+BACKENDS = ("native", "triton", "torch")
 
 
 def gated_delta_step(

@@ -10,6 +10,7 @@ from tests.csrc.builds import FOLDER, SANITIZERS
 
 HERE = Path(__file__).resolve().parent
 PLATFORMS = {32: [], 64: ["-D__HIP__"]}
+CPU_ONLY = ("matmul", "mlp", "actions", "actor_critic", "adam", "delta_rule*", "causal_conv")
 CXX = [*build.compiler(), *build.FLAGS, "-O1"]
 # Fresh memory is NaN, so an output or a workspace that was never written shows.
 ASAN_OPTIONS = ["malloc_fill_byte=255", "max_malloc_fill_size=16777216"]
@@ -47,7 +48,7 @@ def libraries(lanes):
         defines = ['-DRL_GPU="emulated"', "-DRL_GPU_TAKES_CPU_TENSORS"]
         objects = build.binding_objects(host, [*CXX, *defines])
         for isa in build.host_isas():
-            for name in ("matmul", "mlp", "actions", "actor_critic", "adam", "delta_rule*"):
+            for name in CPU_ONLY:
                 objects += build.cpu_objects(host, isa, CXX, sources=f"{name}.cpp")
     with planning(f"lanes{lanes}") as plan:
         objects = [f"../host/{name}" for name in objects]

@@ -119,8 +119,9 @@ def test_a_block_that_sums_a_weights_gradient_over_several_rows(name):
 
 
 def test_the_stand_in_counts_no_fewer_launches_than_these(monkeypatch):
-    """Attention is left out, as its native kernels are not the default."""
+    """Attention and the convolution over a tree are left out, as Triton is their default."""
     spare, counted = {}, [x for x in KERNELS if x.folder != "tree_attention"]
+    counted = [x for x in counted if x.folder != "causal_conv" or x.function == "step"]
 
     def comparing(kernel, function, *args):
         before = emulator.emulator_launches()
@@ -139,6 +140,8 @@ def test_the_stand_in_counts_no_fewer_launches_than_these(monkeypatch):
         "gae",
         "add_rms_norm",
         "gated_activation",
+        "causal_conv_step",
+        "gated_delta_step",
         *rotary,
     ):
         options = {"normed": "qk"} if op in rotary else {}
