@@ -14,6 +14,8 @@ CPP := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -
 
 # The few tests that ask for more threads must not spin on cores that other workers need.
 ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
+# Fewer full garbage collections, in pytest and in each of the processes that tests start.
+LESS_GC := PYTHONPATH="$(CURDIR)/tests/startup$(if $(PYTHONPATH),:$(PYTHONPATH))"
 # A file's tests share builds and runs, so a file stays on one worker. xdist's own order would leave
 # the files with few but slow tests for last.
 TWO_WORKERS := -q -n 2 --dist loadfile --no-loadscope-reorder
@@ -22,7 +24,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 # Without bytecode, each of the tests' many processes would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build databases demo test test-distributed test-faults test-gpu test-learning test-slow test-vllm lint format bench docs system-tools gpu-tools vllm-env
+.PHONY: build databases demo test test-all test-distributed test-faults test-gpu test-learning test-slow test-vllm lint format bench docs system-tools gpu-tools vllm-env
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
@@ -62,23 +64,27 @@ demo: build
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev-extra build
-	$(ONE_THREAD) $(BIN)/python -m pytest $(TWO_WORKERS) -m "not slow"
+	$(ONE_THREAD) $(LESS_GC) $(BIN)/python -m pytest $(TWO_WORKERS) -m "not slow"
 
 # The tests marked `slow`: other builds of the kernels, torch.compile, learning, and many processes.
 test-slow: $(VENV)/.dev-extra build system-tools
-	$(ONE_THREAD) $(BIN)/python -m pytest $(TWO_WORKERS) -m slow
+	$(ONE_THREAD) $(LESS_GC) $(BIN)/python -m pytest $(TWO_WORKERS) -m slow
+
+# Both of those in one run, which imports and prepares what they share only once.
+test-all: $(VENV)/.dev-extra build system-tools
+	$(ONE_THREAD) $(LESS_GC) $(BIN)/python -m pytest $(TWO_WORKERS)
 
 # Needs no GPU: kernels are compiled and emulated, and every method trains on a stand-in device.
 test-gpu: $(VENV)/.dev-extra $(VENV)/.triton build gpu-tools
-	$(ONE_THREAD) $(BIN)/python -m pytest $(TWO_WORKERS) tests/gpu
+	$(ONE_THREAD) $(LESS_GC) $(BIN)/python -m pytest $(TWO_WORKERS) tests/gpu
 
 # Against a real vLLM on the CPU, which has an environment of its own.
 test-vllm: build vllm-env
-	OMP_NUM_THREADS=1 .venv-vllm/bin/python -m pytest -q tests/vllm
+	OMP_NUM_THREADS=1 $(LESS_GC) .venv-vllm/bin/python -m pytest -q tests/vllm
 
 # Real ranks on gloo, and real Ray, Redis and MongoDB. Needs no GPU.
 test-distributed: $(VENV)/.dev-extra build databases
-	OMP_NUM_THREADS=1 $(ISOLATED) -m pytest -q -n 2 --dist loadfile tests/distributed
+	OMP_NUM_THREADS=1 $(LESS_GC) $(ISOLATED) -m pytest -q -n 2 --dist loadfile tests/distributed
 
 # Kills, a full disk and long runs. In namespaces of its own, so that it may mount a small disk.
 test-faults: $(VENV)/.dev-extra build

@@ -4,6 +4,13 @@ import pytest
 import torch
 
 _IS_REAL = torch.cuda.is_available()
+# These start first, so that no worker is left with one of them after the other has finished.
+_LONGEST = ("triton_compiled", "compiled_cuda", "emulated", "triton_interpreted", "compiled_rocm")
+
+
+def pytest_collection_modifyitems(items):
+    order = {f"test_{name}.py": i for i, name in enumerate(_LONGEST)}
+    items.sort(key=lambda item: order.get(item.path.name, len(order)))
 
 
 @pytest.fixture(scope="session")

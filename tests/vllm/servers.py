@@ -28,7 +28,8 @@ class RealServer:
         self.url, self.model, self._log = f"http://127.0.0.1:{port}", model, log
         self._command = [sys.executable, "-m", "rl_engine", "serve", model, "--port", str(port)]
         self._command += flags
-        self._environment = os.environ | environment | {"PYTHONPATH": str(ROOT)}
+        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        self._environment = os.environ | environment | {"PYTHONPATH": path}
         self._process = None
 
     def start(self):
