@@ -29,7 +29,10 @@ def tool(name):
 
 
 def sanitized():
-    return build.build(FOLDER / "sanitized", SANITIZERS)
+    # ASan's checks are calls here. Inline, the same checks take a third longer to compile.
+    flags = ["--param=asan-instrumentation-with-call-threshold=0"]
+    flags += ["--param=ggc-min-heapsize=524288"]  # In KiB, before GCC collects its own garbage.
+    return build.build(FOLDER / "sanitized", [*SANITIZERS, *flags])
 
 
 def package_with(libraries, folder):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from csrc import build
+from rl_engine import _C
 from tests.csrc import builds
 
 pytestmark = pytest.mark.slow
@@ -34,6 +35,7 @@ def test_neon():
         compare("neon", build.compiler(), "neon")
 
 
+@pytest.mark.skipif("avx512" in _C.available_isas(), reason="the tables run on AVX-512 itself")
 def test_sixteen_lanes():
-    """The width of AVX-512, on machines without it too."""
+    """The width of AVX-512, on machines without it."""
     compare("sixteen", build.compiler(), "portable", ["-DRL_PORTABLE_LANES=16"])

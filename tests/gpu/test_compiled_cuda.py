@@ -1,4 +1,4 @@
-"""The whole extension, built by pip against a CUDA build of torch. No GPU code runs here."""
+"""The extension, built by pip against a CUDA build of torch. No GPU code runs here."""
 
 import os
 import re
@@ -22,6 +22,14 @@ with backends.use("native"):
 print(torch.version.cuda, _C.gpu(), result.advantages.tolist(), torch.cuda.is_initialized())
 """
 
+# In place of each CPU kernel but the one that USE runs. Those take a minute to compile, and they
+# include nothing of torch's, so they are the same in the build that all other tests use.
+ABSENT = """
+#include "api/kernels.h"
+#define RL_ABSENT(Args) [[gnu::weak]] void run(const Args&, const Context&) { __builtin_trap(); }
+namespace rl::RL_ISA { RL_FOR_EACH_KERNEL(RL_ABSENT) }
+"""
+
 
 def build_wheel(folder, **variables):
     """Returns pip's exit code and all that it printed. It builds with the nvcc from PyPI."""
@@ -36,7 +44,10 @@ def build_wheel(folder, **variables):
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     folder = builds.copy_checkout(tmp_path_factory.mktemp("cuda"))
-    # Other tests cover the optimised CPU kernels, which are slower to compile.
+    for source in folder.glob("csrc/cpu/*.cpp"):
+        if source.stem != "scan":
+            source.unlink()
+    (folder / "csrc/cpu/absent.cpp").write_text(ABSENT)
     code, log = build_wheel(folder, NVCC_APPEND_FLAGS="-Xptxas=-v", CXXFLAGS="-O0")
     assert code == 0, log[-6000:]
     zipfile.ZipFile(next(folder.glob("*.whl"))).extractall(folder / "site")

@@ -46,10 +46,11 @@ def libraries(lanes):
     """The extension, without the CPU's versions of the GPU kernels, so that none can stand in."""
     with planning("host") as host:
         defines = ['-DRL_GPU="emulated"', "-DRL_GPU_TAKES_CPU_TENSORS"]
+        # The kernels that only the CPU has are built once, and serve every instruction set.
+        defines += [f"-D{isa}=portable" for isa in build.host_isas()[1:]]
         objects = build.binding_objects(host, [*CXX, *defines])
-        for isa in build.host_isas():
-            for name in CPU_ONLY:
-                objects += build.cpu_objects(host, isa, CXX, sources=f"{name}.cpp")
+        for name in CPU_ONLY:
+            objects += build.cpu_objects(host, "portable", CXX, sources=f"{name}.cpp")
     with planning(f"lanes{lanes}") as plan:
         objects = [f"../host/{name}" for name in objects]
         objects += emulated(plan, lanes, build.gpu_sources())
