@@ -1,6 +1,5 @@
-"""Runs commands in real processes, forked from a server that has imported the slow libraries."""
+"""Runs commands in real processes."""
 
-import multiprocessing
 import os
 import sys
 import tempfile
@@ -8,16 +7,8 @@ import time
 from pathlib import Path
 
 from rl_engine.cli import main
+from tests.forking import CONTEXT
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        "torch._dynamo",
-        "transformers.models.auto.modeling_auto",
-        "transformers.models.auto.tokenization_auto",
-        "transformers.models.llama.modeling_llama",
-    ]
-)
 PATIENCE_SECONDS = 120
 
 
@@ -28,7 +19,7 @@ class Command:
         descriptor, self._log = tempfile.mkstemp(".log", dir=folder)
         os.close(descriptor)
         arguments = [str(argument) for argument in arguments]
-        self.process = _CONTEXT.Process(target=_run, args=(arguments, folder, self._log))
+        self.process = CONTEXT.Process(target=_run, args=(arguments, folder, self._log))
         self.process.start()
 
     @property

@@ -5,6 +5,7 @@ import pytest
 
 from rl_engine.distributed.store import connect
 from tests.distributed import databases
+from tests.distributed.fleets import Fleet
 from tests.distributed.launching import Ranks
 
 
@@ -75,7 +76,5 @@ def store(database, run_name):
 
 @pytest.fixture
 def fleet(database, store, run_name, tmp_path):
-    from tests.distributed.fleets import Fleet  # which sets what the fork server imports
-
     with closing(Fleet(database, store, run_name, tmp_path)) as started:
         yield started

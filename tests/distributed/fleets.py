@@ -1,7 +1,6 @@
 """A trainer and its samplers as real processes, and the faults that are dealt to them."""
 
 import json
-import multiprocessing
 import re
 import time
 from contextlib import suppress
@@ -9,11 +8,6 @@ from contextlib import suppress
 from rl_engine.distributed.store import Unreachable
 from rl_engine.runs import read_metrics
 from tests.cli.processes import Command
-
-# In place of the language models' libraries, unless the fork server is running already.
-multiprocessing.set_forkserver_preload(
-    ["pymongo", "redis", "rl_engine.recipes.training", "rl_engine.recipes.sampler"]
-)
 
 
 class Fleet:

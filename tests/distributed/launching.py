@@ -1,7 +1,6 @@
 """Real ranks on loopback, started as torchrun starts them, and kept for one call after another."""
 
 import contextlib
-import multiprocessing
 import os
 import pickle
 import socket
@@ -10,18 +9,6 @@ import traceback
 
 import torch.distributed as dist
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        "peft",
-        "torch._dynamo",
-        "torch.distributed.checkpoint",
-        "torch.distributed.fsdp",
-        "transformers.models.auto.modeling_auto",
-        "transformers.models.auto.tokenization_auto",
-        "transformers.models.llama.modeling_llama",
-    ]
-)
 PATIENCE_SECONDS = 180
 
 
@@ -37,6 +24,8 @@ def loopback_store():
 
 class Ranks:
     def __init__(self, size):
+        from tests.forking import CONTEXT  # Run as a script, this file cannot import `tests`.
+
         self._store, self._pipes, self.processes = loopback_store(), [], []
         self.usable = True
         for rank in range(size):
@@ -47,8 +36,8 @@ class Ranks:
                 "MASTER_PORT": str(self._store.port),
                 "TORCHELASTIC_USE_AGENT_STORE": "True",
             }
-            ours, theirs = _CONTEXT.Pipe()
-            self.processes.append(_CONTEXT.Process(target=_serve, args=(theirs, variables)))
+            ours, theirs = CONTEXT.Pipe()
+            self.processes.append(CONTEXT.Process(target=_serve, args=(theirs, variables)))
             self.processes[-1].start()
             self._pipes.append(ours)
             theirs.close()

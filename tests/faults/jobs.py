@@ -1,13 +1,8 @@
 """Commands that end with their block, and keep their logs off the disk that a test fills."""
 
-import multiprocessing
 import tempfile
 
 from tests.cli.processes import PATIENCE_SECONDS, Command
-
-multiprocessing.set_forkserver_preload(
-    ["torch", "peft", "rl_engine.loops", "rl_engine.llm.trainer"]
-)
 
 
 class Job(Command):
