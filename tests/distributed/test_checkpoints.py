@@ -1,8 +1,10 @@
 """A run goes on exactly on the same ranks, and from the same state on any others."""
 
+import copy
 import json
 import pickle
 import random
+import shutil
 from unittest import mock
 
 import peft
@@ -47,23 +49,46 @@ def without_pickle(*args, **options):
         return runs.record(*args, **options)
 
 
+def first_rank(request, size, function, *args, **options):
+    if size == 1:
+        return function(*args, **options)
+    ranks = request.getfixturevalue({2: "two", 3: "three"}[size])
+    return ranks.run(function, *args, **options)[0]
+
+
+@pytest.fixture(scope="module")
+def _begun():
+    return {}
+
+
+@pytest.fixture
+def begin(_begun, request, tmp_path, tmp_path_factory):
+    """Puts a whole run in `tmp_path/a` and its first step in `b`, and returns their records."""
+
+    def begin(case, size, parallel):
+        if (key := (case, size, parallel)) not in _begun:
+            (method, options), folder = CASES[case], tmp_path_factory.mktemp("begun")
+            options = options | {"parallel": parallel}
+            whole = first_rank(request, size, runs.record, method, folder / "a", steps=3, **options)
+            first = first_rank(
+                request, size, without_pickle, method, folder / "b", steps=1, **options
+            )
+            _begun[key] = folder, (whole, first)
+        folder, records = _begun[key]
+        shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+        return copy.deepcopy(records)
+
+    return begin
+
+
 @pytest.mark.parametrize("case", CASES)
-def test_a_resumed_run_equals_the_whole_one(case, parallel, two, tmp_path):
+def test_a_resumed_run_equals_the_whole_one(case, parallel, begin, two, tmp_path):
     method, options = CASES[case]
     options = options | {"parallel": parallel}
-    whole, _ = two.run(runs.record, method, tmp_path / "a", steps=3, **options)
-    two.run(without_pickle, method, tmp_path / "b", steps=1, **options)
+    whole, _ = begin(case, 2, parallel)
     resumed, _ = two.run(without_pickle, method, tmp_path / "b", steps=3, resume=True, **options)
     torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=0)
     assert runs.untimed(read_metrics(tmp_path / "b")) == runs.untimed(read_metrics(tmp_path / "a"))
-
-
-def first_rank(request, size, *args, **options):
-    if size == 1:
-        return runs.record(*args, **options)
-    return request.getfixturevalue({2: "two", 3: "three"}[size]).run(runs.record, *args, **options)[
-        0
-    ]
 
 
 @pytest.mark.parametrize(
@@ -79,14 +104,12 @@ def first_rank(request, size, *args, **options):
     ],
     ids=str,
 )
-def test_a_checkpoint_resumes_on_other_ranks(case, before, after, request, tmp_path, caplog):
+def test_a_checkpoint_resumes_on_other_ranks(case, before, after, begin, request, tmp_path, caplog):
     method, options = CASES[case]
-    start = request, before[0], method
-    whole = first_rank(*start, tmp_path / "a", steps=3, parallel=before[1], **options)
-    first = first_rank(*start, tmp_path / "b", steps=1, parallel=before[1], **options)
+    whole, first = begin(case, *before)
     rest = {"steps": 3, "resume": True, "replay": whole.experiences[len(first.experiences) :]}
     resumed = first_rank(
-        request, after[0], method, tmp_path / "b", parallel=after[1], **rest, **options
+        request, after[0], runs.record, method, tmp_path / "b", parallel=after[1], **rest, **options
     )
 
     torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=2e-5)
