@@ -22,11 +22,15 @@ def attention_row(
     dim: int,
     shared: bool,
     target: float,
+    v_dim: int | None = None,
 ) -> Row:
-    """With `shared` we get the prompt once; without, the same whole sequences as the peer."""
-    tokens, whole = prompt + completions * length, prompt + length
+    """With `shared` we get the prompt once; without, the same whole sequences as the peer.
+
+    With a smaller `v_dim` the peer gets values that are already padded, as its flash kernels need.
+    """
+    tokens, whole, v_dim = prompt + completions * length, prompt + length, v_dim or dim
     normal = partial(torch.randn, device=device, dtype=dtype)
-    tree = [normal(tokens, h, dim) for h in (*heads, heads[1], heads[0])]
+    tree = [normal(tokens, h, dim) for h in heads] + [normal(tokens, h, v_dim) for h in heads[::-1]]
     own = prompt + torch.arange(completions * length).view(completions, length)
     index = torch.cat([torch.arange(prompt).expand(completions, -1), own], 1).to(device)
     *batch, d_batch = (x[index] for x in tree)
@@ -42,8 +46,11 @@ def attention_row(
         offsets, parents = torch.arange(completions + 1) * whole, None
         pairs = completions * whole**2 / 2
     packed = [x.detach().requires_grad_() for x in packed]
-    batch = [x.transpose(1, 2).contiguous().requires_grad_() for x in batch]
-    d_batch = d_batch.transpose(1, 2).contiguous()
+    *batch, d_batch = (
+        torch.nn.functional.pad(x, (0, dim - x.shape[3])).transpose(1, 2).contiguous()
+        for x in (*batch, d_batch)
+    )
+    batch = [x.requires_grad_() for x in batch]
 
     def ours() -> Sequence[Tensor]:
         return torch.autograd.grad(
@@ -61,6 +68,7 @@ def attention_row(
         if theirs[0].ndim == 3:  # another of our own back ends
             return close(got, theirs, tolerance)
         rows = [x.transpose(1, 2).flatten(0, 1).float() for x in theirs]
+        rows[2] = rows[2][..., :v_dim]
         if shared:
             rows = [
                 x.new_zeros(tokens, *x.shape[1:]).index_add_(0, index.flatten(), x) for x in rows
@@ -77,11 +85,12 @@ def attention_row(
         peers = {"FlashAttention-2 (torch's)": flash, "SDPA's own choice": sdpa}
 
     # Two products forward and five backward, done here as one square product of as many FLOPs.
-    side = round((7 * pairs * heads[0] * dim) ** (1 / 3) / 64) * 64
+    side = round((pairs * heads[0] * (4 * dim + 3 * v_dim)) ** (1 / 3) / 64) * 64
     square, out = normal(2, side, side)
+    sizes = f"D {dim}" if v_dim == dim else f"D {dim}, Dv {v_dim}"
     return Row(
         f"attention with backward, a prompt of {prompt} and {completions} x {length} tokens, "
-        f"{heads[0]} heads over {heads[1]}, D {dim}, {'shared' if shared else 'not shared'}",
+        f"{heads[0]} heads over {heads[1]}, {sizes}, {'shared' if shared else 'not shared'}",
         ours,
         peers,
         ("its FLOPs", lambda: torch.mm(square, square, out=out)),

@@ -208,6 +208,8 @@ def attention() -> Iterator[Row]:
     shape = {"prompt": 1024, "completions": 8, "length": 128, "heads": (9, 3), "dim": 64}
     yield attention_row("cpu", torch.float32, **shape, shared=True, target=2.5)
     yield attention_row("cpu", torch.float32, **shape, shared=False, target=0.9)
+    latent = shape | {"heads": (4, 4), "dim": 192, "v_dim": 128}
+    yield attention_row("cpu", torch.float32, **latent, shared=True, target=0)
 
 
 Layer = Callable[..., Sequence[Tensor]]

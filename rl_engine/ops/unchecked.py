@@ -79,10 +79,11 @@ def decode_attention(
     sinks: Tensor | None = None,
 ) -> Tensor:
     rows, heads, dim = q.shape
-    out = q.new_empty((rows, heads, v.shape[2]))
+    out = q.new_empty(rows, heads, v.shape[2])
     scoring = dim**-0.5 if scale is None else scale, min(window or 0, 2**31 - 1), softcap or 0.0
-    kernel = kernels.decode_kernel.default._op
-    kernel(q.contiguous(), k, v, sink.readable(sinks, q), spans, *scoring, out, 0)
+    if sinks is not None:
+        sinks = sink.readable(sinks, q)
+    kernels.decode_kernel.default._op(q.contiguous(), k, v, sinks, spans, *scoring, out, 0)
     return out
 
 

@@ -112,7 +112,7 @@ def decode_attention(
     refusals = limits.of_heads(_widest(heads), decoding=True)
     backend = select("decode_attention", DECODE_BACKENDS, device, q.dtype, refusals)
     if wants_gradient(*heads) or transformed():
-        heads = Heads(*[x if x is None else x.detach() for x in heads])  # type: ignore[arg-type]
+        heads = Heads(q.detach(), k.detach(), v.detach(), None if sinks is None else sinks.detach())
     run = _traced_decode if torch.compiler.is_compiling() else _decode
     return run(backend, heads, spans, scoring)[0]
 
@@ -212,12 +212,13 @@ def _readable(heads: Heads) -> Heads:
     q, k, v, sinks = heads
     if sinks is None and q.stride(2) == k.stride(2) == v.stride(2) == 1:
         return heads
-    return Heads(dense_last(q), dense_last(k), dense_last(v), sink.readable(sinks, q))
+    sinks = None if sinks is None else sink.readable(sinks, q)
+    return Heads(dense_last(q), dense_last(k), dense_last(v), sinks)
 
 
 def _allocate_output(heads: Heads, *_: Any) -> tuple[Tensor]:
     tokens, q_heads, _ = heads.q.shape
-    return (heads.q.new_empty((tokens, q_heads, heads.v.shape[2])),)
+    return (heads.q.new_empty(tokens, q_heads, heads.v.shape[2]),)
 
 
 def _allocate(heads: Heads, *_: Any) -> tuple[Tensor, Tensor]:

@@ -11,10 +11,8 @@ MAX_SINK = 1e38
 """A larger sink counts as this one, which stays finite in the kernels' base 2."""
 
 
-def readable(sinks: Tensor | None, q: Tensor) -> Tensor | None:
+def readable(sinks: Tensor, q: Tensor) -> Tensor:
     """`sinks` as the kernels read them: contiguous, and in fp64 only beside an fp64 `q`."""
-    if sinks is None:
-        return None
     return (sinks.float() if sinks.dtype == torch.float64 != q.dtype else sinks).contiguous()
 
 
