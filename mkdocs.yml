@@ -49,6 +49,7 @@ nav:
       - methods.md
       - data-and-rewards.md
       - models.md
+      - images.md
       - memory.md
       - chat-templates.md
       - lora.md

@@ -64,6 +64,9 @@ class ExampleCollector:
     def check(self, data: PromptSet) -> None:
         """Do nothing: loading the rows has checked them."""
 
+    def check_engine(self) -> None:
+        """Do nothing: nothing is sampled."""
+
     def encoder(self, tokenizer: Any, model_config: Any, processor: Any = None) -> Any:
         """Return what turns a row into samples."""
         codec = Codec(tokenizer, model_config, self._config, processor=processor)
@@ -119,7 +122,6 @@ class RolloutCollector:
     ) -> None:
         self._config, self._workers = config, workers
         self._lengths = LengthRecord()
-        connect.check_available(config)
         self._interaction = interaction = turns.load(tools, environment)
         from_environment = bool(interaction and interaction.gives_rewards)
         self._rewards = Rewards(
@@ -156,6 +158,10 @@ class RolloutCollector:
         """Refuse data that lacks a column that a reward needs."""
         own = self._interaction.reward_columns if self._interaction else []
         self._rewards.check([*data.columns, *own])
+
+    def check_engine(self) -> None:
+        """Refuse a sampling engine that is not there."""
+        connect.check_available(self._config)
 
     def encoder(self, tokenizer: Any, model_config: Any, processor: Any = None) -> Any:
         """Return what turns a row into a prompt."""

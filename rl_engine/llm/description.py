@@ -76,7 +76,7 @@ def resumed(old: Mapping[str, Any], new: Mapping[str, Any], config: type) -> dic
     if old.get("algorithm") != new["algorithm"] or not same_kind:
         raise UserError(f"cannot resume a run of {old.get('algorithm')} as {new['algorithm']}")
     if old["data_fingerprint"] != new["data_fingerprint"]:
-        images = ", or one of its images," if "processor_fingerprint" in old else ""
+        images = ", or one of its images," if "image_processor" in old else ""
         raise UserError(
             f"cannot resume: the data ({new['data'] or 'in memory'}){images} has changed since the "
             f"run began. Restore it, or {_NEW_RUN}"
@@ -117,17 +117,11 @@ def fingerprint_of(tokenizer: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
-def processor_fingerprint(processor: Any) -> str:
-    """Hash the settings with which a processor prepares images."""
-    settings = processor.image_processor.to_dict() | {"processor_class": None}
-    return hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()
-
-
 def report_tokenizer_change(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
     if old.get("tokenizer_fingerprint") not in (None, new["tokenizer_fingerprint"]):
         source = new["tokenizer"] or new["model"] or "the tokenizer"
         resume.note(f"the vocabulary or the chat template of {source} has changed")
-    if old.get("processor_fingerprint") not in (None, new.get("processor_fingerprint")):
+    if old.get("image_processor") not in (None, new.get("image_processor")):
         resume.note("the settings of the image processor have changed")
 
 

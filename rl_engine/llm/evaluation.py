@@ -129,8 +129,9 @@ def evaluate_saved(
     data = load_held_out(data, config, objective.data)
     collector.check(data)
     image_runs.check(objective, model, [data], trains=False)
+    collector.check_engine()
     model_config = loading.load_config(model)
-    tokenizer, processor = image_runs.load(tokenizer, model, config, [data])
+    tokenizer, processor = image_runs.load(tokenizer, model, config, [data], description)
     encoder = collector.encoder(tokenizer, model_config, processor)
     rows = encode_held_out(data, encoder, config)
 

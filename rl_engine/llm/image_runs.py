@@ -1,7 +1,7 @@
 """What a run with images needs before its model loads, and what it cannot be combined with."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rl_engine.errors import UserError
@@ -41,22 +41,13 @@ def check(
         if trains and config._processor_settings:
             raise UserError("--processor-kwargs has no effect, since the data has no images")
         return
-    assert data.images is not None
-    found = f"{data.where(next(iter(data.images.facts)))} has an image"
+    found = _first_image(data)
     if not multimodal.takes_images(model_config := loading.load_config(model)):
         raise UserError(
             f"{found}, but this {model_config.model_type} model takes only text. Use a "
             "vision-language model, or take the images out of the data"
         )
-    if (engine := getattr(config, "rollout", "builtin")) != "builtin":
-        raise UserError(
-            f"{found}, and images are not sent to vLLM (--rollout {engine}). Use --rollout builtin"
-        )
-    if workers is not None:
-        raise UserError(
-            f"{found}, and images are not sent to Ray's collectors or reward workers. Run "
-            "without them"
-        )
+    refuse_other_samplers(data, config, has_workers=workers is not None)
     if trains and config.parallel == "fsdp":
         raise UserError(f"{found}, and --parallel fsdp cannot run images. Use --parallel data")
     if trains and isinstance(objective, PPO):
@@ -68,13 +59,35 @@ def check(
             )
 
 
+def refuse_other_samplers(data: PromptSet, config: TrainerConfig, *, has_workers: bool) -> None:
+    """Refuse to sample or score data with images anywhere but in the trainer's own engine."""
+    found = _first_image(data)
+    if (engine := getattr(config, "rollout", "builtin")) != "builtin":
+        raise UserError(
+            f"{found}, and images are not sent to vLLM (--rollout {engine}). Use --rollout builtin"
+        )
+    if has_workers:
+        raise UserError(
+            f"{found}, and images are not sent to Ray's collectors or reward workers. Run "
+            "without them"
+        )
+
+
 def load(
-    tokenizer: Any, model: Any, config: TrainerConfig, sets: Sequence[PromptSet]
+    tokenizer: Any,
+    model: Any,
+    config: TrainerConfig,
+    sets: Sequence[PromptSet],
+    saved: Mapping[str, Any] | None = None,
 ) -> tuple[Any, Any]:
-    """Return the run's tokenizer, and its processor if the data has images, or else None."""
+    """Return the run's tokenizer, and its processor if the data has images, or else None.
+
+    `saved` is the `config.json` of a run that has begun, which records its image processor.
+    """
     if all(data.images is None for data in sets):
         return loading.load_tokenizer(tokenizer, model), None
-    processor = loading.load_processor(tokenizer, model, config._processor_settings)
+    recorded = saved.get("image_processor") if saved else None
+    processor = loading.load_processor(tokenizer, model, config._processor_settings, recorded)
     return processor.tokenizer, processor
 
 
@@ -82,3 +95,8 @@ def keep_processor(model: Any, processor: Any, given: Any) -> None:
     """Have the model saved with the run's processor, or with one `given` as its tokenizer."""
     if processor is not None or processors.is_processor(given):
         processors.attach(model, processor or given)
+
+
+def _first_image(data: PromptSet) -> str:
+    assert data.images is not None
+    return f"{data.where(next(iter(data.images.facts)))} has an image"

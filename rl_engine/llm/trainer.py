@@ -25,6 +25,7 @@ from rl_engine.llm.evaluation import Evaluation, encode_held_out, load_held_out,
 from rl_engine.llm.memory.plan import MemoryPlan
 from rl_engine.llm.memory.run_plan import RunPlan
 from rl_engine.llm.model import loading
+from rl_engine.llm.model import processor as processors
 from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.model.working_weights import keep_callable
 from rl_engine.llm.objectives.custom import AdvantageFn
@@ -112,6 +113,7 @@ class Trainer:
         for rows in sets:
             collector.check(rows)
         image_runs.check(made, model, sets, workers)
+        collector.check_engine()
         description = descriptions.describe(
             self._method or descriptions.method_of(objective),
             made,
@@ -130,9 +132,9 @@ class Trainer:
             published.verify(Path(name))
         model_config = loading.load_config(model)
         device = self._world.device or loading.pick_device(config.device, model)
-        self.tokenizer, processor = image_runs.load(tokenizer, model, config, sets)
+        self.tokenizer, processor = image_runs.load(tokenizer, model, config, sets, before)
         if processor is not None:
-            description["processor_fingerprint"] = descriptions.processor_fingerprint(processor)
+            description["image_processor"] = processors.settings_of(processor)
         description["tokenizer_fingerprint"] = descriptions.fingerprint_of(self.tokenizer)
         descriptions.report_tokenizer_change(before, description)
         made._check_tokenizer(self.tokenizer)

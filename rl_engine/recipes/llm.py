@@ -311,7 +311,7 @@ class LLMRecipe:
             raise UserError(f"there is no model folder {model}{moved}")
         llm_saved.check_installed(config)
         if command and not self._own_trainer:
-            arguments = {**arguments, **self._checked_data(config, arguments)}
+            arguments = {**arguments, **self._checked_data(setup, arguments)}
         trackers.check(config.report_to, saved.get("trackers") if saved else None)
 
         with ExitStack() as stack:
@@ -382,9 +382,9 @@ class LLMRecipe:
             return stopped.args[0]
         raise UserError(f"{self._method.name}.__init__ must call super().__init__")
 
-    def _checked_data(self, config: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    def _checked_data(self, setup: _Setup, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Load the data, and check it and the rewards, tools and environment against each other."""
-        kind, named = self._objective.data, arguments.get("eval_data")
+        config, kind, named = setup.config, self._objective.data, arguments.get("eval_data")
         data = load_prompts(arguments["data"], config, kind)
         if held_out := load_eval_prompts(named, config, kind):
             held_out.source = held_out.source or named  # A task's name means its held-out split.
@@ -394,6 +394,10 @@ class LLMRecipe:
             raise UserError("--eval-every needs --eval-data to evaluate on")
         if self._samples:
             self._check_scorers(config, [data, held_out], arguments)
+            for rows in (rows for rows in (data, held_out) if rows and rows.images):
+                from rl_engine.llm.image_runs import refuse_other_samplers
+
+                refuse_other_samplers(rows, config, has_workers=setup.workers._wanted)
             connect.check_available(config)
         return {"data": data, "eval_data": held_out}
 

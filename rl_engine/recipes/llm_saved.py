@@ -90,7 +90,7 @@ def rows_to_evaluate(
         label = f"its first {count} training prompts (not held out: give those with --data)"
     else:
         raise UserError("this run's data lived only in memory, so give some with --data FILE")
-    if "processor_fingerprint" in saved:
+    if "image_processor" in saved:
         rows.look_for_images()
     if source and not data:
         report_held_out_change(saved, source, rows.fingerprint)
@@ -182,8 +182,8 @@ def export(
 
     quantized.check_dequantizable(loading.load_config(source), "export")
     processor = None
-    if "processor_fingerprint" in saved:
-        processor = loading.load_processor(tokenizer, source, config._processor_settings)
+    if "image_processor" in saved:
+        processor = loading.load_processor(tokenizer, source, {}, saved["image_processor"])
     tokenizer = loading.load_tokenizer(processor or tokenizer, source)
     model = loading.load_model(source, torch.device("cpu"), config, state, trains=False)
     if processor is not None:

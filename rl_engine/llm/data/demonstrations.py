@@ -68,7 +68,7 @@ class Demonstrations:
             else:
                 is_chat = not isinstance(row.get("prompt"), str)
                 samples = self._with_images(sequences, images, is_chat=is_chat, pixels=pixels)
-                row = data.images.for_user(row) if pixels and data.images else row
+            row = data.images.for_user(row) if pixels and data.images else row
         for sample in samples:
             ids = [token for segment in sample.segments for token in segment.ids]
             given = itertools.takewhile(lambda segment: segment.logprobs is None, sample.segments)

@@ -165,6 +165,9 @@ class ImageIndex:
             return {**part, "image": opened(part["image"])} if "image" in part else part
 
         result = dict(row)
+        for name in self._columns & row.keys():
+            if not _listed(row[name]):  # A table spells an empty cell as text.
+                result[name] = [] if _is_list(_parsed(row[name])) else None
         if column := self._column(row):
             images = list(map(opened, _listed(row[column])))
             result[column] = images if _is_list(_parsed(row[column])) else images[0]

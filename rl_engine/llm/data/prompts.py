@@ -108,7 +108,7 @@ class Codec:
             shown, images = self.shown(data, index, row)
             text, ids = self._tokenize(shown, images)
             prompt = self._prompt(row, shown["prompt"], text, ids, images, pixels=pixels)
-            if images and pixels and data.images:
+            if pixels and data.images:
                 prompt = replace(prompt, row=data.images.for_user(row))
         ids = prompt.segment.ids
         if not ids:

@@ -127,11 +127,14 @@ def load_tokenizer(tokenizer: Any, model: Any) -> Any:
     return _with_processor_template(loaded, name)
 
 
-def load_processor(given: Any, model: Any, settings: Mapping[str, Any]) -> Any:
+def load_processor(
+    given: Any, model: Any, settings: Mapping[str, Any], recorded: Mapping[str, Any] | None = None
+) -> Any:
     """Load the processor `given`, or else the one stored with that tokenizer or with the model.
 
-    `settings` replace those of its image processor. Its tokenizer has the template to use: the
-    processor's, unless a loaded tokenizer was given.
+    `settings` replace those of its image processor. Those `recorded` by a run replace all of a
+    stored one's. Its tokenizer has the template to use: the processor's, unless a loaded tokenizer
+    was given.
     """
     tokenizer = load_tokenizer(given, model)
     if processors.is_processor(given):
@@ -150,6 +153,8 @@ def load_processor(given: Any, model: Any, settings: Mapping[str, Any]) -> Any:
             if given is None or location(given) == name:
                 tokenizer = _with_template(tokenizer, checkpoint_files.processor_template(name))
             processor = processors.read(name, tokenizer, load_config(model).model_type)
+            if recorded is not None:
+                return processors.with_recorded(processor, recorded)
     return processors.with_settings(processor, settings) if settings else processor
 
 

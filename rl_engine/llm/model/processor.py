@@ -78,6 +78,19 @@ def assemble(
     return processor
 
 
+def settings_of(processor: Any) -> dict[str, Any]:
+    """Return all the settings of its image processor, as JSON values."""
+    settings = json.loads(processor.image_processor.to_json_string())
+    return {key: value for key, value in settings.items() if key != "processor_class"}
+
+
+def with_recorded(processor: Any, settings: Mapping[str, Any]) -> Any:
+    """Return a copy of the processor with exactly these settings, which `settings_of` gave."""
+    changed = copy.copy(processor)
+    changed.image_processor = type(processor.image_processor)(**copy.deepcopy(dict(settings)))
+    return changed
+
+
 def with_settings(processor: Any, settings: Mapping[str, Any]) -> Any:
     """Return a copy of the processor whose image processor has these settings."""
     own = processor.image_processor
