@@ -1,5 +1,7 @@
 """A split group on a GPU: its gradients, its memory, and that the host never waits."""
 
+import gc
+
 import pytest
 import torch
 
@@ -46,6 +48,7 @@ def test_gradients_come_without_waiting(family, settings, tolerance, gpu):
 
 def test_the_peak_is_that_of_the_prompt_and_one_part(gpu):
     def peak(samples):
+        gc.collect()  # Otherwise earlier garbage may be freed during the update.
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         update(policy, samples)
