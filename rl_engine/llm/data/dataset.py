@@ -45,8 +45,9 @@ class PromptSet:
         self._aliases = _column_aliases(columns, layouts)
         self.columns = tuple(column for column in columns if column not in self._aliases)
         self.fingerprint = digest.hexdigest()
+        self._finder.rename(self._aliases)
         if self._finder.found:
-            self._check_images()
+            self.look_for_images()
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -68,16 +69,15 @@ class PromptSet:
         return set() if self.images else self._finder.possible
 
     def look_for_images(self) -> None:
-        """Take doubtful text in an `image` column for images if it names any.
+        """Check the images, taking doubtful text in an `image` column for some if it names any.
 
-        This is for a model that takes images. To any other, such a column is just text.
+        Loading does this if it has met an image. Otherwise it is only for a model that takes them.
         """
-        if self.images is None:
-            self._finder.look_closer(iter(self), folder_of(self._rows))
-            if self._finder.found:
-                self._check_images()
-
-    def _check_images(self) -> None:
+        if self.images is not None:
+            return
+        self._finder.look_closer(iter(self), folder_of(self._rows))
+        if not self._finder.found:
+            return
         images = ImageIndex(self._rows, self._with_all_columns, self._finder)
         if images.facts:
             self.images = images

@@ -4,6 +4,7 @@ import hashlib
 import io
 import os
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -55,7 +56,7 @@ class ImageFile:
                 "give its path"
             )
         if isinstance(value, str | os.PathLike):
-            value = folder / os.path.expanduser(os.fspath(value).strip())
+            value = path_of(value, folder)
         elif not isinstance(value, bytes | Image.Image):
             raise UserError(
                 'an image must be a path, a PIL image, or an object with "bytes" or "path"; got '
@@ -141,6 +142,15 @@ class ImageFile:
             if isinstance(error, OSError) and error.strerror:
                 raise UserError(f"cannot read {self}: {error.strerror}") from None
             raise UserError(f"{self} is damaged or cut short: {error!s:.200}") from None
+
+
+def path_of(name: str | os.PathLike[str], folder: Path) -> Path:
+    """Return the file that a cell names. macOS and Linux may spell its accents in other ways."""
+    name = os.path.expanduser(os.fspath(name).strip())
+    if name.isascii():
+        return folder / name
+    spellings = (name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD")))
+    return folder / next((x for x in spellings if os.path.exists(folder / x)), name)
 
 
 def begins_as_image(path: Path) -> bool:

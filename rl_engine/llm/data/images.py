@@ -13,7 +13,7 @@ from PIL import Image
 
 from rl_engine.errors import UserError
 from rl_engine.llm.data.cells import located, parse_literal
-from rl_engine.llm.data.image_files import Facts, ImageFile, begins_as_image
+from rl_engine.llm.data.image_files import Facts, ImageFile, begins_as_image, path_of
 from rl_engine.llm.data.messages import holds_media, image_columns
 from rl_engine.llm.data.readers.protocol import Rows
 
@@ -70,7 +70,7 @@ class ImageFinder:
     """
 
     def __init__(self, chats: tuple[str, ...]) -> None:
-        self.chats, self._has_parts = chats, False
+        self.chats, self._has_parts, self._has_places = chats, False, False
         self._named: dict[tuple[str, ...], list[str]] = {}
         self.columns: set[str] = set()
         self.possible: set[str] = set()
@@ -93,18 +93,23 @@ class ImageFinder:
                 if type(message["content"]) is list:
                     _check_place(name, message)
                     self._has_parts = True
+                    self._has_places |= {"type": "image"} in message["content"]
+
+    def rename(self, aliases: Mapping[str, str]) -> None:
+        """Give each column the one spelling that the data set keeps."""
+        self.columns = {aliases.get(name, name) for name in self.columns}
+        self.possible = {aliases.get(name, name) for name in self.possible}
 
     def look_closer(self, rows: Iterator[Mapping[str, Any]], folder: Path) -> None:
         """Count a possible column if a cell lists images as JSON, or names a file that is one."""
-        for row in rows if self.possible else ():
-            for column in self.possible & row.keys():
+        while (doubtful := self.possible - self.columns) and (row := next(rows, None)):
+            for column in doubtful:
                 if any(_names_an_image(item, folder) for item in _listed(row[column])):
                     self.columns.add(column)
-                    return
 
     def image_columns(self) -> set[str]:
         """Return the columns to take images from. Placeholders leave no doubt about any."""
-        return self.columns or self.possible
+        return self.columns or (self.possible if self._has_places else set())
 
 
 class ImageIndex:
@@ -251,7 +256,7 @@ def _names_an_image(item: Any, folder: Path) -> bool:
         return holds_media(item)
     if holds_media(name := item.strip()) or _RARER_SUFFIX.search(name):
         return True
-    return begins_as_image(folder / name)
+    return begins_as_image(path_of(name, folder))
 
 
 def _check_place(column: str, message: Mapping[str, Any]) -> None:

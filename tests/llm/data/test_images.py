@@ -166,6 +166,15 @@ def test_every_form_of_data_gives_the_same_prompt(tmp_path, name, cell, none):
         assert opened.tobytes() == A.tobytes()
 
 
+def test_no_row_loses_its_images_to_how_another_spells_them(tmp_path):
+    A.save(tmp_path / "\xe9.png")
+    cells = [{"image": None}, {"Image": "e\u0301.png"}, {"images": '["\xe9.png"]'}]
+    data = load_prompts(write_table(tmp_path / "t.jsonl", [{"prompt": "a"} | x for x in cells]))
+    assert list(data.images.facts) == [1, 2]
+    inline = {"prompt": [user(IMAGE | {"image": A})], "image": "python:3.11"}
+    assert len(load_prompts([inline]).images.facts[0]) == 1
+
+
 def turned():
     exif = Image.Exif()
     exif[0x0112] = 6  # It is stored a quarter turn to the left.
