@@ -12,7 +12,7 @@ import torch
 from rl_engine.backends import extension, self_check, support
 from rl_engine.backends.support import constant_when_traced
 
-NAMES = ("torch", "native", "triton", "flash_attn", "sdpa")
+NAMES = ("torch", "native", "triton", "flash_attn", "sdpa", "fla")
 VARIABLE = "RL_ENGINE_BACKEND"
 
 Refusals = tuple[tuple[str, str], ...]

@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import os
+import re
 import shutil
 import sysconfig
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from rl_engine.backends import extension
+from rl_engine.backends import extension, verdicts
 from rl_engine.errors import UserError
 
 NEEDS_GPU = "needs a GPU tensor"
@@ -40,6 +41,8 @@ def refusal(backend: str, device: torch.device, dtype: torch.dtype, forced: bool
         reason = _triton(device, forced)
     elif device.type != "cuda":
         reason = NEEDS_GPU
+    elif backend == "fla":
+        reason = _fla(device, dtype)
     else:
         reason = _sdpa(device, dtype) if backend == "sdpa" else _flash_attn(device, dtype, forced)
     if reason is None and dtype == torch.float64:
@@ -115,6 +118,45 @@ def flash_attn_failure() -> str | None:
     if getattr(interface, "USE_TRITON_ROCM", False):
         return "needs flash-attn's default ROCm kernels, as its Triton ones ignore windows"
     return None
+
+
+def _fla(device: torch.device, dtype: torch.dtype) -> str | None:
+    if dtype.itemsize != 2:  # Its float32 products would round to TF32.
+        return "takes bfloat16 and float16 only"
+    if reason := _triton(device, False) or fla_failure():
+        return reason
+    if _before_ampere(device):
+        return "needs an NVIDIA GPU from Ampere on"
+    if is_hopper(device) and _fla_lacks_hopper_gradients():
+        return "needs Triton 3.7.1 or the tilelang package on Hopper, for correct gradients"
+    return None
+
+
+@functools.cache
+def _fla_lacks_hopper_gradients() -> bool:
+    triton = _release(verdicts.triton_version() or "")
+    return (3, 4) <= triton < (3, 7, 1) and not _installed("tilelang")
+
+
+@functools.cache
+def fla_failure() -> str | None:
+    """Why the flash-linear-attention package cannot be used."""
+    try:
+        version = importlib.import_module("fla").__version__
+        # Its functions ignore keywords that they do not know, so an older one could fail silently.
+        if _release(version) < (0, 6):
+            return f"needs flash-linear-attention 0.6 or later; found {version}"
+        importlib.import_module("fla.ops.gated_delta_rule")
+        importlib.import_module("fla.ops.simple_gla")
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and (error.name or "").split(".")[0] == "fla":
+            return f"needs the flash-linear-attention package ({error})"
+        return f"the flash-linear-attention package failed to load ({error})"
+    return None
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
 @constant_when_traced

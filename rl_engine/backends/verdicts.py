@@ -64,4 +64,5 @@ def _build() -> object:
     files = sorted([*package.glob("_kernels*"), *package.glob("ops/**/*.py")])
     stamps = [(file.name, (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files]
     platform = torch.__version__, torch.version.cuda, torch.version.hip
-    return version("rl-engine"), platform, triton_version(), version("flash-attn"), stamps
+    libraries = triton_version(), version("flash-attn"), version("fla-core")
+    return version("rl-engine"), platform, *libraries, stamps

@@ -91,6 +91,11 @@ def _libraries() -> Iterator[str]:
         yield "    With a GPU build of torch, run: pip install --no-build-isolation 'flash-attn<3'"
     else:
         yield f"  flash-attn: {verdicts.version('flash-attn')}"
+    if failure := support.fla_failure():
+        yield f"  flash-linear-attention: {failure}"
+        yield "    For hybrid models on a GPU, run: pip install 'flash-linear-attention>=0.6'"
+    else:
+        yield f"  flash-linear-attention: {verdicts.version('fla-core')}"
 
 
 def _choices() -> Iterator[str]:

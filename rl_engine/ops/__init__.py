@@ -8,7 +8,7 @@ from rl_engine.ops.adam import adam_step
 from rl_engine.ops.adam.reference import AdamState
 from rl_engine.ops.advantages import group_advantages
 from rl_engine.ops.causal_conv import causal_conv, causal_conv_step
-from rl_engine.ops.delta_rule import OutputStates, gated_delta_rule, gated_linear_attention
+from rl_engine.ops.delta_rule import gated_delta_rule, gated_linear_attention
 from rl_engine.ops.delta_step import gated_delta_step, gated_linear_attention_step
 from rl_engine.ops.gated import gated_activation
 from rl_engine.ops.grouped import grouped_linear
@@ -17,6 +17,7 @@ from rl_engine.ops.logprob import LogprobEntropy, logprob_entropy
 from rl_engine.ops.losses import PolicyLoss, policy_loss
 from rl_engine.ops.norm import NormedSum, add_rms_norm, rms_norm
 from rl_engine.ops.perceptron import mlp
+from rl_engine.ops.recurrent import OutputStates
 from rl_engine.ops.rotary import QueriesKeys, rotary_embedding, rotary_embedding_to_cache
 from rl_engine.ops.sampling import Sampled, sample
 from rl_engine.ops.scans import AdvantagesReturns, gae, vtrace

@@ -12,6 +12,7 @@ from torch import Tensor
 from rl_engine.backends import self_check
 from rl_engine.backends.selection import unchecked, use
 from rl_engine.ops.causal_conv import causal_conv, causal_conv_step
+from rl_engine.ops.delta_rule import gated_delta_rule, gated_linear_attention
 from rl_engine.ops.delta_step import gated_delta_step, gated_linear_attention_step
 from rl_engine.ops.gated import gated_activation
 from rl_engine.ops.grouped import grouped_linear
@@ -156,6 +157,19 @@ def _delta_step(draw: _SeededTensors) -> Inputs:
     return _linear_attention_step(draw) | {"beta": draw.floats(5, 4).abs(), "normalize": True}
 
 
+def _linear_attention(draw: _SeededTensors) -> Inputs:
+    heads = {"q": draw.leaf(250, 2, 64), "k": draw.leaf(250, 2, 64), "v": draw.leaf(250, 4, 128)}
+    tree = {name: x for name, x in _attention(draw).items() if name in ("offsets", "parents")}
+    g = -draw.floats(250, 4, std=0.1).float().abs()
+    states = {"initial": draw.floats(2, 4, 64, 128).float().requires_grad_(), "finals": (0, 2, 5)}
+    return heads | tree | states | {"g": g.requires_grad_()}
+
+
+def _delta_rule(draw: _SeededTensors) -> Inputs:
+    beta = draw.floats(250, 4).sigmoid().requires_grad_()
+    return _linear_attention(draw) | {"beta": beta, "normalize": True}
+
+
 # By name, each op that has a GPU kernel, and the function that makes its arguments.
 CALLS: dict[str, tuple[Callable[..., Any], Callable[[_SeededTensors], Inputs]]] = {
     "logprob_entropy": (logprob_entropy, _logits),
@@ -176,6 +190,8 @@ CALLS: dict[str, tuple[Callable[..., Any], Callable[[_SeededTensors], Inputs]]] 
     "causal_conv_step": (causal_conv_step, _conv_step),
     "gated_delta_step": (gated_delta_step, _delta_step),
     "gated_linear_attention_step": (gated_linear_attention_step, _linear_attention_step),
+    "gated_delta_rule": (gated_delta_rule, _delta_rule),
+    "gated_linear_attention": (gated_linear_attention, _linear_attention),
     "grouped_linear": (grouped_linear, _grouped),
 }
 _WRITES = ("keys", "values", "states")  # the arguments that an op changes in place

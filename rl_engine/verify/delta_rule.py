@@ -62,7 +62,7 @@ def build(
     *,
     delta: bool = True,
     heads: tuple[int, int] = (2, 4),
-    dims: tuple[int, int] = (10, 19),
+    dims: tuple[int, int] = (10, 22),
     decay: float = 0.2,
     resets: tuple[float, float] | None = None,
     betas: tuple[float, float] = (0.0, 1.0),
@@ -119,11 +119,15 @@ def _result_dtypes(inputs: Inputs) -> dict[str, torch.dtype]:
     return {"out": dtype, "states": torch.promote_types(dtype, torch.float32)}
 
 
-JUDGE = Against(oracle, dtypes=_result_dtypes, cancels=True)
-GATED_DELTA_RULE = Table("gated_delta_rule", build, JUDGE, kernels_on=("cpu",))
-GATED_LINEAR_ATTENTION = Table(
-    "gated_linear_attention", partial(build, delta=False), JUDGE, kernels_on=("cpu",)
-)
+def _table(op: str, delta: bool) -> Table:
+    judge = Against(oracle, multiplies="v", dtypes=_result_dtypes, cancels=True)
+    return Table(
+        op, partial(build, delta=delta), judge, kernels_on=("cpu",), gpu_libraries=("fla",)
+    )
+
+
+GATED_DELTA_RULE = _table("gated_delta_rule", delta=True)
+GATED_LINEAR_ATTENTION = _table("gated_linear_attention", delta=False)
 
 STATES: Inputs = {"initial": True, "finals": None}
 EVERY_OPTION: Inputs = {"initial": True, "finals": (4, 2, 0, 4, 5), "scale": 0.37}

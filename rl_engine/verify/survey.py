@@ -60,7 +60,7 @@ def backends_of(op: str, device_type: str) -> list[str]:
     Every kernel refuses fp64, so `explain` names them all.
     """
     if device_type not in catalog.TABLES[op].kernels_on:
-        return ["torch"]
+        return [*(catalog.TABLES[op].gpu_libraries if device_type == "cuda" else ()), "torch"]
     case = next(case for case in catalog.cases(op) if case.dtype == torch.float64)
     with backends.use("torch"):
         names = [*backends.explain(getattr(ops, op), **case.inputs()).rejected, "torch"]

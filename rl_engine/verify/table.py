@@ -68,6 +68,8 @@ class Table:
     """The kinds of device that the op has kernels for. On any other it takes the PyTorch path."""
     native_on_gpu: bool = True
     """Whether its GPU kernels include a native one. Otherwise Triton's is the only one."""
+    gpu_libraries: tuple[str, ...] = ()
+    """The back ends that serve it on a GPU, if it has no kernel of its own there."""
     kernel_dtypes: tuple[torch.dtype, ...] = DTYPES[:3]
     writes: tuple[str, ...] = ()
 

@@ -46,6 +46,8 @@ COMPILED = [
     "causal_conv_step-every_option-bfloat16",
     "gated_delta_step-normalize-bfloat16",
     "gated_linear_attention_step-every_option-float32",
+    "gated_delta_rule-every_option-bfloat16",
+    "gated_linear_attention-q_is_k-float32",
     "grouped_linear-every_option-bfloat16",
 ]
 # Traced, these take the PyTorch path whatever is forced, so that a compiler can fuse them.

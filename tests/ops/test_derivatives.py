@@ -14,6 +14,7 @@ from rl_engine.verify.inputs import map_tensors, tensors
 FIRST_ORDER = {"linear_logprob_entropy", "policy_loss", "linear_policy_loss", "attention"}
 FIRST_ORDER |= {"grouped_linear"}
 FIRST_ORDER |= {"causal_conv"}
+FIRST_ORDER |= {"gated_delta_rule", "gated_linear_attention"}
 CONSTANT = {"sample", "gae", "vtrace", "group_advantages", "decode_attention", "sample_actions"}
 CONSTANT |= {"rotary_embedding_to_cache", "causal_conv_step"}
 CONSTANT |= {"gated_delta_step", "gated_linear_attention_step"}

@@ -17,6 +17,7 @@ DIFFERENTIABLE += ["action_logprob_entropy", "actor_critic_loss", "value_loss"]
 DIFFERENTIABLE += ["rms_norm", "add_rms_norm", "rotary_embedding", "gated_activation"]
 DIFFERENTIABLE += ["grouped_linear"]
 DIFFERENTIABLE += ["causal_conv"]
+DIFFERENTIABLE += ["gated_delta_rule", "gated_linear_attention"]
 QUICK = [c for c in verify.cases() if "quick" in c.tags and c.dtype == torch.float32]
 GSPO = verify.TABLES["linear_policy_loss"].case("gspo", kept=0.8, loss={"objective": "gspo"})
 UNSAVED_RESULTS = [*(case for case in QUICK if case.op in DIFFERENTIABLE), GSPO]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rl_engine.backends.selection import select
 from rl_engine.ops import checks as check
-from rl_engine.ops.delta_rule import reference
+from rl_engine.ops.delta_rule import limits, reference
 from rl_engine.ops.delta_rule.call import Gradients, Operands, Runs, Settings
 from rl_engine.ops.derivatives import (
     allow_missing_gradients,
@@ -19,18 +19,13 @@ from rl_engine.ops.derivatives import (
     wants_gradient,
 )
 from rl_engine.ops.dispatch import load, opaque, spread
+from rl_engine.ops.recurrent import OutputStates, Segments, checked_segments
 from rl_engine.ops.strides import empty
 from rl_engine.ops.tree_attention.tree import tree_of
 
-CPU_BACKENDS = ("native", "torch")
-GPU_BACKENDS = ("torch",)
-
-
-class OutputStates(NamedTuple):
-    """A recurrent layer's output for each token, and the final states that were asked for."""
-
-    out: Tensor
-    states: Tensor
+# Best first. The library refuses CPU tensors.
+CPU_BACKENDS = ("fla", "native", "torch")
+GPU_BACKENDS = ("fla", "torch")
 
 
 def gated_delta_rule(
@@ -90,12 +85,6 @@ def gated_linear_attention(
     return _recur(Operands(q, k, v, g, None, initial), offsets, parents, finals, scale, False)
 
 
-class _Tree(NamedTuple):
-    offsets: Tensor
-    parents: Tensor | None
-    finals: Tensor
-
-
 class _Wanted(NamedTuple):
     q: bool
     k: bool
@@ -120,11 +109,12 @@ def _recur(
     op = _name(x)
     _check_operands(x)
     refuse_transforms(op, *x)
-    tree = _check_tree(offsets, parents, finals)
+    tree = checked_segments(offsets, parents, finals)
     scale = x.k.shape[2] ** -0.5 if scale is None else check.number("scale", scale)
     settings = Settings(scale, normalize)
     order = CPU_BACKENDS if x.v.is_cpu else GPU_BACKENDS
-    backend = select(op, order, x.v.device, check.kernel_dtype(x.v, *x))
+    refusals = limits.of_library(x, None if torch.compiler.is_compiling() else _runs(x, tree))
+    backend = select(op, order, x.v.device, check.kernel_dtype(x.v, *x), refusals)
     if x.initial is not None:
         x = Operands(x.q, x.k, x.v, x.g, x.beta, x.initial.to(check.result_dtype(*x)))
     if not wants_gradient(*x):
@@ -162,24 +152,7 @@ def _check_operands(x: Operands) -> None:
             )
 
 
-def _check_tree(offsets: Tensor, parents: Tensor | None, finals: Sequence[int]) -> _Tree:
-    """Checks what a trace can see. `_runs` checks the values in the tensors."""
-    offsets = check.host_integers("offsets", offsets)
-    segments = offsets.shape[0] - 1
-    if parents is not None:
-        parents = check.host_integers("parents", parents)
-        if parents.shape[0] != segments:
-            raise ValueError(
-                f"parents must have one entry for each of the {segments} segments of offsets; "
-                f"got {parents.shape[0]}"
-            )
-    if not isinstance(finals, (list, tuple, range, Sequence)):
-        raise TypeError(f"finals must be a sequence of integers; got {type(finals).__name__}")
-    numbers = [check.integer("each of finals", i, 0, segments - 1) for i in finals]
-    return _Tree(offsets, parents, torch.tensor(numbers, dtype=torch.int64, device="cpu"))
-
-
-def _runs(x: Operands, given: _Tree) -> Runs:
+def _runs(x: Operands, given: Segments) -> Runs:
     tree, finals = tree_of(given.offsets, given.parents, len(x.q)), tuple(given.finals.tolist())
     runs = tree.planned(("runs", finals), lambda: Runs(tree, finals))
     if x.initial is not None and len(x.initial) != runs.roots:
@@ -193,13 +166,15 @@ def _kernels(backend: str) -> ModuleType:
     return reference if backend == "torch" else load(__name__, backend)
 
 
-def _allocate(x: Operands, tree: _Tree, *_: Any) -> tuple[Tensor, Tensor]:
+def _allocate(x: Operands, tree: Segments, *_: Any) -> tuple[Tensor, Tensor]:
     shape = tree.finals.shape[0], x.v.shape[1], x.k.shape[2], x.v.shape[2]
     return empty(x.v), x.v.new_empty(shape, dtype=check.result_dtype(*x))
 
 
 @opaque("recurrence", _allocate, reads_values=True)
-def _forward(backend: str, x: Operands, tree: _Tree, settings: Settings) -> tuple[Tensor, Tensor]:
+def _forward(
+    backend: str, x: Operands, tree: Segments, settings: Settings
+) -> tuple[Tensor, Tensor]:
     results = _allocate(x, tree)
     _kernels(backend).forward(x, _runs(x, tree), settings, *results)
     return results
@@ -214,7 +189,7 @@ def _backward(
     backend: str,
     x: Operands,
     wanted: _Wanted,
-    tree: _Tree,
+    tree: Segments,
     settings: Settings,
     d_out: Tensor,
     d_states: Tensor | None,
@@ -244,7 +219,7 @@ class _Recurrence(torch.autograd.Function):
         allow_missing_gradients(ctx)
         ctx.save_for_backward(q, k, v, g, beta, initial, offsets, parents, finals)
         ctx.settings, ctx.backend = settings, backend
-        x, tree = Operands(q, k, v, g, beta, initial), _Tree(offsets, parents, finals)
+        x, tree = Operands(q, k, v, g, beta, initial), Segments(offsets, parents, finals)
         return _forward(backend, x, tree, settings)
 
     @staticmethod
@@ -252,7 +227,7 @@ class _Recurrence(torch.autograd.Function):
         ctx: Any, d_out: Tensor | None, d_states: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
-        x, tree = Operands(*saved[:6]), _Tree(*saved[6:])
+        x, tree = Operands(*saved[:6]), Segments(*saved[6:])
         refuse_second_order(_name(x), *[y for y in (d_out, d_states) if y is not None])
         if d_out is None:
             d_out = x.v.new_zeros(x.v.shape[2]).expand(x.v.shape)

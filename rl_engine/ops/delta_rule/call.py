@@ -75,7 +75,10 @@ class Runs:
             self.runs.append(Run(start, end, place[parent]))
             pending += sorted(children[i], key=tokens.__getitem__, reverse=True)
 
-        self.tree = tree
+        depths: list[int] = []
+        for run in self.runs:
+            depths.append(0 if run.parent < 0 else depths[run.parent] + 1)
+        self.tree, self.levels = tree, max(depths, default=0)
         self.finals = [place[ends_in[i]] for i in finals]
         with torch.inference_mode(False):
             self.table = torch.tensor(self.runs, dtype=torch.int64, device="cpu").view(-1, 3)

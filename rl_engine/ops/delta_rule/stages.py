@@ -33,9 +33,10 @@ class Stage(NamedTuple):
 
     lengths: list[int]  # of the pieces
     waves: list[Wave]
+    host_bounds: Tensor  # the pieces' offsets in `rows`; the tables below are on the device
     rows: Tensor  # of the call's tokens, piece after piece
     places: Tensor  # of those tokens, once each piece is padded to the longest
-    bounds: Tensor  # the pieces' offsets in `rows`
+    bounds: Tensor
     sources: Tensor  # the state that each piece starts from
     imports: Tensor  # slots
     exports: Tensor  # slots
@@ -80,6 +81,7 @@ def _pieces(runs: Runs, tokens: int) -> tuple[list[Run], list[int], list[int]]:
     return pieces, depths, last
 
 
+@torch.inference_mode(False)
 def _on_host(runs: Runs, cut: Cut, has_initial: bool) -> Schedule:
     pieces, depths, last = _pieces(runs, cut.tokens)
     order = sorted(range(len(pieces)), key=depths.__getitem__)
@@ -111,14 +113,15 @@ def _on_host(runs: Runs, cut: Cut, has_initial: bool) -> Schedule:
             slot[batch[n]] = free.pop()
         finished = [(place, n) for n, i in enumerate(batch) for place in finals.get(i, ())]
         lengths = [pieces[i].end - pieces[i].start for i in batch]
-        width = max(lengths)
+        width, bounds = max(lengths), _table([0, *accumulate(lengths)])
         stages.append(
             Stage(
                 lengths,
                 _waves([depths[i] for i in batch], sources),
+                host_bounds=bounds,
                 rows=_ranges([pieces[i].start for i in batch], lengths),
                 places=_ranges([n * width for n in range(len(batch))], lengths),
-                bounds=_table([0, *accumulate(lengths)]),
+                bounds=bounds,
                 sources=_table(sources),
                 imports=_table(list(imports)),
                 exports=_table([slot[batch[n]] for n in exported]),
@@ -155,9 +158,9 @@ def _ranges(starts: list[int], lengths: list[int]) -> Tensor:
 
 def _uploaded(plan: Schedule, device: torch.device) -> Schedule:
     """`plan` with its tables on `device`, in one transfer."""
-    tables = [plan.root_finals, plan.root_slots, *(x for stage in plan.stages for x in stage[2:])]
+    tables = [plan.root_finals, plan.root_slots, *(x for stage in plan.stages for x in stage[3:])]
     with torch.inference_mode(False):
         moved = iter(upload(torch.cat(tables), device).split([len(x) for x in tables]))
     root_finals, root_slots = next(moved), next(moved)
-    stages = [Stage(s.lengths, s.waves, *(next(moved) for _ in s[2:])) for s in plan.stages]
+    stages = [Stage(*s[:3], *(next(moved) for _ in s[3:])) for s in plan.stages]
     return Schedule(stages, plan.slots, root_finals, root_slots)

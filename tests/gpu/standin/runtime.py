@@ -1,5 +1,6 @@
 """What stands in for `torch.cuda`: its generators, streams, memory and facts about the card."""
 
+import itertools
 import secrets
 import struct
 from contextlib import contextmanager, nullcontext
@@ -120,6 +121,10 @@ class _CurrentDevice(nullcontext):
     """In the place of `torch.cuda.device`. There is only one to choose."""
 
 
+# Each stand-in has one stream. Its handle is new, so no table from an earlier one is used again.
+_stream_handles = itertools.count(1)
+
+
 def patches(device):
     """Context managers that make torch believe in `device`."""
     return [
@@ -127,6 +132,9 @@ def patches(device):
         mock.patch.object(torch.UntypedStorage, "resize_", resize_storage),
         mock.patch.multiple(torch.cuda, **_card(device), **_memory(device.memory)),
         mock.patch.multiple(torch.cuda, **_execution(device), **_randomness(device)),
+        mock.patch.object(
+            torch._C, "_cuda_getCurrentRawStream", _answering(next(_stream_handles)), create=True
+        ),
         *autocast.patches(),
         # This check compares `.device`, which it reads with and without our function mode.
         mock.patch.dict(
