@@ -311,6 +311,38 @@ void convolutions(int64_t channels, int64_t reach, DType dtype) {
 }
 
 // Two value heads to one key head.
+void recurrences(int64_t group, int64_t k_dim, int64_t v_dim, DType dtype) {
+  const TokenRun runs[] = {{0, 0, -1},  {0, 35, 0}, {35, 36, 1},
+                           {36, 57, 1}, {0, 0, -1}, {57, 60, 4}};
+  const int64_t finals[] = {1, 3, 4}, n = 60, state = group * k_dim * v_dim;
+  const auto heads = [&](int64_t count, int64_t dim) {
+    return TokenHeads{values(n * count * dim, dtype), dtype, count * dim, dim};
+  };
+  const auto gate = [&](float most) {
+    const float* data = array<float>(n * group, [&] { return most * uniform(); });
+    return TokenHeads{data, DType::kFloat32, group, 1};
+  };
+  const OutputRows out = output(n * group * v_dim, dtype);
+  const OutputRows d_q = output(n * k_dim, dtype), d_k = output(n * k_dim, dtype);
+  const OutputRows d_g = output(n * group, DType::kFloat32), d_beta = output(n * group, d_g.dtype);
+  float *states = floats(3 * state), *d_initial = floats(2 * state);
+  for (const bool delta : {false, true}) {
+    TreeRecurrence in{n, 1, group, k_dim, v_dim, heads(1, k_dim), heads(1, k_dim)};
+    in.v = heads(group, v_dim), in.g = gate(-0.3f), in.beta = delta ? gate(1) : TokenHeads{};
+    in.initial = floats(2 * state), in.initial_stride = state, in.scale = 0.1f, in.normalize = true;
+    in.runs = runs, in.run_count = 6, in.finals = finals, in.final_count = 3;
+    const Output values_out{out.data, n * group * v_dim, dtype};
+    compare("recurrence", RecurrenceForward{in, out, states}, {values_out, {states, 3 * state}});
+    std::vector<Output> gradients{values_out, {d_initial, 2 * state}, {d_g.data, n * group}};
+    for (const OutputRows& x : {d_q, d_k}) gradients.push_back({x.data, n * k_dim, dtype});
+    if (delta) gradients.push_back({d_beta.data, n * group});
+    compare("recurrence backward",
+            RecurrenceBackward{in, heads(group, v_dim), floats(3 * state, 0.1f), d_q, d_k, out, d_g,
+                               delta ? d_beta : OutputRows{}, d_initial},
+            gradients, 1e-4);
+  }
+}
+
 void delta_steps(int64_t key_dim, int64_t value_dim, DType dtype) {
   const auto heads = [&](int64_t count, int64_t dim) {
     return StepInput{values(4 * count * dim, dtype), dtype, count * dim, dim};
@@ -500,6 +532,7 @@ int main() {
     for (const int64_t width : {7, 64, 115}) norms(width, dtype), gates(width, dtype);
     rotations(64, 64, dtype), rotations(75, 38, dtype), rotations(9, 0, dtype);
     convolutions(37, 3, dtype), convolutions(64, 1, dtype);
+    recurrences(1, 32, 144, dtype), recurrences(3, 19, 37, dtype);
     delta_steps(32, 64, dtype), delta_steps(19, 37, dtype);
   }
   for (const bool along_time : {false, true}) {
