@@ -216,7 +216,7 @@ def _readable(heads: Heads) -> Heads:
     return Heads(dense_last(q), dense_last(k), dense_last(v), sinks)
 
 
-def _allocate_output(heads: Heads, *_: Any) -> tuple[Tensor]:
+def _allocate_output(heads: Heads, *_rest: Any) -> tuple[Tensor]:
     tokens, q_heads, _ = heads.q.shape
     return (heads.q.new_empty(tokens, q_heads, heads.v.shape[2]),)
 
@@ -249,6 +249,7 @@ def _backward(
     out: Tensor,
     log_sum: Tensor,
     d_out: Tensor,
+    *,
     sinks_train: bool = False,
 ) -> tuple[Tensor, ...]:
     """The gradients of q, k and v, and then that of the sinks if they train."""
@@ -296,7 +297,9 @@ def _traced_backward(
     sinks_train: bool,
 ) -> tuple[Tensor, ...]:
     tree = tree_of(offsets, parents, heads.q.shape[0])
-    return _backward(backend, heads, tree, causal, scoring, out, log_sum, d_out, sinks_train)
+    return _backward(
+        backend, heads, tree, causal, scoring, out, log_sum, d_out, sinks_train=sinks_train
+    )
 
 
 class _Attention(torch.autograd.Function):
@@ -331,10 +334,10 @@ class _Attention(torch.autograd.Function):
             d_sinks = sink.gradient_terms(sinks, out, log_sum, d_out).sum(0).to(sinks.dtype)
             return None, None, None, d_sinks, *[None] * 6
         heads, sinks_train = Heads(q, k, v, sinks), sinks is not None and ctx.needs_input_grad[3]
-        rest = ctx.causal, ctx.scoring, out, log_sum, d_out, sinks_train
+        rest = ctx.causal, ctx.scoring, out, log_sum, d_out
         # Compiled autograd traces the backward pass of an eager call too.
         if torch.compiler.is_compiling() or ctx.tree is None:
-            gradients = _traced_backward(ctx.backend, heads, offsets, parents, *rest)
+            gradients = _traced_backward(ctx.backend, heads, offsets, parents, *rest, sinks_train)
         else:
-            gradients = _backward(ctx.backend, heads, ctx.tree, *rest)
+            gradients = _backward(ctx.backend, heads, ctx.tree, *rest, sinks_train=sinks_train)
         return *gradients, *[None] * (6 if sinks_train else 7)

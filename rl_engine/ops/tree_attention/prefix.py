@@ -102,8 +102,11 @@ class _Padded(NamedTuple):
     def backward(
         self, heads: Heads, prefix: Prefix, per_query: tuple[Tensor, ...], sinks_train: bool
     ) -> tuple[list[Tensor], Heads]:
-        padded: list[Any] = [_after_zeros(self.seen, x) for x in per_query]
-        d_q, d_k, d_v, *d_sinks = _backward(*self._arguments(heads, prefix), *padded, sinks_train)
+        arguments = (
+            *self._arguments(heads, prefix),
+            *(_after_zeros(self.seen, x) for x in per_query),
+        )
+        d_q, d_k, d_v, *d_sinks = _backward(*arguments, sinks_train=sinks_train)
         unseen = len(prefix[0]) - self.seen
         of_prefix = [_after_zeros(unseen, x[: self.seen]) for x in (d_k, d_v)]
         return of_prefix, Heads(*(x[self.seen :] for x in (d_q, d_k, d_v)), *d_sinks)
@@ -139,7 +142,7 @@ class _Blocks(NamedTuple):
         self, heads: Heads, prefix: Prefix, per_query: tuple[Tensor, ...], sinks_train: bool
     ) -> tuple[list[Tensor], Heads]:
         deal = self.deal
-        d_q, *others = _backward(*self._on_tree(heads), *per_query, sinks_train)
+        d_q, *others = _backward(*self._on_tree(heads), *per_query, sinks_train=sinks_train)
         dealt = map(deal.spread, per_query)
         parts, *of_prefix = _backward(*self._on_prefix(heads.q, prefix), *dealt)
         total = deal.collect(parts).sum(0, dtype=per_query[1].dtype).add_(d_q)

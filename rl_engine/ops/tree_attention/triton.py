@@ -141,7 +141,7 @@ def _over_queries(
 
 
 def _strided(*tensors: Tensor) -> list[Strided]:
-    return [Strided(x, *x.stride()[:2], x.shape[2]) for x in tensors]
+    return [Strided(x, x.stride(0), x.stride(1), x.shape[2]) for x in tensors]
 
 
 def _scores(scoring: Scoring) -> ScoreScale:
