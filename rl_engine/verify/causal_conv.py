@@ -84,7 +84,7 @@ def _filter_and_inputs(
     """If `merged`, `x` is a column slice of a wider matrix."""
     x = make.floats(make.normal((tokens, channels), std), keep).requires_grad_("x" not in frozen)
     if merged:
-        x = side_by_side(x.new_zeros(tokens, 8), x, leading=1)[1]
+        x = side_by_side(x.new_zeros(tokens, 16), x, leading=1)[1]
     weight = make.floats(make.normal((channels, width), 0.6), dtype=filter_dtypes[0])
     bias = make.floats(make.normal((channels,)), dtype=filter_dtypes[1])
     return {

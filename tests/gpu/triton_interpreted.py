@@ -33,6 +33,7 @@ from tests.gpu.standin.launches import of_operator
 from tests.gpu.test_decode_reads import SHARING, assert_each_key_is_read_once
 from tests.gpu.triton_compiler import call
 from tests.ops.test_attention_prefix import assert_matches as assert_matches_after_prefix
+from tests.ops.test_causal_conv import random_case
 from tests.ops.test_layer_ops import (  # noqa: F401
     test_a_slot_out_of_range_writes_nothing_around_the_cache,
 )
@@ -284,6 +285,11 @@ def test_a_norm_of_rows_that_are_wider_than_a_program(name, monkeypatch):
     monkeypatch.setattr(norm, "WIDEST", 512 if "real" in name else 16)
     monkeypatch.setattr(norm, "_options", norm._options.__wrapped__)
     check(next(case for case in CASES if str(case) == name))
+
+
+@pytest.mark.parametrize("seed", [1, 3])
+def test_the_convolution_over_a_random_tree(seed):
+    check(random_case(seed))
 
 
 class Noting(TorchDispatchMode):

@@ -86,7 +86,8 @@ def causal_conv_step(
     slots = checked_slots(states, slots, x, (width - 1, channels), wide)
     is_transformed = transformed()
     if is_transformed or wants_gradient(x, weight, bias):
-        x, bias = x.detach(), None if taps.bias is None else taps.bias.detach()
+        x, states = x.detach(), states.detach()
+        bias = None if taps.bias is None else taps.bias.detach()
         taps = Filter(taps.weight.detach(), bias, taps.silu)
     order = ("torch",) if is_transformed else BACKENDS
     backend = select(

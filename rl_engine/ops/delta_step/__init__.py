@@ -86,7 +86,7 @@ def _run(
     scale = dim**-0.5 if scale is None else check.number("scale", scale)
     is_transformed = transformed()
     if is_transformed or wants_gradient(*tokens):
-        q, k, v, g = q.detach(), k.detach(), v.detach(), g.detach()
+        q, k, v, g, states = [x.detach() for x in (q, k, v, g, states)]
         tokens = Tokens(q, k, v, g, None if beta is None else beta.detach())
     order = ("torch",) if is_transformed else BACKENDS
     backend = select(op, order, q.device, wide if wide == torch.float64 else v.dtype)
