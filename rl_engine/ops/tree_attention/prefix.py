@@ -102,11 +102,9 @@ class _Padded(NamedTuple):
     def backward(
         self, heads: Heads, prefix: Prefix, per_query: tuple[Tensor, ...], sinks_train: bool
     ) -> tuple[list[Tensor], Heads]:
-        arguments = (
-            *self._arguments(heads, prefix),
-            *(_after_zeros(self.seen, x) for x in per_query),
-        )
-        d_q, d_k, d_v, *d_sinks = _backward(*arguments, sinks_train=sinks_train)
+        call = self._arguments(heads, prefix)
+        padded = [_after_zeros(self.seen, x) for x in per_query]
+        d_q, d_k, d_v, *d_sinks = _backward(*call, *padded, sinks_train=sinks_train)
         unseen = len(prefix[0]) - self.seen
         of_prefix = [_after_zeros(unseen, x[: self.seen]) for x in (d_k, d_v)]
         return of_prefix, Heads(*(x[self.seen :] for x in (d_q, d_k, d_v)), *d_sinks)
