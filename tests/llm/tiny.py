@@ -56,10 +56,12 @@ PACKABLE = {
     # Its window reaches attention only through the mask.
     "phimoe": {**_LLAMA, "sliding_window": 4, "num_local_experts": 4},
 }
+HYBRID = {"lfm2": {**_LLAMA, "layer_types": ["conv", "full_attention"]}}
+"""It is packed too. `families` has the others of its kind."""
 FAMILIES = {
     **PACKABLE,
+    **HYBRID,
     "bloom": _SIZES,
-    "lfm2": {**_LLAMA, "layer_types": ["conv", "full_attention"]},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
     "rwkv": {"hidden_size": 32, "num_hidden_layers": 3, "rescale_every": 2},
 }
@@ -165,7 +167,8 @@ def policy(model, **settings):
     from rl_engine.llm.model.policy import LanguagePolicy
 
     config = GRPOConfig(temperature=0.7, **settings)
-    return LanguagePolicy(loading.load_model(model, torch.device("cpu")), config)
+    loaded = loading.load_model(model, torch.device("cpu"), config if config.train_vision else None)
+    return LanguagePolicy(loaded, config)
 
 
 def watch_shapes(model):

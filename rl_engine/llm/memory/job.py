@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from rl_engine.llm.config import RolloutConfig, TrainerConfig
 from rl_engine.llm.memory.device import Device
 from rl_engine.llm.memory.skeleton import Skeleton
-from rl_engine.llm.model import attention_patch
+from rl_engine.llm.model import packability
 from rl_engine.llm.model.batching import unique_tokens
 from rl_engine.llm.model.working_weights import product_dtype
 
@@ -86,7 +86,7 @@ class Job:
             dtype = product_dtype(settings["precision"], on_gpu=job.device.on_gpu)
             job = replace(job, device=replace(job.device, dtype=dtype))
         if "packing" in settings:
-            job = replace(job, packs=attention_patch.may_pack(job.policy.model))
+            job = replace(job, packs=packability.may_pack(job.policy.model))
         return replace(job, critic=None) if "critic" in settings else job
 
     @property

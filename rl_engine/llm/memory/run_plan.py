@@ -14,7 +14,7 @@ from rl_engine.llm.memory.estimate import Estimate
 from rl_engine.llm.memory.job import Job, Lengths
 from rl_engine.llm.memory.planner import choose
 from rl_engine.llm.memory.skeleton import Skeleton, reward_skeleton, skeleton_of
-from rl_engine.llm.model import attention_patch, critic, loading, lora, quantized
+from rl_engine.llm.model import critic, loading, lora, packability, quantized
 from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.objectives.objective import Objective
 from rl_engine.llm.objectives.ppo import PPO
@@ -67,7 +67,7 @@ class RunPlan:
                 held_out=len(held_out),
                 has_reference=getattr(objective, "needs_reference", False),
                 whole_rows=pairs or getattr(objective, "average_over", None) == "rows",
-                packs=config.packing and attention_patch.may_pack(policy.model),
+                packs=config.packing and packability.may_pack(policy.model),
                 ranks=ranks,
             )
         )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rl_engine.llm.samples import Sample, TokenLayout
+from rl_engine.llm.samples import Sample, Segment, TokenLayout
 
 Places = dict[Sample, range]
 """Where each sample's trained tokens lie among those of all the samples of a step."""
@@ -25,14 +25,30 @@ class Tree(NamedTuple):
     offsets: Tensor
     parents: Tensor
     """Both on the host, as `ops.attention` takes them."""
+    long_rope: bool = False
+    """Whether its samples get the rotation that the model has for long sequences."""
+
+
+class ImageSequence(NamedTuple):
+    """Where a pass holds consecutive tokens of a sequence whose prompt has images."""
+
+    prompt: Segment
+    rows: Sequence[int]
+    """Their places in the flattened input."""
+    start: int = 0
+    """The index of the first of them in the sequence: 0, or one that is past every image."""
+
+    @property
+    def holds_images(self) -> bool:
+        return self.start == 0
 
 
 @dataclass(eq=False)
 class MicroBatch(TokenLayout):
     """B whole samples with N trained tokens in all.
 
-    Only the policy reads `input_ids`, `tree`, `predictors` and `parts`. A loss sees the trained
-    tokens alone, end to end as `[N]`, so it does not depend on how the model gets the samples.
+    Only the policy reads `input_ids`, `tree`, `predictors`, `images` and `parts`. A loss sees the
+    trained tokens alone, end to end as `[N]`, so it does not depend on how the model gets them.
     """
 
     samples: list[Sample]
@@ -47,6 +63,7 @@ class MicroBatch(TokenLayout):
     tree: Tree | None
     predictors: Tensor
     """`[N]`: the place in the flattened `input_ids` that predicts each trained token."""
+    images: Sequence[ImageSequence] = ()
     parts: Sequence["MicroBatch"] = ()
     """If there are any, the model runs on each of these in turn, and not on `input_ids`."""
     logprobs: Tensor | None = None
@@ -76,8 +93,13 @@ def assemble(
     predictors: list[int],
     places: Places,
     device: torch.device,
+    rows: Sequence[Sequence[int]] = (),
 ) -> MicroBatch:
-    """Make the micro-batch of the samples in `places`, which are in the order of `predictors`."""
+    """Make the micro-batch of the samples in `places`, which are in the order of `predictors`.
+
+    `rows` are the places of each sample's tokens in the flattened `input_ids`.
+    """
+    laid_out = zip(places, rows, strict=False)
     trained = (s for sample in places for s in sample.segments if s.logprobs is not None)
     return MicroBatch(
         samples=list(places),
@@ -87,6 +109,7 @@ def assemble(
         input_ids=integers(input_ids, device),
         tree=tree,
         predictors=integers(predictors, device),
+        images=[ImageSequence(s.segments[0], own) for s, own in laid_out if s.media],
     )
 
 
@@ -161,4 +184,5 @@ def _padded(places: Places, width: int, device: torch.device) -> MicroBatch:
         for t, chosen in enumerate(sample.loss_mask)
         if chosen
     ]
-    return assemble(input_ids, None, predictors, places, device)
+    rows = [range(row * width, (row + 1) * width) for row in range(len(places))]
+    return assemble(input_ids, None, predictors, places, device, rows)

@@ -1,8 +1,8 @@
 """Calls a transformers model, and finds out by experiment which fast paths it allows."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,13 +19,20 @@ from rl_engine.llm.model import (
     activation_memory,
     attention_patch,
     head,
+    packability,
     patching,
     pieces,
+    recurrence_patch,
+    rope,
     tokenwise,
 )
+from rl_engine.llm.model.batching import ImageSequence
 from rl_engine.llm.model.fused import FusedModel, discovery
 from rl_engine.llm.model.head import PROBE_FAILURES
+from rl_engine.llm.model.image_encoder import ImageEncoder
+from rl_engine.llm.model.image_placement import inserting, place
 from rl_engine.llm.model.offload import HostMemory
+from rl_engine.llm.model.recurrence_patch import Recur
 from rl_engine.llm.model.working_weights import Substitutes, WorkingWeights, product_dtype, using
 
 _log = logging.getLogger(__name__)
@@ -41,8 +48,10 @@ class ProbedModel:
         weights: what stands in for the model's parameters in a pass of that precision.
         plan: how its work is divided to fit in memory. It may be replaced between passes.
         fused: which of its modules run on the fused ops.
-        key_shapes: `[Hkv, D]` for each attention call of a pass; empty unless samples are packed.
+        cache_layout: what a rollout keeps of each layer, or None if samples are not packed.
         rope_threshold: a sequence longer than this changes the result of those batched with it.
+        rotations: the fixed rotations that such a model has in packed passes.
+        images: encodes the images of prompts, and keeps the results that stay valid.
     """
 
     _hidden_size = 0
@@ -60,7 +69,14 @@ class ProbedModel:
         self.device: torch.device = model.device
         self.dtype = product_dtype(config.precision, on_gpu=on_gpu)
         self.weights = WorkingWeights(model)
-        self._model_configs = attention_patch.configs_of(model)
+        vision = type(getattr(model.config, "vision_config", None))  # It keeps its own attention.
+        self._model_configs = [
+            c for c in attention_patch.configs_of(model) if type(c) is not vision
+        ]
+        self._mixer_sources = recurrence_patch.sources_of(recurrence_patch.mixers_of(model))
+        self.rope_threshold = rope.threshold_of(model)
+        self.rotations = rope.FixedRotations(model)
+        self.images = ImageEncoder(model, sharded=sharded)
         self.plan = MemoryPlan(budget=0)
         self._layers = activation_memory.checkpointable_layers(model, config)
         self._always_recomputed = [x for x in self._layers if x.gradient_checkpointing]
@@ -82,14 +98,13 @@ class ProbedModel:
                 self._output_layer, forward, logits
             )
             with discovery.watching(model) as packed_calls:
-                self.key_shapes = self._probe_packing() if config.packing else []
-            if not self.packs:  # Tree attention is causal by itself.
+                self.cache_layout = self._probe_packing() if config.packing else None
+            if not self.packs:  # The ops over a tree are causal by themselves.
                 self._check_causal(ids, logits)
             self._tokenwise = tokenwise.find(model, calls, ids.shape)
             self._fuse(packed_calls if self.packs else {})
         if self.linear_head and trains_head and self.device.type == "cpu" and not sharded:
             self._lookups = patching.sparse_lookups(model, self.linear_head.layer.weight)
-        self.rope_threshold = attention_patch.rope_threshold(model)
         self.plan = default_plan(
             model, config, packs=self.packs, holds_logits=self.linear_head is None
         )
@@ -134,7 +149,7 @@ class ProbedModel:
     @property
     def packs(self) -> bool:
         """Whether samples are packed as a tree. Otherwise they are padded."""
-        return bool(self.key_shapes)
+        return self.cache_layout is not None
 
     @property
     def hidden_size(self) -> int:
@@ -151,19 +166,41 @@ class ProbedModel:
                 forward = partial(self.logits, self.probe_ids(1, 2))
                 self._hidden_size = head.hidden_states(self._output_layer, forward).shape[-1]
 
-    def run(self, attend: attention_patch.Attend | None = None, **inputs: Any) -> Any:
-        """Call the model, with `attend` as its attention if given. Nothing else calls it."""
-        plan = self.plan
+    def run(
+        self,
+        attend: attention_patch.Attend | None = None,
+        recur: Recur | None = None,
+        *,
+        images: Sequence[ImageSequence] = (),
+        long_rope: bool = False,
+        **inputs: Any,
+    ) -> Any:
+        """Call the model. Nothing else calls it.
+
+        Args:
+            attend, recur: its attention and its recurrences, if the input is one packed row.
+            images: where the sequences lie whose prompts have images.
+            long_rope: whether a packed row gets the rotation for long sequences.
+        """
+        plan, ids, packed = self.plan, inputs["input_ids"], attend is not None
         recomputed = self._layers if plan.checkpointing else self._always_recomputed
         layers = recomputed if torch.is_grad_enabled() else []
         host = self._host() if layers and plan.offload else None
-        with self.weights.installed(self.dtype) as weights:
-            forwards = self._forwards(recomputed, inputs["input_ids"].numel())
-            context = partial(self._running, attend is not None, forced(), forwards)
+        with self.weights.installed(self.dtype) as weights, ExitStack() as stack:
+            blocks: attention_patch.Blocks = {}
+            if images:
+                encoded = self.images.encode(images, partial(self.run, ops.attention), self.dtype)
+                placed = place(images, encoded, ids, inputs.get("position_ids"), packed=packed)
+                stack.enter_context(inserting(self.model, placed))
+                inputs, blocks = inputs | placed.inputs, placed.blocks
+            forwards = self._forwards(recomputed, ids.numel())
+            if attend is not None:
+                stack.enter_context(attention_patch.attention_function(attend, self.dtype, blocks))
+                stack.enter_context(patching.replacing(self.rotations.forwards(long=long_rope)))
+            context = partial(self._running, packed, recur, forced(), forwards)
             with (
                 context({}),
                 activation_memory.recomputing(layers, partial(context, weights), host),
-                attention_patch.attention_function(attend, self.dtype) if attend else nullcontext(),
             ):
                 return self.model(**inputs, return_dict=True)
 
@@ -172,14 +209,19 @@ class ProbedModel:
         ids: Tensor,
         positions: Tensor | None = None,
         attend: attention_patch.Attend | None = None,
+        recur: Recur | None = None,
+        **options: Any,
     ) -> Tensor:
-        """Return the logits `[B, T, V]` of rows padded on the right, or of one packed row."""
+        """Return the logits `[B, T, V]` of rows padded on the right, or of one packed row.
+
+        The arguments after `positions` are those of `run`.
+        """
         # A mask that hides nothing keeps the causal kernel, and spares transformers a search of
         # the positions for packed sequences, which would wait for the device.
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
         if positions is not None:
             inputs["position_ids"] = positions
-        return getattr(self.run(attend, **inputs), "logits", None)  # type: ignore[return-value]
+        return getattr(self.run(attend, recur, **options, **inputs), "logits", None)  # type: ignore[return-value]
 
     def logits_at(self, forward: head.Forward, places: Tensor) -> Tensor:
         """Return the logits `[N, V]` of `forward` at `places` of its flattened input."""
@@ -229,6 +271,7 @@ class ProbedModel:
     def _running(
         self,
         patched: bool,
+        recur: Recur | None,
         backend: str | None,
         forwards: patching.Forwards,
         weights: Substitutes,
@@ -244,6 +287,10 @@ class ProbedModel:
             if patched:
                 stack.enter_context(
                     attention_patch.use_implementation(self._model_configs, attention_patch.NAME)
+                )
+            if recur is not None and self._mixer_sources:
+                stack.enter_context(
+                    recurrence_patch.recurrence_function(recur, self.dtype, self._mixer_sources)
                 )
             if self.dtype != torch.float32:
                 # A cached cast would outlive a change of weights, or dangle in a CUDA graph.
@@ -265,15 +312,18 @@ class ProbedModel:
     def _fuse(self, calls: Mapping[nn.Module, discovery.Call]) -> None:
         """Find what can run fused, and check the whole model with it, in both of its forms."""
         fused = FusedModel(self.model, calls)
-        if not fused.layers:
+        if self.cache_layout is None or not fused.layers:
             self.fused = fused
             return
         ids = self.probe_ids(1, 6)
         places = torch.arange(ids.shape[1], device=self.device)
-        attend = partial(ops.attention, offsets=torch.tensor([0, len(places)]))
-        forward = partial(self.logits, ids, places[None])
+        offsets, layout = torch.tensor([0, len(places)]), self.cache_layout
+        attend = partial(ops.attention, offsets=offsets)
+        forward = partial(self.logits, ids, places[None], recur=recurrence_patch.over_tree(offsets))
         expected, self.fused = forward(attend), fused
-        caches = (expected.new_empty(2, len(places), *x).unbind() for x in self.key_shapes)
+        caches = (
+            [expected.new_empty(len(places), *x) for x in layout.heads[i]] for i in layout.calls
+        )
         same = head.agree(forward(attend), expected)
         with self.in_precision():
             cached = forward(attention_patch.CachedAttend(caches, places, attend))
@@ -282,13 +332,13 @@ class ProbedModel:
             _log.warning("fused layers change this model's logits, so it runs its own, and slower")
             self.fused = None
 
-    def _probe_packing(self) -> list[torch.Size]:
-        tokens = self.probe_ids(1, attention_patch.PROBE_TOKENS)[0]
+    def _probe_packing(self) -> packability.CacheLayout | None:
+        tokens = self.probe_ids(1, packability.PROBE_TOKENS)[0]
         try:
-            return attention_patch.key_shapes(self.model, self.logits, tokens)
+            return packability.cache_layout(self.model, self.logits, tokens)
         except attention_patch.UnpackableError as reason:
             _log.warning("this model cannot be packed, so it runs padded and slower: %s", reason)
-            return []
+            return None
 
 
 def _check_logits(logits: Tensor | None, ids: Tensor) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from rl_engine.llm.model.batching import MicroBatch, Tree, assemble, integers
-from rl_engine.llm.samples import Sample, Segment, by_prompt
+from rl_engine.llm.samples import Media, Sample, Segment, by_prompt
 
 # The fixed cost of a pass, as a number of tokens that would take as long.
 _CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 64, 512
@@ -108,10 +108,10 @@ def _shared_prompt(group: list[Sample]) -> int:
 def packed_batch(places: dict[Sample, range], device: torch.device) -> MicroBatch:
     """Pack exactly the samples of `places`, in that order, into one micro-batch."""
     sequences = [[segment.ids for segment in sample.segments] for sample in places]
-    ids, tree, rows = lay_out(sequences, device, drop_last=True)
+    ids, tree, rows = lay_out(sequences, [s.media for s in places], device, drop_last=True)
     trained = (sample.loss_mask[1:] for sample in places)
     predictors = [*chain(*map(compress, rows, trained))]
-    return assemble([ids], tree, predictors, places, device)
+    return assemble([ids], tree, predictors, places, device, rows)
 
 
 def _tokens_to_run(sample: Sample) -> Iterator[tuple[Segment, int]]:
@@ -161,21 +161,29 @@ class Trie(NamedTuple):
     """For each sequence, where in `ids` its tokens lie."""
 
 
-def lay_out(sequences: Sequence[Parts], device: torch.device, *, drop_last: bool = False) -> Trie:
+def lay_out(
+    sequences: Sequence[Parts],
+    media: Sequence[Media | None],
+    device: torch.device,
+    *,
+    drop_last: bool = False,
+) -> Trie:
     """Build the prefix tree of the sequences, without their last tokens if `drop_last`.
 
     In sorted order, a sequence shares most with the one before it, and adds only its other tokens.
-    So a group's prompt, a system prompt and the common opening of answers all run once.
+    So a group's prompt, a system prompt and the common opening of answers all run once. Sequences
+    share nothing unless their prompts have the same `media`.
     """
+    images = [own.key if own else "" for own in media]
     least = 1 if device.type == "cpu" else _GPU_MIN_SHARED
     ids: list[int] = []
     positions: list[int] = []
     follows: dict[int, int] = {}  # the first row of each branch, and the row before it on its path
     rows: list[list[int]] = [[] for _ in sequences]
     before = None
-    for i in sorted(range(len(sequences)), key=sequences.__getitem__):
+    for i in sorted(range(len(sequences)), key=lambda i: (images[i], sequences[i])):
         tokens = [*chain(*sequences[i])][: -1 if drop_last else None]
-        if before is not None:
+        if before is not None and images[before] == images[i]:
             shared = _shared_length(sequences[before], sequences[i], least)
             rows[i] = rows[before][: min(shared, len(tokens))]
         if new := range(len(rows[i]), len(tokens)):

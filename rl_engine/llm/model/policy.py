@@ -6,7 +6,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial, wraps
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch import Tensor
 from rl_engine import ops
 from rl_engine.errors import UserError
 from rl_engine.llm.config import RolloutConfig, TrainerConfig
-from rl_engine.llm.model import head
+from rl_engine.llm.model import head, recurrence_patch
 from rl_engine.llm.model.batching import (
     MicroBatch,
     Places,
@@ -27,7 +27,7 @@ from rl_engine.llm.model.batching import (
     unique_tokens,
 )
 from rl_engine.llm.model.forward import ProbedModel
-from rl_engine.llm.model.packing import packed_batch, packed_batches, packed_runs
+from rl_engine.llm.model.packing import Run, packed_batch, packed_batches, packed_runs
 from rl_engine.llm.model.shared_prompt import SharedPrompt
 from rl_engine.llm.model.working_weights import WorkingWeights
 from rl_engine.llm.parallel import ranks
@@ -36,6 +36,8 @@ from rl_engine.llm.parallel.sharding import ShardedModel, WeightKey
 from rl_engine.llm.samples import Sample, Segment, by_prompt
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+_Layout = Literal["packed", "packed long", "padded"]
+"""The second has the rotation that the model gives to sequences past its `rope_threshold`."""
 
 
 class DivergedError(UserError):
@@ -193,17 +195,27 @@ class LanguagePolicy(ProbedModel):
         if batch.parts:
             return [one for part in batch.parts for one in self._whole_passes(part)]
         ids, places = batch.input_ids, batch.predictors
+        whole = partial(self.logits, ids, images=batch.images)
         if (tree := batch.tree) is not None:
             attend = partial(ops.attention, offsets=tree.offsets, parents=tree.parents)
-            return [(partial(self.logits, ids, tree.positions, attend), places)]
+            recur = recurrence_patch.over_tree(tree.offsets, tree.parents)
+            return [
+                (partial(whole, tree.positions, attend, recur, long_rope=tree.long_rope), places)
+            ]
         threshold = self.rope_threshold
-        builtin = isinstance(self._config, RolloutConfig) and self._config.rollout == "builtin"
-        sampled_here = builtin and not self.sharded  # Sharded ranks must make equally many calls.
-        if threshold is None or ids.shape[1] <= threshold or not sampled_here:
-            return [(partial(self.logits, ids), places)]
+        if threshold is None or ids.shape[1] <= threshold or not self._follows_rotation:
+            return [(whole, places)]
         # This sample runs alone. Its early tokens were drawn before the rotation changed.
-        parts = (ids[:, :threshold], places[places < threshold]), (ids, places[places >= threshold])
-        return [(partial(self.logits, row), own) for row, own in parts if len(own)]
+        images = [own._replace(rows=own.rows[:threshold]) for own in batch.images]
+        early = partial(self.logits, ids[:, :threshold], images=images)
+        parts = (early, places[places < threshold]), (whole, places[places >= threshold])
+        return [(forward, own) for forward, own in parts if len(own)]
+
+    @property
+    def _follows_rotation(self) -> bool:
+        """Whether a token is trained with the rotation that suits the text before it alone."""
+        builtin = isinstance(self._config, RolloutConfig) and self._config.rollout == "builtin"
+        return builtin and not self.sharded  # Sharded ranks must make equally many calls.
 
     # Many samples, in micro-batches and over the ranks
 
@@ -260,13 +272,16 @@ class LanguagePolicy(ProbedModel):
             for batch in self.micro_batches(places, rows, idle):
                 work(batch)
             return
-        own, _ = self._own_share(places, None)
-        for batches, shared in packed_runs(own, self.budget, self.device):
-            if shared:
-                self._after_one_prompt(batches, shared, work)
-            else:
-                for batch in batches:
-                    work(batch)
+        for layout, own, _ in self._by_layout(*self._own_share(places, None)):
+            runs = [Run(self._batches(own, None))]
+            if layout != "padded":
+                runs = packed_runs(own, self.budget, self.device)
+            for batches, shared in runs:
+                if shared:
+                    self._after_one_prompt(_rotated(batches, layout), shared, work)
+                else:
+                    for batch in _rotated(batches, layout):
+                        work(batch)
 
     def _after_one_prompt(
         self, batches: Iterator[MicroBatch], length: int, work: Callable[[MicroBatch], None]
@@ -345,8 +360,35 @@ class LanguagePolicy(ProbedModel):
     def _batches(
         self, places: Places, rows: Sequence[Row] | None, apart: bool = False
     ) -> Iterator[MicroBatch]:
+        for layout, own, own_rows in self._by_layout(places, rows, apart):
+            batches = self._laid_out(own, own_rows, apart, packed=layout != "padded")
+            yield from _rotated(batches, layout)
+
+    def _by_layout(
+        self, places: Places, rows: Sequence[Row] | None, apart: bool = False
+    ) -> Iterator[tuple[_Layout, Places, Sequence[Row] | None]]:
+        """Divide samples, or rows that must stay whole, into those that can share passes."""
+        if apart or not self.packs or self.rope_threshold is None:
+            yield "packed" if self.packs and not apart else "padded", places, rows
+            return
+        alike: dict[_Layout, list[Row]] = {}
+        for row in ([sample] for sample in places) if rows is None else rows:
+            first, *others = {self._layout_of(sample, self.rope_threshold) for sample in row}
+            alike.setdefault("padded" if others else first, []).append(row)
+        for layout, own in alike.items():
+            yield layout, {s: places[s] for row in own for s in row}, rows and own
+
+    def _layout_of(self, sample: Sample, threshold: int) -> _Layout:
+        if len(sample.ids) <= threshold:
+            return "packed"
+        crosses = self._follows_rotation and any(sample.loss_mask[: threshold + 1])
+        return "packed long" if self.rotations.has_long and not crosses else "padded"
+
+    def _laid_out(
+        self, places: Places, rows: Sequence[Row] | None, apart: bool, *, packed: bool
+    ) -> Iterator[MicroBatch]:
         budget, device = self.budget, self.device
-        if rows is not None and self.packs:
+        if rows is not None and packed:
             parts = (sorted(x, key=unique_tokens, reverse=True) for x in rows_within(rows, budget))
             return (packed_batch({s: places[s] for row in x for s in row}, device) for x in parts)
         if rows is not None:
@@ -358,7 +400,7 @@ class LanguagePolicy(ProbedModel):
                 return widest * len(row) > budget or self._changes_rope(row)
 
             return padded_row_batches(places, rows, budget, device, is_split, self.rope_threshold)
-        if not self.packs:
+        if not packed:
             return padded_batches(places, budget, device, self.rope_threshold)
         return packed_batches(places, budget, device)
 
@@ -368,7 +410,7 @@ class LanguagePolicy(ProbedModel):
 
     def _must_run_apart(self, rows: Sequence[Row] | None) -> bool:
         """Under FSDP, if one row needs a pass for each sample, all do, so ranks stay in step."""
-        if not (rows and self.sharded and not self.packs and any(map(self._changes_rope, rows))):
+        if not (rows and self.sharded and any(map(self._changes_rope, rows))):
             return False
         if len({len(row) for row in rows}) > 1:
             raise UserError(
@@ -446,6 +488,13 @@ class LanguagePolicy(ProbedModel):
             for parameter, data, _ in own:
                 parameter.data = data
             self.weights.refresh()  # A backward pass may be yet to read the copies.
+
+
+def _rotated(batches: Iterator[MicroBatch], layout: _Layout) -> Iterator[MicroBatch]:
+    for batch in batches:
+        if batch.tree is not None and layout == "packed long":
+            batch.tree = batch.tree._replace(long_rope=True)
+        yield batch
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

@@ -1,7 +1,7 @@
 """Run the prompt of a group once, when the group takes several micro-batches.
 
-The prompt makes a pass of its own, which keeps its graph and each layer's keys and values. Each
-micro-batch then runs only its other tokens, and attends to detached copies of those. Their
+The prompt makes a pass of its own, which keeps its graph and each layer's keys and values or
+final state. Each micro-batch then runs only its other tokens, from detached copies of those. Their
 gradients add up in fp32, and after the last micro-batch one backward pass takes the sums through
 the prompt.
 
@@ -9,7 +9,7 @@ A micro-batch still holds its prompt's tokens, so any pass that cannot use the k
 the whole of it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -19,14 +19,18 @@ from torch import Tensor, nn
 from rl_engine import ops
 from rl_engine.errors import UserError
 from rl_engine.llm.model.attention_patch import LayerAttend
-from rl_engine.llm.model.batching import MicroBatch, Tree
+from rl_engine.llm.model.batching import ImageSequence, MicroBatch, Tree
 from rl_engine.llm.model.forward import ProbedModel
 from rl_engine.llm.model.head import Forward
 from rl_engine.llm.model.patching import settings_of
-from rl_engine.ops.tree_attention.prefix import Prefix, attention_after
+from rl_engine.llm.model.recurrence_patch import Recurrence
+from rl_engine.ops.tree_attention.prefix import attention_after
 
-_Sums = dict[tuple[nn.Module, int], Tensor]
-"""The gradient so far of each layer's keys (0) and values (1)."""
+_Prefixes = dict[Hashable, tuple[Tensor, ...]]
+"""The keys and values of each attention layer, and the state `[1, ...]` of each recurrence."""
+_Place = tuple[Hashable, int]
+_Sums = dict[_Place, Tensor]
+"""The gradient so far of each of those tensors."""
 
 
 class _IncompleteGradientError(UserError):
@@ -50,7 +54,7 @@ class SharedPrompt:
         self._differentiates = torch.is_grad_enabled()
         self._batch: MicroBatch | None = None
         self._has_added = self._needs_whole = False
-        self._prefixes: dict[nn.Module, Prefix] = {}
+        self._prefixes: _Prefixes = {}
         self._sums: _Sums = {}
         self._end: Tensor | None = None
         self._state: list[Any] | None = None
@@ -81,15 +85,25 @@ class SharedPrompt:
             return None
         assert batch.tree is not None
         length, ids, tree = self._length, batch.input_ids, batch.tree
+        if any(len(own.prompt.ids) - 1 > length for own in batch.images):
+            return None  # An image's tokens must all be in one pass.
         if self._state is None:
-            self._run_prompt(ids[:, :length], tree.positions[:, :length])
+            images = [ImageSequence(own.prompt, range(length)) for own in batch.images[:1]]
+            options = {"images": images, "long_rope": tree.long_rope}
+            self._run_prompt(ids[:, :length], tree.positions[:, :length], **options)
         elif self._state != _state_of(self._policy.model):
             return None
         if not self._prefixes:
             return None
         rest = Tree(tree.positions[:, length:], (tree.offsets - length).clamp(min=0), tree.parents)
         attend = LayerAttend(_attend_after, self._prefixes, rest)
-        forward = partial(self._policy.logits, ids[:, length:], rest.positions, attend)
+        recur = partial(_recur_after, self._prefixes, rest)
+        images = [
+            ImageSequence(own.prompt, [row - length for row in own.rows[length:]], length)
+            for own in batch.images
+        ]
+        inputs = ids[:, length:], rest.positions, attend, recur
+        forward = partial(self._policy.logits, *inputs, images=images, long_rope=tree.long_rope)
         return forward, batch.predictors - length
 
     def guard(self, hidden: Tensor) -> None:
@@ -112,34 +126,40 @@ class SharedPrompt:
             self._end.backward(torch.zeros_like(self._end))
 
     def release(self) -> None:
-        """Free the prompt's graph, keys, values and gradients."""
+        """Free the prompt's graph, keys, values, states and gradients."""
         self._prefixes.clear()
         self._sums.clear()
         self._end = None
 
-    def _run_prompt(self, ids: Tensor, positions: Tensor) -> None:
-        # The graph holds `attend`, so that must not hold `self`.
+    def _run_prompt(self, ids: Tensor, positions: Tensor, **options: Any) -> None:
+        # The graph holds `attend` and `recur`, so those must not hold `self`.
         sums, differentiates = self._sums, self._differentiates
         offsets = torch.tensor([0, self._length])
-        found: list[tuple[nn.Module, Prefix]] | None = []
+        found: list[tuple[Hashable, tuple[Tensor, ...]]] | None = []
+
+        def keep(key: Hashable, *tensors: Tensor) -> None:
+            if found is not None:  # Otherwise the backward pass is running the layer again.
+                leaves = (_leaf(x, sums, (key, i)) for i, x in enumerate(tensors))
+                found.append((key, tuple(leaves) if differentiates else tensors))
 
         def attend(q: Tensor, k: Tensor, v: Tensor, *, layer: nn.Module, **scoring: Any) -> Tensor:
             k, v = k.contiguous(), v.contiguous()  # A view would keep a fused projection alive.
             for i, x in enumerate((k, v)):
                 if x.requires_grad:
                     x.register_hook(partial(_add_sum, sums, (layer, i)))
-            if found is not None:  # Otherwise the backward pass is running the layer again.
-                keys, values = (
-                    _leaf(x, sums, (layer, i)) if differentiates else x
-                    for i, x in enumerate((k, v))
-                )
-                found.append((layer, (keys, values)))
+            keep(layer, k, v)
             return ops.attention(q, k, v, offsets, **scoring)
 
+        def recur(call: Recurrence) -> Tensor:
+            out, state = call.over_tree(offsets, finals=[0])
+            keep(call.key, state)
+            return _WithState.apply(out, state, sums, (call.key, 0)) if state.requires_grad else out
+
         try:
-            end = self._run(partial(self._policy.logits, ids, positions, LayerAttend(attend)))
+            inputs = ids, positions, LayerAttend(attend), recur
+            end = self._run(partial(self._policy.logits, *inputs, **options))
             assert found is not None
-            # A layer that attends twice could not tell which keys a recomputation asks for.
+            # A layer that runs twice could not tell which keys a recomputation asks for.
             if len(dict(found)) == len(found):
                 self._prefixes, self._end = dict(found), end[..., :1, :1].clone()
         finally:
@@ -148,13 +168,35 @@ class SharedPrompt:
 
 
 def _attend_after(
-    prefixes: dict[nn.Module, Prefix], tree: Tree, *heads: Tensor, layer: nn.Module, **scoring: Any
+    prefixes: _Prefixes, tree: Tree, *heads: Tensor, layer: nn.Module, **scoring: Any
 ) -> Tensor:
-    q, k, v = heads
-    return attention_after(prefixes[layer], q, k, v, tree.offsets, tree.parents, **scoring)
+    (q, k, v), (keys, values) = heads, prefixes[layer]
+    return attention_after((keys, values), q, k, v, tree.offsets, tree.parents, **scoring)
 
 
-def _leaf(x: Tensor, sums: _Sums, place: tuple[nn.Module, int]) -> Tensor:
+def _recur_after(prefixes: _Prefixes, tree: Tree, call: Recurrence) -> Tensor:
+    (state,) = prefixes[call.key]
+    initial = state.expand(tree.parents.tolist().count(-1), *call.state_shape)
+    return call.over_tree(tree.offsets, parents=tree.parents, initial=initial)[0]
+
+
+class _WithState(torch.autograd.Function):
+    """Passes on a recurrence's result, and gives its final state the sum of its gradients.
+
+    Nothing else in the prompt's graph reads that state, so a hook on it would never run.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, state: Tensor, sums: _Sums, place: _Place) -> Tensor:
+        ctx.sums, ctx.place = sums, place
+        return out.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, ctx.sums.pop(ctx.place, None), None, None
+
+
+def _leaf(x: Tensor, sums: _Sums, place: _Place) -> Tensor:
     """Detach `x`, and have its gradients added to `sums[place]`."""
 
     def move(leaf: Tensor) -> None:
@@ -169,7 +211,7 @@ def _leaf(x: Tensor, sums: _Sums, place: tuple[nn.Module, int]) -> Tensor:
     return leaf
 
 
-def _add_sum(sums: _Sums, place: tuple[nn.Module, int], gradient: Tensor) -> Tensor:
+def _add_sum(sums: _Sums, place: _Place, gradient: Tensor) -> Tensor:
     return sums.pop(place).add_(gradient).to(gradient.dtype) if place in sums else gradient
 
 

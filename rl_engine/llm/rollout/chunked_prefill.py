@@ -32,6 +32,10 @@ class Chunk(NamedTuple):
     """The slots between those and `new`."""
     new: list[range]
     """The slots of `ids`."""
+    shift: int
+    """What the sequence's images add to `positions`, for the model."""
+    states: tuple[int, int]
+    """The recurrent state in the pool that it starts from, and the one that it leaves."""
 
     @property
     def positions(self) -> range:
@@ -77,7 +81,10 @@ def _after_prefix(chunk: Chunk, budget: int, device: torch.device) -> Attend:
         seen = cached[-(scoring["window"] or len(cached)) :]
         heads, results = max(k.shape[1] * 2 * budget // len(seen), 1), []
         queries = q.split(heads * q.shape[1] // k.shape[1], 1)
+        sinks = scoring["sinks"].split([x.shape[1] for x in queries]) if "sinks" in scoring else ()
         for own, *layer in zip(queries, k.split(heads, 1), v.split(heads, 1), strict=True):
+            if sinks:
+                scoring["sinks"] = sinks[len(results)]
             prefix = layer[0].index_select(0, seen), layer[1].index_select(0, seen)
             keys, values = (x.index_select(0, new) for x in layer)
             results.append(attention_after(prefix, own, keys, values, offsets, parents, **scoring))

@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -37,7 +37,12 @@ class CudaGraphs:
         self._stream: Any = None
 
     def prepared(
-        self, step: Callable[[], None], state: Tensor, size: int, settings: Hashable
+        self,
+        step: Callable[[], None],
+        state: Tensor,
+        size: int,
+        settings: Hashable,
+        rehearsing: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> Callable[[], None]:
         """Return a function that does what `step` does: its graph's replay, if it can have one.
 
@@ -45,6 +50,7 @@ class CudaGraphs:
             state: what `step` changes, other than by writes that it is harmless to repeat. It is
                 put back after each of the runs that come before a replay.
             settings: the Python values that the step's launches depend on, other than its size.
+            rehearsing: surrounds those runs, and turns off the writes that are too large to undo.
         """
         if not self.enabled:
             return step
@@ -53,9 +59,11 @@ class CudaGraphs:
             del self._captured[next(iter(self._captured))]
         if size not in graphs:
             saved = state.clone()
-            step()  # Warm up outside the `try`, since an error here is not the graph's.
+            with rehearsing():
+                step()  # Warm up outside the `try`, since an error here is not the graph's.
             try:
-                graphs[size] = self._capture(step, lambda: state.copy_(saved))
+                with rehearsing():
+                    graphs[size] = self._capture(step, lambda: state.copy_(saved))
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:

@@ -1,6 +1,7 @@
 """The tensors that a decoding step reads and writes, so that steps can follow without Python."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -39,7 +40,7 @@ class Place(NamedTuple):
             place -= len(run)
         slot = run[place]
         bounds += run.start, slot + 1
-        return cls(row.prompt.size + row.cached, slot, run.stop - slot, bounds)
+        return cls(row.prompt.size + row.prompt.shift + row.cached, slot, run.stop - slot, bounds)
 
 
 class Drawn(NamedTuple):
@@ -63,13 +64,15 @@ class Drawn(NamedTuple):
 class DecodingBatch:
     """The state of up to `size` rows, at fixed addresses. Each input of a step is contiguous.
 
-    The other rows are padding. They stay at position 0, write to slot 0 and attend to nothing.
+    The other rows are padding. They stay at position 0, write to slot 0, attend to nothing and have
+    no recurrent state.
 
     Attributes:
         state: all that a step changes, but for the cache and its own line of the record.
         ids, positions: `[1, size]`, of the tokens that the next step runs.
         slots: `[size]`, where their keys and values go.
         spans: `[size, spans, 2]`, as `ops.decode_attention` takes them.
+        state_slots: `[size]`, their places in the pool of recurrent states, or -1.
 
     Args:
         burst: the most steps between `begin` and `drawn`.
@@ -92,6 +95,7 @@ class DecodingBatch:
         )
         self.ids, self.positions = self._tokens[None], positions[None]
         self.spans = bounds.view(size, spans, 2)
+        self.state_slots = torch.full((size,), -1, device=device)
         self._record = self._whole.new_zeros(burst, drawn)
         self._uniforms = torch.zeros(burst, size, dtype=uniform_dtype(device), device=device)
 
@@ -115,9 +119,30 @@ class DecodingBatch:
             self._tokens[:rows] = tokens
         self._rows = rows
 
-    def newest(self, rows: Sequence[int]) -> Tensor:
+    def load_states(self, slots: Tensor) -> None:
+        """Give the first R rows these places `[R]` in the pool of recurrent states."""
+        self.state_slots.fill_(-1)[: len(slots)] = slots
+
+    def newest(self, rows: Tensor) -> Tensor:
         """Return the tokens that these rows draw last in the steps that have been launched."""
-        return self._tokens.index_select(0, upload(torch.tensor(rows), self._whole.device))
+        return self._tokens.index_select(0, rows)
+
+    @contextmanager
+    def without_states(self) -> Iterator[None]:
+        """Leave the recurrent states alone during the block, so that a step can be repeated."""
+        slots = self.state_slots.clone()
+        self.state_slots.fill_(-1)
+        try:
+            yield
+        finally:
+            self.state_slots.copy_(slots)
+
+    def stop_states(self, stop_ids: Tensor) -> None:
+        """Keep the state of each row that has just drawn one of `stop_ids`, for its next turn.
+
+        The row runs on until the host has seen that token, and a state could not be taken back.
+        """
+        self.state_slots.masked_fill_((self._tokens[:, None] == stop_ids).any(1), -1)
 
     def begin(self, uniforms: Tensor | None) -> None:
         """Begin a burst with its random numbers `[steps, R]`, or with none if it is greedy."""

@@ -6,8 +6,12 @@ slot 0. A prompt's slots are shared by its group, and a completion takes its own
 Attention reads a sequence as runs of neighbouring slots, and is fastest with a few long runs. So a
 block follows the one before it where it can, and a new run is placed where it has room to grow.
 A sequence that would still have more than `MAX_RUNS` causes the cache to be compacted.
+
+Convolutions and recurrences keep a state of a fixed size, and no keys. The cache has a pool of
+those, of which each prompt and each running completion holds one. State 0 is always zeros.
 """
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -48,6 +52,10 @@ class Allocation:
     runs: list[range] = field(default_factory=list)
     """Its slots, in the order of its tokens."""
     size: int = 0
+    state: int = 0
+    """Its place in the pool of states, if it has one."""
+    shift: int = 0
+    """For a prompt, the position less the index of the tokens after it. Images may lower that."""
 
     def between(self, start: int, stop: int) -> list[range]:
         """Return the runs that hold its tokens from `start` up to `stop`."""
@@ -156,28 +164,47 @@ class BlockAllocator:
 
 
 class KVCache:
-    """The keys and values of all attention layers.
+    """The keys and values of all attention layers, and the states of all recurrent ones.
 
     Attributes:
         slots: how many tokens it holds.
-        layers: the keys and the values, each `[slots, Hkv, D]`, of each attention call in a pass.
+        layers: the keys `[slots, Hkv, D]` and the values `[slots, Hkv, Dv]` of each attention call
+            in a pass. Calls that share keys have the same tensors.
+        pool: how many states it holds.
+        states: those of each recurrence in a pass, `[pool, ...]`.
     """
 
-    def __init__(self, policy: LanguagePolicy, slots: int) -> None:
-        self.slots = slots
-        # One tensor, so that it is freed whole and leaves no holes in the heap. It is not filled,
-        # so on the CPU a page takes memory only once a token is written to it.
-        sizes = [2 * slots * shape.numel() for shape in policy.key_shapes]
-        whole = torch.empty(sum(sizes), dtype=policy.dtype, device=policy.device)
-        self.layers = [
-            part.view(2, slots, *shape).unbind()
-            for part, shape in zip(whole.split(sizes), policy.key_shapes, strict=True)
-        ]
+    def __init__(self, policy: LanguagePolicy, slots: int, pool: int = 0) -> None:
+        layout = policy.cache_layout
+        assert layout is not None
+        self.slots, self.pool, self._device = slots, pool, policy.device
+        self._tensors = _carve(slots, [*chain(*layout.heads)], policy.dtype, policy.device)
+        self.layers = [self._tensors[2 * i : 2 * i + 2] for i in layout.calls]
+        self.states = _carve(pool, layout.states, torch.float32, policy.device)
+        for states in self.states:
+            states[:1].zero_()
+
+    def fork(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """Copy these states of the pool to others."""
+        old, new = (upload(torch.tensor(x), self._device) for x in (sources, targets))
+        for states in self.states:
+            states.index_copy_(0, new, states.index_select(0, old))
 
     def move(self, sources: Sequence[range], targets: Sequence[range]) -> None:
         """Copy the keys and values in `sources` to `targets`, which may overlap them."""
-        old, new = (slots_of(runs, self.layers[0][0].device) for runs in (sources, targets))
-        for x in chain(*self.layers):
+        old, new = (slots_of(runs, self._device) for runs in (sources, targets))
+        for x in self._tensors:
             heads = max(_MOVED_BYTES // (len(old) * x.shape[2] * x.element_size()), 1)
             for part in x.split(heads, 1):
                 part.index_copy_(0, new, part.index_select(0, old))
+
+
+def _carve(
+    rows: int, shapes: Sequence[Sequence[int]], dtype: torch.dtype, device: torch.device
+) -> list[Tensor]:
+    """Return an empty tensor `[rows, *shape]` for each of `shapes`."""
+    # They are parts of one, so that it is freed whole and leaves no holes in the heap. It is not
+    # filled, so on the CPU a page takes memory only once it is written to.
+    sizes = [rows * math.prod(shape) for shape in shapes]
+    parts = torch.empty(sum(sizes), dtype=dtype, device=device).split(sizes)
+    return [part.view(rows, *shape) for part, shape in zip(parts, shapes, strict=True)]

@@ -68,5 +68,6 @@ class LengthRecord:
 
 
 def _key(prompt: Segment) -> int:
-    digest = hashlib.blake2b(array("q", prompt.ids).tobytes(), digest_size=8).digest()
+    images = prompt.media.key.encode() if prompt.media else b""
+    digest = hashlib.blake2b(array("q", prompt.ids).tobytes() + images, digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)

@@ -2,8 +2,9 @@
 
 import logging
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import chain
 from typing import Any, Literal, NamedTuple
 
@@ -19,6 +20,7 @@ from rl_engine.llm.rollout.cuda_graphs import CudaGraphs
 from rl_engine.llm.rollout.decoding_batch import Drawn
 from rl_engine.llm.rollout.kv_cache import KVCache, least_slots
 from rl_engine.llm.rollout.model_runner import ModelRunner
+from rl_engine.llm.rollout.padded import PaddedRollout
 from rl_engine.llm.rollout.protocol import Progress, ReplyFunction, SteppedRollout
 from rl_engine.llm.rollout.sampling import Completion, SamplingParams, TokenSampler
 from rl_engine.llm.rollout.scheduler import Demand, Row, Scheduler
@@ -75,6 +77,10 @@ class PackedRollout(SteppedRollout):
             return []
         policy, version = self._policy, self._weight_version
         groups = [Completion.group(prompt, sampling, reply is not None) for prompt in prompts]
+        longest = max(len(group[0].context) + group[0].max_tokens - 1 for group in groups)
+        if longest > (policy.rope_threshold or longest) and not policy.rotations.has_long:
+            self._padded.sync(version)
+            return self._padded.generate(prompts, sampling, seed, reply, progress=progress)
         indices = {completion: i for i, completion in enumerate(chain(*groups))}
         sampler = TokenSampler(indices, sampling, seed, policy.device, version)
         if expected is not None and sampling.keyed_draws:
@@ -100,29 +106,54 @@ class PackedRollout(SteppedRollout):
                 self.release()
         return [completion.to_sample(version) for completion in indices]
 
+    @cached_property
+    def _padded(self) -> PaddedRollout:
+        """The engine for sequences whose rotation changes as they grow."""
+        return PaddedRollout(self._policy, self._batch_size)
+
     def _sample(self, groups: list[list[Completion]], sampler: TokenSampler) -> Iterator[list[Row]]:
         """Finish the completions, and yield the rows that need a reply before they can go on.
 
         Once a burst has been launched, yield no rows, so that the caller can work meanwhile.
         The completions hold all progress, so after running out of memory only the cache is lost.
+        Likewise, rows that outgrow the model's short rotation begin again with its long one.
         """
-        while groups := [left for group in groups if (left := [x for x in group if not x.done])]:
-            demand = Demand.of(groups, self._rows)
+        threshold = self._policy.rope_threshold or sys.maxsize
+        while groups := _only(groups, lambda x: not x.done):
+            short = _only(groups, lambda x: len(x.context) + x.length <= threshold)
+            demand = Demand.of(short or groups, self._rows)
             try:
-                yield from self._steps(groups, demand, sampler)
-                return
+                yield from self._steps(
+                    short or groups, demand, sampler, threshold if short else None
+                )
+                continue
             except (RuntimeError, MemoryError) as error:
-                if not (is_out_of_memory(error) and self._shrink(groups, demand)):
+                if not (is_out_of_memory(error) and self._shrink(short or groups, demand)):
                     raise
             self.release()  # Only now has the error let go of the tensors in its traceback.
 
     def _steps(
-        self, groups: list[list[Completion]], demand: Demand, sampler: TokenSampler
+        self,
+        groups: list[list[Completion]],
+        demand: Demand,
+        sampler: TokenSampler,
+        threshold: int | None,
     ) -> Iterator[list[Row]]:
-        """Prefill new groups, begin new turns, recompute preempted rows or decode, until done."""
+        """Prefill new groups, begin new turns, recompute preempted rows or decode, until done.
+
+        Rows are left once they are past `threshold`. With None, they have the long rotation.
+        """
         self._phase = "allocating"
         runner = self._runner_for(demand)
-        scheduler, budget = Scheduler(groups, demand, runner.cache.slots, runner.move), self._budget
+        runner.long_rope, budget = threshold is None, self._budget
+        scheduler = Scheduler(
+            groups,
+            demand,
+            runner.cache.slots,
+            runner.move,
+            has_states=self._has_states,
+            longest=threshold or sys.maxsize,
+        )
         while True:
             self._phase = "prefilling"
             if admitted := scheduler.admit(budget):
@@ -137,7 +168,7 @@ class PackedRollout(SteppedRollout):
             enough = len(paused) * (2 if scheduler.has_backlog else 1) >= len(rows)
             if paused and (enough or scheduler.is_short(active)):
                 yield paused
-                behind = [row for row in paused if not row.completion.done]
+                behind = [row for row in paused if not row.is_over]
             else:
                 behind = [row for row in active if not row.is_ready]
                 if not behind and (decoding := scheduler.reserve(active, sampler.burst - 1)):
@@ -155,6 +186,11 @@ class PackedRollout(SteppedRollout):
         return min(rows, self._batch_size or rows)
 
     @property
+    def _has_states(self) -> bool:
+        layout = self._policy.cache_layout
+        return bool(layout and layout.states)
+
+    @property
     def _budget(self) -> int:
         return min(self._policy.budget, self._prefill_tokens or self._policy.budget)
 
@@ -164,14 +200,15 @@ class PackedRollout(SteppedRollout):
         slots = demand.slots
         if self._graphs.enabled and plan.keeps_cache:
             slots += demand.prompt_slots // 2  # so that longer prompts seldom need a new capture
-        most = plan.cache_tokens or sys.maxsize
+        most, pool = plan.cache_tokens or sys.maxsize, demand.states if self._has_states else 0
         if self._runner and not (
             self._runner.batch_size == self._rows
             and min(demand.slots, most) <= self._runner.cache.slots <= most
+            and pool <= self._runner.cache.pool
         ):
             self.release()
         if self._runner is None:
-            cache = KVCache(self._policy, min(slots, most))
+            cache = KVCache(self._policy, min(slots, most), pool)
             self._runner = ModelRunner(self._policy, cache, self._rows, self._graphs)
         return self._runner
 
@@ -184,6 +221,8 @@ class PackedRollout(SteppedRollout):
             if slots <= least:  # The rows may well stop before their limit.
                 least = max(least_slots(len(x.context), x.length + 1) for x in chain(*groups))
             slots = min(max(slots // 2, least), slots)
+            if self._has_states:
+                rows = max(rows // 2, 1)
         else:
             slots = min(max(slots * 3 // 4, least), slots)
             if self._phase == "decoding":
@@ -259,7 +298,8 @@ def _decode(
                 following = _launch(runner, sampler, rows, most, unseen=burst.steps)
         yield []
         sampler.append([row.completion for row in burst.rows], *burst.drawn.lists())
-        _note_delivery(ended := [row for row in burst.rows if row.completion.finish_reason])
+        for row in (ended := [row for row in burst.rows if row.completion.finish_reason]):
+            _rewind(row, sampler.sampling)
         if keyed and not (chained or ended) and runner.room >= most:
             following = _launch(runner, sampler, rows, most)
         burst = following
@@ -277,6 +317,21 @@ def _launch(
 def _note_delivery(rows: list[Row]) -> None:
     for row in rows:
         row.cached = row.completion.length - 1  # The newest token has been drawn, but not run.
+
+
+def _rewind(row: Row, sampling: SamplingParams) -> None:
+    """Forget the tokens that a row has run past the end of its turn."""
+    completion = row.completion
+    if row.cached >= completion.length:
+        # A step stops a recurrent state at a stop id, but cannot see a stop string.
+        is_lost = row.own.state and completion.ids[-1] not in sampling.stop_ids
+        row.cached = 0 if is_lost else completion.length - 1
+
+
+def _only(
+    groups: list[list[Completion]], keeps: Callable[[Completion], bool]
+) -> list[list[Completion]]:
+    return [own for group in groups if (own := [x for x in group if keeps(x)])]
 
 
 def _least_slots(groups: list[list[Completion]]) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rl_engine.llm.model.batching import ImageSequence
 from rl_engine.llm.model.head import PROBE_FAILURES, agree
 from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.rollout.protocol import Progress, ReplyFunction, SteppedRollout, generate_turns
@@ -131,18 +132,19 @@ class PaddedRollout(SteppedRollout):
     def _complete(self, rows: list[Completion], sampler: TokenSampler) -> Iterator[None]:
         """Sample one batch until all of its rows have finished."""
         device = self._policy.device
-        contexts = {row.prompt: row.context for row in rows}
-        distinct = {prompt: i for i, prompt in enumerate(contexts)}
-        runner = _PaddedRunner(self._policy, self._mode, list(contexts.values()))
-        copies = torch.tensor([distinct[row.prompt] for row in rows], device=device)
-        logits = runner.next_logits()[copies]
+        firsts = {row.prompt: row for row in rows}
+        distinct = {prompt: i for i, prompt in enumerate(firsts)}
+        contexts, roots = zip(*((row.context, row.root) for row in firsts.values()), strict=True)
+        runner = _PaddedRunner(self._policy, self._mode, contexts, roots)
+        copies = [distinct[row.prompt] for row in rows]
+        logits = runner.next_logits()[torch.tensor(copies, device=device)]
         runner.keep(copies)
         sampler.begin(rows, 1)
         runner.append(sampler.draw(logits))
         sampler.deliver()
         while left := [i for i, row in enumerate(rows) if not row.finish_reason]:
             if len(left) < len(rows):
-                runner.keep(torch.tensor(left, device=device))
+                runner.keep(left)
                 rows = [rows[i] for i in left]
             for _ in range(sampler.begin(rows, sampler.burst)):
                 runner.append(sampler.draw(runner.next_logits()))
@@ -151,10 +153,18 @@ class PaddedRollout(SteppedRollout):
 
 
 class _PaddedRunner:
-    """A batch of growing sequences, and the model's cache of them."""
+    """A batch of growing sequences, and the model's cache of them.
+
+    Args:
+        roots: the first segment of each prompt, if any of them may have images.
+    """
 
     def __init__(
-        self, policy: LanguagePolicy, mode: _DecodingMode, prompts: list[list[int]]
+        self,
+        policy: LanguagePolicy,
+        mode: _DecodingMode,
+        prompts: Sequence[list[int]],
+        roots: Sequence[Segment] = (),
     ) -> None:
         self._policy, self._mode = policy, mode
         width = max(map(len, prompts))
@@ -164,6 +174,7 @@ class _PaddedRunner:
         self._ids = self._uncached = torch.tensor(padded, device=policy.device)
         self._mask = torch.tensor(mask, device=policy.device)
         self._cache: Any = None
+        self._roots, self._paddings = roots, [width - len(ids) for ids in prompts]
 
     def next_logits(self) -> Tensor:
         """Return the logits `[B, V]` of the token after each sequence."""
@@ -171,7 +182,8 @@ class _PaddedRunner:
         inputs: dict[str, Any] = {}
         if mode.padding or mode.cache is None:
             inputs["attention_mask"] = self._mask
-        if mode.padding and "position_ids" in mode.keywords:
+        images = self._images()
+        if (mode.padding or images) and "position_ids" in mode.keywords:
             positions = (self._mask.cumsum(1) - 1).clamp(min=0)
             inputs["position_ids"] = positions[:, -self._uncached.shape[1] :]
         if mode.cache is not None:
@@ -179,11 +191,21 @@ class _PaddedRunner:
         if "logits_to_keep" in mode.keywords:
             inputs["logits_to_keep"] = 1
         output = self._policy.run(
-            input_ids=self._uncached, use_cache=mode.cache is not None, **inputs
+            input_ids=self._uncached, use_cache=mode.cache is not None, images=images, **inputs
         )
         if mode.cache is not None:
             self._cache, self._uncached = getattr(output, mode.cache), self._uncached[:, :0]
         return output.logits[:, -1]
+
+    def _images(self) -> list[ImageSequence]:
+        """Return where the next pass holds the sequences that have images."""
+        width, found = self._uncached.shape[1], []
+        for row, (root, padding) in enumerate(zip(self._roots, self._paddings, strict=False)):
+            if root.media:
+                start = self._ids.shape[1] - width - padding
+                rows = range(row * width + max(-start, 0), (row + 1) * width)
+                found.append(ImageSequence(root, rows, max(start, 0)))
+        return found
 
     def append(self, tokens: Tensor) -> None:
         """Add a token to each sequence."""
@@ -194,8 +216,11 @@ class _PaddedRunner:
             # The cached keys have the rotation for short sequences.
             self._uncached, self._cache = self._ids, None
 
-    def keep(self, rows: Tensor) -> None:
+    def keep(self, kept: list[int]) -> None:
         """Keep only these rows, which may repeat."""
+        self._roots = self._roots and [self._roots[i] for i in kept]
+        self._paddings = [self._paddings[i] for i in kept]
+        rows = torch.tensor(kept, device=self._policy.device)
         self._ids, self._uncached = self._ids[rows], self._uncached[rows]
         self._mask = self._mask[rows]
         if self._cache is not None:
@@ -231,11 +256,11 @@ def _is_exact(policy: LanguagePolicy, mode: _DecodingMode, plain: _DecodingMode)
     try:
         runner = _PaddedRunner(policy, mode, prompts)
         runner.next_logits()
-        runner.keep(torch.tensor([0, 1, 1], device=policy.device))
+        runner.keep([0, 1, 1])
         runner.append(ids[:, 5])
         runner.next_logits()
         runner.append(ids[:, 6])
-        runner.keep(torch.tensor([0, 2], device=policy.device))
+        runner.keep([0, 2])
         return agree(runner.next_logits(), expected)
     except PROBE_FAILURES:
         return False

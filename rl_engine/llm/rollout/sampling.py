@@ -144,6 +144,14 @@ class Completion:
         return [cls(prompt, context, max_tokens, prompt, awaits_reply) for _ in range(count)]
 
     @property
+    def root(self) -> Segment:
+        """The first segment of its sequence, which holds any images."""
+        root = self.prompt
+        while root.parent is not None:
+            root = root.parent
+        return root
+
+    @property
     def length(self) -> int:
         """The number of tokens after `context`, in all turns."""
         return self.earlier_tokens + len(self.ids)

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import sys
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -30,13 +31,19 @@ class Row:
     """The slots of the tokens that follow."""
     cached: int = 0
     """How many of those tokens have their keys and values in the cache, once the steps that have
-    been launched are over."""
+    been launched are over. While it is 0, the row's recurrent state is its prompt's."""
 
     @property
     def is_ready(self) -> bool:
         """Whether it can decode: all that the cache lacks is the token that it drew last."""
         completion = self.completion
         return bool(completion.ids) and self.cached == completion.length - 1
+
+    @property
+    def is_over(self) -> bool:
+        """Whether its completion is done, or is longer than this scheduler takes it."""
+        completion = self.completion
+        return completion.done if completion.finish_reason else completion.length > self.own.limit
 
 
 class Demand(NamedTuple):
@@ -46,6 +53,13 @@ class Demand(NamedTuple):
     prompt_slots: int
     slots: int
     """A cache of this size never runs out."""
+    prompts: int
+    """The most prompts that hold a recurrent state."""
+
+    @property
+    def states(self) -> int:
+        """The size of the pool of states."""
+        return 1 + self.rows + self.prompts
 
     @classmethod
     def of(cls, groups: Sequence[list[Completion]], batch_size: int) -> "Demand":
@@ -54,7 +68,7 @@ class Demand(NamedTuple):
         prompts = min(_PROMPTS_PER_FULL_GROUP * full_groups, rows)
         prompt_slots = sum(heapq.nlargest(prompts, (len(group[0].context) for group in groups)))
         own = heapq.nlargest(rows, (row.max_tokens - 1 for group in groups for row in group))
-        return cls(rows, prompt_slots, 1 + prompt_slots + sum(own))
+        return cls(rows, prompt_slots, 1 + prompt_slots + sum(own), min(prompts, len(groups)))
 
 
 class Scheduler:
@@ -68,11 +82,21 @@ class Scheduler:
         groups: the completions of each prompt. Some may have tokens already.
         slots: the size of the cache.
         move: moves its contents when it is compacted.
+        has_states: whether prompts and running rows each need one of `demand.states`.
+        longest: a completion is left as it is once its sequence has more tokens than this.
     """
 
     def __init__(
-        self, groups: Sequence[list[Completion]], demand: Demand, slots: int, move: Move
+        self,
+        groups: Sequence[list[Completion]],
+        demand: Demand,
+        slots: int,
+        move: Move,
+        *,
+        has_states: bool = False,
+        longest: int = sys.maxsize,
     ) -> None:
+        self._has_states, self._free_states = has_states, [*range(demand.states - 1, 0, -1)]
         self._demand, self._slots = demand, slots
         self._block_size = min(max(slots // (_BLOCKS_PER_ROW * demand.rows), 1), _BLOCK_SIZE)
         self.allocator = BlockAllocator(slots, self._block_size, move)
@@ -84,7 +108,8 @@ class Scheduler:
             prompt = Allocation(len(group[0].context))
             if prompt.limit > self.allocator.free:
                 raise self._too_small(group[0])
-            self._queue.append([Row(x, prompt, Allocation(x.max_tokens - 1)) for x in group])
+            limit = min(group[0].max_tokens - 1, longest - prompt.limit)
+            self._queue.append([Row(x, prompt, Allocation(limit)) for x in group])
 
     def admit(self, budget: int) -> list[list[Row]]:
         """Return the next groups to prefill together: one, or several within `budget` tokens.
@@ -99,13 +124,17 @@ class Scheduler:
             budget -= length
             if admitted and budget < 0:
                 break
-            prompt_slots = length + sum(x.size for x in {row.prompt for row in present})
+            prompts = {row.prompt for row in present}
+            if self._has_states and len(prompts) == self._demand.prompts:
+                break
+            prompt_slots = length + sum(x.size for x in prompts)
             needed = length + self._expected_growth([*present, first])
             if present and (
                 prompt_slots > self._demand.prompt_slots or needed > self.allocator.free
             ):
                 break
             self.allocator.grow(first.prompt, length)
+            self._give_state(first.prompt)
             admitted.append(self._queue.popleft())
             self._waiting += admitted[-1]
         return admitted
@@ -121,6 +150,7 @@ class Scheduler:
                 if running and spare < 0:
                     break
                 running.append(waiting.popleft())
+                self._give_state(running[-1].own)
         return list(running)
 
     def reserve(self, rows: Sequence[Row], ahead: int = 0) -> list[Row]:
@@ -176,28 +206,37 @@ class Scheduler:
         if waiting and (prompt := waiting[-1].prompt) is not running[-1].prompt:
             self._queue.appendleft([row for row in waiting if row.prompt is prompt])
             self._waiting = deque(row for row in waiting if row.prompt is not prompt)
-            self.allocator.release(prompt)
+            self._release(prompt)
         elif len(running) > 1:
             waiting.appendleft(row := running.pop())
-            self.allocator.release(row.own)
+            self._release(row.own)
             row.cached = 0
         else:
             raise self._too_small(running[0].completion)
 
     def _retire(self) -> bool:
         """Free the slots of the rows that are done, and return whether there were any."""
-        ended = [row for row in chain(self._running, self._waiting) if row.completion.finish_reason]
-        if done := [row for row in ended if row.completion.done]:
-            self._running = [row for row in self._running if not row.completion.done]
-            self._waiting = deque(row for row in self._waiting if not row.completion.done)
+        if done := [row for row in chain(self._running, self._waiting) if row.is_over]:
+            self._running = [row for row in self._running if not row.is_over]
+            self._waiting = deque(row for row in self._waiting if not row.is_over)
             needed = {row.prompt for row in (*self._running, *self._waiting)}
             for row in done:
                 self._finished += 1
                 self._finished_tokens += row.completion.length
-                self.allocator.release(row.own)
+                self._release(row.own)
                 if row.prompt not in needed:
-                    self.allocator.release(row.prompt)
+                    self._release(row.prompt)
         return bool(done)
+
+    def _give_state(self, own: Allocation) -> None:
+        if self._has_states:
+            own.state = self._free_states.pop()
+
+    def _release(self, own: Allocation) -> None:
+        self.allocator.release(own)
+        if own.state:
+            self._free_states.append(own.state)
+            own.state = 0
 
     def _too_small(self, completion: Completion) -> UserError:
         prompt, grown = len(completion.context), completion.length

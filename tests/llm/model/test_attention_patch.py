@@ -1,6 +1,7 @@
 """Models that cannot be packed are found out, say why, and are right on the padded path."""
 
 import copy
+from functools import partial
 
 import peft
 import pytest
@@ -12,23 +13,11 @@ from rl_engine import llm
 from rl_engine.llm.rollout.padded import PaddedRollout
 from rl_engine.llm.rollout.sampling import SamplingParams
 from rl_engine.llm.samples import Sample, Segment
-from tests.llm import naive, tiny
+from tests.llm import families, naive, tiny
+from tests.llm.families import LONGROPE
 
 PROMPTS = [Segment([4, 5, 6, 7, 8, 9, 10]), Segment([11, 12])]
-LONGROPE = {
-    "rope_type": "longrope",
-    "rope_theta": 1e4,
-    "factor": 8.0,
-    "original_max_position_embeddings": 16,
-    "short_factor": [1.0] * 4,
-    "long_factor": [3.0] * 4,
-}
-DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
-LATENT = {
-    **{"q_lora_rank": 8, "kv_lora_rank": 8, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8},
-    **{"v_head_dim": 4, "num_key_value_heads": 4, "first_k_dense_replace": 2},
-}
-CHUNKED = {"attention_chunk_size": 64, "moe_layers": [], "intermediate_size_mlp": 48}
+REASONS = {"mamba": "recurrent", "rwkv": "recurrent", "bloom": "ALiBi", "llama4_text": "chunked"}
 
 
 def deaf_to_positions(**overrides):
@@ -54,15 +43,7 @@ def with_idle_convolution():
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: tiny.model("mamba"), "recurrent|linear_attention"),
-        (lambda: tiny.model("rwkv"), "recurrent|attention interface"),
-        (lambda: tiny.model("lfm2"), "conv"),
-        (lambda: tiny.model("bloom"), "ALiBi"),
-        (lambda: tiny.model("gpt_oss", num_local_experts=4, num_experts_per_tok=2), "sinks"),
-        (lambda: tiny.model("llama4_text", **CHUNKED), "chunked"),
-        (lambda: tiny.model("deepseek_v3", **LATENT), "value heads"),
-        (lambda: tiny.model(rope_parameters=dict(DYNAMIC)), "rotary"),
-        (lambda: tiny.model(rope_parameters=dict(LONGROPE)), "rotary"),
+        *((partial(families.model, name), REASONS[name]) for name in families.PADDED),
         (deaf_to_positions, "position_ids"),
         (lambda: deaf_to_positions(initializer_range=1e-3), "position_ids"),
         (with_running_sum, "alone"),
@@ -75,7 +56,7 @@ def test_it_is_detected_and_right(make, reason, caplog):
     assert not policy.packs
     assert "cannot be packed" in line
     assert "\n" not in line
-    assert any(word in line for word in reason.split("|"))
+    assert reason in line
 
     sampling = SamplingParams(
         completions=2, max_new_tokens=4, stop_ids=frozenset(), temperature=0.7
@@ -93,7 +74,7 @@ def test_chunks_that_only_the_mask_knows_of_are_not_taken_for_a_window(monkeypat
 
 
 def test_a_long_sequence_does_not_change_the_rotary_embedding_of_a_short_one():
-    policy = tiny.policy(tiny.model(rope_parameters=dict(LONGROPE)))
+    policy = tiny.policy(tiny.model(rope_parameters=dict(LONGROPE)), packing=False)
     prompts = [Segment(list(range(3, 3 + n))) for n in (20, 13, 2)]
     samples = [Sample(Segment([5, 6, 7], p, [0.0] * 3), "stop", 0) for p in prompts]
     naive.assert_trainer_matches(policy, samples)

@@ -19,7 +19,7 @@ from tests.llm import naive, tiny
 CPU = torch.device("cpu")
 IDS = torch.tensor([[4, 9, 30, 7, 12]])
 PROCESSOR = {"preprocessor_config.json": '{"size": 8}', "processor_config.json": '{"seq": 4}'}
-PADDED = {"qwen3_5", "llama4"}  # for their linear and their chunked attention
+PADDED = {"llama4"}  # for its chunked attention
 ROWS = [{"prompt": f"{i} + 1 =", "chosen": f" {i + 1}", "rejected": " no"} for i in range(4)]
 
 

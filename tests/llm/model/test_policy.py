@@ -35,7 +35,7 @@ def one_batch(policy):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_each_family_takes_the_fused_head_and_matches_its_own_logits(family):
     policy = tiny.policy(tiny.model(family))
-    assert policy.packs == (family in tiny.PACKABLE)
+    assert policy.packs == (family in tiny.PACKABLE | tiny.HYBRID)
     head = policy.linear_head
     assert head.scale == pytest.approx({"granite": 1 / 3, "cohere": 0.35}.get(family, 1), rel=1e-6)
     assert head.softcap == {"gemma2": 1.5}.get(family)

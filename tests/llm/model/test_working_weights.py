@@ -78,7 +78,7 @@ def in_fp32(source, adapted):
 def test_an_adapter_on_a_16_bit_base_matches_plain_peft(family, dtype, checkpointing, tmp_path):
     source = stored(tmp_path, family, dtype)
     policy = policy_of(source, lora_rank=2, gradient_checkpointing=checkpointing)
-    assert policy.packs == (family in tiny.PACKABLE)
+    assert policy.packs == (family in tiny.PACKABLE | tiny.HYBRID)
     plain, samples = in_fp32(source, policy.model), draw(policy)
     naive.assert_sampler_matches(plain, samples)
     naive.assert_same_gradients(our_gradients(policy, samples), plain_gradients(plain, samples))

@@ -13,7 +13,7 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rl_engine import ops
-from rl_engine.llm.model import attention_patch
+from rl_engine.llm.model import attention_patch, packability
 from rl_engine.llm.model.fused import discovery
 from rl_engine.llm.model.fused.layers import (
     DecoderLayer,
@@ -36,7 +36,7 @@ def would_fuse(model: Any, layers: Iterable[nn.Module], *, packing: bool) -> set
     """Return which of these layers, and which MLPs, would run fused. This reads no weight."""
     verdicts: dict[Hashable, set[str]] = {}
     found: set[nn.Module] = set()
-    packs = packing and attention_patch.may_pack(model)
+    packs = packing and packability.may_pack(model)
     with eval_mode(model), discovery.proving(model):
         for layer in layers:
             if (kind := kind_of(layer)) not in verdicts:
