@@ -70,7 +70,7 @@ def test_a_step_has_three_launches_besides_the_model_and_the_sampling_kernel():
         runner, logits = rollout._runner, torch.zeros(1, 8, tiny.VOCAB_SIZE, device="cuda")
         runner._run = lambda *_: logits
         with standin.launches() as names:
-            runner._step(runner._batch, SAMPLING)
+            runner._step(runner._batch, SAMPLING, None)
     assert [x for x in names if x != "sampling.sample"] == ["index_select", "index_copy", "add"]
 
 

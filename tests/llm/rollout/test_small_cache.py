@@ -38,8 +38,8 @@ def caches(monkeypatch):
     class Watched(KVCache):
         moves = 0
 
-        def __init__(self, policy, slots):
-            super().__init__(policy, slots)
+        def __init__(self, policy, slots, pool):
+            super().__init__(policy, slots, pool)
             made.append(self)
             for layer in self.layers:
                 for part in layer:
@@ -217,8 +217,8 @@ def test_a_cache_that_cannot_be_allocated_is_made_smaller(monkeypatch, caplog):
     rollout = PackedRollout(policy)
     expected = rollout.generate(PROMPTS[:2], SAMPLING, 0)
 
-    def limited(policy, slots):
-        return KVCache(policy, slots if slots <= most else 1 << 50)
+    def limited(policy, slots, pool):
+        return KVCache(policy, slots if slots <= most else 1 << 50, pool)
 
     monkeypatch.setattr(packed, "KVCache", limited)
     assert tokens(rollout.generate(PROMPTS[:2], SAMPLING, 0)) == tokens(expected)
