@@ -1,7 +1,7 @@
 """Each CPU kernel beside its peers and its limit.
 
 python -m benchmarks.cpu_kernels [logprob linear memory sample gae loss attention norm rotary gated
-                                  conv steps products]
+                                  steps products]
 """
 
 import argparse
@@ -327,12 +327,8 @@ def gated() -> Iterator[Row]:
     yield from map(gated_row, NAMES)
 
 
-def conv() -> Iterator[Row]:
-    yield recurrent_steps.conv_row("cpu", torch.float32, 512, 8, 192, 2304)
-
-
 def steps() -> Iterator[Row]:
-    return recurrent_steps.step_rows("cpu", torch.float32, heads=6, dim=128, layers=18)
+    return recurrent_steps.step_rows("cpu", torch.float32, heads=8, dim=128, layers=12)
 
 
 ROWS = {
@@ -347,7 +343,6 @@ ROWS = {
         norm,
         rotary,
         gated,
-        conv,
         steps,
         products,
     )

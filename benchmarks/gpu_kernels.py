@@ -2,8 +2,8 @@
 
 python -m benchmarks.gpu_kernels [NAME ...]
 
-The names are norm, rotary, cache_write, gated, decode, small_attention, conv, steps, logprob, gae,
-sample, linear and attention.
+The names are norm, rotary, cache_write, gated, decode, small_attention, latent_attention, steps,
+conv, recurrences, experts, logprob, gae, sample, linear and attention.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks import measure, peers, recurrent_steps
+from benchmarks import gpu_recurrent, measure, peers, recurrent_steps
 from benchmarks.attention import attention_row
 from benchmarks.measure import Row
 from rl_engine import backends, ops
@@ -156,6 +156,14 @@ def small_attention(prompt: int = 1024, completions: int = 8, length: int = 256)
         yield replace(row, peers=row.peers | {"cuDNN": cudnn}, at_least={"cuDNN": 1.0})
 
 
+def latent_attention(prompt: int = 1024, completions: int = 8, length: int = 256) -> Iterator[Row]:
+    """DeepSeek's heads, whose values are smaller than their keys."""
+    sizes = {"prompt": prompt, "completions": completions, "length": length}
+    yield attention_row(
+        "cuda", BF16, **sizes, heads=(16, 16), dim=192, v_dim=128, shared=True, target=0
+    )
+
+
 def decode(prompt: int = 1024, length: int = 256, layers: int = 24) -> Iterator[Row]:
     """64 rows in groups of 8, each on its group's prompt and `length` tokens of its own."""
     q = normal(64, 14, 64, dtype=BF16)
@@ -283,15 +291,29 @@ def gated(tokens: int = 8192, width: int = 18_944, layers: int = 28) -> Iterator
     return layer_rows("gated_activation", f"{width:,}", peer, make, tokens, layers)
 
 
-def conv(
-    prompt: int = 1024, completions: int = 64, length: int = 256, channels: int = 8192
-) -> Iterator[Row]:
-    yield recurrent_steps.conv_row("cuda", BF16, prompt, completions, length, channels)
-
-
 def steps(heads: int = 32, dim: int = 128, layers: int = 24) -> Iterator[Row]:
     """The layers are replayed as one graph."""
     return recurrent_steps.step_rows("cuda", BF16, heads, dim, layers, Graphed)
+
+
+def experts(groups: int = 128, width: int = 2048, outputs: int = 1536) -> Iterator[Row]:
+    """The sizes of decoding and of an update. Groups are equal, so a batched product is a peer."""
+    weight = normal(groups, outputs, width, std=0.02, dtype=BF16)
+
+    def row(rows: int) -> Row:
+        x = normal(groups, rows, width, dtype=BF16)
+        offsets = torch.arange(groups + 1, device="cuda") * rows
+        dense = partial(torch.mm, x.flatten(0, 1), weight[0].T)
+        reading = "its weights at the copy rate", moving(weight.nbytes)
+        return Row(
+            f"grouped_linear, {groups} experts x {rows} rows, {width} to {outputs}, bf16",
+            lambda: [ops.grouped_linear(x.flatten(0, 1), weight, offsets, max_rows=rows)],
+            {"a batched product": lambda: [torch.bmm(x, weight.mT)]},
+            reading if rows < 128 else ("its FLOPs", dense),
+            tolerance=1e-2,
+        )
+
+    return map(row, (4, 512))
 
 
 class Graphed:
@@ -335,7 +357,8 @@ def with_each_backend(row: Row, names: Sequence[str]) -> Row:
 ROWS = {
     rows.__name__: rows
     for rows in (
-        *(norm, rotary, cache_write, gated, decode, small_attention, conv, steps),
+        *(norm, rotary, cache_write, gated, decode, small_attention, latent_attention),
+        *(steps, gpu_recurrent.conv, gpu_recurrent.recurrences, experts),
         *(logprob, gae, sample, linear, attention),
     )
 }

@@ -1,7 +1,4 @@
-"""The rows of the causal convolution and of the recurrent decoding steps, on any device.
-
-`cpu_kernels` and `gpu_kernels` run them under the names conv and steps.
-"""
+"""The rows of the recurrent decoding steps, which `cpu_kernels` and `gpu_kernels` both run."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -25,49 +22,6 @@ def in_a_loop(run: Callable[[], Tensor], calls: int) -> Callable[[], Sequence[Te
         return [run()]
 
     return run_all
-
-
-def conv_row(
-    device: str, dtype: torch.dtype, prompt: int, completions: int, length: int, channels: int
-) -> Row:
-    """A group's tree. The peers convolve the same tokens as one sequence, which is no more work."""
-    tokens = prompt + completions * length
-    x, upstream = torch.randn(2, tokens, channels, device=device).to(dtype)
-    x, weight = x.requires_grad_(), torch.randn(channels, 4, device=device).to(dtype)
-    leaves, scratch = (x, weight.requires_grad_()), torch.empty_like(upstream)
-    offsets = torch.tensor([0, *range(prompt, tokens + 1, length)])
-    parents = torch.tensor([-1, *[0] * completions])
-
-    def ours(x: Tensor, weight: Tensor) -> Tensor:
-        return ops.causal_conv(x, weight, None, offsets, parents=parents, activation="silu").out
-
-    def conv1d(x: Tensor, weight: Tensor) -> Tensor:
-        total = functional.conv1d(x.T[None], weight[:, None], padding=3, groups=channels)
-        return functional.silu(total[0, :, :tokens]).T
-
-    def shifted(x: Tensor, weight: Tensor) -> Tensor:
-        padded = functional.pad(x, (0, 0, 3, 0))
-        terms = [padded[j : j + tokens] * weight[:, j] for j in range(4)]
-        return functional.silu(sum(terms[1:], terms[0]))
-
-    def with_backward(side: Callable[..., Tensor]) -> Sequence[Tensor]:
-        out = side(*leaves)
-        d_x, _ = torch.autograd.grad(out, leaves, upstream)
-        return [out[:prompt], d_x[: prompt - 3]]  # where a tree and a sequence agree
-
-    def moving() -> None:
-        torch.neg(x.detach(), out=scratch)
-        torch.add(x.detach(), upstream, out=scratch)
-
-    peers = {"conv1d": conv1d, "compiled": torch.compile(shifted)}
-    return Row(
-        f"causal_conv with backward, {tokens:,} x {channels:,}, {str(dtype)[6:]}",
-        partial(with_backward, ours),
-        {name: partial(with_backward, side) for name, side in peers.items()},
-        ("its bytes", moving),
-        {"fastest": 1},
-        tolerance=2e-2 if dtype.itemsize == 2 else 1e-4,
-    )
 
 
 def step_rows(

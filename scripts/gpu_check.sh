@@ -8,6 +8,8 @@
 # It needs torch, Triton, transformers, pybind11, ninja, pytest and the GPU's toolkit, and installs
 # nothing. Logs go to $LOGS (build/gpu-check). A failed stage does not stop the others.
 #
+# `verify` also checks flash-attn and flash-linear-attention, where they are installed.
+#
 # `bench` times the kernels, `step` a GRPO step, and `decode` a decoding step with its profile. Each
 # prints its targets and limits. `decode` also needs peft, for its rows with LoRA.
 #
@@ -76,6 +78,7 @@ for tool in memcheck racecheck; do
     --kernel-name kns=N2rl3gpu "$0" -c "
 from rl_engine import verify
 cases = [c for c in verify.cases() if \"quick\" in c.tags and c.dtype.itemsize < 8]
+cases = [c for c in cases if verify.TABLES[c.op].native_on_gpu]
 failed = [r for c in cases if not (r := verify.check(c, \"native\", \"cuda\")).passed]
 print(f\"{len(cases)} cases\", *failed, sep=\"\\n\")
 raise SystemExit(bool(failed))" || exit
@@ -84,13 +87,15 @@ command -v compute-sanitizer >/dev/null || sanitize='echo "compute-sanitizer is 
 [[ $gpu == *"| rocm"* ]] && sanitize='echo "not run: compute-sanitizer is for CUDA alone"'
 
 flash=$("$python" -c 'import flash_attn; print("flash_attn")' 2>/dev/null)
+fla=$("$python" -c 'import fla.ops; print("fla")' 2>/dev/null | tail -n 1)
 # The checks share the GPU. The timings then have it to themselves.
-stage verify 250 "$python" -m rl_engine verify --backend native triton sdpa $flash --jobs $jobs --time-limit 240 &
+stage verify 250 "$python" -m rl_engine verify --backend native triton sdpa $flash $fla --jobs $jobs --time-limit 240 &
 stage sanitize 250 bash -c "$sanitize" "$python" &
 LINES_SHOWN=25 stage test 250 "$python" -m pytest -q --tb=short -k "not cpu" \
-  tests/ops/test_{pitfalls,invariance}.py tests/gpu/test_{*_on_hardware,sdpa_and_flash_attn}.py &
+  tests/ops/test_{pitfalls,invariance,causal_conv,recurrent_steps}.py \
+  tests/gpu/test_{*_on_hardware,sdpa_and_flash_attn}.py &
 for pid in $(jobs -p); do wait "$pid" || failed=1; done
-LINES_SHOWN=250 stage bench 330 "$python" -m benchmarks.gpu_kernels || failed=1
+LINES_SHOWN=250 stage bench 380 "$python" -m benchmarks.gpu_kernels || failed=1
 stage step 150 "$python" -m benchmarks.gpu_step || failed=1
 LINES_SHOWN=150 stage decode 470 "$python" -m benchmarks.gpu_decoding || failed=1
 OMP_NUM_THREADS=1 stage train 470 "$python" -m pytest -q --tb=short -n $((jobs < 8 ? jobs : 8)) \

@@ -24,6 +24,9 @@ SIZES = {
     "decode": {"prompt": 3, "length": 2, "layers": 1},
     "small_attention": GROUP,
     "conv": GROUP | {"channels": 8},
+    "recurrences": GROUP | {"heads": 1, "dim": 4},
+    "latent_attention": GROUP,
+    "experts": {"groups": 2, "width": 8, "outputs": 8},
     "steps": {"heads": 1, "dim": 4, "layers": 1},
     "attention": GROUP,
 }
