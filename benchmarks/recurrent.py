@@ -20,11 +20,12 @@ from benchmarks.measure import Row
 from rl_engine import backends, ops
 from rl_engine.ops.product import product
 from rl_engine.verify import Maker, attention, delta_rule
+from rl_engine.verify.inputs import Inputs
 
 PROMPT, COMPLETIONS, LENGTH = 320, 8, 128
 GROUP = attention.group(PROMPT, *[LENGTH] * COMPLETIONS)
 TOKENS = PROMPT + COMPLETIONS * LENGTH
-TREE = {
+TREE: Inputs = {
     "offsets": torch.tensor([0, *range(PROMPT, TOKENS + 1, LENGTH)]),
     "parents": torch.tensor(GROUP["parents"]),
 }
@@ -117,17 +118,16 @@ def mamba() -> Iterator[Row]:
     def ours(c: Tensor, b: Tensor, x: Tensor, dt: Tensor) -> Tensor:
         return ops.gated_linear_attention(c, b, x * dt[..., None], rates * dt, **TREE, scale=1).out
 
-    def scan(
-        c: Tensor, b: Tensor, x: Tensor, dt: Tensor, states: Tensor | None
-    ) -> Sequence[Tensor]:
+    def scan(batch: Sequence[Tensor], states: Tensor | None) -> Sequence[Tensor]:
+        c, b, x, dt = batch
         return mamba2_chunk_scan(
             x, dt, rates, b, c, 64, initial_states=states, return_final_states=True
         )
 
     def theirs(*inputs: Tensor) -> Tensor:
         prompt, completions = split(*inputs)
-        out, state = scan(*prompt, states=None)
-        return joined(out, scan(*completions, states=state.expand(COMPLETIONS, -1, -1, -1))[0])
+        out, state = scan(prompt, None)
+        return joined(out, scan(completions, state.expand(COMPLETIONS, -1, -1, -1))[0])
 
     name = f"gated_linear_attention as Mamba-2, {heads} heads of {dims[1]}, state {dims[0]}"
     inputs = [x[name] for name in ("q", "k", "v", "beta")]

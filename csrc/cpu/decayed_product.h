@@ -51,7 +51,7 @@ class Lookahead {
 };
 
 // c[i] = factors[i * factor_stride] * base[i] + (a b)[i]. `base` has the pitch of c, and may be c
-// itself or null.
+// itself or null. With a depth of 0, b may be null too.
 struct DecayedProduct {
   Matrix<const float> a;
   Block b, c;
@@ -67,7 +67,7 @@ RL_INLINE void decayed_tile(const DecayedProduct& p, int64_t row, int64_t column
   ahead.fetch_one();
   Vec sums[Rows][Vecs] = {};
   const int64_t across = p.a.row_stride, along = p.a.column_stride, pitch = p.b.pitch;
-  const float *a = p.a.data + row * across, *b = p.b.data + column;
+  const float *a = p.a.data + row * across, *b = p.depth ? p.b.data + column : nullptr;
   for (int64_t k = p.depth; k > 0; --k, a += along, b += pitch) {
     Vec line[Vecs];
     for (int v = 0; v < Vecs; ++v) line[v] = load(b + v * kLanes);

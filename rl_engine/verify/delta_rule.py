@@ -39,7 +39,8 @@ def oracle(
     blank = v.new_zeros(v.shape[1], k.shape[2], v.shape[2])
     qs, ks, vs, decays = q[..., None].unbind(), k[..., None].unbind(), v.unbind(), g.exp().unbind()
     starts = iter(() if initial is None else initial)
-    outs, ends = [], []
+    outs: list[Tensor] = []
+    ends: list[Tensor] = []
     for i, (first, end) in enumerate(pairwise(offsets.tolist())):
         parent = -1 if parents is None else int(parents[i])
         state = next(starts, blank) if parent < 0 else ends[parent]
@@ -138,7 +139,7 @@ ONE, TWO = DTYPES[:1], DTYPES[:2]
 
 for table in (GATED_DELTA_RULE, GATED_LINEAR_ATTENTION):
     add = table.add
-    every = EVERY_OPTION | ({"normalize": True} if table is GATED_DELTA_RULE else {})
+    every: Inputs = EVERY_OPTION | ({"normalize": True} if table is GATED_DELTA_RULE else {})
     add("defaults", tag="quick")
     add("every_option", tag="quick", **every)
     add("states_unused", ONE, unused=("states",), **every)

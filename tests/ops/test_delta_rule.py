@@ -154,3 +154,16 @@ def test_the_kernel_refuses_a_malformed_table(runs, finals):
         kernels.recurrence_forward_kernel(
             x, x, x, x[..., 0], None, None, *tables, 1.0, False, *outputs
         )
+
+
+@pytest.mark.slow
+def test_one_compiled_graph_serves_every_tree(target):
+    torch.compiler.reset()
+    compiled = torch.compile(
+        ops.gated_delta_rule, fullgraph=True, backend="aot_eager", dynamic=True
+    )
+    for i, shape in enumerate([attention.group(21, 5, 1, 17, 8, 2, 9), attention.TREES["chain"]]):
+        inputs = delta_rule.build(Maker(target.device), **shape, initial=True, finals=(2 + i, 4))
+        with torch._dynamo.config.patch(error_on_recompile=i > 0):
+            got = compiled(**inputs)
+        torch.testing.assert_close(got, ops.gated_delta_rule(**inputs), rtol=0, atol=0)

@@ -123,7 +123,7 @@ def _recur(
         return OutputStates(*_Recurrence.apply(*x, *tree, settings, backend))
     views = [y if y is None else y.view_as(y) for y in x]  # A trace refuses one tensor twice.
     results = _Recurrence.apply(*views, *tree, settings, backend)
-    return OutputStates(*[guard(y, first_order=op) for y in results])
+    return OutputStates(*[guard(y, *x, first_order=op) for y in results])
 
 
 def _check_operands(x: Operands) -> None:
