@@ -1,0 +1,209 @@
+"""Whole runs on data with images: their losses, their files, resuming, and what they refuse."""
+
+import dataclasses
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import rl_engine
+from rl_engine.cli import main
+from rl_engine.errors import UserError
+from rl_engine.llm import (
+    DPOConfig,
+    DPOTrainer,
+    PPOConfig,
+    PPOTrainer,
+    SFTConfig,
+    SFTTrainer,
+    evaluate,
+)
+from rl_engine.llm.model import loading, multimodal
+from tests.llm import naive, tiny, tiny_vision
+from tests.llm.tiny_vision import picture
+
+CHAT = [{"role": "user", "content": "what is it?"}]
+ROWS = [{"prompt": CHAT, "images": [picture(i)] * (i % 3)} for i in range(6)]
+SMALL = {"steps": 2, "prompts_per_step": 2, "lr": 3e-3, "device": "cpu"}
+
+
+def grpo(out, family="qwen3_vl", data=ROWS, **options):
+    options.setdefault("tokenizer", tiny_vision.processor(family))
+    return tiny.trainer(out, tiny_vision.model(family), data, **options)
+
+
+def logprob(model, family, row, completion):
+    """The log-probs of a completion's tokens, by plain transformers."""
+    root = tiny_vision.prompt(family, pictures=row["images"])
+    ids = root.ids + completion
+    inputs = dict(root.media.inputs) if root.media else {}
+    for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
+        inputs[name] = torch.nn.functional.pad(inputs[name], (0, len(completion)))
+    with torch.no_grad():
+        logits = model.eval()(input_ids=torch.tensor([ids]), **inputs).logits[0]
+    return logits[len(root.ids) - 1 : -1].log_softmax(-1)[range(len(completion)), completion]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"rollout": "vllm"}, "data row 1 has an image, and images are not sent to vLLM"),
+        ({"rollout": "vllm-server", "vllm_url": ("http://127.0.0.1:9",)}, "not sent to vLLM"),
+        ({"parallel": "fsdp"}, "--parallel fsdp cannot run images"),
+        ({"data": ROWS[:1], "train_vision": True}, "--train-vision has no effect"),
+        ({"data": ROWS[:1], "processor_kwargs": {"size": 1}}, "--processor-kwargs has no effect"),
+        ({"tokenizer": tiny_vision.tokenizer("qwen3_vl")}, "pass the processor as tokenizer="),
+    ],
+    ids=range(6),
+)
+def test_what_cannot_work_is_refused_before_the_model_loads(tmp_path, monkeypatch, options, cause):
+    monkeypatch.delattr(loading, "load_model")
+    with pytest.raises(UserError, match=cause):
+        grpo(tmp_path, **options)
+
+
+def test_another_models_processor_or_critic_is_refused(tmp_path):
+    model, processor = tiny_vision.model("gemma3"), tiny_vision.processor("gemma3")
+    with pytest.raises(UserError, match="Use --critic shared or --critic copy"):
+        PPOTrainer(model, ROWS, tiny.spread, out=tmp_path, tokenizer=processor, critic=tiny.model())
+    model.config.image_token_id += 9
+    with pytest.raises(UserError, match="Is it this model's processor"):
+        PPOTrainer(model, ROWS, tiny.spread, out=tmp_path, tokenizer=processor)
+
+
+def test_a_text_model_refuses_images_and_ignores_a_column_of_other_things(tmp_path):
+    with pytest.raises(UserError, match="row 1 has an image, but this llama model takes only text"):
+        tiny.trainer(tmp_path, data=ROWS)
+    rows = [{"prompt": "ab", "image": "python:3.11", "images": '["gone.png"]'}]
+    tiny.trainer(tmp_path, data=rows)
+    grpo(tmp_path, data=[{"prompt": "ab", "image": "docker://python:3.11"}])
+    with pytest.raises(UserError, match=r"gone\.png does not exist"):
+        grpo(tmp_path, data=rows)
+
+
+def test_a_held_out_loss_in_batches_is_that_of_plain_transformers():
+    model, processor = tiny_vision.model("gemma3"), tiny_vision.processor("gemma3")
+    rows = [{**ROWS[i % 6], "completion": "c" * (1 + i)} for i in range(19)]
+    answers = [[*processor.tokenizer.encode(row["completion"]), tiny.EOS] for row in rows]
+    each = [logprob(model, "gemma3", *pair) for pair in zip(rows, answers, strict=True)]
+    loss = -torch.cat(each).mean()
+    metrics = evaluate(model, rows, config=SFTConfig(device="cpu"), tokenizer=processor).metrics
+    assert metrics == pytest.approx({"loss": float(loss), "perplexity": float(loss.exp())}, 1e-4)
+
+
+def test_each_completion_is_sampled_and_scored_with_its_own_images(tmp_path):
+    seen = []
+
+    def reward(images, completion_ids):
+        seen.extend(images)
+        return tiny.spread(completion_ids)
+
+    rows = [{"prompt": CHAT, "images": [picture(i)]} for i in range(18)]
+    settings = {"temperature": 1.0, "shuffle": False, "steps": 1, "eval_data": rows}
+    trainer = grpo(tmp_path, data=rows, rewards=[reward], **settings)
+    held_out = trainer.evaluate()
+    assert [x.tobytes() for (x,) in seen] == [row["images"][0].tobytes() for row in rows]
+    rewards = torch.tensor([sample["reward"] for sample in held_out.samples])
+    assert held_out.metrics["reward"] == pytest.approx(float(rewards.mean()))
+    assert held_out.metrics["reward_std"] == pytest.approx(float(rewards.std(correction=0)))
+    trainer.train()
+    lines, start = naive.read_lines(tmp_path / "samples.jsonl"), tiny_vision.model("qwen3_vl")
+    assert len({line["images"][0] for line in lines}) == 2
+    # transformers would take a sampled placeholder for another image.
+    placeholders = {start.config.image_token_id, start.config.video_token_id}
+    plain = [(i, x) for i, x in enumerate(lines) if placeholders.isdisjoint(x["completion_ids"])]
+    assert {i // 3 for i, _ in plain} == {0, 1}
+    for i, line in plain:
+        own = logprob(start, "qwen3_vl", rows[i // 3], line["completion_ids"])
+        torch.testing.assert_close(torch.tensor(line["logprobs"]), own, atol=1e-4, rtol=0)
+
+
+class Asks:
+    """An environment whose first words differ within a group."""
+
+    def reset(self, images, **_):
+        self.turns = 0
+        return "?" * int(torch.randint(3, ()))
+
+    def step(self, action):
+        self.turns += 1
+        return "go on", len(action) / 9, self.turns == 2
+
+
+@pytest.mark.slow
+def test_a_run_that_ends_inside_a_rollout_resumes_exactly(tmp_path):
+    def run(out, steps, **more):
+        settings = SMALL | {"steps": steps, "updates_per_rollout": 2, "minibatches": 2}
+        settings |= {"group_size": 3, "max_new_tokens": 24, "train_vision": True}
+        model, processor = tiny_vision.model("qwen3_vl"), tiny_vision.processor("qwen3_vl")
+        config = PPOConfig(**settings, critic="copy", stop_strings=tuple("abcdefgh"))
+        inputs = {"out": out, "tokenizer": processor, "environment": Asks}
+        PPOTrainer(model, ROWS, None, config, **inputs, **more).train()
+        return load_file(out / "model/model.safetensors")
+
+    run(tmp_path / "parts", 1)
+    resumed = run(tmp_path / "parts", 3, resume=True)
+    torch.testing.assert_close(resumed, run(tmp_path / "whole", 3), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "lora_rank", "train_vision"),
+    [("idefics3", None, False), ("qwen3_vl", None, True), ("gemma3", 2, True)],
+)
+def test_the_encoder_is_trained_only_if_asked(tmp_path, family, lora_rank, train_vision):
+    source, run, exported = tiny_vision.save(tmp_path / "m", family), tmp_path / "r", tmp_path / "e"
+    rows = [{**row, "chosen": "yes", "rejected": "no"} for row in ROWS]
+    config = DPOConfig(**SMALL, lora_rank=lora_rank, train_vision=train_vision)
+    trainer = DPOTrainer(source, rows, dataclasses.replace(config, steps=3), out=run)
+    trainer.train()
+    assert main(["export", str(run), str(exported)]) == 0
+    before, after = (
+        transformers.AutoModelForImageTextToText.from_pretrained(x) for x in (source, exported)
+    )
+    moved = {
+        name
+        for name in multimodal.vision_weights(before)
+        if not torch.equal(before.get_parameter(name), after.get_parameter(name))
+    }
+    for part in (("projector", "merger", "connector"), ("attn",)):
+        assert any(word in name for name in moved for word in part) == train_vision
+    trained, merged = (logprob(x, family, ROWS[1], [3, 4]) for x in (trainer.model, after))
+    torch.testing.assert_close(merged, trained, atol=1e-4, rtol=0)
+
+
+def test_an_adapter_with_no_layer_in_the_encoder_cannot_train_it(tmp_path):
+    config = SFTConfig(lora_rank=2)
+    model = loading.load_model(tiny_vision.model("idefics3"), torch.device("cpu"), config)
+    with pytest.raises(UserError, match="its adapter has no layer in the image encoder"):
+        loading.load_model(model, model.device, dataclasses.replace(config, train_vision=True))
+
+
+@pytest.mark.slow
+def test_the_commands_keep_the_processor_and_notice_a_changed_image(tmp_path, capsys):
+    source, run = tiny_vision.save(tmp_path / "m", "idefics3"), tmp_path / "run"
+    for i in range(2):
+        picture(i).save(tmp_path / f"{i}.png")
+    (data := tmp_path / "t.csv").write_text("prompt,image,completion\nq,0.png,a\nq,1.png,b\nr,,c\n")
+    processor = tiny_vision.processor("idefics3")
+    processor.image_processor.do_image_splitting = False
+    inputs = {"model": source, "data": str(data), "tokenizer": processor, "out": run}
+    rl_engine.train("sft", **inputs, **SMALL, chat=True, lora_rank=2)
+    shutil.rmtree(run / "model")  # as after a crash
+    assert main(["resume", str(run), "--steps", "3"]) == 0
+    assert main(["export", str(run), str(tmp_path / "e")]) == 0
+    for folder in (run / "model", tmp_path / "e"):
+        assert not transformers.AutoProcessor.from_pretrained(
+            folder
+        ).image_processor.do_image_splitting
+    capsys.readouterr()
+    assert main(["eval", str(run), "--json"]) == 0
+    config = SFTConfig(chat=True, device="cpu")
+    loss = evaluate(tmp_path / "e", data, config=config).metrics["loss"]
+    assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(loss, 1e-4)
+    picture(7).save(tmp_path / "1.png")
+    with pytest.raises(UserError, match="or one of its images, has changed"):
+        SFTTrainer(source, data, config, out=run, resume=True)
