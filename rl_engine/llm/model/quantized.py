@@ -23,7 +23,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from rl_engine.backends import bnb
 from rl_engine.errors import UserError, require
 from rl_engine.llm.config import TrainerConfig
-from rl_engine.llm.model import checkpoint_files, lora_targets, multimodal, storage
+from rl_engine.llm.model import checkpoint_files, lora_targets, multimodal, mxfp4, storage
 
 _log = logging.getLogger(__name__)
 
@@ -57,6 +57,11 @@ def check(model_config: Any, config: TrainerConfig) -> None:
     """
     method, quantize = method_of(model_config), _asked(model_config, config)
     check_readable(model_config, quantize)
+    if mxfp4.is_stored(model_config) and getattr(config, "rollout", "builtin") != "builtin":
+        raise UserError(
+            f"--rollout {config.rollout} cannot be combined with a checkpoint in MXFP4, since vLLM "  # type: ignore[attr-defined]
+            "would hold its experts quantised and could not take the trainer's. Use a copy in bf16"
+        )
     if method is None and quantize == "none":
         return
     what = f"a model that is quantised with {method}" if method else f"--quantize {quantize}"
@@ -300,6 +305,8 @@ def _asked(model_config: Any, config: TrainerConfig) -> str:
 
 
 def _settings(model_config: Any) -> dict[str, Any] | None:
+    if mxfp4.is_stored(model_config):  # It is dequantised as it loads.
+        return None
     for owner in (model_config, model_config.get_text_config()):
         if settings := getattr(owner, "quantization_config", None):
             return settings if isinstance(settings, dict) else settings.to_dict()

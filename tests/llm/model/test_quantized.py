@@ -374,7 +374,6 @@ def with_config_alone(base, quantization):
         (None, QLORA | {"parallel": "fsdp"}, "cannot be combined with --parallel fsdp"),
         (NF4, {}, "quantised with bitsandbytes needs an adapter"),
         (KINDS["int8"], QLORA, "quantised already, with bitsandbytes in 8 bits"),
-        ({"quant_method": "mxfp4"}, {"lora_rank": 2}, "mxfp4.*cannot train"),
         ({"quant_method": "fbgemm_fp8"}, {"lora_rank": 2}, "fp8.*cannot train"),
         ({"quant_method": "gptq", "bits": 4}, {"lora_rank": 2}, "gptq.*cannot load.*(optim|gptq)"),
         ({"quant_method": "other"}, {"lora_rank": 2}, "other.*Unknown quantization"),
