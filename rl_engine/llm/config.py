@@ -65,6 +65,8 @@ class TrainerConfig(Settings):
     """Decoupled weight decay; biases and norm scales get none."""
     max_grad_norm: float | None = 1.0
     """Clip the gradient to this norm."""
+    router_aux_loss_coef: float = 0.0
+    """For a mixture of experts, the weight of the routers' load-balancing loss."""
     train_vision: bool = False
     """Also train the image encoder and its projector, which are otherwise frozen."""
 
@@ -123,7 +125,7 @@ class TrainerConfig(Settings):
         self._at_least(
             1, "micro_batch_tokens", "eval_prompts", "keep_checkpoints", "schedule_steps"
         )
-        self._at_least(0, "seed", "lr", "warmup_steps", "weight_decay")
+        self._at_least(0, "seed", "lr", "warmup_steps", "weight_decay", "router_aux_loss_coef")
         self._at_least(0, "eval_every", "checkpoint_every")
         self._above(0, "adam_eps", "max_grad_norm", "lora_alpha", "rank_timeout")
         self._require("seed", self.seed < 2**63, "below 2**63")

@@ -25,6 +25,7 @@ _log = logging.getLogger(__name__)
 _OUR_METRICS = {"step", "epoch", "loss", "lr", "grad_norm", "logprob_gap", "stale_gap"}
 _OUR_METRICS |= {"loss_scale", "elapsed", "tokens_per_second", "step_seconds", "data_seconds"}
 _OUR_METRICS |= {"rollout_seconds", "reward_seconds", "backward_seconds", "optimizer_seconds"}
+_BALANCE = "router_aux_loss"
 
 
 class Minibatch(NamedTuple):
@@ -115,7 +116,8 @@ def backward(objective: Objective, minibatch: Minibatch, loss_scale: float = 1.0
         for parameter in policy.model.parameters():
             if parameter.requires_grad and torch.is_grad_enabled():
                 parameter.grad = torch.zeros_like(parameter)
-        return {"loss": 0.0, **dict.fromkeys([*objective._stat_names, "logprob_gap"])}
+        names = [*objective._stat_names, *([_BALANCE] if step.balance else []), "logprob_gap"]
+        return {"loss": 0.0, **dict.fromkeys(names)}
 
     # A rollout's first update runs on the weights that sampled, so its log-probs are the old ones.
     sampled = objective.data == "prompts"
@@ -129,9 +131,10 @@ def backward(objective: Objective, minibatch: Minibatch, loss_scale: float = 1.0
             found[0, batch.index] = batch.logprobs
             found[1].index_fill_(0, batch.index, 1.0)
 
-    for model, loss in objective._losses():
-        idle = partial(step.run, model, loss, counts=False)
-        model.for_each_batch(step.places, partial(run, model, loss), step.rows, idle)
+    with step.balancing():
+        for model, loss in objective._losses():
+            idle = partial(step.run, model, loss, counts=False)
+            model.for_each_batch(step.places, partial(run, model, loss), step.rows, idle)
     if not sampled:
         return step.metrics()
     if found is not None:
@@ -211,6 +214,36 @@ class _Step:
         self._loss: Any = 0.0
         self._sums: dict[str, Any] = {}
         self._counts: dict[str, int] = {}
+        self.balance = objective.policy.balance if torch.is_grad_enabled() else None
+        self._routed: tuple[Tensor, int] | None = None
+        self._imbalance: Any = 0.0
+
+    @contextmanager
+    def balancing(self) -> Iterator[None]:
+        """Add the routers' balancing loss, if the run has one, to the policy's in the block."""
+        if (balance := self.balance) is None:
+            yield
+            return
+        policy = self._objective.policy
+        choices = torch.zeros(balance.experts + 1, dtype=torch.long, device=policy.device)
+        is_whole = False
+
+        def count(batch: MicroBatch) -> None:
+            nonlocal is_whole
+            # The one micro-batch of a step counts its own choices, as it is trained.
+            is_whole = policy.world.size == 1 and len(batch.samples) == len(self.places)
+            if not is_whole:
+                tally = balance.tally(batch)
+                choices[:-1] += tally.choices
+                choices[-1] += tally.count
+
+        with torch.no_grad(), balance.following():
+            policy.for_each_batch(self.places, count, self.rows)
+        if not is_whole:
+            policy.world.sum_(choices)
+            self._routed = choices[:-1], int(choices[-1])
+        with balance.following():
+            yield
 
     def run(
         self, policy: LanguagePolicy, loss_of: Loss, batch: MicroBatch, *, counts: bool = True
@@ -218,6 +251,10 @@ class _Step:
         """Run one micro-batch. One that does not count only keeps sharded ranks in step."""
         loss, stats, size = self.call(policy, loss_of, batch)
         share = loss.sum() / self._count if loss.ndim else loss * (size / self._count)
+        if self.balance and policy is self._objective.policy:
+            term = self.balance.term(batch, self._routed)
+            share = share + self._objective.config.router_aux_loss_coef * term
+            self._imbalance = self._imbalance + term.detach() * counts
         if torch.is_grad_enabled():
             (share * (self._loss_scale if counts else 0)).backward()
         if counts:
@@ -241,7 +278,7 @@ class _Step:
 
     def metrics(self) -> Metrics:
         """Return the loss and the mean of each stat, over all the ranks."""
-        own = {"loss": self._loss}
+        own = {"loss": self._loss} | ({_BALANCE: self._imbalance} if self.balance else {})
         own |= {f"sum/{name}": value for name, value in self._sums.items()}
         own |= {f"count/{name}": value for name, value in self._counts.items()}
         totals = self._objective.policy.world.totals(own)
@@ -250,7 +287,7 @@ class _Step:
             count = totals[f"count/{name}"]
             mean = totals[f"sum/{name}"] / count if count else None
             metrics[_logged_as(self._objective, name)] = mean
-        return metrics
+        return metrics | ({_BALANCE: totals[_BALANCE]} if self.balance else {})
 
     def _targets_of(self, batch: MicroBatch, rows: list[int]) -> Targets:
         """Select the micro-batch's targets. A target's length says what it has values for.
@@ -333,7 +370,8 @@ def _target(objective: Objective, name: str, value: Any, sizes: Mapping[str, int
 def _logged_as(objective: Objective, name: str) -> str:
     """Return the name to log an objective's metric under, so that it replaces none of the run's."""
     rewarded = name == "reward" and objective.data == "prompts" and objective.needs_rewards
-    if name not in _OUR_METRICS and not rewarded:
+    balanced = name == _BALANCE and objective.config.router_aux_loss_coef
+    if name not in _OUR_METRICS and not rewarded and not balanced:
         return name
     if objective.policy.world.leads:
         kind: type = type(objective)

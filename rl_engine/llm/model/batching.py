@@ -63,6 +63,8 @@ class MicroBatch(TokenLayout):
     tree: Tree | None
     predictors: Tensor
     """`[N]`: the place in the flattened `input_ids` that predicts each trained token."""
+    last_tokens: Sequence[int] = ()
+    """With a tree, the place in `input_ids` of the last token that is run of each sample."""
     images: Sequence[ImageSequence] = ()
     parts: Sequence["MicroBatch"] = ()
     """If there are any, the model runs on each of these in turn, and not on `input_ids`."""
@@ -109,6 +111,7 @@ def assemble(
         input_ids=integers(input_ids, device),
         tree=tree,
         predictors=integers(predictors, device),
+        last_tokens=[own[-1] for own in rows if own] if tree else (),
         images=[ImageSequence(s.segments[0], own) for s, own in laid_out if s.media],
     )
 

@@ -22,6 +22,7 @@ from rl_engine import ops
 from rl_engine.llm.model.converted_weight import as_stored
 from rl_engine.llm.model.head import PROBE_FAILURES, agree
 from rl_engine.llm.model.patching import Forwards, kind_of
+from rl_engine.llm.model.working_weights import using
 from rl_engine.ops.checks import FLOATS
 
 _log = logging.getLogger(__name__)
@@ -51,6 +52,7 @@ class Experts:
 
     def __init__(self, model: nn.Module) -> None:
         self._wrappers: dict[nn.Module, list[Any]] = {}
+        self._on_matrices: list[Any] = []  # Most routers' weights have no layer of their own.
         self._buffers: dict[tuple[nn.Module, str, torch.dtype, torch.device], Tensor] = {}
         verdicts: dict[Hashable, bool] = {}
         for module in filter(has_stacked_experts, model.modules()):
@@ -60,10 +62,13 @@ class Experts:
                 self._wrappers[module] = []
         if not all(verdicts.values()):
             _log.warning("this model's experts are of an unknown kind, so they run their own code")
+        wrapper: Any
         for wrapper in filter(_is_wrapper, model.modules()):
-            base = wrapper.get_base_layer()  # type: ignore[operator]
+            base = wrapper.get_base_layer()
             if base in self._wrappers and wrapper.parameter_name in _stacks(base):
                 self._wrappers[base].append(wrapper)
+            elif self._wrappers and wrapper.get_param().ndim == 2:
+                self._on_matrices.append(wrapper)
 
     def for_pass(self, dtype: torch.dtype) -> Forwards:
         """Return the replacements for one pass."""
@@ -88,7 +93,11 @@ class Experts:
         self._buffers.clear()
 
     def _forwards(self, dtype: torch.dtype, copies: _Copies, rows: int) -> Forwards:
-        forwards: dict[nn.Module, Any] = {}
+        forwards: dict[nn.Module, Any] = {
+            wrapper: partial(_with_sum, wrapper)
+            for wrapper in self._on_matrices
+            if not wrapper.merged
+        }
         for module, wrappers in self._wrappers.items():
             if "forward" in vars(module) or not has_stacked_experts(module):
                 continue
@@ -152,6 +161,18 @@ def _forward(
         out = module._apply_post_expert_norm(out, experts)
     out = _Gather.apply(out, inverse, order).unflatten(0, (tokens, chosen))
     return (out * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+
+
+def _with_sum(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call a router with its adapters added to its weight.
+
+    peft's own way rewrites the parameter, so it would seem to have changed in every pass.
+    """
+    weight = wrapper.get_param()
+    for _, (down, up, scale) in _adapters(wrapper):
+        weight = weight + (scale * up[0] @ down[0]).to(weight.dtype)
+    with using({(wrapper.get_base_layer(), wrapper.parameter_name): weight}):
+        return wrapper.base_layer(*args, **kwargs)
 
 
 class _Gather(torch.autograd.Function):

@@ -1,7 +1,7 @@
 """Calls a transformers model, and finds out by experiment which fast paths it allows."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -27,6 +27,7 @@ from rl_engine.llm.model import (
     tokenwise,
 )
 from rl_engine.llm.model.batching import ImageSequence
+from rl_engine.llm.model.experts import Experts
 from rl_engine.llm.model.fused import FusedModel, discovery
 from rl_engine.llm.model.head import PROBE_FAILURES
 from rl_engine.llm.model.image_encoder import ImageEncoder
@@ -48,6 +49,8 @@ class ProbedModel:
         weights: what stands in for the model's parameters in a pass of that precision.
         plan: how its work is divided to fit in memory. It may be replaced between passes.
         fused: which of its modules run on the fused ops.
+        experts: which run on the grouped product.
+        hooks: forward hooks that only its passes have, so that they turn no fast path off.
         cache_layout: what a rollout keeps of each layer, or None if samples are not packed.
         rope_threshold: a sequence longer than this changes the result of those batched with it.
         rotations: the fixed rotations that such a model has in packed passes.
@@ -82,6 +85,8 @@ class ProbedModel:
         self._always_recomputed = [x for x in self._layers if x.gradient_checkpointing]
         self.sharded = sharded
         self.fused: FusedModel | None = None
+        self.experts = Experts(model)
+        self.hooks: Mapping[nn.Module, Callable[..., None]] = {}
         self._lookups: patching.Forwards = {}
         self._decoding: patching.Forwards | None = None
         self._tokenwise: dict[nn.Module, tokenwise.Tokenwise] = {}
@@ -131,6 +136,9 @@ class ProbedModel:
                     self._decoding = self.fused.for_decoding(
                         self.device, self.dtype, may_move=is_new
                     )
+                # A graph's batch is padded to at least 8 rows, and at most to twice its size.
+                rows = max(2 * self.plan.rollout_rows, 8) if self.packs else 0
+                self._decoding = {**self._decoding, **self.experts.for_decoding(self.dtype, rows)}
                 yield weights
         finally:
             self._decoding = before
@@ -194,6 +202,8 @@ class ProbedModel:
                 stack.enter_context(inserting(self.model, placed))
                 inputs, blocks = inputs | placed.inputs, placed.blocks
             forwards = self._forwards(recomputed, ids.numel())
+            for module, hook in self.hooks.items():
+                stack.enter_context(module.register_forward_hook(hook))
             if attend is not None:
                 stack.enter_context(attention_patch.attention_function(attend, self.dtype, blocks))
                 stack.enter_context(patching.replacing(self.rotations.forwards(long=long_rope)))
@@ -242,6 +252,11 @@ class ProbedModel:
     def probe_ids(self, rows: int, length: int) -> Tensor:
         return head.probe_ids(self.model, rows, length, self.device)
 
+    def split_by_columns(self) -> set[nn.Module]:
+        """Return the modules that may see a pass in pieces, each with some columns of every row."""
+        split = (module for module, own in self._tokenwise.items() if own.axis == 1)
+        return {inner for module in split for inner in module.modules()}
+
     def _forwards(self, recomputed: list[nn.Module], tokens: int) -> patching.Forwards:
         """Choose the replacement `forward` methods for a pass over `tokens`."""
         modules, wanted = self._tokenwise, torch.is_grad_enabled()
@@ -250,6 +265,7 @@ class ProbedModel:
             chained = not (recomputed or self.sharded)
             options = {"chained": chained, "sharded": self.sharded}
             fused = self.fused.for_pass(self.dtype, **options) if self.fused else {}
+            fused = {**fused, **self.experts.for_pass(self.dtype)}
         if wanted:
             if not recomputed:
                 return {**fused, **self._lookups}
@@ -328,6 +344,7 @@ class ProbedModel:
         with self.in_precision():
             cached = forward(attention_patch.CachedAttend(caches, places, attend))
         fused.release()
+        self.experts.release()
         if not (same and head.agree(cached, expected)):
             _log.warning("fused layers change this model's logits, so it runs its own, and slower")
             self.fused = None

@@ -15,6 +15,7 @@ from rl_engine import ops
 from rl_engine.errors import UserError
 from rl_engine.llm.config import RolloutConfig, TrainerConfig
 from rl_engine.llm.model import head, recurrence_patch
+from rl_engine.llm.model.balancing import BalancingLoss
 from rl_engine.llm.model.batching import (
     MicroBatch,
     Places,
@@ -28,6 +29,7 @@ from rl_engine.llm.model.batching import (
 )
 from rl_engine.llm.model.forward import ProbedModel
 from rl_engine.llm.model.packing import Run, packed_batch, packed_batches, packed_runs
+from rl_engine.llm.model.routers import Routers
 from rl_engine.llm.model.shared_prompt import SharedPrompt
 from rl_engine.llm.model.working_weights import WorkingWeights
 from rl_engine.llm.parallel import ranks
@@ -69,6 +71,7 @@ class LanguagePolicy(ProbedModel):
         world: the ranks that share the passes.
         sharded: whether `distribute` shards the weights. Until then they are on the host.
         in_loss: whether an objective's `loss` is running, on this rank's own micro-batch.
+        balance: the balancing loss of its routers, if the run has one.
     """
 
     def __init__(
@@ -94,6 +97,10 @@ class LanguagePolicy(ProbedModel):
             trains_head=trains_head,
             sharded=ranks.shards_weights(world, config),
         )
+        self.balance: BalancingLoss | None = None
+        if config.router_aux_loss_coef and trains_head:
+            run = self.hidden_states if self._can_select else self.chosen_logits
+            self.balance = BalancingLoss(Routers(self), run)
 
     @property
     def budget(self) -> int:
@@ -174,6 +181,8 @@ class LanguagePolicy(ProbedModel):
         prompt = None if self.in_loss and not torch.is_grad_enabled() else self._prompt
         rest = prompt.rest_of(batch) if prompt else None
         passes = [rest] if rest else self._whole_passes(batch)
+        if self.balance and prompt and rest:
+            passes = [(self.balance.over(batch, rest[0], prompt.length), rest[1])]
         seen = self._watched[1] if self._watched and self._watched[0] is batch else None
         guarded = prompt if rest else None
         if self._output_layer is None or (seen is None and guarded is None):
@@ -194,6 +203,12 @@ class LanguagePolicy(ProbedModel):
     def _whole_passes(self, batch: MicroBatch) -> list[tuple[head.Forward, Tensor]]:
         if batch.parts:
             return [one for part in batch.parts for one in self._whole_passes(part)]
+        passes = self._plain_passes(batch)
+        if balance := self.balance:
+            return [(balance.over(batch, forward), places) for forward, places in passes]
+        return passes
+
+    def _plain_passes(self, batch: MicroBatch) -> list[tuple[head.Forward, Tensor]]:
         ids, places = batch.input_ids, batch.predictors
         whole = partial(self.logits, ids, images=batch.images)
         if (tree := batch.tree) is not None:
@@ -287,6 +302,7 @@ class LanguagePolicy(ProbedModel):
         self, batches: Iterator[MicroBatch], length: int, work: Callable[[MicroBatch], None]
     ) -> None:
         def short_of_head(forward: head.Forward) -> Tensor:
+            forward = self.balance.over_prompt(forward, length) if self.balance else forward
             return (
                 head.hidden_states(self._output_layer, forward) if self._can_select else forward()
             )
@@ -296,7 +312,7 @@ class LanguagePolicy(ProbedModel):
         try:
             for batch in batches:
                 prompt.serve(batch, work)
-            prompt.backward()
+            prompt.backward(self.balance.prompt_term() if self.balance else None)
         finally:
             self._prompt = before
             prompt.release()

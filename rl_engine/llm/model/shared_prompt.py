@@ -50,7 +50,7 @@ class SharedPrompt:
     """
 
     def __init__(self, policy: ProbedModel, length: int, run: Callable[[Forward], Tensor]) -> None:
-        self._policy, self._length, self._run = policy, length, run
+        self._policy, self.length, self._run = policy, length, run
         self._differentiates = torch.is_grad_enabled()
         self._batch: MicroBatch | None = None
         self._has_added = self._needs_whole = False
@@ -84,7 +84,7 @@ class SharedPrompt:
         if batch is not self._batch or torch.is_grad_enabled() != self._differentiates:
             return None
         assert batch.tree is not None
-        length, ids, tree = self._length, batch.input_ids, batch.tree
+        length, ids, tree = self.length, batch.input_ids, batch.tree
         if any(len(own.prompt.ids) - 1 > length for own in batch.images):
             return None  # An image's tokens must all be in one pass.
         if self._state is None:
@@ -118,12 +118,15 @@ class SharedPrompt:
         if hidden.requires_grad:
             hidden.register_hook(check)
 
-    def backward(self) -> None:
-        """Add the prompt's share to the weights' gradients."""
+    def backward(self, loss: Tensor | None = None) -> None:
+        """Add the prompt's share to the weights' gradients, and that of a `loss` on its pass."""
         self._prefixes.clear()
+        roots = [] if loss is None else [(loss, torch.ones_like(loss))]
         if self._sums and self._end is not None and self._end.requires_grad:
             # The sums enter through hooks, so that this works however the layers are checkpointed.
-            self._end.backward(torch.zeros_like(self._end))
+            roots.append((self._end, torch.zeros_like(self._end)))
+        if roots:
+            torch.autograd.backward([x for x, _ in roots], [gradient for _, gradient in roots])
 
     def release(self) -> None:
         """Free the prompt's graph, keys, values, states and gradients."""
@@ -134,7 +137,7 @@ class SharedPrompt:
     def _run_prompt(self, ids: Tensor, positions: Tensor, **options: Any) -> None:
         # The graph holds `attend` and `recur`, so those must not hold `self`.
         sums, differentiates = self._sums, self._differentiates
-        offsets = torch.tensor([0, self._length])
+        offsets = torch.tensor([0, self.length])
         found: list[tuple[Hashable, tuple[Tensor, ...]]] | None = []
 
         def keep(key: Hashable, *tensors: Tensor) -> None:

@@ -212,7 +212,8 @@ class GRPO(Objective):
         places = surrogate.kept_places(samples, targets)
         count = sum(map(len, places.values())) if self.average_over == "tokens" else None
         replaced = self._custom_loss or getattr(self.loss, "__func__", None) is not GRPO.loss
-        if self._kl_in_loss or self.config.entropy_coef or replaced:
+        regularised = self.config.entropy_coef or self.config.router_aux_loss_coef
+        if self._kl_in_loss or regularised or replaced:
             return list(places), count
         if len(targets["advantages"]) != len(targets["kept"]):  # A subclass gave one a sample.
             return list(places), count

@@ -26,6 +26,7 @@ _WAITING = {
     "_unique2",
     "unique_dim",
     "unique_consecutive",
+    "_grouped_mm",  # It has a kernel only for compute capabilities 9 and 10, which this is not.
 }
 _INDEXING = {"index", "index_put", "_index_put_impl"}
 # With the pointwise operators, these take a host tensor of no dimensions as if it were a number.
