@@ -30,6 +30,11 @@ def is_native(a: Tensor, b: Tensor, out: Tensor) -> bool:
     )
 
 
+def has_faster_product(dtype: torch.dtype) -> bool:
+    """Whether products of CPU matrices that are all of this dtype would run in `matmul_kernel`."""
+    return extension.module is not None and forced() != "torch" and beats_torch(dtype, dtype, dtype)
+
+
 @functools.cache
 def beats_torch(a: torch.dtype, b: torch.dtype, out: torch.dtype) -> bool:
     """Whether our kernel is the faster on large matrices of these dtypes."""

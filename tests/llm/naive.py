@@ -28,10 +28,10 @@ def gradients(model):
     return found
 
 
-def assert_same_gradients(actual, expected):
+def assert_same_gradients(actual, expected, rounding=2e-5):
     largest = max(float(gradient.abs().max()) for gradient in expected.values())
     assert largest > 1e-4
-    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=2e-5 * largest)
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=rounding * largest)
 
 
 def assert_trainer_matches(policy, samples):

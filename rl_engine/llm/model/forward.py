@@ -328,7 +328,7 @@ class ProbedModel:
     def _fuse(self, calls: Mapping[nn.Module, discovery.Call]) -> None:
         """Find what can run fused, and check the whole model with it, in both of its forms."""
         fused = FusedModel(self.model, calls)
-        if self.cache_layout is None or not fused.layers:
+        if self.cache_layout is None or not (fused.layers or fused.norms):
             self.fused = fused
             return
         ids = self.probe_ids(1, 6)

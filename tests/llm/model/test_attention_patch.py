@@ -17,7 +17,12 @@ from tests.llm import families, naive, tiny
 from tests.llm.families import LONGROPE
 
 PROMPTS = [Segment([4, 5, 6, 7, 8, 9, 10]), Segment([11, 12])]
-REASONS = {"mamba": "recurrent", "rwkv": "attention interface", "bloom": "ALiBi", "llama4_text": "chunked"}
+REASONS = {
+    "mamba": "recurrent",
+    "rwkv": "attention interface",
+    "bloom": "ALiBi",
+    "llama4_text": "chunked",
+}
 
 
 def deaf_to_positions(**overrides):

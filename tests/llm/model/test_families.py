@@ -18,6 +18,7 @@ from rl_engine.llm.rollout.sampling import SamplingParams, StopStrings
 from rl_engine.llm.samples import Segment
 from tests.llm import families, naive, tiny
 from tests.llm.model import test_shared_prompt as trees
+from tests.llm.model.test_fused import with_random_vectors
 from tests.llm.rollout.test_packed import prompts, with_graphs
 
 SAMPLING = SamplingParams(
@@ -117,6 +118,15 @@ def test_rows_that_run_past_their_turn_under_graphs_keep_the_right_state(stops, 
         assert_sampled_exactly(model, rollout.generate(prompts(count), sampling, 0, reply))
     assert captures
     assert rollout._graphs.enabled
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "granitemoehybrid", "deepseek_v3", "gpt_oss"])
+def test_layers_that_run_their_own_code_have_fused_norms(name):
+    model = with_random_vectors(families.model(name, mamba_n_groups=1))
+    policy = tiny.policy(model)
+    norms = [m for m in model.get_decoder().modules() if "RMSNorm" in type(m).__name__]
+    assert set(norms) == set(policy.fused.norms)
+    naive.assert_trainer_matches(policy, trees.group(5, 2, 3))
 
 
 def test_layers_that_share_keys_share_their_cache():

@@ -22,13 +22,16 @@ from rl_engine.llm.model.fused.layers import (
     FusedMlp,
     FusedNorm,
     GatedMlp,
+    GatedNorm,
     Norm,
     fused_linear,
+    fused_norm,
 )
 from rl_engine.llm.model.fused.merged import Buffers, MergedProjection
 from rl_engine.llm.model.fused.projection import Part, Projection
 from rl_engine.llm.model.patching import Forwards, is_untouched, kind_of, settings_of
 from rl_engine.llm.model.restore import eval_mode
+from rl_engine.ops.cpu_products import has_faster_product
 from rl_engine.ops.unchecked import decoding_ops
 
 
@@ -54,8 +57,8 @@ class FusedModel:
         calls: what `discovery.watching` saw in a packed pass. It is empty if the model is padded.
 
     Attributes:
-        layers, mlps, norms: the descriptions of those modules as of the last pass. An MLP may be
-            inside any layer. A module is proved again whenever its settings or its parts change.
+        layers, mlps, norms: the descriptions of those modules as of the last pass. An MLP or a norm
+            may be inside any layer. A module is proved again whenever its settings or parts change.
     """
 
     def __init__(self, model: nn.Module, calls: Mapping[nn.Module, discovery.Call]) -> None:
@@ -63,11 +66,15 @@ class FusedModel:
         self._configs = attention_patch.configs_of(model)
         self.layers: dict[nn.Module, DecoderLayer] = {}
         self.mlps: dict[nn.Module, GatedMlp] = {}
-        self.norms: dict[nn.Module, Norm] = {}
-        self._candidates = [m for m in model.modules() if "down_proj" in m._modules or m in calls]
+        self.norms: dict[nn.Module, Norm | GatedNorm] = {}
+        self._candidates = [m for m in model.modules() if discovery.is_like_mlp(m) or m in calls]
         self._proved_with: dict[nn.Module, list[Any]] = {}
         self._inside: dict[nn.Module, list[nn.Module]] = {}
         self._buffers: Buffers = {}
+        self._update(sharded=False)
+        own_code = (m for m in calls if m not in self.layers)
+        inside = (x for m in own_code for x in m.modules() if x is not m)
+        self._candidates += filter(discovery.is_like_norm, inside)
         self._update(sharded=False)
 
     def for_decoding(self, device: torch.device, dtype: torch.dtype, *, may_move: bool) -> Forwards:
@@ -108,27 +115,31 @@ class FusedModel:
             elif layer := self.layers.get(module):
                 forwards[module] = FusedLayer(layer, form)
                 done.add(layer.attention.module)
+            elif norm := self.norms.get(module):
+                forwards[module] = partial(fused_norm, module, norm)
         for module in usable:
             call = self._calls.get(module)
             before = call and call.after and forwards.get(call.after)
             if not isinstance(before, FusedLayer):
                 continue
-            if norm := self.norms.get(module):
+            if isinstance(norm := self.norms.get(module), Norm):
                 forwards[module] = FusedNorm(norm, form)
-            if chained:
-                own = forwards.get(module)
-                before.following = own.first_norm if isinstance(own, FusedLayer) else norm and own
+            own = forwards.get(module)
+            if chained and isinstance(own, FusedLayer | FusedNorm):
+                before.following = own.first_norm if isinstance(own, FusedLayer) else own
 
-        def search(module: nn.Module) -> None:
-            """Find the linear layers that are left. A plain one gains only in decoding."""
+        def search(module: nn.Module, gains: bool) -> None:
+            """Find the linear layers that are left. A plain one may gain, but only on a CPU."""
             part = Part.of(module)
-            if part.lora or (part.is_plain and decoding and module.weight.is_cpu):
+            if part.lora or (part.is_plain and gains and module.weight.is_cpu):
                 forwards[module] = partial(fused_linear, module, form.project([module]))
             elif module not in done:
+                gains = gains or (is_faster and isinstance(module, GradientCheckpointingLayer))
                 for child in module.children():
-                    search(child)
+                    search(child, gains)
 
-        search(self._model)
+        is_faster = has_faster_product(form.dtype)
+        search(self._model, decoding)
         return forwards
 
     def _update(self, sharded: bool) -> list[nn.Module]:
@@ -160,7 +171,7 @@ class FusedModel:
             note(self.mlps, discovery.as_gated_mlp(module))
             if call := self._calls.get(module):
                 note(self.layers, discovery.as_decoder_layer(module, call))
-                note(self.norms, discovery.as_norm(module))
+            note(self.norms, discovery.as_norm(module) or discovery.as_gated_norm(module))
 
 
 def _own_code(module: nn.Module) -> Iterator[nn.Module]:

@@ -13,6 +13,7 @@ No experiment reaches every threshold. So the module's own code may also use onl
 have none: it may not compare, clamp, round or count.
 """
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -36,6 +37,7 @@ from rl_engine.llm.model.fused.layers import (
     FusedLayer,
     FusedMlp,
     GatedMlp,
+    GatedNorm,
     Norm,
     inputs_of,
 )
@@ -46,7 +48,12 @@ from rl_engine.llm.model.working_weights import using
 
 _FAILURES = (*PROBE_FAILURES, KeyError, AssertionError)
 _FORM = Form(torch.float32, partial(Projection, dtype=torch.float32))
-_MLP_INPUTS = ("gate_proj", "up_proj"), ("gate_up_proj",)
+_MLP_PARTS = (
+    ("gate_proj", "up_proj", "down_proj"),
+    ("gate_up_proj", "down_proj"),
+    ("w1", "w3", "w2"),
+    ("input_linear", "output_linear"),
+)
 _ATTENTION_INPUTS = ("q_proj", "k_proj", "v_proj"), ("qkv_proj",)
 # The order in which a layer calls its norms (n), its attention (a) and its MLP (m), with the places
 # in that order of the norms before and after attention, and before and after the MLP.
@@ -86,7 +93,7 @@ def watching(model: nn.Module) -> Iterator[dict[nn.Module, Call]]:
 
     def watch(module: nn.Module) -> None:
         is_layer = isinstance(module, GradientCheckpointingLayer)
-        if is_layer or _eps_of(module) is not None:
+        if is_layer or is_like_norm(module):
             stack.enter_context(module.register_forward_pre_hook(begin, with_kwargs=True))
         if is_layer:
             stack.enter_context(module.register_forward_hook(end))
@@ -112,43 +119,72 @@ def proving(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def is_like_norm(module: nn.Module) -> bool:
+    return _eps_of(module) is not None
+
+
+def is_like_mlp(module: nn.Module) -> bool:
+    return bool(_named(module, _MLP_PARTS))
+
+
 def as_norm(module: nn.Module) -> Norm | None:
     """Describe a module that is an RMSNorm."""
-    if (eps := _eps_of(module)) is None or not is_untouched(module):
+    if (eps := _eps_of(module)) is None or _takes_gate(module):
         return None
-    weight = _random(len(module.weight), seed=1) + 1  # type: ignore[arg-type]
+    return _first_alike(module, [Norm(module, eps, offset) for offset in (0.0, 1.0)], 1)
+
+
+def as_gated_norm(module: nn.Module) -> GatedNorm | None:
+    """Describe a module that is an RMSNorm with a gate."""
+    if (eps := _eps_of(module)) is None or not _takes_gate(module):
+        return None
+    norm = Norm(module, eps, 0.0)
+    return _first_alike(module, [GatedNorm(norm, first) for first in (False, True)], 2)
+
+
+def _takes_gate(module: nn.Module) -> bool:
+    return "gate" in inspect.signature(type(module).forward).parameters
+
+
+def _first_alike(module: Any, norms: Sequence[Any], inputs: int) -> Any:
+    """Return the first of `norms` that computes what the module does from this many inputs."""
+    if not is_untouched(module):
+        return None
+    weight = _random(len(module.weight), seed=1) + 1
     x = (_random(1, 8, len(weight)) + 0.5) * torch.logspace(-4, 3, 8, device="cpu")[:, None]
+    x = torch.cat([x, 4 * _random(*x.shape, seed=3)][:inputs], 2)
+
+    def traced(norm: Callable[..., Tensor]) -> list[Tensor]:
+        return _traced(lambda x: norm(*x.chunk(inputs, 2)), x)
+
     try:
         with using({(module, "weight"): weight}):
-            expected = _traced(_restricted(module), x)
-            norms = (Norm(module, eps, offset) for offset in (0.0, 1.0))
-            return next(
-                (norm for norm in norms if _same(_traced(norm.__call__, x), expected)), None
-            )
+            expected = traced(_restricted(module))
+            return next((norm for norm in norms if _same(traced(norm), expected)), None)
     except _FAILURES:
         return None
 
 
 def as_gated_mlp(module: Any) -> GatedMlp | None:
     """Describe a module that is a gated MLP."""
-    if "down_proj" not in module._modules or not (inputs := _named(module, _MLP_INPUTS)):
+    if not (parts := _named(module, _MLP_PARTS)):
         return None
-    others = _other_parts(module, [*inputs, module.down_proj])
-    if others is None or len(others) != 1 or _holds_tensors(others[0]):
+    (*inputs, output), others = parts, _other_parts(module, parts)
+    if others is None or len(others) > 1 or any(map(_holds_tensors, others)):
         return None
     if not all(map(is_untouched, module.modules())):
         return None
     try:
         ramp = torch.linspace(-30, 30, 241, device="cpu")
-        response = others[0](ramp.clone())  # Its operators are checked below.
+        response = (others or [nn.SiLU()])[0](ramp.clone())  # Its operators are checked below.
         activation = next(
             name
             for name in ("silu", "gelu_tanh", "gelu")
             if torch.allclose(ops.gated_activation(ramp, ramp**0, name), response, 1e-5, 1e-5)
         )
-        mlp = GatedMlp(module, inputs, module.down_proj, activation)
-        x = _random(1, len(_GAINS), module.down_proj.out_features)
-        with _standing_in({layer: layer.out_features for layer in (*inputs, mlp.output)}):
+        mlp = GatedMlp(module, inputs, output, activation)
+        x = _random(1, len(_GAINS), output.out_features)
+        with _standing_in({layer: layer.out_features for layer in parts}):
             expected = _traced(_restricted(module), x)
             return mlp if _same(_traced(FusedMlp(mlp, _FORM), x), expected) else None
     except (*_FAILURES, StopIteration):

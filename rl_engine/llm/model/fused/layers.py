@@ -1,7 +1,7 @@
 """A decoder layer and its parts, computed with the fused ops.
 
-`Norm`, `GatedMlp` and `DecoderLayer` describe modules of a model. The classes that begin with
-`Fused` are `forward` methods for those modules, made for one pass or one rollout.
+`Norm`, `GatedNorm`, `GatedMlp` and `DecoderLayer` describe modules of a model. The classes that
+begin with `Fused` are `forward` methods for those modules, made for one pass or one rollout.
 """
 
 from collections.abc import Callable, Sequence
@@ -43,6 +43,18 @@ class Norm(NamedTuple):
     def source(self, x: Tensor, dtype: torch.dtype) -> Source:
         function = partial(ops.rms_norm, eps=self.eps, offset=self.offset, dtype=dtype)
         return Source(function, (x, self.weight))
+
+
+class GatedNorm(NamedTuple):
+    """An RMSNorm with a factor of `silu(gate)` on its input, or else on its result."""
+
+    norm: Norm
+    gates_input: bool
+
+    def __call__(self, x: Tensor, gate: Tensor) -> Tensor:
+        if self.gates_input:
+            return self.norm(ops.gated_activation(gate, x), x.dtype)
+        return ops.gated_activation(gate, self.norm(x)).to(x.dtype)
 
 
 class GatedMlp(NamedTuple):
@@ -227,6 +239,14 @@ def inputs_of(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Tensor, Mask
     if mask is None or hidden is None or (tables and tables[0].requires_grad):
         return None
     return hidden, mask, tables
+
+
+def fused_norm(module: nn.Module, norm: Norm | GatedNorm, *args: Any, **kwargs: Any) -> Any:
+    """Run a norm outside any fused layer, if it is called as it was in its proof."""
+    inputs = 2 if type(norm) is GatedNorm else 1
+    if kwargs or len(args) != inputs or getattr(args[-1], "shape", None) != args[0].shape:
+        return type(module).forward(module, *args, **kwargs)
+    return norm(*args)
 
 
 def fused_linear(
