@@ -1,6 +1,6 @@
 // A task is one head's state, which comes from memory once and goes back once. That bounds the
-// step. The delta rule passes over a state twice, the second time in the cache, and both passes
-// prefetch the next task's state, so that memory is never idle.
+// step. The delta rule passes over a state twice, the second time in the cache, and each pass
+// prefetches half of the next task's state, so that memory is never idle.
 #include <cmath>
 
 #include "cpu/rows.h"
@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kRows = 4;  // of a state, taken together
 constexpr int64_t kLine = 16;
+constexpr int64_t kLead = 2048;  // floats by which a single pass prefetches ahead of itself
 
 // Widens `count` values to `to`, whose last vector is filled up with zeros.
 void widen(const StepInput& x, int64_t row, int64_t head, int64_t count, float* to) {
@@ -33,10 +34,10 @@ void normalize(float* x, int64_t count) {
   for (int64_t i = 0; i < count; i += kLanes) store(x + i, load(x + i) * factor);
 }
 
-// Prefetches `count` floats from `ahead` into the second-level cache, and moves it on. A few lines
-// go with each vector, since many requests at once would stall the arithmetic.
+// Prefetches `count` floats from `ahead`, and moves it on. A few lines go with each vector, since
+// many requests at once would stall the arithmetic.
 RL_INLINE void prefetch(const float*& ahead, int64_t count) {
-  for (int64_t i = 0; i < count; i += kLine) __builtin_prefetch(ahead + i, 0, 2);
+  for (int64_t i = 0; i < count; i += kLine) __builtin_prefetch(ahead + i);
   ahead += count;
 }
 
@@ -65,10 +66,12 @@ void recall(const float* state, int64_t rows, int64_t width, const float* k, flo
 }
 
 // S = decay S + k u^T;  sums += S^T q
+// A second pass starts from the last rows, which are still in the first-level cache.
 template <int Passes>
 void update(float* state, int64_t rows, int64_t width, float decay, const float* q, const float* k,
             const float* u, float* sums, const float* ahead) {
-  each_run_of_rows(rows, [&](int64_t row, auto count) RL_BODY {
+  each_run_of_rows(rows, [&](int64_t done, auto count) RL_BODY {
+    const int64_t row = Passes == 2 ? rows - count - done : done;
     float* at = state + row * width;
     Vec keys[kRows], queries[kRows];
     for (int r = 0; r < count; ++r) keys[r] = splat(k[row + r]), queries[r] = splat(q[row + r]);
@@ -101,8 +104,6 @@ void step(const DeltaStep& a, int64_t task) {
   std::fill_n(sums, value_room, 0.0f);
   float* state = state_of(a, task);
   if (state) {
-    const float* next = state_of(a, task + 1);
-    const float* ahead = next ? next : state;
     widen(a.q, row, head / a.group, rows, q);
     widen(a.k, row, head / a.group, rows, k);
     widen(a.v, row, head, width, u);
@@ -110,6 +111,8 @@ void step(const DeltaStep& a, int64_t task) {
     const float g = number(a.g, row, head);
     const float decay = g < -87.0f ? 0.0f : std::exp(g);  // A subnormal factor would be slow.
     if (a.beta.data) {
+      const float* next = state_of(a, task + 1);
+      const float* ahead = next ? next : state;
       recall(state, rows, width, k, sums, ahead);
       const float beta = number(a.beta, row, head);
       for (int64_t i = 0; i < width; i += kLanes) {
@@ -118,7 +121,7 @@ void step(const DeltaStep& a, int64_t task) {
       }
       update<2>(state, rows, width, decay, q, k, u, sums, ahead + rows * width / 2);
     } else {
-      update<1>(state, rows, width, decay, q, k, u, sums, ahead);
+      update<1>(state, rows, width, decay, q, k, u, sums, state + kLead);
     }
   }
   const float scale = state ? a.scale : 0.0f;
