@@ -110,6 +110,14 @@ def tanh(x):
 
 
 @triton.jit
+def logistic(x):
+    """The function and its slope. Both come from the smaller tail, so nothing overflows."""
+    e = tl.exp2(-tl.abs(x) * LOG2E)
+    large = 1.0 / (1.0 + e)
+    return tl.where(x < 0, e * large, large), e * large * large
+
+
+@triton.jit
 def expm1(x):
     series = 1.0 + x * (1 / 7)
     for n in tl.static_range(6, 1, -1):

@@ -52,18 +52,17 @@ def causal_conv(
                 f"initial must have shape [roots, {width - 1}, {channels}]; "
                 f"got {list(initial.shape)}"
             )
-        initial = initial.to(wide)
     refuse_transforms("causal_conv", x, weight, bias, initial)
     order, dtype = BACKENDS if x.is_cpu else GPU_BACKENDS, check.kernel_dtype(x, weight, bias)
     too_wide = (("triton", f"takes filters of up to {TRITON_WIDTH} columns"),)
     refusals = too_wide if weight.shape[1] > TRITON_WIDTH else ()
     backend = select("causal_conv", order, x.device, dtype, refusals)
+    start = None if initial is None else initial.to(wide)
     if not wants_gradient(x, weight, bias, initial):
-        return OutputStates(*forward(backend, x, taps, initial, segments))
-    out, states = Convolution.apply(x, *taps[:2], initial, *segments, taps.silu, backend)
-    return OutputStates(
-        guard(out, first_order="causal_conv"), guard(states, first_order="causal_conv")
-    )
+        return OutputStates(*forward(backend, x, taps, start, segments))
+    results = Convolution.apply(x, *taps[:2], start, *segments, taps.silu, backend)
+    inputs = x, weight, bias, initial
+    return OutputStates(*[guard(y, *inputs, first_order="causal_conv") for y in results])
 
 
 def causal_conv_step(

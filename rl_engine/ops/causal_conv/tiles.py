@@ -5,6 +5,7 @@ inputs before it and its own last W - 1, it leaves partial sums in 2 (W - 1) row
 its edges. The gradients of the final states are numbered behind those of all tiles.
 """
 
+from collections.abc import Sequence
 from itertools import accumulate
 
 import torch
@@ -67,5 +68,5 @@ def _cut(inputs: Sequences, reach: int) -> tuple[list[_Tile], list[Window]]:
     return runs, [after[segment] for segment in inputs.finals]
 
 
-def _table(rows: list[tuple[int, ...]], width: int) -> Tensor:
+def _table(rows: Sequence[tuple[int, ...]], width: int) -> Tensor:
     return torch.tensor(rows, dtype=torch.int64, device="cpu").view(-1, width)

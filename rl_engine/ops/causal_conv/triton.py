@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rl_engine.ops.causal_conv.arguments import Filter, Gradients, Sequences
 from rl_engine.ops.causal_conv.tiles import edge_sums, tiles
-from rl_engine.ops.triton import LOG2E, ceil_div, launch
+from rl_engine.ops.triton import ceil_div, launch, logistic
 from rl_engine.ops.triton_rows import place, read, rows_of, warp_lanes
 
 BLOCK = 512  # channels in a program of 128 threads
@@ -118,17 +118,9 @@ def _filtered(window, taps, total, REACH: tl.constexpr):
 
 
 @triton.jit
-def _logistic(x):
-    """The function and its slope. Both come from the smaller tail, so nothing overflows."""
-    e = tl.exp2(-tl.abs(x) * LOG2E)
-    large = 1.0 / (1.0 + e)
-    return tl.where(x < 0, e * large, large), e * large * large
-
-
-@triton.jit
 def _activated(x, SILU: tl.constexpr):
     if SILU:
-        x *= _logistic(x)[0]
+        x *= logistic(x)[0]
     return x
 
 
@@ -195,7 +187,7 @@ def _conv_backward(
         d = read(d_out, start + i, columns, CHANNELS)
         if SILU:
             total = _filtered(window, taps, offset, REACH)
-            share, slope = _logistic(total)
+            share, slope = logistic(total)
             d *= tl.fma(total, slope, share)
         d_taps, d_bias = _plus_products(d_taps, window, d, REACH), d_bias + d
         pending = _plus_products(_pushed(pending, zeros, REACH), taps, d, REACH)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rl_engine.ops.triton import LOG2E, ceil_div, launch
+from rl_engine.ops.triton import LOG2E, ceil_div, launch, logistic
 from rl_engine.ops.triton_rows import place, read, rows_of, warp_lanes
 
 BLOCK = 1024
@@ -43,21 +43,13 @@ def _launch(kernel: Any, gate: Tensor, up: Tensor, activation: str, *others: Any
 
 
 @triton.jit
-def _logistic(x):
-    """Both results come from the smaller tail, so the density is exactly 0 far out."""
-    e = tl.exp2(-tl.abs(x) * LOG2E)
-    large = 1.0 / (1.0 + e)
-    return tl.where(x < 0, e * large, large), e * large * large
-
-
-@triton.jit
 def _distribution(x, ACTIVATION: tl.constexpr):
     """Each activation is x * cdf(x), so its slope is cdf + x * density. Returns those two."""
     if ACTIVATION == "silu":
-        cdf, density = _logistic(x)
+        cdf, density = logistic(x)
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh u) / 2 is the logistic function of 2 u.
         square = tl.minimum(x * x, 400.0)
-        cdf, density = _logistic(x * (square * _CUBIC + _LINEAR))
+        cdf, density = logistic(x * (square * _CUBIC + _LINEAR))
         density *= square * (3 * _CUBIC) + _LINEAR
     else:
         cdf = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
