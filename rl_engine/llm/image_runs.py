@@ -37,11 +37,11 @@ def check(
                 )
     if trains and config.train_vision and sets[0].images is None:
         raise UserError("--train-vision has no effect, since the training data has no images")
-    if (data := next((data for data in sets if data.images), None)) is None:
+    if not (with_images := [data for data in sets if data.images]):
         if trains and config._processor_settings:
             raise UserError("--processor-kwargs has no effect, since the data has no images")
         return
-    found = _first_image(data)
+    found = _first_image(data := with_images[0])
     if not multimodal.takes_images(model_config := loading.load_config(model)):
         raise UserError(
             f"{found}, but this {model_config.model_type} model takes only text. Use a "

@@ -196,9 +196,9 @@ def test_the_commands_keep_the_processor_and_notice_a_changed_image(tmp_path, ca
     assert main(["resume", str(run), "--steps", "3"]) == 0
     assert main(["export", str(run), str(tmp_path / "e")]) == 0
     for folder in (run / "model", tmp_path / "e"):
-        assert not transformers.AutoProcessor.from_pretrained(
-            folder
-        ).image_processor.do_image_splitting
+        stored = json.loads((folder / "processor_config.json").read_text())
+        assert stored["image_processor"]["do_image_splitting"] is False
+        assert not loading.load_processor(None, folder, {}).image_processor.do_image_splitting
     capsys.readouterr()
     assert main(["eval", str(run), "--json"]) == 0
     config = SFTConfig(chat=True, device="cpu")

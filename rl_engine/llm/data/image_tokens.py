@@ -157,6 +157,8 @@ class ImageEncoder:
                 f"the processor gives no token {self._image_id}, which stands for an image in "
                 "this model. Is it this model's processor?"
             )
+        if ids[-1] == self._image_id:
+            raise UserError("the prompt ends with an image. Add some text after it")
 
         def shaped(name: str, x: Tensor) -> Tensor:
             if is_per_token(name):
