@@ -33,7 +33,7 @@ TRL_FEATURES: dict[str, dict[str, Any]] = {
 @dataclass(frozen=True)
 class Job:
     model: str
-    questions: list[str]
+    rows: list[dict[str, Any]]
     """`prompts` for each step, in order. The first step is the warm-up."""
     prompts: int
     max_new_tokens: int
@@ -43,14 +43,12 @@ class Job:
     threads: int
     settings: dict[str, Any]
     """Further fields of our own config."""
+    processor: dict[str, Any] | None = None
+    """Settings of the image processor, if the rows have images. Both sides freeze the encoder."""
 
     @property
     def steps(self) -> int:
-        return len(self.questions) // self.prompts
-
-    @property
-    def rows(self) -> list[dict[str, Any]]:
-        return [{"prompt": [{"role": "user", "content": text}]} for text in self.questions]
+        return len(self.rows) // self.prompts
 
 
 @dataclass(frozen=True)
@@ -89,7 +87,7 @@ def rl_engine(job: Job, folder: Path) -> Measurement:
         shuffle=False,
         device="cpu",
         checkpoint_every=0,
-        **job.settings,
+        **job.settings | ({} if job.processor is None else {"processor_kwargs": job.processor}),
     )
     rows = job.rows + job.rows[: job.prompts]
     trainer = GRPOTrainer(job.model, rows, [rank_in_group], config, out=folder / "run")
@@ -163,7 +161,7 @@ def trl(job: Job, folder: Path) -> Measurement:
         shuffle_dataset=False,
         use_cpu=True,
         bf16=False,
-        model_init_kwargs={"dtype": torch.float32},
+        model_init_kwargs={"dtype": torch.float32} if job.processor is None else None,
         activation_checkpointing=False,
         save_strategy="no",
         logging_strategy="no",
@@ -172,13 +170,29 @@ def trl(job: Job, folder: Path) -> Measurement:
         **{key: x for name in job.trl_features for key, x in TRL_FEATURES[name].items()},
     )
     data = Dataset.from_list(job.rows)
-    trainer: Any = GRPOTrainer(job.model, reward, config, train_dataset=data, callbacks=[Clock()])
+    model, processor = (job.model, None) if job.processor is None else _multimodal(job)
+    trainer: Any = GRPOTrainer(
+        model, reward, config, train_dataset=data, processing_class=processor, callbacks=[Clock()]
+    )
     trainer.remove_callback(PrinterCallback)
     trainer.train()
     assert trainer.model.dtype == torch.float32
     assert not trainer.model.is_activation_checkpointing
     assert trainer.state.log_history[-1]["frac_reward_zero_std"] == 0
     return Measurement(steps[1:], measure.resident_megabytes("VmHWM"))
+
+
+def _multimodal(job: Job) -> tuple[Any, Any]:
+    """Return the model with its encoder frozen, and the same processor as our side has."""
+    from transformers import AutoModelForImageTextToText, AutoTokenizer
+
+    from rl_engine.llm.model import multimodal, processor
+
+    model = AutoModelForImageTextToText.from_pretrained(job.model, dtype=torch.float32)
+    multimodal.freeze_encoders(model)
+    tokenizer = AutoTokenizer.from_pretrained(job.model, padding_side="left")
+    stored = processor.read(job.model, tokenizer, model.config.model_type)
+    return model, processor.with_settings(stored, job.processor or {})
 
 
 SIDES = {"rl_engine": rl_engine, "trl": trl}
