@@ -3,6 +3,7 @@
 import argparse
 import random
 import re
+from typing import Any
 
 from PIL import Image, ImageDraw
 
@@ -16,7 +17,7 @@ NUMBERS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight
 PROCESSOR = {"do_image_splitting": False}
 
 
-def make_rows(count, seed):
+def make_rows(count: int, seed: str) -> list[dict[str, Any]]:
     """Return rows with one to five circles and up to three squares, on a grid of 3 by 3."""
     draw, rows = random.Random(seed), []
     for i in range(count):
@@ -33,16 +34,16 @@ def make_rows(count, seed):
     return rows
 
 
-def right_count(completions, circles):
+def right_count(completions: list[Any], circles: list[int]) -> list[float]:
     """Give 1 if the first number in the answer is right, whether in digits or as a word."""
     rewards = []
     for (message,), count in zip(completions, circles, strict=True):
         found = re.search(rf"\d+|\b({'|'.join(NUMBERS)})\b", message["content"].lower())
-        rewards.append(float(bool(found) and found[0] in (str(count), NUMBERS[count])))
+        rewards.append(float(found is not None and found[0] in (str(count), NUMBERS[count])))
     return rewards
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--out", default="runs/count-shapes", help="a new folder for the run")
