@@ -235,7 +235,7 @@ class _Step:
             if not is_whole:
                 tally = balance.tally(batch)
                 choices[:-1] += tally.choices
-                choices[-1] += tally.count
+                choices[-1] += tally.rows
 
         with torch.no_grad(), balance.following():
             policy.for_each_batch(self.places, count, self.rows)

@@ -60,11 +60,11 @@ class BalancingLoss:
     def term(self, batch: MicroBatch, step: tuple[Tensor, int] | None) -> Tensor:
         """Return the part of the loss that is `batch`'s.
 
-        `step` is the `choices` and the `count` of the whole step, or None if `batch` is all of it.
+        `step` is the `choices` and the `rows` of the whole step, or None if `batch` is all of it.
         """
         own = self.tally(batch)
-        choices, count = step or (own.choices, own.count)
-        return (choices.float() / count * own.probabilities).sum() * (len(choices) / count)
+        choices, rows = step or (own.choices, own.rows)
+        return (choices.float() / rows * own.probabilities).sum() * (len(choices) / rows)
 
     # The policy calls these.
 

@@ -10,7 +10,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-import transformers
+from transformers.utils.quantization_config import Mxfp4Config
 
 _log = logging.getLogger(__name__)
 
@@ -39,8 +39,21 @@ def dequantizing(model_config: Any) -> Iterator[dict[str, Any]]:
     convert = mxfp4.convert_moe_packed_tensors
 
     def to_bf16(blocks: torch.Tensor, scales: torch.Tensor, **options: Any) -> torch.Tensor:
-        return convert(blocks, scales, **options | {"dtype": torch.bfloat16})
+        options["dtype"] = torch.bfloat16
+        return convert(blocks, scales, **options)
 
     # It would otherwise take the dtype that the model is built in, which is fp32.
     with mock.patch.object(mxfp4, "convert_moe_packed_tensors", to_bf16):
-        yield {"quantization_config": transformers.Mxfp4Config(dequantize=True)}
+        yield {"quantization_config": Mxfp4Config(dequantize=True)}
+
+
+def forget_format(model: Any) -> None:
+    """Make a dequantised model save as a plain one.
+
+    transformers 5.17 keeps its rules of loading, and would save the experts under the names of
+    their blocks, where nothing that loads them looks.
+    """
+    rules = getattr(model, "_weight_conversions", None) or ()
+    operations = (x for rule in rules for x in getattr(rule, "operations", None) or ())
+    if any(type(x).__name__ == "Mxfp4Dequantize" for x in operations):
+        del model._weight_conversions

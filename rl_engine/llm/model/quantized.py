@@ -196,6 +196,7 @@ def quantize_base(model: Any, device: torch.device) -> None:
 
 def adopt(model: Any, read_from: str | None = None) -> None:
     """Give a bitsandbytes model's layers our forward passes. `read_from` is its checkpoint."""
+    mxfp4.forget_format(model)
     if method_of(model.config) != BITSANDBYTES:
         return
     from rl_engine.llm.model import quantized_layers

@@ -22,7 +22,7 @@ class Tally(NamedTuple):
     """`[E]`, integers: how often each expert was chosen."""
     probabilities: Tensor
     """`[E]`, in fp32: the routers' probabilities of each expert, with their gradient."""
-    count: int
+    rows: int
     """The number of tokens times the number of layers."""
 
     def plus(self, other: "Tally", times: int = 1) -> "Tally":

@@ -61,7 +61,7 @@ def test_a_run_exports_a_plain_model(checkpoint, rank, tmp_path):
         expected = trainer.model.float()(IDS).logits
     for folder in [exported] if rank else [exported, run / "model"]:
         assert "quantization_config" not in json.loads((folder / "config.json").read_text())
-        assert not any("_blocks" in key for key in load_file(folder / "model.safetensors"))
+        assert load_file(folder / "model.safetensors").keys() == checkpoint[1].state_dict().keys()
         found = transformers.AutoModelForCausalLM.from_pretrained(folder)(IDS).logits
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
