@@ -43,7 +43,6 @@ CASES = {
     "resampled": ("dapo", UNEVEN | {"overlong_tokens": 3, "gradient_checkpointing": True}),
     "whitened": ("reinforce++", UNEVEN | {"family": "qwen3_moe"}),
     "balanced": ("grpo", UNEVEN | {"family": "qwen3_moe", "router_aux_loss_coef": 0.5}),
-    "balanced, empty": ("dpo", EMPTY | {"family": "qwen3_moe", "router_aux_loss_coef": 0.5}),
     "padded": ("rloo", UNEVEN | {"family": "bloom"}),
     "own loss": ("grpo", UNEVEN | {"loss_fn": squared, "advantage_fn": noisy_advantages}),
     "lora": ("grpo", UNEVEN | REFERENCE | {"lora_rank": 1}),

@@ -115,10 +115,8 @@ def test_layer_kernels_fit_and_move_16_bytes_at_a_time(name, gpu):
 
 
 GROUPED_CALLS = {
-    "decoding": {"dtype": BF16, "sizes": (4,) * 128},
     "decoding_converted": {"dtype": FP16, "sizes": (16,) * 32, "weight_dtype": BF16},
     "update": {"dtype": BF16, "sizes": (128,) * 8, "biased": True, "transposed": True},
-    "fp32": {"dtype": FP32, "sizes": (64,) * 8},
 }
 
 

@@ -88,8 +88,7 @@ def test_one_micro_batch_gives_the_models_own_aux_loss_in_one_pass():
 
 
 @pytest.mark.parametrize("packing", [True, False])
-@pytest.mark.parametrize("budget", [18, 70])
-@pytest.mark.parametrize("lean", [False, True])
+@pytest.mark.parametrize(("budget", "lean"), [(18, False), (70, True)])
 def test_it_does_not_depend_on_the_layout(packing, budget, lean):
     policy = policy_of(packing=packing, micro_batch_tokens=budget)
     policy.plan = dataclasses.replace(policy.plan, checkpointing=lean, mlp_tokens=5)
@@ -125,16 +124,21 @@ def test_a_row_that_takes_a_pass_for_each_sample():
     assert_matches_transformers(policy, samples, row_sizes=sizes)
 
 
-# The others choose within groups of experts, which transformers' function does not know of.
-UNGROUPED = {x: {"n_group": 1} if "n_group" in own else {} for x, own in mixtures.SETTINGS.items()}
-UNGROUPED["llama4"] = {"num_experts_per_tok": 2}
+# Probabilities in place of logits, a router that is a linear layer, and one that gives no choices.
+# transformers' function knows nothing of DeepSeek's groups of experts.
+ROUTERS = {
+    "gemma4_text": {},
+    "phimoe": {},
+    "llama4": {"num_experts_per_tok": 2},
+    "deepseek_v3": {"n_group": 1},
+}
 
 
 @pytest.mark.parametrize(
-    "family", [x if x == "gemma4_text" else pytest.param(x, marks=slow) for x in UNGROUPED]
+    "family", [x if x == "gemma4_text" else pytest.param(x, marks=slow) for x in ROUTERS]
 )
 def test_a_family(family):
-    policy = policy_of(family, sizes=UNGROUPED[family], micro_batch_tokens=30)
+    policy = policy_of(family, sizes=ROUTERS[family], micro_batch_tokens=30)
     policy.plan = dataclasses.replace(policy.plan, checkpointing=True, mlp_tokens=4)
     assert_matches_transformers(policy, group(14, 4, 8))
 

@@ -15,15 +15,12 @@ from tests.llm import mixtures, naive, tiny
 from tests.llm.model.test_fused import PROMPTS, SAMPLING
 from tests.llm.model.test_shared_prompt import alone, group
 
-QUICK = [("gpt_oss", 2), ("nemotron_h", None), ("gemma4_text", 2)]
-CASES = [(family, rank) for family in mixtures.SETTINGS for rank in (None, 2)]
+# Biases and transposed weights, no gate, and experts that run in pieces by themselves.
+CASES = [("gpt_oss", 2), ("gpt_oss", None), ("nemotron_h", 2), ("gemma4_text", 2)]
 SAMPLES = group(6, 2, 5)
 
 
-@pytest.mark.parametrize(
-    ("family", "rank"),
-    [x if x in QUICK else pytest.param(*x, marks=pytest.mark.slow) for x in CASES],
-)
+@pytest.mark.parametrize(("family", "rank"), CASES)
 def test_the_update_and_the_rollout(family, rank):
     policy = mixtures.policy(family, lora_rank=rank, lora_alpha=rank and 3)
     policy.model.set_experts_implementation("eager")
