@@ -99,7 +99,7 @@ LINES_SHOWN=250 stage bench 380 "$python" -m benchmarks.gpu_kernels || failed=1
 stage step 150 "$python" -m benchmarks.gpu_step || failed=1
 LINES_SHOWN=150 stage decode 470 "$python" -m benchmarks.gpu_decoding || failed=1
 OMP_NUM_THREADS=1 stage train 470 "$python" -m pytest -q --tb=short -n $((jobs < 8 ? jobs : 8)) \
-  tests/gpu/test_{cuda_rules,updates,env_methods,llm_methods}.py || failed=1
+  tests/gpu/test_{cuda_rules,updates,env_methods,llm_methods,families,experts}.py || failed=1
 large='
 "$0" -m benchmarks.large_model --device cuda --quantize none
 status=$?

@@ -89,7 +89,7 @@ class Mask:
     window: int | None
     plain: bool
     """Whether it is causal, with at most a window. A model may make masks that no layer uses."""
-    sees: Callable[..., Tensor] = causal_mask_function
+    sees: Callable[..., Any] = causal_mask_function
     """The model's own rule, `(batch, head, query, key) -> bool`."""
     blocks: Sequence[Block] = ()
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -92,7 +92,9 @@ class ProbedModel:
         self._tokenwise: dict[nn.Module, tokenwise.Tokenwise] = {}
         self._host_memory: HostMemory | None = None
         self._output_layer = model.get_output_embeddings()
-        with self.probing():
+        packs_mixers = config.packing and self._mixer_sources
+        advice = recurrence_patch.without_advice if packs_mixers else nullcontext
+        with self.probing(), advice():
             ids = self.probe_ids(2, 5)
             forward = partial(self.logits, ids)
             with tokenwise.watching(model) as calls:
@@ -115,7 +117,7 @@ class ProbedModel:
         )
         if self.dtype != torch.float32 and not sharded:
             try:
-                with torch.no_grad():
+                with torch.no_grad(), advice():
                     self.logits(self.probe_ids(1, 3))
             except PROBE_FAILURES:  # The model multiplies by a weight with autocast turned off.
                 self.weights = WorkingWeights(model, narrows=False)
@@ -206,7 +208,8 @@ class ProbedModel:
                 stack.enter_context(module.register_forward_hook(hook))
             if attend is not None:
                 stack.enter_context(attention_patch.attention_function(attend, self.dtype, blocks))
-                stack.enter_context(patching.replacing(self.rotations.forwards(long=long_rope)))
+                if rotations := self.rotations.forwards(long=long_rope):
+                    forwards = {**forwards, **rotations}
             context = partial(self._running, packed, recur, forced(), forwards)
             with (
                 context({}),
@@ -228,7 +231,11 @@ class ProbedModel:
         """
         # A mask that hides nothing keeps the causal kernel, and spares transformers a search of
         # the positions for packed sequences, which would wait for the device.
-        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
+        inputs: dict[str, Any] = {
+            "input_ids": ids,
+            "attention_mask": torch.ones_like(ids),
+            "use_cache": False,
+        }
         if positions is not None:
             inputs["position_ids"] = positions
         return getattr(self.run(attend, recur, **options, **inputs), "logits", None)  # type: ignore[return-value]

@@ -27,6 +27,7 @@ from rl_engine.ops.upload import upload
 # The arguments by which Qwen3-VL and its kin add image features to their first few layers.
 DEEP_MASK, DEEP_FEATURES = "visual_pos_masks", "deepstack_visual_embeds"
 _UNDERSTOOD = {"inputs_embeds", "position_ids", "attention_mask", DEEP_MASK, DEEP_FEATURES}
+_MASK_ROWS = 1024  # of a mask, that are made at one time
 
 
 @dataclass
@@ -180,22 +181,24 @@ def _difference(seen: Mapping[str, Any], text: Mapping[str, Any], name: str) -> 
         if not isinstance(mask, Mask):
             if not _same(mask, plain):
                 raise refusal("they change its attention mask in a way of its own")
-        elif not mask.plain and (own := _wider_blocks(mask, plain, places, length)):
-            blocks[plain.window] = own
+        elif not mask.plain:
+            texts = (~differs).nonzero()[:, 0].split(_MASK_ROWS)
+            if any(_block(mask, plain, rows, length) for rows in texts):
+                raise refusal("they change what the text beside them attends to")
+            runs = places.tensor_split(((places.diff() > 1).nonzero()[:, 0] + 1).tolist())
+            if own := [block for rows in runs if (block := _block(mask, plain, rows, length))]:
+                blocks[plain.window] = own
     return Encoding(places.cpu(), [embeddings.index_select(0, places), *deep], offsets, blocks)
 
 
-def _wider_blocks(mask: Mask, plain: Mask, places: Tensor, length: int) -> list[Block]:
-    """Return each run of image tokens that `mask` treats otherwise than text."""
-    everything, zero = torch.arange(length, device=places.device), places.new_zeros(())
-    breaks = (places.diff() > 1).nonzero()[:, 0] + 1
-    blocks = []
-    for queries in places.tensor_split(breaks.tolist()):
-        sees, as_text = (x.sees(zero, zero, queries[:, None], everything) for x in (mask, plain))
-        if not torch.equal(sees, as_text):
-            keys = sees.any(0).nonzero()[:, 0]
-            blocks.append(Block(queries.cpu(), keys.cpu(), sees[:, keys].cpu()))
-    return blocks
+def _block(mask: Mask, plain: Mask, queries: Tensor, length: int) -> Block | None:
+    """Return what these queries see under `mask`, unless they see the same under `plain`."""
+    everything, zero = torch.arange(length, device=queries.device), queries.new_zeros(())
+    sees, as_text = (x.sees(zero, zero, queries[:, None], everything) for x in (mask, plain))
+    if torch.equal(sees, as_text):
+        return None
+    keys = sees.any(0).nonzero()[:, 0]
+    return Block(queries.cpu(), keys.cpu(), sees[:, keys].cpu())
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -8,6 +8,7 @@ Inside a pass, each call becomes a `Recurrence`, and goes to the pass's `Recur`.
 tokens are laid out and where their states are, and need not know which op it runs.
 """
 
+import logging
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -91,6 +92,17 @@ def recurrence_function(
         yield
     finally:
         _current.reset(token)
+
+
+@contextmanager
+def without_advice() -> Iterator[None]:
+    """Keep transformers from advising kernels for the originals, which only a probe is running."""
+    log, keeps = logging.getLogger("transformers.integrations.hub_kernels"), lambda _: False
+    log.addFilter(keeps)
+    try:
+        yield
+    finally:
+        log.removeFilter(keeps)
 
 
 _wrappers: set[Callable[..., Any]] = set()
@@ -200,7 +212,10 @@ def _no_padding(*_: Any, **__: Any) -> None:
     """A packed row has no padding. The model would wait for the device to find that out."""
 
 
-_SCANS = {"torch_chunk_gated_delta_rule": _delta_rule, "mamba2_chunk_scan": _state_space_scan}
+_SCANS: dict[str, Callable[..., Any]] = {
+    "torch_chunk_gated_delta_rule": _delta_rule,
+    "mamba2_chunk_scan": _state_space_scan,
+}
 _REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "causal_conv1d_fn": _convolution,
     "create_recurrent_attention_mask": _no_padding,

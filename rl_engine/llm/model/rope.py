@@ -7,6 +7,7 @@ its own positions could not tell, and reading them would wait for the device.
 
 import copy
 import inspect
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -42,10 +43,10 @@ class FixedRotations:
     def __init__(self, model: Any) -> None:
         threshold = threshold_of(model)
         modules = [m for m in model.get_decoder().modules() if hasattr(m, "rope_type")]
-        self._short = {m: _Fixed(m, 0) for m in modules if threshold}
+        self._short = {m: _fixed(m, 0) for m in modules if threshold or _rebuilds(m)}
         self._long: Forwards = {}
         if threshold and is_longrope(model):
-            long = {m: _Fixed(m, threshold) for m in modules}
+            long = {m: _fixed(m, threshold) for m in modules}
             self._long = long if all(own.is_exact() for own in long.values()) else {}
 
     @property
@@ -89,6 +90,37 @@ class _Fixed:
     def _copy(self) -> nn.Module:
         with torch.inference_mode(False):
             return copy.deepcopy(self._module)
+
+
+class _Kept(_Fixed):
+    """Keeps the frequencies and the scale of a module that makes them on the host in each call.
+
+    Phi-MoE's does, and uploading them would wait for the device.
+    """
+
+    def __init__(self, module: Any, farthest: int) -> None:
+        super().__init__(module, farthest)
+        own: Any = self._copy().cpu()
+        cos, _ = type(own).forward(own, torch.zeros(1), torch.tensor([[0, farthest]]))
+        self._scale = float(cos[0, 0, 0])
+        self._frequencies = {cos.device: own.rope_init_fn(own.config)[0].float().repeat(2)}
+
+    def __call__(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if x.device not in self._frequencies:
+            self._frequencies[x.device] = next(iter(self._frequencies.values())).to(x.device)
+        angles = position_ids[..., None].float() * self._frequencies[x.device]
+        return tuple((table * self._scale).to(x.dtype) for table in (angles.cos(), angles.sin()))
+
+
+def _rebuilds(module: nn.Module) -> bool:
+    return "rope_init_fn" in inspect.unwrap(type(module).forward).__code__.co_names
+
+
+def _fixed(module: nn.Module, farthest: int) -> _Fixed:
+    with suppress(*PROBE_FAILURES):
+        if _rebuilds(module) and (kept := _Kept(module, farthest)).is_exact():
+            return kept
+    return _Fixed(module, farthest)
 
 
 def _parameters(config: Any) -> list[dict[str, Any]]:

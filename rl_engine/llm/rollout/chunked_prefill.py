@@ -79,7 +79,7 @@ def _after_prefix(chunk: Chunk, budget: int, device: torch.device) -> Attend:
 
     def attend(q: Tensor, k: Tensor, v: Tensor, **scoring: Any) -> Tensor:
         seen = cached[-(scoring["window"] or len(cached)) :]
-        heads, results = max(k.shape[1] * 2 * budget // len(seen), 1), []
+        heads, results = max(k.shape[1] * 2 * budget // len(seen), 1), list[Tensor]()
         queries = q.split(heads * q.shape[1] // k.shape[1], 1)
         sinks = scoring["sinks"].split([x.shape[1] for x in queries]) if "sinks" in scoring else ()
         for own, *layer in zip(queries, k.split(heads, 1), v.split(heads, 1), strict=True):
