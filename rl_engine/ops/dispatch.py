@@ -66,6 +66,8 @@ def opaque(
     takes their fields. Eager calls go straight to `fn`. So does the "torch" back end in a trace,
     unless it `reads_values` of tensors to shape its work, which no trace can follow.
 
+    On the meta device it only allocates, so a call takes the memory that a kernel's would.
+
     `writes` names an argument that `fn` changes in place. Such a function has one result, since
     torch cannot compile an op that both writes and returns a list.
     """
@@ -107,6 +109,8 @@ def opaque(
         op.register_fake(lambda _, *flat: packed(allocate(*regroup(flat)[1:])))
 
         def call(backend: str, *args: Any) -> tuple[Tensor, ...]:
+            if backend == "torch" and _is_meta(args):
+                return allocate(*args)
             if (backend == "torch" and not reads_values) or not torch.compiler.is_compiling():
                 return fn(backend, *args)
             from torch.fx.experimental.symbolic_shapes import has_static_value
@@ -123,6 +127,11 @@ def opaque(
         return cast(F, call)
 
     return decorate
+
+
+def _is_meta(args: Sequence[Any]) -> bool:
+    first = args[0][0] if isinstance(args[0], tuple) else args[0]
+    return isinstance(first, Tensor) and first.is_meta
 
 
 def _fields(key: str, hint: Any) -> dict[str, Any]:
