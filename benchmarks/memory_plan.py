@@ -21,10 +21,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import transformers
+from PIL import Image
 
 from benchmarks.measure import machine
 from benchmarks.peak_memory import Phases, a_gpu, gpu_name, in_fresh_process
-from benchmarks.random_models import number_tokenizer, place_in_batch, random_text, write_checkpoint
+from benchmarks.random_models import (
+    IMAGE_TOKENS,
+    image_processor,
+    number_tokenizer,
+    place_in_batch,
+    random_text,
+    write_checkpoint,
+)
 from rl_engine import llm
 from rl_engine.recipes import registry
 
@@ -70,6 +78,66 @@ EXPERTS = model(
     num_experts_per_tok=2,
     moe_intermediate_size=384,
 )
+DELTA_NET = model(
+    "qwen3_5_text",
+    256,
+    768,
+    8,
+    2_000,
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+)
+CONVOLUTIONS = model("lfm2", 256, 1024, 8, 2_000, full_attn_idxs=[2, 5])
+MAMBA = model(
+    "granitemoehybrid",
+    256,
+    128,
+    6,
+    2_000,
+    layer_types=2 * ["mamba", "mamba", "attention"],
+    mamba_n_heads=8,
+    mamba_d_state=128,
+    num_local_experts=8,
+    shared_intermediate_size=256,
+)
+LATENT = model(
+    "deepseek_v3",
+    256,
+    768,
+    6,
+    2_000,
+    num_key_value_heads=4,
+    q_lora_rank=128,
+    kv_lora_rank=64,
+    first_k_dense_replace=6,
+)
+SINKS = model("gpt_oss", 256, 256, 6, 2_000, num_local_experts=4, num_experts_per_tok=2)
+SHARED_KEYS = model(
+    "gemma4_text",
+    256,
+    1024,
+    8,
+    2_000,
+    layer_types=4 * ["sliding_attention", "full_attention"],
+    num_kv_shared_layers=4,
+    global_head_dim=128,
+    hidden_size_per_layer_input=64,
+    vocab_size_per_layer_input=2_000,
+)
+_FACTORS = {"short_factor": 32 * [1.0], "long_factor": 32 * [4.0]}
+LONGROPE = model(
+    "phi3",
+    256,
+    768,
+    6,
+    2_000,
+    original_max_position_embeddings=512,
+    rope_parameters={"rope_type": "longrope", "rope_theta": 1e4, **_FACTORS},
+)
+TOWER = {"hidden_size": 256, "intermediate_size": 1024, "depth": 6, "num_heads": 4}
+TOWER |= {"out_hidden_size": 256, "deepstack_visual_indexes": [1, 3]}
+_SECTIONS = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [12, 10, 10]}
+SEEING = model("qwen3_vl_text", 256, 768, 4, 2_000, rope_parameters=_SECTIONS)
 
 LORA = {"lora_rank": 16}
 NF4 = {**LORA, "quantize": "nf4"}
@@ -90,6 +158,8 @@ class Case(NamedTuple):
     """The bytes of the stand-in device."""
     bf16: bool = True
     """Whether the stand-in device has bf16."""
+    image: int = 0
+    """The side of each prompt's image, if it has one. `model` then comes after Qwen3-VL's tower."""
 
 
 # A name gives the device, and then what takes the most memory or sets the case apart.
@@ -115,6 +185,18 @@ CASES = {
     "gpu-critic": Case("llm-ppo", GEMMA2, 8, 96, 1, 32, {"critic": "copy"}),
     "gpu-experts": Case("sft", EXPERTS, 4, 128, 1, 384, {}),
     "gpu-fp16": Case("dpo", DEEP_QWEN3, 2, 64, 2, 64, {}, bf16=False),
+    "cpu-delta-net": Case("sft", DELTA_NET, 2, 256, 1, 768, LORA),
+    "gpu-delta-net": Case("grpo", DELTA_NET, 2, 512, 4, 16, {}),
+    "gpu-delta-net-long": Case("sft", DELTA_NET, 1, 1024, 1, 2048, {**LORA, **RECOMPUTED}),
+    "gpu-states": Case("grpo", DELTA_NET, 8, 16, 16, 4, {**LORA, "micro_batch_tokens": 128}),
+    "gpu-convolutions": Case("sft", CONVOLUTIONS, 4, 128, 1, 384, LORA),
+    "gpu-mamba": Case("sft", MAMBA, 4, 128, 1, 384, LORA),
+    "gpu-latent": Case("dpo", LATENT, 2, 256, 2, 256, {}),
+    "gpu-sinks": Case("sft", SINKS, 4, 128, 1, 384, LORA),
+    "gpu-shared-keys": Case("sft", SHARED_KEYS, 4, 128, 1, 384, RECOMPUTED),
+    "gpu-longrope": Case("grpo", LONGROPE, 1, 508, 2, 8, LORA),
+    "gpu-images": Case("grpo", SEEING, 4, 8, 2, 4, {**LORA, "micro_batch_tokens": 64}, image=512),
+    "gpu-train-vision": Case("sft", SEEING, 2, 8, 1, 32, {"train_vision": True}, image=384),
 }
 
 
@@ -125,15 +207,25 @@ class Measured(NamedTuple):
     cpu_seconds: float
 
 
-def rows_of(case: Case) -> list[dict[str, str]]:
-    draw, vocab = random.Random(0), case.model["vocab_size"]
+def rows_of(case: Case) -> list[dict[str, Any]]:
+    draw, vocab = random.Random(0), words_of(case)
     answers = {"sft": ["completion"], "dpo": ["chosen", "rejected"]}.get(case.method, [])
     # The stop token is added to each given completion.
     lengths = {"prompt": case.prompt_tokens} | dict.fromkeys(answers, case.new_tokens - 1)
-    return [
+    rows: list[dict[str, Any]] = [
         {column: random_text(draw, tokens, vocab) for column, tokens in lengths.items()}
         for _ in range(STEPS * case.prompts)
     ]
+    for shade, row in enumerate(rows if case.image else ()):
+        for column, text in row.items():
+            row[column] = [{"role": "user" if column == "prompt" else "assistant", "content": text}]
+        row["image"] = Image.new("RGB", (case.image, case.image), (shade, 99, 200))
+    return rows
+
+
+def words_of(case: Case) -> int:
+    """The tokens that are numbers. Those that stand for images follow them."""
+    return case.model["vocab_size"] - len(IMAGE_TOKENS) * bool(case.image)
 
 
 def samples_own(case: Case) -> bool:
@@ -148,7 +240,8 @@ def train(case: Case, on_gpu: bool, folder: Path) -> Measured:
         settings |= {"group_size": case.group, "max_new_tokens": case.new_tokens}
         settings |= {"updates_per_rollout": 1}
     config = objective.Config(device="cuda" if on_gpu else "cpu", **settings | case.settings)
-    tokenizer = number_tokenizer(case.model["vocab_size"], stops=not samples_own(case))
+    tokenizer = number_tokenizer(words_of(case), stops=not samples_own(case))
+    tokenizer = image_processor(tokenizer) if case.image else tokenizer
     phases = Phases(on_gpu)
     device = a_gpu(memory=case.card, bf16=case.bf16) if on_gpu else nullcontext()
     with device, phases.watching(), redirect_stderr(io.StringIO()):
@@ -164,6 +257,9 @@ def train(case: Case, on_gpu: bool, folder: Path) -> Measured:
 def measure(case: Case, on_gpu: bool) -> Measured:
     stop = None if samples_own(case) else 1
     config = transformers.AutoConfig.for_model(**case.model, eos_token_id=stop)
+    if case.image:
+        ids = {name: i for i, name in enumerate(IMAGE_TOKENS, words_of(case))}
+        config = transformers.Qwen3VLConfig(text_config=config, vision_config=TOWER, **ids)
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(Path(folder, "model"), config)
         return in_fresh_process(train, case, on_gpu, Path(folder))
@@ -171,7 +267,7 @@ def measure(case: Case, on_gpu: bool) -> Measured:
 
 def report(name: str, case: Case, with_phases: bool) -> bool:
     """Measure a case, print its row, and return whether the plan was right."""
-    print(f"{name:<22}{case.model['model_type']:<13}{case.method:<9}", end="", flush=True)
+    print(f"{name:<22}{case.model['model_type']:<18}{case.method:<9}", end="", flush=True)
     try:
         planned, peaks, plan, seconds = measure(case, on_gpu=name.startswith("gpu"))
     except Exception:
@@ -201,7 +297,7 @@ def main() -> int:
         if not any(fnmatch(name, pattern) for name in CASES):
             parser.error(f"no case is named {pattern}; there are {', '.join(CASES)}")
     print(f"{machine()}; gpu cases on {gpu_name()}")
-    print(f"{'case':<22}{'family':<13}{'method':<9} planned MB measured MB   error    CPU s")
+    print(f"{'case':<22}{'family':<18}{'method':<9} planned MB measured MB   error    CPU s")
     verdicts = [
         report(name, case._replace(settings=case.settings | options.settings), options.phases)
         for name, case in CASES.items()

@@ -19,12 +19,20 @@ import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
+from rl_engine.llm.model import multimodal, processor
+
 _SHARD_BYTES = 4 * 10**9
 _NOISE_VALUES, _PIECE_BYTES = 1 << 23, 1 << 16
 _SPARSE_STRIDE = 16
 
 Shapes = dict[str, tuple[int, ...]]
 
+IMAGE_TOKENS = {
+    "image_token_id": "<|image_pad|>",
+    "video_token_id": "<|video_pad|>",
+    "vision_start_token_id": "<|vision_start|>",
+    "vision_end_token_id": "<|vision_end|>",
+}
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELS: dict[str, dict[str, Any]] = {
     # Qwen3.5-0.8B's heads and about its proportions, at SmolLM2-135M's width and size.
@@ -59,6 +67,19 @@ def number_tokenizer(vocab: int, *, stops: bool = False) -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token=end)
 
 
+def image_processor(tokenizer: Any) -> Any:
+    """Qwen3-VL's, with a token for each 32 x 32 pixels. It adds `IMAGE_TOKENS` to `tokenizer`."""
+    tokenizer.add_special_tokens({"extra_special_tokens": [*IMAGE_TOKENS.values()]})
+    tokenizer.chat_template = (
+        "{% for message in messages %}{% if message.content is string %}{{ message.content }}"
+        "{% else %}{% for part in message.content %}"
+        "{{ part.text or '<|vision_start|><|image_pad|><|vision_end|>' }}{% endfor %}{% endif %}"
+        "{{ ' 1' * (message.role == 'assistant') }}{% endfor %}"
+    )
+    images = transformers.Qwen2VLImageProcessorPil(patch_size=16)
+    return processor.assemble("Qwen3VLProcessor", images, tokenizer, {})
+
+
 def random_text(draw: random.Random, tokens: int, vocab: int) -> str:
     """Text of that many tokens of `number_tokenizer`, none of which stops."""
     return "".join(f" {draw.randrange(2, vocab)}" for _ in range(tokens))
@@ -90,8 +111,9 @@ def write_checkpoint(folder: Path, config: Any, *, sparse: bool = False) -> None
         }
         (partial / "model.safetensors.index.json").write_text(json.dumps(index))
         config.save_pretrained(partial)
-        stops = config.eos_token_id is not None
-        number_tokenizer(config.vocab_size, stops=stops).save_pretrained(partial)
+        text = config.get_text_config()
+        stops = text.eos_token_id is not None
+        number_tokenizer(text.vocab_size, stops=stops).save_pretrained(partial)
         partial.rename(folder)
 
 
@@ -110,9 +132,11 @@ def write_model(folder: Path, name: str) -> int:
 def _stored_shapes(config: Any) -> Shapes:
     """The tensors as the hub's checkpoints hold them: tied ones once, and each expert apart."""
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model = multimodal.auto_class(config).from_config(config, dtype=torch.bfloat16)
     config.architectures, config.dtype = [type(model).__name__], torch.bfloat16
-    stored = revert_weight_conversion(model, dict(model.named_parameters()))
+    saved = model.state_dict().keys()
+    buffers = {name: x for name, x in model.named_buffers() if name in saved}
+    stored = revert_weight_conversion(model, dict(model.named_parameters()) | buffers)
     return {name: tuple(x.shape) for name, x in stored.items()}
 
 

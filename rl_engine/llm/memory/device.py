@@ -1,5 +1,7 @@
 """How much memory a run has on its device."""
 
+import functools
+import importlib.util
 import math
 import os
 from contextlib import suppress
@@ -41,6 +43,11 @@ class Device:
     """What this process holds there already, apart from the run's models."""
     host: float = math.inf
     """What a GPU may offload to the host."""
+
+    @property
+    def has_fla(self) -> bool:
+        """Whether recurrences may run on flash-linear-attention. Importing it would take long."""
+        return self.on_gpu and self.dtype.itemsize == 2 and _is_fla_installed()
 
 
 def device_of(config: TrainerConfig, device: torch.device, models: float = 0) -> Device:
@@ -88,6 +95,11 @@ def _gpu(name: str, dtype: torch.dtype, capacity: float) -> Device:
         preferred=limit,
         in_use=0,
     )
+
+
+@functools.cache
+def _is_fla_installed() -> bool:
+    return importlib.util.find_spec("fla") is not None
 
 
 def _host_memory() -> float:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, cast
 
-from rl_engine.llm import learner, turns
+from rl_engine.llm import image_runs, learner, turns
 from rl_engine.llm.config import RolloutConfig, TrainerConfig
 from rl_engine.llm.data.dataset import load_eval_prompts, load_prompts
 from rl_engine.llm.data.demonstrations import Demonstrations
@@ -45,19 +45,22 @@ def plan_only(
     held_out: Sequence[Any] = ()
     if data is not None:
         data = load_prompts(data, config, kind)
+        if eval_data is not None:
+            eval_data = load_held_out(eval_data, config, kind)
+        else:
+            eval_data = load_eval_prompts(data, config, kind)
+        sets = [*filter(None, (data, eval_data))]
+        image_runs.check(made, model, sets, workers)
     if data is not None and (tokenizer is not None or loading.has_tokenizer(model)):
         interaction = turns.load(tools, environment)
         schemas = interaction.schemas if interaction else None
-        encoder: Any = Codec(
-            loading.load_tokenizer(tokenizer, model), model_config, config, schemas
-        )
+        tokenizer, processor = image_runs.load(tokenizer, model, config, sets)
+        encoder: Any = Codec(tokenizer, model_config, config, schemas, processor)
         if kind != "prompts":
             encoder = Demonstrations(encoder, config, pairs=kind == "preferences")
         rows = PromptStream(data, encoder, config).first_rows
-        if eval_data is not None:
-            held_out = encode_held_out(load_held_out(eval_data, config, kind), encoder, config)
-        elif split := load_eval_prompts(data, config, kind):
-            held_out = encode_held_out(split, encoder, config)
+        if eval_data:
+            held_out = encode_held_out(eval_data, encoder, config)
     else:
         if data is not None:
             _log.warning("%s has no tokenizer, so the data's lengths are not known", model)

@@ -56,6 +56,32 @@ class Lengths(NamedTuple):
         )
 
 
+class Images(NamedTuple):
+    """The most that the images of any one prompt have."""
+
+    tokens: int
+    pixels: int
+    """The numbers that the encoder takes."""
+    nbytes: int
+    """Of all that the processor gave."""
+
+    @classmethod
+    def of(cls, rows: Sequence[Any], model_config: Any) -> "Images | None":
+        """Measure encoded rows, whose pixels may be on the meta device."""
+        roots = {row.segment if hasattr(row, "segment") else row[0].segments[0] for row in rows}
+        placeholder = getattr(model_config, "image_token_id", None)
+        each = [
+            (
+                root.ids.count(placeholder) or len(root.ids),
+                sum(x.numel() for x in root.media.inputs.values() if x.is_floating_point()),
+                sum(x.nbytes for x in root.media.inputs.values()),
+            )
+            for root in roots
+            if root.media is not None
+        ]
+        return cls(*map(max, zip(*each, strict=True))) if each else None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     """A run as one rank sees it. Its counts of tokens have every completion at its full length."""
@@ -63,6 +89,7 @@ class Job:
     config: TrainerConfig
     device: Device
     lengths: Lengths
+    images: Images | None = None
     policy: Skeleton
     critic: Skeleton | None = None
     """A critic's own model. If it is `policy` itself, the two share their frozen weights."""
@@ -73,7 +100,11 @@ class Job:
     has_reference: bool = False
     whole_rows: bool = False
     """Whether the samples of a row must be in one pass."""
-    packs: bool = True
+    can_pack: bool = True
+    rope_threshold: int | None = None
+    """The length past which the model's rotary embedding changes, if it does."""
+    has_long_rope: bool = False
+    """Whether sequences past it have one fixed rotation, so that they can be packed too."""
     holds_logits: bool = False
     ranks: int = 1
 
@@ -86,8 +117,30 @@ class Job:
             dtype = product_dtype(settings["precision"], on_gpu=job.device.on_gpu)
             job = replace(job, device=replace(job.device, dtype=dtype))
         if "packing" in settings:
-            job = replace(job, packs=packability.may_pack(job.policy.model))
+            job = replace(job, can_pack=packability.may_pack(job.policy.model))
         return replace(job, critic=None) if "critic" in settings else job
+
+    @property
+    def packs(self) -> bool:
+        """Whether the longest samples are packed."""
+        return self.can_pack and (self.has_long_rope or not self._passes_threshold)
+
+    @property
+    def lone_tokens(self) -> int:
+        """The tokens of a padded pass, if some samples of a packed run need one, and else 0.
+
+        Those are completions that cross the rotary threshold, which run once up to it and once
+        whole, and rows with a sample on each side of it.
+        """
+        if not (self.packs and self._passes_threshold):
+            return 0
+        if self.rollout == "builtin" and not self.sharded:
+            return self.sample_tokens + (self.rope_threshold or 0)
+        return self.lengths.sides * (self.lengths.sample + self.new_tokens) * self.whole_rows
+
+    @property
+    def _passes_threshold(self) -> bool:
+        return self.lengths.sample + self.new_tokens > (self.rope_threshold or math.inf)
 
     @property
     def sharded(self) -> bool:
@@ -164,6 +217,15 @@ class Job:
         parts = math.ceil(self.group_size / max((tokens - shared) // own, 1))
         samples = math.ceil(self.group_size / parts)
         return shared + samples * own, samples * new
+
+    def prompts_in(self, tokens: int) -> int:
+        """Return how many prompts a pass of so many tokens holds."""
+        return min(math.ceil(tokens / self._group(self.lengths.mean)), self.prompts)
+
+    def chunks(self, tokens: int, size: int) -> float:
+        """Return the chunks of a packed pass, if each prompt and completion begins a new one."""
+        own = self.group_size * math.ceil((self.new_tokens - 1) / size) if self.new_tokens else 0
+        return tokens / self.group_tokens * (math.ceil(self.lengths.longest / size) + own)
 
     def _group(self, prompt: float) -> int:
         copies = 1 if self.packs else self.group_size

@@ -57,7 +57,7 @@ def default_plan(
         policy=skeleton,
         held_out=_GPU_ROWS,
         trains=False,
-        packs=packs,
+        can_pack=packs,
         holds_logits=holds_logits,
     )
     return choose(Estimate(job))
@@ -127,17 +127,19 @@ def _with_rollout(estimate: Estimate, plan: MemoryPlan, room: float) -> MemoryPl
 
     def with_rows(rows: int) -> MemoryPlan:
         """Give these rows the least cache that they run well with."""
-        if not job.packs or given_cache:
+        if not is_paged:
             return replace(plan, rollout_rows=rows, cache_tokens=given_cache)
         usual = rows * (job.lengths.mean / job.group_size + min(job.new_tokens, _USUAL_COMPLETION))
         least = estimate.least_slots if given_rows else max(int(usual), estimate.least_slots)
         return replace(plan, rollout_rows=rows, cache_tokens=least)
 
     given_rows, given_cache = (getattr(config, x) for x in ("rollout_batch_size", "cache_tokens"))
+    # A model with no attention has only states, so tokens take none of its cache.
+    is_paged = job.packs and estimate.model.keys > 0 and not given_cache
     most = given_rows or (_GPU_ROWS if job.device.on_gpu else _CPU_ROWS)
     rows = given_rows or _most(1, min(most, job.rollout_rows), lambda n: fits(with_rows(n)))
     plan = with_rows(rows)
-    if job.packs and not given_cache:
+    if is_paged:
         least, spare = plan.cache_tokens or 1, room - estimate.held - estimate.rollout(plan)
         slots, least_plan = least + max(int(spare / estimate.model.keys), 0), plan
         if not fits(replace(plan, cache_tokens=slots)):  # A larger cache recomputes more at once.

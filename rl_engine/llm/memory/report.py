@@ -6,7 +6,7 @@ from typing import Any
 
 from rl_engine.errors import UserError
 from rl_engine.llm.memory.estimate import Estimate
-from rl_engine.llm.memory.job import Job
+from rl_engine.llm.memory.job import Images, Job
 from rl_engine.llm.memory.plan import MemoryPlan
 from rl_engine.llm.memory.planner import choose
 from rl_engine.llm.memory.sizes import format_size
@@ -61,6 +61,8 @@ def describe(estimate: Estimate, plan: MemoryPlan) -> str:
         lines.append(
             f"  rollout  {format_size(estimate.rollout(plan))} more: {_rollout(estimate, plan)}"
         )
+    if job.images is not None:
+        lines.append(f"  images   {_images(estimate, job.images)}")
     if job.lengths.assumed:
         what, flag = ("prompts", "max-prompt-tokens") if job.rollout else ("samples", "max-tokens")
         lines.append(
@@ -105,6 +107,8 @@ def _update(estimate: Estimate, plan: MemoryPlan) -> str:
         split = f"groups are split and {'run their prompt once' if once else 'repeat their prompt'}"
         parts.append("groups stay whole" if tokens >= job.group_tokens else split)
     parts.append(f"checkpointing {'on' if plan.checkpointing else 'off'}")
+    if job.lone_tokens:
+        parts.append(f"samples over {job.rope_threshold:,} tokens may run padded")
     if plan.offload:
         parts.append(f"{format_size(estimate.offloaded(plan))} of activations on the host")
     return ", ".join(parts)
@@ -114,11 +118,24 @@ def _rollout(estimate: Estimate, plan: MemoryPlan) -> str:
     job = estimate.job
     if job.rollout != "builtin":
         return "vLLM samples" + (" on its servers" if job.rollout == "vllm-server" else "")
-    cache = estimate.cache(plan)
     kept = "kept during the update" if plan.keeps_cache else "freed for the update"
-    rows, tokens = min(plan.rollout_rows, job.rollout_rows), cache / max(estimate.model.keys, 1)
-    size = f"{round(tokens):,} tokens ({format_size(cache)})"
+    model, rows = estimate.model, min(plan.rollout_rows, job.rollout_rows)
+    parts = (
+        (estimate.slots(plan), "tokens", model.keys),
+        (estimate.states_for(rows), "recurrent states", model.states),
+    )
+    sizes = [f"{n:,} {what} ({format_size(n * each)})" for n, what, each in parts if each]
+    size = " and ".join(sizes) or "nothing"
     return f"{rows:,} {'row' if rows == 1 else 'rows'} at once, a cache of {size} that is {kept}"
+
+
+def _images(estimate: Estimate, images: Images) -> str:
+    if (tower := estimate.model.tower) is None:
+        return "their encoder is of an unknown kind, so its activations are not counted"
+    return (
+        f"up to {images.tokens:,} tokens in a prompt, from {images.pixels // tower.patch:,} "
+        f"patches; the encoder is {'trained' if tower.learns else 'frozen'}"
+    )
 
 
 def _ways_to_fit(job: Job) -> Iterator[Flags]:
@@ -166,6 +183,8 @@ def _changes(job: Job) -> Iterator[Flags]:
         yield {"optimizer": "adamw-8bit"}
     if job.critic is not None:
         yield {"critic": "shared"}
+    if config.train_vision:
+        yield {"train_vision": False}
     adapter: Flags = (
         {} if config.lora_rank or job.policy.adapter else {"lora_rank": _SUGGESTED_RANK}
     )
@@ -173,7 +192,7 @@ def _changes(job: Job) -> Iterator[Flags]:
         yield dict(adapter)
     if job.policy.adapter is None and not config.lora_targets:
         targets = lora_targets.choose(job.policy.model, ())
-        if targets.parameters:  # peft adds an adapter into a copy of each stack of experts.
+        if targets.parameters:  # Each of the many experts has an adapter of its own.
             names = {lora_targets.leaf(name) for name in targets.modules}
             adapter |= {
                 "lora_targets": tuple(sorted(names - {*lora_targets.FUSED_NAMES, "down_proj"}))
@@ -217,6 +236,6 @@ def _as_text(flags: Flags) -> str:
     named = {f"--{name.replace('_', '-')}": value for name, value in flags.items()}
     named.pop("--vllm-options", None)
     named |= {flag: " ".join(x) for flag, x in named.items() if isinstance(x, tuple)}
-    given = [flag if x is True else f"{flag} {x}" for flag, x in named.items() if x is not None]
-    left_out = [f"no {flag}" for flag, value in named.items() if value is None]
+    given = [flag if x is True else f"{flag} {x}" for flag, x in named.items() if x]
+    left_out = [f"no {flag}" for flag, value in named.items() if not value]
     return " and ".join(filter(None, [" ".join(given), *left_out]))

@@ -11,10 +11,10 @@ import torch
 from rl_engine.llm.memory import report
 from rl_engine.llm.memory.device import device_of, imagined_gpu
 from rl_engine.llm.memory.estimate import Estimate
-from rl_engine.llm.memory.job import Job, Lengths
+from rl_engine.llm.memory.job import Images, Job, Lengths
 from rl_engine.llm.memory.planner import choose
 from rl_engine.llm.memory.skeleton import Skeleton, reward_skeleton, skeleton_of
-from rl_engine.llm.model import critic, loading, lora, packability, quantized
+from rl_engine.llm.model import critic, loading, lora, packability, quantized, rope
 from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.objectives.objective import Objective
 from rl_engine.llm.objectives.ppo import PPO
@@ -61,13 +61,16 @@ class RunPlan:
                 config=config,
                 device=memory,
                 lengths=Lengths.of([*rows, *held_out], config, pairs=pairs),
+                images=Images.of([*rows, *held_out], policy.model.config),
                 policy=policy,
                 critic=own_critic,
                 rewards=judges,
                 held_out=len(held_out),
                 has_reference=getattr(objective, "needs_reference", False),
                 whole_rows=pairs or getattr(objective, "average_over", None) == "rows",
-                packs=config.packing and packability.may_pack(policy.model),
+                can_pack=config.packing and packability.may_pack(policy.model),
+                rope_threshold=rope.threshold_of(policy.model),
+                has_long_rope=rope.is_longrope(policy.model),
                 ranks=ranks,
             )
         )
@@ -78,7 +81,11 @@ class RunPlan:
     def apply(self, objective: Objective, policy: LanguagePolicy) -> None:
         """Give the plan to the objective's models, after correcting it by what probing found."""
         job = self._estimate.job
-        found = {"packs": policy.packs, "holds_logits": policy.linear_head is None}
+        found = {
+            "can_pack": policy.packs,
+            "has_long_rope": policy.rotations.has_long,
+            "holds_logits": policy.linear_head is None,
+        }
         if any(getattr(job, name) != value for name, value in found.items()):
             self._choose(replace(job, **found))  # type: ignore[arg-type]
         policy.plan = self.plan

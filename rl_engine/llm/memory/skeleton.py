@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from rl_engine.llm.config import TrainerConfig
 from rl_engine.llm.memory.footprint import Footprint, Trained, footprint_of
-from rl_engine.llm.model import checkpoint_files, loading, lora, lora_targets, multimodal
+from rl_engine.llm.model import checkpoint_files, loading, lora, multimodal
 from rl_engine.llm.model import quantized as quantizing
 
 _log = logging.getLogger(__name__)
@@ -31,16 +31,23 @@ class Skeleton:
     _footprints: dict[Any, Footprint] = field(default_factory=dict, compare=False)
 
     def footprint(
-        self, config: TrainerConfig, dtype: torch.dtype, *, on_gpu: bool, trains: bool = True
+        self,
+        config: TrainerConfig,
+        dtype: torch.dtype,
+        *,
+        on_gpu: bool,
+        trains: bool = True,
+        packs: bool = True,
     ) -> Footprint:
         """Measure it once for each set of weights. Loading changes a caller's model in place."""
-        settings = config.lora_rank, config.lora_targets, config.quantize, config.packing
-        key = *settings, dtype, on_gpu, trains
+        settings = config.lora_rank, config.lora_targets, config.quantize, config.train_vision
+        packs &= config.packing
+        key = *settings, dtype, on_gpu, trains, packs
         if key not in self._footprints:
             trained = self._trained(config) if trains else self.adapter or Trained()
             sizes = quantizing.stored_bytes(self.model, config)
             self._footprints[key] = footprint_of(
-                self.model, trained, dtype, on_gpu=on_gpu, quantized=sizes, packing=config.packing
+                self.model, trained, dtype, on_gpu=on_gpu, quantized=sizes, packing=packs
             )
         return self._footprints[key]
 
@@ -60,16 +67,19 @@ class Skeleton:
         if (rank := config.lora_rank) is None:
             named = model.named_parameters()
             frozen = multimodal.encoder_weights(model)
+            if config.train_vision:
+                frozen -= multimodal.vision_weights(model)
             return Trained([name for name, p in named if p.requires_grad and name not in frozen])
-        targets = lora_targets.choose(model, config.lora_targets)
-        added = 0
+        targets = lora.choose_targets(model, config)
+        added = stacked = 0
         for module in map(model.get_submodule, targets.modules):
             plain = hasattr(module, "in_features")
             added += module.in_features + module.out_features if plain else sum(module.weight.shape)
         for name in targets.parameters:
             shape = model.get_parameter(name).shape
-            added += shape[:-2].numel() * sum(shape[-2:]) * (1 + name.endswith(".gate_up_proj"))
-        return Trained((), targets.wrapped_modules, rank * added)
+            own = shape[:-2].numel() * sum(shape[-2:]) * (1 + name.endswith(".gate_up_proj"))
+            added, stacked = added + own, stacked + own * (len(shape) == 3)
+        return Trained((), targets.wrapped_modules, rank * added, rank * stacked)
 
 
 def skeleton_of(source: Any, kind: Any = None) -> Skeleton:
