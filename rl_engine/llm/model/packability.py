@@ -149,6 +149,8 @@ def _check_structure(model: Any) -> None:
         raise UnpackableError(f"it has layers of the kind {', '.join(sorted(kinds - known))}")
     if getattr(model, "_is_stateful", False) and not (mixers or kinds):
         raise UnpackableError("it has recurrent layers")
+    if any("Indexer" in type(module).__name__ for module in decoder.modules()):
+        raise UnpackableError("its attention is sparse in long sequences")
     if getattr(config, "attn_temperature_tuning", False):
         raise UnpackableError("it scales far queries by their position in the batch")
     adapters = getattr(model, "peft_config", {}).values()
