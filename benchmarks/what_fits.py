@@ -104,7 +104,7 @@ def longest(folder: str, card: str, settings: dict[str, Any]) -> str:
 
 
 def write_family(folder: str, name: str) -> None:
-    common = {"max_position_embeddings": 2 * LENGTHS[0], "dtype": "bfloat16"}
+    common = {"max_position_embeddings": LENGTHS[0], "dtype": "bfloat16"}
     transformers.AutoConfig.for_model(**FAMILIES[name], **common).save_pretrained(folder)
 
 

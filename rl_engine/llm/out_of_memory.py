@@ -130,6 +130,8 @@ def _advice(objective: Objective) -> str:
     else:
         on_resume.append("a lower --max-tokens with --long-prompts skip")
         anew = []
+    if config.train_vision:
+        anew.append("no --train-vision")
     if config.quantize == "none":
         anew.append("--quantize nf4" if config.lora_rank else "--lora-rank with --quantize nf4")
     return (

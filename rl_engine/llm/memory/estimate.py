@@ -302,15 +302,18 @@ class Estimate:
 
     @property
     def _kept_images(self) -> float:
-        """A frozen encoder's results for a step's prompts, and on the CPU their pixels too."""
+        """A frozen encoder's results for a step's prompts, and on the CPU their pixels too.
+
+        The last step's samples are still alive while the next one samples.
+        """
         job, model, images = self.job, self.model, self.job.images
         if images is None:
             return 0
-        rows = max(job.config.prompts_per_step, job.held_out)
+        rows = job.config.prompts_per_step + max(job.config.prompts_per_step, job.held_out)
         pixels = 0 if job.device.on_gpu else rows * images.nbytes
         frozen = (x for x in self._models if x.tower and not x.tower.learns)
         each = sum(x.tower.features * x.width * model.residual for x in frozen if x.tower)
-        return pixels + job.rollout_prompts * images.tokens * each
+        return pixels + (job.prompts + job.rollout_prompts) * images.tokens * each
 
     def _encoding(self, model: Footprint) -> float:
         """Return the most that encoding one prompt's images holds, with no gradient."""

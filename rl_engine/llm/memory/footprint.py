@@ -196,8 +196,12 @@ def _layers(model: Any, names: Collection[str]) -> list[nn.Module]:
 
 def _tower(model: Any, counting: Callable[..., LayerCounter], learns: Learns) -> Tower | None:
     """Describe the image encoder, if the model has one that is a transformer."""
-    names, config = multimodal.vision_weights(model), getattr(model.config, "vision_config", None)
-    layers = _layers(model, names) if names else []
+    if not multimodal.takes_images(model.config):
+        return None
+    names, config = multimodal.vision_weights(model), model.config.vision_config
+    attending = (name for name, m in model.named_modules() if "Attention" in type(m).__name__)
+    prefixes = tuple(f"{name}." for name in attending)
+    layers = _layers(model, {name for name in names if name.startswith(prefixes)})
     if not (layers and any(isinstance(m, nn.Linear) for m in layers[0].modules())):
         return None
     modules = [m for name, m in model.named_modules() if f"{name}.weight" in names]

@@ -10,7 +10,10 @@ import transformers
 import rl_engine
 from benchmarks import what_fits
 from rl_engine import llm
+from rl_engine.errors import UserError
+from rl_engine.llm.data.prompts import Prompt
 from rl_engine.llm.memory import trace
+from rl_engine.llm.memory.job import Images
 from rl_engine.llm.memory.run_plan import RunPlan
 from rl_engine.llm.memory.sizes import parse_size
 from rl_engine.llm.memory.skeleton import skeleton_of
@@ -19,7 +22,7 @@ from rl_engine.llm.objectives.grpo import GRPO
 from rl_engine.llm.rollout import packed
 from rl_engine.llm.rollout.sampling import SamplingParams
 from rl_engine.llm.samples import Segment
-from tests.llm import families, tiny
+from tests.llm import families, tiny, tiny_vision
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +53,8 @@ def test_the_cache_has_the_bytes_that_were_planned_from_the_config(name, tmp_pat
     policy.plan = run.plan
     monkeypatch.setattr(packed, "KVCache", lambda *args: caches.append(make(*args)) or caches[-1])
     prompts = [Segment([3 + i, 4, 5]) for i in range(7)]
-    packed.PackedRollout(policy).generate(prompts, SamplingParams(4, 2, frozenset()), 0)
+    sampling = SamplingParams(completions=4, max_new_tokens=2, stop_ids=frozenset())
+    packed.PackedRollout(policy).generate(prompts, sampling, 0)
 
     (cache,) = caches
     storages = {x.untyped_storage() for part in (*cache.layers, cache.states) for x in part}
@@ -158,3 +162,50 @@ def test_samples_past_the_rotary_threshold_are_planned_as_they_run(tmp_path):
     assert update(crossing) > 1.5 * update(run(None, 3585))
     assert "groups" in str(crossing)
     assert "groups" not in str(run(dict(families.DYNAMIC), 3585))
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "idefics3", "gemma4", "mistral3"])
+def test_the_patches_and_the_features_are_those_of_the_models_own_encoder(family):
+    model, root = (
+        tiny_vision.model(family),
+        tiny_vision.prompt(family, "a", [tiny_vision.picture()]),
+    )
+    images, tower = Images.of([Prompt({}, "", root)], model.config), footprint(model).tower
+    inputs = []
+    for name, module in model.named_modules():
+        if re.search(r"vis.*\.(layers|blocks)\.\d+$", name):
+            module.register_forward_pre_hook(lambda _, args: inputs.append(args[0]))
+    with torch.no_grad():
+        model(torch.tensor([root.ids]), **root.media.inputs)
+    assert (images.pixels // tower.patch, tower.width) == inputs[0].flatten(0, -2).shape
+    assert tower.layers.total() == len(inputs)
+
+    policy = tiny.policy(tiny_vision.model(family))
+    sampling = SamplingParams(completions=1, max_new_tokens=1, stop_ids=frozenset())
+    packed.PackedRollout(policy).generate([root], sampling, 0)
+    features = policy.images._encodings[root.media].features
+    assert [len(x) for x in features] == tower.features * [images.tokens]
+
+
+@pytest.mark.parametrize("lora_rank", [None, 2])
+def test_a_trained_encoder_is_counted_as_it_is_loaded(lora_rank):
+    settings = {"lora_rank": lora_rank, "train_vision": True}
+    frozen = footprint(tiny_vision.model("gemma3"), lora_rank=lora_rank)
+    trained = footprint(tiny_vision.model("gemma3"), **settings)
+    config, cpu = llm.GRPOConfig(**settings), torch.device("cpu")
+    loaded = loading.load_model(tiny_vision.model("gemma3"), cpu, config)
+    assert trained.trained_count == sum(p.numel() for p in loaded.parameters() if p.requires_grad)
+    assert (frozen.tower.learns, trained.tower.learns) == (False, True)
+
+
+def test_a_dry_run_reads_the_images_and_says_when_training_their_encoder_cannot_fit(
+    tmp_path, capsys
+):
+    folder = tiny_vision.save(tmp_path, "qwen3_vl")
+    rows = [{"prompt": [{"role": "user", "content": "a"}], "image": tiny_vision.picture()}] * 8
+    settings = {"model": folder, "data": rows, "max_new_tokens": 2, "dry_run": True}
+    frozen = rl_engine.train("grpo", memory="1GB", **settings)
+    assert "up to 6 tokens in a prompt, from 24 patches" in capsys.readouterr().out
+    assert rl_engine.train("grpo", memory="1GB", train_vision=True, **settings).peak > frozen.peak
+    with pytest.raises(UserError, match="no --train-vision"):
+        rl_engine.train("grpo", memory="0.7MB", train_vision=True, **settings)
