@@ -63,12 +63,13 @@ class ImageEncoder:
         self._modules = [m for m, weights in inside if weights and weights <= own]
         # peft marks an adapter as frozen while it is switched off.
         self._is_trained = any(p.requires_grad for p in self._weights)
-        self._encodings: WeakKeyDictionary[Media, Encoding] = WeakKeyDictionary()
-        self._alike: WeakValueDictionary[Hashable, Encoding] = WeakValueDictionary()
+        # Equal prompts have one encoding, which each of their `Media` keeps alive.
+        self._encodings: WeakValueDictionary[Hashable, Encoding] = WeakValueDictionary()
+        self._holders: WeakKeyDictionary[Media, dict[Hashable, Encoding]] = WeakKeyDictionary()
 
     def shift(self, prompt: Segment) -> int:
         """Return the position less the index of the tokens after a prompt that has been run."""
-        return 0 if prompt.media is None else self._encodings[prompt.media].shift
+        return 0 if prompt.media is None else self._holders[prompt.media][_key(prompt)].shift
 
     def encode(
         self, sequences: Sequence[ImageSequence], run: Callable[..., Any], dtype: torch.dtype
@@ -86,16 +87,16 @@ class ImageEncoder:
             assert media is not None
             if prompt in found:
                 continue
-            key = media.key, *prompt.ids
-            kept = self._encodings.get(media) or self._alike.get(key)
+            key, held = _key(prompt), self._holders.setdefault(media, {})
+            kept = self._encodings.get(key) or held.get(key)
             if kept and (not sequence.holds_images or (state and kept.state == state)):
                 found[prompt] = kept
             else:
                 found[prompt] = self._encoding(prompt.ids, media, run, is_trained=state is None)
                 state = self._state(dtype)  # A module's first call may set attributes.
                 features = found[prompt].features if state else []
-                kept = self._alike[key] = replace(found[prompt], features=features, state=state)
-            self._encodings[media] = kept
+                kept = self._encodings[key] = replace(found[prompt], features=features, state=state)
+            held[key] = kept
         return found
 
     def _state(self, dtype: torch.dtype) -> list[Any] | None:
@@ -144,6 +145,10 @@ class ImageEncoder:
 
 class _Reached(Exception):
     """Ends a call of the model at its decoder."""
+
+
+def _key(prompt: Segment) -> Hashable:
+    return prompt.media and prompt.media.key, *prompt.ids
 
 
 def _difference(seen: Mapping[str, Any], text: Mapping[str, Any], name: str) -> Encoding:

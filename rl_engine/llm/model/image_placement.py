@@ -14,7 +14,7 @@ from torch import Tensor
 from rl_engine.llm.model.attention_patch import Block, Blocks
 from rl_engine.llm.model.batching import ImageSequence
 from rl_engine.llm.model.image_encoder import DEEP_FEATURES, DEEP_MASK, Encoding
-from rl_engine.llm.samples import Segment
+from rl_engine.llm.samples import Segment, is_per_token
 from rl_engine.ops.upload import upload
 
 
@@ -110,9 +110,7 @@ def _placed_blocks(
 def _token_types(prompt: Segment) -> dict[str, Tensor]:
     """Return the processor's results that have a number for each token."""
     assert prompt.media is not None
-    return {
-        name: x[0] for name, x in prompt.media.inputs.items() if name.endswith("token_type_ids")
-    }
+    return {name: x[0] for name, x in prompt.media.inputs.items() if is_per_token(name)}
 
 
 def _selected(features: Sequence[Tensor], rows: Tensor) -> list[Tensor]:

@@ -134,6 +134,13 @@ def test_only_prompts_with_the_same_images_share_tokens():
     assert (scores[0] - scores[1]).abs().max() > 1e-3
 
 
+def test_one_media_may_serve_prompts_that_hold_it_in_other_places():
+    model, first = model_of("smolvlm"), prompts_of("smolvlm")[0]
+    samples = answered([first, replace(first, ids=[7, 8, *first.ids])])
+    found = tiny.policy(model).score(samples)
+    torch.testing.assert_close(found, alone(model, samples).detach(), rtol=0, atol=3e-5)
+
+
 def test_a_sampled_placeholder_is_a_token_like_any_other():
     model = tiny_vision.model("qwen3_vl")
     policy, placeholder = tiny.policy(model), model.config.image_token_id
