@@ -117,10 +117,13 @@ def _adapter_file(name: str) -> Path | None:
 
 def _trained_by(sizes: dict[str, int], model: Any) -> Trained:
     """Describe an adapter from the names and sizes of its weights."""
-    adapted = {found[1] for name in sizes if (found := _ADAPTER_WEIGHT.fullmatch(name))}
+    owners = {name: found[1] for name in sizes if (found := _ADAPTER_WEIGHT.fullmatch(name))}
+    stacks = {name.rpartition(".")[0] for name, p in model.named_parameters() if p.ndim == 3}
+    stacked = sum(sizes[name] for name, owner in owners.items() if owner in stacks)
     replaced = {re.sub(r"^base_model\.model\.|\.modules_to_save\.[^.]+", "", x) for x in sizes}
     own = {name: p.numel() for name, p in model.named_parameters() if name in replaced}
-    return Trained(list(own), adapted, sum(sizes.values()) - sum(own.values()))
+    added = sum(sizes.values()) - sum(own.values())
+    return Trained(list(own), {*owners.values()}, added, stacked)
 
 
 def _stored_dtype(config: Any) -> torch.dtype:
