@@ -216,5 +216,5 @@ def _tower(model: Any, counting: Callable[..., LayerCounter], learns: Learns) ->
         patch=next((m.weight[0].numel() for m in convolutions), 0)
         or next((m.in_features for m in linears), width),
         features=1 + len(getattr(config, "deepstack_visual_indexes", None) or ()),
-        learns=any(learns(m, m.weight) for m in modules),  # type: ignore[arg-type]
+        learns=any(learns(m, m.weight) for m in modules),
     )

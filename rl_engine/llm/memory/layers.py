@@ -170,7 +170,7 @@ class LayerCounter:
         projected = sum(_shape(m)[1] for m in linears)
         has_own = bool([*attention.parameters(recurse=False)])
         self.guessed |= has_own or projected != queries + 2 * keys + self._width
-        kept = self._item * 2 * (queries + keys) + 4 * heads
+        kept: float = self._item * 2 * (queries + keys) + 4 * heads
         outputs = [m for name, m in attention.named_children() if name in _OUTPUT_NAMES]
         kept += self._inputs([m for m in linears if m not in outputs])
         for name, part in attention.named_children():
@@ -194,7 +194,7 @@ class LayerCounter:
         kept = float(item * elements)
         if not (in_fused_layer and self._fused.intersection(parts)):
             kept += self._inputs(ups[:1] if lean or in_fused_layer else ups)
-        scratch, merged = float(item * (wide + inner)), 0
+        scratch, merged = float(item * (wide + inner)), 0.0
         chosen = getattr(self._config, "num_experts_per_tok", None) or 2
         for experts in (m for part in parts for m in part.modules() if hasattr(m, "num_experts")):
             stacks = [p for p in experts.parameters(recurse=False) if p.ndim == 3]
