@@ -57,7 +57,7 @@ class Expansion:
         return Segment(ids[:start] + full[middle] + ids[end:], media=Media(media.key, inputs))
 
 
-class ImageEncoder:
+class ImageExpander:
     """Turns rendered prompts and their images into root segments.
 
     `settings` are the user's for the image processor, which `processor` already has.
@@ -128,7 +128,7 @@ class ImageEncoder:
     def expand(self, text: str, images: RowImages, *, is_chat: bool, pixels: bool) -> Expansion:
         """Run the processor on a rendered prompt. Without `pixels`, only their shapes are kept."""
         template, tokenizer = self._template, self._template.tokenizer
-        plain = template.encode(text) if is_chat else template.encode_text(text)
+        plain = template.encode_prompt(text) if is_chat else template.encode_text(text)
         # The processor takes whole texts, so an end token holds each escaped token apart.
         pieces, end = text.split(CUT), tokenizer.eos_token
         pictures = images.read()

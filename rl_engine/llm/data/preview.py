@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from rl_engine.llm.data.cells import located
 from rl_engine.llm.data.dataset import PromptSet
 from rl_engine.llm.data.image_files import Facts
-from rl_engine.llm.data.image_tokens import ImageEncoder
+from rl_engine.llm.data.image_tokens import ImageExpander
 
 _LONGEST = 3
 
@@ -19,7 +19,7 @@ _LONGEST = 3
 class Encoder(Protocol):
     """A `Codec`, or `Demonstrations`."""
 
-    images: ImageEncoder | None
+    images: ImageExpander | None
 
     def encode(self, data: PromptSet, index: int, *, pixels: bool = True) -> Any: ...
 
@@ -80,7 +80,7 @@ def _longest(encoder: Encoder, data: PromptSet, text_lengths: dict[int, int]) ->
     return max(filter(None, encoded.values()), key=tokens_of, default=None)
 
 
-def _size(images: ImageEncoder, facts: Iterable[Facts]) -> tuple[int, int]:
+def _size(images: ImageExpander, facts: Iterable[Facts]) -> tuple[int, int]:
     """Return the estimated tokens of a row's images, and the pixels of those with no estimate."""
     estimates = [(images.estimate(x), x.height * x.width) for x in facts]
     return sum(n or 0 for n, _ in estimates), sum(area for n, area in estimates if n is None)

@@ -14,7 +14,7 @@ from rl_engine.llm.data.chat_template.escaping import CUT
 from rl_engine.llm.data.chat_template.replies import Reply
 from rl_engine.llm.data.chat_template.template import ChatTemplate
 from rl_engine.llm.data.dataset import PromptSet
-from rl_engine.llm.data.image_tokens import Expansion, ImageEncoder
+from rl_engine.llm.data.image_tokens import Expansion, ImageExpander
 from rl_engine.llm.data.images import RowImages
 from rl_engine.llm.data.preview import Encoder, preview, with_unusual_images
 from rl_engine.llm.samples import Sample, Segment
@@ -68,11 +68,13 @@ class Codec:
                 "causal language model"
             )
         self.tokenizer = tokenizer
-        self.template = ChatTemplate(tokenizer, config._template_variables, tools)
-        self.images: ImageEncoder | None = None
+        self.template = ChatTemplate(
+            tokenizer, config._template_variables, tools, as_processor=processor is not None
+        )
+        self.images: ImageExpander | None = None
         if processor is not None:
             settings = config._processor_settings
-            self.images = ImageEncoder(processor, self.template, model_config, settings)
+            self.images = ImageExpander(processor, self.template, model_config, settings)
         self._calls_unchecked, self._warning_due = bool(tools), bool(self.template.renderer.source)
         self._stop_strings = config.stop_strings if isinstance(config, RolloutConfig) else ()
         self._skip = config.long_prompts == "skip"
@@ -247,7 +249,7 @@ class Codec:
         if self._calls_unchecked:
             self.template.check_calls()
             self._calls_unchecked = False
-        return text, self.template.encode(text)
+        return text, self.template.encode_prompt(text)
 
 
 class PromptStream:

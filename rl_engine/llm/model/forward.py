@@ -19,6 +19,7 @@ from rl_engine.llm.model import (
     activation_memory,
     attention_patch,
     head,
+    multimodal,
     packability,
     patching,
     pieces,
@@ -72,10 +73,10 @@ class ProbedModel:
         self.device: torch.device = model.device
         self.dtype = product_dtype(config.precision, on_gpu=on_gpu)
         self.weights = WorkingWeights(model)
-        vision = type(getattr(model.config, "vision_config", None))  # It keeps its own attention.
-        self._model_configs = [
-            c for c in attention_patch.configs_of(model) if type(c) is not vision
-        ]
+        self._model_configs = attention_patch.configs_of(model)
+        if multimodal.is_multimodal(model.config):  # Its encoders keep their own attention.
+            outer = model.config, model.config.get_text_config()
+            self._model_configs = [*outer, *attention_patch.configs_of(model.get_decoder())]
         self._mixer_sources = recurrence_patch.sources_of(recurrence_patch.mixers_of(model))
         self.rope_threshold = rope.threshold_of(model)
         self.rotations = rope.FixedRotations(model)

@@ -113,6 +113,8 @@ class ImageEncoder:
         with torch.inference_mode(False), torch.set_grad_enabled(wanted):
             ids = upload(torch.tensor([prompt]), device)
             given = {name: upload(x, device) for name, x in media.inputs.items()}
+            # Llama 4's processor gives bf16, whatever the model computes in.
+            given |= {name: x.float() for name, x in given.items() if x.is_floating_point()}
             seen = self._decoder_inputs(run, ids, given)
             with torch.no_grad():
                 text = self._decoder_inputs(run, ids, {})

@@ -45,7 +45,9 @@ class Transcript:
             return prompt
         escaped = _appended(described, template.escaper.escape(observation))
         text = escaped if is_text else template.prompt(escaped, prompt.row)
-        ids = template.escaper.encode(text, template.encode_text if is_text else template.encode)
+        ids = template.escaper.encode(
+            text, template.encode_text if is_text else template.encode_prompt
+        )
         row = {**prompt.row, "prompt": _appended(given, observation)}
         opened = self._codec.reworded(prompt, row, text, ids)
         self._codec.check_ids(ids := opened.segment.ids, "the first observation")

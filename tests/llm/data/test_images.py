@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from tokenizers.processors import TemplateProcessing
 
 from rl_engine.errors import UserError
 from rl_engine.llm import GRPOConfig, SFTConfig, samples
@@ -71,6 +72,27 @@ def expected(family, chat, images, *, prompt=True):
 def assert_is(segment, ids, inputs):
     assert segment.ids == ids
     torch.testing.assert_close(dict(segment.media.inputs), inputs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("writes_bos", [False, True])
+def test_a_chat_has_the_bos_that_the_processor_gives_it(writes_bos):
+    made = tiny_vision.processor("mistral3")
+    words = made.tokenizer
+    words.backend_tokenizer.post_processor = TemplateProcessing("<s> $A", None, [("<s>", 1)])
+    made.chat_template = words.chat_template = words.chat_template.replace(
+        "<s>", "<s>" * writes_bos
+    )
+    chats = [[user(IMAGE | {"image": A}, "hi")], [user("hi")]]
+    options = {"add_generation_prompt": True, "tokenize": True}
+    wanted = [list(made.apply_chat_template(chat, **options)[0]) for chat in chats]
+    assert all(ids[0] == 1 != ids[1] for ids in wanted)
+
+    own = Codec(words, model_config("mistral3"), GRPOConfig(**SMALL), processor=made)
+    prompts = own.encode_all(load_prompts([{"prompt": chat} for chat in chats]), range(2))
+    assert [prompt.segment.ids for prompt in prompts] == wanted
+    rows = load_prompts([{"prompt": chat, "completion": [assistant("ok")]} for chat in chats])
+    examples = Demonstrations(own, SFTConfig(), pairs=False).encode_all(rows, range(2))
+    assert [sample.prompt_ids for (sample,) in examples] == wanted
 
 
 @pytest.mark.parametrize("family", tiny_vision.FAMILIES)

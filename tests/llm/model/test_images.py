@@ -141,6 +141,18 @@ def test_one_media_may_serve_prompts_that_hold_it_in_other_places():
     torch.testing.assert_close(found, alone(model, samples).detach(), rtol=0, atol=3e-5)
 
 
+def test_pixels_in_16_bits_are_widened_for_a_model_that_would_not_cast_them():
+    model, prompt = model_of("qwen3_vl"), prompts_of("qwen3_vl")[0]
+    seen, inputs = [], prompt.media.inputs
+    inputs["pixel_values"] = inputs["pixel_values"].bfloat16()
+    policy = tiny.policy(model)
+    model.register_forward_pre_hook(
+        lambda _, args, kwargs: seen.append(kwargs.get("pixel_values")), with_kwargs=True
+    )
+    policy.score(answered([prompt]))
+    assert seen[0].dtype == torch.float32
+
+
 def test_a_sampled_placeholder_is_a_token_like_any_other():
     model = tiny_vision.model("qwen3_vl")
     policy, placeholder = tiny.policy(model), model.config.image_token_id

@@ -38,10 +38,19 @@ class ChatTemplate:
         tokenizer: it need not have a template, if only text is encoded.
         variables: for the template; a row's `chat_template_kwargs` override them.
         tools: the JSON schemas of the tools that the model may call.
+        as_processor: whether a chat is tokenised as a processor does it, which adds the tokenizer's
+            BOS if the template wrote none.
     """
 
-    def __init__(self, tokenizer: Any, variables: Row | None = None, tools: Schemas = None) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self,
+        tokenizer: Any,
+        variables: Row | None = None,
+        tools: Schemas = None,
+        *,
+        as_processor: bool = False,
+    ) -> None:
+        self.tokenizer, self._as_processor = tokenizer, as_processor
         self.renderer = Renderer(tokenizer, variables, tools)
 
     @cached_property
@@ -75,7 +84,7 @@ class ChatTemplate:
         self._check_prompt(messages[:-1], row, prompt)
         self._checks.answer(messages, row, prefill, text)
         text = text.removesuffix(self.layout.surplus)
-        before, through = self.encode(prompt), self.encode(prompt + text)
+        before, through = self.encode_prompt(prompt), self.encode_prompt(prompt + text)
         # A token spans the boundary, which never happens in sampling.
         if through[: len(before)] != before:
             through = before + self.escaper.encode(text)
@@ -106,6 +115,12 @@ class ChatTemplate:
         if CUT in text:
             return self.escaper.encode(text, self.encode)
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """Tokenise a rendered chat that begins a sequence."""
+        bos = self.tokenizer.bos_token
+        adds = self._as_processor and not (bos and text.startswith(bos))
+        return self._prefix_ids + self.encode(text) if adds else self.encode(text)
 
     def encode_text(self, text: str) -> list[int]:
         """Tokenise a text that begins a sequence, with the tokenizer's BOS once and no EOS."""
