@@ -129,6 +129,8 @@ def footprint_of(
     ]
     layers = _layers(model, weights.keys() - multimodal.encoder_weights(model)) or [model]
     lean = fused.would_fuse(model, layers, packing=packing)
+    if lean and packing:  # RMSNorms run fused even in layers that run their own code.
+        lean |= {m for x in layers for m in x.modules() if "RMSNorm" in type(m).__name__}
     adapted = {m for name, m in model.named_modules() if name in trained.adapted}
     residual = dtype if native else torch.float32
     counting = partial(

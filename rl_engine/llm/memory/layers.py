@@ -48,7 +48,7 @@ class LayerCounter:
     Args:
         own: the ids of the parameters that are trained.
         item, residual: the size of an element of an operand, and of what passes between layers.
-        lean: the layers and the MLPs that run fused.
+        lean: the layers, the MLPs and the norms that run fused.
 
     Attributes:
         guessed: whether any layer so far was of another kind than the counts are made for.
@@ -147,7 +147,9 @@ class LayerCounter:
         return module in self._adapted or any(id(p) in self._own for p in own)
 
     def _norm(self, norm: nn.Module, width: int, item: int | None = None) -> float:
-        """It keeps its input in fp32, and for a trained scale the normalised input too."""
+        """Its own code keeps its input in fp32, and for a trained scale the normalised input."""
+        if norm in self._fused:
+            return (item or self._residual) * width
         if isinstance(norm, nn.LayerNorm) or not self._learns(norm):
             return 4 * width
         return (4 + (4 if "Gemma" in type(norm).__name__ else item or self._residual)) * width
