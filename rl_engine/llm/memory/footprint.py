@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import takewhile
+from itertools import islice, repeat, takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -136,8 +136,11 @@ def footprint_of(
     counting = partial(
         LayerCounter, own=own, adapted=adapted, item=dtype.itemsize, residual=residual.itemsize
     )
-    counter = counting(model.config.get_text_config(), embedding.shape[-1], lean=lean)
-    counted, stem, is_rough = [*map(counter.count, layers)], Stem(), counter.guessed
+    text = model.config.get_text_config()
+    configs = text.per_layer_config if text.is_heterogeneous else repeat(text)
+    counters = [counting(x, embedding.shape[-1], lean=lean) for x in islice(configs, len(layers))]
+    counted = [counter.count(x) for counter, x in zip(counters, layers, strict=True)]
+    stem, is_rough = Stem(), any(counter.guessed for counter in counters)
 
     def learns(module: nn.Module, weight: torch.Tensor) -> bool:
         return id(weight) in own or (module in adapted and weight.ndim > 1)

@@ -77,6 +77,14 @@ def test_the_cache_of_a_real_shape(name, keys, states, real):
     assert (counted.keys, counted.states) == (2 * keys, 4 * states)
 
 
+def test_layers_may_differ_in_their_number_of_key_heads():
+    settings = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    settings |= {"num_kv_shared_layers": 0, "enable_moe_block": True, "num_experts": 4}
+    counted = footprint(tiny.model("gemma4", **settings, top_k_experts=2, moe_intermediate_size=16))
+    assert not counted.is_rough
+    assert counted.keys == 2 * 2 * 2 * (2 * 8 + 1 * 16)
+
+
 def test_rows_give_way_to_their_states(real):
     step = {"lora_rank": 16, "prompts_per_step": 32, "max_new_tokens": 64}
     small, large = (planned(real / "Qwen3.5-9B", memory=x, **step) for x in ("24GB", "80GB"))
@@ -183,8 +191,8 @@ def test_the_patches_and_the_features_are_those_of_the_models_own_encoder(family
     policy = tiny.policy(tiny_vision.model(family))
     sampling = SamplingParams(completions=1, max_new_tokens=1, stop_ids=frozenset())
     packed.PackedRollout(policy).generate([root], sampling, 0)
-    features = policy.images._encodings[root.media].features
-    assert [len(x) for x in features] == tower.features * [images.tokens]
+    (encoding,) = policy.images._encodings.values()
+    assert [len(x) for x in encoding.features] == tower.features * [images.tokens]
 
 
 @pytest.mark.parametrize("lora_rank", [None, 2])
