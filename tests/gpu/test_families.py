@@ -17,7 +17,7 @@ from tests.llm.model.test_families import SAMPLING, assert_sampled_exactly, repl
 PROMPTS = [Segment([4, 5, 6, 7, 8, 9, 10]), Segment([11, 12])]
 TWO = replace(SAMPLING, completions=2)
 # Their layers are all those of another family.
-VARIANTS = {"qwen3_5_moe_text", "olmo_hybrid", "lfm2_moe", "falcon_h1", "deepseek_v2"}
+VARIANTS = {"qwen3_5_moe_text", "olmo_hybrid", "lfm2_moe", "falcon_h1", "zamba2", "deepseek_v2"}
 
 
 def gradients(policy):

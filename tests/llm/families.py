@@ -77,6 +77,14 @@ FAMILIES = {
         },
     ),
     "falcon_h1": Family("Falcon-H1", "Mamba-2", _MAMBA | {"mamba_d_ssm": 32}),
+    "zamba2": Family(
+        "Zamba2",
+        "Mamba-2",
+        {
+            "layers_block_type": ["mamba", "hybrid"],
+            **{"n_mamba_heads": 8, "mamba_d_state": 4, "chunk_size": 8, "use_mem_rope": True},
+        },
+    ),
     "mamba2": Family(
         "Mamba-2",
         "Mamba-2",

@@ -20,6 +20,10 @@ from rl_engine.llm.model.offload import HostMemory
 def checkpointable_layers(model: nn.Module, config: TrainerConfig) -> list[nn.Module]:
     """Return the layers that can be checkpointed. Having none is an error if the user asked."""
     layers: list[Any] = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+    # A layer inside another would be checkpointed in the first run and not in the second. The
+    # backward pass would then take the wrong saved tensors, with no error if their shapes agree.
+    nested = {inner for layer in layers for inner in layer.modules() if inner is not layer}
+    layers = [layer for layer in layers if layer not in nested]
     asked = config.gradient_checkpointing or config.offload_activations
     flag = "--offload-activations" if config.offload_activations else "--gradient-checkpointing"
     if asked and not layers:

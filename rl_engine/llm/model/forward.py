@@ -18,6 +18,7 @@ from rl_engine.llm.memory.planner import default_plan
 from rl_engine.llm.model import (
     activation_memory,
     attention_patch,
+    encoder_attention,
     head,
     multimodal,
     packability,
@@ -77,6 +78,7 @@ class ProbedModel:
         if multimodal.is_multimodal(model.config):  # Its encoders keep their own attention.
             outer = model.config, model.config.get_text_config()
             self._model_configs = [*outer, *attention_patch.configs_of(model.get_decoder())]
+        self._encoder_configs = encoder_attention.configs_to_switch(model)
         self._mixer_sources = recurrence_patch.sources_of(recurrence_patch.mixers_of(model))
         self.rope_threshold = rope.threshold_of(model)
         self.rotations = rope.FixedRotations(model)
@@ -312,6 +314,9 @@ class ProbedModel:
                 stack.enter_context(
                     attention_patch.use_implementation(self._model_configs, attention_patch.NAME)
                 )
+            if self._encoder_configs:
+                name = encoder_attention.NAME
+                stack.enter_context(attention_patch.use_implementation(self._encoder_configs, name))
             if recur is not None and self._mixer_sources:
                 stack.enter_context(
                     recurrence_patch.recurrence_function(recur, self.dtype, self._mixer_sources)
@@ -348,12 +353,16 @@ class ProbedModel:
         caches = (
             [expected.new_empty(len(places), *x) for x in layout.heads[i]] for i in layout.calls
         )
-        same = head.agree(forward(attend), expected)
-        with self.in_precision():
-            cached = forward(attention_patch.CachedAttend(caches, places, attend))
+        try:
+            same = head.agree(forward(attend), expected)
+            with self.in_precision():
+                cached = forward(attention_patch.CachedAttend(caches, places, attend))
+            same &= head.agree(cached, expected)
+        except PROBE_FAILURES:  # Its own code may count on the layout of a norm's result.
+            same = False
         fused.release()
         self.experts.release()
-        if not (same and head.agree(cached, expected)):
+        if not same:
             _log.warning("fused layers change this model's logits, so it runs its own, and slower")
             self.fused = None
 

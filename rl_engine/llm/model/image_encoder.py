@@ -23,6 +23,7 @@ from rl_engine.llm.model.batching import ImageSequence
 from rl_engine.llm.model.patching import settings_of
 from rl_engine.llm.samples import Media, Segment
 from rl_engine.ops.upload import upload
+from rl_engine.runs.memory import is_out_of_memory
 
 # The arguments by which Qwen3-VL and its kin add image features to their first few layers.
 DEEP_MASK, DEEP_FEATURES = "visual_pos_masks", "deepstack_visual_embeds"
@@ -115,7 +116,15 @@ class ImageEncoder:
             given = {name: upload(x, device) for name, x in media.inputs.items()}
             # Llama 4's processor gives bf16, whatever the model computes in.
             given |= {name: x.float() for name, x in given.items() if x.is_floating_point()}
-            seen = self._decoder_inputs(run, ids, given)
+            try:
+                seen = self._decoder_inputs(run, ids, given)
+            except (RuntimeError, ValueError) as error:
+                if is_out_of_memory(error):
+                    raise
+                raise UserError(
+                    "the model cannot encode what its processor made of a prompt's images. Check "
+                    f"--processor-kwargs, and that the processor is this model's: {error!s:.300}"
+                ) from error
             with torch.no_grad():
                 text = self._decoder_inputs(run, ids, {})
             return _difference(seen, text, type(self._model).__name__)
@@ -183,7 +192,8 @@ def _difference(seen: Mapping[str, Any], text: Mapping[str, Any], name: str) -> 
     blocks: dict[int | None, list[Block]] = {}
     masks = (tree_leaves(x.get("attention_mask")) for x in (seen, text))
     if isinstance(kinds := seen.get("attention_mask"), dict):
-        masks = ([x["attention_mask"][kind] for kind in kinds] for x in (seen, text))
+        used = kinds.keys() & text["attention_mask"].keys()  # Gemma 3 may make one for no layer.
+        masks = ([x["attention_mask"][kind] for kind in sorted(used)] for x in (seen, text))
     for mask, plain in zip(*masks, strict=True):
         if not isinstance(mask, Mask):
             if not _same(mask, plain):

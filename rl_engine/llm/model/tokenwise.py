@@ -72,7 +72,8 @@ def find(
                 found[module] = Tokenwise(axis, is_mlp, layer)
                 return
         for child in module.children():
-            search(child, module if isinstance(module, GradientCheckpointingLayer) else layer)
+            is_outermost = layer is None and isinstance(module, GradientCheckpointingLayer)
+            search(child, module if is_outermost else layer)
 
     search(model, None)
     return found

@@ -61,6 +61,7 @@ def sampled_logprobs(samples):
     ("family", "settings"),
     [
         *((family, {}) for family in tiny_vision.FAMILIES if family != "idefics3"),
+        ("gemma3", {"layer_types": ["sliding_attention"] * 2}),
         ("gemma4", {"use_bidirectional_attention": "vision"}),
     ],
 )
@@ -185,8 +186,16 @@ def test_a_model_that_takes_images_in_another_way_is_refused():
         policy.score(answered(prompts_of("smolvlm")[:1]))
 
 
+def test_pixels_that_the_encoder_cannot_take_are_blamed_on_the_processor():
+    prompt = prompts_of("gemma3")[0]
+    prompt.media.inputs["pixel_values"] = torch.zeros(1, 3, 32, 32)
+    with pytest.raises(UserError, match="Check --processor-kwargs"):
+        tiny.policy(model_of("gemma3")).score(answered([prompt]))
+
+
 def test_the_model_remembers_nothing_of_a_prompt():
     model = model_of("qwen3_vl")
     tiny.policy(model).score(answered(prompts_of("qwen3_vl")))
     assert model.model.rope_deltas is None
+    assert model.config.vision_config._attn_implementation == "sdpa"
     assert not any(m._forward_pre_hooks for m in model.modules())
