@@ -1,9 +1,11 @@
 """Updates weights: the learning rate's schedule, gradient clipping, AdamW and target networks."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -18,6 +20,9 @@ from rl_engine.ops.adam import check_rates, prepared_adam, reference
 from rl_engine.ops.adam.reference import AdamState, Rates
 
 _Step = Callable[[Sequence[Tensor], Rates], Tensor]
+_BIAS_OR_NORM_SCALE = re.compile(
+    r"(^|[._])bias(es)?(_\w+)?$|norm\d*(\.modules_to_save\.\w+)?\.weight$"
+)
 
 
 class NonFiniteGradientError(UserError):
@@ -65,6 +70,8 @@ def clip_gradients(parameters: Iterable[Tensor], max_norm: float) -> Tensor:
 @fast_paths_skip("minimize", "_descend", "_apply")
 class Optimizer:
     """AdamW over the trainable ones of `named_parameters`. Only matrices get weight decay.
+
+    One that is named as a bias or a norm's scale gets none, such as the stacked biases of experts.
 
     With `moment_bits=8`, all but small tensors keep their moments in one byte each. That needs
     bitsandbytes, and each step then waits for a GPU.
@@ -219,6 +226,14 @@ class Optimizer:
         self._reserve(names)
         parameters = [self._parameters[name] for name in names]
         states: list[Any] = [self._states[name] for name in names]
+        spared = {
+            i
+            for i, (name, p) in enumerate(zip(names, parameters, strict=True))
+            if self._rates.weight_decay and p.ndim > 1 and _BIAS_OR_NORM_SCALE.search(name)
+        }
+        if spared:
+            prepare = adam_8bit.prepared if self._quantizes else prepared_adam
+            return partial(_step_sparing, spared, prepare, parameters, states)
         if self._quantizes:
             return adam_8bit.prepared(parameters, states)
         return prepared_adam(parameters, states, buffered=buffered)
@@ -234,6 +249,31 @@ class Optimizer:
     def _free_gradients(self) -> None:
         for parameter in self._parameters.values():
             parameter.grad = None
+
+
+def _step_sparing(
+    spared: set[int],
+    prepare: Callable[[list[Tensor], list[Any]], _Step],
+    parameters: Sequence[Tensor],
+    states: Sequence[AdamState | QuantizedState],
+    gradients: Sequence[Tensor],
+    rates: Rates,
+) -> Tensor:
+    """Take a step in which the kernels see the `spared` parameters as vectors, which do not decay.
+
+    The views are made for each step, since a parameter may have been given other memory.
+    """
+
+    def flat(x: Tensor) -> Tensor:
+        return x.detach().as_strided((x.numel(),), (1,))
+
+    parameters, states, gradients = list(parameters), list(states), list(gradients)
+    for i in spared:
+        gradients[i] = flat(_laid_out_like(parameters[i], gradients[i]))
+        parameters[i] = flat(parameters[i])
+        if isinstance(state := states[i], AdamState):
+            states[i] = AdamState(flat(state.exp_avg), flat(state.exp_avg_sq), state.step)
+    return prepare(parameters, states)(gradients, rates)
 
 
 def _laid_out_like(parameter: Tensor, value: Tensor) -> Tensor:

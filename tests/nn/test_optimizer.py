@@ -111,3 +111,26 @@ def test_a_parameter_that_takes_no_part_is_left_alone():
     optimizer.step()
     assert unused.tolist() == [[1, 1], [1, 1]]
     assert list(optimizer.state_dict()["moments"]) == ["used"]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_stacked_biases_and_norm_scales_do_not_decay_and_keep_their_moments(transposed):
+    names = ["experts.down_proj_bias", "experts.down_proj", "q_norm.weight", "bias_net.weight"]
+    start = torch.randn(4, 3, 3, generator=torch.Generator().manual_seed(0))
+    start = start.mT if transposed else start
+    ours, theirs = ([torch.nn.Parameter(x.clone()) for x in start] for _ in range(2))
+    groups = [{"params": theirs[::2], "weight_decay": 0.0}, {"params": theirs[1::2]}]
+    plain = torch.optim.AdamW(groups, lr=0.1, weight_decay=0.5)
+    state = {"steps": 0, "moments": {}}
+    for step in range(3):
+        named = zip(names, ours, strict=True)
+        resumed = Optimizer(named, Schedule(peak=0.1, horizon=3), weight_decay=0.5)
+        resumed.load_state_dict(state)
+        for p in ours + theirs:
+            p.grad = (p.detach() + step).sin().contiguous()
+        resumed.step()
+        plain.step()
+        torch.testing.assert_close(ours, theirs)
+        state = resumed.state_dict()
+        moments = {name: plain.state[p] for name, p in zip(names, theirs, strict=True)}
+        torch.testing.assert_close(state["moments"], moments)
