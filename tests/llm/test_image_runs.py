@@ -207,3 +207,30 @@ def test_the_commands_keep_the_processor_and_notice_a_changed_image(tmp_path, ca
     picture(7).save(tmp_path / "1.png")
     with pytest.raises(UserError, match="or one of its images, has changed"):
         SFTTrainer(source, data, config, out=run, resume=True)
+
+
+@pytest.mark.parametrize("lora_rank", [None, 2])
+def test_a_run_from_a_trained_model_shows_images_as_the_first_did(tmp_path, lora_rank):
+    rows = [{"prompt": CHAT, "image": picture(0, (48, 16)), "completion": "a"}]
+    crops = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 8}
+
+    def run(model, name, **more):
+        config = SFTConfig(steps=1, prompts_per_step=1, lr=0.0, device="cpu", **more)
+        (metrics,) = SFTTrainer(model, rows, config, out=tmp_path / name).steps()
+        recorded = json.loads((tmp_path / name / "config.json").read_text())["image_processor"]
+        return pytest.approx(metrics["loss"], 1e-5), recorded["do_pan_and_scan"]
+
+    # transformers' own processor overrides what a published checkpoint stores.
+    source = tiny_vision.save(tmp_path / "m", "gemma3")
+    stored = json.loads((file := tmp_path / "m/processor_config.json").read_text())
+    file.write_text(json.dumps(stored | {"image_processor": stored["image_processor"] | crops}))
+    model, ids = tiny_vision.model("gemma3"), tiny_vision.tokenizer("gemma3").encode("a")
+    plain = -logprob(model, "gemma3", {"images": [rows[0]["image"]]}, [*ids, tiny.EOS]).mean()
+    assert run(source, "fresh") == (float(plain), False)
+
+    loss, cropped = run(source, "first", processor_kwargs=crops, lora_rank=lora_rank)
+    assert cropped and loss != float(plain)
+    assert main(["export", str(tmp_path / "first"), str(tmp_path / "e")]) == 0
+    other = {"pan_and_scan_max_num_crops": 4}
+    assert run(tmp_path / "first/model", "next", processor_kwargs=other) == (loss.expected, True)
+    assert evaluate(tmp_path / "e", rows, config=SFTConfig(device="cpu")).metrics["loss"] == loss

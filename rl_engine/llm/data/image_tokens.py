@@ -15,6 +15,7 @@ from rl_engine.llm.data.chat_template.escaping import CUT
 from rl_engine.llm.data.chat_template.rendering import IMAGE, NEXT_PART, Message
 from rl_engine.llm.data.chat_template.template import ChatTemplate
 from rl_engine.llm.data.image_files import Facts
+from rl_engine.llm.data.image_settings import chosen_options
 from rl_engine.llm.data.images import RowImages, counted
 from rl_engine.llm.samples import Media, Segment, is_per_token
 
@@ -58,14 +59,9 @@ class Expansion:
 
 
 class ImageExpander:
-    """Turns rendered prompts and their images into root segments.
+    """Turns rendered prompts and their images into root segments."""
 
-    `settings` are the user's for the image processor, which `processor` already has.
-    """
-
-    def __init__(
-        self, processor: Any, template: ChatTemplate, model_config: Any, settings: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, processor: Any, template: ChatTemplate, model_config: Any) -> None:
         self._processor, self._template, tokenizer = processor, template, template.tokenizer
         if getattr(processor, "image_token", None) is None:
             raise UserError(
@@ -77,10 +73,7 @@ class ImageExpander:
         named = [*tokenizer.special_tokens_map.items(), *vars(processor).items()]
         tokens = {str(x) for name, x in named if _NAMES_A_MEDIA_TOKEN.search(name)}
         self._media_tokens = sorted(tokens & tokenizer.get_added_vocab().keys())
-        # Some processors pass defaults of their own in each call, over the image processor's.
-        defaults = getattr(processor.valid_processor_kwargs, "_defaults", {})
-        own = {*defaults.get("images_kwargs", ()), *getattr(processor, "images_kwargs", ())}
-        self._options = {name: value for name, value in settings.items() if name in own}
+        self._options = chosen_options(processor)
         self._estimates: dict[tuple[int, int], int | None] = {}
         self._warned = False
 

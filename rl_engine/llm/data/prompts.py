@@ -73,8 +73,7 @@ class Codec:
         )
         self.images: ImageExpander | None = None
         if processor is not None:
-            settings = config._processor_settings
-            self.images = ImageExpander(processor, self.template, model_config, settings)
+            self.images = ImageExpander(processor, self.template, model_config)
         self._calls_unchecked, self._warning_due = bool(tools), bool(self.template.renderer.source)
         self._stop_strings = config.stop_strings if isinstance(config, RolloutConfig) else ()
         self._skip = config.long_prompts == "skip"

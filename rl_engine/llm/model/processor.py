@@ -22,6 +22,7 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
 from rl_engine.errors import UserError
+from rl_engine.llm.data.image_settings import CHOSEN, imposed_settings
 from rl_engine.llm.model import checkpoint_files, lora
 
 SETTINGS, IMAGE_SETTINGS = "processor_config.json", "preprocessor_config.json"
@@ -79,8 +80,8 @@ def assemble(
 
 
 def settings_of(processor: Any) -> dict[str, Any]:
-    """Return all the settings of its image processor, as JSON values."""
-    settings = json.loads(processor.image_processor.to_json_string())
+    """Return all the settings that apply to its images, as JSON values."""
+    settings = json.loads(processor.image_processor.to_json_string()) | imposed_settings(processor)
     return {key: value for key, value in settings.items() if key != "processor_class"}
 
 
@@ -92,7 +93,7 @@ def with_recorded(processor: Any, settings: Mapping[str, Any]) -> Any:
 
 
 def with_settings(processor: Any, settings: Mapping[str, Any]) -> Any:
-    """Return a copy of the processor whose image processor has these settings."""
+    """Return a copy of the processor whose image processor has these settings, as chosen."""
     own = processor.image_processor
     stored = copy.deepcopy(own.to_dict())
     typed = own.valid_kwargs.__annotations__.keys() - {"return_tensors", "device"}
@@ -103,6 +104,7 @@ def with_settings(processor: Any, settings: Mapping[str, Any]) -> Any:
         )
     if "size" in settings:  # Qwen's stored bounds would replace it.
         stored = {key: x for key, x in stored.items() if key not in ("min_pixels", "max_pixels")}
+    stored[CHOSEN] = sorted({*stored.get(CHOSEN, ()), *settings})
     changed = copy.copy(processor)
     try:
         validate_typed_dict(own.valid_kwargs, {k: x for k, x in settings.items() if k in typed})
