@@ -35,6 +35,13 @@ def check(
                 _log.warning(
                     "the column %r names no image, so the model is shown none", min(columns)
                 )
+    unshown = sorted({column for data in sets for column in data.unshown_columns()})
+    if unshown and multimodal.takes_images(loading.load_config(model)):
+        _log.warning(
+            "the data has images in %s, but the model is shown only those in a column named "
+            "'image' or 'images'. Rename the column to show them",
+            " and ".join(map(repr, unshown)),
+        )
     if trains and config.train_vision and sets[0].images is None:
         raise UserError("--train-vision has no effect, since the training data has no images")
     if not (with_images := [data for data in sets if data.images]):

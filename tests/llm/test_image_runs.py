@@ -1,6 +1,8 @@
 """Whole runs on data with images: their losses, their files, resuming, and what they refuse."""
 
+import base64
 import dataclasses
+import io
 import json
 import shutil
 
@@ -20,8 +22,11 @@ from rl_engine.llm import (
     SFTConfig,
     SFTTrainer,
     evaluate,
+    image_runs,
 )
+from rl_engine.llm.data.dataset import load_prompts
 from rl_engine.llm.model import loading, multimodal
+from rl_engine.llm.objectives.sft import SFT
 from tests.llm import naive, tiny, tiny_vision
 from tests.llm.tiny_vision import picture
 
@@ -234,3 +239,24 @@ def test_a_run_from_a_trained_model_shows_images_as_the_first_did(tmp_path, lora
     other = {"pan_and_scan_max_num_crops": 4}
     assert run(tmp_path / "first/model", "next", processor_kwargs=other) == (loss.expected, True)
     assert evaluate(tmp_path / "e", rows, config=SFTConfig(device="cpu")).metrics["loss"] == loss
+
+
+def test_images_that_would_not_be_shown_are_named(caplog):
+    picture().save(file := io.BytesIO(), "JPEG")
+    text, model = base64.b64encode(file.getvalue()).decode(), tiny_vision.model("idefics3")
+    unshown = {"file_name": "a b.PNG", "picture": picture(), "views": '["a.jpg", "b.jpg"]'}
+    unshown |= {"x": [{"bytes": file.getvalue()}], "y": text, "img": "https://example.org/1"}
+    plain = {"prompt": "see a.png", "link": "https://example.org/1", "image_id": "7", "z": b"12"}
+
+    def warned(model, **last):
+        caplog.clear()
+        data = load_prompts([plain] * 99 + [plain | last])
+        image_runs.check(SFT(SFTConfig()), model, [data])
+        return {column for column in data.columns if repr(column) in caplog.text}
+
+    assert warned(model, **unshown) == unshown.keys()
+    assert not warned(tiny.model(), **unshown, image=text)
+    assert not warned(model, **unshown, image=picture())
+    for cell in ({"image": text}, {"images": [text]}, {"image": {"bytes": text}}):
+        with pytest.raises(UserError, match=r"row 99: the image .* is base64 text"):
+            warned(model, **cell)

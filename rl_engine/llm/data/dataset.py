@@ -8,11 +8,13 @@ from typing import Any
 from rl_engine.errors import UserError
 from rl_engine.llm.config import TrainerConfig
 from rl_engine.llm.data.cells import folded, spellings
-from rl_engine.llm.data.images import ImageFinder, ImageIndex, folder_of
+from rl_engine.llm.data.images import ImageFinder, ImageIndex, folder_of, unshown_columns
 from rl_engine.llm.data.readers.detect import open_held_out, open_rows
 from rl_engine.llm.data.readers.protocol import MemoryRows, Rows
 from rl_engine.llm.data.rows import Kind, RowForm
 from rl_engine.llm.data.tasks import TASKS
+
+_ROWS_SAMPLED = 16
 
 
 class PromptSet:
@@ -67,6 +69,19 @@ class PromptSet:
     def doubtful_columns(self) -> set[str]:
         """The columns that are named like those of images, and hold text not known to name any."""
         return set() if self.images else self._finder.possible
+
+    def unshown_columns(self) -> list[str]:
+        """Return the columns of other names that plainly hold images, if the data shows none.
+
+        Only the first rows are looked at, and as many from all over the data.
+        """
+        others = {*self.columns} - {*self._form.outputs, *self._form.columns}
+        others -= self._finder.possible
+        if self.images or not others:
+            return []
+        every = range(len(self))
+        sampled = {*every[:_ROWS_SAMPLED], *every[:: -(len(self) // _ROWS_SAMPLED + 1)]}
+        return unshown_columns((self[i] for i in sampled), others, folder_of(self._rows))
 
     def look_for_images(self) -> None:
         """Check the images, taking doubtful text in an `image` column for some if it names any.

@@ -1,5 +1,6 @@
 """Read one image from a file, from bytes or from memory, as a person would see it."""
 
+import base64
 import hashlib
 import io
 import os
@@ -20,6 +21,7 @@ MAX_BYTES = 128 << 20
 # Pillow reads more, but some of the others run another program.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _URL = re.compile(r"\s*(data:|[a-z][a-z0-9+.-]+://)", re.I)
+_BASE64 = re.compile(r"""\s*(?:b['"])?([A-Za-z0-9+/_-]{48})""")
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -54,6 +56,11 @@ class ImageFile:
             raise UserError(
                 f"the image {value!r:.80} is a URL, and none is ever opened. Save the image, and "
                 "give its path"
+            )
+        if isinstance(value, str) and is_base64(value) and not os.path.exists(folder / value):
+            raise UserError(
+                f"the image {value!r:.30} is base64 text, which is not read. Give its decoded "
+                "bytes, or save it and give its path"
             )
         if isinstance(value, str | os.PathLike):
             value = path_of(value, folder)
@@ -164,6 +171,18 @@ def begins_as_image(path: Path) -> bool:
     except (OSError, ValueError):
         pass
     return False
+
+
+def has_signature(content: bytes) -> bool:
+    """Return whether `content` starts as a file in one of the formats does."""
+    tests = (Image.OPEN[name][1] for name in _known_formats())
+    return any(accepts and accepts(content[:16]) for accepts in tests)
+
+
+def is_base64(text: str) -> bool:
+    """Return whether `text` starts as an image's file does in base64."""
+    start = _BASE64.match(text)
+    return start is not None and has_signature(base64.urlsafe_b64decode(start[1]))
 
 
 def _known_formats() -> list[str]:

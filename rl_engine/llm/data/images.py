@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,14 @@ from PIL import Image
 
 from rl_engine.errors import UserError
 from rl_engine.llm.data.cells import located, parse_literal
-from rl_engine.llm.data.image_files import Facts, ImageFile, begins_as_image, path_of
+from rl_engine.llm.data.image_files import (
+    Facts,
+    ImageFile,
+    begins_as_image,
+    has_signature,
+    is_base64,
+    path_of,
+)
 from rl_engine.llm.data.messages import holds_media, image_columns
 from rl_engine.llm.data.readers.protocol import Rows
 
@@ -23,6 +30,9 @@ MAX_IMAGES = 64
 _CHECKED_TOGETHER = 256
 _THREADS = 8
 _RARER_SUFFIX = re.compile(r"\.(avif|hei[cf]|jfif|jp2|jxl|p[bgpn]m|svg)$", re.I)
+_NAMES_AN_IMAGE = re.compile(r"^data:image/|\S\.(png|jpe?g|gif|webp|bmp|tiff?|avif)(\?\S*)?$", re.I)
+_IMAGE_WORD = re.compile("image|img|picture|photo|pixel|screenshot", re.I)
+_LONGEST_NAME = 2048
 _PROMPTS = ("prompt", "messages")
 
 
@@ -235,6 +245,42 @@ def folder_of(rows: Rows) -> Path:
     return Path.cwd()
 
 
+def unshown_columns(
+    rows: Iterable[Mapping[str, Any]], columns: set[str], folder: Path
+) -> list[str]:
+    """Return those of `columns` in which one of these rows plainly holds or names an image."""
+    found: set[str] = set()
+    for row in rows:
+        for column in columns - found:
+            cell = row[column]
+            if isinstance(cell, str) and len(cell) > _LONGEST_NAME:
+                cell = cell[:_LONGEST_NAME]
+            hinted = bool(_IMAGE_WORD.search(column))
+            if any(_is_plainly_an_image(item, folder, hinted=hinted) for item in _few(cell)):
+                found.add(column)
+    return sorted(found)
+
+
+def _few(cell: Any) -> list[Any]:
+    """Return a few of a cell's items. A list that is spelt as text is cut after its last one."""
+    if isinstance(cell, str):
+        return [cell.strip().removesuffix("]").rstrip("\"' ")]
+    if isinstance(cell, Mapping):
+        return [cell.get(key) for key in ("bytes", "path", "url")]
+    return [x for item in cell[:2] for x in _few(item)] if _is_list(cell) else [cell]
+
+
+def _is_plainly_an_image(item: Any, folder: Path, *, hinted: bool) -> bool:
+    """In a column whose name has `hinted` at images, any URL, image file or array counts too."""
+    if isinstance(item, bytes):
+        return has_signature(item)
+    if not isinstance(item, str):
+        return isinstance(item, Image.Image) or (hinted and getattr(item, "ndim", 0) > 1)
+    if is_base64(item) or ("\n" not in item and _NAMES_AN_IMAGE.search(item)):
+        return True
+    return hinted and _names_an_image(item, folder)
+
+
 def counted(images: int) -> str:
     return f"{images} image" if images == 1 else f"{images} images"
 
@@ -254,7 +300,7 @@ def _check(
 def _names_an_image(item: Any, folder: Path) -> bool:
     if not isinstance(item, str):
         return holds_media(item)
-    if holds_media(name := item.strip()) or _RARER_SUFFIX.search(name):
+    if holds_media(name := item.strip()) or _RARER_SUFFIX.search(name) or is_base64(name):
         return True
     return begins_as_image(path_of(name, folder))
 
