@@ -18,6 +18,8 @@ from rl_engine.errors import UserError
 
 MAX_PIXELS = 60_000_000
 MAX_BYTES = 128 << 20
+MODE = "decode_as"
+"""The key under which a stored image has the `mode` of its `datasets` feature."""
 # Pillow reads more, but some of the others run another program.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _URL = re.compile(r"\s*(data:|[a-z][a-z0-9+.-]+://)", re.I)
@@ -46,10 +48,12 @@ class ImageFile:
 
     Attributes:
         source: a path, the bytes of a file, or a PIL image.
+        mode: the Pillow mode that a file is converted to before anything else, or None.
     """
 
     def __init__(self, cell: Any, folder: Path) -> None:
         self._cell = value = cell
+        self.mode: str | None = cell.get(MODE) if isinstance(cell, Mapping) else None
         if isinstance(cell, Mapping):  # `datasets` stores an image as its bytes and its path.
             value = cell.get("bytes") or cell.get("path") or cell.get("url") or cell
         if isinstance(value, str) and _URL.match(value):
@@ -76,7 +80,7 @@ class ImageFile:
 
     def check(self) -> Facts:
         """Decode the image to its end, as cheaply as its format allows, and keep no pixels."""
-        if isinstance(self.source, Image.Image):
+        if isinstance(self.source, Image.Image) or self.mode:
             image, digest = self.read()
             return Facts(digest, image.height, image.width)
         with self._naming_faults():
@@ -98,7 +102,11 @@ class ImageFile:
                 image = _as_seen(self._within_limits(self.source))
                 content = f"{image.size}".encode() + image.tobytes()
             else:
-                image = _as_seen(self._open(content := self._content()))
+                image = self._open(content := self._content())
+                if self.mode:
+                    self._open(content).verify()
+                    image, content = self._decoded(image), self.mode.encode() + content
+                image = _as_seen(image)
         return image, hashlib.sha256(content).hexdigest()
 
     def for_user(self, *, absolute: bool) -> Any:
@@ -108,7 +116,12 @@ class ImageFile:
         with self._naming_faults():
             if isinstance(self.source, Image.Image):
                 return self.source.copy()
-            return ImageOps.exif_transpose(self._open(self._content()))
+            return self._decoded(self._open(self._content()))
+
+    def _decoded(self, image: Image.Image) -> Image.Image:
+        """Return an opened file as `datasets` gives it."""
+        image = ImageOps.exif_transpose(image)
+        return image.convert(self.mode) if self.mode not in (None, image.mode) else image
 
     def _content(self) -> bytes:
         source = self.source

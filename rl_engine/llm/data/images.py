@@ -14,6 +14,7 @@ from PIL import Image
 from rl_engine.errors import UserError
 from rl_engine.llm.data.cells import located, parse_literal
 from rl_engine.llm.data.image_files import (
+    MODE,
     Facts,
     ImageFile,
     begins_as_image,
@@ -103,7 +104,7 @@ class ImageFinder:
                 if type(message["content"]) is list:
                     _check_place(name, message)
                     self._has_parts = True
-                    self._has_places |= {"type": "image"} in message["content"]
+                    self._has_places |= any("image" not in x for x in _image_parts([message]))
 
     def rename(self, aliases: Mapping[str, str]) -> None:
         """Give each column the one spelling that the data set keeps."""
@@ -187,7 +188,11 @@ class ImageIndex:
             images = list(map(opened, _listed(row[column])))
             result[column] = images if _is_list(_parsed(row[column])) else images[0]
         for column, cell in result.items():  # `datasets` decodes its other columns of images too.
-            if isinstance(cell, dict) and cell.keys() == {"bytes", "path"} and cell["bytes"]:
+            if (
+                isinstance(cell, dict)
+                and cell.keys() - {MODE} == {"bytes", "path"}
+                and cell["bytes"]
+            ):
                 result[column] = opened(cell)
         name, chat = self._chat(row)
         if chat:
@@ -212,10 +217,8 @@ class ImageIndex:
     def _files(self, row: Mapping[str, Any]) -> list[ImageFile]:
         cells, parts = self._cells(row), list(_image_parts(self._chat(row)[1]))
         if parts:
-            places = sum("image" not in part for part in parts)
-            if places != len(cells):
-                raise _miscount(len(cells), places)
-            rest = iter(cells)
+            order = _order([part.get("index") for part in parts if "image" not in part], len(cells))
+            rest = iter([cells[i] for i in order])
             cells = [part["image"] if "image" in part else next(rest) for part in parts]
         if len(cells) > MAX_IMAGES:
             raise UserError(f"the row has {len(cells)} images, where the limit is {MAX_IMAGES}")
@@ -291,7 +294,7 @@ def _check(
     """Start checking an image, unless that path or that object has been met before."""
     if isinstance(file.source, bytes):
         return pool.submit(file.check)
-    key = file.source if isinstance(file.source, Path) else id(file.source)
+    key = (file.source, file.mode) if isinstance(file.source, Path) else id(file.source)
     if key not in known:
         known[key] = pool.submit(file.check)
     return known[key]
@@ -325,6 +328,21 @@ def _takes_unplaced(given: Mapping[str, Any], chat: list[Any]) -> bool:
     if said:
         return any(isinstance(content, str) for content in said)
     return any(message["role"] == "user" for message in chat)
+
+
+def _order(indices: list[int | None], images: int) -> list[int]:
+    """Return which of a row's images each placeholder shows, given the `index` of each."""
+    if all(index in (None, place) for place, index in enumerate(indices)):
+        if len(indices) != images:
+            raise _miscount(images, len(indices))
+        return list(range(images))
+    if set(indices) != set(range(images)):
+        raise UserError(
+            f'the row has {counted(images)}, but its placeholders have the "index" '
+            f"{indices!r:.80}. Give each placeholder one, counting from 0 over the whole row and "
+            "naming every image, or give none"
+        )
+    return [index for index in indices if index is not None]
 
 
 def _miscount(images: int, places: int) -> UserError:

@@ -236,7 +236,8 @@ def _part(part: Any, name: str) -> dict[str, Any]:
         kind = given.get("type", "image" if "image" in given else "text")
         if kind in ("image", "image_url", "input_image"):
             images = (given[key] for key in _IMAGE_KEYS if given.get(key, "") != "")
-            return {"type": "image"} | next(({"image": image} for image in images), {})
+            own = next(({"image": image} for image in images), None)
+            return {"type": "image"} | (own or _index(given.get("index"), name))
         if medium := _MEDIA_WORD.search(" ".join(map(str, [kind, *given]))):
             raise UserError(f"{name} holds {medium[0]} content in a {kind} part. {SUPPORTED}")
         if isinstance(part.get("text"), str):
@@ -245,6 +246,15 @@ def _part(part: Any, name: str) -> dict[str, Any]:
         f'{name} must have text, or parts like {{"type": "text", "text": "..."}}, as its '
         f'"content"; got the part {part!r:.60}'
     )
+
+
+def _index(index: Any, name: str) -> dict[str, int]:
+    """Return which of the row's images a placeholder names, if any. pandas makes it a float."""
+    if index is None or index != index:
+        return {}
+    if type(index) not in (int, float) or index % 1 or index < 0:
+        raise UserError(f'an image\'s "index" in {name} must be 0, 1, 2...; got {index!r:.60}')
+    return {"index": int(index)}
 
 
 def _check_encodable(text: str, name: str) -> None:

@@ -399,3 +399,33 @@ def test_the_settings_of_the_processor_apply(tmp_path, family, settings, tokens)
         loading.load_processor(None, source, {"max_pixel": 1})
     with pytest.raises(UserError, match=r"refuses --processor-kwargs.*do_resize"):
         loading.load_processor(None, source, {"do_resize": "no"})
+
+
+def shown(data):
+    rows = load_prompts(data)
+    return [image.tobytes() for image in rows.images.of(0, rows[0]).read()]
+
+
+def test_a_placeholder_shows_the_image_that_its_index_names():
+    def row(*indices):
+        return [{"prompt": [user(*[IMAGE | {"index": i} for i in indices], "q")], "images": [A, B]}]
+
+    assert shown(row(1, 0.0, 1)) == [B.tobytes(), A.tobytes(), B.tobytes()]
+    assert shown(row(None, 1)) == [A.tobytes(), B.tobytes()]
+    for indices in [(0, 0), (1, 2), (1, None), (1,), (-1, 0), ("1", "0"), (0.5, 1)]:
+        with pytest.raises(UserError, match='row 0: .*"index"'):
+            shown(row(*indices))
+
+
+def test_the_mode_of_a_datasets_feature_applies(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    grey, (chat, file) = datasets.Image(mode="L"), ([user(IMAGE, "q")], tmp_path / "a.parquet")
+    one = datasets.Dataset.from_list([{"prompt": chat, "image": A}])
+    listed = datasets.Dataset.from_list([{"prompt": chat, "images": [A]}])
+    listed = listed.cast_column("images", datasets.List(grey))
+    listed.to_parquet(file)
+    assert shown(one) == [A.tobytes()]
+    for data in (one := one.cast_column("image", grey), listed, listed.select([0, 0]), file):
+        assert shown(data) == [one[0]["image"].convert("RGB").tobytes()] != [A.tobytes()]
+    rows = load_prompts(one)
+    assert rows.images.for_user(rows[0])["image"].mode == "L"

@@ -12,7 +12,7 @@ from typing import Any
 
 from rl_engine.errors import UserError, missing
 from rl_engine.llm.data.cells import MAX_DEPTH, TOO_DEEP, folded
-from rl_engine.llm.data.image_files import MAX_BYTES
+from rl_engine.llm.data.image_files import MAX_BYTES, MODE
 from rl_engine.llm.data.messages import ROLES, SUPPORTED, image_columns, media_columns
 from rl_engine.llm.data.readers.protocol import MAX_ROW_CHARACTERS, TOO_LONG, Rows
 from rl_engine.llm.data.rows import SHAPE_COLUMNS, TEMPLATE_COLUMNS
@@ -51,6 +51,7 @@ class ArrowRows:
         kinds = [field.type for field in schema if image_columns([field.name])]
         kinds += [kind for _, kind in self._nested]
         self._holds_images = any("binary" in str(kind) for kind in kinds)
+        self._with_modes = _features_with_modes(schema)
 
     def scan(self, digest: Callable[[bytes], None]) -> Iterator[tuple[int, Any]]:
         import pyarrow as pa
@@ -82,6 +83,9 @@ class ArrowRows:
         for name, kind in self._nested:
             for row in rows:
                 row[name] = _without_filled_keys(row[name], kind)
+        for name, feature in self._with_modes.items():
+            for row in rows:
+                _mark_modes(row.get(name), feature)
         return rows
 
     def _check_limits(self, table: Any, start: int) -> None:
@@ -179,6 +183,32 @@ def _media_in(feature: Any) -> Iterator[str]:
             yield from _media_in(inner)
     elif hasattr(feature, "feature"):
         yield from _media_in(feature.feature)
+
+
+def _features_with_modes(schema: Any) -> dict[str, Any]:
+    """Return the features that give an image a `mode`. `datasets` keeps them in the schema."""
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"].items()
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return {}
+    return {name: feature for name, feature in features if '"mode": "' in json.dumps(feature)}
+
+
+def _mark_modes(value: Any, feature: Any) -> None:
+    """Write its feature's `mode` into each stored image in `value`."""
+    if isinstance(feature, list):  # `datasets` once wrote a list's feature so.
+        feature = {"feature": feature[0], "_type": "List"}
+    if not isinstance(feature, dict):
+        return
+    if isinstance(value, list):
+        for item in value:
+            _mark_modes(item, feature.get("feature", feature))
+    elif isinstance(value, dict) and feature.get("_type") == "Image":
+        if feature.get("mode") and feature.get("decode", True) and any(value.values()):
+            value[MODE] = feature["mode"]
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            _mark_modes(item, feature.get(key))
 
 
 def _import(module: str, purpose: str) -> Any:
