@@ -260,3 +260,14 @@ def test_images_that_would_not_be_shown_are_named(caplog):
     for cell in ({"image": text}, {"images": [text]}, {"image": {"bytes": text}}):
         with pytest.raises(UserError, match=r"row 99: the image .* is base64 text"):
             warned(model, **cell)
+
+
+def test_an_adapter_whose_layers_in_the_encoder_are_frozen_says_so(caplog):
+    model, config = tiny_vision.model("idefics3"), SFTConfig(lora_rank=2, train_vision=True)
+    loading.load_model(tiny_vision.model("idefics3"), model.device, SFTConfig(lora_rank=2))
+    loading.load_model(tiny_vision.model("idefics3"), model.device, SFTConfig())
+    model = loading.load_model(model, model.device, config)
+    assert not caplog.messages
+    loading.load_model(model, model.device, SFTConfig())
+    (message,) = caplog.messages
+    assert "are frozen. --train-vision trains" in message

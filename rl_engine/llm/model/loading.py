@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 import os
 import warnings
 from collections.abc import Collection, Iterator, Mapping
@@ -30,6 +31,7 @@ from rl_engine.llm.model import processor as processors
 from rl_engine.llm.parallel import sharding
 from rl_engine.runs import disk, published, read_checkpoint
 
+_log = logging.getLogger(__name__)
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "tekken.json")
 _HOW_TO_NAME_THE_BASE = (
     "Set base_model_name_or_path in its adapter_config.json, or pass a loaded PeftModel"
@@ -205,7 +207,14 @@ def load_model(
         model.config.rescale_every = 0  # Otherwise RWKV rewrites its weights in eval mode.
     quantized.adopt(inner)
     model = lora.adapted(model, config, saved)
-    multimodal.freeze_encoders(inner, but_vision=bool(config and config.train_vision))
+    frozen = multimodal.freeze_encoders(inner, but_vision=bool(config and config.train_vision))
+    if frozen and trains and config is not None and lora.has_adapter(model):
+        _log.warning(
+            "the adapter's %d tensors outside the language model, such as %s, are frozen%s",
+            len(frozen),
+            frozen[0],
+            "" if config.train_vision else ". --train-vision trains those of the image encoder",
+        )
     if config is not None and config.train_vision:
         _train_vision(inner, has_adapter=lora.has_adapter(model))
     if name is not None and lora.has_adapter(model):

@@ -60,7 +60,13 @@ def vision_weights(model: Any) -> set[str]:
     return {name for name in encoder_weights(model) if "audio" not in name}
 
 
-def freeze_encoders(model: Any, *, but_vision: bool = False) -> None:
-    """Freeze the image and audio encoders, so that no optimiser or reference copies them."""
-    for name in encoder_weights(model) - (vision_weights(model) if but_vision else set()):
+def freeze_encoders(model: Any, *, but_vision: bool = False) -> list[str]:
+    """Freeze the image and audio encoders, so that no optimiser or reference copies them.
+
+    Return the names of the parameters that were trainable until now.
+    """
+    names = encoder_weights(model) - (vision_weights(model) if but_vision else set())
+    trainable = sorted(name for name in names if model.get_parameter(name).requires_grad)
+    for name in trainable:
         model.get_parameter(name).requires_grad_(False)
+    return trainable
