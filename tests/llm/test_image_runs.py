@@ -234,7 +234,8 @@ def test_a_run_from_a_trained_model_shows_images_as_the_first_did(tmp_path, lora
     assert run(source, "fresh") == (float(plain), False)
 
     loss, cropped = run(source, "first", processor_kwargs=crops, lora_rank=lora_rank)
-    assert cropped and loss != float(plain)
+    assert cropped
+    assert loss != float(plain)
     assert main(["export", str(tmp_path / "first"), str(tmp_path / "e")]) == 0
     other = {"pan_and_scan_max_num_crops": 4}
     assert run(tmp_path / "first/model", "next", processor_kwargs=other) == (loss.expected, True)

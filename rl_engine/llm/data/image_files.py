@@ -189,7 +189,7 @@ def begins_as_image(path: Path) -> bool:
 def has_signature(content: bytes) -> bool:
     """Return whether `content` starts as a file in one of the formats does."""
     tests = (Image.OPEN[name][1] for name in _known_formats())
-    return any(accepts and accepts(content[:16]) for accepts in tests)
+    return len(content) > 16 and any(accepts and accepts(content[:16]) for accepts in tests)
 
 
 def is_base64(text: str) -> bool:

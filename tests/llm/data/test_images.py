@@ -413,7 +413,7 @@ def test_a_placeholder_shows_the_image_that_its_index_names():
     assert shown(row(1, 0.0, 1)) == [B.tobytes(), A.tobytes(), B.tobytes()]
     assert shown(row(None, 1)) == [A.tobytes(), B.tobytes()]
     for indices in [(0, 0), (1, 2), (1, None), (1,), (-1, 0), ("1", "0"), (0.5, 1)]:
-        with pytest.raises(UserError, match='row 0: .*"index"'):
+        with pytest.raises(UserError, match=r'row 0: .*"index"'):
             shown(row(*indices))
 
 
