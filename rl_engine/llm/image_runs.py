@@ -7,7 +7,7 @@ from typing import Any
 from rl_engine.errors import UserError
 from rl_engine.llm.config import TrainerConfig
 from rl_engine.llm.data.dataset import PromptSet
-from rl_engine.llm.model import loading, multimodal
+from rl_engine.llm.model import loading, multimodal, tokenizer_loading
 from rl_engine.llm.model import processor as processors
 from rl_engine.llm.objectives.objective import Objective
 from rl_engine.llm.objectives.ppo import PPO
@@ -92,9 +92,11 @@ def load(
     `saved` is the `config.json` of a run that has begun, which records its image processor.
     """
     if all(data.images is None for data in sets):
-        return loading.load_tokenizer(tokenizer, model), None
+        return tokenizer_loading.load_tokenizer(tokenizer, model), None
     recorded = saved.get("image_processor") if saved else None
-    processor = loading.load_processor(tokenizer, model, config._processor_settings, recorded)
+    processor = tokenizer_loading.load_processor(
+        tokenizer, model, config._processor_settings, recorded
+    )
     return processor.tokenizer, processor
 
 

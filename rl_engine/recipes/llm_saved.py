@@ -177,14 +177,16 @@ def export(
     source, tokenizer, step, state = weights(run, saved, best=best, step=step)
 
     from rl_engine.llm.model import export as exporting
-    from rl_engine.llm.model import loading, lora, quantized
+    from rl_engine.llm.model import loading, lora, quantized, tokenizer_loading
     from rl_engine.llm.model import processor as processors
 
     quantized.check_dequantizable(loading.load_config(source), "export")
     processor = None
     if "image_processor" in saved:
-        processor = loading.load_processor(tokenizer, source, {}, saved["image_processor"])
-    tokenizer = loading.load_tokenizer(processor or tokenizer, source)
+        processor = tokenizer_loading.load_processor(
+            tokenizer, source, {}, saved["image_processor"]
+        )
+    tokenizer = tokenizer_loading.load_tokenizer(processor or tokenizer, source)
     model = loading.load_model(source, torch.device("cpu"), config, state, trains=False)
     if processor is not None:
         processors.attach(model, processor)

@@ -25,7 +25,7 @@ from rl_engine.llm import (
     image_runs,
 )
 from rl_engine.llm.data.dataset import load_prompts
-from rl_engine.llm.model import loading, multimodal
+from rl_engine.llm.model import loading, multimodal, tokenizer_loading
 from rl_engine.llm.objectives.sft import SFT
 from tests.llm import naive, tiny, tiny_vision
 from tests.llm.tiny_vision import picture
@@ -203,7 +203,9 @@ def test_the_commands_keep_the_processor_and_notice_a_changed_image(tmp_path, ca
     for folder in (run / "model", tmp_path / "e"):
         stored = json.loads((folder / "processor_config.json").read_text())
         assert stored["image_processor"]["do_image_splitting"] is False
-        assert not loading.load_processor(None, folder, {}).image_processor.do_image_splitting
+        assert not tokenizer_loading.load_processor(
+            None, folder, {}
+        ).image_processor.do_image_splitting
     capsys.readouterr()
     assert main(["eval", str(run), "--json"]) == 0
     config = SFTConfig(chat=True, device="cpu")

@@ -14,7 +14,7 @@ from rl_engine.llm.data.rows import Kind
 from rl_engine.llm.evaluation import encode_held_out, load_held_out
 from rl_engine.llm.memory.job import Lengths
 from rl_engine.llm.memory.run_plan import RunPlan
-from rl_engine.llm.model import loading
+from rl_engine.llm.model import loading, tokenizer_loading
 from rl_engine.llm.objectives.objective import Objective
 from rl_engine.llm.parallel.ranks import SINGLE_PROCESS
 from rl_engine.llm.rewards.scoring import Rewards
@@ -51,7 +51,7 @@ def plan_only(
             eval_data = load_eval_prompts(data, config, kind)
         sets = [*filter(None, (data, eval_data))]
         image_runs.check(made, model, sets, workers)
-    if data is not None and (tokenizer is not None or loading.has_tokenizer(model)):
+    if data is not None and (tokenizer is not None or tokenizer_loading.has_tokenizer(model)):
         interaction = turns.load(tools, environment)
         schemas = interaction.schemas if interaction else None
         tokenizer, processor = image_runs.load(tokenizer, model, config, sets)

@@ -14,7 +14,7 @@ from transformers.initialization import no_init_weights
 from rl_engine.errors import UserError
 from rl_engine.llm.config import TrainerConfig
 from rl_engine.llm.data.prompts import context_of
-from rl_engine.llm.model import loading, lora, multimodal, quantized, storage
+from rl_engine.llm.model import loading, lora, multimodal, quantized, storage, tokenizer_loading
 from rl_engine.llm.model.batching import MicroBatch
 from rl_engine.llm.model.policy import LanguagePolicy
 from rl_engine.llm.samples import Sample
@@ -123,7 +123,7 @@ def check_source(source: Any, tokenizer: Any) -> None:
         loading.load_config(source)
         if loading.location(source) is None:
             return
-        theirs = loading.load_tokenizer(None, source).get_vocab()
+        theirs = tokenizer_loading.load_tokenizer(None, source).get_vocab()
     if any(theirs.get(token, index) != index for token, index in tokenizer.get_vocab().items()):
         raise UserError(f"the critic {source} has another tokenizer than the policy")
 

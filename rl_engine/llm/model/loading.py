@@ -1,6 +1,5 @@
-"""Read a model and its tokenizer from a name, a folder or memory, and write them back."""
+"""Read a model from a name, a folder or memory, and write it back with its tokenizer."""
 
-import copy
 import json
 import logging
 import os
@@ -32,7 +31,6 @@ from rl_engine.llm.parallel import sharding
 from rl_engine.runs import disk, published, read_checkpoint
 
 _log = logging.getLogger(__name__)
-_TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "tekken.json")
 _HOW_TO_NAME_THE_BASE = (
     "Set base_model_name_or_path in its adapter_config.json, or pass a loaded PeftModel"
 )
@@ -85,79 +83,10 @@ def load_config(model: Any) -> Any:
         return quantized.under_adapter(model.config, "none") if adapted else model.config
     if Path(name, "metrics.jsonl").is_file() and Path(name, "model").is_dir():
         raise UserError(f"{model} is a run's folder; its model is {Path(model, 'model')}")
-    base, options, what = _sources(name, adapter := _adapter_settings(name))[0]
+    base, options, what = sources_of(name, adapter := adapter_settings(name))[0]
     with reading(what):
         config = transformers.AutoConfig.from_pretrained(base, **options)
     return config if adapter is None else quantized.under_adapter(config, _recorded_quantize(name))
-
-
-def has_tokenizer(model: Any) -> bool:
-    """Return False for a folder with no tokenizer files, unless it is an adapter whose base has."""
-    if (name := location(model)) is None:
-        return True
-    places = [name, *(source.name for source in _sources(name, _adapter_settings(name)))]
-    return any(
-        not Path(place).is_dir() or any(any(Path(place).glob(x)) for x in _TOKENIZER_FILES)
-        for place in places
-    )
-
-
-def load_tokenizer(tokenizer: Any, model: Any) -> Any:
-    """Load the tokenizer given, or else the one stored with the model or with an adapter's base."""
-    if processors.is_processor(tokenizer):
-        return _with_template(tokenizer.tokenizer, tokenizer.chat_template)
-    if tokenizer is None:
-        tokenizer = model if location(model) else model.config.name_or_path
-        if not tokenizer:
-            raise UserError("this model was made in memory, so pass its tokenizer as tokenizer=")
-    if (name := location(tokenizer)) is None:
-        if not hasattr(tokenizer, "get_vocab"):
-            raise UserError(
-                f"tokenizer must be a name, a folder or a tokenizer, got {type(tokenizer).__name__}"
-            )
-        return _with_processor_template(tokenizer, getattr(tokenizer, "name_or_path", ""))
-    adapter = _adapter_settings(name)
-    if adapter is not None and _file_of(name, "tokenizer_config.json"):
-        adapter = None
-    name, options, _ = _sources(name, adapter)[0]
-    with reading(f"the tokenizer of {name}"):
-        # Where mistral-common is installed, its tokenizer would be chosen, which has no template.
-        loaded = transformers.AutoTokenizer.from_pretrained(name, mistral_format=False, **options)
-    # With no tokenizer files, transformers may return one that has only its special tokens.
-    if len(loaded) <= len(loaded.all_special_ids) + 1:
-        raise UserError(f"{name} holds no tokenizer; save one there with save_pretrained")
-    return _with_processor_template(loaded, name)
-
-
-def load_processor(
-    given: Any, model: Any, settings: Mapping[str, Any], recorded: Mapping[str, Any] | None = None
-) -> Any:
-    """Load the processor `given`, or else the one stored with that tokenizer or with the model.
-
-    `settings` replace those of its image processor. Those `recorded` by a run replace all of a
-    stored one's. Its tokenizer has the template to use: the processor's, unless a loaded tokenizer
-    was given.
-    """
-    tokenizer = load_tokenizer(given, model)
-    if processors.is_processor(given):
-        processor = copy.copy(given)
-        processor.tokenizer, processor.chat_template = tokenizer, tokenizer.chat_template
-    else:
-        own = location(model) or model.config.name_or_path
-        names = filter(None, (location(given), own, getattr(tokenizer, "name_or_path", None)))
-        places = (x for name in names for x in (name, *_bases(name)))
-        with reading(f"the processor of {own or 'this model'}"):
-            if (name := next(filter(processors.is_stored_in, places), None)) is None:
-                raise UserError(
-                    "it has no preprocessor_config.json. Save its processor beside it, or pass "
-                    "the processor as tokenizer="
-                )
-            if given is None or location(given) == name:
-                tokenizer = _with_template(tokenizer, checkpoint_files.processor_template(name))
-            processor = processors.read(name, tokenizer, load_config(model).model_type)
-            if recorded is not None:
-                return processors.with_recorded(processor, recorded)
-    return processors.with_settings(processor, settings) if settings else processor
 
 
 def load_model(
@@ -344,11 +273,11 @@ def _train_vision(model: Any, *, has_adapter: bool) -> None:
 
 def _read_model(name: str, config: TrainerConfig | None, how: _Reading) -> Any:
     """Read a whole model, or an adapter on the first possible base that matches its checksum."""
-    if (adapter := _adapter_settings(name)) is None:
-        return _read_whole(_sources(name, None)[0], how)
+    if (adapter := adapter_settings(name)) is None:
+        return _read_whole(sources_of(name, None)[0], how)
     if config is not None:
         lora.check_same(adapter, config)
-    *others, last = _sources(name, adapter)
+    *others, last = sources_of(name, adapter)
     for base in others:
         with suppress(UserError):
             return _read_adapter(name, base, how)
@@ -393,9 +322,7 @@ def _read_adapter(name: str, base: _ModelSource, how: _Reading) -> Any:
     model = _read_whole(base, how, weights.keys())
     # peft would round the weights that replace some of the base's to the dtype of those.
     replaced = {x.removeprefix("base_model.model.").replace(".base_layer.", ".") for x in weights}
-    everything = adapter_base.rewrites_base(
-        (_adapter_settings(name) or {}).get("init_lora_weights")
-    )
+    everything = adapter_base.rewrites_base((adapter_settings(name) or {}).get("init_lora_weights"))
     named = model.named_parameters(remove_duplicate=False)
     storage.widen(p for key, p in named if everything or key in replaced)
     with reading(f"the adapter {name} onto {base.name}"), warnings.catch_warnings():
@@ -421,7 +348,7 @@ def _read_adapter(name: str, base: _ModelSource, how: _Reading) -> Any:
 
 def _recorded_quantize(name: str | None) -> str:
     """Return how the base was quantised under the adapter `name`, if it is an adapter of ours."""
-    if name is None or _adapter_settings(name) is None:
+    if name is None or adapter_settings(name) is None:
         return "none"
     with reading(f"what the adapter {name} records of its base"):
         record = adapter_base.read_record(name)
@@ -430,48 +357,22 @@ def _recorded_quantize(name: str | None) -> str:
     return "none" if record is None else record.quantize
 
 
-def _with_processor_template(tokenizer: Any, name: str) -> Any:
-    """Return the tokenizer, or a copy with the chat template from its processor's files."""
-    if getattr(tokenizer, "chat_template", None) or not name:
-        return tokenizer
-    with reading(f"the chat template of {name}"):
-        if not Path(name).is_dir():  # The hub is asked only about models that have a processor.
-            config = checkpoint_files.find(name, "config.json", download=False)
-            settings = json.loads(config.read_bytes()) if config else {}
-            if not {"text_config", "vision_config", "audio_config"} & settings.keys():
-                return tokenizer
-        return _with_template(tokenizer, checkpoint_files.processor_template(name))
-
-
-def _with_template(tokenizer: Any, template: Any) -> Any:
-    if template and template != tokenizer.chat_template:
-        tokenizer = copy.copy(tokenizer)
-        tokenizer.chat_template = template
-    return tokenizer
-
-
-def _bases(name: str) -> list[str]:
-    """Return where the base may be, if `name` is an adapter."""
-    adapter = _adapter_settings(name)
-    return [source.name for source in _sources(name, adapter)] if adapter else []
-
-
-def _adapter_settings(name: str) -> dict[str, Any] | None:
+def adapter_settings(name: str) -> dict[str, Any] | None:
     """Return the contents of `adapter_config.json`, or None if `name` is not an adapter."""
     # Offline, each request for a file that is not in the cache takes a while to fail.
-    if not Path(name).is_dir() and _file_of(name, "config.json"):
+    if not Path(name).is_dir() and file_of(name, "config.json"):
         return None
-    if (file := _file_of(name, "adapter_config.json")) is None:
+    if (file := file_of(name, "adapter_config.json")) is None:
         return None
     lora.check_installed()
     with reading(str(file)):
         settings = dict(json.loads(file.read_bytes()))
-    if _file_of(name, "adapter_model.safetensors") is None:
+    if file_of(name, "adapter_model.safetensors") is None:
         raise UserError(f"the adapter {name} has no adapter_model.safetensors; no pickle is read")
     return settings
 
 
-def _sources(name: str, adapter: dict[str, Any] | None) -> list[_ModelSource]:
+def sources_of(name: str, adapter: dict[str, Any] | None) -> list[_ModelSource]:
     """Return the places that may hold the model's own weights, the likeliest first."""
     options = {"trust_remote_code": False}
     if adapter is None:
@@ -496,7 +397,7 @@ def _sources(name: str, adapter: dict[str, Any] | None) -> list[_ModelSource]:
     ]
 
 
-def _file_of(name: str, file: str) -> Path | None:
+def file_of(name: str, file: str) -> Path | None:
     with reading(f"model {name}"):
         return checkpoint_files.find(name, file)
 

@@ -6,7 +6,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial, wraps
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -16,19 +16,16 @@ from rl_engine.errors import UserError
 from rl_engine.llm.config import RolloutConfig, TrainerConfig
 from rl_engine.llm.model import head, recurrence_patch
 from rl_engine.llm.model.balancing import BalancingLoss
+from rl_engine.llm.model.batcher import Batcher
 from rl_engine.llm.model.batching import (
     MicroBatch,
     Places,
     Row,
     assemble,
-    padded_batches,
-    padded_row_batches,
-    rows_within,
     token_places,
     unique_tokens,
 )
 from rl_engine.llm.model.forward import ProbedModel
-from rl_engine.llm.model.packing import Run, packed_batch, packed_batches, packed_runs
 from rl_engine.llm.model.routers import Routers
 from rl_engine.llm.model.shared_prompt import SharedPrompt
 from rl_engine.llm.model.working_weights import WorkingWeights
@@ -38,8 +35,6 @@ from rl_engine.llm.parallel.sharding import ShardedModel, WeightKey
 from rl_engine.llm.samples import Sample, Segment, by_prompt
 
 Method = TypeVar("Method", bound=Callable[..., Any])
-_Layout = Literal["packed", "packed long", "padded"]
-"""The second has the rotation that the model gives to sequences past its `rope_threshold`."""
 
 
 class DivergedError(UserError):
@@ -106,6 +101,19 @@ class LanguagePolicy(ProbedModel):
     def budget(self) -> int:
         """The tokens in one forward pass."""
         return self.plan.budget
+
+    @property
+    def _batcher(self) -> Batcher:
+        builtin = isinstance(self._config, RolloutConfig) and self._config.rollout == "builtin"
+        return Batcher(
+            self.budget,
+            self.device,
+            packs=self.packs,
+            sharded=self.sharded,
+            rope_threshold=self.rope_threshold,
+            packs_long=self.rotations.has_long,
+            follows_rotation=builtin and not self.sharded,  # Ranks must make equally many calls.
+        )
 
     # One micro-batch
 
@@ -218,19 +226,13 @@ class LanguagePolicy(ProbedModel):
                 (partial(whole, tree.positions, attend, recur, long_rope=tree.long_rope), places)
             ]
         threshold = self.rope_threshold
-        if threshold is None or ids.shape[1] <= threshold or not self._follows_rotation:
+        if threshold is None or ids.shape[1] <= threshold or not self._batcher.follows_rotation:
             return [(whole, places)]
         # This sample runs alone. Its early tokens were drawn before the rotation changed.
         images = [own._replace(rows=own.rows[:threshold]) for own in batch.images]
         early = partial(self.logits, ids[:, :threshold], images=images)
         parts = (early, places[places < threshold]), (whole, places[places >= threshold])
         return [(forward, own) for forward, own in parts if len(own)]
-
-    @property
-    def _follows_rotation(self) -> bool:
-        """Whether a token is trained with the rotation that suits the text before it alone."""
-        builtin = isinstance(self._config, RolloutConfig) and self._config.rollout == "builtin"
-        return builtin and not self.sharded  # Sharded ranks must make equally many calls.
 
     # Many samples, in micro-batches and over the ranks
 
@@ -287,16 +289,12 @@ class LanguagePolicy(ProbedModel):
             for batch in self.micro_batches(places, rows, idle):
                 work(batch)
             return
-        for layout, own, _ in self._by_layout(*self._own_share(places, None)):
-            runs = [Run(self._batches(own, None))]
-            if layout != "padded":
-                runs = packed_runs(own, self.budget, self.device)
-            for batches, shared in runs:
-                if shared:
-                    self._after_one_prompt(_rotated(batches, layout), shared, work)
-                else:
-                    for batch in _rotated(batches, layout):
-                        work(batch)
+        for batches, shared in self._batcher.runs(self._own_share(places, None)[0]):
+            if shared:
+                self._after_one_prompt(batches, shared, work)
+            else:
+                for batch in batches:
+                    work(batch)
 
     def _after_one_prompt(
         self, batches: Iterator[MicroBatch], length: int, work: Callable[[MicroBatch], None]
@@ -333,18 +331,20 @@ class LanguagePolicy(ProbedModel):
         saves that work.
         """
         own, own_rows = self._own_share(places, rows)
-        apart = self._must_run_apart(rows)
+        apart = self._batcher.must_run_apart(rows)
         if self._shards is None:
-            return self._batches(own, own_rows, apart)
+            return self._batcher.batches(own, own_rows, apart)
 
         def idle_pass() -> None:
             if idle is None:
                 return self._run_one_token()
             smallest = min(rows or ([sample] for sample in places), key=unique_tokens)
-            (batch,) = self._batches({s: places[s] for s in smallest}, rows and [smallest], apart)
+            (batch,) = self._batcher.batches(
+                {s: places[s] for s in smallest}, rows and [smallest], apart
+            )
             return idle(batch)
 
-        return self._shards.in_step(list(self._batches(own, own_rows, apart)), idle_pass)
+        return self._shards.in_step(list(self._batcher.batches(own, own_rows, apart)), idle_pass)
 
     def _own_share(
         self, places: Places, rows: Sequence[Row] | None
@@ -362,10 +362,10 @@ class LanguagePolicy(ProbedModel):
 
         The last makes the same passes of the model as the others, so it is rounded as they are.
         """
-        apart = self._must_run_apart(rows)
+        apart = self._batcher.must_run_apart(rows)
         batches: list[MicroBatch] = []
         for part in parts:
-            batches += self._batches({s: places[s] for s in part}, rows and [part], apart)
+            batches += self._batcher.batches({s: places[s] for s in part}, rows and [part], apart)
         own = {s: places[s] for batch in batches for s in batch.samples}
         whole = assemble([[]], None, [], own, self.device)
         whole.parts = batches
@@ -373,73 +373,11 @@ class LanguagePolicy(ProbedModel):
             return iter([*batches, whole])
         return self._shards.in_step([*batches, whole], self._run_one_token)
 
-    def _batches(
-        self, places: Places, rows: Sequence[Row] | None, apart: bool = False
-    ) -> Iterator[MicroBatch]:
-        for layout, own, own_rows in self._by_layout(places, rows, apart):
-            batches = self._laid_out(own, own_rows, apart, packed=layout != "padded")
-            yield from _rotated(batches, layout)
-
-    def _by_layout(
-        self, places: Places, rows: Sequence[Row] | None, apart: bool = False
-    ) -> Iterator[tuple[_Layout, Places, Sequence[Row] | None]]:
-        """Divide samples, or rows that must stay whole, into those that can share passes."""
-        if apart or not self.packs or self.rope_threshold is None:
-            yield "packed" if self.packs and not apart else "padded", places, rows
-            return
-        alike: dict[_Layout, list[Row]] = {}
-        for row in ([sample] for sample in places) if rows is None else rows:
-            first, *others = {self._layout_of(sample, self.rope_threshold) for sample in row}
-            alike.setdefault("padded" if others else first, []).append(row)
-        for layout, own in alike.items():
-            yield layout, {s: places[s] for row in own for s in row}, rows and own
-
-    def _layout_of(self, sample: Sample, threshold: int) -> _Layout:
-        if len(sample.ids) <= threshold:
-            return "packed"
-        crosses = self._follows_rotation and any(sample.loss_mask[: threshold + 1])
-        return "packed long" if self.rotations.has_long and not crosses else "padded"
-
-    def _laid_out(
-        self, places: Places, rows: Sequence[Row] | None, apart: bool, *, packed: bool
-    ) -> Iterator[MicroBatch]:
-        budget, device = self.budget, self.device
-        if rows is not None and packed:
-            parts = (sorted(x, key=unique_tokens, reverse=True) for x in rows_within(rows, budget))
-            return (packed_batch({s: places[s] for row in x for s in row}, device) for x in parts)
-        if rows is not None:
-
-            def is_split(row: Row) -> bool:
-                if self.sharded:
-                    return apart
-                widest = max(len(sample.ids) for sample in row) - 1
-                return widest * len(row) > budget or self._changes_rope(row)
-
-            return padded_row_batches(places, rows, budget, device, is_split, self.rope_threshold)
-        if not packed:
-            return padded_batches(places, budget, device, self.rope_threshold)
-        return packed_batches(places, budget, device)
-
-    def _changes_rope(self, row: Row) -> bool:
-        threshold = self.rope_threshold
-        return threshold is not None and any(len(sample.ids) > threshold for sample in row)
-
-    def _must_run_apart(self, rows: Sequence[Row] | None) -> bool:
-        """Under FSDP, if one row needs a pass for each sample, all do, so ranks stay in step."""
-        if not (rows and self.sharded and any(map(self._changes_rope, rows))):
-            return False
-        if len({len(row) for row in rows}) > 1:
-            raise UserError(
-                f"this model's rotary embedding changes past {self.rope_threshold} tokens, so with "
-                "--parallel fsdp keep rows that give several samples within that"
-            )
-        return True
-
     def _run_one_token(self) -> None:
         """Make a pass that meets the same weights as any other, and adds 0 to their gradients."""
         first, second = self.probe_ids(1, 2)[0].tolist()
         sample = Sample(Segment([second], Segment([first]), [0.0]), "stop", 0)
-        (batch,) = self._batches(token_places([sample]), None)
+        (batch,) = self._batcher.batches(token_places([sample]), None)
         result = self.logprobs(batch)[0] if self._trains_head else self.hidden_states(batch)
         if result.requires_grad:
             result.backward(torch.zeros_like(result))
@@ -504,13 +442,6 @@ class LanguagePolicy(ProbedModel):
             for parameter, data, _ in own:
                 parameter.data = data
             self.weights.refresh()  # A backward pass may be yet to read the copies.
-
-
-def _rotated(batches: Iterator[MicroBatch], layout: _Layout) -> Iterator[MicroBatch]:
-    for batch in batches:
-        if batch.tree is not None and layout == "packed long":
-            batch.tree = batch.tree._replace(long_rope=True)
-        yield batch
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

@@ -69,11 +69,11 @@ class Classifier:
         if self._loaded:
             return
         require("transformers", "llm")
-        from rl_engine.llm.model import loading
+        from rl_engine.llm.model import loading, tokenizer_loading
 
         config = loading.load_config(self._model)
         self._index = _label_index(self._label, config)
-        self._tokenizer = loading.load_tokenizer(self._tokenizer, self._model)
+        self._tokenizer = tokenizer_loading.load_tokenizer(self._tokenizer, self._model)
         self._template = ChatTemplate(self._tokenizer) if self._tokenizer.chat_template else None
         if self._named:
             place = loading.pick_device(self._device or str(device), self._model)

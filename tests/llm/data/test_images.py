@@ -18,7 +18,7 @@ from rl_engine.llm.data.dataset import load_prompts
 from rl_engine.llm.data.demonstrations import Demonstrations
 from rl_engine.llm.data.image_files import ImageFile
 from rl_engine.llm.data.prompts import Codec, PromptStream
-from rl_engine.llm.model import loading
+from rl_engine.llm.model import tokenizer_loading
 from rl_engine.llm.turns.environment import text_of
 from rl_engine.llm.turns.transcript import Transcript
 from tests.llm import tiny_vision
@@ -390,15 +390,15 @@ def test_samples_keep_their_images_in_a_state_and_find_them_after_a_message():
 )
 def test_the_settings_of_the_processor_apply(tmp_path, family, settings, tokens):
     source = tiny_vision.save(tmp_path, family)
-    made = loading.load_processor(None, source, settings)
+    made = tokenizer_loading.load_processor(None, source, settings)
     config = GRPOConfig(**SMALL, processor_kwargs=settings)
     encoder = Codec(made.tokenizer, model_config(family), config, processor=made)
     ids = encoder.encode(load_prompts([{"prompt": CHAT, "image": B}]), 0).segment.ids
     assert ids.count(made.tokenizer.image_token_id) == tokens
     with pytest.raises(UserError, match=r"has 'max_pixel', which .* does not take"):
-        loading.load_processor(None, source, {"max_pixel": 1})
+        tokenizer_loading.load_processor(None, source, {"max_pixel": 1})
     with pytest.raises(UserError, match=r"refuses --processor-kwargs.*do_resize"):
-        loading.load_processor(None, source, {"do_resize": "no"})
+        tokenizer_loading.load_processor(None, source, {"do_resize": "no"})
 
 
 def shown(data):

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from rl_engine import cli, llm
 from rl_engine.errors import UserError
-from rl_engine.llm.model import loading
+from rl_engine.llm.model import loading, tokenizer_loading
 from rl_engine.runs import read_checkpoint, read_config, read_metrics
 from tests.llm import naive, tiny
 
@@ -169,7 +169,7 @@ def test_the_tokenizer_takes_a_template_that_only_the_processor_has(file, tmp_pa
     (tmp_path / file).write_text(json.dumps({"chat_template": template}))
     given = transformers.AutoTokenizer.from_pretrained(tmp_path)
     for source in (tmp_path, given):
-        assert loading.load_tokenizer(source, None).chat_template == template
+        assert tokenizer_loading.load_tokenizer(source, None).chat_template == template
     assert given.chat_template is None
 
 
