@@ -137,12 +137,7 @@ def gpu_sources() -> list[Path]:
 def binding_objects(plan: Plan, command: Sequence[str]) -> list[str]:
     command = [*command, "-O1", STABLE_ABI, "-isystem", str(_installed("torch") / "include")]
     bindings = [x for x in sorted(SOURCES.glob("bindings/*.cpp")) if x.stem != "module"]
-    # Most of each file's time would go to torch's headers and templates, so they compile as one.
-    unit, text = plan.folder / "bindings.cpp", "".join(f'#include "{x}"\n' for x in bindings)
-    if not unit.exists() or unit.read_text(encoding="utf-8") != text:
-        plan.folder.mkdir(parents=True, exist_ok=True)
-        unit.write_text(text, encoding="utf-8")
-    return [plan.compile(unit, "bindings", command)]
+    return [plan.compile(x, "bindings", command) for x in bindings]
 
 
 def torch_libraries() -> list[str]:
