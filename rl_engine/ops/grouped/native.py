@@ -6,6 +6,7 @@ That kernel streams a weight past a few rows without packing it, and converts it
 import torch
 from torch import Tensor
 
+from rl_engine.ops.cpu_products import is_native
 from rl_engine.ops.grouped import reference
 from rl_engine.ops.native import kernels
 from rl_engine.ops.product import product, with_torch
@@ -29,4 +30,6 @@ def _multiply(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
     elif len(a) <= _FEW_ROWS:
         kernels.matmul_kernel.default(a, b, add, out)
     else:
+        if add and not is_native(a, b, out):  # Or the product would be rounded before the sum.
+            b = b.to(a.dtype)
         product(a, b, out, add=add)
