@@ -1,6 +1,7 @@
 """Fused layers on a GPU: their launches, their merged weights, and their results in 16 bits."""
 
 import copy
+import gc
 from collections import Counter
 from dataclasses import replace
 
@@ -91,6 +92,7 @@ def test_merged_weights_are_views_and_the_model_still_saves(lora, gpu, tmp_path)
             gate, up = mlp.gate_proj.weight, mlp.up_proj.weight
             assert gate.data_ptr() + gate.nbytes == up.data_ptr()
         if gpu is standin.cuda:  # A real one has BLAS workspaces too.
+            gc.collect()
             assert torch.cuda.memory_allocated() - before < 1.15 * held  # A copy would add 0.6.
         (policy.model.unload() if lora else policy.model).save_pretrained(tmp_path)
     saved = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)

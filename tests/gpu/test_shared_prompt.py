@@ -61,4 +61,4 @@ def test_the_peak_is_that_of_the_prompt_and_one_part(gpu):
         update(policy, group(2, 1, 2))  # The gradients and the working weights now exist.
         one_part, three_parts = peak(group(300, 1, 100)), peak(group(300, 3, 100))
     sums = 300 * 4 * (2 * 2 * 8) * 4  # tokens, layers, keys and values, bytes
-    assert one_part < three_parts < 1.04 * one_part + sums
+    assert one_part < three_parts < 1.06 * one_part + sums

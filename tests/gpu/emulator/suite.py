@@ -119,8 +119,8 @@ def test_a_block_that_sums_a_weights_gradient_over_several_rows(name):
 
 
 def test_the_stand_in_counts_no_fewer_launches_than_these(monkeypatch):
-    """Attention and the convolution over a tree are left out, as Triton is their default."""
-    spare, counted = {}, [x for x in KERNELS if x.folder != "tree_attention"]
+    """Attention, experts and the convolution over a tree are left out: Triton is their default."""
+    spare, counted = {}, [x for x in KERNELS if x.folder not in ("tree_attention", "grouped")]
     counted = [x for x in counted if x.folder != "causal_conv" or x.function == "step"]
 
     def comparing(kernel, function, *args):

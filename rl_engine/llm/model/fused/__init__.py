@@ -128,18 +128,16 @@ class FusedModel:
             if chained and isinstance(own, FusedLayer | FusedNorm):
                 before.following = own.first_norm if isinstance(own, FusedLayer) else own
 
-        def search(module: nn.Module, gains: bool) -> None:
-            """Find the linear layers that are left. A plain one may gain, but only on a CPU."""
+        # Then the linear layers that are left. A plain one may gain, but only on a CPU.
+        is_faster, left = has_faster_product(form.dtype), [(self._model, decoding)]
+        while left:
+            module, gains = left.pop()
             part = Part.of(module)
             if part.lora or (part.is_plain and gains and module.weight.is_cpu):
                 forwards[module] = partial(fused_linear, module, form.project([module]))
             elif module not in done:
                 gains = gains or (is_faster and isinstance(module, GradientCheckpointingLayer))
-                for child in module.children():
-                    search(child, gains)
-
-        is_faster = has_faster_product(form.dtype)
-        search(self._model, decoding)
+                left += [(child, gains) for child in module.children()]
         return forwards
 
     def _update(self, sharded: bool) -> list[nn.Module]:
