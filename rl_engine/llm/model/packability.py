@@ -31,7 +31,7 @@ _OFFSETS = [0, 5, 8, 10, 12, 15, 18]
 _EQUAL_BRANCHES = slice(5, 8), slice(12, 15)
 _PATHS = [[0, 1, 2, 3, 4, 8, 9, 10, 11], [0, 1, 2, 3, 4, 12, 13, 14], [15, 16, 17]]
 PROBE_TOKENS = 15
-_MIXES = "it ignores position_ids, or mixes tokens in a way of its own"
+_UNKNOWN_MIXER = "it has convolutional or recurrent layers of a kind of its own"
 
 
 class CacheLayout(NamedTuple):
@@ -59,7 +59,7 @@ def cache_layout(model: Any, logits: Callable[..., Tensor], tokens: Tensor) -> C
     def check(inputs: Sequence[Tensor]) -> None:
         # A wrong position shows clearly here, however little it moves an untrained model's logits.
         if not all(agree(x[_EQUAL_BRANCHES[0]], x[_EQUAL_BRANCHES[1]]) for x in inputs):
-            raise UnpackableError(_MIXES)
+            raise UnpackableError("it ignores position_ids, or mixes tokens in a way of its own")
 
     def attend(q: Tensor, k: Tensor, v: Tensor, **scoring: Any) -> Tensor:
         check((q, k, v))
@@ -121,7 +121,7 @@ def _check_isolation(model: Any, logits: Callable[..., Tensor], ids: Tensor) -> 
 
     def check(inputs: Sequence[Tensor]) -> None:
         if any(x[positions != 1].isnan().any() for x in inputs):
-            raise UnpackableError("it has convolutional or recurrent layers of a kind of its own")
+            raise UnpackableError(_UNKNOWN_MIXER)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, **_: Any) -> Tensor:
         check((q, k, v))
@@ -143,7 +143,7 @@ def _check_structure(model: Any) -> None:
     replaced = {inner for mixer in mixers for inner in mixer.modules()}
     sequential = {m for m in decoder.modules() if isinstance(m, nn.Conv1d | nn.RNNBase)}
     if sequential - replaced:
-        raise UnpackableError("it has convolutional or recurrent layers of a kind of its own")
+        raise UnpackableError(_UNKNOWN_MIXER)
     kinds = set(getattr(config, "layer_types", None) or ())
     if kinds - known:
         raise UnpackableError(f"it has layers of the kind {', '.join(sorted(kinds - known))}")

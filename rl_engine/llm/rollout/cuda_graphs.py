@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -42,7 +42,7 @@ class CudaGraphs:
         state: Tensor,
         size: int,
         settings: Hashable,
-        rehearsing: Callable[[], AbstractContextManager[None]] = nullcontext,
+        rehearsing: Callable[[], AbstractContextManager[None]],
     ) -> Callable[[], None]:
         """Return a function that does what `step` does: its graph's replay, if it can have one.
 

@@ -89,7 +89,7 @@ class ModelRunner:
         forward = partial(policy.logits, *inputs, images=images, long_rope=self.long_rope)
         logits = policy.logits_at(forward, integers([own[-1] for own in places], device))
         for row, root in zip(rows, roots, strict=True):
-            row.prompt.shift = policy.images.shift(root) if root.media else 0
+            row.prompt.shift = policy.images.shift(root)
         return logits
 
     def extend(self, rows: Sequence[Row], budget: int) -> Tensor:
